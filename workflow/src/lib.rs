@@ -1,0 +1,33 @@
+//! Turns the text of a GitHub Actions workflow into typed jobs, steps and cells.
+//!
+//! The crate is pure: it touches no file, process or network. Text goes through three stages.
+//! `yaml` builds a tree with spans, `schema` checks that tree against GitHub's grammar and parses
+//! its expressions into [`Template`]s, and `parse` gives the result its types.
+
+mod calls;
+mod cell;
+mod condition;
+mod diagnostic;
+pub mod expr;
+mod matrix;
+mod model;
+mod number;
+mod parse;
+mod platform;
+mod schema;
+mod selector;
+mod template;
+mod value;
+mod yaml;
+
+pub use calls::check_calls;
+pub use cell::{Cell, CellId, Origin, cells_of};
+pub use condition::Condition;
+pub use diagnostic::{Diagnostic, Severity, Span, Spanned, nearest};
+pub use model::*;
+pub use parse::{Parsed, parse};
+pub use platform::{Arch, why_not_runnable};
+pub use selector::Selector;
+pub use template::Template;
+pub use value::{Object, Value};
+pub use yaml::MAX_FILE_BYTES;

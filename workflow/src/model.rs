@@ -1,0 +1,147 @@
+//! A workflow that has passed every check.
+
+use crate::{Condition, Span, Spanned, Template};
+
+#[derive(Debug, Clone)]
+pub struct Workflow {
+    pub name: Option<String>,
+    /// The events under `on`, in the order written.
+    pub triggers: Vec<Trigger>,
+    pub env: Option<Template>,
+    /// The mapping under `defaults.run`.
+    pub run_defaults: Option<Template>,
+    pub permissions: Option<Template>,
+    pub jobs: Vec<Job>,
+    /// Unquoted versions such as `3.10`, as they are written.
+    pub lost_zeros: Vec<Spanned<String>>,
+}
+
+impl Workflow {
+    pub fn trigger(&self, event: &str) -> Option<&Trigger> {
+        self.triggers.iter().find(|trigger| trigger.event == event)
+    }
+
+    pub fn job(&self, id: &str) -> Option<&Job> {
+        self.jobs.iter().find(|job| job.id.value.eq_ignore_ascii_case(id))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Trigger {
+    pub event: String,
+    /// The activity types that start the workflow, if it lists any.
+    pub types: Vec<String>,
+    pub inputs: Vec<Input>,
+    /// The secrets that a reusable workflow declares.
+    pub secrets: Vec<Input>,
+}
+
+/// A declared input or secret.
+#[derive(Debug, Clone)]
+pub struct Input {
+    pub name: Spanned<String>,
+    pub kind: InputKind,
+    pub required: bool,
+    pub default: Option<Template>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum InputKind {
+    Text,
+    Boolean,
+    Number,
+    Choice(Vec<String>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Job {
+    pub id: Spanned<String>,
+    pub name: Option<Template>,
+    pub needs: Vec<Spanned<String>>,
+    pub condition: Condition,
+    pub strategy: Option<Template>,
+    pub permissions: Option<Template>,
+    pub body: JobBody,
+}
+
+#[derive(Debug, Clone)]
+pub enum JobBody {
+    Steps(Box<StepsJob>),
+    Call(Box<WorkflowCall>),
+}
+
+#[derive(Debug, Clone)]
+pub struct StepsJob {
+    pub runs_on: Template,
+    pub env: Option<Template>,
+    /// The mapping under `defaults.run`.
+    pub run_defaults: Option<Template>,
+    pub timeout_minutes: Option<Template>,
+    pub continue_on_error: Option<Template>,
+    pub container: Option<Template>,
+    pub services: Option<Template>,
+    pub outputs: Option<Template>,
+    pub steps: Vec<Step>,
+    /// The secrets that the job's expressions name.
+    pub secrets: Vec<Spanned<String>>,
+}
+
+/// A job that is a reusable workflow.
+#[derive(Debug, Clone)]
+pub struct WorkflowCall {
+    pub uses: Spanned<String>,
+    pub with: Option<Template>,
+    /// A mapping, or the word `inherit`.
+    pub secrets: Option<Template>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Step {
+    pub span: Span,
+    pub id: Option<String>,
+    pub name: Option<Template>,
+    /// The name's text as written, or what GitHub shows for a step without one.
+    pub written_name: String,
+    pub condition: Condition,
+    pub env: Option<Template>,
+    pub continue_on_error: Option<Template>,
+    pub timeout_minutes: Option<Template>,
+    pub background: bool,
+    pub body: StepBody,
+}
+
+#[derive(Debug, Clone)]
+pub enum StepBody {
+    Run {
+        script: Template,
+        shell: Option<Template>,
+        working_directory: Option<Template>,
+    },
+    Uses {
+        action: Spanned<ActionRef>,
+        with: Option<Template>,
+    },
+    /// `wait`, `wait-all`, `cancel` or `parallel`, which steer other steps.
+    Control(Spanned<String>),
+}
+
+/// What follows `uses:` in a step.
+#[derive(Debug, Clone, PartialEq)]
+pub enum ActionRef {
+    /// `owner/repository[/folder]@ref`.
+    Remote { name: String, git_ref: String },
+    /// `./path` or `$/path`.
+    Local(String),
+    /// `docker://image`.
+    Docker(String),
+}
+
+impl std::fmt::Display for ActionRef {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Remote { name, git_ref } => write!(out, "{name}@{git_ref}"),
+            Self::Local(path) => out.write_str(path),
+            Self::Docker(image) => write!(out, "docker://{image}"),
+        }
+    }
+}

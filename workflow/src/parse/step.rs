@@ -1,0 +1,85 @@
+//! Reads a job's steps.
+
+use std::collections::HashSet;
+
+use super::{Reader, is_set};
+use crate::{ActionRef, Condition, Diagnostic, Spanned, Step, StepBody, Template};
+
+impl Reader<'_> {
+    pub(super) fn steps(&mut self, steps: Option<&Template>, job: &Spanned<String>) -> Vec<Step> {
+        let steps = steps.map_or(&[][..], Template::items);
+        if steps.is_empty() {
+            self.diagnostics.push(Diagnostic::warning(job.span, format!("job `{}` has no steps", job.value)));
+        }
+        let mut ids = HashSet::new();
+        for id in steps.iter().filter_map(|step| step.get("id")).map(Template::word) {
+            self.check_id(&id);
+            if !ids.insert(id.value.to_lowercase()) {
+                self.diagnostics
+                    .push(Diagnostic::error(id.span, format!("another step has the id `{}`", id.value)));
+            }
+        }
+        steps.iter().map(|step| self.step(step)).collect()
+    }
+
+    fn step(&mut self, step: &Template) -> Step {
+        let field = |name| step.get(name).cloned();
+        let (body, default_name) = if let Some(script) = field("run") {
+            let name = format!("Run {}", self.first_line(&script));
+            (
+                StepBody::Run {
+                    script,
+                    shell: field("shell"),
+                    working_directory: field("working-directory"),
+                },
+                name,
+            )
+        } else if let Some(uses) = step.get("uses").map(Template::word) {
+            let name = format!("Run {}", uses.value);
+            (StepBody::Uses { action: self.action(uses), with: field("with") }, name)
+        } else {
+            let mut keys = step.entries().map(|(key, _)| key.word());
+            let keyword =
+                keys.find(|key| ["wait", "wait-all", "cancel", "parallel"].contains(&key.value.as_str()));
+            let keyword = keyword.expect("the grammar admits no other kind of step");
+            (StepBody::Control(keyword.clone()), keyword.value)
+        };
+        let name = step.get("name").map(|name| self.first_line(name)).filter(|name| !name.is_empty());
+        Step {
+            span: step.span,
+            id: step.get("id").map(|id| id.word().value),
+            name: field("name"),
+            written_name: name.unwrap_or(default_name),
+            condition: Condition::new(step.get("if")),
+            env: field("env"),
+            continue_on_error: field("continue-on-error"),
+            timeout_minutes: field("timeout-minutes"),
+            background: is_set(step, "background"),
+            body,
+        }
+    }
+
+    fn first_line(&self, text: &Template) -> String {
+        text.written(self.source).trim().lines().next().unwrap_or_default().trim_end().to_owned()
+    }
+
+    fn action(&mut self, uses: Spanned<String>) -> Spanned<ActionRef> {
+        let text = uses.value.as_str();
+        let action = if let Some(image) = text.strip_prefix("docker://") {
+            (!image.is_empty()).then(|| ActionRef::Docker(image.into()))
+        } else if ["./", ".\\", "$/"].iter().any(|prefix| text.starts_with(prefix)) {
+            Some(ActionRef::Local(text.into()))
+        } else {
+            text.split_once('@')
+                .filter(|(name, git_ref)| {
+                    name.split('/').filter(|part| !part.is_empty()).count() >= 2 && !git_ref.is_empty()
+                })
+                .map(|(name, git_ref)| ActionRef::Remote { name: name.into(), git_ref: git_ref.into() })
+        };
+        if action.is_none() {
+            let error = Diagnostic::error(uses.span, format!("`{text}` names no action"));
+            self.diagnostics.push(error.hint("write `owner/repository@ref`, `./path` or `docker://image`"));
+        }
+        Spanned { value: action.unwrap_or(ActionRef::Local(uses.value)), span: uses.span }
+    }
+}

@@ -1,0 +1,67 @@
+//! The ways in which a user names a cell.
+
+use crate::{Cell, Diagnostic, Value, Workflow};
+
+/// An id, a name, a job id, or `[JOB:]KEY=VALUE[,KEY=VALUE...]`.
+#[derive(Debug, Clone, Copy)]
+pub struct Selector<'a>(pub &'a str);
+
+impl<'a> Selector<'a> {
+    /// The items whose cells match. An id outranks a name, and both outrank the broader forms.
+    pub fn select<T>(self, items: &[T], cell: impl Fn(&T) -> &Cell) -> Vec<&T> {
+        let text = self.0.trim();
+        let forms: [&dyn Fn(&Cell) -> bool; 4] = [
+            &|cell| cell.id.as_str() == text,
+            &|cell| cell.name == text || cell.job == text,
+            &|cell| {
+                let job_path = cell.id.as_str().splitn(3, '/').take(2).collect::<Vec<_>>().join("/");
+                [cell.id.as_str(), &cell.name, &cell.job, &job_path]
+                    .iter()
+                    .any(|name| name.eq_ignore_ascii_case(text))
+            },
+            &|cell| self.matches_values(cell),
+        ];
+        let matching =
+            |form: &&dyn Fn(&Cell) -> bool| items.iter().filter(|item| form(cell(item))).collect::<Vec<_>>();
+        forms.iter().map(matching).find(|found| !found.is_empty()).unwrap_or_default()
+    }
+
+    /// The job, if one is given, and the pairs. A comma that no `KEY=` follows belongs to a value.
+    fn pairs(self) -> Option<(Option<&'a str>, Vec<(&'a str, String)>)> {
+        let first_key = &self.0[..self.0.find('=')?];
+        let job = first_key.split_once(':').map(|(job, _)| job);
+        let mut pairs: Vec<(&str, String)> = Vec::new();
+        for piece in self.0[job.map_or(0, |job| job.len() + 1)..].split(',') {
+            match piece.split_once('=') {
+                Some((key, value)) => pairs.push((key.trim(), value.into())),
+                None => pairs.last_mut()?.1.extend([",", piece]),
+            }
+        }
+        Some((job.map(str::trim), pairs))
+    }
+
+    fn matches_values(self, cell: &Cell) -> bool {
+        let Some((job, pairs)) = self.pairs() else { return false };
+        job.is_none_or(|job| job.eq_ignore_ascii_case(&cell.job))
+            && pairs.iter().all(|(key, wanted)| {
+                let value = match cell.matrix.get(key) {
+                    Value::Null => key.split('.').fold(&cell.matrix, Value::get),
+                    value => value,
+                };
+                *value != Value::Null && value.is_scalar() && value.text().eq_ignore_ascii_case(wanted.trim())
+            })
+    }
+
+    /// Explains a failure to match, if its cause is a version in `workflow` that lost a zero.
+    pub fn lost_zero(self, workflow: &Workflow) -> Option<Diagnostic> {
+        let (_, pairs) = self.pairs()?;
+        let lost = workflow
+            .lost_zeros
+            .iter()
+            .find(|lost| pairs.iter().any(|(_, value)| value.trim() == lost.value))?;
+        Some(crate::schema::lost_zero(
+            Diagnostic::error(lost.span, format!("no cell matches `{}`", self.0)),
+            &lost.value,
+        ))
+    }
+}
