@@ -1,0 +1,118 @@
+//! Writes trees out as directories.
+
+use std::collections::HashSet;
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use fs_err::{self as fs, File};
+use rayon::prelude::*;
+use repro_model::{Digest, LayerId};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
+
+use crate::error::about;
+use crate::store::missing;
+use crate::{Content, Entry, Error, Lease, Mtime, Node, Result, Store, Tree};
+
+/// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
+pub const LAYER_MTIME: Mtime = Mtime { seconds: 315_619_200, nanoseconds: 0 };
+pub(crate) const OPAQUE: &str = "user.overlay.opaque";
+
+impl Lease<'_> {
+    /// The directory that holds `layer`, for use below an overlay and nowhere else.
+    pub fn checkout(&self, layer: LayerId) -> Result<PathBuf> {
+        if !self.hold(Content::Tree(layer.0))? {
+            return Err(Error::Missing(layer.0));
+        }
+        let path = self.store.root().join("layers").join(layer.0.hex());
+        if path.exists() {
+            return Ok(path);
+        }
+        // One checkout at a time, so that two cannot both take an object's inode.
+        let _lock = self.store.lock("checkout")?;
+        if !path.exists() {
+            let staged = self.directory("checkout")?;
+            self.store.write_tree(&self.store.read_tree(layer.0)?, &staged, LAYER_MTIME, Inodes::Take)?;
+            rustix::fs::syncfs(File::open(&staged)?).map_err(about(self.root()))?;
+            fs::rename(&staged, &path)?;
+        }
+        Ok(path)
+    }
+
+    /// Copies a tree that the lease holds into an empty directory that nothing else is using.
+    /// Entries without an mtime get `mtime`.
+    pub fn copy_tree(&self, tree: Digest, directory: &Path, mtime: Mtime) -> Result<()> {
+        self.store.write_tree(&self.store.read_tree(tree)?, directory, mtime, Inodes::Copy)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Inodes {
+    Take,
+    Copy,
+}
+
+impl Store {
+    fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<()> {
+        let (directories, others): (Vec<&Entry>, Vec<&Entry>) =
+            tree.entries().iter().partition(|entry| matches!(entry.node, Node::Directory { .. }));
+        directories.iter().try_for_each(|entry| fs::create_dir(root.join(&entry.path)))?;
+
+        let mut seen = HashSet::new();
+        let may_take = |entry: &Entry| match entry.node {
+            // The object must stay readable.
+            Node::File { digest, mode, .. } => {
+                inodes == Inodes::Take && mode & 0o400 != 0 && seen.insert(digest)
+            }
+            _ => false,
+        };
+        let takes: Vec<bool> = others.iter().copied().map(may_take).collect();
+        let write = |entry: &Entry, take| self.write_entry(entry, &root.join(&entry.path), mtime, take);
+        others.par_iter().zip(takes).with_min_len(64).try_for_each(|(entry, take)| write(entry, take))?;
+        // Children first, since a directory's mode may shut us out.
+        directories.iter().rev().try_for_each(|entry| write(entry, false))?;
+        Ok(set_mtime(root, mtime)?)
+    }
+
+    fn write_entry(&self, entry: &Entry, path: &Path, default_mtime: Mtime, take: bool) -> Result<()> {
+        match &entry.node {
+            Node::File { mode, size, digest } => {
+                let object = self.object_path(*digest);
+                let found = fs::metadata(&object).map_err(|error| missing(error, *digest))?;
+                if found.len() != *size {
+                    return Err(Error::Damaged(*digest));
+                }
+                if take && found.nlink() == 1 {
+                    fs::hard_link(&object, path)?;
+                } else {
+                    // Shares blocks where the filesystem can.
+                    fs::copy(&object, path)?;
+                }
+                set_mode(path, *mode)?;
+            }
+            Node::Directory { mode, opaque } => {
+                if *opaque {
+                    rustix::fs::setxattr(path, OPAQUE, b"y", XattrFlags::empty()).map_err(about(path))?;
+                }
+                set_mode(path, *mode)?;
+            }
+            Node::Link(target) => fs::os::unix::fs::symlink(target, path)?,
+            Node::Deleted => {
+                rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)
+                    .map_err(about(path))?;
+            }
+        }
+        Ok(set_mtime(path, entry.mtime.unwrap_or(default_mtime))?)
+    }
+}
+
+fn set_mode(path: &Path, mode: u16) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode.into()))
+}
+
+fn set_mtime(path: &Path, mtime: Mtime) -> io::Result<()> {
+    let time = Timespec { tv_sec: mtime.seconds, tv_nsec: mtime.nanoseconds.into() };
+    let times = Timestamps { last_access: time, last_modification: time };
+    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(about(path))
+}

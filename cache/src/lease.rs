@@ -1,0 +1,139 @@
+//! A process's claim on working space and on content.
+
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use fs_err::{self as fs, File};
+use repro_model::Digest;
+
+use crate::{Named, Result, Store, remove_all};
+
+/// The file in a lease's directory that lists what it holds.
+const HELD: &str = "held";
+
+/// Something that can be kept: one object, or a tree with all its files.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Content {
+    Object(Digest),
+    Tree(Digest),
+}
+
+impl Content {
+    pub fn digest(self) -> Digest {
+        let (Self::Object(digest) | Self::Tree(digest)) = self;
+        digest
+    }
+}
+
+/// While it lives, collection spares what it holds. Dropping it deletes its directory.
+pub struct Lease<'a> {
+    pub(crate) store: &'a Store,
+    directory: PathBuf,
+    held: File,
+    _lock: File,
+}
+
+impl Store {
+    pub fn lease(&self) -> Result<Lease<'_>> {
+        self.sweep_scratch()?;
+        loop {
+            let directory = self.root().join(format!("scratch/{:016x}", fastrand::u64(..)));
+            fs::create_dir(&directory)?;
+            // Until it is locked, another process may take the new directory for a dead one's.
+            let Ok(lock) = File::open(&directory) else { continue };
+            lock.file().lock()?;
+            if lock.metadata()?.nlink() > 0 && directory.exists() {
+                let held = fs::OpenOptions::new().create(true).append(true).open(directory.join(HELD))?;
+                return Ok(Lease { store: self, directory, held, _lock: lock });
+            }
+        }
+    }
+
+    /// Deletes the directories of dead leases, and returns those of live ones.
+    pub(crate) fn sweep_scratch(&self) -> Result<Vec<PathBuf>> {
+        let mut live = Vec::new();
+        for entry in fs::read_dir(self.root().join("scratch"))? {
+            let directory = entry?.path();
+            match File::open(&directory) {
+                // What cannot be deleted now is tried again by the next lease.
+                Ok(lock) if lock.file().try_lock().is_ok() => drop(remove_all(&directory)),
+                _ => live.push(directory),
+            }
+        }
+        Ok(live)
+    }
+
+    pub(crate) fn is_lease_live(&self, name: &str) -> bool {
+        File::open(self.root().join("scratch").join(name))
+            .is_ok_and(|lock| lock.file().try_lock_shared().is_err())
+    }
+
+    /// What live leases hold.
+    pub(crate) fn leased_content(&self) -> Result<Vec<Content>> {
+        let mut content = Vec::new();
+        for directory in self.sweep_scratch()? {
+            let held = match fs::read_to_string(directory.join(HELD)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                held => held?,
+            };
+            content.extend(held.lines().filter_map(|line| match line.split_once(' ')? {
+                ("tree", digest) => digest.parse().ok().map(Content::Tree),
+                (_, digest) => digest.parse().ok().map(Content::Object),
+            }));
+        }
+        Ok(content)
+    }
+}
+
+impl<'a> Lease<'a> {
+    pub fn store(&self) -> &'a Store {
+        self.store
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// A new, empty directory on the store's filesystem. It lasts as long as the lease.
+    pub fn directory(&self, purpose: &str) -> Result<PathBuf> {
+        let path = self.directory.join(format!("{purpose}-{:08x}", fastrand::u32(..)));
+        fs::create_dir(&path)?;
+        Ok(path)
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.directory
+    }
+
+    /// Holds `content` if the store has it, and says whether it does.
+    pub fn hold(&self, content: Content) -> Result<bool> {
+        let _deferred = self.store.defer_collection()?;
+        let kind = if matches!(content, Content::Tree(_)) { "tree" } else { "object" };
+        let present = self.store.has_object(content.digest());
+        if present {
+            (&self.held).write_all(format!("{kind} {}\n", content.digest()).as_bytes())?;
+        }
+        Ok(present)
+    }
+
+    /// Finds what a name leads to, and holds it.
+    pub fn find(&self, name: &str) -> Result<Option<Named>> {
+        match self.store.index.name(name)? {
+            Some(named) if self.hold(named.content)? => Ok(Some(named)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Makes `name` lead to `content`, which this lease holds, and keeps it beyond the lease.
+    pub fn set_name(&self, name: &str, content: Content) -> Result<()> {
+        let _deferred = self.store.defer_collection()?;
+        self.store.index.set_name(name, content)
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        remove_all(&self.directory).ok();
+    }
+}

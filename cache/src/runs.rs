@@ -1,0 +1,74 @@
+//! Run records, and where their logs lie.
+
+use std::io;
+use std::path::PathBuf;
+
+use fs_err as fs;
+use repro_model::{Outcome, RunId, RunRecord};
+use rusqlite::Row;
+
+use crate::{Lease, Result, Store};
+
+/// Which runs to list. The newest come first.
+#[derive(Debug, Clone, Copy)]
+pub struct RunQuery<'a> {
+    pub project: Option<&'a str>,
+    pub id_prefix: &'a str,
+    pub limit: u32,
+}
+
+impl Lease<'_> {
+    /// Takes an unused id for a run. Also returns the run's number within `project`.
+    pub fn begin_run(&self, project: &str) -> Result<(RunId, u32)> {
+        let count = "SELECT count(*) + 1 FROM runs WHERE project = ?";
+        let number = self.store.index.connection().query_row(count, [project], |row| row.get(0))?;
+        loop {
+            let id = RunId::new(fastrand::u32(..));
+            match fs::create_dir(self.store.run_directory(&id)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                created => return Ok(created.map(|()| (id, number))?),
+            }
+        }
+    }
+
+    /// Writes the record as it stands. If the lease ends before the run does, the run reads as cancelled.
+    pub fn save_run(&self, record: &RunRecord) -> Result<()> {
+        let upsert = "INSERT INTO runs (id, project, lease, record) VALUES (?, ?, ?, ?)
+                      ON CONFLICT (id) DO UPDATE SET record = excluded.record";
+        let row = (record.id.as_str(), &record.project, self.name(), record.to_json());
+        self.store.index.connection().execute(upsert, row)?;
+        Ok(())
+    }
+}
+
+impl Store {
+    fn run_directory(&self, run: &RunId) -> PathBuf {
+        self.root().join("runs").join(run.as_str())
+    }
+
+    /// The log of the step at this position of the record. A step that printed nothing has none.
+    pub fn log_path(&self, run: &RunId, step: usize) -> PathBuf {
+        self.run_directory(run).join(format!("{step}.log"))
+    }
+
+    pub fn runs(&self, query: RunQuery) -> Result<Vec<RunRecord>> {
+        let filter = if query.project.is_some() { "project = ?1" } else { "?1 IS NULL" };
+        let select = format!(
+            "SELECT record, lease FROM runs WHERE {filter} AND substr(id, 1, length(?2)) = ?2
+             ORDER BY number DESC LIMIT ?3"
+        );
+        let columns = |row: &Row| Ok((row.get(0)?, row.get(1)?));
+        let rows: Vec<(String, String)> = (self.index.connection().prepare(&select)?)
+            .query_map((query.project, query.id_prefix, query.limit), columns)?
+            .collect::<Result<_, _>>()?;
+        let record = |(json, lease): (String, String)| {
+            let mut record = RunRecord::from_json(&json)?;
+            if record.result.is_none() && !self.is_lease_live(&lease) {
+                record.result = Some(Outcome::Cancelled);
+                record.error = Some("repro was stopped before the run ended".into());
+            }
+            Ok(record)
+        };
+        rows.into_iter().map(record).collect()
+    }
+}

@@ -1,0 +1,78 @@
+//! Turns a directory that was built in a lease's working space into a tree.
+
+use std::fs::{Metadata, Permissions};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use rayon::prelude::*;
+use repro_model::Digest;
+
+use crate::checkout::OPAQUE;
+use crate::{Batch, Content, Entry, Lease, Node, Result, Tree, remove_all};
+
+impl Lease<'_> {
+    /// Stores `directory` as a tree without mtimes, holds it, and deletes the directory.
+    ///
+    /// Files are moved, so the directory must be the lease's own and out of use. An overlay's
+    /// deletions and opaque directories are kept. Sockets, pipes and devices are left out.
+    pub fn absorb(&self, directory: &Path) -> Result<Digest> {
+        let batch = self.batch()?;
+        let entry = |(path, metadata): (PathBuf, Metadata)| {
+            let node = node(&batch, &directory.join(&path), &metadata).transpose()?;
+            Some(node.map(|node| Entry { path, mtime: None, node }))
+        };
+        let entries = list(directory)?.into_par_iter().filter_map(entry).collect::<Result<_>>()?;
+        let digest = batch.add_tree(&Tree::new(entries)?)?;
+        // What is left is duplicates. Deleting them first spares syncing them.
+        remove_all(directory)?;
+        batch.commit(Content::Tree(digest))?;
+        Ok(digest)
+    }
+}
+
+/// Everything below `root`, as it was found. It is then made readable.
+fn list(root: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
+    let mut found = Vec::new();
+    let mut pending = vec![PathBuf::new()];
+    while let Some(directory) = pending.pop() {
+        for entry in fs::read_dir(root.join(&directory))? {
+            let entry = entry?;
+            let (path, metadata) = (directory.join(entry.file_name()), entry.metadata()?);
+            if metadata.is_dir() {
+                grant(&entry.path(), &metadata, 0o700)?;
+                pending.push(path.clone());
+            }
+            found.push((path, metadata));
+        }
+    }
+    Ok(found)
+}
+
+fn grant(path: &Path, metadata: &Metadata, bits: u32) -> Result<()> {
+    if metadata.mode() & bits != bits {
+        fs::set_permissions(path, Permissions::from_mode(metadata.mode() | bits))?;
+    }
+    Ok(())
+}
+
+fn node(batch: &Batch, path: &Path, metadata: &Metadata) -> Result<Option<Node>> {
+    let mode = (metadata.mode() & 0o7777) as u16;
+    Ok(Some(if metadata.is_file() {
+        grant(path, metadata, 0o400)?;
+        let (digest, size) = batch.adopt(path)?;
+        Node::File { mode, size, digest }
+    } else if metadata.is_dir() {
+        let mut value = [0];
+        Node::Directory {
+            mode,
+            opaque: rustix::fs::lgetxattr(path, OPAQUE, &mut value).is_ok() && value == *b"y",
+        }
+    } else if metadata.is_symlink() {
+        Node::Link(fs::read_link(path)?)
+    } else if metadata.file_type().is_char_device() && metadata.rdev() == 0 {
+        Node::Deleted
+    } else {
+        return Ok(None);
+    }))
+}

@@ -1,0 +1,137 @@
+//! Opening a store, reading its objects, and its locks.
+
+use std::fs::{Permissions, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use fs_err::{self as fs, File};
+use repro_model::Digest;
+
+use crate::index::Index;
+use crate::{Error, Result, Tree};
+
+const FORMAT: u32 = 1;
+const FORMAT_PREFIX: &str = "repro-store ";
+
+/// Any number of processes may have one store open.
+pub struct Store {
+    root: PathBuf,
+    pub(crate) index: Index,
+}
+
+/// Released when dropped, or when its process dies.
+pub struct Lock(#[expect(dead_code, reason = "held for its flock")] std::fs::File);
+
+impl Store {
+    /// Opens the store at `root`, and creates it if need be.
+    pub fn open(root: &Path) -> Result<Self> {
+        let root = std::path::absolute(root)?;
+        let marker = root.join("format");
+        if !marker.exists() {
+            create(&root, &marker)?;
+        }
+        let text = fs::read_to_string(&marker)?;
+        match text.trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
+            Some(FORMAT) => Ok(Self { index: Index::open(&root.join("index.sqlite"))?, root }),
+            Some(found) if found > FORMAT => Err(Error::NewerFormat {
+                what: format!("the store at {}", root.display()),
+                found,
+                known: FORMAT,
+            }),
+            _ => Err(Error::NotAStore(marker)),
+        }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub(crate) fn object_path(&self, digest: Digest) -> PathBuf {
+        let hex = digest.hex();
+        self.root.join(format!("objects/{}/{}", &hex[..2], &hex[2..]))
+    }
+
+    pub(crate) fn has_object(&self, digest: Digest) -> bool {
+        self.object_path(digest).exists()
+    }
+
+    pub fn open_object(&self, digest: Digest) -> Result<File> {
+        File::open(self.object_path(digest)).map_err(|error| missing(error, digest))
+    }
+
+    /// An object's content, checked against its digest.
+    pub fn read_object(&self, digest: Digest) -> Result<Vec<u8>> {
+        let bytes = fs::read(self.object_path(digest)).map_err(|error| missing(error, digest))?;
+        if Digest::of(&bytes) == digest { Ok(bytes) } else { Err(Error::Damaged(digest)) }
+    }
+
+    pub fn read_tree(&self, digest: Digest) -> Result<Tree> {
+        Tree::decode(&self.read_object(digest)?)
+    }
+
+    /// Takes the lock with this name, unless another holder has it.
+    pub fn try_lock(&self, name: &str) -> Result<Option<Lock>> {
+        let file = self.lock_file(name)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Lock(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error.into()),
+        }
+    }
+
+    /// Waits for the lock with this name.
+    pub fn lock(&self, name: &str) -> Result<Lock> {
+        let file = self.lock_file(name)?;
+        file.lock()?;
+        Ok(Lock(file))
+    }
+
+    /// Keeps collection from starting while the result lives.
+    pub(crate) fn defer_collection(&self) -> Result<Lock> {
+        let file = self.lock_file(crate::collect::LOCK)?;
+        file.lock_shared()?;
+        Ok(Lock(file))
+    }
+
+    fn lock_file(&self, name: &str) -> Result<std::fs::File> {
+        let path = self.root.join("locks").join(&Digest::of(name).hex()[..16]);
+        Ok(fs::OpenOptions::new().create(true).append(true).open(path)?.into_parts().0)
+    }
+
+    /// A private folder of the store for data that can be made again, such as git mirrors.
+    pub fn cache_directory(&self, name: &str) -> Result<PathBuf> {
+        let path = self.root.join("cache").join(name);
+        fs::create_dir_all(&path)?;
+        Ok(path)
+    }
+}
+
+pub(crate) fn missing(error: io::Error, digest: Digest) -> Error {
+    if error.kind() == io::ErrorKind::NotFound { Error::Missing(digest) } else { error.into() }
+}
+
+fn create(root: &Path, marker: &Path) -> Result<()> {
+    fs::create_dir_all(root)?;
+    let guard = File::open(root)?;
+    guard.file().lock()?;
+    if marker.exists() {
+        return Ok(());
+    }
+    for name in ["objects", "layers", "runs", "scratch", "locks", "cache"] {
+        // Nothing below may inherit a default ACL or a group, or be seen by other users.
+        let folder = root.join(name);
+        fs::create_dir_all(&folder)?;
+        rustix::fs::removexattr(&folder, "system.posix_acl_default").ok();
+        fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+    }
+    for prefix in 0..=u8::MAX {
+        fs::create_dir_all(root.join(format!("objects/{prefix:02x}")))?;
+    }
+    Index::create(&root.join("index.sqlite"))?;
+    let mut staged = tempfile::NamedTempFile::new_in(root)?;
+    writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
+    rustix::fs::syncfs(&staged).map_err(io::Error::from)?;
+    staged.persist(marker).map_err(io::Error::from)?;
+    Ok(guard.sync_all()?)
+}

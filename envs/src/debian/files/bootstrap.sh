@@ -1,0 +1,23 @@
+#!/bin/sh
+# Runs as root in a new base, in the folder that holds its packages.
+set -eu
+
+case $1 in
+essential)
+    # Nothing manages services in a sandbox, so packages may not start any.
+    printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+    chmod 755 /usr/sbin/policy-rc.d
+    # Other packages' scripts need root's entry in /etc/passwd, and awk.
+    dpkg --install --force-depends essential/base-passwd.deb essential/mawk.deb
+    dpkg --install --force-depends essential/*.deb
+    ;;
+rest)
+    apt-get install --no-install-recommends ./rest/*.deb
+    groupadd --gid "$RUNNER_ID" runner
+    useradd --uid "$RUNNER_ID" --gid runner --shell /bin/bash --no-log-init --no-create-home runner
+    mkdir -p /home/runner /opt/hostedtoolcache
+    # The diversion keeps our sudo in place when a step installs Debian's, which cannot work here.
+    dpkg-divert --local --no-rename --add /usr/bin/sudo
+    ln -s "$SUDO" /usr/bin/sudo
+    ;;
+esac

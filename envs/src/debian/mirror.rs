@@ -1,0 +1,183 @@
+//! Finds a Debian mirror.
+
+use std::path::Path;
+
+use deb822_fast::Deb822;
+use fs_err as fs;
+use jiff::Timestamp;
+use repro_model::Digest;
+use url::Url;
+
+use crate::{Error, Result, defaults};
+
+const CODENAMES: [&str; 11] = [
+    "buster",
+    "bullseye",
+    "bookworm",
+    "trixie",
+    "forky",
+    "duke",
+    "sid",
+    "oldstable",
+    "stable",
+    "testing",
+    "unstable",
+];
+
+/// Where Debian's main and security archives are. Nothing from there is trusted unless it is signed.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Mirror {
+    At { main: Url, security: Url },
+    Snapshots,
+}
+
+/// One address and suite from apt's sources.
+struct Source {
+    url: Url,
+    suite: String,
+}
+
+impl Mirror {
+    /// Without an address of its own, the security archive is taken to be `main` plus `-security`.
+    pub fn at(main: &str, security: Option<&str>) -> Result<Self> {
+        let beside = format!("{}-security", main.trim_end_matches('/'));
+        let parse = |text: &str| web_address(text).ok_or_else(|| Error::InvalidMirror(text.into()));
+        Ok(Self::At { main: parse(main)?, security: parse(security.unwrap_or(&beside))? })
+    }
+
+    /// The mirror that the apt configuration in this folder uses, if that is Debian's.
+    pub fn from_apt(configuration: &Path) -> Option<Self> {
+        let listed = fs::read_dir(configuration.join("sources.list.d")).into_iter().flatten().flatten();
+        let mut files: Vec<_> =
+            listed.map(|entry| entry.path()).chain([configuration.join("sources.list")]).collect();
+        files.sort();
+        let sources: Vec<Source> = files.iter().flat_map(|file| sources_in(file)).collect();
+        let with_suffix = |suffix| {
+            let is_debians =
+                |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| CODENAMES.contains(&name));
+            sources.iter().find(|source| is_debians(&source.suite)).map(|source| source.url.as_str())
+        };
+        Self::at(with_suffix("")?, with_suffix("-security")).ok()
+    }
+
+    /// The addresses of the main and the security archive.
+    pub(super) fn addresses(&self) -> (Url, Url) {
+        match self {
+            Self::At { main, security } => (main.clone(), security.clone()),
+            Self::Snapshots => {
+                let now = Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
+                let at = |archive| web_address(&format!("{}/{archive}/{now}", defaults::DEBIAN_SNAPSHOTS));
+                at("debian").zip(at("debian-security")).expect("the default address is valid")
+            }
+        }
+    }
+
+    /// Tells mirrors apart in the store's names.
+    pub(super) fn key(&self) -> String {
+        match self {
+            Self::At { main, security } => Digest::of(format!("{main} {security}")).hex(),
+            Self::Snapshots => "snapshots".into(),
+        }
+    }
+}
+
+/// The address with a final slash, so that paths can be joined to it.
+fn web_address(text: &str) -> Option<Url> {
+    let url = Url::parse(&format!("{}/", text.trim().trim_end_matches('/'))).ok()?;
+    matches!(url.scheme(), "http" | "https").then_some(url)
+}
+
+fn sources_in(file: &Path) -> Vec<Source> {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    match file.extension().and_then(|extension| extension.to_str()) {
+        Some("list") => text.lines().flat_map(one_line_source).collect(),
+        Some("sources") => {
+            let text: String =
+                text.lines().filter(|line| !line.starts_with('#')).flat_map(|line| [line, "\n"]).collect();
+            let stanzas = text.parse::<Deb822>().into_iter().flatten();
+            let enabled = stanzas.filter(|stanza| stanza.get("Enabled") != Some("no"));
+            enabled
+                .flat_map(|stanza| {
+                    let field = |name| stanza.get(name).unwrap_or_default();
+                    debian_sources(
+                        field("URIs"),
+                        field("Suites"),
+                        field("Components"),
+                        stanza.get("Signed-By"),
+                    )
+                })
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Reads `deb [OPTIONS] ADDRESS SUITE COMPONENT...`.
+fn one_line_source(line: &str) -> Vec<Source> {
+    let Some(rest) = line.trim().strip_prefix("deb").filter(|rest| rest.starts_with(char::is_whitespace))
+    else {
+        return Vec::new();
+    };
+    let (options, rest) =
+        rest.trim().strip_prefix('[').and_then(|rest| rest.split_once(']')).unwrap_or(("", rest));
+    let key = options.split_whitespace().find_map(|option| option.strip_prefix("signed-by="));
+    match rest.split_whitespace().collect::<Vec<_>>().as_slice() {
+        [address, suite, components @ ..] => debian_sources(address, suite, &components.join(" "), key),
+        _ => Vec::new(),
+    }
+}
+
+/// Third parties use Debian's codenames too, but sign with their own keys or lay out no `main`.
+fn debian_sources(addresses: &str, suites: &str, components: &str, key: Option<&str>) -> Vec<Source> {
+    let address = addresses.split_whitespace().next().unwrap_or_default();
+    // Debian's cloud images keep their addresses in a file.
+    let listed = address.strip_prefix("mirror+file:").and_then(|list| fs::read_to_string(list).ok());
+    let url =
+        listed.map_or_else(|| web_address(address), |list| list.split_whitespace().find_map(web_address));
+    let has_main = components.split_whitespace().any(|component| component.ends_with("main"));
+    let is_debians =
+        |url: &Url| key.map_or(url.path().contains("debian"), |key| key.contains("debian-archive"));
+    let Some(url) = url.filter(|url| has_main && is_debians(url)) else { return Vec::new() };
+    suites.split_whitespace().map(|suite| Source { url: url.clone(), suite: suite.into() }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(files: &[(&str, &str)]) -> Option<Mirror> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("sources.list.d")).unwrap();
+        files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+        Mirror::from_apt(folder.path())
+    }
+
+    const OTHERS: (&str, &str) = (
+        "sources.list.d/a.list",
+        "deb [signed-by=/keys/vendor.gpg] https://vendor.example/debian bookworm main\n\
+         deb https://engine.example/linux/debian bookworm stable\n\
+         deb http://ubuntu.example/ubuntu jammy main\n\
+         # deb http://old.example/debian bookworm main\n",
+    );
+
+    #[test]
+    fn other_archives_are_passed_over() {
+        assert_eq!(found(&[OTHERS]), None);
+    }
+
+    #[test]
+    fn both_formats_of_sources_are_read() {
+        let lines = "deb [arch=amd64] http://m.example/debian/ trixie main contrib\n";
+        assert_eq!(
+            found(&[OTHERS, ("sources.list", lines)]),
+            Mirror::at("http://m.example/debian", Some("http://m.example/debian-security")).ok()
+        );
+        let stanzas = "Types: deb\n# a note\nURIs: http://m.example/pub\nSuites: bookworm bookworm-updates\n\
+             Components: main\nSigned-By: /usr/share/keyrings/debian-archive-keyring.gpg\n\n\
+             Types: deb\nURIs: https://s.example/debian-security\nSuites: bookworm-security\nComponents: main\n";
+        assert_eq!(
+            found(&[OTHERS, ("sources.list.d/debian.sources", stanzas)]),
+            Mirror::at("http://m.example/pub", Some("https://s.example/debian-security")).ok()
+        );
+    }
+}

@@ -1,0 +1,145 @@
+//! Chooses the packages of a base.
+//!
+//! A base is a fixed list on one consistent release, so following dependencies is enough, and all
+//! downloads can start before there is an apt to ask. apt checks the choice when it installs it.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use debversion::Version;
+
+use super::base::{self, Base};
+use super::index::{Index, Package};
+use crate::{Error, Result};
+
+/// Each list is sorted by name.
+pub struct Plan {
+    /// What must be unpacked from outside before dpkg and apt can run.
+    pub essential: Vec<Package>,
+    pub rest: Vec<Package>,
+}
+
+pub fn plan(index: &Index, base: Base) -> Result<Plan> {
+    let essential = index.packages().filter(|package| package.essential).map(|package| package.name.as_str());
+    let mut chosen = Chosen::new();
+    add(index, &mut chosen, essential.chain(base.essential_extras().iter().copied()))?;
+    let essential = chosen.clone();
+    add(index, &mut chosen, base::PACKAGES.iter().copied())?;
+    chosen.retain(|name, _| !essential.contains_key(name));
+    Ok(Plan {
+        essential: essential.into_values().cloned().collect(),
+        rest: chosen.into_values().cloned().collect(),
+    })
+}
+
+type Chosen<'a> = BTreeMap<&'a str, &'a Package>;
+
+/// Adds the named packages and all that they depend on.
+fn add<'a>(index: &'a Index, chosen: &mut Chosen<'a>, names: impl Iterator<Item = &'a str>) -> Result<()> {
+    let mut pending: VecDeque<(&str, &str)> = names.map(|name| (name, "the base")).collect();
+    // A choice waits for all plain needs, since one of those may settle it.
+    let mut choices = VecDeque::new();
+    while let Some((need, needed_by)) = pending.pop_front().or_else(|| choices.pop_front()) {
+        let options: Vec<Relation> = need.split('|').map(Relation::parse).collect();
+        if chosen.values().any(|package| options.iter().any(|option| option.is_met_by(package))) {
+            continue;
+        }
+        let candidate = |option: &Relation| {
+            index
+                .get(option.name)
+                .into_iter()
+                .chain(index.packages())
+                .find(|package| option.is_met_by(package))
+        };
+        let unsolvable = || Error::Unsolvable { wanted: need.into(), needed_by: needed_by.into() };
+        let package = options.iter().find_map(candidate).ok_or_else(unsolvable)?;
+        chosen.insert(&package.name, package);
+        for need in package.depends.split(',').map(str::trim).filter(|need| !need.is_empty()) {
+            let is_plain = !need.contains('|') && index.get(Relation::parse(need).name).is_some();
+            if is_plain { &mut pending } else { &mut choices }.push_back((need, &package.name));
+        }
+    }
+    Ok(())
+}
+
+/// `name[:architecture] [(OPERATOR version)]`.
+struct Relation<'a> {
+    name: &'a str,
+    operator: &'a str,
+    version: &'a str,
+}
+
+impl<'a> Relation<'a> {
+    fn parse(text: &'a str) -> Self {
+        let (name, bound) = text.split_once('(').unwrap_or((text, ""));
+        let version = bound.trim_start_matches(['<', '=', '>']);
+        Self {
+            name: name.split(':').next().unwrap_or_default().trim(),
+            operator: &bound[..bound.len() - version.len()],
+            version: version.trim().trim_end_matches(')'),
+        }
+    }
+
+    fn is_met_by(&self, package: &Package) -> bool {
+        let mut provided =
+            package.provides.split(',').map(Relation::parse).filter(|offer| offer.name == self.name);
+        package.name == self.name && self.admits(Some(&package.version))
+            || provided.any(|offer| self.admits(offer.version.parse().ok().as_ref()))
+    }
+
+    fn admits(&self, version: Option<&Version>) -> bool {
+        let order =
+            version.zip(self.version.parse::<Version>().ok()).map(|(version, bound)| version.cmp(&bound));
+        match self.operator {
+            "" => true,
+            "<<" => order.is_some_and(|order| order.is_lt()),
+            "<=" => order.is_some_and(|order| order.is_le()),
+            ">=" => order.is_some_and(|order| order.is_ge()),
+            ">>" => order.is_some_and(|order| order.is_gt()),
+            _ => order.is_some_and(|order| order.is_eq()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each package is `name version; depends; provides`.
+    fn resolve(packages: &[&str]) -> Result<Vec<String>, String> {
+        let stanza = |package: &&str| {
+            let [id, depends, provides] = package.split(';').collect::<Vec<_>>()[..] else {
+                panic!("{package}")
+            };
+            let (name, version) = id.split_once(' ').unwrap();
+            let file = format!("Filename: f.deb\nSize: 1\nSHA256: {}", "0".repeat(64));
+            format!(
+                "Package: {name}\nVersion: {version}\nDepends: {depends}\nProvides: {provides}\n{file}\n\n"
+            )
+        };
+        let (mut index, root) = (Index::default(), "http://m.example/".parse().unwrap());
+        index.read(packages.iter().map(stanza).collect::<String>().as_bytes(), &root).unwrap();
+        let mut chosen = Chosen::new();
+        add(&index, &mut chosen, ["top"].into_iter()).map_err(|error| error.to_string())?;
+        Ok(chosen.values().map(|package| format!("{} {}", package.name, package.version)).collect())
+    }
+
+    #[test]
+    fn takes_the_newest_and_settles_choices_with_what_is_there() {
+        let packages = [
+            "top 1; a | b, lib:any (>= 1:2), api (= 3);",
+            "lib 1:2+u1; b;",
+            "lib 9;;",
+            "a 1;;",
+            "b 1;;",
+            "new 1;; api (= 3)",
+            "bare 1;; api",
+        ];
+        assert_eq!(resolve(&packages).unwrap(), ["b 1", "lib 1:2+u1", "new 1", "top 1"]);
+    }
+
+    #[test]
+    fn names_what_is_missing() {
+        let message = "the archive has no package for `lib (>> 2)`, which top needs";
+        assert_eq!(resolve(&["top 1; lib (>> 2);", "lib 2;;"]), Err(message.into()));
+    }
+}

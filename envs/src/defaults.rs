@@ -1,0 +1,6 @@
+//! The only addresses of outside services in the source.
+
+/// Serves Debian's archives as they stood at any moment, under `ARCHIVE/TIMESTAMP`.
+pub const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
+pub const GITHUB: &str = "https://github.com";
+pub const GITHUB_API: &str = "https://api.github.com";

@@ -1,0 +1,187 @@
+//! Downloads into the store: in parallel, with retries, and checked against digests.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use rayon::prelude::*;
+use repro_cache::Content;
+use repro_model::Digest;
+use url::Url;
+
+use crate::{Error, NetworkError, Progress, Result, Session};
+
+const CONNECTIONS: usize = 8;
+const ATTEMPTS: u32 = 5;
+const FIRST_PAUSE: Duration = Duration::from_millis(200);
+
+/// A file whose digest and size a trusted index gave.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Download {
+    pub url: Url,
+    pub digest: Digest,
+    pub size: u64,
+}
+
+/// Runs `work` on the items, as many at a time as downloads should. Stops at the first error.
+pub fn each<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync + Send) -> Result<Vec<U>> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(CONNECTIONS).build().map_err(io::Error::other)?;
+    pool.install(|| items.par_iter().with_max_len(1).map(work).collect())
+}
+
+impl Session<'_> {
+    /// Makes the lease hold the file. One that the store has is not fetched again.
+    pub(crate) fn download(&self, file: &Download) -> Result<()> {
+        if self.lease.hold(Content::Object(file.digest))? {
+            self.observer.progress(Progress::Bytes(file.size.cast_signed()));
+            return Ok(());
+        }
+        self.with_retries(&file.url, file.size, |body| {
+            let batch = self.lease.batch()?;
+            match batch.add(&mut *body)? {
+                (_, size) if size < file.size => {
+                    Err(body.fail(NetworkError::Connection("it was cut short".into())).into())
+                }
+                (found, _) if found == file.digest => Ok(batch.commit(Content::Object(found))?),
+                (found, _) => Err(Error::WrongDigest { url: shown(&file.url), expected: file.digest, found }),
+            }
+        })
+    }
+
+    /// Fetches a small file that has no known digest.
+    pub(crate) fn fetch(&self, url: &Url, limit: u64) -> Result<Vec<u8>> {
+        self.with_retries(url, limit, |body| {
+            let mut content = Vec::new();
+            body.read_to_end(&mut content)?;
+            Ok(content)
+        })
+    }
+
+    fn with_retries<T>(&self, url: &Url, limit: u64, consume: impl Fn(&mut Body) -> Result<T>) -> Result<T> {
+        let mut attempt = 1;
+        loop {
+            self.check_interrupt()?;
+            let cause = match self.network.get(url) {
+                Ok(reader) => {
+                    let mut body = Body { session: *self, reader, received: 0, limit, failure: None };
+                    let result = consume(&mut body);
+                    self.check_interrupt()?;
+                    let Some(cause) = body.failure else { return result };
+                    self.observer.progress(Progress::Bytes(-body.received.cast_signed()));
+                    cause
+                }
+                Err(cause) => cause,
+            };
+            let passing =
+                matches!(cause, NetworkError::Connection(_) | NetworkError::Status(408 | 429 | 500..));
+            if !passing || attempt == ATTEMPTS {
+                return Err(Error::Download { url: shown(url), cause });
+            }
+            self.pause(FIRST_PAUSE * 2u32.pow(attempt - 1))?;
+            attempt += 1;
+        }
+    }
+}
+
+/// An address without its credentials, for messages.
+pub fn shown(url: &Url) -> String {
+    let mut url = url.clone();
+    url.set_password(None).and_then(|()| url.set_username("")).ok();
+    url.into()
+}
+
+/// A response that reports progress, and tells the network's faults from the disk's.
+struct Body<'a> {
+    session: Session<'a>,
+    reader: Box<dyn Read>,
+    received: u64,
+    limit: u64,
+    failure: Option<NetworkError>,
+}
+
+impl Body<'_> {
+    fn fail(&mut self, cause: NetworkError) -> io::Error {
+        self.failure = Some(cause);
+        io::ErrorKind::Other.into()
+    }
+}
+
+impl Read for Body<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.session.check_interrupt().map_err(io::Error::other)?;
+        let count = self
+            .reader
+            .read(buffer)
+            .map_err(|error| self.fail(NetworkError::Connection(error.to_string())))?;
+        self.received += count as u64;
+        self.session.observer.progress(Progress::Bytes(count as i64));
+        if self.received > self.limit {
+            Err(self.fail(NetworkError::TooLarge(self.limit)))
+        } else {
+            Ok(count)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+    use std::sync::atomic::{AtomicI64, Ordering};
+
+    use repro_cache::Store;
+
+    use super::*;
+    use crate::{Network, Observer};
+
+    /// Gives its answers in order.
+    struct Script(Mutex<Vec<Result<&'static str, NetworkError>>>, AtomicI64);
+
+    impl Network for Script {
+        fn get(&self, _: &Url) -> Result<Box<dyn Read>, NetworkError> {
+            Ok(Box::new(self.0.lock().unwrap().remove(0)?.as_bytes()))
+        }
+    }
+
+    impl Observer for Script {
+        fn progress(&self, progress: Progress) {
+            if let Progress::Bytes(count) = progress {
+                self.1.fetch_add(count, Ordering::Relaxed);
+            }
+        }
+
+        fn is_interrupted(&self) -> bool {
+            false
+        }
+    }
+
+    /// Downloads "content", and expects that every answer is used.
+    fn download(answers: Vec<Result<&'static str, NetworkError>>) -> Result<(), String> {
+        let home = tempfile::tempdir().unwrap();
+        let store = Store::open(home.path()).unwrap();
+        let (lease, script) = (store.lease().unwrap(), Script(answers.into(), 0.into()));
+        let session = Session { lease: &lease, network: &script, observer: &script };
+        let url = "http://user:password@mirror.example/file".parse().unwrap();
+        let file = Download { url, digest: Digest::of("content"), size: 7 };
+        let result = session.download(&file).map_err(|error| error.to_string());
+        assert!(script.0.lock().unwrap().is_empty());
+        assert_eq!(store.open_object(file.digest).is_ok(), result.is_ok());
+        assert!(store.open_object(Digest::of("CONTENT")).is_err());
+        if result.is_ok() {
+            assert_eq!(script.1.load(Ordering::Relaxed), 7);
+            session.download(&file).expect("the store has it now");
+        }
+        result
+    }
+
+    #[test]
+    fn passing_faults_are_retried() {
+        assert_eq!(download(vec![Err(NetworkError::Status(503)), Ok("cont"), Ok("content")]), Ok(()));
+    }
+
+    #[test]
+    fn lasting_faults_are_named_and_store_nothing() {
+        let missing = "cannot download http://mirror.example/file: the server answered with status 404";
+        assert_eq!(download(vec![Err(NetworkError::Status(404))]), Err(missing.into()));
+        assert!(download(vec![Ok("CONTENT")]).unwrap_err().contains("has the wrong digest"));
+        assert!(download(vec![Ok("content and more")]).unwrap_err().ends_with("larger than 7 bytes"));
+    }
+}

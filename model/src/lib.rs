@@ -1,0 +1,7 @@
+//! The formats that `repro` stores and shares, as plain types. The crate does no I/O of its own.
+
+mod digest;
+mod record;
+
+pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
+pub use record::{Annotation, Level, Outcome, RecordError, RunId, RunRecord, StepRecord};

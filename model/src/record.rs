@@ -1,0 +1,143 @@
+//! What a run of one cell leaves behind.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{LayerId, RootfsId};
+
+/// Eight hexadecimal digits.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RunId(String);
+
+impl RunId {
+    pub fn new(number: u32) -> Self {
+        Self(format!("{number:08x}"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.pad(&self.0)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Success,
+    Failure,
+    Cancelled,
+    Skipped,
+}
+
+impl Outcome {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Success => "success",
+            Self::Failure => "failure",
+            Self::Cancelled => "cancelled",
+            Self::Skipped => "skipped",
+        }
+    }
+}
+
+/// All text in a record has its secrets masked.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RunRecord {
+    /// Always [`RunRecord::FORMAT`] when written.
+    pub format: u32,
+    pub id: RunId,
+    /// The project's normalised `origin` URL, else its path.
+    pub project: String,
+    /// The workflow's path within the project.
+    pub workflow: String,
+    pub job: String,
+    pub cell: String,
+    pub name: String,
+    pub matrix: serde_json::Value,
+    pub event: String,
+    #[serde(rename = "ref")]
+    pub git_ref: String,
+    pub sha: String,
+    pub started: Timestamp,
+    pub duration_ms: u64,
+    /// `None` until the run ends.
+    pub result: Option<Outcome>,
+    /// What went wrong outside any step.
+    pub error: Option<String>,
+    /// Such as `debian:12`.
+    pub base: String,
+    pub layers: Vec<LayerId>,
+    pub rootfs: Option<RootfsId>,
+    pub outputs: IndexMap<String, String>,
+    /// In the order in which they ran, post steps included. A step's position names its log.
+    pub steps: Vec<StepRecord>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StepRecord {
+    pub id: Option<String>,
+    pub name: String,
+    /// The result before `continue-on-error`.
+    pub outcome: Outcome,
+    pub conclusion: Outcome,
+    pub exit_code: Option<i32>,
+    pub duration_ms: u64,
+    /// Why the step was skipped or failed, where its exit code does not say.
+    pub reason: Option<String>,
+    pub annotations: Vec<Annotation>,
+    /// What the step wrote to `GITHUB_STEP_SUMMARY`.
+    pub summary: Option<String>,
+}
+
+/// From `::error`, `::warning` or `::notice`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Annotation {
+    pub level: Level,
+    pub message: String,
+    pub title: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Notice,
+    Warning,
+    Error,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("the run record has format {0}, and this repro reads up to format {max}", max = RunRecord::FORMAT)]
+    Newer(u32),
+    #[error("the run record is damaged: {0}")]
+    Damaged(#[from] serde_json::Error),
+}
+
+impl RunRecord {
+    pub const FORMAT: u32 = 1;
+
+    pub fn from_json(json: &str) -> Result<Self, RecordError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        match serde_json::from_str::<Versioned>(json)?.format {
+            format if format > Self::FORMAT => Err(RecordError::Newer(format)),
+            _ => Ok(serde_json::from_str(json)?),
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a record has only text keys")
+    }
+}

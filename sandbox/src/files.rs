@@ -1,0 +1,185 @@
+//! Access from the host to files that untrusted commands control.
+//!
+//! The kernel resolves every path as if the given directory were the root, so no symbolic link and
+//! no `..` leads out of it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+
+/// A directory tree that paths cannot escape.
+#[derive(Debug)]
+pub struct Files(OwnedFd);
+
+/// What a directory entry is. Links are not followed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    File,
+    Directory,
+    Link,
+    Other,
+}
+
+impl From<OwnedFd> for Files {
+    fn from(root: OwnedFd) -> Self {
+        Self(root)
+    }
+}
+
+impl Files {
+    /// Confines paths to a directory of the host.
+    pub fn under(directory: &Path) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        rustix::fs::open(directory, flags, Mode::empty()).map(Self).map_err(about(directory))
+    }
+
+    /// Opens `path` with these flags. A file that this creates gets mode 644.
+    pub fn resolve(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
+        let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o644 } else { 0 });
+        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let open = || {
+            rustix::fs::openat2(&self.0, Path::new("/").join(path), flags | OFlags::CLOEXEC, mode, confined)
+        };
+        // The kernel asks for another try when any rename races with a `..`.
+        let mut tries = std::iter::repeat_with(open).take(100);
+        tries
+            .find(|result| !matches!(result, Err(Errno::AGAIN)))
+            .unwrap_or(Err(Errno::AGAIN))
+            .map_err(about(path))
+    }
+
+    /// Follows links.
+    pub fn metadata(&self, path: &Path) -> io::Result<Metadata> {
+        File::from(self.resolve(path, OFlags::PATH)?).metadata()
+    }
+
+    /// Opens a regular file for reading. A pipe or a device is refused, so reads cannot hang.
+    pub fn open(&self, path: &Path) -> io::Result<File> {
+        let file = File::from(self.resolve(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
+        if file.metadata()?.is_file() {
+            Ok(file)
+        } else {
+            Err(about(path)(io::Error::other("not a regular file")))
+        }
+    }
+
+    /// Reads a regular file of at most `limit` bytes.
+    pub fn read(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+        let mut content = Vec::new();
+        if self.open(path)?.take(limit + 1).read_to_end(&mut content)? as u64 > limit {
+            return Err(about(path)(io::Error::new(
+                io::ErrorKind::FileTooLarge,
+                format!("larger than {limit} bytes"),
+            )));
+        }
+        Ok(content)
+    }
+
+    /// Creates a file, and its parents, in place of any file or link at `path`.
+    pub fn write(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        let (parent, name) = self.parent_of(path)?;
+        rustix::fs::unlinkat(&parent, name, AtFlags::empty()).ok();
+        File::from(self.resolve(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?).write_all(content)
+    }
+
+    /// Opens a directory, which is created with its parents if need be.
+    pub fn create_directory(&self, path: &Path) -> io::Result<OwnedFd> {
+        let open = || self.resolve(path, OFlags::PATH | OFlags::DIRECTORY);
+        match open() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let (parent, name) = self.parent_of(path)?;
+                match rustix::fs::mkdirat(&parent, name, Mode::from_raw_mode(0o755)) {
+                    Ok(()) | Err(Errno::EXIST) => open(),
+                    Err(error) => Err(about(path)(error)),
+                }
+            }
+            result => result,
+        }
+    }
+
+    /// The directory that holds `path`, created if need be, and the name within it.
+    pub fn parent_of<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(|| about(path)(Errno::INVAL))?;
+        Ok((self.create_directory(parent)?, name))
+    }
+
+    /// A directory's entries, sorted by name.
+    pub fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Kind)>> {
+        let directory = self.resolve(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let mut entries = Vec::new();
+        for entry in Dir::read_from(&directory)? {
+            let entry = entry?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            let kind = match entry.file_type() {
+                FileType::Unknown => FileType::from_raw_mode(
+                    rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode,
+                ),
+                known => known,
+            };
+            let kind = match kind {
+                FileType::RegularFile => Kind::File,
+                FileType::Directory => Kind::Directory,
+                FileType::Symlink => Kind::Link,
+                _ => Kind::Other,
+            };
+            if name != "." && name != ".." {
+                entries.push((name.to_owned(), kind));
+            }
+        }
+        entries.sort_by(|left, right| left.0.cmp(&right.0));
+        Ok(entries)
+    }
+}
+
+/// Adds `path` to an error's message, and keeps its kind.
+pub(crate) fn about<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> io::Error {
+    move |error| {
+        let error = error.into();
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_and_dots_never_lead_outside() {
+        let outer = tempfile::tempdir().unwrap();
+        let (root, secret) = (outer.path().join("root"), outer.path().join("secret"));
+        fs::create_dir(&root).unwrap();
+        fs::write(&secret, "host").unwrap();
+        symlink(&secret, root.join("absolute")).unwrap();
+        symlink("../secret", root.join("relative")).unwrap();
+        symlink("..", root.join("up")).unwrap();
+        let files = Files::under(&root).unwrap();
+        for path in ["absolute", "relative", "up/secret", "../secret"].map(Path::new) {
+            assert!(!files.read(path, 100).is_ok_and(|content| content == b"host"), "{path:?}");
+            files.write(path, b"inside").unwrap();
+            assert_eq!(files.read(path, 100).unwrap(), b"inside");
+        }
+        assert_eq!(fs::read(&secret).unwrap(), b"host");
+    }
+
+    #[test]
+    fn pipes_and_large_files_are_refused() {
+        let root = tempfile::tempdir().unwrap();
+        nix::unistd::mkfifo(&root.path().join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        let files = Files::under(root.path()).unwrap();
+        files.write("a/b/large".as_ref(), b"12345").unwrap();
+        assert_eq!(files.read("pipe".as_ref(), 4).unwrap_err().to_string(), "pipe: not a regular file");
+        assert_eq!(
+            files.read("a/b/large".as_ref(), 4).unwrap_err().to_string(),
+            "a/b/large: larger than 4 bytes"
+        );
+    }
+}

@@ -1,0 +1,50 @@
+//! Starts processes in Linux namespaces on a stack of directories, without privileges.
+//!
+//! Three processes take part, each this same program:
+//!
+//! 1. The **host** ([`Sandbox`]) starts the launcher and talks to the init over a socket.
+//! 2. The **launcher** creates the namespaces, forks, and waits. When it has exited, every process
+//!    of the sandbox is gone.
+//! 3. The **init** is PID 1. It mounts the filesystems, starts commands and reaps children. It exits
+//!    when the socket closes, so the sandbox ends however the host does.
+//!
+//! A program that uses this crate must call [`run_helper`] first in `main`.
+//!
+//! All `unsafe` code of the workspace is in this crate.
+
+#![allow(unsafe_code)]
+
+mod error;
+mod files;
+mod host;
+mod probe;
+mod protocol;
+mod runtime;
+mod spec;
+mod stage;
+mod sudo;
+mod sys;
+
+use std::ffi::OsString;
+
+pub use error::{Error, Stage};
+pub use files::{Files, Kind};
+pub use host::{Exit, Process, Sandbox, Signal, Stdio};
+pub use probe::probe;
+pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, SUDO};
+pub use spec::{Bind, Command, HOSTNAME, Network, Root, Spec, USER_ID};
+
+/// Runs the launcher or the sandbox's `sudo`, if that is what the arguments ask for.
+///
+/// `None` means that this is an ordinary start. An error is a message for standard error.
+pub fn run_helper() -> Option<Result<(), String>> {
+    let mut arguments = std::env::args_os().skip(1);
+    let role = arguments.next()?;
+    let arguments: Vec<OsString> = arguments.collect();
+    Some(match role.to_str()? {
+        runtime::LAUNCHER => stage::launch().map_err(|error| error.to_string()),
+        runtime::AS_SUDO => sudo::run(arguments).map_err(|error| format!("sudo: {error}")),
+        runtime::AS_ROOT => sudo::run_as_root(&arguments).map_err(|error| error.to_string()),
+        _ => return None,
+    })
+}

@@ -1,0 +1,87 @@
+//! The messages between the host and the sandbox, and the socket that carries them.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Failure;
+use crate::{Command, Exit};
+
+/// What the host asks, after its first message, which is the [`crate::Spec`].
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Comes with standard input, output and error.
+    Spawn(Command),
+    Signal {
+        group: i32,
+        signal: i32,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    /// Comes with the sandbox's root directory.
+    Ready,
+    Failed(Failure),
+    Spawned(Result<i32, String>),
+    Exited(i32, Exit),
+}
+
+const MAX_DESCRIPTORS: usize = 3;
+
+/// A message is its length, which descriptors travel with, then its body.
+pub struct Channel(pub UnixStream);
+
+impl Channel {
+    pub fn send(&self, message: &impl Serialize, descriptors: &[BorrowedFd]) -> io::Result<()> {
+        let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        let frame = [&body.len().to_ne_bytes()[..], &body].concat();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(descriptors));
+        }
+        let mut rest = frame.as_slice();
+        while !rest.is_empty() {
+            let sent =
+                retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL))?;
+            rest = &rest[sent..];
+            control.clear();
+        }
+        Ok(())
+    }
+
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let mut length = [0; size_of::<usize>()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let first = retry_on_intr(|| {
+            recvmsg(&self.0, &mut [IoSliceMut::new(&mut length)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                descriptors.extend(received);
+            }
+        }
+        (&self.0).read_exact(&mut length[first.bytes..])?;
+        let mut body = vec![0; usize::from_ne_bytes(length)];
+        (&self.0).read_exact(&mut body)?;
+        Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, descriptors))
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

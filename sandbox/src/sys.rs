@@ -1,0 +1,68 @@
+//! The calls that neither nix nor rustix wraps safely.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::libc;
+use rustix::mount::MountAttrFlags;
+
+/// Adds restrictions to a detached mount and to all below it.
+pub fn restrict_mount(mount: BorrowedFd, flags: MountAttrFlags) -> io::Result<()> {
+    // `struct mount_attr`: flags to set, flags to clear, propagation, user namespace.
+    let attributes: [u64; 4] = [flags.bits().into(), 0, 0, 0];
+    let how = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    // SAFETY: the kernel reads the given number of bytes from `attributes`, and the path is a C string.
+    let result = unsafe {
+        let (fd, size) = (mount.as_raw_fd(), size_of_val(&attributes));
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), how, attributes.as_ptr(), size)
+    };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+/// Lets go of what this process inherited from the host's user: open files, ignored signals and
+/// the session keyring. Call it before anything is opened.
+pub fn drop_inheritance() -> io::Result<()> {
+    // SAFETY: nothing in this process owns a descriptor above 2 yet.
+    Errno::result(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) })?;
+    // The standard library ignores SIGPIPE, and restores it for each child.
+    for signal in (1..libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
+        // SAFETY: the default action runs no code of ours. Signals that cannot be set just fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: a null name asks for a new, anonymous keyring. Where that fails, keyrings are out of use.
+    unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<u8>()) };
+    Ok(())
+}
+
+pub struct Library {
+    pub path: PathBuf,
+    pub is_loader: bool,
+}
+
+/// The shared libraries of this process, under the names by which the loader found them.
+pub fn loaded_libraries() -> Vec<Library> {
+    unsafe extern "C" fn visit(
+        object: *mut libc::dl_phdr_info,
+        _size: usize,
+        libraries: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid entry with a C string for a name, and our own pointer.
+        let (name, is_loader, libraries) = unsafe {
+            let is_loader = (*object).dlpi_addr == libc::getauxval(libc::AT_BASE);
+            (CStr::from_ptr((*object).dlpi_name), is_loader, &mut *libraries.cast::<Vec<Library>>())
+        };
+        // The program itself and the kernel's vDSO have no absolute name.
+        if name.to_bytes().starts_with(b"/") {
+            libraries.push(Library { path: OsStr::from_bytes(name.to_bytes()).into(), is_loader });
+        }
+        0
+    }
+    let mut libraries: Vec<Library> = Vec::new();
+    // SAFETY: `visit` uses the pointer as the vector that it is, and only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut libraries).cast()) };
+    libraries
+}
