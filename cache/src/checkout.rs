@@ -72,7 +72,7 @@ impl Store {
         others.par_iter().zip(takes).with_min_len(64).try_for_each(|(entry, take)| write(entry, take))?;
         // Children first, since a directory's mode may shut us out.
         directories.iter().rev().try_for_each(|entry| write(entry, false))?;
-        Ok(set_mtime(root, mtime)?)
+        Ok(mtime.apply(root)?)
     }
 
     fn write_entry(&self, entry: &Entry, path: &Path, default_mtime: Mtime, take: bool) -> Result<()> {
@@ -103,7 +103,7 @@ impl Store {
                     .map_err(about(path))?;
             }
         }
-        Ok(set_mtime(path, entry.mtime.unwrap_or(default_mtime))?)
+        Ok(entry.mtime.unwrap_or(default_mtime).apply(path)?)
     }
 }
 
@@ -111,8 +111,11 @@ fn set_mode(path: &Path, mode: u16) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode.into()))
 }
 
-fn set_mtime(path: &Path, mtime: Mtime) -> io::Result<()> {
-    let time = Timespec { tv_sec: mtime.seconds, tv_nsec: mtime.nanoseconds.into() };
-    let times = Timestamps { last_access: time, last_modification: time };
-    rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(about(path))
+impl Mtime {
+    /// Gives this time to the file, directory or link at `path`.
+    pub fn apply(self, path: &Path) -> io::Result<()> {
+        let time = Timespec { tv_sec: self.seconds, tv_nsec: self.nanoseconds.into() };
+        let times = Timestamps { last_access: time, last_modification: time };
+        rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(about(path))
+    }
 }

@@ -20,6 +20,11 @@ impl RunId {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// The same id in decimal, since workflows expect a number in `github.run_id`.
+    pub fn number(&self) -> u32 {
+        u32::from_str_radix(&self.0, 16).unwrap_or_default()
+    }
 }
 
 impl fmt::Display for RunId {
@@ -97,6 +102,22 @@ pub struct StepRecord {
     pub summary: Option<String>,
 }
 
+impl StepRecord {
+    pub fn skipped(id: Option<String>, name: String) -> Self {
+        Self {
+            id,
+            name,
+            outcome: Outcome::Skipped,
+            conclusion: Outcome::Skipped,
+            exit_code: None,
+            duration_ms: 0,
+            reason: None,
+            annotations: Vec::new(),
+            summary: None,
+        }
+    }
+}
+
 /// From `::error`, `::warning` or `::notice`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Annotation {
@@ -105,6 +126,24 @@ pub struct Annotation {
     pub title: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
+}
+
+impl Annotation {
+    /// What stands before the message in a log, such as `error: src/a.c:3: `.
+    pub fn heading(&self) -> String {
+        let level = match self.level {
+            Level::Notice => "notice",
+            Level::Warning => "warning",
+            Level::Error => "error",
+        };
+        let place =
+            self.file.as_ref().map(|file| self.line.map_or(file.clone(), |line| format!("{file}:{line}")));
+        [Some(level), place.as_deref(), self.title.as_deref()]
+            .into_iter()
+            .flatten()
+            .flat_map(|part| [part, ": "])
+            .collect()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

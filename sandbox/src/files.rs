@@ -8,6 +8,7 @@ use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
@@ -24,6 +25,23 @@ pub enum Kind {
     Directory,
     Link,
     Other,
+}
+
+impl From<FileType> for Kind {
+    fn from(kind: FileType) -> Self {
+        match kind {
+            FileType::RegularFile => Self::File,
+            FileType::Directory => Self::Directory,
+            FileType::Symlink => Self::Link,
+            _ => Self::Other,
+        }
+    }
+}
+
+impl From<&Metadata> for Kind {
+    fn from(metadata: &Metadata) -> Self {
+        FileType::from_raw_mode(metadata.mode()).into()
+    }
 }
 
 impl From<OwnedFd> for Files {
@@ -57,6 +75,11 @@ impl Files {
     /// Follows links.
     pub fn metadata(&self, path: &Path) -> io::Result<Metadata> {
         File::from(self.resolve(path, OFlags::PATH)?).metadata()
+    }
+
+    /// What is at `path` itself, which may be a link.
+    pub fn kind(&self, path: &Path) -> io::Result<Kind> {
+        Ok((&File::from(self.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?).metadata()?).into())
     }
 
     /// Opens a regular file for reading. A pipe or a device is refused, so reads cannot hang.
@@ -122,14 +145,8 @@ impl Files {
                 ),
                 known => known,
             };
-            let kind = match kind {
-                FileType::RegularFile => Kind::File,
-                FileType::Directory => Kind::Directory,
-                FileType::Symlink => Kind::Link,
-                _ => Kind::Other,
-            };
             if name != "." && name != ".." {
-                entries.push((name.to_owned(), kind));
+                entries.push((name.to_owned(), kind.into()));
             }
         }
         entries.sort_by(|left, right| left.0.cmp(&right.0));

@@ -147,7 +147,9 @@ impl Value {
             Self::Array(_) => "a list".into(),
             Self::Object(_) => "a mapping".into(),
             Self::String(text) if text.is_empty() => "empty text".into(),
-            scalar => format!("`{}`", scalar.text().chars().take(60).collect::<String>()),
+            // Quoting only a part would get a secret past the masking of logs.
+            Self::String(text) if text.len() > 60 => "long text".into(),
+            scalar => format!("`{}`", scalar.text()),
         }
     }
 }

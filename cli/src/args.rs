@@ -1,0 +1,179 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+
+/// Runs cells of unchanged GitHub Actions workflows in sandboxes, without Docker or root.
+#[derive(Parser)]
+#[command(name = "repro", version, after_help = EXAMPLES)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  repro cells                       List the cells
+  repro build --cell python=3.12    Run one
+  repro shell --cell python=3.12    Look around in it
+  repro logs last                   Read the last run's output";
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+pub struct Global {
+    /// Act as if started in DIR
+    #[arg(short = 'C', global = true, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub directory: Option<PathBuf>,
+    /// Use this workflow instead of all in .github/workflows
+    #[arg(short = 'W', global = true, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub workflows: Vec<PathBuf>,
+    /// Print one JSON document; step output moves to standard error
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the cells of the project's workflows
+    Cells(Situation),
+    /// Run cells, each after the jobs that it needs
+    Build(Build),
+    /// Open a shell in a cell's environment, or run a command there
+    Shell(Shell),
+    /// List the project's runs, the newest first
+    Runs {
+        /// How many to list
+        #[arg(long, short = 'n', default_value_t = 20)]
+        limit: u32,
+    },
+    /// Show a run's steps and results
+    Show {
+        /// An id, a unique prefix of one, or `last`
+        run: String,
+    },
+    /// Print a run's logs
+    Logs {
+        /// An id, a unique prefix of one, or `last`
+        run: String,
+        /// Only this step, by id or name
+        #[arg(long)]
+        step: Option<String>,
+    },
+    /// Try each kernel feature that repro needs, and say how to get any that is missing
+    Doctor,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+const SELECTOR: &str = "A cell's id or name, a job id, or [JOB:]KEY=VALUE[,KEY=VALUE...]";
+
+#[derive(Args)]
+pub struct Build {
+    #[arg(long = "cell", value_name = "SELECTOR", required_unless_present = "all", help = SELECTOR)]
+    pub cells: Vec<String>,
+    /// Run every cell, or every cell that a selector matches
+    #[arg(long)]
+    pub all: bool,
+    /// Ignore the job's `if`, and whether its workflow starts on the event
+    #[arg(long)]
+    pub force: bool,
+    /// Leave out the jobs that the cell needs
+    #[arg(long)]
+    pub no_needs: bool,
+    #[command(flatten)]
+    pub steps: Steps,
+    #[command(flatten)]
+    pub situation: Situation,
+}
+
+#[derive(Args)]
+pub struct Shell {
+    #[arg(long, value_name = "SELECTOR", help = SELECTOR)]
+    pub cell: String,
+    /// Run the steps before this one first, and take its variables and directory
+    #[arg(long, value_name = "STEP")]
+    pub before: Option<String>,
+    /// Run this instead of a shell, and exit with its status
+    #[arg(last = true)]
+    pub command: Vec<String>,
+    #[command(flatten)]
+    pub steps: Steps,
+    #[command(flatten)]
+    pub situation: Situation,
+}
+
+#[derive(Args)]
+pub struct Steps {
+    /// Leave out a step, by id or name
+    #[arg(long, value_name = "STEP")]
+    pub skip: Vec<String>,
+    /// Set a secret; without a value, it is read from the environment
+    #[arg(long = "secret", value_name = "NAME[=VALUE]")]
+    pub secrets: Vec<String>,
+    /// Read secrets from a file of NAME=VALUE lines
+    #[arg(long = "secret-file", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub secret_files: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The commit and the event")]
+pub struct Situation {
+    /// Use this commit instead of the working tree
+    #[arg(long)]
+    pub rev: Option<String>,
+    /// The event [default: push, or the workflow's first trigger if it has no push]
+    #[arg(long, value_name = "NAME")]
+    pub event: Option<String>,
+    /// A JSON file to lay over the event's payload
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub payload: Option<PathBuf>,
+    /// The event's branch, tag or full ref [default: the current branch]
+    #[arg(long = "ref", value_name = "REF")]
+    pub git_ref: Option<String>,
+    /// Set an input of workflow_dispatch or workflow_call
+    #[arg(long = "input", value_name = "K=V", value_parser = pair)]
+    pub inputs: Vec<(String, String)>,
+    /// Set a variable of the `vars` context
+    #[arg(long = "var", value_name = "K=V", value_parser = pair)]
+    pub vars: Vec<(String, String)>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}
+
+/// Words for a command line that repeats these options.
+type Words = Vec<String>;
+
+fn words<T: AsRef<std::ffi::OsStr>>(flag: &str, values: impl IntoIterator<Item = T>) -> Words {
+    values.into_iter().flat_map(|value| [flag.into(), value.as_ref().to_string_lossy().into()]).collect()
+}
+
+impl Build {
+    /// The options that `repro shell` needs to find the same situation. Secrets go without their values.
+    pub fn shell_options(&self, global: &Global) -> Words {
+        let (situation, steps) = (&self.situation, &self.steps);
+        let joined = |pairs: &[(String, String)]| {
+            pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Words>()
+        };
+        [
+            words("-C", &global.directory),
+            words("-W", &global.workflows),
+            words("--rev", &situation.rev),
+            words("--event", &situation.event),
+            words("--payload", &situation.payload),
+            words("--ref", &situation.git_ref),
+            words("--input", joined(&situation.inputs)),
+            words("--var", joined(&situation.vars)),
+            words("--skip", &steps.skip),
+            words("--secret", steps.secrets.iter().filter_map(|secret| secret.split('=').next())),
+            words("--secret-file", &steps.secret_files),
+        ]
+        .concat()
+    }
+}

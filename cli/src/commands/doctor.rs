@@ -1,0 +1,189 @@
+//! `repro doctor`
+
+use std::process::Command;
+
+use anstyle::Style;
+use indicatif::HumanBytes;
+use repro_cache::Store;
+use repro_sandbox::Stage;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::args::Global;
+use crate::failure::{Exit, FAILED, SUCCESS};
+use crate::settings;
+use crate::ui::{self, DIM, GREEN, Out, RED, paint};
+
+/// For `mount_setattr`, which is the newest call that the sandbox makes.
+const MIN_LINUX: (u32, u32) = (5, 12);
+/// For settings in `GIT_CONFIG_*` variables.
+const MIN_GIT: (u32, u32) = (2, 31);
+/// What building one base takes at its peak.
+const MIN_FREE_BYTES: u64 = 3 << 30;
+
+#[derive(Serialize)]
+struct Check {
+    name: String,
+    /// `None` if an earlier failure kept it from being tried.
+    ok: Option<bool>,
+    detail: String,
+    remedy: Option<String>,
+}
+
+impl Check {
+    fn new(name: impl ToString, ok: bool, detail: impl ToString, remedy: &str) -> Self {
+        Self {
+            name: name.to_string(),
+            ok: Some(ok),
+            detail: detail.to_string(),
+            remedy: (!ok).then(|| remedy.into()),
+        }
+    }
+}
+
+pub fn run(global: &Global) -> Exit {
+    let store = settings::store();
+    let mut checks = vec![linux(), git(), storage(&store)];
+    checks.extend(sandbox(store.as_ref().ok())?);
+    let ok = checks.iter().all(|check| check.ok == Some(true));
+    if global.json {
+        Out::Stdout.json(&json!({"ok": ok, "checks": checks}));
+    } else {
+        print(&checks);
+    }
+    Ok(if ok { SUCCESS } else { FAILED })
+}
+
+fn print(checks: &[Check]) {
+    let row = |check: &Check| {
+        let verdict = match check.ok {
+            Some(true) => paint(GREEN, "ok"),
+            Some(false) => paint(RED, "failed"),
+            None => paint(DIM, "not tried"),
+        };
+        vec![verdict, check.name.clone(), paint(Style::new(), &check.detail)]
+    };
+    Out::Stdout.line(ui::table(&checks.iter().map(row).collect::<Vec<_>>(), ""));
+    for (check, remedy) in checks.iter().filter_map(|check| Some((check, check.remedy.as_ref()?))) {
+        Out::Stdout.line(format!("\n{} {remedy}", paint(RED, &format!("{}:", check.name))));
+    }
+}
+
+/// The first two numbers in `text`.
+fn version(text: &str) -> Option<(u32, u32)> {
+    let mut numbers =
+        text.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
+    numbers.next().zip(numbers.next())
+}
+
+fn linux() -> Check {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let remedy = format!("upgrade to Linux {}.{} or later", MIN_LINUX.0, MIN_LINUX.1);
+    Check::new("Linux", version(&release) >= Some(MIN_LINUX), release, &remedy)
+}
+
+fn git() -> Check {
+    let output = Command::new("git").arg("--version").output();
+    let text =
+        output.map_or("not found".into(), |output| String::from_utf8_lossy(&output.stdout).trim().to_owned());
+    let remedy = format!("install git {}.{} or later", MIN_GIT.0, MIN_GIT.1);
+    Check::new("git", version(&text) >= Some(MIN_GIT), text.trim_start_matches("git version "), &remedy)
+}
+
+fn storage(store: &repro_runner::Result<Store>) -> Check {
+    let remedy =
+        format!("set REPRO_HOME to a folder that you can write, with {} free", HumanBytes(MIN_FREE_BYTES));
+    match store {
+        Ok(store) => {
+            let free = rustix::fs::statvfs(store.root()).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
+            let detail = format!("{}, {} free", store.root().display(), HumanBytes(free));
+            Check::new("store", free >= MIN_FREE_BYTES, detail, &remedy)
+        }
+        Err(error) => Check::new("store", false, error, &remedy),
+    }
+}
+
+/// Starts a real sandbox on the store's filesystem.
+fn sandbox(store: Option<&Store>) -> repro_runner::Result<Vec<Check>> {
+    let untried =
+        |stage: Stage| Check { name: stage.to_string(), ok: None, detail: String::new(), remedy: None };
+    let Some(store) = store else { return Ok(Stage::ALL.map(untried).into()) };
+    let failure = match repro_sandbox::probe(&store.lease()?.directory("probe")?) {
+        Err(repro_sandbox::Error::Setup { stage, cause }) => Some((stage, cause)),
+        other => other.map(|()| None)?,
+    };
+    let setting = |name: &str| {
+        std::fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default().trim().to_owned()
+    };
+    let check = |stage| match &failure {
+        Some((failed, cause)) if stage == *failed => {
+            Check::new(stage, false, cause, &remedy(stage, &setting))
+        }
+        Some((failed, _)) if stage > *failed => untried(stage),
+        _ => Check::new(stage, true, "", ""),
+    };
+    Ok(Stage::ALL.map(check).into())
+}
+
+const IN_A_CONTAINER: &str = "If this is a container, start it with `--security-opt seccomp=unconfined \
+    --security-opt apparmor=unconfined --security-opt systempaths=unconfined`, and put REPRO_HOME on a volume.";
+
+/// `setting` reads a kernel setting by its path below `/proc/sys`.
+fn remedy(stage: Stage, setting: &dyn Fn(&str) -> String) -> String {
+    let limit = match stage {
+        Stage::UserNamespace | Stage::Sudo => "user",
+        Stage::MountNamespace => "mnt",
+        Stage::PidNamespace => "pid",
+        Stage::IpcNamespace => "ipc",
+        Stage::UtsNamespace => "uts",
+        Stage::NetworkNamespace => "net",
+        _ => "",
+    };
+    match stage {
+        _ if setting(&format!("user/max_{limit}_namespaces")).parse().is_ok_and(|most: u64| most < 2) => {
+            format!("the kernel's limit is too low. Run `sudo sysctl user.max_{limit}_namespaces=15000`.")
+        }
+        Stage::UserNamespace if setting("kernel/unprivileged_userns_clone") == "0" => {
+            "they are for root only. Run `sudo sysctl kernel.unprivileged_userns_clone=1`.".into()
+        }
+        Stage::UserNamespace | Stage::MountNamespace
+            if setting("kernel/apparmor_restrict_unprivileged_userns") == "1" =>
+        {
+            let program = std::env::current_exe().unwrap_or_default();
+            format!(
+                "AppArmor restricts user namespaces, as Ubuntu does since 23.10. Put this in /etc/apparmor.d/repro:\n\n  \
+                 abi <abi/4.0>,\n  profile repro {program:?} flags=(unconfined) {{ userns, }}\n\n\
+                 and run `sudo apparmor_parser -r /etc/apparmor.d/repro`. On a machine that is thrown away, as in \
+                 CI, `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` is enough."
+            )
+        }
+        Stage::Overlay => {
+            "set REPRO_HOME to a folder on a local ext4, XFS or Btrfs filesystem: NFS, FUSE and another \
+            overlay cannot hold one. If the kernel lacks the filesystem, run `sudo modprobe overlay`."
+                .into()
+        }
+        Stage::Sudo => format!("it needs nested user namespaces and CONFIG_SECCOMP_FILTER. {IN_A_CONTAINER}"),
+        _ => format!(
+            "something around this process forbids it, such as a chroot or a security profile. {IN_A_CONTAINER}"
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_remedy_follows_the_kernels_settings() {
+        for (stage, name, value, advice) in [
+            (Stage::UserNamespace, "kernel/apparmor_restrict_unprivileged_userns", "1", "apparmor_parser"),
+            (Stage::MountNamespace, "kernel/apparmor_restrict_unprivileged_userns", "1", "apparmor_parser"),
+            (Stage::UserNamespace, "kernel/unprivileged_userns_clone", "0", "unprivileged_userns_clone=1"),
+            (Stage::PidNamespace, "user/max_pid_namespaces", "0", "user.max_pid_namespaces=15000"),
+            (Stage::Proc, "", "", "systempaths=unconfined"),
+        ] {
+            let setting = |asked: &str| if asked == name { value.into() } else { String::new() };
+            assert!(remedy(stage, &setting).contains(advice), "{stage}");
+        }
+    }
+}

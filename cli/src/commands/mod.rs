@@ -1,0 +1,97 @@
+//! One module for each command, and what several share.
+
+mod build;
+mod cells;
+mod doctor;
+mod runs;
+mod shell;
+
+use std::env;
+
+use clap::CommandFactory;
+use repro_runner::{Error, EventOptions, Options, Plan, Project, Result, Secrets};
+
+use crate::args::{Arguments, Command, Global, Situation, Steps};
+use crate::failure::{Exit, SUCCESS};
+use crate::settings;
+use crate::ui::{self, Out};
+
+pub fn run(Arguments { command, global }: &Arguments) -> Exit {
+    if let Some(directory) = &global.directory {
+        env::set_current_dir(directory)
+            .map_err(|error| Error::input(format!("-C {}: {error}", directory.display())))?;
+    }
+    match command {
+        Command::Cells(situation) => cells::run(global, situation),
+        Command::Build(arguments) => build::run(global, arguments),
+        Command::Shell(arguments) => shell::run(global, arguments),
+        Command::Runs { limit } => runs::list(global, *limit),
+        Command::Show { run } => runs::show(global, run),
+        Command::Logs { run, step } => runs::logs(global, run, step.as_deref()),
+        Command::Doctor => doctor::run(global),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Arguments::command(), "repro", &mut script);
+            Out::Stdout.raw(&script);
+            Ok(SUCCESS)
+        }
+    }
+}
+
+fn project() -> Result<Project> {
+    Project::find(".".as_ref())
+}
+
+fn plan(global: &Global, situation: &Situation) -> Result<Plan> {
+    let mut event = EventOptions {
+        name: situation.event.clone(),
+        git_ref: situation.git_ref.clone(),
+        inputs: situation.inputs.clone(),
+        vars: situation.vars.clone(),
+        ..EventOptions::default()
+    };
+    situation.payload.as_deref().map(|path| event.read_payload(path)).transpose()?;
+    Plan::new(project()?, &global.workflows, situation.rev.as_deref(), event)
+}
+
+/// Makes a selection. If it fails, broken workflows are the likely cause, so they are shown in full.
+/// Otherwise each gets a line.
+fn select<'a, T>(plan: &'a Plan, choose: impl FnOnce(&'a Plan) -> Result<T>) -> Result<T> {
+    let mut faults: Vec<_> = plan.faults().collect();
+    let chosen = match faults.pop_if(|_| plan.cells.is_empty()) {
+        Some((file, fault)) => Err(Error::Workflow(file.clone(), fault.clone().into())),
+        None => choose(plan),
+    };
+    if chosen.is_err() {
+        faults.iter().for_each(|(file, fault)| ui::diagnostic(file, fault));
+        return chosen;
+    }
+    faults.dedup_by_key(|(file, _)| &file.path);
+    for (file, fault) in faults {
+        ui::warning(&format!("{} has errors, which `repro cells` shows: {fault}", file.path));
+    }
+    chosen
+}
+
+fn options(steps: &Steps) -> Result<Options> {
+    let mut secrets = Secrets::default();
+    steps.secret_files.iter().try_for_each(|file| secrets.read_file(file))?;
+    for secret in &steps.secrets {
+        match secret.split_once('=') {
+            Some((name, value)) => secrets.set(name, value)?,
+            None => {
+                let unset =
+                    |_| Error::input(format!("--secret {secret}: the environment has no such variable"));
+                secrets.set(secret, &env::var(secret).map_err(unset)?)?;
+            }
+        }
+    }
+    Ok(Options {
+        secrets,
+        mirror: settings::mirror()?,
+        skip: steps.skip.clone(),
+        force: false,
+        no_needs: false,
+        all: false,
+    })
+}

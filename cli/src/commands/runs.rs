@@ -1,0 +1,192 @@
+//! `repro runs`, `repro show` and `repro logs`
+
+use std::fmt;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::PathBuf;
+
+use anstyle::Style;
+use fs_err::File;
+use jiff::tz::TimeZone;
+use repro_cache::{RunQuery, Store};
+use repro_model::{Outcome, RunRecord, StepRecord};
+use repro_runner::{Error, Result};
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use crate::args::Global;
+use crate::failure::{Exit, SUCCESS};
+use crate::ui::{self, BOLD, CYAN, Out, paint};
+use crate::{json, settings};
+
+pub fn list(global: &Global, limit: u32) -> Exit {
+    let project = super::project()?;
+    let runs = settings::store()?.runs(RunQuery { project: Some(&project.id), id_prefix: "", limit })?;
+    if global.json {
+        Out::Stdout.json(&runs.iter().map(json::run).collect::<Vec<_>>());
+    } else if runs.is_empty() {
+        ui::note(&format!("{} has no runs yet", project.id));
+    } else {
+        let row = |run: &RunRecord| {
+            vec![
+                run.id.to_string(),
+                ui::outcome(run.result),
+                started(run),
+                ui::duration(run.duration_ms),
+                run.cell.clone(),
+            ]
+        };
+        let heading = ["RUN", "RESULT", "STARTED", "TIME", "CELL"].map(|title| paint(BOLD, title)).into();
+        Out::Stdout
+            .line(ui::table(&[heading].into_iter().chain(runs.iter().map(row)).collect::<Vec<_>>(), ""));
+    }
+    Ok(SUCCESS)
+}
+
+fn started(run: &RunRecord) -> String {
+    run.started.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
+}
+
+/// `last` is the project's latest run. An id may belong to any project.
+fn find(store: &Store, name: &str) -> Result<RunRecord> {
+    let mut found = match name {
+        "last" => store.runs(RunQuery { project: Some(&super::project()?.id), id_prefix: "", limit: 1 })?,
+        prefix => store.runs(RunQuery { project: None, id_prefix: &prefix.to_lowercase(), limit: 2 })?,
+    };
+    match (found.pop(), found.is_empty()) {
+        (Some(run), true) => Ok(run),
+        (Some(_), false) => {
+            Err(Error::with_hint(format!("several runs start with `{name}`"), "give more of the id"))
+        }
+        (None, _) => Err(Error::with_hint(
+            format!("there is no run `{name}`"),
+            "`repro runs` lists the project's runs",
+        )),
+    }
+}
+
+pub fn show(global: &Global, name: &str) -> Exit {
+    let run = find(&settings::store()?, name)?;
+    if global.json {
+        Out::Stdout.json(&json!({"cells": [json::run(&run)]}));
+        return Ok(SUCCESS);
+    }
+    let facts = [
+        ("Cell", run.cell.clone()),
+        ("Workflow", format!("{} of {}", run.workflow, run.project)),
+        ("Event", format!("{} at {}", run.event, run.git_ref)),
+        ("Commit", run.sha.clone()),
+        ("Started", started(&run)),
+        (
+            "Rootfs",
+            format!("{} {}", run.base, run.rootfs.map(|rootfs| rootfs.0.to_string()).unwrap_or_default()),
+        ),
+    ];
+    let outputs = run.outputs.iter().map(|(name, value)| ("Output", format!("{name}={value}")));
+    let rows = facts
+        .into_iter()
+        .chain(outputs)
+        .map(|(label, text)| vec![paint(BOLD, label), paint(Style::new(), &text)]);
+    Out::Stdout.line(format!("{}\n\n{}", ui::table(&rows.collect::<Vec<_>>(), ""), ui::run_summary(&run)));
+    for step in run.steps.iter().filter(|step| step.summary.is_some() || !step.annotations.is_empty()) {
+        let notes =
+            step.annotations.iter().map(|note| note.heading() + &note.message).chain(step.summary.clone());
+        let notes = notes.collect::<Vec<_>>().join("\n");
+        Out::Stdout.line(format!("\n{}\n{}", paint(BOLD, &step.name), paint(Style::new(), notes.trim_end())));
+    }
+    Ok(SUCCESS)
+}
+
+#[derive(Serialize)]
+struct StepLog<'a> {
+    id: &'a Option<String>,
+    name: &'a str,
+    log: LogFile,
+}
+
+pub fn logs(global: &Global, name: &str, only: Option<&str>) -> Exit {
+    let store = settings::store()?;
+    let run = find(&store, name)?;
+    let is_wanted = |step: &StepRecord| match only {
+        Some(only) => step.id.as_deref() == Some(only) || step.name == only,
+        None => step.outcome != Outcome::Skipped,
+    };
+    let steps: Vec<StepLog> = (run.steps.iter().enumerate())
+        .filter(|(_, step)| is_wanted(step))
+        .map(|(index, step)| StepLog {
+            id: &step.id,
+            name: &step.name,
+            log: LogFile(store.log_path(&run.id, index)),
+        })
+        .collect();
+    if let Some(only) = only.filter(|_| steps.is_empty()) {
+        let message = format!("run {} has no step with the id or name `{only}`", run.id);
+        return Err(Error::with_hint(message, format!("`repro show {}` lists its steps", run.id)).into());
+    }
+    let printed = if global.json { print_json(&steps) } else { print_plain(&steps, only.is_none()) };
+    match printed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(SUCCESS),
+    }
+}
+
+fn print_json(steps: &[StepLog]) -> io::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    serde_json::to_writer_pretty(&mut out, steps)?;
+    writeln!(out).and_then(|()| out.flush())
+}
+
+fn print_plain(steps: &[StepLog], with_names: bool) -> io::Result<()> {
+    for step in steps {
+        if with_names {
+            Out::Stdout.line(format!("{} {}", paint(CYAN, "==>"), paint(BOLD, step.name)));
+        }
+        let mut line_is_open = false;
+        step.log.for_each_piece(|piece| {
+            line_is_open = !piece.ends_with(b"\n");
+            io::stdout().write_all(piece)
+        })?;
+        if line_is_open && with_names {
+            Out::Stdout.line("");
+        }
+    }
+    io::stdout().flush()
+}
+
+/// Streamed, since a log can be of any size.
+struct LogFile(PathBuf);
+
+impl LogFile {
+    /// Pieces end at line breaks where there are any, so that no character is cut.
+    fn for_each_piece(&self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        const PIECE: u64 = 256 << 10;
+        let mut file = match File::open(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            file => BufReader::new(file?),
+        };
+        let mut piece = Vec::new();
+        while file.by_ref().take(PIECE).read_to_end(&mut piece)? > 0 {
+            file.by_ref().take(PIECE).read_until(b'\n', &mut piece)?;
+            take(&piece)?;
+            piece.clear();
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for LogFile {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self
+            .for_each_piece(|piece| out.write_str(&String::from_utf8_lossy(piece)).map_err(io::Error::other))
+        {
+            Err(error) if error.get_ref().is_some_and(|cause| cause.is::<fmt::Error>()) => Err(fmt::Error),
+            Err(error) => write!(out, "\nerror: {error}\n"),
+            Ok(()) => Ok(()),
+        }
+    }
+}
+
+impl Serialize for LogFile {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

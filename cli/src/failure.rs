@@ -1,0 +1,63 @@
+//! Exit codes, and errors as the user sees them.
+
+use repro_runner::Error;
+use serde_json::json;
+
+use crate::ui::{self, Out};
+
+pub const SUCCESS: u8 = 0;
+/// A cell failed, or a check found something.
+pub const FAILED: u8 = 1;
+pub const BAD_INPUT: u8 = 2;
+/// The environment or the machine failed.
+pub const MACHINE: u8 = 3;
+pub const INTERRUPTED: u8 = 130;
+
+/// A command's exit code, or why it could not do its work.
+pub type Exit = Result<u8, Failure>;
+
+pub struct Failure(Error);
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+impl Failure {
+    /// Prints the error, and returns the exit code for it.
+    pub fn report(self, as_json: bool) -> u8 {
+        let (code, hint) = classify(&self.0);
+        match &self.0 {
+            Error::Workflow(file, diagnostic) => ui::diagnostic(file, diagnostic),
+            error => ui::error(&error.to_string(), hint),
+        }
+        if as_json {
+            Out::Stdout
+                .json(&json!({"error": {"message": self.0.to_string(), "hint": hint, "exit_code": code}}));
+        }
+        code
+    }
+}
+
+fn classify(error: &Error) -> (u8, Option<&str>) {
+    use repro_cache::Error as Store;
+    use repro_envs::Error as Env;
+    match error {
+        Error::Input { hint, .. } => (BAD_INPUT, hint.as_deref()),
+        Error::Workflow(_, diagnostic) => (BAD_INPUT, diagnostic.hint.as_deref()),
+        Error::Environment(Env::InvalidMirror(_)) => (BAD_INPUT, Some("check REPRO_DEBIAN_MIRROR")),
+        Error::Interrupted => (INTERRUPTED, None),
+        Error::Sandbox(repro_sandbox::Error::Setup { .. }) => {
+            (MACHINE, Some("`repro doctor` gives the remedy"))
+        }
+        Error::Environment(Env::Download { .. } | Env::Untrusted { .. } | Env::WrongDigest { .. }) => {
+            (MACHINE, Some("check the network, or name another Debian mirror in REPRO_DEBIAN_MIRROR"))
+        }
+        Error::Store(Store::NewerFormat { .. }) => {
+            (MACHINE, Some("upgrade repro, or set REPRO_HOME to another folder"))
+        }
+        Error::Store(_) => (MACHINE, Some("the store is in REPRO_HOME, which `repro doctor` checks")),
+        Error::Git { .. } | Error::Environment(_) | Error::Sandbox(_) => (MACHINE, None),
+    }
+}

@@ -1,0 +1,41 @@
+//! The documents that `--json` prints. Scripts depend on these fields, so they are only ever added to.
+
+use repro_model::{RunRecord, StepRecord};
+use repro_runner::{CellResult, PlannedCell};
+use serde_json::{Value, json};
+
+pub fn cell(planned: &PlannedCell) -> Value {
+    let (cell, reason) = (&planned.cell, planned.why_not_runnable());
+    let matrix = Some(json!(cell.matrix)).filter(Value::is_object).unwrap_or(json!({}));
+    json!({
+        "id": cell.id, "workflow": planned.file().path, "job": cell.job, "name": cell.name, "matrix": matrix,
+        "runs_on": cell.runs_on, "runnable": reason.is_none(), "reason": reason,
+    })
+}
+
+pub fn result(result: &CellResult) -> Value {
+    let unstarted = || {
+        json!({
+            "id": result.cell.id, "name": result.cell.name, "run": null, "result": result.result, "rootfs": null,
+            "outputs": {}, "steps": [], "reason": result.reason,
+        })
+    };
+    result.record.as_ref().map_or_else(unstarted, run)
+}
+
+pub fn run(record: &RunRecord) -> Value {
+    json!({
+        "id": record.cell, "name": record.name, "run": record.id, "result": record.result, "rootfs": record.rootfs,
+        "outputs": record.outputs, "steps": record.steps.iter().map(step).collect::<Value>(), "reason": record.error,
+        "workflow": record.workflow, "job": record.job, "event": record.event, "ref": record.git_ref,
+        "sha": record.sha, "base": record.base, "started": record.started, "duration_ms": record.duration_ms,
+    })
+}
+
+fn step(step: &StepRecord) -> Value {
+    json!({
+        "id": step.id, "name": step.name, "outcome": step.outcome, "conclusion": step.conclusion,
+        "exit_code": step.exit_code, "duration_ms": step.duration_ms, "cached": false, "reason": step.reason,
+        "annotations": step.annotations, "summary": step.summary,
+    })
+}

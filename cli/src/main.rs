@@ -1,0 +1,32 @@
+//! The `repro` program: arguments in, events and results out. Only this crate prints or exits.
+
+mod args;
+mod commands;
+mod failure;
+mod json;
+mod settings;
+mod signals;
+mod terminal;
+mod ui;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::Arguments;
+use crate::ui::Out;
+
+fn main() -> ExitCode {
+    match repro_sandbox::run_helper() {
+        Some(Ok(())) => return ExitCode::SUCCESS,
+        Some(Err(message)) => {
+            Out::Stderr.line(message);
+            return ExitCode::FAILURE;
+        }
+        None => {}
+    }
+    // What is written for a sandbox must not depend on the user's umask. The store's folders are private.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    let arguments = Arguments::parse();
+    commands::run(&arguments).unwrap_or_else(|failure| failure.report(arguments.global.json)).into()
+}

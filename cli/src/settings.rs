@@ -1,0 +1,34 @@
+//! What the environment says.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use repro_cache::Store;
+use repro_envs::Mirror;
+use repro_runner::{Error, Result};
+
+fn variable(name: &str) -> Option<std::ffi::OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// `REPRO_HOME`, else `repro` under the XDG data directory.
+pub fn home() -> Result<PathBuf> {
+    let xdg = || variable("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let data = || xdg().or_else(|| Some(env::home_dir()?.join(".local/share")));
+    let home = variable("REPRO_HOME").map(PathBuf::from).or_else(|| Some(data()?.join("repro")));
+    home.ok_or_else(|| {
+        Error::with_hint("this user has no home folder", "set REPRO_HOME to a folder for the store")
+    })
+}
+
+pub fn store() -> Result<Store> {
+    Ok(Store::open(&home()?)?)
+}
+
+pub fn mirror() -> Result<Mirror> {
+    let text = |name| variable(name).map(|value| value.to_string_lossy().into_owned());
+    Ok(match text("REPRO_DEBIAN_MIRROR") {
+        Some(main) => Mirror::at(&main, text("REPRO_DEBIAN_SECURITY_MIRROR").as_deref())?,
+        None => Mirror::from_apt(Path::new("/etc/apt")).unwrap_or(Mirror::Snapshots),
+    })
+}

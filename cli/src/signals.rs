@@ -1,0 +1,34 @@
+//! Turns Ctrl-C and its kin into an [`Interrupt`].
+
+use std::io;
+use std::time::Duration;
+
+use repro_runner::Interrupt;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::{failure, ui};
+
+/// How long an abort may take to tidy up. After that the process just exits: its sandboxes die with
+/// it, and the next run deletes their files.
+const TIDY_UP: Duration = Duration::from_secs(5);
+
+static INTERRUPT: Interrupt = Interrupt::new();
+
+/// The first Ctrl-C cancels. A second, or a request to terminate, aborts.
+pub fn watch() -> io::Result<&'static Interrupt> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    std::thread::spawn(move || {
+        let mut signals = signals.forever();
+        if signals.next() == Some(SIGINT) {
+            INTERRUPT.cancel();
+            // On a thread of its own, because the terminal may be what is stuck.
+            std::thread::spawn(|| ui::note("cancelling: press Ctrl-C again to end everything at once"));
+            signals.next();
+        }
+        INTERRUPT.abort();
+        std::thread::sleep(TIDY_UP);
+        signal_hook::low_level::exit(failure::INTERRUPTED.into());
+    });
+    Ok(&INTERRUPT)
+}

@@ -1,0 +1,118 @@
+//! Connects the user to a command in a sandbox.
+//!
+//! The command never gets the user's own descriptors, which it could reopen or push input into. It
+//! gets pipes or a terminal of the sandbox, and we copy the bytes.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use repro_runner::{Interrupt, Result, Shell};
+use repro_sandbox::{Process, Sandbox, Signal};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
+
+const TICK: Duration = Duration::from_millis(50);
+
+/// A command that has ended. Its last output arrives once its sandbox is gone.
+pub struct Ended {
+    code: i32,
+    copiers: Vec<JoinHandle<()>>,
+    _raw_mode: Option<RawMode>,
+}
+
+impl Ended {
+    /// Waits for the rest of the output, and returns the command's exit status.
+    pub fn finish(self) -> u8 {
+        self.copiers.into_iter().for_each(|copier| drop(copier.join()));
+        self.code as u8
+    }
+}
+
+pub fn is_interactive() -> bool {
+    io::stdin().is_terminal() && io::stdout().is_terminal()
+}
+
+pub fn attach(shell: Shell, interrupt: &Interrupt) -> Result<Ended> {
+    if is_interactive() { through_terminal(shell, interrupt) } else { through_pipes(shell, interrupt) }
+}
+
+fn through_pipes(Shell { sandbox, command }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+    let ((input, to_input), (from_output, output), (from_error, error)) =
+        (io::pipe()?, io::pipe()?, io::pipe()?);
+    let process = sandbox.spawn(&command, [input.as_fd(), output.as_fd(), error.as_fd()])?;
+    copy(io::stdin(), to_input);
+    let copiers = vec![copy(from_output, io::stdout()), copy(from_error, io::stderr())];
+    Ok(Ended { code: wait(sandbox, process, interrupt, || ())?, copiers, _raw_mode: None })
+}
+
+fn through_terminal(Shell { sandbox, mut command }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+    let (controller, terminal) = sandbox.open_terminal()?;
+    // Setting the size that it has already does nothing, so there is no need to wait for a signal.
+    let follow_size = || _ = tcgetwinsize(io::stdout()).and_then(|size| tcsetwinsize(&controller, size));
+    follow_size();
+    command.terminal = true;
+    command.env.push(("TERM".into(), terminal_type(sandbox)));
+    let process = sandbox.spawn(&command, [terminal.as_fd(); 3])?;
+    drop(terminal);
+    let _raw_mode = Some(RawMode::enter()?);
+    let end = || controller.try_clone().map(<File as From<OwnedFd>>::from);
+    copy(io::stdin(), end()?);
+    let copiers = vec![copy(end()?, io::stdout())];
+    Ok(Ended { code: wait(sandbox, process, interrupt, follow_size)?, copiers, _raw_mode })
+}
+
+/// The user's `TERM` if the sandbox knows it, else one that nearly every terminal can follow.
+fn terminal_type(sandbox: &Sandbox) -> String {
+    let is_known = |name: &String| {
+        let initial = name.get(..1).unwrap_or_default();
+        sandbox.files().open(format!("/lib/terminfo/{initial}/{name}").as_ref()).is_ok()
+    };
+    std::env::var("TERM").ok().filter(is_known).unwrap_or("xterm-256color".into())
+}
+
+fn wait(sandbox: &mut Sandbox, process: Process, interrupt: &Interrupt, tick: impl Fn()) -> Result<i32> {
+    let mut passed_on = false;
+    loop {
+        if let Some(exit) = sandbox.wait(process, TICK)? {
+            return Ok(exit.code());
+        }
+        if interrupt.is_aborted() {
+            return Err(repro_runner::Error::Interrupted);
+        }
+        if interrupt.is_cancelled() && !std::mem::replace(&mut passed_on, true) {
+            sandbox.signal(process, Signal::SIGINT)?;
+        }
+        tick();
+    }
+}
+
+/// Copies until either side closes, without holding anything back.
+fn copy(mut from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> JoinHandle<()> {
+    thread::spawn(move || {
+        let mut buffer = vec![0; 64 << 10];
+        while let Ok(count @ 1..) = from.read(&mut buffer)
+            && to.write_all(&buffer[..count]).and_then(|()| to.flush()).is_ok()
+        {}
+    })
+}
+
+/// While it lives, the user's terminal passes every key on, Ctrl-C included.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        tcsetattr(io::stdin(), OptionalActions::Drain, &self.0).ok();
+    }
+}

@@ -1,0 +1,80 @@
+//! The tables that end a run.
+
+use anstyle::Style;
+use repro_model::{Outcome, RunRecord, StepRecord};
+use repro_runner::CellResult;
+
+use super::{BOLD, DIM, GREEN, RED, YELLOW, paint, table};
+
+/// `None` is a run that has not ended.
+pub fn outcome(outcome: Option<Outcome>) -> String {
+    match outcome {
+        Some(Outcome::Success) => paint(GREEN, "ok"),
+        Some(Outcome::Failure) => paint(RED, "failed"),
+        Some(Outcome::Cancelled) => paint(YELLOW, "cancelled"),
+        Some(Outcome::Skipped) => paint(DIM, "skipped"),
+        None => paint(YELLOW, "running"),
+    }
+}
+
+pub fn duration(milliseconds: u64) -> String {
+    match milliseconds {
+        ..1000 => format!("{milliseconds} ms"),
+        1000..60_000 => format!("{:.1} s", milliseconds as f64 / 1000.0),
+        _ => format!("{} min {} s", milliseconds / 60_000, milliseconds / 1000 % 60),
+    }
+}
+
+/// Each step with its result and time, then the cell's own.
+pub fn run_summary(record: &RunRecord) -> String {
+    let mut rows: Vec<_> = record.steps.iter().map(step_row).collect();
+    if let Some(current) = rows.last_mut().filter(|_| record.result.is_none()) {
+        *current = vec![outcome(None), current[1].clone()];
+    }
+    let time = record.result.map(|_| format!(" in {}", duration(record.duration_ms))).unwrap_or_default();
+    let verdict =
+        format!("{}: {}{time}, run {}", paint(BOLD, &record.name), outcome(record.result), record.id);
+    let parts =
+        [table(&rows, "  "), verdict, paint(Style::new(), record.error.as_deref().unwrap_or_default())];
+    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+fn step_row(step: &StepRecord) -> Vec<String> {
+    let code = step.exit_code.filter(|code| *code != 0 && step.outcome == Outcome::Failure);
+    let cause = step.reason.as_ref().and_then(|reason| reason.lines().next()).map(String::from);
+    let tolerated = (step.outcome != step.conclusion).then(|| "continue-on-error".into());
+    let notes: Vec<String> =
+        cause.or(code.map(|code| format!("exit code {code}"))).into_iter().chain(tolerated).collect();
+    let time = if step.outcome == Outcome::Skipped { String::new() } else { duration(step.duration_ms) };
+    vec![
+        outcome(Some(step.outcome)),
+        paint(Style::new(), &shortened(&step.name)),
+        time,
+        paint(DIM, &notes.join(", ")),
+    ]
+}
+
+fn shortened(name: &str) -> String {
+    const MAX: usize = 60;
+    if name.chars().count() > MAX {
+        name.chars().take(MAX - 3).chain("...".chars()).collect()
+    } else {
+        name.into()
+    }
+}
+
+/// One row for each cell.
+pub fn results_table(results: &[CellResult]) -> String {
+    let row = |result: &CellResult| {
+        let (run, time) = result
+            .record
+            .as_ref()
+            .map(|run| (run.id.to_string(), duration(run.duration_ms)))
+            .unwrap_or_default();
+        let tolerated =
+            (result.tolerated && result.result == Outcome::Failure).then_some("continue-on-error");
+        let note = result.reason.as_deref().or(tolerated).unwrap_or_default();
+        vec![outcome(Some(result.result)), result.cell.id.to_string(), run, time, paint(DIM, note)]
+    };
+    table(&results.iter().map(row).collect::<Vec<_>>(), "  ")
+}

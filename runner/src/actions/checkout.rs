@@ -1,0 +1,169 @@
+//! `actions/checkout`.
+
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use repro_cache::{Lease, Mtime};
+use repro_sandbox::{Files, Kind};
+
+use super::{Action, Post};
+use crate::Error;
+use crate::git::{Address, Cloner, ORIGIN_MOUNT, Submodules, Upstream};
+use crate::github::{HOME, short_ref};
+use crate::glob::absent_as_none;
+use crate::job::{ActionStep, StepError, StepResult};
+
+pub struct Checkout;
+
+impl Action for Checkout {
+    fn inputs(&self) -> &'static [&'static str] {
+        &[
+            "repository",
+            "ref",
+            "token",
+            "path",
+            "clean",
+            "fetch-depth",
+            "fetch-tags",
+            "submodules",
+            "github-server-url",
+            // These change only what is downloaded or shown, or concern credentials, which are never kept.
+            "filter",
+            "show-progress",
+            "set-safe-directory",
+            "persist-credentials",
+        ]
+    }
+
+    fn sets_up(&self) -> bool {
+        true
+    }
+
+    fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        let destination = destination(step.workspace(), step.input("path"))?;
+        let (request, lease, limits) = (step.request(), step.lease(), step.limits());
+        let (source, trigger) = (request.source, &request.cell.workflow.trigger);
+        let should_stop = || limits.stop().is_some();
+        let [own_name, default_server, default_token] =
+            ["repository", "server_url", "token"].map(|name| step.github(name));
+        let or = |name, default: &str| {
+            Some(step.input(name)).filter(|given| !given.is_empty()).unwrap_or(default).to_owned()
+        };
+        let (name, server) = (or("repository", &own_name), or("github-server-url", &default_server));
+        // The run's own token goes only to the run's own server.
+        let token = or("token", if server == default_server { &default_token } else { "" });
+        let address = Address::parse(&format!("{}/{name}", server.trim_end_matches('/')))
+            .filter(|_| name.split('/').filter(|part| !part.is_empty()).count() == 2)
+            .ok_or_else(|| {
+                StepError::failed(format!("`{name}` on `{server}` is not a repository: write OWNER/NAME"))
+            })?;
+
+        // The working tree stands for a pull request's head, wherever that lives.
+        let is_own = [&own_name, trigger.pull_request("head/repo/full_name")]
+            .iter()
+            .any(|own| own.eq_ignore_ascii_case(&name));
+        let token = Some(token).filter(|token| !token.is_empty());
+        let (upstream, git_ref) = match step.input("ref") {
+            given if !is_own => (Upstream::remote(address.clone(), token.clone(), &should_stop)?, given),
+            "" => (source.upstream(trigger), trigger.git_ref.as_str()),
+            sha if sha == trigger.pull_request("head/sha") => {
+                (source.upstream(trigger), source.revision.sha.as_str())
+            }
+            given => (source.upstream(trigger), given),
+        };
+        let missing =
+            || StepError::failed(format!("{name} has no branch, tag or full commit id `{git_ref}`"));
+        let wanted = upstream.find(git_ref).ok_or_else(missing)?;
+
+        let (site, started) = (address.site(), step.started());
+        let cloner = Cloner {
+            lease,
+            depth: or("fetch-depth", "1")
+                .parse()
+                .map_err(|_| StepError::failed("`fetch-depth` must be a whole number"))?,
+            tags: step.flag("fetch-tags", false)?,
+            submodules: match step.input("submodules").to_lowercase().as_str() {
+                "recursive" => Submodules::Recursive,
+                _ if step.flag("submodules", false)? => Submodules::Direct,
+                _ => Submodules::None,
+            },
+            mtime: Mtime {
+                seconds: started.as_second(),
+                nanoseconds: started.subsec_nanosecond().cast_unsigned(),
+            },
+            token: token.as_deref().map(|token| (site.as_str(), token)),
+            should_stop: &should_stop,
+        };
+        let staged = lease.directory("checkout")?;
+        cloner.clone(&upstream, &wanted, &address, is_own.then_some(ORIGIN_MOUNT), &staged)?;
+        match is_own.then(|| source.write_origin(&upstream, step.origin_directory(), &should_stop)) {
+            Some(Err(error @ Error::Git { .. })) => {
+                step.warn(&format!("steps cannot fetch from `origin`: {error}"))?
+            }
+            result => result.transpose().map(drop)?,
+        }
+        let keep_others =
+            !step.flag("clean", true)? && step.home().metadata(&destination.join(".git")).is_ok();
+        place(lease, &staged, step.home(), &destination, keep_others)?;
+
+        let (commit, git_ref) = (&wanted.target.commit, wanted.name.as_deref().unwrap_or_default());
+        let what = if upstream.work_tree_for(&wanted).is_some() { "the working tree" } else { &name };
+        step.print(format!("Checked out {what} at {} {}", &commit[..10], short_ref(git_ref)).trim_end())?;
+        step.set_output("ref", git_ref)?;
+        step.set_output("commit", commit)?;
+        Ok(None)
+    }
+}
+
+/// Where the checkout goes, relative to the home folder.
+fn destination(workspace: &Path, path: &str) -> StepResult<PathBuf> {
+    let mut resolved = PathBuf::new();
+    for part in workspace.join(path).components() {
+        match part {
+            Component::ParentDir => drop(resolved.pop()),
+            other => resolved.push(other),
+        }
+    }
+    let inside = resolved.strip_prefix(HOME).ok().filter(|_| resolved.starts_with(workspace));
+    inside
+        .map(Into::into)
+        .ok_or_else(|| StepError::failed(format!("the path `{path}` is not within the workspace")))
+}
+
+/// Moves the staged checkout to `destination`. What is there goes, unless `keep_others` is set.
+fn place(lease: &Lease, staged: &Path, home: &Files, destination: &Path, keep_others: bool) -> StepResult {
+    let (discarded, staged) = (lease.directory("replaced")?, Files::under(staged)?);
+    let mut count = 0;
+    let mut discard = |path: &Path| {
+        count += 1;
+        let (parent, name) = home.parent_of(path)?;
+        io::Result::Ok(rustix::fs::renameat(
+            parent,
+            name,
+            rustix::fs::CWD,
+            discarded.join(count.to_string()),
+        )?)
+    };
+    home.create_directory(destination)?;
+    if !keep_others {
+        home.list(destination)?.iter().try_for_each(|(name, _)| discard(&destination.join(name)))?;
+    }
+    let mut pending = vec![PathBuf::new()];
+    while let Some(folder) = pending.pop() {
+        let (from, to) =
+            (staged.create_directory(&folder)?, home.create_directory(&destination.join(&folder))?);
+        for (name, kind) in staged.list(&folder)? {
+            let target = destination.join(&folder).join(&name);
+            match absent_as_none(home.kind(&target))? {
+                Some(Kind::Directory) if kind == Kind::Directory && name != ".git" => {
+                    pending.push(folder.join(name));
+                    continue;
+                }
+                Some(_) => discard(&target)?,
+                None => {}
+            }
+            rustix::fs::renameat(&from, &name, &to, &name).map_err(io::Error::from)?;
+        }
+    }
+    Ok(())
+}

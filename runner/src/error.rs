@@ -1,0 +1,57 @@
+//! Why a run could not be made. A step that fails is a result, not an error.
+
+use std::io;
+use std::sync::Arc;
+
+use repro_workflow::Diagnostic;
+
+use crate::WorkflowFile;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The user's arguments or files are at fault.
+    #[error("{message}")]
+    Input { message: String, hint: Option<String> },
+    /// A place in a workflow is at fault.
+    #[error("{1}")]
+    Workflow(Arc<WorkflowFile>, Box<Diagnostic>),
+    #[error("`git {command}` failed: {cause}")]
+    Git { command: String, cause: String },
+    #[error("interrupted")]
+    Interrupted,
+    #[error(transparent)]
+    Environment(repro_envs::Error),
+    #[error(transparent)]
+    Store(#[from] repro_cache::Error),
+    #[error(transparent)]
+    Sandbox(#[from] repro_sandbox::Error),
+}
+
+impl Error {
+    pub fn input(message: impl Into<String>) -> Self {
+        Self::Input { message: message.into(), hint: None }
+    }
+
+    pub fn with_hint(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::Input { message: message.into(), hint: Some(hint.into()) }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Store(error.into())
+    }
+}
+
+impl From<repro_envs::Error> for Error {
+    fn from(error: repro_envs::Error) -> Self {
+        match error {
+            repro_envs::Error::Interrupted => Self::Interrupted,
+            repro_envs::Error::Store(error) => error.into(),
+            repro_envs::Error::Sandbox(error) => error.into(),
+            other => Self::Environment(other),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Runs the git program.
+
+use std::ffi::OsStr;
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::{Error, Result};
+
+pub struct Git<'a> {
+    command: Command,
+    name: &'static str,
+    input: Vec<u8>,
+    settings: usize,
+    should_stop: &'a dyn Fn() -> bool,
+}
+
+impl<'a> Git<'a> {
+    /// A command with the user's configuration, less what would run programs or fetch.
+    pub fn new(git_dir: &Path, work_tree: Option<&Path>, name: &'static str) -> Self {
+        let mut command = Command::new("git");
+        // Hooks and `git rebase --exec` leave variables that point at their own repository.
+        let kept = |name: &str| {
+            name.starts_with("GIT_SSL_") || ["GIT_EXEC_PATH", "GIT_CONFIG_GLOBAL"].contains(&name)
+        };
+        let inherited = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        for name in inherited.filter(|name| name.starts_with("GIT_") && !kept(name)) {
+            command.env_remove(name);
+        }
+        command.envs([("GIT_TERMINAL_PROMPT", "0"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_OPTIONAL_LOCKS", "0")]);
+        command.env("GIT_DIR", git_dir).current_dir(work_tree.unwrap_or(Path::new("/")));
+        command.envs(work_tree.map(|path| ("GIT_WORK_TREE", path))).arg(name);
+        Self { command, name, input: Vec::new(), settings: 0, should_stop: &|| false }
+            .setting("core.fsmonitor", "false")
+    }
+
+    /// A command in a repository of our own, with none of the user's configuration or credentials.
+    pub fn own(git_dir: &Path, work_tree: Option<&Path>, name: &'static str) -> Self {
+        Self::new(git_dir, work_tree, name)
+            .env("GIT_CONFIG_GLOBAL", "/dev/null")
+            .env("GIT_CONFIG_NOSYSTEM", "1")
+            .env("HOME", "/nonexistent")
+            .env("XDG_CONFIG_HOME", "/nonexistent")
+            .setting("gc.autoDetach", "false")
+            .setting("maintenance.autoDetach", "false")
+    }
+
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(arguments);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Passed in variables, so that a token is not on the command line.
+    pub fn setting(mut self, key: &str, value: &str) -> Self {
+        let index = self.settings;
+        self.settings += 1;
+        self.env(&format!("GIT_CONFIG_KEY_{index}"), key)
+            .env(&format!("GIT_CONFIG_VALUE_{index}"), value)
+            .env("GIT_CONFIG_COUNT", (index + 1).to_string())
+    }
+
+    pub fn current_dir(mut self, directory: &Path) -> Self {
+        self.command.current_dir(directory);
+        self
+    }
+
+    pub fn input(self, input: Vec<u8>) -> Self {
+        Self { input, ..self }
+    }
+
+    /// Ends the command, with [`Error::Interrupted`], once this is true.
+    pub fn until(self, should_stop: &'a dyn Fn() -> bool) -> Self {
+        Self { should_stop, ..self }
+    }
+
+    pub fn bytes(self) -> Result<Vec<u8>> {
+        let name = self.name;
+        self.attempt()?.map_err(|cause| Error::Git { command: name.into(), cause })
+    }
+
+    pub fn text(self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.bytes()?).trim_end().into())
+    }
+
+    /// The output of a question that git answers with "no" by failing in silence.
+    pub fn answer(self) -> Result<Option<String>> {
+        match self.text() {
+            Err(Error::Git { cause, .. }) if cause.is_empty() => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// Standard output, or standard error if the command failed.
+    fn attempt(mut self) -> Result<Result<Vec<u8>, String>> {
+        self.command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let mut child = match self.command.spawn() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Ok(Err("git is not installed".into()));
+            }
+            child => child?,
+        };
+        let (group, stdin) = (Pid::from_child(&child), child.stdin.take());
+        let (sender, receiver) = mpsc::channel();
+        let output = std::thread::scope(|scope| {
+            scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(&self.input)));
+            scope.spawn(move || sender.send(child.wait_with_output()));
+            loop {
+                if let Ok(output) = receiver.recv_timeout(Duration::from_millis(50)) {
+                    return output.map_err(Error::from);
+                }
+                if (self.should_stop)() {
+                    kill_process_group(group, Signal::TERM).ok();
+                    return Err(Error::Interrupted);
+                }
+            }
+        })?;
+        let complaint =
+            || String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("fatal: ").to_owned();
+        Ok(if output.status.success() { Ok(output.stdout) } else { Err(complaint()) })
+    }
+}

@@ -1,0 +1,128 @@
+//! The project's repository, as runs take it in.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use repro_cache::{LAYER_MTIME, Lease};
+use repro_model::Digest;
+
+use super::command::Git;
+use super::repository::{State, Target};
+use super::upstream::init_bare;
+use super::{Repository, Revision, Upstream};
+use crate::trigger::Trigger;
+use crate::{Plan, Result};
+
+/// Where the sandbox sees the workspace's `origin`, and the objects behind it.
+pub const ORIGIN_MOUNT: &str = "/run/repro/origin.git";
+pub const OBJECTS_MOUNT: &str = "/run/repro/origin-objects";
+
+pub struct Source<'a> {
+    pub revision: Revision,
+    repository: Repository,
+    /// The project's copy in the store, which holds what its branches and tags reach.
+    mirror: PathBuf,
+    lease: &'a Lease<'a>,
+}
+
+impl<'a> Source<'a> {
+    /// A project that has no commits of its own gets one here.
+    pub fn new(plan: &Plan, lease: &'a Lease) -> Result<Self> {
+        let mut revision = plan.revision.clone();
+        let repository = match plan.project.repository.clone().filter(|_| !revision.sha.is_empty()) {
+            Some(repository) => repository,
+            None => {
+                let git_dir = lease.directory("snapshot")?;
+                revision.sha = commit_folder(&plan.project.root, &git_dir, &revision.message)?;
+                Repository { git_dir, work_tree: None }
+            }
+        };
+        let mirror = lease.store().cache_directory(&format!("git/{}", Digest::of(&plan.project.id).hex()))?;
+        fs::create_dir_all(mirror.join("objects"))?;
+        Ok(Self { revision, repository, mirror, lease })
+    }
+
+    pub fn mirror_objects(&self) -> PathBuf {
+        self.mirror.join("objects")
+    }
+
+    /// The repository as GitHub would have it at this event: the event's refs point at our commit.
+    pub fn upstream(&self, trigger: &Trigger) -> Upstream {
+        let Revision { sha, refs, default_branch, is_fixed, .. } = &self.revision;
+        let mut refs = refs.clone();
+        let head = Some(trigger.pull_request("head/ref")).filter(|head| !head.is_empty());
+        let head = head.and_then(|head| self.revision.qualify(head).ok());
+        let pull_head = trigger.git_ref.strip_suffix("/merge").map(|pull| format!("{pull}/head"));
+        let own = Some(trigger.git_ref.clone()).filter(|_| trigger.name != "pull_request_target");
+        for name in [own, head, pull_head].into_iter().flatten() {
+            if refs.get(&name).is_none_or(|target| target.commit != *sha) {
+                // git cannot have both `a` and `a/b`.
+                refs.retain(|other, _| {
+                    !Path::new(other).starts_with(&name) && !Path::new(&name).starts_with(other)
+                });
+                refs.insert(name, Target::commit(sha));
+            }
+        }
+        let edited_commit = self.repository.work_tree.as_ref().filter(|_| !is_fixed).map(|_| sha.clone());
+        Upstream::local(self.repository.clone(), refs, format!("refs/heads/{default_branch}"), edited_commit)
+    }
+
+    /// Brings the mirror up to date, and writes into `folder` the repository that steps see as `origin`.
+    pub fn write_origin(
+        &self,
+        upstream: &Upstream,
+        folder: &Path,
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let _lock = self.lease.store().lock(&self.mirror.to_string_lossy())?;
+        let (stamp, state) = (self.mirror.join("repro-state"), upstream.state()?.hex());
+        if fs::read_to_string(&stamp).ok().as_ref() != Some(&state) {
+            init_bare(&self.mirror)?;
+            fs::write(&stamp, "")?;
+            upstream.fetch(
+                &self.mirror,
+                &["--prune".into()],
+                &["+refs/*:refs/*".into()],
+                self.lease,
+                should_stop,
+            )?;
+            fs::write(&stamp, state)?;
+        }
+        upstream.write_view(folder, OBJECTS_MOUNT.as_ref())
+    }
+}
+
+/// Commits the tracked and unignored files of `folder` to a new repository. The same files give the same commit.
+fn commit_folder(folder: &Path, git_dir: &Path, message: &str) -> Result<String> {
+    init_bare(git_dir)?;
+    let enclosing = folder.ancestors().find_map(Repository::at);
+    let mut paths =
+        enclosing.map(|repository| files_in(&repository, folder)).transpose()?.unwrap_or_default();
+    if paths.is_empty() {
+        // No repository encloses the folder, or that one ignores all of it.
+        paths = files_in(&Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()) }, folder)?;
+    }
+    let git = |name| Git::own(git_dir, Some(folder), name).setting("core.fsync", "none");
+    let list =
+        paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"]).flatten().copied().collect();
+    git("update-index").args(["--add", "--remove", "-z", "--stdin"]).input(list).bytes()?;
+    let tree = git("write-tree").text()?;
+    let signature = format!("repro <repro@localhost> {} +0000", LAYER_MTIME.seconds);
+    let commit = format!("tree {tree}\nauthor {signature}\ncommitter {signature}\n\n{message}\n");
+    git("hash-object").args(["-t", "commit", "-w", "--stdin"]).input(commit.into()).text()
+}
+
+/// The files below `folder`, those of submodules included.
+fn files_in(repository: &Repository, folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for listed in repository.list(folder)? {
+        let inner = folder.join(&listed.path);
+        if !matches!(listed.state, State::Submodule(_)) {
+            paths.push(listed.path);
+        } else if let Some(submodule) = Repository::at(&inner) {
+            paths.extend(files_in(&submodule, &inner)?.into_iter().map(|path| listed.path.join(path)));
+        }
+    }
+    Ok(paths)
+}

@@ -1,0 +1,175 @@
+//! A repository to check out from: one on this machine, or one on a server.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use base64::Engine;
+use fs_err as fs;
+use repro_cache::Lease;
+use repro_model::Digest;
+
+use super::command::Git;
+use super::repository::{Refs, Target};
+use super::{Address, Repository};
+use crate::Result;
+
+pub struct Upstream {
+    place: Place,
+    refs: Refs,
+    default_ref: String,
+    /// The commit that the working tree, with its edits, stands in for.
+    edited_commit: Option<String>,
+}
+
+enum Place {
+    Local(Repository),
+    Remote { address: Address, token: Option<String> },
+}
+
+/// What to check out.
+#[derive(Debug, Clone)]
+pub struct Wanted {
+    /// The full ref, unless a bare commit was asked for.
+    pub name: Option<String>,
+    pub target: Target,
+}
+
+impl Wanted {
+    pub fn commit(sha: &str) -> Self {
+        Self { name: None, target: Target::commit(sha) }
+    }
+}
+
+impl Upstream {
+    pub(super) fn local(
+        repository: Repository,
+        refs: Refs,
+        default_ref: String,
+        edited_commit: Option<String>,
+    ) -> Self {
+        Self { place: Place::Local(repository), refs, default_ref, edited_commit }
+    }
+
+    /// Asks the server for its branches and tags. `token` is sent to it alone.
+    pub fn remote(address: Address, token: Option<String>, should_stop: &dyn Fn() -> bool) -> Result<Self> {
+        let url = address.git_url();
+        let place = Place::Remote { address, token };
+        let mut upstream = Self { place, refs: Refs::new(), default_ref: String::new(), edited_commit: None };
+        let listing = upstream
+            .git("/nonexistent".as_ref(), "ls-remote")
+            .args(["--symref", &url])
+            .until(should_stop)
+            .text()?;
+        for (value, name) in listing.lines().filter_map(|line| line.split_once('\t')) {
+            match (value.strip_prefix("ref: "), name.strip_suffix("^{}")) {
+                (Some(default), _) if name == "HEAD" => upstream.default_ref = default.into(),
+                (None, Some(tag)) if let Some(target) = upstream.refs.get_mut(tag) => {
+                    target.commit = value.into()
+                }
+                (None, None) => drop(upstream.refs.insert(name.into(), Target::commit(value))),
+                _ => {}
+            }
+        }
+        Ok(upstream)
+    }
+
+    /// Reads the `ref` input: a commit in full, a full ref, a branch, a tag, or nothing for the default branch.
+    pub fn find(&self, name: &str) -> Option<Wanted> {
+        if name.len() == 40 && name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Some(Wanted::commit(&name.to_lowercase()));
+        }
+        let name = if name.is_empty() { &self.default_ref } else { name };
+        ["", "refs/heads/", "refs/tags/"].into_iter().find_map(|prefix| {
+            let (name, target) = self.refs.get_key_value(&format!("{prefix}{name}"))?;
+            Some(Wanted { name: Some(name.clone()), target: target.clone() })
+        })
+    }
+
+    pub(super) fn repository(&self) -> Option<&Repository> {
+        if let Place::Local(repository) = &self.place { Some(repository) } else { None }
+    }
+
+    /// The working tree that gives the files of `wanted`, if one does.
+    pub fn work_tree_for(&self, wanted: &Wanted) -> Option<&Path> {
+        self.repository()?
+            .work_tree
+            .as_deref()
+            .filter(|_| self.edited_commit.as_ref() == Some(&wanted.target.commit))
+    }
+
+    fn packed_refs(&self) -> String {
+        self.refs.iter().map(|(name, target)| format!("{} {name}\n", target.object)).collect()
+    }
+
+    /// The commits at which a local repository's history is cut off.
+    pub(super) fn shallow(&self) -> Result<String> {
+        let path = self.repository().map(|repository| repository.path_of("shallow")).transpose()?;
+        Ok(path.and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default())
+    }
+
+    /// Changes whenever what can be fetched does.
+    pub(super) fn state(&self) -> Result<Digest> {
+        Ok(Digest::of(self.packed_refs() + &self.shallow()?))
+    }
+
+    /// Writes a bare repository with just our refs, which borrows the objects at `objects`.
+    pub(super) fn write_view(&self, folder: &Path, objects: &Path) -> Result<()> {
+        init_bare(folder)?;
+        fs::write(folder.join("HEAD"), format!("ref: {}\n", self.default_ref))?;
+        fs::write(folder.join("packed-refs"), self.packed_refs())?;
+        fs::write(folder.join("objects/info/alternates"), objects.as_os_str().as_bytes())?;
+        Ok(Some(self.shallow()?)
+            .filter(|cut| !cut.is_empty())
+            .map_or(Ok(()), |cut| fs::write(folder.join("shallow"), cut))?)
+    }
+
+    fn git<'a>(&self, git_dir: &Path, name: &'static str) -> Git<'a> {
+        let git = Git::own(git_dir, None, name);
+        let Place::Remote { address, token } = &self.place else {
+            return git.env("GIT_ALLOW_PROTOCOL", "file");
+        };
+        // A workflow chooses the address, so it must not lead to the host's files or programs.
+        let git = git.env("GIT_ALLOW_PROTOCOL", "https:http").env("GIT_ASKPASS", "").env("SSH_ASKPASS", "");
+        let Some(token) = token else { return git };
+        let basic = base64::engine::general_purpose::STANDARD.encode(format!("x-access-token:{token}"));
+        git.setting(
+            &format!("http.{}/.extraheader", address.site()),
+            &format!("Authorization: Basic {basic}"),
+        )
+    }
+
+    pub(super) fn fetch(
+        &self,
+        git_dir: &Path,
+        options: &[String],
+        refspecs: &[String],
+        lease: &Lease,
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        let url = match &self.place {
+            Place::Remote { address, .. } => address.git_url().into(),
+            Place::Local(repository) => {
+                let view = lease.directory("view")?;
+                self.write_view(&view, &repository.path_of("objects")?)?;
+                view
+            }
+        };
+        let fixed =
+            ["--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--update-shallow"];
+        let git = self
+            .git(git_dir, "fetch")
+            .setting("fetch.unpackLimit", "1")
+            .args(fixed)
+            .args(["--update-head-ok"]);
+        git.args(options).args([url]).args(refspecs).until(should_stop).bytes().map(drop)
+    }
+}
+
+/// The least that git takes for a repository. It has no hooks, and needs no process to make.
+pub fn init_bare(folder: &Path) -> Result<()> {
+    for name in ["objects/info", "objects/pack", "refs/heads", "refs/tags"] {
+        fs::create_dir_all(folder.join(name))?;
+    }
+    fs::write(folder.join("HEAD"), "ref: refs/heads/main\n")?;
+    Ok(fs::write(folder.join("config"), "[uploadpack]\n\tallowAnySHA1InWant = true\n")?)
+}

@@ -1,0 +1,220 @@
+//! What a step passes to later ones, through workflow commands and the `GITHUB_*` files.
+
+use std::io;
+use std::path::PathBuf;
+
+use indexmap::IndexMap;
+use repro_model::{Annotation, Level};
+use repro_sandbox::Files;
+
+use crate::github::TEMP;
+use crate::glob::absent_as_none;
+use crate::output::{Command, Log};
+
+/// The `github` properties that name the files, and so also their variables.
+const FILES: [&str; 5] = ["env", "output", "path", "state", "step_summary"];
+/// The limit on each file, and on all that commands set.
+const MAX_BYTES: usize = 8 << 20;
+/// GitHub's limits.
+const MAX_SUMMARY_BYTES: usize = 1 << 20;
+const MAX_ANNOTATIONS: usize = 50;
+const MAX_ANNOTATION_BYTES: usize = 4096;
+
+#[derive(Default)]
+pub struct Effects {
+    /// The step's position in the record.
+    pub step: usize,
+    /// `ACTIONS_ALLOW_UNSECURE_COMMANDS` is set.
+    pub allow_unsafe: bool,
+    pub debug: bool,
+    pub env: IndexMap<String, String>,
+    pub outputs: IndexMap<String, String>,
+    pub path: Vec<String>,
+    pub annotations: Vec<Annotation>,
+    pub summary: Option<String>,
+    pub exit_code: Option<i32>,
+    /// Why the step fails, whatever its exit code.
+    pub fault: Option<String>,
+    echo: bool,
+    bytes: usize,
+}
+
+impl Effects {
+    pub fn new(step: usize) -> Self {
+        Self { step, ..Self::default() }
+    }
+
+    /// The name and the path of each of the step's files.
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
+        FILES.into_iter().map(|name| (name, self.file(name)))
+    }
+
+    pub fn create_files(&self, files: &Files) -> io::Result<()> {
+        self.files().try_for_each(|(_, path)| files.write(&path, b""))
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        format!("{TEMP}/_runner_file_commands/{name}_{}", self.step).into()
+    }
+
+    pub fn command(&mut self, command: Command, log: &mut Log) -> io::Result<()> {
+        if self.echo && command.name != "add-mask" {
+            log.line(self.step, &format!("::{}::{}", command.name, command.data))?;
+        }
+        match command.name {
+            "error" => self.annotate(Level::Error, &command.data, Some(&command), log),
+            "warning" => self.annotate(Level::Warning, &command.data, Some(&command), log),
+            "notice" => self.annotate(Level::Notice, &command.data, Some(&command), log),
+            "group" => log.line(self.step, &format!("-- {}", command.data)),
+            "debug" if self.debug => log.line(self.step, &format!("debug: {}", command.data)),
+            "add-matcher" => log.line(self.step, "note: problem matchers are not supported yet"),
+            _ => {
+                let fault = self.change(command, log).err();
+                self.fault = self.fault.take().or(fault);
+                Ok(())
+            }
+        }
+    }
+
+    fn change(&mut self, command: Command, log: &mut Log) -> Result<(), String> {
+        let name = || command.property("name").ok_or(format!("`::{}` needs `name=`", command.name));
+        match command.name {
+            "add-mask" => log.masker.add(&command.data),
+            "echo" => {
+                self.echo = command.data.trim().eq_ignore_ascii_case("on");
+                Ok(())
+            }
+            "set-env" | "add-path" if !self.allow_unsafe => Err(format!(
+                "GitHub has disabled `::{}`: write to $GITHUB_ENV or $GITHUB_PATH, or set ACTIONS_ALLOW_UNSECURE_COMMANDS to true",
+                command.name
+            )),
+            "set-env" => self.set("env", name()?, &command.data),
+            "add-path" => self.set("path", "", &command.data),
+            "set-output" => self.set("output", name()?, &command.data),
+            // Only an action's own later stages read its state, and a script has none.
+            _ => Ok(()),
+        }
+    }
+
+    /// Does what a line in the named file does.
+    pub fn set(&mut self, file: &str, name: &str, value: &str) -> Result<(), String> {
+        self.bytes += name.len() + value.len() + 100;
+        if self.bytes > MAX_BYTES {
+            return Err(format!("the step sets more than {} MiB of variables and outputs", MAX_BYTES >> 20));
+        }
+        match file {
+            "output" => drop(self.outputs.insert(name.into(), value.into())),
+            _ if name.contains(['\0', '=']) || value.contains('\0') => {
+                return Err(format!(
+                    "`{}` cannot be a variable: it holds a NUL, or its name holds `=`",
+                    name.escape_debug()
+                ));
+            }
+            "env" => drop(self.env.insert(name.into(), value.into())),
+            "path" => self.path.push(value.into()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn annotate(
+        &mut self,
+        level: Level,
+        message: &str,
+        details: Option<&Command>,
+        log: &mut Log,
+    ) -> io::Result<()> {
+        let kept = |text: &str| {
+            let text = log.masker.mask(text);
+            text[..text.floor_char_boundary(MAX_ANNOTATION_BYTES)].to_owned()
+        };
+        let property = |key| details.and_then(|command| command.property(key));
+        let (file, line) = (property("file").map(kept), property("line").and_then(|line| line.parse().ok()));
+        let annotation =
+            Annotation { level, message: kept(message), title: property("title").map(kept), file, line };
+        log.line(self.step, &format!("{}{message}", annotation.heading()))?;
+        if self.annotations.len() < MAX_ANNOTATIONS {
+            self.annotations.push(annotation);
+        }
+        Ok(())
+    }
+
+    /// Takes in the step's files once it has ended. One that it deleted counts as empty.
+    pub fn read_files(&mut self, files: &Files, log: &mut Log) -> io::Result<()> {
+        for name in FILES {
+            let content = absent_as_none(files.read(&self.file(name), MAX_BYTES as u64))
+                .map_err(|error| error.to_string());
+            let text = content.map(|bytes| String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned());
+            let result = match (name, text) {
+                ("step_summary", Ok(text)) if text.len() <= MAX_SUMMARY_BYTES => {
+                    self.summary = Some(log.masker.mask(&text)).filter(|summary| !summary.is_empty());
+                    continue;
+                }
+                ("step_summary", _) => {
+                    self.annotate(
+                        Level::Warning,
+                        "the step summary is dropped: it must be a file of at most 1 MiB",
+                        None,
+                        log,
+                    )?;
+                    continue;
+                }
+                (_, text) => text.and_then(|text| self.take(name, text.trim_start_matches('\u{feff}'))),
+            };
+            self.fault = self
+                .fault
+                .take()
+                .or(result.err().map(|fault| format!("GITHUB_{}: {fault}", name.to_uppercase())));
+        }
+        Ok(())
+    }
+
+    /// Reads `NAME=VALUE` lines and `NAME<<DELIMITER` blocks, or for `path` one directory a line.
+    fn take(&mut self, file: &str, text: &str) -> Result<(), String> {
+        if file == "path" {
+            return text
+                .lines()
+                .filter(|line| !line.is_empty())
+                .try_for_each(|line| self.set(file, "", line));
+        }
+        let mut lines = text.split('\n');
+        while let Some(line) = lines.by_ref().find(|line| !line.is_empty()) {
+            let block = line.split_once("<<").filter(|(name, end)| !name.contains('=') && !end.is_empty());
+            match block.or(line.split_once('=')).filter(|(name, _)| !name.is_empty()) {
+                Some((name, end)) if block.is_some() => {
+                    let length = lines.clone().position(|line| line == end);
+                    let length =
+                        length.ok_or(format!("no line holds the delimiter `{end}` that ends `{name}`"))?;
+                    let value: Vec<&str> = lines.by_ref().take(length + 1).collect();
+                    self.set(file, name, &value[..length].join("\n"))?;
+                }
+                Some((name, value)) => self.set(file, name, value)?,
+                None => return Err(format!("expected NAME=VALUE or NAME<<DELIMITER, found `{line}`")),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Effects;
+
+    fn outputs(text: &str) -> Result<Vec<String>, String> {
+        let mut effects = Effects::new(0);
+        effects.take("output", text)?;
+        Ok(effects.outputs.iter().map(|(name, value)| format!("{name}|{value}")).collect())
+    }
+
+    #[test]
+    fn values_may_hold_signs_and_lines() {
+        let text = "a=b=c<<d\n\nblock<<E=F\none\n\nx=y\nE=F\nempty<<END\nEND\na2=";
+        assert_eq!(outputs(text).unwrap(), ["a|b=c<<d", "block|one\n\nx=y", "empty|", "a2|"]);
+    }
+
+    #[test]
+    fn faults_are_named() {
+        assert_eq!(outputs("stray").unwrap_err(), "expected NAME=VALUE or NAME<<DELIMITER, found `stray`");
+        assert_eq!(outputs("a<<END\nxEND\n").unwrap_err(), "no line holds the delimiter `END` that ends `a`");
+    }
+}

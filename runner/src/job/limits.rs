@@ -1,0 +1,75 @@
+//! When a step must stop: timeouts, and the user's interrupts.
+
+use std::time::{Duration, Instant};
+
+use crate::Interrupt;
+
+/// GitHub's default `timeout-minutes` of a job.
+const JOB_MINUTES: f64 = 360.0;
+/// How long GitHub lets `always()` steps go on after a job has timed out.
+const OVERTIME: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Stop {
+    /// The step's own `timeout-minutes`, which makes it fail.
+    TimedOut(f64),
+    /// Its processes get time to clean up.
+    Cancelled,
+    /// They get none, and no further step runs.
+    Aborted,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits<'a> {
+    interrupt: &'a Interrupt,
+    job: Timeout,
+    step: Option<Timeout>,
+    /// The step's condition holds even in a cancelled job.
+    outlasts_cancel: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Timeout {
+    start: Instant,
+    minutes: f64,
+}
+
+impl Timeout {
+    /// GitHub ignores a timeout that is not positive.
+    fn new(minutes: Option<f64>) -> Option<Self> {
+        minutes.filter(|minutes| *minutes > 0.0).map(|minutes| Self { start: Instant::now(), minutes })
+    }
+
+    fn is_over_by(&self, extra: Duration) -> bool {
+        self.start.elapsed().saturating_sub(extra).as_secs_f64() > self.minutes * 60.0
+    }
+}
+
+impl<'a> Limits<'a> {
+    pub fn for_job(interrupt: &'a Interrupt, minutes: Option<f64>) -> Self {
+        let job = Timeout::new(minutes).unwrap_or(Timeout { start: Instant::now(), minutes: JOB_MINUTES });
+        Self { interrupt, job, step: None, outlasts_cancel: false }
+    }
+
+    pub fn for_step(self, minutes: Option<f64>, outlasts_cancel: bool) -> Self {
+        Self { step: Timeout::new(minutes), outlasts_cancel, ..self }
+    }
+
+    pub fn stop(&self) -> Option<Stop> {
+        if self.interrupt.is_aborted() || self.job.is_over_by(OVERTIME) {
+            Some(Stop::Aborted)
+        } else if !self.outlasts_cancel
+            && (self.interrupt.is_cancelled() || self.job.is_over_by(Duration::ZERO))
+        {
+            Some(Stop::Cancelled)
+        } else {
+            self.step.filter(|step| step.is_over_by(Duration::ZERO)).map(|step| Stop::TimedOut(step.minutes))
+        }
+    }
+
+    pub fn timeout_message(&self) -> Option<String> {
+        self.job
+            .is_over_by(Duration::ZERO)
+            .then(|| format!("the job timed out after {} minutes", self.job.minutes))
+    }
+}

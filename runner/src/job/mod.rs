@@ -1,0 +1,197 @@
+//! Takes one cell through its steps, and keeps its record.
+
+mod action_step;
+mod effects;
+mod limits;
+mod machine;
+mod process;
+mod request;
+mod script;
+mod shell;
+mod state;
+mod step;
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+use repro_cache::Lease;
+use repro_model::{Outcome, RootfsId, RunId, RunRecord};
+use repro_workflow::expr::Status;
+use repro_workflow::{Diagnostic, StepBody};
+
+pub use self::action_step::ActionStep;
+use self::limits::Limits;
+use self::machine::Machine;
+pub use self::request::{Request, step_names};
+pub use self::shell::{Shell, shell};
+use self::state::State;
+use self::step::PendingPost;
+pub use self::step::{StepError, StepResult};
+use crate::output::{Log, Masker};
+use crate::{CellResult, Error, Event, Result, actions};
+
+/// A cell whose sandbox is running.
+struct Job<'a> {
+    request: &'a Request<'a>,
+    lease: &'a Lease<'a>,
+    record: &'a mut RunRecord,
+    machine: Machine,
+    log: Log<'a>,
+    state: State,
+    limits: Limits<'a>,
+    posts: Vec<PendingPost>,
+}
+
+pub fn run(request: &Request) -> Result<CellResult> {
+    let (runner, clock) = (request.runner, Instant::now());
+    let tolerated = request.body()?.continue_on_error.as_ref().map(|flag| flag.flag(&request.context));
+    let tolerated = tolerated.transpose().map_err(|fault| request.error(fault))?.unwrap_or(false);
+    let lease = runner.store.lease()?;
+    let (id, number) = lease.begin_run(&runner.plan.project.id)?;
+    let mut record = new_record(request, id);
+    runner.report(Event::CellStarted(&record));
+
+    let ended = announce_gaps(request)
+        .and_then(|()| Job::start(request, &lease, &mut record, Some(number))?.run_steps());
+    let result = match &ended {
+        Ok(result) => *result,
+        Err(Error::Interrupted) => Outcome::Cancelled,
+        Err(error) => {
+            record.error = Some(request.masker()?.mask(&error.to_string()));
+            Outcome::Failure
+        }
+    };
+    (record.result, record.duration_ms) = (Some(result), clock.elapsed().as_millis() as u64);
+    let saved = lease.save_run(&record);
+    match ended {
+        Ok(_) | Err(Error::Interrupted) => saved?,
+        Err(error) => return Err(error),
+    }
+    Ok(CellResult { cell: request.cell.cell.clone(), result, tolerated, record: Some(record), reason: None })
+}
+
+fn new_record(request: &Request, id: RunId) -> RunRecord {
+    let (cell, workflow) = (&request.cell.cell, &request.cell.workflow);
+    RunRecord {
+        format: RunRecord::FORMAT,
+        id,
+        project: request.runner.plan.project.id.clone(),
+        workflow: workflow.file.path.clone(),
+        job: cell.job.clone(),
+        cell: cell.id.to_string(),
+        name: cell.name.clone(),
+        matrix: serde_json::to_value(&cell.matrix).unwrap_or_default(),
+        event: workflow.trigger.name.clone(),
+        git_ref: workflow.trigger.git_ref.clone(),
+        sha: request.source.revision.sha.clone(),
+        started: Timestamp::now(),
+        duration_ms: 0,
+        result: None,
+        error: None,
+        base: request.base().to_string(),
+        layers: Vec::new(),
+        rootfs: None,
+        outputs: Default::default(),
+        steps: Vec::new(),
+    }
+}
+
+/// Says before the first step what will not be as on GitHub.
+fn announce_gaps(request: &Request) -> Result<()> {
+    let (runner, body) = (request.runner, request.body()?);
+    let labels = request.cell.cell.runs_on.join(", ");
+    runner.report(Event::Note(&format!("{} stands in for {labels}", request.base())));
+    for step in body.steps.iter().filter(|step| !request.is_skipped(step, &request.context)) {
+        if let Some(gap) = step::unsupported(step) {
+            let hint = format!(
+                "the step fails if it is reached: leave it out with --skip {}",
+                request.quoted_name(step)
+            );
+            let warning = Diagnostic::warning(gap.span, gap.message).hint(hint);
+            runner.report(Event::Diagnostic(request.cell.file(), &warning));
+        }
+    }
+    let in_workflow = request.cell.workflow.model().env.iter().flat_map(|env| env.properties_of("secrets"));
+    let named = in_workflow.chain(body.secrets.iter().cloned()).map(|name| name.value.to_uppercase());
+    let missing: indexmap::IndexSet<String> =
+        named.filter(|name| runner.options.secrets.get(name).is_none()).collect();
+    for name in missing {
+        runner.report(Event::Warning(&format!("the secret {name} is empty: pass --secret {name} to set it")));
+    }
+    Ok(())
+}
+
+impl<'a> Job<'a> {
+    /// Without a run number, nothing is kept.
+    fn start(
+        request: &'a Request,
+        lease: &'a Lease,
+        record: &'a mut RunRecord,
+        number: Option<u32>,
+    ) -> Result<Self> {
+        let runner = request.runner;
+        let masker = request.masker()?;
+        let fault = |diagnostic| request.error(masked(diagnostic, &masker));
+        let state = State::new(request, &record.id, number.unwrap_or(0)).map_err(fault)?;
+        let minutes =
+            request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
+        let minutes = minutes.transpose().map_err(fault)?;
+
+        let environment = machine::environment(request, lease)?;
+        (record.rootfs, record.layers) = (Some(RootfsId::of(&environment.layers)), environment.layers);
+        let machine = Machine::start(request, lease, environment.directories, state.workspace())?;
+        runner.report(Event::EnvironmentReady);
+        let log = Log::new(masker, runner.reporter, number.map(|_| (runner.store, record.id.clone())));
+        let limits = Limits::for_job(runner.interrupt, minutes);
+        Ok(Self { request, lease, record, machine, log, state, limits, posts: Vec::new() })
+    }
+
+    fn run_steps(mut self) -> Result<Outcome> {
+        let body = self.request.body()?;
+        body.steps.iter().try_for_each(|step| self.step(step))?;
+        while let Some(post) = self.posts.pop() {
+            self.post_step(post)?;
+        }
+        match body.outputs.as_ref().map(|outputs| outputs.pairs(&self.state.context())).transpose() {
+            Ok(outputs) => self.keep_outputs(outputs.unwrap_or_default()),
+            Err(fault) => {
+                self.record.error = Some(self.report_fault(fault));
+                self.state.status = Status::Failure;
+            }
+        }
+        self.record.error = self.record.error.take().or(self.limits.timeout_message());
+        self.machine.shut_down(&mut self.log)?;
+        Ok(match self.state.status {
+            Status::Success | Status::Skipped => Outcome::Success,
+            Status::Failure => Outcome::Failure,
+            Status::Cancelled => Outcome::Cancelled,
+        })
+    }
+
+    fn keep_outputs(&mut self, outputs: Vec<(String, String)>) {
+        for (name, value) in outputs {
+            if self.log.masker.mask(&value) == value {
+                self.record.outputs.insert(name, value);
+            } else {
+                self.request
+                    .runner
+                    .report(Event::Warning(&format!("the output `{name}` holds a secret, and is dropped")));
+            }
+        }
+    }
+
+    /// Shows a fault in the workflow's text, and returns its message.
+    fn report_fault(&self, fault: Diagnostic) -> String {
+        let fault = masked(fault, &self.log.masker);
+        self.request.runner.report(Event::Diagnostic(self.request.cell.file(), &fault));
+        fault.message
+    }
+}
+
+fn masked(diagnostic: Diagnostic, masker: &Masker) -> Diagnostic {
+    Diagnostic { message: masker.mask(&diagnostic.message), ..diagnostic }
+}
+
+fn built_in(body: &StepBody) -> Option<&'static dyn actions::Action> {
+    if let StepBody::Uses { action, .. } = body { actions::find(&action.value) } else { None }
+}

@@ -1,0 +1,124 @@
+//! One cell that is about to run, and what is known before it does.
+
+use repro_envs::Base;
+use repro_workflow::expr::Context;
+use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepsJob, Template, Value};
+
+use crate::git::Source;
+use crate::output::Masker;
+use crate::{Error, Plan, PlannedCell, Result, Runner};
+
+pub struct Request<'a> {
+    pub runner: &'a Runner<'a>,
+    pub source: &'a Source<'a>,
+    pub cell: PlannedCell,
+    /// The workflow's contexts, with `needs`, `matrix` and `strategy`.
+    pub context: Context<'static>,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(runner: &'a Runner, source: &'a Source, cell: PlannedCell, context: &Context) -> Self {
+        let context = with_matrix(context, &cell);
+        Self { runner, source, cell, context }
+    }
+
+    pub fn error(&self, diagnostic: Diagnostic) -> Error {
+        self.cell.file().error(diagnostic)
+    }
+
+    pub fn body(&self) -> Result<&StepsJob> {
+        match &self.cell.job().body {
+            JobBody::Steps(body) => Ok(body),
+            JobBody::Call(call) => {
+                let error =
+                    Diagnostic::error(call.uses.span, "calls of reusable workflows are not supported yet");
+                Err(self
+                    .error(error.hint("run the called workflow's own cells, with --input for its inputs")))
+            }
+        }
+    }
+
+    /// Fails if the cell needs another machine, or something that is not supported.
+    pub fn check_runnable(&self) -> Result<()> {
+        let (body, cell) = (self.body()?, &self.cell.cell);
+        let refuse = |span, message: String| Err(self.error(Diagnostic::error(span, message)));
+        if cell.origin == Origin::AwaitsNeeds {
+            return refuse(
+                self.cell.job().id.span,
+                "this job's matrix is known only after its `needs` have run".into(),
+            );
+        }
+        if cell.runs_on.is_empty() {
+            return refuse(body.runs_on.span, format!("`runs-on` is empty for {}", cell.id));
+        }
+        if let Some(reason) = self.cell.why_not_runnable() {
+            return refuse(body.runs_on.span, format!("{} {reason}", cell.id));
+        }
+        // An empty image means none, which matrices use to mix cells with and without containers.
+        let names_image =
+            |image: &Value| if image.is_scalar() { image } else { image.get("image") }.is_truthy();
+        let evaluate =
+            |template: &Template| template.evaluate(&self.context).map_err(|fault| self.error(fault));
+        if let Some(container) = &body.container
+            && names_image(&evaluate(container.get("image").unwrap_or(container))?)
+        {
+            return refuse(container.span, "jobs in a `container` are not supported yet".into());
+        }
+        if let Some(services) = &body.services
+            && matches!(evaluate(services)?, Value::Object(each) if each.values().any(names_image))
+        {
+            return refuse(services.span, "`services` are not supported".into());
+        }
+        Ok(())
+    }
+
+    pub fn base(&self) -> Base {
+        Base::for_labels(&self.cell.cell.runs_on)
+    }
+
+    /// A masker that knows the run's secrets.
+    pub fn masker(&self) -> Result<Masker> {
+        let mut masker = Masker::default();
+        self.runner
+            .options
+            .secrets
+            .values()
+            .try_for_each(|secret| masker.add(secret))
+            .map_err(Error::input)?;
+        Ok(masker)
+    }
+
+    /// Whether `--skip` names the step.
+    pub fn is_skipped(&self, step: &Step, context: &Context) -> bool {
+        let skip = &self.runner.options.skip;
+        !skip.is_empty() && names(step, context).iter().any(|name| skip.contains(name))
+    }
+
+    /// The step's id or name, ready to paste into a shell.
+    pub fn quoted_name(&self, step: &Step) -> String {
+        shlex::try_quote(step.id.as_ref().unwrap_or(&step.written_name)).unwrap_or_default().into()
+    }
+}
+
+fn with_matrix(context: &Context, cell: &PlannedCell) -> Context<'static> {
+    Context::new(context.values.clone())
+        .with("matrix", cell.cell.matrix.clone())
+        .with("strategy", cell.cell.strategy.clone())
+}
+
+/// For each of the cell's steps, what a user may call it.
+pub fn step_names(plan: &Plan, cell: &PlannedCell) -> Vec<Vec<String>> {
+    let JobBody::Steps(body) = &cell.job().body else { return Vec::new() };
+    let context = with_matrix(&plan.context(&cell.workflow, &plan.revision.sha), cell);
+    body.steps.iter().map(|step| names(step, &context)).collect()
+}
+
+fn names(step: &Step, context: &Context) -> Vec<String> {
+    [display_name(step, context), step.written_name.clone()].into_iter().chain(step.id.clone()).collect()
+}
+
+/// The name that GitHub shows for a step, on one line.
+pub fn display_name(step: &Step, context: &Context) -> String {
+    let name = step.name.as_ref().and_then(|name| name.text(context).ok()).unwrap_or_default();
+    name.trim().lines().next().unwrap_or(&step.written_name).into()
+}

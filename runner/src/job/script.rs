@@ -1,0 +1,103 @@
+//! Turns a `run` step into a command.
+
+use std::path::{Path, PathBuf};
+
+use repro_sandbox::Command;
+use repro_workflow::expr::Context;
+use repro_workflow::{Diagnostic, Template};
+
+use super::state::Variables;
+use super::{Job, StepError, StepResult};
+use crate::github::TEMP;
+
+/// The shells that GitHub knows by name: the arguments of each, and its scripts' extension.
+const SHELLS: [(&str, &str, &str); 4] = [
+    ("bash", "--noprofile --norc -e -o pipefail {0}", ".sh"),
+    ("sh", "-e {0}", ".sh"),
+    ("python", "{0}", ".py"),
+    ("pwsh", "-command \". '{0}'\"", ".ps1"),
+];
+const DEFAULT_SHELL: &str = "bash -e {0}";
+
+impl Job<'_> {
+    /// A setting of a `run` step: its own, else the job's default, else the workflow's.
+    fn run_setting(
+        &self,
+        name: &str,
+        own: Option<&Template>,
+        context: &Context,
+    ) -> Result<Option<String>, Diagnostic> {
+        let mut values = Vec::from_iter(own.map(|own| own.text(context)).transpose()?);
+        let of_job = self.request.body().ok().and_then(|body| body.run_defaults.as_ref());
+        for defaults in of_job.into_iter().chain(&self.request.cell.workflow.model().run_defaults) {
+            values.extend(
+                defaults.pairs(context)?.into_iter().filter(|(key, _)| key == name).map(|(_, value)| value),
+            );
+        }
+        Ok(values.into_iter().find(|value| !value.is_empty()))
+    }
+
+    pub(super) fn working_directory(
+        &self,
+        own: Option<&Template>,
+        context: &Context,
+    ) -> Result<PathBuf, Diagnostic> {
+        let workspace = self.state.workspace();
+        Ok(self
+            .run_setting("working-directory", own, context)?
+            .map_or(workspace.into(), |path| workspace.join(path)))
+    }
+
+    /// Writes the script into the sandbox, and returns the command that runs it.
+    pub(super) fn script_command(
+        &self,
+        script: &Template,
+        shell: Option<&Template>,
+        directory: &Path,
+        context: &Context,
+        env: &Variables,
+    ) -> StepResult<Command> {
+        let files = self.machine.sandbox.files();
+        if !files.metadata(directory).is_ok_and(|found| found.is_dir()) {
+            return Err(StepError::failed(format!(
+                "the working directory {} does not exist",
+                directory.display()
+            )));
+        }
+        let shell = self.run_setting("shell", shell, context)?.unwrap_or(DEFAULT_SHELL.into());
+        let (arguments, path) = invocation(&shell, &format!("{TEMP}/step-{}", self.record.steps.len()))?;
+        let mut text = script.text(context)?;
+        if path.ends_with(".ps1") {
+            text = format!(
+                "$ErrorActionPreference = 'stop'\n{text}\nif (Test-Path variable:LASTEXITCODE) {{ exit $LASTEXITCODE }}"
+            );
+        }
+        files.write(path.as_ref(), text.as_bytes()).map_err(|error| StepError::failed(error.to_string()))?;
+        Ok(self.command(arguments, directory, env))
+    }
+
+    pub(super) fn command(&self, arguments: Vec<String>, directory: &Path, env: &Variables) -> Command {
+        let env = self.state.variables(env).into_iter().collect();
+        Command { arguments, env, directory: directory.to_string_lossy().into(), ..Command::default() }
+    }
+}
+
+/// The arguments that `shell` stands for, and the script's path, which is `stem` with an extension.
+fn invocation(shell: &str, stem: &str) -> StepResult<(Vec<String>, String)> {
+    let (program, template) = shell.trim().split_once(char::is_whitespace).unwrap_or((shell.trim(), ""));
+    let known = SHELLS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(program));
+    let (program, template) = match known {
+        Some((name, default, _)) if template.is_empty() => (*name, *default),
+        _ => (program, template),
+    };
+    let words = shlex::split(template).filter(|_| template.contains("{0}")).ok_or_else(|| {
+        StepError::failed(format!(
+            "the shell `{shell}` must be bash, sh, python, pwsh, or a command with `{{0}}` in it"
+        ))
+    })?;
+    let path = format!("{stem}{}", known.map_or("", |(.., extension)| extension));
+    Ok((
+        [program.into()].into_iter().chain(words.iter().map(|word| word.replace("{0}", &path))).collect(),
+        path,
+    ))
+}

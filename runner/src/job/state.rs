@@ -1,0 +1,166 @@
+//! The contexts and variables of a job, as its steps change them.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexMap;
+use repro_envs::CA_BUNDLE;
+use repro_model::{RunId, StepRecord};
+use repro_workflow::expr::{Context, Status};
+use repro_workflow::{Diagnostic, Object, Value};
+
+use super::Request;
+use super::effects::Effects;
+use crate::github::{self, HOME};
+
+pub type Variables = IndexMap<String, String>;
+
+/// What every step starts from. Nothing of the host's environment is here.
+const DEFAULTS: [(&str, &str); 16] = [
+    ("PATH", "/home/runner/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
+    ("HOME", HOME),
+    ("USER", "runner"),
+    ("LOGNAME", "runner"),
+    ("SHELL", "/bin/bash"),
+    ("LANG", "C.UTF-8"),
+    ("TZ", "UTC"),
+    ("CI", "true"),
+    ("GITHUB_ACTIONS", "true"),
+    ("DEBIAN_FRONTEND", "noninteractive"),
+    ("AGENT_TOOLSDIRECTORY", "/opt/hostedtoolcache"),
+    // There is no FUSE.
+    ("APPIMAGE_EXTRACT_AND_RUN", "1"),
+    // Some tools bring their own CAs, and would not trust the host's.
+    ("SSL_CERT_FILE", CA_BUNDLE),
+    ("REQUESTS_CA_BUNDLE", CA_BUNDLE),
+    ("NODE_EXTRA_CA_CERTS", CA_BUNDLE),
+    ("PIP_CERT", CA_BUNDLE),
+];
+
+pub struct State {
+    pub status: Status,
+    pub debug: bool,
+    /// The contexts that no step changes.
+    fixed: Context<'static>,
+    github: Object,
+    workspace: PathBuf,
+    commit_time: i64,
+    env: Variables,
+    /// What `GITHUB_PATH` added, the latest first.
+    path: Vec<String>,
+    steps: Object,
+}
+
+impl State {
+    pub fn new(request: &Request, run: &RunId, number: u32) -> Result<Self, Diagnostic> {
+        let secrets = &request.runner.options.secrets;
+        let given = |context: &str, name: &str| {
+            request.context.values.get(context).map(|values| values.get(name).clone())
+        };
+        let mut github = match request.context.values.get("github") {
+            Some(Value::Object(github)) => Object::clone(github),
+            _ => Object::default(),
+        };
+        github.set("job", request.cell.cell.job.as_str());
+        github.set("run_id", run.number().to_string());
+        github.set("run_number", number.to_string());
+        github.set("token", secrets.get("GITHUB_TOKEN").unwrap_or_default());
+        let debug =
+            secrets.get("ACTIONS_STEP_DEBUG").map(Value::from).or(given("vars", "ACTIONS_STEP_DEBUG"));
+        let debug = debug.is_some_and(|debug| debug.text() == "true");
+        let mut state = Self {
+            status: Status::Success,
+            debug,
+            fixed: request
+                .context
+                .with("secrets", secrets.context())
+                .with("runner", github::runner_context(debug)),
+            github,
+            workspace: given("github", "workspace").unwrap_or_default().text().as_ref().into(),
+            commit_time: request.source.revision.commit_time,
+            env: Variables::new(),
+            path: Vec::new(),
+            steps: Object::default(),
+        };
+        let of_job = request.body().ok().and_then(|body| body.env.as_ref());
+        for env in request.cell.workflow.model().env.iter().chain(of_job) {
+            state.env.extend(env.pairs(&state.context())?);
+        }
+        Ok(state)
+    }
+
+    pub fn workspace(&self) -> &Path {
+        &self.workspace
+    }
+
+    pub fn github(&self, property: &str) -> String {
+        self.github.get(property).map(|value| value.text().into()).unwrap_or_default()
+    }
+
+    /// Points `github.action` and the step files at the step that is next.
+    pub fn begin_step(&mut self, action: &str, effects: &Effects) {
+        self.github.set("action", action);
+        effects.files().for_each(|(name, path)| self.github.set(name, &*path.to_string_lossy()));
+    }
+
+    pub fn context(&self) -> Context<'static> {
+        self.context_with(&self.env)
+    }
+
+    pub fn context_with(&self, env: &Variables) -> Context<'static> {
+        let status = match self.status {
+            Status::Success | Status::Skipped => "success",
+            Status::Failure => "failure",
+            Status::Cancelled => "cancelled",
+        };
+        let mut context = Context { status: self.status, ..self.fixed.clone() };
+        context.values.set("github", self.github.clone());
+        context.values.set("env", env.iter().map(|(name, value)| (name, value.as_str())).collect::<Object>());
+        context.values.set("steps", self.steps.clone());
+        context.values.set("job", Object::from_iter([("status", status)]));
+        context
+    }
+
+    /// The `env` context of a step that sets `own`.
+    pub fn env_with(&self, own: Vec<(String, String)>) -> Variables {
+        self.env.clone().into_iter().chain(own).collect()
+    }
+
+    /// All the variables of a process whose `env` context is `env`.
+    pub fn variables(&self, env: &Variables) -> Variables {
+        let mut all: Variables =
+            DEFAULTS.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        all.insert("SOURCE_DATE_EPOCH".into(), self.commit_time.to_string());
+        all.insert(
+            "RUNNER_WORKSPACE".into(),
+            self.workspace.parent().unwrap_or(&self.workspace).to_string_lossy().into(),
+        );
+        all.extend(env.clone());
+        // As on GitHub, these cannot be overridden.
+        all.extend(github::variables("GITHUB", &self.github.clone().into()));
+        all.extend(
+            self.fixed
+                .values
+                .get("runner")
+                .into_iter()
+                .flat_map(|runner| github::variables("RUNNER", runner)),
+        );
+        all["PATH"] =
+            self.path.iter().chain([&all["PATH"]]).map(String::as_str).collect::<Vec<_>>().join(":");
+        all
+    }
+
+    pub fn end_step(&mut self, record: &StepRecord, effects: &Effects) {
+        self.env.extend(effects.env.clone());
+        for directory in &effects.path {
+            self.path.retain(|known| known != directory);
+            self.path.insert(0, directory.clone());
+        }
+        if let Some(id) = &record.id {
+            let outputs: Object =
+                effects.outputs.iter().map(|(name, value)| (name, value.as_str())).collect();
+            let results = [("outcome", record.outcome), ("conclusion", record.conclusion)];
+            let results = results.map(|(name, result)| (name, Value::from(result.as_str())));
+            self.steps.set(id, [("outputs", outputs.into())].into_iter().chain(results).collect::<Object>());
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Runs the cells of a project's workflows. It emits [`Event`]s and prints nothing.
+//!
+//! A [`Project`] has workflow files. A [`Plan`] lists their cells under one event, and selects among
+//! them. A [`Runner`] takes each selected cell, after the jobs that it needs, through its steps.
+
+mod actions;
+mod error;
+mod events;
+mod git;
+mod github;
+mod glob;
+mod graph;
+mod hash_files;
+mod job;
+mod network;
+mod output;
+mod plan;
+mod project;
+mod secrets;
+mod trigger;
+
+pub use error::{Error, Result};
+pub use events::{Event, Interrupt, Reporter};
+pub use graph::{CellResult, Options, Runner};
+pub use job::Shell;
+pub use plan::{Plan, PlannedCell};
+pub use project::{Project, WorkflowFile};
+pub use secrets::Secrets;
+pub use trigger::EventOptions;

@@ -1,0 +1,42 @@
+//! The host's network, with its proxy variables and its trust store.
+
+use std::error::Error;
+use std::io::Read;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use repro_envs::{Network, NetworkError};
+use reqwest::blocking::Client;
+use url::Url;
+
+/// The client starts at the first request, so a warm run never pays for it.
+#[derive(Default)]
+pub struct Http(OnceLock<Result<Client, String>>);
+
+impl Network for Http {
+    fn get(&self, url: &Url) -> Result<Box<dyn Read>, NetworkError> {
+        let client =
+            self.0.get_or_init(client).as_ref().map_err(|cause| NetworkError::Connection(cause.clone()))?;
+        let response =
+            client.get(url.clone()).send().map_err(|error| NetworkError::Connection(root_cause(&error)))?;
+        if response.status().is_success() {
+            Ok(Box::new(response))
+        } else {
+            Err(NetworkError::Status(response.status().as_u16()))
+        }
+    }
+}
+
+fn client() -> Result<Client, String> {
+    Client::builder()
+        .user_agent(concat!("repro/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(Duration::from_secs(10))
+        // For each read, not for the whole body.
+        .timeout(Duration::from_secs(60))
+        .build()
+        .map_err(|error| root_cause(&error))
+}
+
+fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

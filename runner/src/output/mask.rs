@@ -1,0 +1,154 @@
+//! Hides secrets, even where they are cut across the pieces of a stream.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use memchr::memmem;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+const MASK: &[u8] = b"***";
+const MAX_FORMS: usize = 20_000;
+const MAX_BYTES: usize = 16 << 20;
+/// Shorter runs of base64 would match by chance.
+const MIN_BASE64: usize = 6;
+/// Where the `base64` program breaks its lines.
+const BASE64_LINE: usize = 76;
+const URL_RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// The texts to hide. None holds a line break.
+#[derive(Default)]
+pub struct Masker {
+    forms: BTreeSet<String>,
+    bytes: usize,
+}
+
+/// The end of a stream that may turn out to begin a secret.
+#[derive(Default)]
+pub struct Held {
+    bytes: Vec<u8>,
+    /// How many of them the last mask already stands for.
+    hidden: usize,
+}
+
+impl Masker {
+    /// Hides each line of `secret`, and its base64, URL and JSON forms.
+    pub fn add(&mut self, secret: &str) -> Result<(), String> {
+        if self.forms.len() > MAX_FORMS || self.bytes > MAX_BYTES {
+            return Err(format!(
+                "too much is masked: the limit is {MAX_FORMS} forms or {} MiB",
+                MAX_BYTES >> 20
+            ));
+        }
+        let mut forms: Vec<String> = secret.split(['\r', '\n']).map(|line| line.trim().into()).collect();
+        if !secret.trim().is_empty() {
+            let json = serde_json::Value::from(secret).to_string();
+            forms.extend([
+                json[1..json.len() - 1].into(),
+                utf8_percent_encode(secret, URL_RESERVED).to_string(),
+            ]);
+            forms.extend(base64_forms(secret.as_bytes()).into_iter().filter(|form| form.len() >= MIN_BASE64));
+        }
+        for form in forms.into_iter().filter(|form| !form.is_empty()) {
+            let length = form.len();
+            self.bytes += if self.forms.insert(form) { length } else { 0 };
+        }
+        Ok(())
+    }
+
+    pub fn mask(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.stream(&mut Held::default(), text.as_bytes(), true)).into_owned()
+    }
+
+    /// Masks the next piece of a stream. Unless it `is_last`, some of its end may be held back.
+    pub fn stream(&self, held: &mut Held, piece: &[u8], is_last: bool) -> Vec<u8> {
+        let mut text = std::mem::take(&mut held.bytes);
+        text.extend_from_slice(piece);
+        let cut = if is_last { text.len() } else { self.undecided_from(&text) };
+        let mut found: Vec<Range<usize>> = (self.forms.iter())
+            .flat_map(|form| memmem::find_iter(&text, form).map(|start| start..start + form.len()))
+            .filter(|range| range.start < cut)
+            .collect();
+        found.sort_unstable_by_key(|range| range.start);
+        let (mut shown, mut done) = (Vec::new(), held.hidden);
+        for range in found {
+            if range.start >= done {
+                shown.extend_from_slice(&text[done..range.start]);
+                shown.extend_from_slice(MASK);
+            }
+            done = done.max(range.end);
+        }
+        shown.extend_from_slice(&text[done.min(cut)..cut]);
+        *held = Held { bytes: text.split_off(cut), hidden: done.saturating_sub(cut) };
+        shown
+    }
+
+    /// The start of the longest end of `text` that some form begins with and goes on from.
+    fn undecided_from(&self, text: &[u8]) -> usize {
+        let start_of = |form: &String| {
+            let (form, from) = (form.as_bytes(), text.len().saturating_sub(form.len() - 1));
+            let starts = memchr::memchr_iter(form[0], &text[from..]).map(|offset| from + offset);
+            starts.into_iter().find(|start| form.starts_with(&text[*start..]))
+        };
+        self.forms.iter().filter_map(start_of).min().unwrap_or(text.len())
+    }
+}
+
+/// The secret encoded alone, and the characters that it alone decides at each offset in longer data.
+fn base64_forms(secret: &[u8]) -> Vec<String> {
+    let within = |offset: usize| {
+        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..offset], secret].concat());
+        encoded.get((offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3).unwrap_or_default().to_owned()
+    };
+    let aligned = within(0);
+    let lines = aligned.as_bytes().chunks(BASE64_LINE).map(|line| String::from_utf8_lossy(line).into_owned());
+    lines.chain([STANDARD.encode(secret), within(1), within(2)]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn masker(secrets: &[impl AsRef<str>]) -> Masker {
+        let mut masker = Masker::default();
+        secrets.iter().for_each(|secret| masker.add(secret.as_ref()).unwrap());
+        masker
+    }
+
+    #[test]
+    fn lines_overlaps_and_encodings_are_hidden() {
+        let masker = masker(&["pass \"word\"/1", "first\n  second ", "abc", "bcd", " "]);
+        for (text, shown) in [
+            ("a pass \"word\"/1 b", "a *** b"),
+            ("pass \\\"word\\\"/1", "***"),
+            ("?p=pass%20%22word%22%2F1&", "?p=***&"),
+            (&STANDARD.encode("pass \"word\"/1"), "***"),
+            (&STANDARD.encode("user:pass \"word\"/1"), "dXNlcjp***"),
+            ("second, first", "***, ***"),
+            ("xabcdx", "x***x"),
+        ] {
+            assert_eq!(masker.mask(text), shown);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn no_cut_lets_a_secret_through(
+            secrets in prop::collection::vec("[abc]{2,5}", 1..4),
+            pieces in prop::collection::vec("[abc.]{0,6}", 0..12),
+        ) {
+            let (masker, mut held) = (masker(&secrets), Held::default());
+            let mut shown: Vec<u8> = pieces.iter().flat_map(|piece| masker.stream(&mut held, piece.as_bytes(), false)).collect();
+            shown.extend(masker.stream(&mut held, b"", true));
+            let shown = String::from_utf8(shown).unwrap();
+            prop_assert!(secrets.iter().all(|secret| !shown.contains(secret)), "{}", shown);
+            prop_assert_eq!(shown.matches('.').count(), pieces.concat().matches('.').count());
+        }
+    }
+}

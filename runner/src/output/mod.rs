@@ -1,0 +1,61 @@
+//! The way from what steps print to the log and to the user.
+
+mod command;
+mod mask;
+mod stream;
+
+use std::io::{self, Write};
+
+use fs_err as fs;
+use repro_cache::Store;
+use repro_model::RunId;
+
+pub use self::command::Command;
+pub use self::mask::Masker;
+pub use self::stream::Stream;
+use crate::{Event, Reporter};
+
+/// Everything that is shown or kept goes through here, so that it is masked.
+pub struct Log<'a> {
+    pub masker: Masker,
+    reporter: &'a dyn Reporter,
+    /// A shell leaves no record, and so no log files.
+    run: Option<(&'a Store, RunId)>,
+    /// The log that was written last, and its step.
+    file: Option<(usize, fs::File)>,
+    /// The step whose output so far ends in the middle of a line.
+    open_line: Option<usize>,
+}
+
+impl<'a> Log<'a> {
+    pub fn new(masker: Masker, reporter: &'a dyn Reporter, run: Option<(&'a Store, RunId)>) -> Self {
+        Self { masker, reporter, run, file: None, open_line: None }
+    }
+
+    /// Whether this is a run that leaves a record.
+    pub fn is_kept(&self) -> bool {
+        self.run.is_some()
+    }
+
+    /// Adds a line of our own to a step's log.
+    pub fn line(&mut self, step: usize, text: &str) -> io::Result<()> {
+        let start = if self.open_line == Some(step) { "\n" } else { "" };
+        self.write_masked(step, format!("{start}{}\n", self.masker.mask(text)).as_bytes())
+    }
+
+    fn write_masked(&mut self, step: usize, bytes: &[u8]) -> io::Result<()> {
+        let Some(last) = bytes.last() else { return Ok(()) };
+        self.open_line = (*last != b'\n').then_some(step);
+        self.reporter.report(Event::Output(bytes));
+        let Some((store, run)) = &self.run else { return Ok(()) };
+        let file = match &mut self.file {
+            Some((open, file)) if *open == step => file,
+            other => {
+                let file =
+                    fs::OpenOptions::new().create(true).append(true).open(store.log_path(run, step))?;
+                &mut other.insert((step, file)).1
+            }
+        };
+        file.write_all(bytes)
+    }
+}

@@ -1,0 +1,163 @@
+//! The cells of a project's workflows under one event, and the choice among them.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use repro_workflow::expr::Context;
+use repro_workflow::{
+    Arch, Cell, Diagnostic, Job, Object, Selector, Workflow, cells_of, nearest, why_not_runnable,
+};
+
+use crate::git::Revision;
+use crate::trigger::Trigger;
+use crate::{Error, EventOptions, Project, Result, WorkflowFile, github};
+
+/// How many cells a message lists.
+const MAX_LISTED: usize = 30;
+
+pub struct Plan {
+    pub project: Project,
+    pub files: Vec<Arc<WorkflowFile>>,
+    /// In the order of files, then jobs, then matrices.
+    pub cells: Vec<PlannedCell>,
+    /// Jobs whose cells cannot be worked out. They do not block the others.
+    pub job_faults: Vec<(Arc<WorkflowFile>, Diagnostic)>,
+    pub(crate) revision: Revision,
+    pub(crate) event: EventOptions,
+}
+
+/// A valid workflow, and the event as it sees it.
+pub(crate) struct PlannedWorkflow {
+    pub file: Arc<WorkflowFile>,
+    /// What its cells' ids start with.
+    pub short_name: String,
+    pub trigger: Trigger,
+}
+
+#[derive(Clone)]
+pub struct PlannedCell {
+    pub cell: Cell,
+    pub(crate) workflow: Arc<PlannedWorkflow>,
+}
+
+impl PlannedWorkflow {
+    pub fn model(&self) -> &Workflow {
+        self.file.workflow.as_ref().expect("only valid workflows are planned")
+    }
+}
+
+impl PlannedCell {
+    pub fn file(&self) -> &Arc<WorkflowFile> {
+        &self.workflow.file
+    }
+
+    /// Why this machine's operating system or processor rules the cell out.
+    pub fn why_not_runnable(&self) -> Option<String> {
+        why_not_runnable(&self.cell.runs_on, Arch::HOST)
+    }
+
+    pub(crate) fn job(&self) -> &Job {
+        self.workflow.model().job(&self.cell.job).expect("a cell comes from a job of its workflow")
+    }
+}
+
+impl Plan {
+    /// Reads the `chosen` workflows, or all, from the working tree or at `rev`.
+    pub fn new(project: Project, chosen: &[PathBuf], rev: Option<&str>, event: EventOptions) -> Result<Self> {
+        let revision = Revision::of(&project, rev)?;
+        let files = project.workflows(chosen, &revision)?;
+        let mut plan = Self { project, files, cells: Vec::new(), job_faults: Vec::new(), revision, event };
+        for file in plan.files.clone() {
+            let Some(model) = &file.workflow else { continue };
+            let trigger = Trigger::new(&plan.event, model, &plan.project.full_name(), &plan.revision)?;
+            let workflow =
+                Arc::new(PlannedWorkflow { short_name: plan.short_name(&file), file: file.clone(), trigger });
+            let context = plan.context(&workflow, &plan.revision.sha);
+            for job in &model.jobs {
+                match cells_of(&workflow.short_name, job, &context) {
+                    Ok(cells) => {
+                        plan.cells.extend(
+                            cells.into_iter().map(|cell| PlannedCell { cell, workflow: workflow.clone() }),
+                        );
+                    }
+                    Err(fault) => plan.job_faults.push((file.clone(), fault)),
+                }
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The file's stem, or its whole name where two files share a stem.
+    fn short_name(&self, file: &WorkflowFile) -> String {
+        let stem =
+            |file: &WorkflowFile| Path::new(&file.path).file_stem().map(std::ffi::OsStr::to_ascii_lowercase);
+        let is_shared = self.files.iter().filter(|other| stem(other) == stem(file)).count() > 1;
+        let name = if is_shared { Path::new(&file.path).file_name().map(Into::into) } else { stem(file) };
+        name.unwrap_or_default().to_string_lossy().into()
+    }
+
+    /// The contexts that all of a workflow sees: `github`, `inputs` and `vars`.
+    pub(crate) fn context(&self, workflow: &PlannedWorkflow, sha: &str) -> Context<'static> {
+        let path = &workflow.file.path;
+        let name = workflow.model().name.as_ref().unwrap_or(path);
+        Context::new(Object::from_iter([
+            ("github", github::context(&workflow.trigger, &self.project.full_name(), sha, path, name)),
+            ("inputs", workflow.trigger.inputs.clone()),
+            ("vars", self.event.vars.iter().cloned().collect()),
+        ]))
+    }
+
+    /// Every error that kept cells out of the plan.
+    pub fn faults(&self) -> impl Iterator<Item = (&Arc<WorkflowFile>, &Diagnostic)> {
+        let in_files =
+            self.files.iter().flat_map(|file| file.diagnostics.iter().map(move |fault| (file, fault)));
+        in_files
+            .filter(|(_, fault)| fault.is_error())
+            .chain(self.job_faults.iter().map(|(file, fault)| (file, fault)))
+    }
+
+    /// The one cell that `selector` names.
+    pub fn select_one(&self, selector: &str) -> Result<&PlannedCell> {
+        match self.select(selector)?.as_slice() {
+            [cell] => Ok(cell),
+            many => Err(Error::with_hint(
+                format!("`{selector}` matches {} cells:{}", many.len(), listed(many.iter().copied())),
+                "name one of them, or add --all",
+            )),
+        }
+    }
+
+    /// The cells that `selector` matches, of which there is at least one.
+    pub fn select(&self, selector: &str) -> Result<Vec<&PlannedCell>> {
+        let found = Selector(selector).select(&self.cells, |planned| &planned.cell);
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        for file in &self.files {
+            if let Some(cause) =
+                file.workflow.as_ref().and_then(|workflow| Selector(selector).lost_zero(workflow))
+            {
+                return Err(file.error(cause));
+            }
+        }
+        let names = self
+            .cells
+            .iter()
+            .flat_map(|planned| [planned.cell.id.as_str(), &planned.cell.name, &planned.cell.job]);
+        let hint = nearest(selector, names).map(|name| format!("did you mean `{name}`?"));
+        let others = if self.cells.is_empty() {
+            String::new()
+        } else {
+            format!(". The cells are:{}", listed(&self.cells))
+        };
+        Err(Error::Input { message: format!("no cell matches `{selector}`{others}"), hint })
+    }
+}
+
+fn listed<'a>(cells: impl IntoIterator<Item = &'a PlannedCell>) -> String {
+    let cells: Vec<&Cell> = cells.into_iter().map(|planned| &planned.cell).collect();
+    let width = cells.iter().take(MAX_LISTED).map(|cell| cell.id.as_str().len()).max().unwrap_or(0);
+    let lines = cells.iter().take(MAX_LISTED).map(|cell| format!("\n  {:width$}  {}", cell.id, cell.name));
+    let more = (cells.len() > MAX_LISTED).then(|| format!("\n  and {} more", cells.len() - MAX_LISTED));
+    lines.chain(more).collect()
+}

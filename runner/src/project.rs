@@ -1,0 +1,170 @@
+//! The user's project, and its workflow files.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use fs_err as fs;
+use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Span, Workflow, check_calls, parse};
+
+use crate::git::{Address, Repository, Revision};
+use crate::{Error, Result};
+
+const WORKFLOWS: &str = ".github/workflows";
+
+pub struct Project {
+    pub root: PathBuf,
+    /// The normalised `origin` URL, else the path.
+    pub id: String,
+    /// The repository whose root this is.
+    pub(crate) repository: Option<Repository>,
+    pub(crate) origin: Option<Address>,
+}
+
+#[derive(Debug)]
+pub struct WorkflowFile {
+    /// Relative to the project, if the file lies within it.
+    pub path: String,
+    pub source: String,
+    /// `None` if there are errors among the diagnostics.
+    pub workflow: Option<Workflow>,
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+impl WorkflowFile {
+    pub(crate) fn error(self: &Arc<Self>, diagnostic: Diagnostic) -> Error {
+        Error::Workflow(self.clone(), diagnostic.into())
+    }
+}
+
+impl Project {
+    /// The nearest folder from `start` upward that has workflows, else the enclosing repository, else `start`.
+    pub fn find(start: &Path) -> Result<Self> {
+        let start = fs::canonicalize(start).map_err(|error| Error::input(error.to_string()))?;
+        let nearest = |marker: &str| start.ancestors().find(|folder| folder.join(marker).exists());
+        let root = nearest(WORKFLOWS).or_else(|| nearest(".git")).unwrap_or(&start).to_owned();
+        let repository = Repository::at(&root);
+        let origin = repository.as_ref().map(Repository::origin).transpose()?.flatten();
+        let id = origin.as_ref().map_or_else(|| root.to_string_lossy().into_owned(), Address::normalised);
+        Ok(Self { root, id, repository, origin })
+    }
+
+    /// `owner/name`, as in `github.repository`.
+    pub(crate) fn full_name(&self) -> String {
+        self.origin.as_ref().and_then(Address::full_name).unwrap_or_else(|| {
+            let folder = self.root.file_name().map_or("project".into(), |name| name.to_string_lossy());
+            // GitHub's names need no quoting, and workflows rely on that.
+            let plain = |letter: char| letter.is_ascii_alphanumeric() || "._".contains(letter);
+            format!("local/{}", folder.replace(|letter| !plain(letter), "-"))
+        })
+    }
+
+    /// The `chosen` files, else all of the project's. They are read at `revision` if that is fixed.
+    pub(crate) fn workflows(
+        &self,
+        chosen: &[PathBuf],
+        revision: &Revision,
+    ) -> Result<Vec<Arc<WorkflowFile>>> {
+        let files =
+            ProjectFiles { project: self, commit: revision.is_fixed.then_some(revision.sha.as_str()) };
+        if !chosen.is_empty() {
+            return chosen.iter().map(|path| files.chosen(path)).collect();
+        }
+        let is_yaml =
+            |name: &String| [".yml", ".yaml"].iter().any(|suffix| name.to_lowercase().ends_with(suffix));
+        let mut names: Vec<String> = files.names()?.into_iter().filter(is_yaml).collect();
+        if names.is_empty() {
+            let message = format!("there are no workflows in {}", self.root.join(WORKFLOWS).display());
+            return Err(Error::with_hint(
+                message,
+                "start in the project, or name it with -C DIR or a file with -W FILE",
+            ));
+        }
+        names.sort();
+        let paths = names.iter().map(|name| format!("{WORKFLOWS}/{name}"));
+        Ok(paths.map(|path| files.load(path.clone(), files.read(&path))).collect())
+    }
+}
+
+/// The project's files, in the working tree or at one commit.
+struct ProjectFiles<'a> {
+    project: &'a Project,
+    commit: Option<&'a str>,
+}
+
+impl ProjectFiles<'_> {
+    fn at_commit(&self) -> Option<(&Repository, &str)> {
+        self.project.repository.as_ref().zip(self.commit)
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        if let Some((repository, commit)) = self.at_commit() {
+            return repository.names_in(commit, WORKFLOWS);
+        }
+        let entries = fs::read_dir(self.project.root.join(WORKFLOWS)).into_iter().flatten().flatten();
+        Ok(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+    }
+
+    fn read(&self, path: &str) -> Result<String> {
+        match self.at_commit() {
+            Some((repository, commit)) => {
+                decode(&*repository.file_at(commit, path)?, path.as_ref(), MAX_FILE_BYTES)
+            }
+            None => read_text(&self.project.root.join(path), MAX_FILE_BYTES),
+        }
+    }
+
+    /// A path from the current directory, or the name of one of the project's workflows.
+    fn chosen(&self, given: &Path) -> Result<Arc<WorkflowFile>> {
+        let is_bare = given.components().count() == 1 && !given.exists();
+        let path =
+            if is_bare { self.project.root.join(WORKFLOWS).join(given) } else { std::path::absolute(given)? };
+        let path = fs::canonicalize(&path).unwrap_or(path);
+        let (name, text) = match path.strip_prefix(&self.project.root) {
+            Ok(inside) => (inside, self.read(&inside.to_string_lossy())),
+            Err(_) => (given, read_text(given, MAX_FILE_BYTES)),
+        };
+        Ok(self
+            .load(name.to_string_lossy().into(), Ok(text.map_err(|error| Error::input(error.to_string()))?)))
+    }
+
+    fn load(&self, path: String, text: Result<String>) -> Arc<WorkflowFile> {
+        let (source, workflow, mut diagnostics) = match text {
+            Ok(source) => {
+                let parsed = parse(&source);
+                (source, parsed.workflow, parsed.diagnostics)
+            }
+            Err(error) => (String::new(), None, vec![Diagnostic::error(Span::default(), error.to_string())]),
+        };
+        let mut called = |uses: &str| {
+            let path = uses
+                .strip_prefix("./")
+                .filter(|path| Path::new(path).parent() == Some(WORKFLOWS.as_ref()))?;
+            parse(&self.read(path).ok()?).workflow
+        };
+        diagnostics.extend(workflow.iter().flat_map(|workflow| check_calls(workflow, &mut called)));
+        let workflow = workflow.filter(|_| !diagnostics.iter().any(Diagnostic::is_error));
+        Arc::new(WorkflowFile { path, source, workflow, diagnostics })
+    }
+}
+
+/// Reads a file that the user wrote, without its byte order mark.
+pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
+    decode(fs::File::open(path).map_err(|error| Error::input(error.to_string()))?, path, limit)
+}
+
+fn decode(reader: impl Read, path: &Path, limit: usize) -> Result<String> {
+    let mut bytes = Vec::new();
+    reader.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(|error| Error::input(error.to_string()))?;
+    if bytes.len() > limit {
+        return Err(Error::input(format!("{} is larger than {} MiB", path.display(), limit >> 20)));
+    }
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        let line = 1 + memchr::memchr_iter(b'\n', &bytes[..error.valid_up_to()]).count();
+        Error::input(format!(
+            "line {line} of {} is not UTF-8: save the file in that encoding",
+            path.display()
+        ))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}

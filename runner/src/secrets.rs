@@ -1,0 +1,108 @@
+//! The secrets that the user gives to a run.
+
+use std::path::Path;
+
+use indexmap::IndexMap;
+use repro_workflow::Object;
+
+use crate::project::read_text;
+use crate::{Error, Result};
+
+/// GitHub's limit on one secret.
+const MAX_VALUE_BYTES: usize = 48 << 10;
+const MAX_FILE_BYTES: usize = 8 << 20;
+
+/// By upper-case name. No message quotes a value, and the type has no `Debug`.
+#[derive(Clone, Default)]
+pub struct Secrets(IndexMap<String, String>);
+
+impl Secrets {
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        if !is_name(name) {
+            return Err(Error::input("a secret's name holds only letters, digits and `_`"));
+        }
+        if value.len() > MAX_VALUE_BYTES {
+            return Err(Error::input(format!(
+                "the secret {name} is larger than {} KiB",
+                MAX_VALUE_BYTES >> 10
+            )));
+        }
+        self.0.insert(name.to_uppercase(), value.into());
+        Ok(())
+    }
+
+    /// Reads `NAME=VALUE` lines. A value in quotes may span lines, and nothing in it is expanded.
+    pub fn read_file(&mut self, path: &Path) -> Result<()> {
+        let text = read_text(path, MAX_FILE_BYTES)?;
+        self.parse(&text).map_err(|(line, fault)| Error::input(format!("{}:{line}: {fault}", path.display())))
+    }
+
+    fn parse(&mut self, text: &str) -> Result<(), (usize, String)> {
+        let mut lines = (1..).zip(text.lines());
+        while let Some((number, line)) = lines.next() {
+            let line = line.trim_start();
+            if line.is_empty() || line.starts_with('#') {
+                continue;
+            }
+            let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
+            let (name, value) = assignment.ok_or((number, "expected NAME=VALUE".into()))?;
+            let value = value.trim_start();
+            let value = match value.chars().next().filter(|first| matches!(first, '"' | '\'')) {
+                None => value.trim_end().to_owned(),
+                Some(quote) => {
+                    let mut quoted = value[1..].to_owned();
+                    while !quoted.trim_end().ends_with(quote) {
+                        let unclosed =
+                            || (number, format!("no line ends with the {quote} that closes this value"));
+                        quoted.extend(["\n", lines.next().ok_or_else(unclosed)?.1]);
+                    }
+                    quoted[..quoted.trim_end().len() - 1].to_owned()
+                }
+            };
+            self.set(name.trim(), &value).map_err(|error| (number, error.to_string()))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(&name.to_uppercase()).map(String::as_str)
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = &str> {
+        self.0.values().map(String::as_str)
+    }
+
+    pub(crate) fn context(&self) -> Object {
+        self.0.iter().map(|(name, value)| (name, value.as_str())).collect()
+    }
+}
+
+fn is_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_taken_as_written() {
+        let mut secrets = Secrets::default();
+        secrets
+            .parse("# note\r\n\r\nplain = a=$b #c \r\nexport KEY=\"one\r\n two\"\r\nEMPTY=''\r\n")
+            .unwrap();
+        assert_eq!(
+            ["PLAIN", "key", "EMPTY"].map(|name| secrets.get(name).unwrap()),
+            ["a=$b #c", "one\n two", ""]
+        );
+    }
+
+    #[test]
+    fn faults_give_the_line_and_never_the_text() {
+        for (text, line) in [("A=1\nhunter2", 2), ("A='hunter2\nB=2", 1), ("hunter2 x=1", 1)] {
+            let (found, message) = Secrets::default().parse(text).unwrap_err();
+            assert_eq!(found, line);
+            assert!(!message.contains("hunter2"));
+        }
+    }
+}
