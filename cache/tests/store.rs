@@ -1,0 +1,192 @@
+//! Trees, publishing, leases and checkouts, on a real filesystem.
+
+#![allow(clippy::unwrap_used)]
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use repro_cache::{Collected, Content, Entry, Error, LAYER_MTIME, Lease, Node, Store, Tree};
+use repro_model::{Digest, LayerId};
+
+const DIRECTORY: Node = Node::Directory { mode: 0o755, opaque: false };
+
+fn file(content: &str) -> Node {
+    Node::File { mode: 0o644, size: content.len() as u64, digest: Digest::of(content) }
+}
+
+fn tree<'a>(entries: impl IntoIterator<Item = (&'a str, Node)>) -> Result<Tree, Error> {
+    Tree::new(
+        entries.into_iter().map(|(path, node)| Entry { path: path.into(), mtime: None, node }).collect(),
+    )
+}
+
+fn publish(lease: &Lease, tree: &Tree, contents: &[&str]) -> Digest {
+    let batch = lease.batch().unwrap();
+    for content in contents {
+        batch.add(content.as_bytes()).unwrap();
+    }
+    let digest = batch.add_tree(tree).unwrap();
+    batch.commit(Content::Tree(digest)).unwrap();
+    digest
+}
+
+#[test]
+fn the_encoding_of_format_1_is_fixed() {
+    let opaque = Node::Directory { mode: 0o755, opaque: true };
+    let tree =
+        tree([("d/f", file("x")), ("d", opaque), ("gone", Node::Deleted), ("l", Node::Link("d".into()))])
+            .unwrap();
+    let expected = [
+        &b"repro-tree 1\n"[..],
+        b"\x01d\x00\x01\xed\x03\x01",
+        b"\x03d/f\x00\x00\xa4\x03\x01",
+        &Digest::of("x").0,
+        b"\x04gone\x00\x03",
+        b"\x01l\x00\x02\x01d",
+    ];
+    assert_eq!(tree.encode(), expected.concat());
+    assert!(matches!(Tree::decode(b"repro-tree 2\n"), Err(Error::NewerFormat { found: 2, .. })));
+}
+
+#[test]
+fn a_tree_that_could_reach_outside_is_invalid() {
+    let link = Node::Link("/".into());
+    for entries in [
+        vec![("../a", file(""))],
+        vec![("/a", file(""))],
+        vec![("", DIRECTORY)],
+        vec![("a", DIRECTORY), ("a/../b", file(""))],
+        vec![("a", DIRECTORY), ("a/.", link.clone())],
+        vec![("a", link.clone()), ("a/b", file(""))],
+        vec![("a", link), ("a", DIRECTORY), ("a/b", file(""))],
+        vec![("a/b", file(""))],
+    ] {
+        assert!(matches!(tree(entries.clone()), Err(Error::InvalidTree(_))), "{entries:?}");
+    }
+}
+
+#[test]
+fn nothing_appears_before_a_commit_or_under_a_wrong_digest() {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    let batch = lease.batch().unwrap();
+    assert!(matches!(batch.add_expected(&b"one"[..], Digest::of("two")), Err(Error::WrongDigest { .. })));
+    drop(batch);
+    assert!(matches!(store.read_object(Digest::of("one")), Err(Error::Missing(_))));
+}
+
+#[test]
+fn no_inode_is_in_two_places_and_the_first_checkout_copies_nothing() {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    let trees = [tree([("a", file("same")), ("b", file("same"))]), tree([("c", file("same"))])];
+    let [first, second] =
+        trees.map(|tree| lease.checkout(LayerId(publish(&lease, &tree.unwrap(), &["same"]))).unwrap());
+    let files = [first.join("a"), first.join("b"), second.join("c")].map(|path| fs::metadata(path).unwrap());
+    assert_eq!(files.iter().map(MetadataExt::ino).collect::<HashSet<_>>().len(), 3);
+    assert_eq!(files.each_ref().map(MetadataExt::nlink), [2, 1, 1]);
+    assert!(files.iter().all(|file| file.mtime() == LAYER_MTIME.seconds));
+}
+
+#[test]
+fn collection_spares_what_is_named_or_leased() {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    let [named, leased] =
+        ["named", "leased"].map(|name| publish(&lease, &tree([("f", file(name))]).unwrap(), &[name]));
+    lease.set_name("kept", Content::Tree(named)).unwrap();
+    let checkout = lease.checkout(LayerId(leased)).unwrap();
+    assert_eq!(store.try_collect().unwrap(), Some(Collected::default()));
+    let batch = lease.batch().unwrap();
+    assert_eq!(store.try_collect().unwrap(), None);
+    drop(batch);
+
+    drop(lease);
+    assert_eq!(store.try_collect().unwrap(), Some(Collected { objects: 2, checkouts: 1 }));
+    assert!(!checkout.exists());
+    assert_eq!(store.read_object(Digest::of("named")).unwrap(), b"named");
+}
+
+#[test]
+fn many_writers_share_a_new_store() {
+    let home = tempfile::tempdir().unwrap();
+    let write = |number: usize| {
+        let (store, own) = (Store::open(home.path()).unwrap(), number.to_string());
+        let lease = store.lease().unwrap();
+        let digest =
+            publish(&lease, &tree([("own", file(&own)), ("shared", file("all"))]).unwrap(), &[&own, "all"]);
+        lease.set_name(&own, Content::Tree(digest)).unwrap();
+        store.try_collect().unwrap();
+    };
+    std::thread::scope(|scope| (0..8).for_each(|number| drop(scope.spawn(move || write(number)))));
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    for own in (0..8).map(|number| number.to_string()) {
+        let checkout = lease.checkout(LayerId(lease.find(&own).unwrap().unwrap().content.digest())).unwrap();
+        assert_eq!(
+            ["own", "shared"].map(|name| fs::read_to_string(checkout.join(name)).unwrap()),
+            [&own, "all"]
+        );
+    }
+}
+
+const CONTENTS: [&str; 3] = ["", "one", "two\n"];
+
+fn any_tree() -> impl Strategy<Value = Tree> {
+    let name = prop::sample::select(vec![&b"a"[..], b"a-b", b"a.b", b"\xff\xfe", b"new\nline"]);
+    let mode = prop::sample::select(vec![0o644_u16, 0o755, 0o4755, 0o500, 0]);
+    let node = prop_oneof![
+        (mode.clone(), prop::sample::select(&CONTENTS[..])).prop_map(|(mode, text)| Node::File {
+            mode,
+            size: text.len() as u64,
+            digest: Digest::of(text)
+        }),
+        (mode, any::<bool>()).prop_map(|(mode, opaque)| Node::Directory { mode, opaque }),
+        "[a/.]{1,4}".prop_map(|target| Node::Link(target.into())),
+        Just(Node::Deleted),
+    ];
+    prop::collection::vec((prop::collection::vec(name, 1..4), node), 0..20).prop_map(|wanted| {
+        let mut nodes = BTreeMap::new();
+        for (names, node) in wanted {
+            let path: PathBuf = names.into_iter().map(OsStr::from_bytes).collect();
+            for parent in path.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty()) {
+                if !matches!(nodes.get(parent), Some(Node::Directory { .. })) {
+                    nodes.insert(parent.to_owned(), DIRECTORY);
+                }
+            }
+            nodes.entry(path).or_insert(node);
+        }
+        Tree::new(nodes.into_iter().map(|(path, node)| Entry { path, mtime: None, node }).collect()).unwrap()
+    })
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 40, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_tree_survives_encoding_and_the_disk(tree in any_tree()) {
+        prop_assert_eq!(&Tree::decode(&tree.encode()).unwrap(), &tree);
+        let home = tempfile::tempdir().unwrap();
+        let store = Store::open(home.path()).unwrap();
+        let lease = store.lease().unwrap();
+        let (digest, copy) = (publish(&lease, &tree, &CONTENTS), lease.directory("copy").unwrap());
+        lease.copy_tree(digest, &copy, LAYER_MTIME).unwrap();
+        prop_assert_eq!(store.read_tree(lease.absorb(&copy).unwrap()).unwrap(), tree);
+    }
+
+    #[test]
+    fn damaged_bytes_never_decode_to_the_same_tree(tree in any_tree(), place: prop::sample::Index, bit in 0..8) {
+        let mut bytes = tree.encode();
+        *place.get_mut(&mut bytes) ^= 1_u8 << bit;
+        prop_assert!(!Tree::decode(&bytes).is_ok_and(|decoded| decoded == tree));
+    }
+}

@@ -1,0 +1,209 @@
+//! The built-in `actions/checkout`.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use crate::support::server::Server;
+use crate::support::{Project, WORKFLOW, indented, workflow};
+
+/// A workflow that checks out with these inputs, then runs the script.
+fn checkout(with: &str, script: &str) -> String {
+    let script = indented(script, 6);
+    workflow(&format!(
+        "steps:\n  - uses: actions/checkout@v4\n    with: {{{with}}}\n  - shell: bash\n    run: |\n{script}"
+    ))
+}
+
+#[test]
+fn the_working_tree_is_copied_with_its_edits_and_nothing_private() {
+    let project = Project::with_script(
+        r#"
+        echo ">" $(LC_ALL=C ls) $(cat kept) $(readlink link) $(stat -c %a tool kept)
+        echo ">" $(git diff-index --name-status HEAD)
+        test $(stat -c %.9Y kept tool .github | sort -u | wc -l) = 1; test $(stat -c %Y kept) -gt 1700000000
+        test -z "$(git stash list; ls .git/hooks; find .git -type f -links +1; grep -r hunter2 .git /run/repro/origin*)"
+        if git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
+        if git -C /run/repro/origin.git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
+        "#,
+    );
+    project
+        .write("kept", "old")
+        .write("gone", "")
+        .write("tool", "")
+        .write("moved/file", "")
+        .write(".gitignore", "ignored");
+    fs::set_permissions(project.root.join("tool"), Permissions::from_mode(0o700)).unwrap();
+    fs::File::open(project.root.join("tool")).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    project.commit("files");
+    project.write("kept", "stashed\n").git("stash -q");
+    project.git("remote add origin https://user:hunter2@git.example/team/app");
+    project
+        .write(".git/hooks/pre-commit", "hunter2")
+        .write("kept", "new")
+        .write("added", "")
+        .write("ignored", "");
+    project.write("repro.lock", "").write("../elsewhere/file", "");
+    fs::remove_file(project.root.join("gone")).unwrap();
+    fs::remove_dir_all(project.root.join("moved")).unwrap();
+    symlink(project.folder.path().join("elsewhere"), project.root.join("moved")).unwrap();
+    symlink("kept", project.root.join("link")).unwrap();
+    project
+        .build("")
+        .code(0)
+        .marks(&["added kept link moved tool new kept 755 644", "D gone M kept D moved/file"]);
+}
+
+fn with_history(project: &Project) -> String {
+    let second = project.write("file", "two").commit("second");
+    project.git("tag -a v1 -m v1");
+    project.git("branch old");
+    project.write("file", "three").commit("third");
+    project.write("file", "edited");
+    second
+}
+
+const HISTORY: &str = r#"echo ">" $(cat file) $(git rev-list --count HEAD) $(git tag) $(git for-each-ref --format='%(refname:short)' refs/heads refs/remotes)"#;
+
+#[test]
+fn ref_and_depth_choose_the_history() {
+    let project = Project::new("");
+    let second = with_history(&project);
+    for (with, expected) in [
+        ("", "edited 1 main origin/main"),
+        ("fetch-depth: 2", "edited 2 main origin/main"),
+        ("fetch-depth: 0", "edited 3 v1 main origin/main origin/old"),
+        ("fetch-tags: true", "edited 1 v1 main origin/main"),
+        ("ref: old", "two 1 old origin/old"),
+        ("ref: v1", "two 1 v1"),
+        (&format!("ref: '{second}'"), "two 1"),
+    ] {
+        project.write(WORKFLOW, checkout(with, HISTORY));
+        project.build("").code(0).marks(&[expected]);
+    }
+    project
+        .write(WORKFLOW, checkout("ref: absent", "true"))
+        .build("")
+        .code(1)
+        .says("has no branch, tag or full commit id");
+}
+
+#[test]
+fn origin_can_be_fetched_from_but_not_pushed_to() {
+    let project = Project::with_script(
+        r#"
+        git fetch -q --unshallow --tags origin; echo ">" $(git describe --abbrev=0) $(git show origin/old:file)
+        if sudo git push origin HEAD:refs/heads/pushed 2> /dev/null; then exit 1; fi
+        "#,
+    );
+    with_history(&project);
+    project.build("").code(0).marks(&["v1 two"]);
+    assert_eq!(project.git("branch --list pushed"), "");
+}
+
+#[test]
+fn rev_builds_a_commit_with_its_own_workflow() {
+    let project = Project::with_script(&format!("{HISTORY}\ngit diff-index --quiet HEAD"));
+    with_history(&project);
+    project.write(WORKFLOW, "broken");
+    project.build("--rev old").code(0).marks(&["two 1 old origin/old"]);
+    project.build("--rev HEAD").code(0).marks(&["three 1 main origin/main"]);
+    project.build("--rev absent").code(2).says("`absent` is no commit");
+}
+
+#[test]
+fn shallow_clones_worktrees_and_sparse_checkouts_work() {
+    let project = Project::new(&checkout(
+        "fetch-depth: 0",
+        "git fetch -q origin; echo '>' $(cat deep/file) $(git rev-list --count HEAD)",
+    ));
+    project.write("deep/file", "here").commit("second");
+    project.git(&format!("clone -q --depth 1 file://{} ../shallow", project.root.display()));
+    project.git("worktree add -q --detach ../linked");
+    project.git("sparse-checkout set .github");
+    for (folder, expected) in [("../shallow", "here 1"), ("../linked", "here 2"), (".", "here 2")] {
+        project.build(&format!("-C {folder}")).code(0).marks(&[expected]).never_says("warning");
+    }
+}
+
+#[test]
+fn a_folder_that_is_no_repositorys_root_is_one_commit() {
+    let project = Project::empty();
+    let listing = checkout("", "echo '>' $(ls) $(git rev-list --count HEAD) $(git status --porcelain)");
+    project.write(".gitignore", "*.o").write("outer", "");
+    for folder in ["inner", "../plain"] {
+        project
+            .write(&format!("{folder}/{WORKFLOW}"), &listing)
+            .write(&format!("{folder}/a.c"), "")
+            .write(&format!("{folder}/a.o"), "");
+    }
+    project.build("-C inner").code(0).marks(&["a.c 1"]);
+    project.build("-C ../plain").code(0).marks(&["a.c a.o 1"]);
+    project.write(WORKFLOW, &listing).build("").code(0).marks(&["inner outer 1"]);
+}
+
+#[test]
+fn path_and_clean_decide_what_is_replaced() {
+    let project = Project::with_steps(
+        r#"
+        - {uses: actions/checkout@v4, id: first, with: {path: a/b, lfs: true}}
+        - run: touch a/b/built; echo changed > a/b/src/file; echo "> ${{ steps.first.outputs.ref }}"
+        - {uses: actions/checkout@v4, with: {path: a/b, clean: false}}
+        - run: echo ">" $(ls a/b) $(cat a/b/src/file)
+        - uses: actions/checkout@v4
+        - run: echo ">" $(ls)
+        - {uses: actions/checkout@v4, with: {path: ../escape}}
+        "#,
+    );
+    project.write("src/file", "original");
+    (project.build("").code(1).marks(&["refs/heads/main", "built src original", "src"]))
+        .says("the input `lfs` is not supported")
+        .says("`../escape` is not within the workspace");
+}
+
+/// A repository under `server/team/` whose `file` holds its name.
+fn library(project: &Project, name: &str) -> Project {
+    let library = Project::empty();
+    library.write("file", name).commit("first");
+    fs::create_dir_all(project.folder.path().join("server/team")).unwrap();
+    symlink(library.root.join(".git"), project.folder.path().join(format!("server/team/{name}.git")))
+        .unwrap();
+    library
+}
+
+#[test]
+fn submodules_come_from_the_users_clones_or_from_their_server() {
+    let project = Project::empty();
+    let (outer, inner) = (library(&project, "outer"), library(&project, "inner"));
+    outer.git(&format!("submodule add -q {} inner", inner.root.display()));
+    outer.git("config -f .gitmodules submodule.inner.url ../inner.git");
+    outer.commit("second");
+    let server = Server::git(project.folder.path().join("server"), None);
+    project.git(&format!("submodule add -q {}/team/outer.git lib/outer", server.url));
+    let script = "echo '>' $(find lib -name file | sort -r | xargs -r cat) $(git submodule status --recursive | grep -c '^ ')";
+    project.write(WORKFLOW, checkout("submodules: '${{ vars.depth }}'", script)).commit("first");
+    project.write("lib/outer/file", "edited");
+    project.build("").code(0).marks(&["0"]);
+    project.build("--var depth=true").code(0).marks(&["edited 1"]);
+    project.build("--var depth=recursive").code(0).marks(&["inneredited 2"]);
+    drop(server);
+    project.build("--var depth=true --rev HEAD").code(0).marks(&["outer 1"]);
+}
+
+#[test]
+fn another_repository_is_fetched_with_the_token() {
+    let project = Project::empty();
+    let other = library(&project, "other");
+    other.git("tag -a v1 -m v1");
+    other.write("file", "newer").commit("second");
+    let server =
+        Server::git(project.folder.path().join("server"), Some("Basic eC1hY2Nlc3MtdG9rZW46aHVudGVyMg=="));
+    let with = "repository: team/other, ref: '${{ vars.ref }}', token: '${{ secrets.KEY }}', path: other";
+    let script = "cd other; grep -i authorization .git/config && exit 1; echo '>' $(cat file) $(git branch --show-current)";
+    project.write(WORKFLOW, checkout(&format!("{with}, github-server-url: '{}'", server.url), script));
+    project.build("--secret KEY=hunter2").code(0).marks(&["newer main"]);
+    project.build("--secret KEY=hunter2 --var ref=v1").code(0).marks(&["other"]);
+    project.build("").code(1).says("`git ls-remote` failed");
+
+    let local = format!("{with}, github-server-url: 'file://{}/server'", project.folder.path().display());
+    project.write(WORKFLOW, checkout(&local, script)).build("").code(1).says("is not a repository");
+}

@@ -1,0 +1,19 @@
+//! Tests of the `repro` program, with real namespaces, packages, git and servers.
+//!
+//! They share one store under `target/`, so only the first run builds a base. Those that take over
+//! two minutes or 1 GB are ignored, and run with `cargo test -- --ignored`.
+
+#![allow(clippy::unwrap_used)]
+
+mod bases;
+mod cells;
+mod checkout;
+mod commands;
+mod events;
+mod interrupts;
+mod isolation;
+mod limits;
+mod selection;
+mod shell;
+mod steps;
+mod support;

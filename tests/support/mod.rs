@@ -1,0 +1,137 @@
+//! A throwaway project, and ways to run `repro` in it.
+
+mod process;
+pub mod server;
+pub mod shared;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use repro_envs::Mirror;
+use tempfile::TempDir;
+
+pub use self::process::{Finished, Run, Running, processes_with, wait_until};
+
+pub const WORKFLOW: &str = ".github/workflows/ci.yml";
+
+/// The Debian mirror that this machine uses. Tests never fall back to Debian's snapshot service.
+pub fn mirror() -> (String, String) {
+    let configured = std::env::var("REPRO_DEBIAN_MIRROR").ok().map(|main| Mirror::at(&main, None).unwrap());
+    match configured.or_else(|| Mirror::from_apt("/etc/apt".as_ref())) {
+        Some(Mirror::At { main, security }) => (main.into(), security.into()),
+        _ => panic!("this machine's apt names no Debian mirror: set REPRO_DEBIAN_MIRROR"),
+    }
+}
+
+/// A git repository named `app`.
+pub struct Project {
+    pub root: PathBuf,
+    pub home: PathBuf,
+    /// Holds the project, and whatever a test puts beside it.
+    pub folder: TempDir,
+}
+
+impl Project {
+    pub fn empty() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let root = folder.path().join("app");
+        fs::create_dir(&root).unwrap();
+        let project = Self { root, home: Path::new(env!("CARGO_TARGET_TMPDIR")).join("store"), folder };
+        project.git("init -q -b main");
+        project
+    }
+
+    /// With this workflow in its first commit.
+    pub fn new(workflow: &str) -> Self {
+        let project = Self::empty();
+        project.write(WORKFLOW, workflow).commit("first");
+        project
+    }
+
+    /// With one job, `test`, that has these keys.
+    pub fn with_job(job: &str) -> Self {
+        Self::new(&workflow(job))
+    }
+
+    pub fn with_steps(steps: &str) -> Self {
+        Self::with_job(&format!("steps:\n{}", indented(steps, 2)))
+    }
+
+    /// With a checkout, then this script.
+    pub fn with_script(script: &str) -> Self {
+        Self::with_steps(&format!(
+            "- uses: actions/checkout@v4\n- shell: bash\n  run: |\n{}",
+            indented(script, 4)
+        ))
+    }
+
+    /// Uses an empty store of its own.
+    pub fn with_own_store(self) -> Self {
+        Self { home: self.folder.path().join("store"), ..self }
+    }
+
+    pub fn write(&self, path: &str, content: impl AsRef<[u8]>) -> &Self {
+        let path = self.root.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+        self
+    }
+
+    pub fn commit(&self, message: &str) -> String {
+        self.git("add -A");
+        self.git(&format!("commit -q --allow-empty -m {message}"));
+        self.git("rev-parse HEAD")
+    }
+
+    #[track_caller]
+    pub fn git(&self, arguments: &str) -> String {
+        let settings = "-c user.name=Test -c user.email=test@localhost -c protocol.file.allow=always";
+        let mut git = Command::new("git");
+        git.args(settings.split(' ')).args(shlex::split(arguments).unwrap()).current_dir(&self.root);
+        git.env("GIT_CONFIG_GLOBAL", "/dev/null").finish().code(0).stdout.trim().into()
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        self.command_of(env!("CARGO_BIN_EXE_repro").as_ref(), arguments)
+    }
+
+    pub fn command_of(&self, program: &Path, arguments: &str) -> Command {
+        let (mut command, (main, security)) = (Command::new(program), mirror());
+        command.args(shlex::split(arguments).unwrap()).current_dir(&self.root).env("REPRO_HOME", &self.home);
+        command.env("REPRO_DEBIAN_MIRROR", main).env("REPRO_DEBIAN_SECURITY_MIRROR", security);
+        command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR");
+        command
+    }
+
+    /// A command that the kernel lets use at most this much memory. 30 MB are set aside for its code.
+    pub fn command_within(&self, megabytes: u64, arguments: &str) -> Command {
+        let (program, kibibytes) = (env!("CARGO_BIN_EXE_repro"), (megabytes - 30) * 1_000_000 / 1024);
+        let limited = format!("-c 'ulimit -d {kibibytes}; exec \"$@\"' sh {program:?} {arguments}");
+        let mut command = self.command_of("sh".as_ref(), &limited);
+        // Each thread's whole stack counts, used or not.
+        command.env("RAYON_NUM_THREADS", "4");
+        command
+    }
+
+    pub fn repro(&self, arguments: &str) -> Finished {
+        self.command(arguments).finish()
+    }
+
+    /// Builds the job `test`, with more arguments.
+    pub fn build(&self, arguments: &str) -> Finished {
+        self.repro(&format!("build --cell test {arguments}"))
+    }
+}
+
+/// A workflow with one job, `test`, that has these keys.
+pub fn workflow(job: &str) -> String {
+    format!("on: [push, pull_request]\njobs:\n  test:\n    runs-on: ubuntu-latest\n{}", indented(job, 4))
+}
+
+/// Takes away the indentation that the lines share, and gives them this one.
+pub fn indented(text: &str, spaces: usize) -> String {
+    let lines = || text.lines().filter(|line| !line.trim().is_empty());
+    let shared = lines().map(|line| line.len() - line.trim_start().len()).min().unwrap_or(0);
+    lines().map(|line| format!("{}{}\n", " ".repeat(spaces), &line[shared..])).collect()
+}
