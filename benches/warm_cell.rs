@@ -29,6 +29,7 @@ pub fn run() {
     let mut act = Command::new(program);
     act.args(["-P", "ubuntu-latest=-self-hosted", "--action-offline-mode", "--no-cache-server"])
         .current_dir(&project);
+    act.args(["--artifact-server-addr", "127.0.0.1", "--cache-server-addr", "127.0.0.1"]);
     // Keeps act from looking for a Docker daemon, and from asking its makers for news.
     act.env("HOME", home.path())
         .env("DOCKER_HOST", "unix:///nonexistent")

@@ -6,6 +6,8 @@ use crate::{Cell, Diagnostic, Value, Workflow};
 #[derive(Debug, Clone, Copy)]
 pub struct Selector<'a>(pub &'a str);
 
+type Pairs<'a> = Vec<(&'a str, String)>;
+
 impl<'a> Selector<'a> {
     /// The items whose cells match. An id outranks a name, and both outrank the broader forms.
     pub fn select<T>(self, items: &[T], cell: impl Fn(&T) -> &Cell) -> Vec<&T> {
@@ -27,10 +29,10 @@ impl<'a> Selector<'a> {
     }
 
     /// The job, if one is given, and the pairs. A comma that no `KEY=` follows belongs to a value.
-    fn pairs(self) -> Option<(Option<&'a str>, Vec<(&'a str, String)>)> {
+    fn pairs(self) -> Option<(Option<&'a str>, Pairs<'a>)> {
         let first_key = &self.0[..self.0.find('=')?];
         let job = first_key.split_once(':').map(|(job, _)| job);
-        let mut pairs: Vec<(&str, String)> = Vec::new();
+        let mut pairs = Pairs::new();
         for piece in self.0[job.map_or(0, |job| job.len() + 1)..].split(',') {
             match piece.split_once('=') {
                 Some((key, value)) => pairs.push((key.trim(), value.into())),
