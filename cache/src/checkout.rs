@@ -17,7 +17,8 @@ use crate::{Content, Entry, Error, Lease, Mtime, Node, Result, Store, Tree};
 
 /// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
 pub const LAYER_MTIME: Mtime = Mtime { seconds: 315_619_200, nanoseconds: 0 };
-pub(crate) const OPAQUE: &str = "user.overlay.opaque";
+/// The extended attribute by which an overlay knows an opaque directory.
+pub const OPAQUE: &str = "user.overlay.opaque";
 
 impl Lease<'_> {
     /// The directory that holds `layer`, for use below an overlay and nowhere else.

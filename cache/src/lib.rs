@@ -37,7 +37,7 @@ mod store;
 mod tree;
 
 pub use batch::Batch;
-pub use checkout::LAYER_MTIME;
+pub use checkout::{LAYER_MTIME, OPAQUE};
 pub use collect::Collected;
 pub use error::{Error, Result};
 pub use index::Named;

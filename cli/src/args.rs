@@ -43,6 +43,11 @@ pub enum Command {
     Build(Build),
     /// Open a shell in a cell's environment, or run a command there
     Shell(Shell),
+    /// Pin the packages of every cell in repro.lock
+    Lock(Lock),
+    /// List or compare the files of layers
+    #[command(subcommand)]
+    Layer(Layer),
     /// List the project's runs, the newest first
     Runs {
         /// How many to list
@@ -96,6 +101,9 @@ pub struct Shell {
     /// Run the steps before this one first, and take its variables and directory
     #[arg(long, value_name = "STEP")]
     pub before: Option<String>,
+    /// With --before, leave out the jobs that the cell needs
+    #[arg(long)]
+    pub no_needs: bool,
     /// Run this instead of a shell, and exit with its status
     #[arg(last = true)]
     pub command: Vec<String>,
@@ -106,7 +114,48 @@ pub struct Shell {
 }
 
 #[derive(Args)]
+pub struct Lock {
+    #[arg(long = "cell", value_name = "SELECTOR", help = SELECTOR)]
+    pub cells: Vec<String>,
+    /// Move these packages, or all, to their newest versions
+    #[arg(long, value_name = "PACKAGE", num_args = 0..)]
+    pub update: Option<Vec<String>>,
+    /// Change nothing, and exit 1 if the lock is out of date
+    #[arg(long, conflicts_with_all = ["update", "as_of"])]
+    pub check: bool,
+    #[command(flatten)]
+    pub steps: Steps,
+    #[command(flatten)]
+    pub situation: Situation,
+}
+
+#[derive(Subcommand)]
+pub enum Layer {
+    /// Print each path of a layer, with its content's digest and its package
+    Files {
+        /// A layer's digest, as in repro.lock
+        layer: String,
+    },
+    /// List the paths in which two layers differ, and exit 1 if there are any
+    Diff {
+        /// A layer's digest, or a file that `repro layer files` wrote
+        before: String,
+        /// The same
+        after: String,
+    },
+}
+
+#[derive(Args)]
 pub struct Steps {
+    /// Fail rather than add to repro.lock or change it
+    #[arg(long)]
+    pub locked: bool,
+    /// Use only the store. Steps get no network
+    #[arg(long)]
+    pub offline: bool,
+    /// Take conda and PyPI packages as they stood on this day. Only `repro lock` keeps the result
+    #[arg(long, value_name = "YYYY-MM-DD", conflicts_with = "locked")]
+    pub as_of: Option<jiff::civil::Date>,
     /// Leave out a step, by id or name
     #[arg(long, value_name = "STEP")]
     pub skip: Vec<String>,
@@ -171,6 +220,12 @@ impl Build {
             words("--input", joined(&situation.inputs)),
             words("--var", joined(&situation.vars)),
             words("--skip", &steps.skip),
+            words("--as-of", steps.as_of.map(|day| day.to_string())),
+            [(steps.offline, "--offline"), (self.no_needs, "--no-needs")]
+                .iter()
+                .filter(|(set, _)| *set)
+                .map(|(_, flag)| (*flag).into())
+                .collect(),
             words("--secret", steps.secrets.iter().filter_map(|secret| secret.split('=').next())),
             words("--secret-file", &steps.secret_files),
         ]

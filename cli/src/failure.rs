@@ -1,5 +1,6 @@
 //! Exit codes, and errors as the user sees them.
 
+use repro_model::LockError;
 use repro_runner::Error;
 use serde_json::json;
 
@@ -46,18 +47,31 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
     match error {
         Error::Input { hint, .. } => (BAD_INPUT, hint.as_deref()),
         Error::Workflow(_, diagnostic) => (BAD_INPUT, diagnostic.hint.as_deref()),
-        Error::Environment(Env::InvalidMirror(_)) => (BAD_INPUT, Some("check REPRO_DEBIAN_MIRROR")),
+        Error::Environment(Env::InvalidMirror(_)) => (BAD_INPUT, None),
+        Error::Environment(Env::Lock(LockError::Conflict(_))) => {
+            (BAD_INPUT, Some("run `repro lock`, which joins both sides"))
+        }
+        Error::Environment(Env::Lock(LockError::Newer(_))) => (BAD_INPUT, Some("upgrade repro")),
+        Error::Environment(Env::Lock(_)) => {
+            (BAD_INPUT, Some("restore it with git, or delete it and run `repro lock`"))
+        }
+        Error::Environment(Env::NotLocked(_)) => (MACHINE, Some("run `repro lock`, and commit the result")),
+        Error::Environment(Env::Offline(_)) => (MACHINE, Some("build the cell once without --offline")),
+        Error::Environment(Env::Download { url, .. }) if url.contains("/repodata.json") => {
+            (MACHINE, Some("check the network, or replace the channels with `channels` in repro.toml"))
+        }
         Error::Interrupted => (INTERRUPTED, None),
         Error::Sandbox(repro_sandbox::Error::Setup { .. }) => {
             (MACHINE, Some("`repro doctor` gives the remedy"))
         }
-        Error::Environment(Env::Download { .. } | Env::Untrusted { .. } | Env::WrongDigest { .. }) => {
-            (MACHINE, Some("check the network, or name another Debian mirror in REPRO_DEBIAN_MIRROR"))
-        }
+        Error::Environment(Env::Download { .. } | Env::Untrusted { .. } | Env::WrongDigest { .. }) => (
+            MACHINE,
+            Some("check the network and the mirror, which the manual's page on commands says how to choose"),
+        ),
         Error::Store(Store::NewerFormat { .. }) => {
             (MACHINE, Some("upgrade repro, or set REPRO_HOME to another folder"))
         }
         Error::Store(_) => (MACHINE, Some("the store is in REPRO_HOME, which `repro doctor` checks")),
-        Error::Git { .. } | Error::Environment(_) | Error::Sandbox(_) => (MACHINE, None),
+        Error::Git { .. } | Error::Unpinned(_) | Error::Environment(_) | Error::Sandbox(_) => (MACHINE, None),
     }
 }

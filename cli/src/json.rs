@@ -28,7 +28,7 @@ pub fn run(record: &RunRecord) -> Value {
         "id": record.cell, "name": record.name, "run": record.id, "result": record.result, "rootfs": record.rootfs,
         "outputs": record.outputs, "steps": record.steps.iter().map(step).collect::<Value>(), "reason": record.error,
         "workflow": record.workflow, "job": record.job, "event": record.event, "ref": record.git_ref,
-        "sha": record.sha, "base": record.base, "started": record.started, "duration_ms": record.duration_ms,
+        "sha": record.sha, "base": record.base, "layers": record.layers, "started": record.started, "duration_ms": record.duration_ms,
     })
 }
 

@@ -28,5 +28,8 @@ fn main() -> ExitCode {
     // What is written for a sandbox must not depend on the user's umask. The store's folders are private.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let arguments = Arguments::parse();
-    commands::run(&arguments).unwrap_or_else(|failure| failure.report(arguments.global.json)).into()
+    let code = commands::run(&arguments).unwrap_or_else(|failure| failure.report(arguments.global.json));
+    let fault =
+        ui::write_fault().inspect(|fault| ui::error(&format!("cannot write the output: {fault}"), None));
+    fault.map_or(code, |_| failure::MACHINE).into()
 }

@@ -1,10 +1,10 @@
 //! What the environment says.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use repro_cache::Store;
-use repro_envs::Mirror;
+
 use repro_runner::{Error, Result};
 
 fn variable(name: &str) -> Option<std::ffi::OsString> {
@@ -23,12 +23,4 @@ pub fn home() -> Result<PathBuf> {
 
 pub fn store() -> Result<Store> {
     Ok(Store::open(&home()?)?)
-}
-
-pub fn mirror() -> Result<Mirror> {
-    let text = |name| variable(name).map(|value| value.to_string_lossy().into_owned());
-    Ok(match text("REPRO_DEBIAN_MIRROR") {
-        Some(main) => Mirror::at(&main, text("REPRO_DEBIAN_SECURITY_MIRROR").as_deref())?,
-        None => Mirror::from_apt(Path::new("/etc/apt")).unwrap_or(Mirror::Snapshots),
-    })
 }

@@ -4,3 +4,8 @@
 pub const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
 pub const GITHUB: &str = "https://github.com";
 pub const GITHUB_API: &str = "https://api.github.com";
+pub const UBUNTU: &str = if cfg!(target_arch = "aarch64") {
+    "http://ports.ubuntu.com/ubuntu-ports"
+} else {
+    "http://archive.ubuntu.com/ubuntu"
+};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rayon::prelude::*;
 use repro_cache::Content;
-use repro_model::Digest;
+use repro_model::{Digest, Package};
 use url::Url;
 
 use crate::{Error, NetworkError, Progress, Result, Session};
@@ -23,9 +23,9 @@ pub struct Download {
 }
 
 /// Runs `work` on the items, as many at a time as downloads should. Stops at the first error.
-pub fn each<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> Result<U> + Sync + Send) -> Result<Vec<U>> {
+pub fn each<T: Send, U: Send>(items: Vec<T>, work: impl Fn(T) -> Result<U> + Sync + Send) -> Result<Vec<U>> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(CONNECTIONS).build().map_err(io::Error::other)?;
-    pool.install(|| items.par_iter().with_max_len(1).map(work).collect())
+    pool.install(|| items.into_par_iter().with_max_len(1).map(work).collect())
 }
 
 impl Session<'_> {
@@ -47,6 +47,60 @@ impl Session<'_> {
         })
     }
 
+    /// Makes the lease hold the packages. `fetch` is called for those that the store lacks.
+    pub(crate) fn download_packages(
+        &self,
+        packages: &[Package],
+        fetch: impl Fn(&Package) -> Result<()> + Sync + Send,
+    ) -> Result<()> {
+        let mut missing = self.missing(packages)?;
+        if let Some(first) = missing.first() {
+            self.require_network(first.file_name())?;
+            missing.sort_by_key(|package| std::cmp::Reverse(package.size));
+            let title = match missing[..] {
+                [only] => format!("Downloading {} {}", only.name, only.version),
+                _ => format!("Downloading {} packages", missing.len()),
+            };
+            self.observer.progress(Progress::Task {
+                title,
+                bytes: Some(missing.iter().map(|package| package.size).sum()),
+            });
+            each(missing, fetch)?;
+        }
+        Ok(())
+    }
+
+    /// The packages that the store lacks. The lease holds the others.
+    pub(crate) fn missing<'p>(&self, packages: &'p [Package]) -> Result<Vec<&'p Package>> {
+        let mut missing = Vec::new();
+        for package in packages {
+            if !self.lease.hold(Content::Object(package.sha256))? {
+                missing.push(package);
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Downloads a package, and names it so that it outlasts the lease.
+    pub(crate) fn download_package(&self, package: &Package, url: Url) -> Result<()> {
+        self.download(&Download { url, digest: package.sha256, size: package.size })?;
+        self.keep_package(package.sha256)
+    }
+
+    pub(crate) fn keep_package(&self, digest: Digest) -> Result<()> {
+        Ok(self.lease.set_name(&format!("package/{}", digest.hex()), Content::Object(digest))?)
+    }
+
+    /// Stores a file whose digest and size are not known beforehand.
+    pub(crate) fn download_unknown(&self, url: &Url, limit: u64) -> Result<(Digest, u64)> {
+        self.with_retries(url, limit, |body| {
+            let batch = self.lease.batch()?;
+            let (digest, size) = batch.add(body)?;
+            batch.commit(Content::Object(digest))?;
+            Ok((digest, size))
+        })
+    }
+
     /// Fetches a small file that has no known digest.
     pub(crate) fn fetch(&self, url: &Url, limit: u64) -> Result<Vec<u8>> {
         self.with_retries(url, limit, |body| {
@@ -56,7 +110,13 @@ impl Session<'_> {
         })
     }
 
-    fn with_retries<T>(&self, url: &Url, limit: u64, consume: impl Fn(&mut Body) -> Result<T>) -> Result<T> {
+    pub(crate) fn with_retries<T>(
+        &self,
+        url: &Url,
+        limit: u64,
+        consume: impl Fn(&mut Body) -> Result<T>,
+    ) -> Result<T> {
+        self.require_network(shown(url))?;
         let mut attempt = 1;
         loop {
             self.check_interrupt()?;
@@ -82,6 +142,18 @@ impl Session<'_> {
     }
 }
 
+pub fn join(root: &Url, path: &str) -> Result<Url> {
+    // The dot keeps a colon in a file's name from being read as a scheme.
+    root.join(&format!("./{path}")).map_err(|error| Error::InvalidIndex(format!("`{path}`: {error}")))
+}
+
+/// The address with a final slash, so that paths can be joined to it.
+pub fn web_address(text: &str) -> Result<Url> {
+    let url = Url::parse(&format!("{}/", text.trim().trim_end_matches('/'))).ok();
+    url.filter(|url| matches!(url.scheme(), "http" | "https"))
+        .ok_or_else(|| Error::InvalidMirror(text.into()))
+}
+
 /// An address without its credentials, for messages.
 pub fn shown(url: &Url) -> String {
     let mut url = url.clone();
@@ -90,7 +162,7 @@ pub fn shown(url: &Url) -> String {
 }
 
 /// A response that reports progress, and tells the network's faults from the disk's.
-struct Body<'a> {
+pub(crate) struct Body<'a> {
     session: Session<'a>,
     reader: Box<dyn Read>,
     received: u64,
@@ -130,7 +202,7 @@ mod tests {
     use repro_cache::Store;
 
     use super::*;
-    use crate::{Network, Observer};
+    use crate::{Network, Observer, Pins, Policy, Sources};
 
     /// Gives its answers in order.
     struct Script(Mutex<Vec<Result<&'static str, NetworkError>>>, AtomicI64);
@@ -158,7 +230,10 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let store = Store::open(home.path()).unwrap();
         let (lease, script) = (store.lease().unwrap(), Script(answers.into(), 0.into()));
-        let session = Session { lease: &lease, network: &script, observer: &script };
+        let (sources, pins) =
+            (Sources::discover().unwrap(), Pins::detached(None, Policy::default()).unwrap());
+        let session =
+            Session { lease: &lease, network: &script, observer: &script, sources: &sources, pins: &pins };
         let url = "http://user:password@mirror.example/file".parse().unwrap();
         let file = Download { url, digest: Digest::of("content"), size: 7 };
         let result = session.download(&file).map_err(|error| error.to_string());

@@ -14,16 +14,28 @@ pub enum Error {
     WrongDigest { url: String, expected: Digest, found: Digest },
     #[error("cannot trust {url}: {cause}")]
     Untrusted { url: String, cause: String },
-    #[error("`{0}` is not an http or https address of a Debian mirror")]
+    #[error("`{0}` is not an http or https address of a mirror")]
     InvalidMirror(String),
     #[error("the package index is malformed: {0}")]
     InvalidIndex(String),
-    #[error("the archive has no package for `{wanted}`, which {needed_by} needs")]
-    Unsolvable { wanted: String, needed_by: String },
+    #[error("{what} cannot be solved:\n{cause}")]
+    Unsolvable { what: &'static str, cause: String },
+    /// The request is understood, but nothing can serve it.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A file or a value of the user's is at fault.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("repro.lock has no pins for {0}")]
+    NotLocked(String),
+    #[error("{0} is not in the store, and the network is off")]
+    Offline(String),
+    #[error(transparent)]
+    Lock(#[from] repro_model::LockError),
     #[error("cannot unpack {package}: {cause}")]
     Unpack { package: String, cause: io::Error },
     #[error("{task} failed with exit status {status}. Its output ends:\n{output}")]
-    Bootstrap { task: &'static str, status: i32, output: String },
+    Task { task: String, status: i32, output: String },
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]

@@ -1,18 +1,20 @@
-//! What the caller supplies: a lease, a network, and someone to tell.
+//! What the caller supplies: a lease, a network, the lock, and someone to tell.
 
 use std::io::Read;
 use std::time::Duration;
 
-use repro_cache::Lease;
+use repro_cache::{Lease, Lock};
 use url::Url;
 
-use crate::{Error, Result};
+use crate::{Error, Pins, Result, Sources};
 
 #[derive(Clone, Copy)]
 pub struct Session<'a> {
     pub lease: &'a Lease<'a>,
     pub network: &'a dyn Network,
     pub observer: &'a dyn Observer,
+    pub sources: &'a Sources,
+    pub pins: &'a Pins,
 }
 
 pub trait Network: Sync {
@@ -46,6 +48,7 @@ pub enum Progress {
     },
     /// Bytes arrived. A negative count takes back those of a failed attempt.
     Bytes(i64),
+    Note(String),
     Warning(String),
 }
 
@@ -56,6 +59,28 @@ impl Session<'_> {
     pub(crate) fn task(&self, title: impl Into<String>) -> Result<()> {
         self.observer.progress(Progress::Task { title: title.into(), bytes: None });
         self.check_interrupt()
+    }
+
+    pub(crate) fn note(&self, message: String) {
+        self.observer.progress(Progress::Note(message));
+    }
+
+    pub(crate) fn require_network(&self, what: impl Into<String>) -> Result<()> {
+        if self.pins.policy.offline { Err(Error::Offline(what.into())) } else { Ok(()) }
+    }
+
+    /// Waits for a lock of the store, so that one process does a piece of work and the others find it done.
+    pub(crate) fn exclusively(&self, name: &str, what: &str) -> Result<Lock> {
+        let mut waiting = false;
+        loop {
+            if let Some(lock) = self.lease.store().try_lock(name)? {
+                return Ok(lock);
+            }
+            if !std::mem::replace(&mut waiting, true) {
+                self.task(format!("Waiting for another repro to prepare {what}"))?;
+            }
+            self.pause(PATIENCE)?;
+        }
     }
 
     pub(crate) fn warn(&self, message: String) {

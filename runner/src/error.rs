@@ -19,6 +19,9 @@ pub enum Error {
     Workflow(Arc<WorkflowFile>, Box<Diagnostic>),
     #[error("`git {command}` failed: {cause}")]
     Git { command: String, cause: String },
+    /// A step failed that had to run before a cell could be pinned.
+    #[error("{0}")]
+    Unpinned(String),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]
@@ -49,9 +52,31 @@ impl From<repro_envs::Error> for Error {
     fn from(error: repro_envs::Error) -> Self {
         match error {
             repro_envs::Error::Interrupted => Self::Interrupted,
+            repro_envs::Error::Invalid(message) => Self::input(message),
             repro_envs::Error::Store(error) => error.into(),
             repro_envs::Error::Sandbox(error) => error.into(),
             other => Self::Environment(other),
         }
     }
+}
+
+/// Something that was asked for, and where: `numpy=1.26` at `repro.toml:4`.
+pub(crate) type Origin = (String, String);
+
+/// Adds to an unsolvable request the lines that asked for the packages that it names.
+pub(crate) fn blame(mut error: repro_envs::Error, origins: &[Origin]) -> Error {
+    if let repro_envs::Error::Unsolvable { cause, .. } | repro_envs::Error::Unavailable(cause) = &mut error {
+        let spelling = |name: &str| name.trim_end_matches('.').to_lowercase().replace('_', "-");
+        let words: Vec<String> = cause
+            .split(|letter: char| !letter.is_alphanumeric() && !"-_.".contains(letter))
+            .map(spelling)
+            .collect();
+        let is_named = |(text, _): &&Origin| {
+            !text.starts_with('-') && words.contains(&spelling(repro_envs::CondaSpec::name_of(text)))
+        };
+        cause.extend(
+            origins.iter().filter(is_named).map(|(text, place)| format!("\n{place} asks for `{text}`")),
+        );
+    }
+    error.into()
 }

@@ -1,10 +1,10 @@
 //! Runs the selected cells one by one, each after the jobs that it needs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use repro_cache::Store;
-use repro_envs::Mirror;
+use repro_envs::{Pins, Sources};
 use repro_model::{Outcome, RunRecord};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Cell, Diagnostic, Job, Object, Origin, Value, cells_of, nearest};
@@ -16,7 +16,8 @@ use crate::{Error, Event, Interrupt, Plan, PlannedCell, Reporter, Result, Secret
 
 pub struct Options {
     pub secrets: Secrets,
-    pub mirror: Mirror,
+    pub sources: Sources,
+    pub pins: Pins,
     /// Ignore the `if` of the selected jobs, and whether their workflow has the event.
     pub force: bool,
     pub no_needs: bool,
@@ -42,6 +43,8 @@ pub struct CellResult {
     /// A cell that did not start has no record, but a reason.
     pub record: Option<RunRecord>,
     pub reason: Option<String>,
+    /// What a user can call the first step that failed: its id, its name, or its number.
+    pub failed_step: Option<String>,
 }
 
 impl CellResult {
@@ -78,12 +81,41 @@ impl Runner<'_> {
         self.vet(&[cell])?;
         let lease = self.store.lease()?;
         let source = Source::new(self.plan, &lease)?;
-        let needs =
-            cell.job().needs.iter().map(|need| (&need.value, Ended::default().context())).collect::<Object>();
-        let context = self.plan.context(&cell.workflow, &source.revision.sha).with("needs", needs);
-        let request = Request::new(self, &source, cell.clone(), &context);
+        let mut walk = Walk::new(self, &source, &[]);
+        // Earlier steps may read what the needed jobs put out.
+        let context =
+            walk.context_of(&cell.workflow, cell.job(), before.is_some() && !self.options.no_needs)?.0;
+        let request = Request::new(self, &source, cell.clone(), &context)?;
         request.check_runnable()?;
         job::shell(&request, before, session)
+    }
+
+    /// Pins the environments of those of `cells` that can run here, and returns their ids.
+    pub fn lock(&self, cells: &[&PlannedCell]) -> Result<BTreeSet<String>> {
+        let lease = self.store.lease()?;
+        let source = Source::new(self.plan, &lease)?;
+        self.warn_about_config();
+        let mut pinned = BTreeSet::new();
+        for cell in cells {
+            let context = Walk::new(self, &source, &[]).context_of(&cell.workflow, cell.job(), false)?.0;
+            let request = Request::new(self, &source, (*cell).clone(), &context)?;
+            match request.check_runnable() {
+                Ok(()) => {
+                    job::pin(&request)?;
+                    pinned.insert(cell.cell.id.to_string());
+                }
+                Err(cause) if self.options.all => {
+                    self.report(Event::Note(&format!("skipping {}: {cause}", cell.cell.id)))
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(pinned)
+    }
+
+    fn warn_about_config(&self) {
+        let file = &self.plan.config.file;
+        file.diagnostics.iter().for_each(|doubt| self.report(Event::Diagnostic(file, doubt)));
     }
 
     /// Makes the checks that need nothing to have run, and says what is doubtful in the workflows.
@@ -101,6 +133,7 @@ impl Runner<'_> {
                 format!("pass --force, or one of its events: {}", events.join(", ")),
             ));
         }
+        self.warn_about_config();
         let mut workflows: Vec<_> = started.iter().map(|cell| &cell.workflow).collect();
         workflows.dedup_by_key(|workflow| Arc::as_ptr(workflow));
         for workflow in &workflows {
@@ -197,22 +230,7 @@ impl<'a> Walk<'a> {
         let of_job =
             |cell: &&&PlannedCell| Arc::ptr_eq(&cell.workflow, workflow) && cell.cell.job == job.id.value;
         let chosen: Vec<&Cell> = self.selected.iter().filter(of_job).map(|planned| &planned.cell).collect();
-        let mut needs = Vec::new();
-        for need in job.needs.iter().filter_map(|need| workflow.model().job(&need.value)) {
-            let ended =
-                if self.runner.options.no_needs { Ended::default() } else { self.job(workflow, need)? };
-            needs.push((&need.id.value, ended));
-        }
-        let upstream = worst(needs.iter().map(|(_, ended)| ended.upstream));
-        let needs: Object = needs.iter().map(|(id, ended)| (*id, ended.context())).collect();
-        let mut context = self.runner.plan.context(workflow, &self.source.revision.sha).with("needs", needs);
-        context.status = match upstream {
-            Outcome::Success => Status::Success,
-            Outcome::Skipped => Status::Skipped,
-            Outcome::Cancelled => Status::Cancelled,
-            Outcome::Failure => Status::Failure,
-        };
-
+        let (context, upstream) = self.context_of(workflow, job, !self.runner.options.no_needs)?;
         let fault = |diagnostic| workflow.file.error(diagnostic);
         let forced = self.runner.options.force && !chosen.is_empty();
         let first = self.results.len();
@@ -244,11 +262,35 @@ impl<'a> Walk<'a> {
         Ok(ended)
     }
 
+    /// The job's contexts, and the worst result before it. Jobs that are not run count as successes.
+    fn context_of(
+        &mut self,
+        workflow: &Arc<PlannedWorkflow>,
+        job: &Job,
+        run_needs: bool,
+    ) -> Result<(Context<'static>, Outcome)> {
+        let mut needs = Vec::new();
+        for need in job.needs.iter().filter_map(|need| workflow.model().job(&need.value)) {
+            let ended = if !run_needs { Ended::default() } else { self.job(workflow, need)? };
+            needs.push((&need.id.value, ended));
+        }
+        let upstream = worst(needs.iter().map(|(_, ended)| ended.upstream));
+        let needs: Object = needs.iter().map(|(id, ended)| (*id, ended.context())).collect();
+        let mut context = self.runner.plan.context(workflow, &self.source.revision.sha).with("needs", needs);
+        context.status = match upstream {
+            Outcome::Success => Status::Success,
+            Outcome::Skipped => Status::Skipped,
+            Outcome::Cancelled => Status::Cancelled,
+            Outcome::Failure => Status::Failure,
+        };
+        Ok((context, upstream))
+    }
+
     fn cell(&mut self, cell: PlannedCell, context: &Context, is_selected: bool) -> Result<()> {
         if self.runner.interrupt.is_cancelled() {
             return Ok(());
         }
-        let request = Request::new(self.runner, self.source, cell, context);
+        let request = Request::new(self.runner, self.source, cell, context)?;
         match request.check_runnable() {
             Ok(()) => {
                 self.selected_ran |= is_selected;
@@ -263,7 +305,14 @@ impl<'a> Walk<'a> {
 
     fn skip(&mut self, cell: Cell, cause: Error, is_selected: bool) {
         let reason = Some(cause.to_string());
-        let result = CellResult { cell, result: Outcome::Skipped, tolerated: false, record: None, reason };
+        let result = CellResult {
+            cell,
+            result: Outcome::Skipped,
+            tolerated: false,
+            record: None,
+            reason,
+            failed_step: None,
+        };
         self.runner.report(Event::CellFinished(&result));
         self.results.push(result);
         if is_selected {
@@ -272,11 +321,14 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// The end of a job whose condition held. Cells that cannot run here do not count against it.
+/// The end of a job whose condition held. Cells that cannot run here do not count, unless none ran.
 fn summarise(cells: &[CellResult]) -> Ended {
+    let none_ran = cells.iter().all(|cell| cell.record.is_none()).then_some(Outcome::Skipped);
     let outputs = cells.iter().flat_map(|cell| &cell.record).flat_map(|record| &record.outputs);
     Ended {
-        result: worst(cells.iter().filter(|cell| cell.fails_the_run()).map(|cell| cell.result)),
+        result: worst(
+            cells.iter().filter(|cell| cell.fails_the_run()).map(|cell| cell.result).chain(none_ran),
+        ),
         outputs: outputs
             .filter(|(_, value)| !value.is_empty())
             .map(|(name, value)| (name, value.as_str()))

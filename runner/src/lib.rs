@@ -4,6 +4,7 @@
 //! them. A [`Runner`] takes each selected cell, after the jobs that it needs, through its steps.
 
 mod actions;
+mod config;
 mod error;
 mod events;
 mod git;
@@ -12,6 +13,7 @@ mod glob;
 mod graph;
 mod hash_files;
 mod job;
+mod named;
 mod network;
 mod output;
 mod plan;

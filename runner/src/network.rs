@@ -10,7 +10,8 @@ use reqwest::blocking::Client;
 use url::Url;
 
 /// The client starts at the first request, so a warm run never pays for it.
-#[derive(Default)]
+pub static HTTP: Http = Http(OnceLock::new());
+
 pub struct Http(OnceLock<Result<Client, String>>);
 
 impl Network for Http {

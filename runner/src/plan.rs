@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use repro_envs::{LOCK_FILE, Pins, Policy};
 use repro_workflow::expr::Context;
 use repro_workflow::{
-    Arch, Cell, Diagnostic, Job, Object, Selector, Workflow, cells_of, nearest, why_not_runnable,
+    Arch, Cell, Diagnostic, Job, Object, Origin, Selector, Workflow, cells_of, nearest, why_not_runnable,
 };
 
+use crate::config::Config;
 use crate::git::Revision;
+use crate::glob::absent_as_none;
 use crate::trigger::Trigger;
 use crate::{Error, EventOptions, Project, Result, WorkflowFile, github};
 
@@ -22,6 +25,7 @@ pub struct Plan {
     pub cells: Vec<PlannedCell>,
     /// Jobs whose cells cannot be worked out. They do not block the others.
     pub job_faults: Vec<(Arc<WorkflowFile>, Diagnostic)>,
+    pub(crate) config: Config,
     pub(crate) revision: Revision,
     pub(crate) event: EventOptions,
 }
@@ -56,6 +60,14 @@ impl PlannedCell {
         why_not_runnable(&self.cell.runs_on, Arch::HOST)
     }
 
+    /// Whether `id` is this cell's, or that of one which it stands for until its `needs` have run.
+    pub fn covers(&self, id: &str) -> bool {
+        let rest = id.strip_prefix(self.cell.id.as_str());
+        rest.is_some_and(|rest| {
+            rest.is_empty() || rest.starts_with('/') && self.cell.origin == Origin::AwaitsNeeds
+        })
+    }
+
     pub(crate) fn job(&self) -> &Job {
         self.workflow.model().job(&self.cell.job).expect("a cell comes from a job of its workflow")
     }
@@ -66,7 +78,9 @@ impl Plan {
     pub fn new(project: Project, chosen: &[PathBuf], rev: Option<&str>, event: EventOptions) -> Result<Self> {
         let revision = Revision::of(&project, rev)?;
         let files = project.workflows(chosen, &revision)?;
-        let mut plan = Self { project, files, cells: Vec::new(), job_faults: Vec::new(), revision, event };
+        let config = Config::read(&project, &revision)?;
+        let mut plan =
+            Self { project, files, config, cells: Vec::new(), job_faults: Vec::new(), revision, event };
         for file in plan.files.clone() {
             let Some(model) = &file.workflow else { continue };
             let trigger = Trigger::new(&plan.event, model, &plan.project.full_name(), &plan.revision)?;
@@ -105,6 +119,17 @@ impl Plan {
             ("inputs", workflow.trigger.inputs.clone()),
             ("vars", self.event.vars.iter().cloned().collect()),
         ]))
+    }
+
+    /// The lock. It stays as it is if `read_only` is set, or if a fixed commit is built.
+    pub fn pins(&self, policy: Policy, read_only: bool) -> Result<Pins> {
+        if !read_only && !self.revision.is_fixed {
+            return Ok(Pins::open(&self.project.root, policy)?);
+        }
+        let in_tree = || std::fs::read(self.project.root.join(LOCK_FILE));
+        let bytes =
+            absent_as_none(self.project.file(LOCK_FILE.as_ref(), &self.revision).or_else(|_| in_tree()))?;
+        Ok(Pins::detached(bytes.as_deref().map(String::from_utf8_lossy).as_deref(), policy)?)
     }
 
     /// Every error that kept cells out of the plan.

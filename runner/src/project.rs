@@ -12,6 +12,8 @@ use crate::{Error, Result};
 
 const WORKFLOWS: &str = ".github/workflows";
 
+const MAX_PROJECT_FILE_BYTES: u64 = 64 << 20;
+
 pub struct Project {
     pub root: PathBuf,
     /// The normalised `origin` URL, else the path.
@@ -21,6 +23,7 @@ pub struct Project {
     pub(crate) origin: Option<Address>,
 }
 
+/// A workflow, or `repro.toml`, with the text that complaints point into.
 #[derive(Debug)]
 pub struct WorkflowFile {
     /// Relative to the project, if the file lies within it.
@@ -32,6 +35,11 @@ pub struct WorkflowFile {
 }
 
 impl WorkflowFile {
+    /// `PATH:LINE`.
+    pub(crate) fn place(&self, span: Span) -> String {
+        format!("{}:{}", self.path, 1 + self.source[..span.start].matches('\n').count())
+    }
+
     pub(crate) fn error(self: &Arc<Self>, diagnostic: Diagnostic) -> Error {
         Error::Workflow(self.clone(), diagnostic.into())
     }
@@ -57,6 +65,16 @@ impl Project {
             let plain = |letter: char| letter.is_ascii_alphanumeric() || "._".contains(letter);
             format!("local/{}", folder.replace(|letter| !plain(letter), "-"))
         })
+    }
+
+    /// A file of the project, at `revision` if that is fixed. No link leads out of the project.
+    pub(crate) fn file(&self, path: &Path, revision: &Revision) -> std::io::Result<Vec<u8>> {
+        match self.repository.as_ref().filter(|_| revision.is_fixed) {
+            Some(repository) => repository
+                .file_at(&revision.sha, &format!("./{}", path.display()))
+                .map_err(|error| std::io::Error::new(std::io::ErrorKind::NotFound, error.to_string())),
+            None => repro_sandbox::Files::under(&self.root)?.read(path, MAX_PROJECT_FILE_BYTES),
+        }
     }
 
     /// The `chosen` files, else all of the project's. They are read at `revision` if that is fixed.
@@ -153,7 +171,7 @@ pub(crate) fn read_text(path: &Path, limit: usize) -> Result<String> {
     decode(fs::File::open(path).map_err(|error| Error::input(error.to_string()))?, path, limit)
 }
 
-fn decode(reader: impl Read, path: &Path, limit: usize) -> Result<String> {
+pub(crate) fn decode(reader: impl Read, path: &Path, limit: usize) -> Result<String> {
     let mut bytes = Vec::new();
     reader.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(|error| Error::input(error.to_string()))?;
     if bytes.len() > limit {

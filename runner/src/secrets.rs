@@ -48,15 +48,21 @@ impl Secrets {
             let (name, value) = assignment.ok_or((number, "expected NAME=VALUE".into()))?;
             let value = value.trim_start();
             let value = match value.chars().next().filter(|first| matches!(first, '"' | '\'')) {
-                None => value.trim_end().to_owned(),
+                None if value.contains('\r') => {
+                    return Err((number, "lines must end with LF or CRLF, not with CR".into()));
+                }
+                None => value.split(" #").next().unwrap_or_default().trim_end().to_owned(),
                 Some(quote) => {
                     let mut quoted = value[1..].to_owned();
-                    while !quoted.trim_end().ends_with(quote) {
-                        let unclosed =
-                            || (number, format!("no line ends with the {quote} that closes this value"));
+                    while !quoted.contains(quote) {
+                        let unclosed = || (number, format!("this value has no closing {quote}"));
                         quoted.extend(["\n", lines.next().ok_or_else(unclosed)?.1]);
                     }
-                    quoted[..quoted.trim_end().len() - 1].to_owned()
+                    let (value, rest) = quoted.split_once(quote).unwrap_or_default();
+                    if !rest.trim().is_empty() && !rest.trim().starts_with('#') || rest.contains('\r') {
+                        return Err((number, format!("text follows the {quote} that closes this value")));
+                    }
+                    value.to_owned()
                 }
             };
             self.set(name.trim(), &value).map_err(|error| (number, error.to_string()))?;
@@ -89,17 +95,23 @@ mod tests {
     fn values_are_taken_as_written() {
         let mut secrets = Secrets::default();
         secrets
-            .parse("# note\r\n\r\nplain = a=$b #c \r\nexport KEY=\"one\r\n two\"\r\nEMPTY=''\r\n")
+            .parse("# note\r\n\r\nplain = a=$b#c # note\r\nexport KEY=\"one\r\n two\"\r\nEMPTY='' # none\r\n")
             .unwrap();
         assert_eq!(
             ["PLAIN", "key", "EMPTY"].map(|name| secrets.get(name).unwrap()),
-            ["a=$b #c", "one\n two", ""]
+            ["a=$b#c", "one\n two", ""]
         );
     }
 
     #[test]
     fn faults_give_the_line_and_never_the_text() {
-        for (text, line) in [("A=1\nhunter2", 2), ("A='hunter2\nB=2", 1), ("hunter2 x=1", 1)] {
+        for (text, line) in [
+            ("A=1\nhunter2", 2),
+            ("A='hunter2\nB=2", 1),
+            ("hunter2 x=1", 1),
+            ("A='a'hunter2", 1),
+            ("A=1\rB=hunter2", 1),
+        ] {
             let (found, message) = Secrets::default().parse(text).unwrap_err();
             assert_eq!(found, line);
             assert!(!message.contains("hunter2"));

@@ -64,7 +64,14 @@ impl Trigger {
             "default_branch": revision.default_branch, "fork": false, "private": false,
         });
         let mut payload = json!({"repository": repo, "sender": {"login": crate::github::ACTOR}});
-        if let Some(action) = declared.and_then(|declared| declared.types.first()) {
+        let usual = match name.as_str() {
+            "pull_request" | "pull_request_target" | "issues" => Some("opened"),
+            "release" => Some("published"),
+            _ => None,
+        };
+        if let Some(action) =
+            declared.and_then(|declared| declared.types.first()).map(String::as_str).or(usual)
+        {
             payload["action"] = json!(action);
         }
         merge(&mut payload, details(&name, &source_ref, &repo, revision));

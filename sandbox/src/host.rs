@@ -22,7 +22,7 @@ pub struct Sandbox {
     // Fields drop in this order: the mounts are let go, the init exits, the launcher is awaited.
     files: Files,
     channel: Channel,
-    _launcher: Launcher,
+    launcher: Launcher,
     exits: HashMap<i32, Exit>,
 }
 
@@ -77,11 +77,20 @@ impl Sandbox {
         match channel.receive()? {
             (Reply::Ready, mut descriptors) if descriptors.len() == 1 => {
                 let root = descriptors.remove(0);
-                Ok(Self { files: Files::from(root), channel, _launcher: launcher, exits: HashMap::new() })
+                Ok(Self { files: Files::from(root), channel, launcher, exits: HashMap::new() })
             }
             (Reply::Failed(failure), _) => Err(Error::Setup { stage: failure.stage, cause: failure.cause }),
             (other, _) => Err(unexpected(&other)),
         }
+    }
+
+    /// Ends every process and lets go of the mounts, as dropping it would.
+    pub fn stop(&mut self) {
+        if let Ok(nothing) = std::fs::File::open("/dev/null") {
+            self.files = Files::from(OwnedFd::from(nothing));
+        }
+        self.channel.0.shutdown(std::net::Shutdown::Both).ok();
+        self.launcher.0.wait().ok();
     }
 
     /// The filesystem as commands see it.
@@ -101,6 +110,14 @@ impl Sandbox {
                 other => return Err(unexpected(&other)),
             };
         }
+    }
+
+    /// Whether any process but the init is alive.
+    pub fn is_busy(&self) -> io::Result<bool> {
+        let entries = self.files.list("/proc".as_ref())?;
+        Ok(entries.iter().any(|(name, _)| {
+            name.to_str().and_then(|name| name.parse::<u32>().ok()).is_some_and(|pid| pid > 1)
+        }))
     }
 
     /// Signals the process and its group.

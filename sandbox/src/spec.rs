@@ -35,6 +35,7 @@ pub struct Bind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Network {
     Host,
+    /// Only a loopback of its own.
     None,
 }
 

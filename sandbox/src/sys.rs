@@ -38,6 +38,18 @@ pub fn drop_inheritance() -> io::Result<()> {
     Ok(())
 }
 
+/// Brings up the loopback device of a new network namespace.
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
+    let request =
+        libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ } };
+    // SAFETY: this call reads one `ifreq`, and of its union only the flags.
+    Ok(Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+        .map(drop)?)
+}
+
 pub struct Library {
     pub path: PathBuf,
     pub is_loader: bool,

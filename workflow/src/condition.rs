@@ -21,6 +21,16 @@ impl Condition {
         Ok((reads_status || succeeded) && template.evaluate(context)?.is_truthy())
     }
 
+    /// Whether it is false in every run of a cell with these contexts, whatever earlier steps do.
+    pub fn never_holds(&self, context: &Context) -> bool {
+        let varies = self
+            .0
+            .as_ref()
+            .is_some_and(|template| ["steps", "env", "job"].iter().any(|name| template.reads(name)));
+        let fails_with = |status| self.holds(&Context { status, ..context.clone() }) == Ok(false);
+        !varies && [Status::Success, Status::Failure, Status::Cancelled].into_iter().all(fails_with)
+    }
+
     /// Where the condition is written, if it is.
     pub fn span(&self) -> Option<Span> {
         self.0.as_ref().map(|template| template.span)

@@ -13,7 +13,7 @@ pub fn run(global: &Global, arguments: &Build) -> Exit {
     let plan = super::plan(global, &arguments.situation)?;
     let selected = super::select(&plan, |plan| choose(plan, arguments))?;
     let Build { force, no_needs, all, .. } = *arguments;
-    let options = Options { force, no_needs, all, ..super::options(&arguments.steps)? };
+    let options = Options { force, no_needs, all, ..super::run_options(&plan, &arguments.steps)? };
     let (store, interrupt, out) = (settings::store()?, signals::watch()?, Out::human(global.json));
     let reporter = &Live::new(Some(out));
     let results =
@@ -22,7 +22,7 @@ pub fn run(global: &Global, arguments: &Build) -> Exit {
     if results.len() > 1 {
         out.line(format!("\n{}", ui::results_table(&results)));
     }
-    if let Some(commands) = next_commands(&results, &arguments.shell_options(global)) {
+    if let Some(commands) = next_commands(&plan, &results, &arguments.shell_options(global)) {
         out.line(format!("\n{}\n{commands}", paint(BOLD, "Next:")));
     }
     if global.json {
@@ -46,23 +46,29 @@ fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>>
 }
 
 /// What to try on the first cell that failed, else on the last that ran.
-fn next_commands(results: &[CellResult], options: &[String]) -> Option<String> {
-    let mut records = results.iter().filter_map(|result| result.record.as_ref());
-    let record =
-        records.clone().find(|record| record.result == Some(Outcome::Failure)).or(records.next_back())?;
+fn next_commands(plan: &Plan, results: &[CellResult], options: &[String]) -> Option<String> {
+    let mut started = results.iter().filter_map(|result| Some((result, result.record.as_ref()?)));
+    let (result, record) =
+        started.clone().find(|(result, _)| result.result == Outcome::Failure).or(started.next_back())?;
     let failed = record.steps.iter().find(|step| step.conclusion == Outcome::Failure);
-    let step = failed.map(|step| step.id.as_deref().unwrap_or(&step.name));
-    let row = |words: Vec<&str>, flag, purpose| {
+    let row = |words: Vec<&str>, flag, step: Option<&str>, purpose| {
         let words = words.into_iter().chain(step.into_iter().flat_map(|step| [flag, step]));
         vec![shlex::try_join(words).unwrap_or_default(), paint(DIM, purpose)]
     };
-    let shell =
-        ["repro", "shell", "--cell", &record.cell].into_iter().chain(options.iter().map(String::as_str));
-    let purpose = if failed.is_some() {
-        "# stop just before the step, in a shell"
-    } else {
-        "# look around in the cell"
-    };
-    let logs = row(vec!["repro", "logs", record.id.as_str()], "--step", "# read the output again");
-    Some(ui::table(&[logs, row(shell.collect(), "--before", purpose)], "  "))
+    let logged = failed.map(|step| step.id.as_deref().unwrap_or(&step.name));
+    let mut rows =
+        vec![row(vec!["repro", "logs", record.id.as_str()], "--step", logged, "# read the output again")];
+    // A cell of a matrix that `needs` gave cannot be selected.
+    if plan.cells.iter().any(|planned| planned.cell.id == result.cell.id) {
+        let shell =
+            ["repro", "shell", "--cell", &record.cell].into_iter().chain(options.iter().map(String::as_str));
+        let step = result.failed_step.as_deref();
+        let purpose = if step.is_some() {
+            "# stop just before the step, in a shell"
+        } else {
+            "# look around in the cell"
+        };
+        rows.push(row(shell.collect(), "--before", step, purpose));
+    }
+    Some(ui::table(&rows, "  "))
 }

@@ -3,17 +3,20 @@
 mod build;
 mod cells;
 mod doctor;
+mod layer;
+mod lock;
 mod runs;
 mod shell;
 
 use std::env;
 
 use clap::CommandFactory;
+use repro_envs::{Pins, Policy, Sources, Update};
 use repro_runner::{Error, EventOptions, Options, Plan, Project, Result, Secrets};
 
 use crate::args::{Arguments, Command, Global, Situation, Steps};
 use crate::failure::{Exit, SUCCESS};
-use crate::settings;
+
 use crate::ui::{self, Out};
 
 pub fn run(Arguments { command, global }: &Arguments) -> Exit {
@@ -25,6 +28,8 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Cells(situation) => cells::run(global, situation),
         Command::Build(arguments) => build::run(global, arguments),
         Command::Shell(arguments) => shell::run(global, arguments),
+        Command::Lock(arguments) => lock::run(global, arguments),
+        Command::Layer(command) => layer::run(global, command),
         Command::Runs { limit } => runs::list(global, *limit),
         Command::Show { run } => runs::show(global, run),
         Command::Logs { run, step } => runs::logs(global, run, step.as_deref()),
@@ -73,7 +78,16 @@ fn select<'a, T>(plan: &'a Plan, choose: impl FnOnce(&'a Plan) -> Result<T>) -> 
     chosen
 }
 
-fn options(steps: &Steps) -> Result<Options> {
+fn policy(steps: &Steps) -> Policy {
+    Policy { locked: steps.locked, offline: steps.offline, as_of: steps.as_of, update: Update::Nothing }
+}
+
+/// The options of `build` and `shell`, for which `--as-of` leaves the lock unchanged.
+fn run_options(plan: &Plan, steps: &Steps) -> Result<Options> {
+    options(steps, plan.pins(policy(steps), steps.as_of.is_some())?)
+}
+
+fn options(steps: &Steps, pins: Pins) -> Result<Options> {
     let mut secrets = Secrets::default();
     steps.secret_files.iter().try_for_each(|file| secrets.read_file(file))?;
     for secret in &steps.secrets {
@@ -88,7 +102,8 @@ fn options(steps: &Steps) -> Result<Options> {
     }
     Ok(Options {
         secrets,
-        mirror: settings::mirror()?,
+        sources: Sources::discover()?,
+        pins,
         skip: steps.skip.clone(),
         force: false,
         no_needs: false,

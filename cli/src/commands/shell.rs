@@ -16,7 +16,8 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     }
     let plan = super::plan(global, &arguments.situation)?;
     let cell = super::select(&plan, |plan| plan.select_one(&arguments.cell))?;
-    let options = Options { force: true, ..super::options(&arguments.steps)? };
+    let options =
+        Options { force: true, no_needs: arguments.no_needs, ..super::run_options(&plan, &arguments.steps)? };
     let (store, interrupt) = (settings::store()?, signals::watch()?);
     let reporter = &Live::new(arguments.before.as_ref().map(|_| Out::Stderr));
     let runner = Runner { plan: &plan, store: &store, options: &options, reporter, interrupt };

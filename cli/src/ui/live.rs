@@ -74,6 +74,8 @@ impl State {
                 bar.set_position(bar.position().saturating_add_signed(count))
             }
             (Progress::Bytes(_), None) => {}
+            (Progress::Note(text), Some(bar)) => bar.suspend(|| super::note(&text)),
+            (Progress::Note(text), None) => super::note(&text),
             (Progress::Warning(text), Some(bar)) => bar.suspend(|| super::warning(&text)),
             (Progress::Warning(text), None) => super::warning(&text),
         }

@@ -7,6 +7,7 @@ mod table;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::OnceLock;
 
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
@@ -23,7 +24,21 @@ pub const RED: Style = AnsiColor::Red.on_default().bold();
 pub const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
 pub const CYAN: Style = AnsiColor::Cyan.on_default().bold();
 
-/// A reader that has gone away, as `head` does, is no reason to fail a run. So writes cannot fail.
+/// The first failure to write standard output.
+static WRITE_FAULT: OnceLock<io::Error> = OnceLock::new();
+
+pub fn write_fault() -> Option<&'static io::Error> {
+    WRITE_FAULT.get()
+}
+
+/// A reader that has gone away, as `head` does, is no fault.
+fn note_fault(result: io::Result<()>) {
+    if let Some(error) = result.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        WRITE_FAULT.get_or_init(|| error);
+    }
+}
+
+/// A write that fails does not stop a run. [`write_fault`] tells of it at the end.
 #[derive(Clone, Copy)]
 pub enum Out {
     Stdout,
@@ -39,17 +54,17 @@ impl Out {
     pub fn line(self, text: impl Display) {
         let line = format!("{text}\n");
         match self {
-            Self::Stdout => anstream::stdout().write_all(line.as_bytes()).ok(),
-            Self::Stderr => anstream::stderr().write_all(line.as_bytes()).ok(),
-        };
+            Self::Stdout => note_fault(anstream::stdout().write_all(line.as_bytes())),
+            Self::Stderr => drop(anstream::stderr().write_all(line.as_bytes())),
+        }
     }
 
     /// Passes on a step's bytes as they are.
     pub fn raw(self, bytes: &[u8]) {
         match self {
-            Self::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()).ok(),
-            Self::Stderr => io::stderr().write_all(bytes).ok(),
-        };
+            Self::Stdout => note_fault(io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())),
+            Self::Stderr => drop(io::stderr().write_all(bytes)),
+        }
     }
 
     pub fn json(self, document: &impl Serialize) {

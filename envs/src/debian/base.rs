@@ -1,4 +1,4 @@
-//! The Debian releases that serve as bases, and what a base holds.
+//! The releases that serve as bases, and what a base holds.
 
 use std::fmt;
 
@@ -40,7 +40,31 @@ pub enum Base {
     Debian11,
     Debian12,
     Debian13,
+    Ubuntu2004,
+    Ubuntu2204,
+    Ubuntu2404,
 }
+
+pub(crate) struct Release {
+    name: &'static str,
+    pub codename: &'static str,
+    /// The minor version of the C library, whose major version is 2.
+    pub glibc: u32,
+    pub python: &'static str,
+    /// The compilers that the archive has. The first of each is the default.
+    pub gcc: &'static [u32],
+    pub clang: &'static [u32],
+}
+
+#[rustfmt::skip]
+const RELEASES: [(Base, Release); 6] = [
+    (Base::Debian11, Release { name: "debian:11", codename: "bullseye", glibc: 31, python: "3.9", gcc: &[10, 9], clang: &[11, 9, 13, 16] }),
+    (Base::Debian12, Release { name: "debian:12", codename: "bookworm", glibc: 36, python: "3.11", gcc: &[12, 11], clang: &[14, 13, 15, 16, 19] }),
+    (Base::Debian13, Release { name: "debian:13", codename: "trixie", glibc: 41, python: "3.13", gcc: &[14, 12, 13], clang: &[19, 17, 18] }),
+    (Base::Ubuntu2004, Release { name: "ubuntu:20.04", codename: "focal", glibc: 31, python: "3.8", gcc: &[9, 7, 8, 10], clang: &[10, 7, 8, 9, 11, 12] }),
+    (Base::Ubuntu2204, Release { name: "ubuntu:22.04", codename: "jammy", glibc: 35, python: "3.10", gcc: &[11, 9, 10, 12], clang: &[14, 11, 12, 13, 15] }),
+    (Base::Ubuntu2404, Release { name: "ubuntu:24.04", codename: "noble", glibc: 39, python: "3.12", gcc: &[13, 9, 10, 11, 12, 14], clang: &[18, 14, 15, 16, 17, 19] }),
+];
 
 impl Base {
     /// The release that stands in for a runner with these `runs-on` labels.
@@ -54,30 +78,40 @@ impl Base {
         }
     }
 
-    pub(super) fn codename(self) -> &'static str {
+    /// The Ubuntu release that this one stands in for, or is.
+    pub fn as_ubuntu(self) -> Self {
         match self {
-            Self::Debian11 => "bullseye",
-            Self::Debian12 => "bookworm",
-            Self::Debian13 => "trixie",
+            Self::Debian11 | Self::Ubuntu2004 => Self::Ubuntu2004,
+            Self::Debian12 | Self::Ubuntu2204 => Self::Ubuntu2204,
+            Self::Debian13 | Self::Ubuntu2404 => Self::Ubuntu2404,
         }
+    }
+
+    pub fn is_ubuntu(self) -> bool {
+        self == self.as_ubuntu()
+    }
+
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        RELEASES.iter().map(|(_, release)| release.name)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        RELEASES.iter().find(|(_, release)| release.name.eq_ignore_ascii_case(name)).map(|(base, _)| *base)
+    }
+
+    pub(crate) fn release(self) -> &'static Release {
+        &RELEASES[self as usize].1
     }
 
     /// What joins the essential packages, so that apt can install the rest.
     pub(super) fn essential_extras(self) -> &'static [&'static str] {
-        match self {
-            Self::Debian12 => &["apt", "mawk", "usr-is-merged"],
-            Self::Debian11 | Self::Debian13 => &["apt", "mawk"],
-        }
+        if self == Self::Debian12 { &["apt", "mawk", "usr-is-merged"] } else { &["apt", "mawk"] }
     }
 }
 
 impl fmt::Display for Base {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(match self {
-            Self::Debian11 => "debian:11",
-            Self::Debian12 => "debian:12",
-            Self::Debian13 => "debian:13",
-        })
+        out.write_str(self.release().name)
     }
 }
 

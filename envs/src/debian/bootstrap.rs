@@ -3,27 +3,21 @@
 //! The essential packages are unpacked from outside. That is enough to run the new system's own
 //! dpkg and apt in a sandbox with no network, and they do the rest.
 
-use std::io::{Read, Seek, SeekFrom};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::io::BufReader;
+use std::path::Path;
 
-use fs_err::{self as fs, File};
-use rayon::prelude::*;
-use repro_cache::{LAYER_MTIME, remove_all};
-use repro_model::LayerId;
-use repro_sandbox::{Bind, Command, Exit, Files, Network, Root, Sandbox, Spec};
+use fs_err as fs;
+use repro_model::{LayerId, Package};
+use repro_sandbox::Files;
 
-use super::deb;
-use super::index::Package;
-use super::resolve::Plan;
-use crate::normalise::normalise;
-use crate::session::PATIENCE;
+use super::index::{self, Index};
+use super::suite::Suite;
+use super::{Base, base, deb, download, lists, resolve};
+use crate::layer::Recipe;
+use crate::workshop::{Task, Workshop};
 use crate::{Error, Result, Session};
 
-/// Raise it with any change to what a base holds, so that stored bases are built again.
-pub const RECIPE: u32 = 1;
-
-const SCRIPT: &str = include_str!("files/bootstrap.sh");
 /// Written before any package is installed.
 const SETTINGS: [(&str, &str); 5] = [
     ("etc/apt/apt.conf.d/90repro", include_str!("files/apt.conf")),
@@ -32,97 +26,85 @@ const SETTINGS: [(&str, &str); 5] = [
     ("etc/pip.conf", "[global]\nbreak-system-packages = true\n"),
     ("var/lib/dpkg/status", ""),
 ];
-/// Written over what the packages brought.
-const OVERRIDES: [(&str, &str); 1] = [("etc/profile", include_str!("files/profile.sh"))];
 
-pub fn run(session: &Session, plan: &Plan) -> Result<LayerId> {
-    let (root, inputs) = (session.lease.directory("root")?, session.lease.directory("packages")?);
-    session.task("Unpacking packages")?;
-    let essential = decompress(session, &plan.essential, &inputs.join("essential"))?;
-    decompress(session, &plan.rest, &inputs.join("rest"))?;
-    for link in deb::MERGED {
-        fs::create_dir_all(root.join("usr").join(link))?;
-        fs::os::unix::fs::symlink(Path::new("usr").join(link), root.join(link))?;
+pub struct BaseRecipe(pub Base);
+
+impl Recipe for BaseRecipe {
+    fn kind(&self) -> &'static str {
+        "base"
     }
-    for (package, file) in plan.essential.iter().zip(essential) {
-        deb::unpack(&file, &root).map_err(|cause| Error::Unpack { package: package.name.clone(), cause })?;
+
+    fn request(&self) -> Vec<String> {
+        vec![self.0.to_string()]
     }
-    let files = Files::under(&root)?;
-    let write = |(path, text): &(&str, &str)| files.write(path.as_ref(), text.as_bytes());
-    SETTINGS.iter().try_for_each(write)?;
-    install(session, &root, &inputs)?;
-    OVERRIDES.iter().try_for_each(write)?;
-    remove_all(&inputs)?;
 
-    session.task("Storing the layer")?;
-    normalise(&root)?;
-    Ok(LayerId(session.lease.absorb(&root)?))
-}
-
-fn decompress(session: &Session, packages: &[Package], folder: &Path) -> Result<Vec<PathBuf>> {
-    fs::create_dir(folder)?;
-    let one = |package: &Package| {
-        session.check_interrupt()?;
-        let path = folder.join(format!("{}.deb", package.name));
-        deb::decompress(
-            session.lease.store().open_object(package.file.digest)?,
-            &mut File::create_new(&path)?,
-        )
-        .map_err(|cause| Error::Unpack { package: package.name.clone(), cause })?;
-        Ok(path)
-    };
-    packages.par_iter().with_max_len(1).map(one).collect()
-}
-
-fn install(session: &Session, root: &Path, inputs: &Path) -> Result<()> {
-    let packages = Path::new(repro_sandbox::RUNTIME_DIRECTORY).join("packages");
-    let binds = vec![Bind { source: inputs.into(), target: packages.clone(), writable: false }];
-    let mut sandbox =
-        Sandbox::start(&Spec { root: Root::Directory(root.into()), binds, network: Network::None })?;
-    let env = [
-        ("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"),
-        ("HOME", "/root"),
-        ("LC_ALL", "C.UTF-8"),
-        ("TZ", "UTC"),
-        ("DEBIAN_FRONTEND", "noninteractive"),
-        ("SOURCE_DATE_EPOCH", &LAYER_MTIME.seconds.to_string()),
-        // Bytecode then comes only from the packages' own compiling, in a fixed order.
-        ("PYTHONDONTWRITEBYTECODE", "1"),
-        ("PYTHONHASHSEED", "0"),
-        ("RUNNER_ID", &repro_sandbox::USER_ID.to_string()),
-        ("SUDO", repro_sandbox::SUDO),
-    ];
-    for (stage, task) in
-        [("essential", "Installing the essential packages"), ("rest", "Installing the toolchain")]
-    {
-        session.task(task)?;
-        let command = Command {
-            arguments: ["/bin/sh", "-c", SCRIPT, "bootstrap", stage].map(String::from).into(),
-            env: env.map(|(name, value)| (name.into(), value.into())).into(),
-            directory: packages.to_string_lossy().into(),
-            as_root: true,
-            terminal: false,
-        };
-        let log_path = inputs.join(format!("{stage}.log"));
-        let (nothing, log) =
-            (std::io::pipe()?.0, fs::OpenOptions::new().create(true).append(true).open(&log_path)?);
-        let process = sandbox.spawn(&command, [nothing.as_fd(), log.as_fd(), log.as_fd()])?;
-        loop {
-            match sandbox.wait(process, PATIENCE)? {
-                Some(Exit::Code(0)) => break,
-                Some(exit) => {
-                    return Err(Error::Bootstrap { task, status: exit.code(), output: tail(&log_path)? });
-                }
-                None => session.check_interrupt()?,
+    fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
+        let mut index = Index::default();
+        for fetched in lists::fetch(session, Suite::of_base(session, self.0)?)? {
+            // Some of the base is in Ubuntu's second component, `universe`.
+            for list in &fetched.lists[..if self.0.is_ubuntu() { 2 } else { 1 }] {
+                let list = BufReader::new(session.lease.store().open_object(list.digest)?);
+                index.read(list, &fetched.suite.source, fetched.date)?;
             }
         }
+        let pinned = described(session, preferred)?;
+        let newest = pinned.packages().filter_map(|package| index.replace(package.clone()));
+        let mut newest: BTreeMap<String, index::Package> =
+            newest.map(|package| (package.pin.name.clone(), package)).collect();
+        loop {
+            // A pin that stands in the way gives way to the newest version.
+            let unmet = match resolve::closure(&index, self.0, base::PACKAGES) {
+                Ok(packages) => return Ok(packages),
+                Err(unmet) => unmet,
+            };
+            let (_, package) =
+                newest.extract_if(.., |name, _| unmet.involves(name)).next().ok_or_else(|| unmet.error())?;
+            index.replace(package);
+        }
     }
-    Ok(())
+
+    fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
+        let essential =
+            resolve::closure(&described(session, packages)?, self.0, &[]).map_err(|unmet| unmet.error())?;
+        let is_essential = |package: &Package| essential.iter().any(|one| one.name == package.name);
+        let (essential, rest): (Vec<_>, Vec<_>) = packages.iter().cloned().partition(is_essential);
+        let (root, inputs) = (session.lease.directory("root")?, session.lease.directory("inputs")?);
+        session.task("Unpacking packages")?;
+        deb::write_all(session, &essential, &inputs.join("essential"))?;
+        deb::write_all(session, &rest, &inputs.join("rest"))?;
+        for link in deb::MERGED {
+            fs::create_dir_all(root.join("usr").join(link))?;
+            fs::os::unix::fs::symlink(Path::new("usr").join(link), root.join(link))?;
+        }
+        for Package { name, .. } in essential {
+            let file = inputs.join(format!("essential/{name}.deb"));
+            deb::unpack(&file, &root).map_err(|cause| Error::Unpack { package: name, cause })?;
+        }
+        let files = Files::under(&root)?;
+        SETTINGS.iter().try_for_each(|(path, text)| files.write(path.as_ref(), text.as_bytes()))?;
+
+        let mut workshop = Workshop::in_directory(session, root, inputs)?;
+        for (stage, title) in
+            [("essential", "Installing the essential packages"), ("rest", "Installing the toolchain")]
+        {
+            let task = Task::script(title, include_str!("files/bootstrap.sh"), [stage]).as_root();
+            workshop.run(task.env("RUNNER_ID", repro_sandbox::USER_ID).env("SUDO", repro_sandbox::SUDO))?;
+        }
+        files.write("etc/profile".as_ref(), include_bytes!("files/profile.sh"))?;
+        workshop.into_layer()
+    }
 }
 
-fn tail(log: &Path) -> Result<String> {
-    let (mut file, mut end) = (File::open(log)?, Vec::new());
-    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(2000)))?;
-    file.read_to_end(&mut end)?;
-    Ok(String::from_utf8_lossy(&end).trim_end().into())
+/// Downloads pinned packages, and reads what they need from the files themselves.
+fn described(session: &Session, packages: &[Package]) -> Result<Index> {
+    download(session, packages)?;
+    let mut index = Index::default();
+    for package in packages {
+        index.read(
+            deb::stanza(session.lease.store(), package)?.as_bytes(),
+            &package.source,
+            package.listed,
+        )?;
+    }
+    Ok(index)
 }

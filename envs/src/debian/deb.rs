@@ -4,6 +4,11 @@ use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use fs_err::File;
+use rayon::prelude::*;
+use repro_cache::Store;
+use repro_model::Package;
+
+use crate::{Error, Result, Session};
 
 /// The directories that are links into `/usr`.
 pub const MERGED: &[&str] = &[
@@ -16,18 +21,13 @@ pub const MERGED: &[&str] = &[
 
 /// Writes the package again with its files uncompressed. dpkg decompresses one package at a time,
 /// and we can do many at once.
-pub fn decompress(package: impl Read, output: &mut File) -> io::Result<()> {
+fn decompress(package: impl Read, output: &mut File) -> io::Result<()> {
     output.write_all(b"!<arch>\n")?;
     let mut members = ar::Archive::new(io::BufReader::new(package));
     while let Some(member) = members.next_entry() {
         let member = member?;
         let name = String::from_utf8_lossy(member.header().identifier()).into_owned();
-        let (name, mut content): (&str, Box<dyn Read>) = match name.as_str() {
-            "data.tar.xz" => ("data.tar", Box::new(liblzma::read::XzDecoder::new(member))),
-            "data.tar.gz" => ("data.tar", Box::new(flate2::read::GzDecoder::new(member))),
-            "data.tar.zst" => ("data.tar", Box::new(zstd::Decoder::new(member)?)),
-            other => (other, Box::new(member)),
-        };
+        let (name, mut content) = decoded(&name, member)?;
         // A member's header states its size, so it is written last.
         let start = output.stream_position()?;
         output.write_all(&[0; 60])?;
@@ -37,6 +37,57 @@ pub fn decompress(package: impl Read, output: &mut File) -> io::Result<()> {
         std::os::unix::fs::FileExt::write_all_at(output.file(), header.as_bytes(), start)?;
     }
     Ok(())
+}
+
+/// A file's name without the suffix of its compression, and its plain content.
+pub fn decoded<'a, 'r>(name: &'a str, file: impl Read + 'r) -> io::Result<(&'a str, Box<dyn Read + 'r>)> {
+    Ok(match name.rsplit_once('.') {
+        Some((stem, "xz")) => (stem, Box::new(liblzma::read::XzDecoder::new(file))),
+        Some((stem, "gz")) => (stem, Box::new(flate2::read::GzDecoder::new(file))),
+        Some((stem, "zst")) => (stem, Box::new(zstd::Decoder::new(file)?)),
+        _ => (name, Box::new(file)),
+    })
+}
+
+/// The package's entry for a `Packages` list, made from its own control file.
+pub fn stanza(store: &Store, package: &Package) -> Result<String> {
+    let control = control(store.open_object(package.sha256)?);
+    let control = control.map_err(|cause| Error::Unpack { package: package.name.clone(), cause })?;
+    Ok(format!(
+        "{}\nFilename: {}\nSize: {}\nSHA256: {}\n\n",
+        control.trim_end(),
+        package.file,
+        package.size,
+        package.sha256.hex()
+    ))
+}
+
+fn control(package: impl Read) -> io::Result<String> {
+    let mut members = ar::Archive::new(io::BufReader::new(package));
+    while let Some(member) = members.next_entry() {
+        let member = member?;
+        let name = String::from_utf8_lossy(member.header().identifier()).into_owned();
+        if name.starts_with("control.tar") {
+            for file in tar::Archive::new(decoded(&name, member)?.1).entries()? {
+                let file = file?;
+                if file.path()?.ends_with("control") {
+                    return io::read_to_string(file.take(1 << 20));
+                }
+            }
+        }
+    }
+    Err(io::Error::other("it has no control file"))
+}
+
+/// Writes each package, decompressed, to `folder/NAME.deb`.
+pub fn write_all(session: &Session, packages: &[Package], folder: &Path) -> Result<()> {
+    fs_err::create_dir_all(folder)?;
+    packages.par_iter().with_max_len(1).try_for_each(|package| {
+        session.check_interrupt()?;
+        let mut output = File::create_new(folder.join(format!("{}.deb", package.name)))?;
+        decompress(session.lease.store().open_object(package.sha256)?, &mut output)
+            .map_err(|cause| Error::Unpack { package: package.name.clone(), cause })
+    })
 }
 
 /// Unpacks the files of a decompressed package into `root`, and runs none of its scripts.

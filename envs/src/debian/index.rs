@@ -1,46 +1,49 @@
-//! The newest version of each package in some `Packages` files.
+//! One version of each package in some `Packages` files.
 
 use std::collections::BTreeMap;
 use std::io::BufRead;
 
 use deb822_fast::{Deb822, Paragraph};
 use debversion::Version;
-use repro_model::Digest;
-use url::Url;
+use jiff::civil::Date;
+use repro_model::{Digest, Package as Pin};
 
-use crate::download::Download;
 use crate::{Error, Result};
 
 #[derive(Debug, Clone)]
 pub struct Package {
-    pub name: String,
+    pub pin: Pin,
     pub version: Version,
     pub essential: bool,
     /// `Pre-Depends` and `Depends`, as written.
     pub depends: String,
     pub provides: String,
-    pub file: Download,
 }
 
 #[derive(Default)]
 pub struct Index(BTreeMap<String, Package>);
 
 impl Index {
-    /// Adds the packages of one list. Their file names start from `root`.
-    pub fn read(&mut self, list: impl BufRead, root: &Url) -> Result<()> {
+    /// Adds the packages of one list, where they are newer than those known.
+    pub fn read(&mut self, list: impl BufRead, source: &str, listed: Option<Date>) -> Result<()> {
         for stanza in Deb822::iter_paragraphs_from_reader(list) {
             let stanza = stanza.map_err(|error| Error::InvalidIndex(error.to_string()))?;
-            let package = package(&stanza, root).ok_or_else(|| {
+            let package = package(&stanza, source, listed).ok_or_else(|| {
                 Error::InvalidIndex(format!(
                     "the entry of `{}` is incomplete",
                     stanza.get("Package").unwrap_or("?")
                 ))
             })?;
-            if self.0.get(&package.name).is_none_or(|known| known.version < package.version) {
-                self.0.insert(package.name.clone(), package);
+            if self.0.get(&package.pin.name).is_none_or(|known| known.version < package.version) {
+                self.0.insert(package.pin.name.clone(), package);
             }
         }
         Ok(())
+    }
+
+    /// Puts `package` in the place of any other version, and returns that one.
+    pub fn replace(&mut self, package: Package) -> Option<Package> {
+        self.0.insert(package.pin.name.clone(), package)
     }
 
     pub fn get(&self, name: &str) -> Option<&Package> {
@@ -53,19 +56,25 @@ impl Index {
     }
 }
 
-fn package(stanza: &Paragraph, root: &Url) -> Option<Package> {
+fn package(stanza: &Paragraph, source: &str, listed: Option<Date>) -> Option<Package> {
     let depends: Vec<&str> =
         ["Pre-Depends", "Depends"].into_iter().filter_map(|field| stanza.get(field)).collect();
+    let [name, version, build, file, size, digest] =
+        ["Package", "Version", "Architecture", "Filename", "Size", "SHA256"].map(|field| stanza.get(field));
+    let pin = Pin::new(
+        name?,
+        version?,
+        build?,
+        source,
+        file?,
+        size?.parse().ok()?,
+        Digest::from_hex(digest?).ok()?,
+    );
     Some(Package {
-        name: stanza.get("Package")?.into(),
-        version: stanza.get("Version")?.parse().ok()?,
+        pin: Pin { listed, ..pin },
+        version: version?.parse().ok()?,
         essential: stanza.get("Essential") == Some("yes"),
         depends: depends.join(", "),
         provides: stanza.get("Provides").unwrap_or_default().into(),
-        file: Download {
-            url: root.join(stanza.get("Filename")?).ok()?,
-            digest: Digest::from_hex(stanza.get("SHA256")?).ok()?,
-            size: stanza.get("Size")?.parse().ok()?,
-        },
     })
 }

@@ -5,10 +5,12 @@ use std::path::Path;
 use deb822_fast::Deb822;
 use fs_err as fs;
 use jiff::Timestamp;
-use repro_model::Digest;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
 use url::Url;
 
-use crate::{Error, Result, defaults};
+use crate::Result;
+use crate::download::{join, web_address};
 
 const CODENAMES: [&str; 11] = [
     "buster",
@@ -41,8 +43,7 @@ impl Mirror {
     /// Without an address of its own, the security archive is taken to be `main` plus `-security`.
     pub fn at(main: &str, security: Option<&str>) -> Result<Self> {
         let beside = format!("{}-security", main.trim_end_matches('/'));
-        let parse = |text: &str| web_address(text).ok_or_else(|| Error::InvalidMirror(text.into()));
-        Ok(Self::At { main: parse(main)?, security: parse(security.unwrap_or(&beside))? })
+        Ok(Self::At { main: web_address(main)?, security: web_address(security.unwrap_or(&beside))? })
     }
 
     /// The mirror that the apt configuration in this folder uses, if that is Debian's.
@@ -60,31 +61,21 @@ impl Mirror {
         Self::at(with_suffix("")?, with_suffix("-security")).ok()
     }
 
-    /// The addresses of the main and the security archive.
-    pub(super) fn addresses(&self) -> (Url, Url) {
+    /// The address of the main or the security archive.
+    pub(super) fn address(&self, archive: &str, snapshots: &Url) -> Result<Url> {
         match self {
-            Self::At { main, security } => (main.clone(), security.clone()),
+            Self::At { security, .. } if archive.ends_with("-security") => Ok(security.clone()),
+            Self::At { main, .. } => Ok(main.clone()),
             Self::Snapshots => {
-                let now = Timestamp::now().strftime("%Y%m%dT%H%M%SZ");
-                let at = |archive| web_address(&format!("{}/{archive}/{now}", defaults::DEBIAN_SNAPSHOTS));
-                at("debian").zip(at("debian-security")).expect("the default address is valid")
+                snapshot(snapshots, archive, Timestamp::now().to_zoned_datetime(TimeZone::UTC).date())
             }
-        }
-    }
-
-    /// Tells mirrors apart in the store's names.
-    pub(super) fn key(&self) -> String {
-        match self {
-            Self::At { main, security } => Digest::of(format!("{main} {security}")).hex(),
-            Self::Snapshots => "snapshots".into(),
         }
     }
 }
 
-/// The address with a final slash, so that paths can be joined to it.
-fn web_address(text: &str) -> Option<Url> {
-    let url = Url::parse(&format!("{}/", text.trim().trim_end_matches('/'))).ok()?;
-    matches!(url.scheme(), "http" | "https").then_some(url)
+/// The archive as it stood when that day began.
+pub fn snapshot(service: &Url, archive: &str, day: Date) -> Result<Url> {
+    join(service, &format!("{archive}/{}T000000Z/", day.strftime("%Y%m%d")))
 }
 
 fn sources_in(file: &Path) -> Vec<Source> {
@@ -132,8 +123,10 @@ fn debian_sources(addresses: &str, suites: &str, components: &str, key: Option<&
     let address = addresses.split_whitespace().next().unwrap_or_default();
     // Debian's cloud images keep their addresses in a file.
     let listed = address.strip_prefix("mirror+file:").and_then(|list| fs::read_to_string(list).ok());
-    let url =
-        listed.map_or_else(|| web_address(address), |list| list.split_whitespace().find_map(web_address));
+    let url = listed.map_or_else(
+        || web_address(address).ok(),
+        |list| list.split_whitespace().find_map(|word| web_address(word).ok()),
+    );
     let has_main = components.split_whitespace().any(|component| component.ends_with("main"));
     let is_debians =
         |url: &Url| key.map_or(url.path().contains("debian"), |key| key.contains("debian-archive"));

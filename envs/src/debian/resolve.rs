@@ -7,34 +7,50 @@ use std::collections::{BTreeMap, VecDeque};
 
 use debversion::Version;
 
-use super::base::{self, Base};
-use super::index::{Index, Package};
-use crate::{Error, Result};
+use repro_model::Package as Pin;
 
-/// Each list is sorted by name.
-pub struct Plan {
-    /// What must be unpacked from outside before dpkg and apt can run.
-    pub essential: Vec<Package>,
-    pub rest: Vec<Package>,
+use super::Base;
+use super::index::{Index, Package};
+use crate::Error;
+
+/// A dependency that no package of the index meets.
+#[derive(Debug)]
+pub struct Unmet {
+    wanted: String,
+    needed_by: String,
 }
 
-pub fn plan(index: &Index, base: Base) -> Result<Plan> {
-    let essential = index.packages().filter(|package| package.essential).map(|package| package.name.as_str());
+impl Unmet {
+    /// Whether the package is one of the two sides.
+    pub fn involves(&self, name: &str) -> bool {
+        self.needed_by == name || self.wanted.split('|').any(|option| Relation::parse(option).name == name)
+    }
+
+    pub fn error(&self) -> Error {
+        let cause =
+            format!("the archive has no package for `{}`, which {} needs", self.wanted, self.needed_by);
+        Error::Unsolvable { what: "the base", cause }
+    }
+}
+
+/// What must be unpacked from outside before dpkg and apt can run, then `more`, with all dependencies.
+pub fn closure(index: &Index, base: Base, more: &[&str]) -> Result<Vec<Pin>, Unmet> {
+    let essential =
+        index.packages().filter(|package| package.essential).map(|package| package.pin.name.as_str());
     let mut chosen = Chosen::new();
     add(index, &mut chosen, essential.chain(base.essential_extras().iter().copied()))?;
-    let essential = chosen.clone();
-    add(index, &mut chosen, base::PACKAGES.iter().copied())?;
-    chosen.retain(|name, _| !essential.contains_key(name));
-    Ok(Plan {
-        essential: essential.into_values().cloned().collect(),
-        rest: chosen.into_values().cloned().collect(),
-    })
+    add(index, &mut chosen, more.iter().copied())?;
+    Ok(chosen.into_values().map(|package| package.pin.clone()).collect())
 }
 
 type Chosen<'a> = BTreeMap<&'a str, &'a Package>;
 
 /// Adds the named packages and all that they depend on.
-fn add<'a>(index: &'a Index, chosen: &mut Chosen<'a>, names: impl Iterator<Item = &'a str>) -> Result<()> {
+fn add<'a>(
+    index: &'a Index,
+    chosen: &mut Chosen<'a>,
+    names: impl Iterator<Item = &'a str>,
+) -> Result<(), Unmet> {
     let mut pending: VecDeque<(&str, &str)> = names.map(|name| (name, "the base")).collect();
     // A choice waits for all plain needs, since one of those may settle it.
     let mut choices = VecDeque::new();
@@ -50,12 +66,12 @@ fn add<'a>(index: &'a Index, chosen: &mut Chosen<'a>, names: impl Iterator<Item 
                 .chain(index.packages())
                 .find(|package| option.is_met_by(package))
         };
-        let unsolvable = || Error::Unsolvable { wanted: need.into(), needed_by: needed_by.into() };
+        let unsolvable = || Unmet { wanted: need.into(), needed_by: needed_by.into() };
         let package = options.iter().find_map(candidate).ok_or_else(unsolvable)?;
-        chosen.insert(&package.name, package);
+        chosen.insert(&package.pin.name, package);
         for need in package.depends.split(',').map(str::trim).filter(|need| !need.is_empty()) {
             let is_plain = !need.contains('|') && index.get(Relation::parse(need).name).is_some();
-            if is_plain { &mut pending } else { &mut choices }.push_back((need, &package.name));
+            if is_plain { &mut pending } else { &mut choices }.push_back((need, &package.pin.name));
         }
     }
     Ok(())
@@ -82,7 +98,7 @@ impl<'a> Relation<'a> {
     fn is_met_by(&self, package: &Package) -> bool {
         let mut provided =
             package.provides.split(',').map(Relation::parse).filter(|offer| offer.name == self.name);
-        package.name == self.name && self.admits(Some(&package.version))
+        package.pin.name == self.name && self.admits(Some(&package.version))
             || provided.any(|offer| self.admits(offer.version.parse().ok().as_ref()))
     }
 
@@ -111,16 +127,16 @@ mod tests {
                 panic!("{package}")
             };
             let (name, version) = id.split_once(' ').unwrap();
-            let file = format!("Filename: f.deb\nSize: 1\nSHA256: {}", "0".repeat(64));
+            let file = format!("Architecture: all\nFilename: f.deb\nSize: 1\nSHA256: {}", "0".repeat(64));
             format!(
                 "Package: {name}\nVersion: {version}\nDepends: {depends}\nProvides: {provides}\n{file}\n\n"
             )
         };
-        let (mut index, root) = (Index::default(), "http://m.example/".parse().unwrap());
-        index.read(packages.iter().map(stanza).collect::<String>().as_bytes(), &root).unwrap();
+        let mut index = Index::default();
+        index.read(packages.iter().map(stanza).collect::<String>().as_bytes(), "debian", None).unwrap();
         let mut chosen = Chosen::new();
-        add(&index, &mut chosen, ["top"].into_iter()).map_err(|error| error.to_string())?;
-        Ok(chosen.values().map(|package| format!("{} {}", package.name, package.version)).collect())
+        add(&index, &mut chosen, ["top"].into_iter()).map_err(|unmet| unmet.error().to_string())?;
+        Ok(chosen.values().map(|package| format!("{} {}", package.pin.name, package.version)).collect())
     }
 
     #[test]
@@ -139,7 +155,8 @@ mod tests {
 
     #[test]
     fn names_what_is_missing() {
-        let message = "the archive has no package for `lib (>> 2)`, which top needs";
+        let message =
+            "the base cannot be solved:\nthe archive has no package for `lib (>> 2)`, which top needs";
         assert_eq!(resolve(&["top 1; lib (>> 2);", "lib 2;;"]), Err(message.into()));
     }
 }

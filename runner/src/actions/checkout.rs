@@ -35,8 +35,8 @@ impl Action for Checkout {
         ]
     }
 
-    fn sets_up(&self) -> bool {
-        true
+    fn adds_layers(&self) -> bool {
+        false
     }
 
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
@@ -46,12 +46,11 @@ impl Action for Checkout {
         let should_stop = || limits.stop().is_some();
         let [own_name, default_server, default_token] =
             ["repository", "server_url", "token"].map(|name| step.github(name));
-        let or = |name, default: &str| {
-            Some(step.input(name)).filter(|given| !given.is_empty()).unwrap_or(default).to_owned()
-        };
-        let (name, server) = (or("repository", &own_name), or("github-server-url", &default_server));
+        let (name, server) =
+            (step.input_or("repository", &own_name), step.input_or("github-server-url", &default_server));
         // The run's own token goes only to the run's own server.
-        let token = or("token", if server == default_server { &default_token } else { "" });
+        let token =
+            step.input_or("token", if server == default_server { &default_token } else { "" }).to_owned();
         let address = Address::parse(&format!("{}/{name}", server.trim_end_matches('/')))
             .filter(|_| name.split('/').filter(|part| !part.is_empty()).count() == 2)
             .ok_or_else(|| {
@@ -61,9 +60,14 @@ impl Action for Checkout {
         // The working tree stands for a pull request's head, wherever that lives.
         let is_own = [&own_name, trigger.pull_request("head/repo/full_name")]
             .iter()
-            .any(|own| own.eq_ignore_ascii_case(&name));
+            .any(|own| own.eq_ignore_ascii_case(name));
+        let origin = request.runner.plan.project.origin.clone().filter(|_| is_own);
+        let address = origin.clone().unwrap_or(address);
         let token = Some(token).filter(|token| !token.is_empty());
         let (upstream, git_ref) = match step.input("ref") {
+            _ if !is_own && request.runner.options.pins.policy.offline => {
+                return Err(StepError::failed(format!("{name} cannot be fetched offline")));
+            }
             given if !is_own => (Upstream::remote(address.clone(), token.clone(), &should_stop)?, given),
             "" => (source.upstream(trigger), trigger.git_ref.as_str()),
             sha if sha == trigger.pull_request("head/sha") => {
@@ -75,10 +79,11 @@ impl Action for Checkout {
             || StepError::failed(format!("{name} has no branch, tag or full commit id `{git_ref}`"));
         let wanted = upstream.find(git_ref).ok_or_else(missing)?;
 
-        let (site, started) = (address.site(), step.started());
+        let started = step.started();
         let cloner = Cloner {
             lease,
-            depth: or("fetch-depth", "1")
+            depth: step
+                .input_or("fetch-depth", "1")
                 .parse()
                 .map_err(|_| StepError::failed("`fetch-depth` must be a whole number"))?,
             tags: step.flag("fetch-tags", false)?,
@@ -91,8 +96,9 @@ impl Action for Checkout {
                 seconds: started.as_second(),
                 nanoseconds: started.subsec_nanosecond().cast_unsigned(),
             },
-            token: token.as_deref().map(|token| (site.as_str(), token)),
+            token: token.as_deref().map(|token| (server.trim_end_matches('/'), token)),
             should_stop: &should_stop,
+            has_server: !is_own || origin.is_some(),
         };
         let staged = lease.directory("checkout")?;
         cloner.clone(&upstream, &wanted, &address, is_own.then_some(ORIGIN_MOUNT), &staged)?;
@@ -107,7 +113,7 @@ impl Action for Checkout {
         place(lease, &staged, step.home(), &destination, keep_others)?;
 
         let (commit, git_ref) = (&wanted.target.commit, wanted.name.as_deref().unwrap_or_default());
-        let what = if upstream.work_tree_for(&wanted).is_some() { "the working tree" } else { &name };
+        let what = if upstream.work_tree_for(&wanted).is_some() { "the working tree" } else { name };
         step.print(format!("Checked out {what} at {} {}", &commit[..10], short_ref(git_ref)).trim_end())?;
         step.set_output("ref", git_ref)?;
         step.set_output("commit", commit)?;

@@ -1,19 +1,33 @@
 //! The actions that are built in.
 
 mod checkout;
+mod conda_environment;
+mod cuda_toolkit;
+mod get_cmake;
+mod setup_micromamba;
+mod setup_miniconda;
+mod setup_node;
+mod setup_pixi;
+mod setup_python;
+mod setup_uv;
+mod version;
 
+use repro_envs::Spec;
 use repro_workflow::ActionRef;
 
-use crate::job::{ActionStep, StepResult};
+use crate::job::{ActionStep, Inputs, StepResult};
 
 pub trait Action: Sync {
     /// The inputs that the action honours, or that make no difference here. Others get a warning.
     fn inputs(&self) -> &'static [&'static str];
 
-    /// Whether `repro shell` applies it.
-    fn sets_up(&self) -> bool {
-        false
+    /// Whether it has anything to pin.
+    fn adds_layers(&self) -> bool {
+        true
     }
+
+    /// Changes what the cell starts with, given the inputs that are known before any step.
+    fn declare(&self, _inputs: &Inputs, _spec: &mut Spec) {}
 
     /// Does the step's work, and may leave some for the end of the job.
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>>;
@@ -27,7 +41,18 @@ pub struct Post {
 }
 
 /// Each is served at any ref.
-const BUILT_IN: &[(&str, &dyn Action)] = &[("actions/checkout", &checkout::Checkout)];
+const BUILT_IN: &[(&str, &dyn Action)] = &[
+    ("actions/checkout", &checkout::Checkout),
+    ("actions/setup-node", &setup_node::SetupNode),
+    ("actions/setup-python", &setup_python::SetupPython),
+    ("astral-sh/setup-uv", &setup_uv::SetupUv),
+    ("conda-incubator/setup-miniconda", &setup_miniconda::SetupMiniconda),
+    ("goanpeca/setup-miniconda", &setup_miniconda::SetupMiniconda),
+    ("Jimver/cuda-toolkit", &cuda_toolkit::CudaToolkit),
+    ("lukka/get-cmake", &get_cmake::GetCmake),
+    ("mamba-org/setup-micromamba", &setup_micromamba::SetupMicromamba),
+    ("prefix-dev/setup-pixi", &setup_pixi::SetupPixi),
+];
 
 pub fn find(action: &ActionRef) -> Option<&'static dyn Action> {
     let ActionRef::Remote { name, .. } = action else { return None };

@@ -25,6 +25,8 @@ pub struct Cloner<'a> {
     pub depth: u32,
     pub tags: bool,
     pub submodules: Submodules,
+    /// The repository's address is real, so submodules can be found relative to it.
+    pub has_server: bool,
     /// What every file gets.
     pub mtime: Mtime,
     /// A site, and the token for it.
@@ -57,7 +59,7 @@ impl Cloner<'_> {
 
         let git = |name| Git::own(&git_dir, Some(folder), name).until(self.should_stop);
         let gitlinks = match upstream.work_tree_for(wanted).zip(upstream.repository()) {
-            Some((source, repository)) => work_tree::copy(repository.list(source)?, source, folder, git)?,
+            Some((source, repository)) => work_tree::copy(repository, source, folder, git)?,
             None => work_tree::extract(folder, git, self.submodules != Submodules::None)?,
         };
         work_tree::stamp(folder, self.mtime)?;

@@ -95,7 +95,7 @@ impl Revision {
         }
         let names_it = |name: &String| self.refs.get(name).is_some_and(|target| target.commit == self.sha);
         let named = rev.and_then(|rev| self.qualify(rev.trim_start_matches("origin/")).ok()).filter(names_it);
-        self.named_ref = named.or(current.map(String::from));
+        self.named_ref = named.or(current.map(String::from).filter(names_it));
         let usual =
             ["main", "master"].into_iter().find(|name| self.refs.contains_key(&format!("refs/heads/{name}")));
         self.default_branch =
@@ -103,9 +103,11 @@ impl Revision {
         Ok(())
     }
 
-    /// The ref of the default event. A detached `HEAD` counts as the default branch.
+    /// The ref of the default event. A commit that is not on the default branch must not pass for it.
     pub fn head_ref(&self) -> String {
-        self.named_ref.clone().unwrap_or_else(|| format!("refs/heads/{}", self.default_branch))
+        let default = format!("refs/heads/{}", self.default_branch);
+        let is_elsewhere = self.refs.get(&default).is_some_and(|tip| tip.commit != self.sha);
+        self.named_ref.clone().unwrap_or(if is_elsewhere { "refs/heads/detached".into() } else { default })
     }
 
     /// Makes a full ref of a name. It is a branch, unless only a tag has that name.

@@ -9,7 +9,7 @@ use repro_model::Digest;
 
 use super::command::Git;
 use super::repository::{State, Target};
-use super::upstream::init_bare;
+use super::upstream::{Edited, init_bare};
 use super::{Repository, Revision, Upstream};
 use crate::trigger::Trigger;
 use crate::{Plan, Result};
@@ -55,7 +55,8 @@ impl<'a> Source<'a> {
         let head = head.and_then(|head| self.revision.qualify(head).ok());
         let pull_head = trigger.git_ref.strip_suffix("/merge").map(|pull| format!("{pull}/head"));
         let own = Some(trigger.git_ref.clone()).filter(|_| trigger.name != "pull_request_target");
-        for name in [own, head, pull_head].into_iter().flatten() {
+        let names: Vec<String> = [own, head, pull_head].into_iter().flatten().collect();
+        for name in names.clone() {
             if refs.get(&name).is_none_or(|target| target.commit != *sha) {
                 // git cannot have both `a` and `a/b`.
                 refs.retain(|other, _| {
@@ -64,7 +65,12 @@ impl<'a> Source<'a> {
                 refs.insert(name, Target::commit(sha));
             }
         }
-        let edited_commit = self.repository.work_tree.as_ref().filter(|_| !is_fixed).map(|_| sha.clone());
+        let edited_commit = self
+            .repository
+            .work_tree
+            .as_ref()
+            .filter(|_| !is_fixed)
+            .map(|_| Edited { commit: sha.clone(), names });
         Upstream::local(self.repository.clone(), refs, format!("refs/heads/{default_branch}"), edited_commit)
     }
 

@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 
 use super::clone::Config;
 use super::command::Git;
-use super::upstream::Wanted;
+use super::upstream::{Edited, Wanted};
 use super::work_tree::Gitlink;
 use super::{Address, Cloner, Repository, Submodules, Upstream};
 use crate::{Error, Result};
@@ -32,7 +32,6 @@ impl Cloner<'_> {
             listing.split('\0').filter_map(|entry| entry.split_once('\n')).collect();
         let deeper =
             if self.submodules == Submodules::Recursive { self.submodules } else { Submodules::None };
-        let cloner = Cloner { submodules: deeper, tags: false, ..*self };
         for (path, commit) in gitlinks {
             let name = settings
                 .iter()
@@ -45,7 +44,11 @@ impl Cloner<'_> {
             if setting("update") == "none" {
                 continue;
             }
-            let address = parent_address.resolve(setting("url"));
+            let address = if self.has_server {
+                parent_address.resolve(setting("url"))
+            } else {
+                Address::parse(setting("url"))
+            };
             let edited = parent.work_tree_for(parent_wanted).is_some();
             let local = parent.repository().map(|parent| local_clone(parent, name, path, commit, edited));
             let (upstream, commit) = match (local.transpose()?.flatten(), &address) {
@@ -61,6 +64,7 @@ impl Cloner<'_> {
                     return Err(Error::with_hint(message, "run `git submodule update --init --recursive`"));
                 }
             };
+            let cloner = Cloner { submodules: deeper, tags: false, has_server: address.is_some(), ..*self };
             let address = address.unwrap_or_else(|| parent_address.clone());
             cloner.clone(&upstream, &Wanted::commit(&commit), &address, None, &folder.join(path))?;
             config.section("submodule", name, &[("url", &address.git_url()), ("active", "true")]);
@@ -87,5 +91,13 @@ fn local_clone(
     let edited = edited && repository.work_tree.is_some();
     let Some(commit) = repository.commit(if edited { "HEAD" } else { recorded })? else { return Ok(None) };
     let (refs, default_ref) = (repository.tags()?, "refs/heads/main".into());
-    Ok(Some((Upstream::local(repository, refs, default_ref, edited.then(|| commit.clone())), commit)))
+    Ok(Some((
+        Upstream::local(
+            repository,
+            refs,
+            default_ref,
+            edited.then(|| Edited { commit: commit.clone(), names: Vec::new() }),
+        ),
+        commit,
+    )))
 }

@@ -17,8 +17,13 @@ pub struct Upstream {
     place: Place,
     refs: Refs,
     default_ref: String,
-    /// The commit that the working tree, with its edits, stands in for.
-    edited_commit: Option<String>,
+    edited: Option<Edited>,
+}
+
+/// What the working tree, with its edits, stands in for: a commit, asked for by its id or by these refs.
+pub struct Edited {
+    pub commit: String,
+    pub names: Vec<String>,
 }
 
 enum Place {
@@ -45,16 +50,16 @@ impl Upstream {
         repository: Repository,
         refs: Refs,
         default_ref: String,
-        edited_commit: Option<String>,
+        edited: Option<Edited>,
     ) -> Self {
-        Self { place: Place::Local(repository), refs, default_ref, edited_commit }
+        Self { place: Place::Local(repository), refs, default_ref, edited }
     }
 
     /// Asks the server for its branches and tags. `token` is sent to it alone.
     pub fn remote(address: Address, token: Option<String>, should_stop: &dyn Fn() -> bool) -> Result<Self> {
         let url = address.git_url();
         let place = Place::Remote { address, token };
-        let mut upstream = Self { place, refs: Refs::new(), default_ref: String::new(), edited_commit: None };
+        let mut upstream = Self { place, refs: Refs::new(), default_ref: String::new(), edited: None };
         let listing = upstream
             .git("/nonexistent".as_ref(), "ls-remote")
             .args(["--symref", &url])
@@ -91,10 +96,10 @@ impl Upstream {
 
     /// The working tree that gives the files of `wanted`, if one does.
     pub fn work_tree_for(&self, wanted: &Wanted) -> Option<&Path> {
-        self.repository()?
-            .work_tree
-            .as_deref()
-            .filter(|_| self.edited_commit.as_ref() == Some(&wanted.target.commit))
+        let Edited { commit, names } = self.edited.as_ref()?;
+        let is_meant =
+            *commit == wanted.target.commit && wanted.name.as_ref().is_none_or(|name| names.contains(name));
+        self.repository()?.work_tree.as_deref().filter(|_| is_meant)
     }
 
     fn packed_refs(&self) -> String {

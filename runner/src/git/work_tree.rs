@@ -23,11 +23,12 @@ pub type Gitlink = (PathBuf, String);
 
 /// Copies the user's files as they are now, with the two modes that git knows.
 pub fn copy<'a>(
-    mut listed: Vec<Listed>,
+    repository: &Repository,
     source: &Path,
     folder: &Path,
     git: impl Fn(&'static str) -> Git<'a>,
 ) -> Result<Vec<Gitlink>> {
+    let mut listed = repository.list(source)?;
     // A tracked directory may have been deleted, or replaced by a link that must not be followed.
     let parents: BTreeSet<PathBuf> =
         listed.iter().flat_map(|entry| entry.path.ancestors().skip(1)).map(Into::into).collect();
@@ -49,6 +50,17 @@ pub fn copy<'a>(
     if !left_out.is_empty() {
         let paths = left_out.iter().flat_map(|entry| [entry.path.as_os_str().as_bytes(), b"\0"]).flatten();
         git("checkout-index").args(["-z", "--stdin"]).input(paths.copied().collect()).bytes()?;
+    }
+    // What the user has added or removed is tracked or not as it will be once committed.
+    let staged = repository
+        .git("diff-index")
+        .args(["--cached", "--diff-filter=AD", "--no-renames", "--name-only", "-z", "HEAD"])
+        .bytes()?;
+    if !staged.is_empty() {
+        git("update-index")
+            .args(["--add", "--remove", "--replace", "--ignore-submodules", "-z", "--stdin"])
+            .input(staged)
+            .bytes()?;
     }
     Ok(gitlinks(listed))
 }

@@ -5,26 +5,47 @@ use std::path::Path;
 use indexmap::IndexMap;
 use jiff::Timestamp;
 use repro_cache::Lease;
+use repro_envs::Environment;
 use repro_model::Level;
 use repro_sandbox::Files;
+use repro_workflow::{Span, Step};
 
 use super::effects::Effects;
 use super::limits::Limits;
+use super::state::Variables;
 use super::{Job, Request, StepError, StepResult};
+use crate::Event;
+use crate::error::{Origin, blame};
+use crate::glob::absent_as_none;
 
 /// A step's `with`, by lower-case name, with values trimmed.
 #[derive(Default)]
-pub struct Inputs(IndexMap<String, String>);
+pub struct Inputs {
+    values: IndexMap<String, String>,
+    /// The step's place in the workflow, and its `env` context.
+    span: Span,
+    env: Variables,
+}
 
 impl Inputs {
     pub fn new(given: Vec<(String, String)>) -> Self {
-        Self(given.into_iter().map(|(name, value)| (name.to_lowercase(), value.trim().into())).collect())
+        let values =
+            given.into_iter().map(|(name, value)| (name.to_lowercase(), value.trim().into())).collect();
+        Self { values, ..Self::default() }
+    }
+
+    pub(super) fn at(self, step: &Step, env: Variables) -> Self {
+        Self { span: step.span, env, ..self }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(String::as_str)
     }
 
     /// The inputs that ask for something, and are not among `known`.
     pub fn beyond(&self, known: &[&str]) -> impl Iterator<Item = &String> {
         let asks = |value: &str| !value.is_empty() && !value.eq_ignore_ascii_case("false");
-        self.0
+        self.values
             .iter()
             .filter(move |(name, value)| asks(value) && !known.contains(&name.as_str()))
             .map(|(name, _)| name)
@@ -50,7 +71,30 @@ impl<'s, 'a> ActionStep<'s, 'a> {
 
     /// Empty if it is not given.
     pub fn input(&self, name: &str) -> &'s str {
-        self.inputs.0.get(name).map_or("", String::as_str)
+        self.inputs.get(name).unwrap_or_default()
+    }
+
+    /// The input, or `default` if it is empty.
+    pub fn input_or<'d>(&self, name: &str, default: &'d str) -> &'d str
+    where
+        's: 'd,
+    {
+        Some(self.input(name)).filter(|given| !given.is_empty()).unwrap_or(default)
+    }
+
+    /// Tells an empty input from one that is not given.
+    pub fn given(&self, name: &str) -> Option<&'s str> {
+        self.inputs.get(name)
+    }
+
+    /// Warns that the input has no effect, unless it is empty or has one of the `harmless` values.
+    pub fn ignore_unless(&mut self, name: &str, harmless: &[&str]) -> StepResult {
+        match self.input(name) {
+            value if value.is_empty() || harmless.iter().any(|known| known.eq_ignore_ascii_case(value)) => {
+                Ok(())
+            }
+            value => self.warn(&format!("the input `{name}: {value}` cannot be honoured, and is ignored")),
+        }
     }
 
     pub fn flag(&self, name: &str, default: bool) -> StepResult<bool> {
@@ -103,6 +147,81 @@ impl<'s, 'a> ActionStep<'s, 'a> {
 
     pub fn warn(&mut self, message: &str) -> StepResult {
         Ok(self.effects.annotate(Level::Warning, message, None, &mut self.job.log)?)
+    }
+
+    /// The sandbox's filesystem.
+    pub fn files(&self) -> &Files {
+        self.job.machine.sandbox.files()
+    }
+
+    /// A text file, by its path from the workspace, if it exists.
+    pub fn read_if_there(&self, path: &str) -> StepResult<Option<String>> {
+        let file = absent_as_none(self.files().open(&self.workspace().join(path)))?;
+        Ok(file.map(|file| crate::project::decode(file, path.as_ref(), 8 << 20)).transpose()?)
+    }
+
+    pub fn read(&self, path: &str) -> StepResult<String> {
+        self.read_if_there(path)?
+            .ok_or_else(|| StepError::failed(format!("there is no file {path} in the workspace")))
+    }
+
+    pub fn environment(&self) -> &Environment<'a> {
+        &self.job.environment
+    }
+
+    /// Says that this step asked for `what`.
+    pub fn origin(&self, what: &str) -> Origin {
+        (what.into(), self.job.request.cell.file().place(self.inputs.span))
+    }
+
+    /// Lets `add` add layers, and makes them part of the sandbox.
+    pub fn add_layers<T>(
+        &mut self,
+        origins: &[Origin],
+        add: impl FnOnce(&mut Environment<'a>) -> repro_envs::Result<T>,
+    ) -> StepResult<T> {
+        let before = self.job.environment.layers.len();
+        let added = add(&mut self.job.environment);
+        self.job.request.runner.report(Event::EnvironmentReady);
+        let added = added.map_err(|error| blame(error, origins))?;
+        self.job.machine.add_layers(self.job.lease, &self.job.environment.layers[before..])?;
+        self.job.note_layers();
+        Ok(added)
+    }
+
+    /// Runs a bash script with arguments in the workspace, as part of this step.
+    pub fn run(&mut self, script: &str, arguments: &[&str]) -> StepResult {
+        let arguments =
+            ["bash", "-ec", script, "action"].iter().chain(arguments).map(|word| (*word).into()).collect();
+        let command = self.job.command(arguments, self.workspace(), &self.inputs.env);
+        self.job.script(&command, self.limits, self.effects)
+    }
+
+    /// Passes on to later steps the variables that a bash script sets.
+    pub fn keep_variables_of(&mut self, script: &str) -> StepResult {
+        let changed = self.job.variables_after(script, &self.inputs.env, self.limits, self.effects)?;
+        let before = self.job.state.variables(&self.inputs.env);
+        for (name, value) in
+            changed.ok_or_else(|| StepError::failed("the environment could not be activated"))?
+        {
+            if name == "PATH" {
+                let mut added = value
+                    .rsplit(':')
+                    .filter(|folder| !before["PATH"].split(':').any(|known| known == *folder));
+                added.try_for_each(|folder| self.add_path(folder))?;
+            } else {
+                self.set_env(&name, &value)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn set_env(&mut self, name: &str, value: &str) -> StepResult {
+        self.effects.set("env", name, value).map_err(StepError::Failed)
+    }
+
+    pub fn add_path(&mut self, folder: &str) -> StepResult {
+        self.effects.set("path", "", folder).map_err(StepError::Failed)
     }
 
     pub fn set_output(&mut self, name: &str, value: &str) -> StepResult {

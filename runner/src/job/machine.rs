@@ -1,23 +1,27 @@
 //! The sandbox of one cell, laid out like a GitHub runner.
 
 use std::fs::Permissions;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use repro_cache::Lease;
-use repro_envs::{Environment, Observer, Progress, Session};
+use fs_err::os::unix::fs::OpenOptionsExt;
+use repro_cache::{Entry, LAYER_MTIME, Lease, Node, remove_all};
+use repro_envs::{Environment, Layer, Observer, Progress, Session};
 use repro_sandbox::{Bind, Files, Network, Root, Sandbox, Spec};
 
 use super::Request;
 use super::process::Pipe;
+use crate::error::blame;
 use crate::git::{OBJECTS_MOUNT, ORIGIN_MOUNT};
 use crate::github::{EVENT_PATH, HOME};
-use crate::network::Http;
+use crate::network::HTTP;
 use crate::{Event, Result, Runner};
 
 pub struct Machine {
     pub sandbox: Sandbox,
+    spec: Spec,
     /// The home folder as the host has it, where files can be moved in from the store's filesystem.
     pub home: Files,
     /// What the sandbox sees, read-only, as the workspace's `origin`.
@@ -36,13 +40,26 @@ impl Observer for Runner<'_> {
     }
 }
 
-pub fn environment(request: &Request, lease: &Lease) -> Result<Environment> {
-    let session = Session { lease, network: &Http::default(), observer: request.runner };
-    Ok(repro_envs::prepare(&session, request.base(), &request.runner.options.mirror)?)
+pub fn environment<'a>(request: &'a Request, lease: &'a Lease) -> Result<Environment<'a>> {
+    let (runner, declared) = (request.runner, &request.declared);
+    let session = Session {
+        lease,
+        network: &HTTP,
+        observer: runner,
+        sources: &runner.options.sources,
+        pins: &runner.options.pins,
+    };
+    Environment::prepare(session, request.cell.cell.id.as_str(), &declared.spec)
+        .map_err(|error| blame(error, &declared.origins))
 }
 
 impl Machine {
-    pub fn start(request: &Request, lease: &Lease, layers: Vec<PathBuf>, workspace: &Path) -> Result<Self> {
+    pub fn start(
+        request: &Request,
+        lease: &Lease,
+        environment: &Environment,
+        workspace: &Path,
+    ) -> Result<Self> {
         // These are plain directories, because an overlay cannot rename a directory of a lower layer.
         let (home, tmp, origin) =
             (lease.directory("home")?, lease.directory("tmp")?, lease.directory("origin")?);
@@ -52,7 +69,14 @@ impl Machine {
             target: target.into(),
             writable,
         };
-        let sandbox = Sandbox::start(&Spec {
+        let layers = environment
+            .layers
+            .iter()
+            .map(|layer| &layer.path)
+            .chain(&environment.run_directories)
+            .cloned()
+            .collect();
+        let spec = Spec {
             root: Root::Overlay { layers, upper: lease.directory("upper")?, work: lease.directory("work")? },
             binds: vec![
                 bind(&home, HOME, true),
@@ -60,13 +84,53 @@ impl Machine {
                 bind(&origin, ORIGIN_MOUNT, false),
                 bind(&request.source.mirror_objects(), OBJECTS_MOUNT, false),
             ],
-            network: Network::Host,
-        })?;
+            network: if request.runner.options.pins.policy.offline { Network::None } else { Network::Host },
+        };
+        let sandbox = Sandbox::start(&spec)?;
         sandbox.files().create_directory(workspace)?;
         sandbox.files().write(
             EVENT_PATH.as_ref(),
             format!("{:#}\n", request.cell.workflow.trigger.payload).as_bytes(),
         )?;
-        Ok(Self { sandbox, home: Files::under(&home)?, origin, pipes: Vec::new() })
+        Ok(Self { sandbox, spec, home: Files::under(&home)?, origin, pipes: Vec::new() })
     }
+
+    /// Starts again with what steps have changed as a layer, and the new ones above it. That would end
+    /// background processes, so while there are any the new layers are copied in instead.
+    pub fn add_layers(&mut self, lease: &Lease, new: &[Layer]) -> Result<()> {
+        match &mut self.spec.root {
+            Root::Overlay { layers, upper, work } if !new.is_empty() && !self.sandbox.is_busy()? => {
+                layers.push(std::mem::replace(upper, lease.directory("upper")?));
+                layers.extend(new.iter().map(|layer| layer.path.clone()));
+                *work = lease.directory("work")?;
+                self.sandbox.stop();
+                self.sandbox = Sandbox::start(&self.spec)?;
+                Ok(())
+            }
+            _ => new.iter().try_for_each(|layer| copy_in(lease, layer, self.sandbox.files())),
+        }
+    }
+}
+
+fn copy_in(lease: &Lease, layer: &Layer, files: &Files) -> Result<()> {
+    for Entry { path, node, .. } in lease.store().read_tree(layer.id.0)?.entries() {
+        // Only the last part of this path is a step's to choose, and nothing below follows a link there.
+        let (parent, name) = files.parent_of(path)?;
+        let target = Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name);
+        if !matches!(node, Node::Directory { opaque: false, .. }) {
+            remove_all(&target)?;
+        }
+        match node {
+            Node::File { mode, digest, .. } => {
+                let mut copy =
+                    fs::OpenOptions::new().write(true).create_new(true).mode((*mode).into()).open(&target)?;
+                std::io::copy(lease.store().open_object(*digest)?.file_mut(), copy.file_mut())?;
+                LAYER_MTIME.apply(&target)?;
+            }
+            Node::Directory { .. } => drop(files.create_directory(path)?),
+            Node::Link(to) => fs::os::unix::fs::symlink(to, &target)?,
+            Node::Deleted => {}
+        }
+    }
+    Ok(())
 }

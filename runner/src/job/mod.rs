@@ -1,9 +1,11 @@
 //! Takes one cell through its steps, and keeps its record.
 
 mod action_step;
+mod advice;
 mod effects;
 mod limits;
 mod machine;
+mod pin;
 mod process;
 mod request;
 mod script;
@@ -15,13 +17,15 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use repro_cache::Lease;
+use repro_envs::Environment;
 use repro_model::{Outcome, RootfsId, RunId, RunRecord};
 use repro_workflow::expr::Status;
 use repro_workflow::{Diagnostic, StepBody};
 
-pub use self::action_step::ActionStep;
+pub use self::action_step::{ActionStep, Inputs};
 use self::limits::Limits;
 use self::machine::Machine;
+pub use self::pin::pin;
 pub use self::request::{Request, step_names};
 pub use self::shell::{Shell, shell};
 use self::state::State;
@@ -35,6 +39,7 @@ struct Job<'a> {
     request: &'a Request<'a>,
     lease: &'a Lease<'a>,
     record: &'a mut RunRecord,
+    environment: Environment<'a>,
     machine: Machine,
     log: Log<'a>,
     state: State,
@@ -67,7 +72,16 @@ pub fn run(request: &Request) -> Result<CellResult> {
         Ok(_) | Err(Error::Interrupted) => saved?,
         Err(error) => return Err(error),
     }
-    Ok(CellResult { cell: request.cell.cell.clone(), result, tolerated, record: Some(record), reason: None })
+    let failed = record.steps.iter().position(|step| step.conclusion == Outcome::Failure);
+    let failed_step = failed.and_then(|position| request.handle(position));
+    Ok(CellResult {
+        cell: request.cell.cell.clone(),
+        result,
+        tolerated,
+        record: Some(record),
+        reason: None,
+        failed_step,
+    })
 }
 
 fn new_record(request: &Request, id: RunId) -> RunRecord {
@@ -99,9 +113,16 @@ fn new_record(request: &Request, id: RunId) -> RunRecord {
 /// Says before the first step what will not be as on GitHub.
 fn announce_gaps(request: &Request) -> Result<()> {
     let (runner, body) = (request.runner, request.body()?);
-    let labels = request.cell.cell.runs_on.join(", ");
-    runner.report(Event::Note(&format!("{} stands in for {labels}", request.base())));
-    for step in body.steps.iter().filter(|step| !request.is_skipped(step, &request.context)) {
+    let (labels, base) = (&request.cell.cell.runs_on, request.base());
+    if request.declared.spec.base.is_none() {
+        let ubuntu = repro_envs::Base::for_labels(labels).as_ubuntu();
+        let note = format!(
+            "{base} stands in for {}. For Ubuntu itself, put `base = \"{ubuntu}\"` under [[env]] in repro.toml",
+            labels.join(", ")
+        );
+        runner.report(Event::Note(&note));
+    }
+    for step in body.steps.iter().filter(|step| request.why_skipped(step).is_none()) {
         if let Some(gap) = step::unsupported(step) {
             let hint = format!(
                 "the step fails if it is reached: leave it out with --skip {}",
@@ -132,18 +153,42 @@ impl<'a> Job<'a> {
         let runner = request.runner;
         let masker = request.masker()?;
         let fault = |diagnostic| request.error(masked(diagnostic, &masker));
-        let state = State::new(request, &record.id, number.unwrap_or(0)).map_err(fault)?;
+        let mut state = State::new(request, &record.id, number.unwrap_or(0)).map_err(fault)?;
         let minutes =
             request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
         let minutes = minutes.transpose().map_err(fault)?;
 
         let environment = machine::environment(request, lease)?;
-        (record.rootfs, record.layers) = (Some(RootfsId::of(&environment.layers)), environment.layers);
-        let machine = Machine::start(request, lease, environment.directories, state.workspace())?;
+        state.add_environment(environment.variables.clone(), &environment.path);
+        let machine = Machine::start(request, lease, &environment, state.workspace())?;
         runner.report(Event::EnvironmentReady);
         let log = Log::new(masker, runner.reporter, number.map(|_| (runner.store, record.id.clone())));
         let limits = Limits::for_job(runner.interrupt, minutes);
-        Ok(Self { request, lease, record, machine, log, state, limits, posts: Vec::new() })
+        let mut job =
+            Self { request, lease, record, environment, machine, log, state, limits, posts: Vec::new() };
+        job.note_layers();
+        job.activate()?;
+        Ok(job)
+    }
+
+    fn note_layers(&mut self) {
+        self.record.layers = self.environment.layers.iter().map(|layer| layer.id).collect();
+        self.record.rootfs = Some(RootfsId::of(&self.record.layers));
+    }
+
+    /// Runs the activation scripts of `repro.toml`'s conda packages, and keeps the variables that they set.
+    fn activate(&mut self) -> Result<()> {
+        let hooks =
+            self.environment.declared.as_ref().map(|prefix| format!("{}/etc/conda/activate.d", prefix.path));
+        let Some(hooks) = hooks.filter(|hooks| self.machine.sandbox.files().metadata(hooks.as_ref()).is_ok())
+        else {
+            return Ok(());
+        };
+        let script = format!("for hook in {hooks}/*.sh; do [ ! -f \"$hook\" ] || . \"$hook\"; done");
+        let env = self.state.env_with(Vec::new());
+        let changed = self.variables_after(&script, &env, self.limits, &mut effects::Effects::new(0))?;
+        self.state.add_environment(changed.unwrap_or_default(), &[]);
+        Ok(())
     }
 
     fn run_steps(mut self) -> Result<Outcome> {

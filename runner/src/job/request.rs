@@ -4,9 +4,10 @@ use repro_envs::Base;
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepsJob, Template, Value};
 
+use crate::config::Declared;
 use crate::git::Source;
 use crate::output::Masker;
-use crate::{Error, Plan, PlannedCell, Result, Runner};
+use crate::{Error, Plan, PlannedCell, Result, Runner, github, named};
 
 pub struct Request<'a> {
     pub runner: &'a Runner<'a>,
@@ -14,12 +15,19 @@ pub struct Request<'a> {
     pub cell: PlannedCell,
     /// The workflow's contexts, with `needs`, `matrix` and `strategy`.
     pub context: Context<'static>,
+    /// What `repro.toml` says about the cell, and what its steps name.
+    pub declared: Declared,
 }
 
 impl<'a> Request<'a> {
-    pub fn new(runner: &'a Runner, source: &'a Source, cell: PlannedCell, context: &Context) -> Self {
-        let context = with_matrix(context, &cell);
-        Self { runner, source, cell, context }
+    pub fn new(runner: &'a Runner, source: &'a Source, cell: PlannedCell, context: &Context) -> Result<Self> {
+        let context = with_matrix(context, &cell).with("runner", github::runner_context(false));
+        let declared = runner.plan.config.declared(runner.plan, &cell, &context)?;
+        let mut request = Self { runner, source, cell, context, declared };
+        let mut spec = std::mem::take(&mut request.declared.spec);
+        named::add_to(&mut spec, &request);
+        request.declared.spec = spec;
+        Ok(request)
     }
 
     pub fn error(&self, diagnostic: Diagnostic) -> Error {
@@ -73,7 +81,7 @@ impl<'a> Request<'a> {
     }
 
     pub fn base(&self) -> Base {
-        Base::for_labels(&self.cell.cell.runs_on)
+        self.declared.spec.base()
     }
 
     /// A masker that knows the run's secrets.
@@ -88,10 +96,20 @@ impl<'a> Request<'a> {
         Ok(masker)
     }
 
-    /// Whether `--skip` names the step.
-    pub fn is_skipped(&self, step: &Step, context: &Context) -> bool {
-        let skip = &self.runner.options.skip;
-        !skip.is_empty() && names(step, context).iter().any(|name| skip.contains(name))
+    /// Why the step is left out, if it is.
+    pub fn why_skipped(&self, step: &Step) -> Option<&'static str> {
+        let lists = [("--skip", &self.runner.options.skip), ("skipped by repro.toml", &self.declared.skip)];
+        let mut lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
+        lists
+            .find(|(_, list)| names(&self.cell, step, &self.context).iter().any(|name| list.contains(name)))
+            .map(|(why, _)| why)
+    }
+
+    /// The shortest way to name the step at this position that means no other.
+    pub fn handle(&self, position: usize) -> Option<String> {
+        let all = step_names(self.runner.plan, &self.cell);
+        let is_unique = |name: &&String| all.iter().filter(|names| names.contains(name)).count() == 1;
+        all.get(position)?.iter().find(is_unique).cloned()
     }
 
     /// The step's id or name, ready to paste into a shell.
@@ -110,11 +128,20 @@ fn with_matrix(context: &Context, cell: &PlannedCell) -> Context<'static> {
 pub fn step_names(plan: &Plan, cell: &PlannedCell) -> Vec<Vec<String>> {
     let JobBody::Steps(body) = &cell.job().body else { return Vec::new() };
     let context = with_matrix(&plan.context(&cell.workflow, &plan.revision.sha), cell);
-    body.steps.iter().map(|step| names(step, &context)).collect()
+    body.steps.iter().map(|step| names(cell, step, &context)).collect()
 }
 
-fn names(step: &Step, context: &Context) -> Vec<String> {
-    [display_name(step, context), step.written_name.clone()].into_iter().chain(step.id.clone()).collect()
+/// Its id, its name as shown and as written, and its number.
+fn names(cell: &PlannedCell, step: &Step, context: &Context) -> Vec<String> {
+    let steps = if let JobBody::Steps(body) = &cell.job().body { body.steps.as_slice() } else { &[] };
+    let number =
+        steps.iter().position(|other| std::ptr::eq(other, step)).map(|index| (index + 1).to_string());
+    step.id
+        .clone()
+        .into_iter()
+        .chain([display_name(step, context), step.written_name.clone()])
+        .chain(number)
+        .collect()
 }
 
 /// The name that GitHub shows for a step, on one line.

@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use repro_sandbox::Command;
+use repro_sandbox::{Command, Exit};
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, Template};
 
+use super::effects::Effects;
+use super::limits::Limits;
 use super::state::Variables;
 use super::{Job, StepError, StepResult};
 use crate::github::TEMP;
@@ -74,6 +76,32 @@ impl Job<'_> {
         }
         files.write(path.as_ref(), text.as_bytes()).map_err(|error| StepError::failed(error.to_string()))?;
         Ok(self.command(arguments, directory, env))
+    }
+
+    /// The variables that a bash script sets or changes, unless it fails.
+    pub(super) fn variables_after(
+        &mut self,
+        script: &str,
+        env: &Variables,
+        limits: Limits,
+        effects: &mut Effects,
+    ) -> crate::Result<Option<Vec<(String, String)>>> {
+        let dump = format!("{TEMP}/variables");
+        let arguments = ["bash", "-c", &format!("{script}\nenv -0 > {dump}")].map(String::from).into();
+        let command = self.command(arguments, self.state.workspace(), env);
+        if self.machine.run(&command, limits, &mut self.log, effects)?.0 != Exit::Code(0) {
+            return Ok(None);
+        }
+        let text = String::from_utf8_lossy(&self.machine.sandbox.files().read(dump.as_ref(), 16 << 20)?)
+            .into_owned();
+        let pairs = text
+            .split('\0')
+            .filter_map(|entry| entry.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()));
+        let is_new = |pair: &(String, String)| {
+            !command.env.contains(pair) && !["_", "PWD", "OLDPWD", "SHLVL"].contains(&pair.0.as_str())
+        };
+        Ok(Some(pairs.filter(is_new).collect()))
     }
 
     pub(super) fn command(&self, arguments: Vec<String>, directory: &Path, env: &Variables) -> Command {

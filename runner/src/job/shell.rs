@@ -20,20 +20,28 @@ pub fn shell<T>(request: &Request, before: Option<&str>, session: impl FnOnce(Sh
     let steps = &request.body()?.steps;
     let names = step_names(request.runner.plan, &request.cell);
     let position = |wanted: &str| {
-        let found = names.iter().position(|names| names.iter().any(|name| name == wanted));
-        found.ok_or_else(|| no_such_step(wanted, &names.concat()))
+        let mut found = (0..names.len()).filter(|index| names[*index].iter().any(|name| name == wanted));
+        match (found.next(), found.next()) {
+            (Some(first), Some(second)) => Err(Error::with_hint(
+                format!("several steps are called `{wanted}`"),
+                format!("give its number, such as {} or {}", first + 1, second + 1),
+            )),
+            (first, _) => first.ok_or_else(|| no_such_step(wanted, &names.concat())),
+        }
     };
     let next = before.map(position).transpose()?;
 
     let (lease, mut record) = (request.runner.store.lease()?, new_record(request, RunId::new(0)));
     let mut job = Job::start(request, &lease, &mut record, None)?;
-    let sets_up = |body| built_in(body).is_some_and(|action| action.sets_up());
+    let sets_up = |body| built_in(body).is_some();
     for step in
         steps[..next.unwrap_or(steps.len())].iter().filter(|step| next.is_some() || sets_up(&step.body))
     {
         job.step(step)?;
     }
-    if next.is_none() && job.record.steps.iter().all(|step| step.outcome == Outcome::Skipped) {
+    let checks_out =
+        |step: &repro_workflow::Step| built_in(&step.body).is_some_and(|action| !action.adds_layers());
+    if next.is_none() && !steps.iter().any(checks_out) {
         let checkout = ActionRef::Remote { name: "actions/checkout".into(), git_ref: String::new() };
         actions::find(&checkout).map(|action| job.implicit_step("Check out", action)).transpose()?;
     }

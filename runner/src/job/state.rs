@@ -47,6 +47,8 @@ pub struct State {
     env: Variables,
     /// What `GITHUB_PATH` added, the latest first.
     path: Vec<String>,
+    /// What the environment's layers ask for. The workflow's own variables win.
+    of_layers: Variables,
     steps: Object,
 }
 
@@ -79,13 +81,21 @@ impl State {
             commit_time: request.source.revision.commit_time,
             env: Variables::new(),
             path: Vec::new(),
+            of_layers: Variables::new(),
             steps: Object::default(),
         };
+        state.env.extend(request.declared.vars.iter().cloned());
         let of_job = request.body().ok().and_then(|body| body.env.as_ref());
         for env in request.cell.workflow.model().env.iter().chain(of_job) {
             state.env.extend(env.pairs(&state.context())?);
         }
         Ok(state)
+    }
+
+    /// Takes in the layers' variables, and their directories for the front of `PATH`.
+    pub fn add_environment(&mut self, variables: Vec<(String, String)>, path: &[String]) {
+        self.of_layers.extend(variables);
+        self.path.extend_from_slice(path);
     }
 
     pub fn workspace(&self) -> &Path {
@@ -134,6 +144,7 @@ impl State {
             "RUNNER_WORKSPACE".into(),
             self.workspace.parent().unwrap_or(&self.workspace).to_string_lossy().into(),
         );
+        all.extend(self.of_layers.clone());
         all.extend(env.clone());
         // As on GitHub, these cannot be overridden.
         all.extend(github::variables("GITHUB", &self.github.clone().into()));
@@ -156,8 +167,8 @@ impl State {
             self.path.insert(0, directory.clone());
         }
         if let Some(id) = &record.id {
-            let outputs: Object =
-                effects.outputs.iter().map(|(name, value)| (name, value.as_str())).collect();
+            let mut outputs = Object::default();
+            effects.outputs.iter().for_each(|(name, value)| outputs.set(name, value.as_str()));
             let results = [("outcome", record.outcome), ("conclusion", record.conclusion)];
             let results = results.map(|(name, result)| (name, Value::from(result.as_str())));
             self.steps.set(id, [("outputs", outputs.into())].into_iter().chain(results).collect::<Object>());

@@ -67,6 +67,12 @@ impl From<repro_cache::Error> for StepError {
     }
 }
 
+impl From<repro_envs::Error> for StepError {
+    fn from(error: repro_envs::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
 impl From<io::Error> for StepError {
     fn from(error: io::Error) -> Self {
         Error::from(error).into()
@@ -113,8 +119,8 @@ impl<'a> Job<'a> {
             })
         };
         let runs = holds(self.state.status);
-        if self.request.is_skipped(step, &self.request.context) {
-            record.reason = Some("--skip".into());
+        if let Some(why) = self.request.why_skipped(step) {
+            record.reason = Some(why.into());
         } else if self.limits.stop() != Some(Stop::Aborted) && runs != Ok(false) {
             let outlasts_cancel = holds(Status::Cancelled) == Ok(true);
             effects.allow_unsafe =
@@ -197,17 +203,23 @@ impl<'a> Job<'a> {
                 }
                 (StepBody::Uses { with, .. }, Some(action), None) => {
                     let inputs = with.as_ref().map(|with| with.pairs(context)).transpose()?;
-                    Ok(Work::Action(action, Inputs::new(inputs.unwrap_or_default())))
+                    Ok(Work::Action(action, Inputs::new(inputs.unwrap_or_default()).at(step, env.clone())))
                 }
                 (.., gap) => Err(StepError::failed(gap.map(|gap| gap.message).unwrap_or_default())),
             })?;
         match work {
-            Work::Script(command) => self.script(&command, limits, effects),
+            Work::Script(command) => {
+                let result = self.script(&command, limits, effects);
+                if result.is_err() {
+                    self.advise_on_missing_command(effects.step)?;
+                }
+                result
+            }
             Work::Action(action, inputs) => self.action(action, inputs, name, limits, effects),
         }
     }
 
-    fn script(&mut self, command: &Command, limits: Limits, effects: &mut Effects) -> StepResult {
+    pub(super) fn script(&mut self, command: &Command, limits: Limits, effects: &mut Effects) -> StepResult {
         effects.create_files(self.machine.sandbox.files())?;
         let (exit, stop) = self.machine.run(command, limits, &mut self.log, effects)?;
         effects.exit_code = Some(exit.code());
@@ -245,6 +257,7 @@ impl<'a> Job<'a> {
         work: impl FnOnce(&mut Self, &mut Effects) -> StepResult,
     ) -> Result<()> {
         self.request.runner.report(Event::StepStarted(&record.name));
+        self.log.forget_tail();
         // Saved as it would stand if repro were killed now.
         self.record.steps.push(StepRecord {
             outcome: Outcome::Cancelled,

@@ -15,6 +15,8 @@ pub use self::mask::Masker;
 pub use self::stream::Stream;
 use crate::{Event, Reporter};
 
+const TAIL_BYTES: usize = 4096;
+
 /// Everything that is shown or kept goes through here, so that it is masked.
 pub struct Log<'a> {
     pub masker: Masker,
@@ -25,16 +27,26 @@ pub struct Log<'a> {
     file: Option<(usize, fs::File)>,
     /// The step whose output so far ends in the middle of a line.
     open_line: Option<usize>,
+    tail: Vec<u8>,
 }
 
 impl<'a> Log<'a> {
     pub fn new(masker: Masker, reporter: &'a dyn Reporter, run: Option<(&'a Store, RunId)>) -> Self {
-        Self { masker, reporter, run, file: None, open_line: None }
+        Self { masker, reporter, run, file: None, open_line: None, tail: Vec::new() }
     }
 
     /// Whether this is a run that leaves a record.
     pub fn is_kept(&self) -> bool {
         self.run.is_some()
+    }
+
+    /// The last of what was printed, masked.
+    pub fn tail(&self) -> String {
+        String::from_utf8_lossy(&self.tail).into()
+    }
+
+    pub fn forget_tail(&mut self) {
+        self.tail.clear();
     }
 
     /// Adds a line of our own to a step's log.
@@ -46,6 +58,8 @@ impl<'a> Log<'a> {
     fn write_masked(&mut self, step: usize, bytes: &[u8]) -> io::Result<()> {
         let Some(last) = bytes.last() else { return Ok(()) };
         self.open_line = (*last != b'\n').then_some(step);
+        self.tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         self.reporter.report(Event::Output(bytes));
         let Some((store, run)) = &self.run else { return Ok(()) };
         let file = match &mut self.file {

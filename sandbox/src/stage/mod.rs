@@ -39,6 +39,7 @@ fn create_namespaces(spec: &Spec) -> Result<(), Failure> {
     unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| sethostname(HOSTNAME)).during(Stage::UtsNamespace)?;
     if spec.network == Network::None {
         unshare(CloneFlags::CLONE_NEWNET).during(Stage::NetworkNamespace)?;
+        sys::raise_loopback().during(Stage::NetworkNamespace)?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use super::{Checker, Place};
 use crate::expr::{self, Expr, Function, MAX_LENGTH, Scope, SyntaxErrorKind};
 use crate::template::Kind;
-use crate::{Diagnostic, Span, Spanned, Value};
+use crate::{Diagnostic, Span, Spanned, Template, Value};
 
 pub fn is_insert(key: &str) -> bool {
     key.strip_prefix("${{")
@@ -131,4 +131,20 @@ fn closed_length(text: &str) -> Option<usize> {
         !quoted && pair == b"}}"
     };
     text.as_bytes().windows(2).position(closes).map(|index| index + 2)
+}
+
+impl Template {
+    /// Parses text with `${{ }}` that stands at `span` of a file other than a workflow.
+    pub fn parse(source: &str, span: Span, text: &str, scope: Scope) -> Result<Self, Diagnostic> {
+        Ok(Self { span, kind: Kind::Parts(Checker::new(source, Vec::new()).parts(text, span, scope)?) })
+    }
+
+    /// The same for an expression, with or without `${{ }}`.
+    pub fn parse_condition(source: &str, span: Span, text: &str, scope: Scope) -> Result<Self, Diagnostic> {
+        if text.contains("${{") {
+            return Self::parse(source, span, text.trim(), scope);
+        }
+        let value = Checker::new(source, Vec::new()).expression(text, span, scope)?;
+        Ok(Self { span, kind: Kind::Parts(vec![Spanned { value, span }]) })
+    }
 }

@@ -1,0 +1,126 @@
+//! `repro lock`
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use repro_envs::{Pins, Policy, Update};
+use repro_model::Lock as LockFile;
+use repro_runner::{Error, Options, Plan, PlannedCell, Result, Runner};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::args::{Global, Lock};
+use crate::failure::{Exit, FAILED, SUCCESS};
+use crate::ui::{self, Live, Out};
+use crate::{settings, signals};
+
+/// How many new packages are listed one by one.
+const LISTED: usize = 30;
+
+pub fn run(global: &Global, arguments: &Lock) -> Exit {
+    let plan = super::plan(global, &arguments.situation)?;
+    let cells = super::select(&plan, |plan| choose(plan, &arguments.cells))?;
+    let only_checks = arguments.check || arguments.steps.locked;
+    if arguments.situation.rev.is_some() && !only_checks {
+        return Err(Error::input("the lock of a past commit cannot be changed: --rev needs --check").into());
+    }
+    if !only_checks && Pins::mend_conflict(&plan.project.root)? {
+        ui::note("both sides of the merge conflict in repro.lock are joined");
+    }
+    let update = match &arguments.update {
+        None => Update::Nothing,
+        Some(names) if names.is_empty() => Update::Everything,
+        Some(names) => Update::Packages(names.clone()),
+    };
+    let pins = plan.pins(Policy { locked: only_checks, update, ..super::policy(&arguments.steps) }, false)?;
+    let before = pins.lock();
+    let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
+    let (store, interrupt, reporter) = (settings::store()?, signals::watch()?, &Live::new(None));
+    let pinned =
+        match (Runner { plan: &plan, store: &store, options: &options, reporter, interrupt }).lock(&cells) {
+            Err(missing @ Error::Environment(repro_envs::Error::NotLocked(_))) if arguments.check => {
+                return Ok(out_of_date(global, &missing.to_string()));
+            }
+            pinned => pinned?,
+        };
+    // Only a look at every workflow tells which cells are gone.
+    let saw_all = arguments.cells.is_empty() && global.workflows.is_empty() && plan.faults().next().is_none();
+    let exists = |id: &str| plan.cells.iter().any(|planned| planned.covers(id));
+    options.pins.tidy(&pinned, saw_all.then_some(&exists))?;
+
+    let after = options.pins.lock();
+    if only_checks && after != before {
+        return Ok(out_of_date(
+            global,
+            "repro.lock has entries that its cells no longer use, or lacks some cells",
+        ));
+    }
+    let changes = changes(&before, &after);
+    if global.json {
+        Out::Stdout.json(&json!({"up_to_date": after == before, "cells": pinned, "changes": changes}));
+    } else {
+        print(&changes, pinned.len(), after == before);
+    }
+    Ok(SUCCESS)
+}
+
+fn choose<'a>(plan: &'a Plan, selectors: &[String]) -> Result<Vec<&'a PlannedCell>> {
+    if selectors.is_empty() {
+        return Ok(plan.cells.iter().collect());
+    }
+    Ok(selectors.iter().map(|selector| plan.select(selector)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+fn out_of_date(global: &Global, cause: &str) -> u8 {
+    ui::error(cause, Some("run `repro lock`, and commit the result"));
+    if global.json {
+        Out::Stdout.json(&json!({"up_to_date": false, "cells": [], "changes": []}));
+    }
+    FAILED
+}
+
+#[derive(Serialize)]
+struct Change {
+    package: String,
+    /// The versions that only the old lock had, and those that only the new one has.
+    before: Vec<String>,
+    after: Vec<String>,
+}
+
+fn changes(before: &LockFile, after: &LockFile) -> Vec<Change> {
+    let mut versions: BTreeMap<&str, [BTreeSet<&str>; 2]> = BTreeMap::new();
+    for (side, lock) in [before, after].into_iter().enumerate() {
+        for package in lock.layers.values().flat_map(|layer| &layer.packages) {
+            versions.entry(&package.name).or_default()[side].insert(&package.version);
+        }
+    }
+    let only = |one: &BTreeSet<&str>, other| one.difference(other).map(|version| (*version).into()).collect();
+    let changed = versions.iter().filter(|(_, [old, new])| old != new);
+    changed
+        .map(|(name, [old, new])| Change {
+            package: (*name).into(),
+            before: only(old, new),
+            after: only(new, old),
+        })
+        .collect()
+}
+
+fn print(changes: &[Change], cells: usize, is_same: bool) {
+    let is_long = changes.len() > LISTED;
+    let mut unlisted = 0;
+    for Change { package, before, after } in changes {
+        match (before.join(", "), after.join(", ")) {
+            (old, new) if !old.is_empty() && !new.is_empty() => {
+                Out::Stdout.line(format!("  {package} {old} → {new}"))
+            }
+            _ if is_long => unlisted += 1,
+            (old, new) => {
+                Out::Stdout.line(format!("{} {package} {old}{new}", if old.is_empty() { '+' } else { '-' }))
+            }
+        }
+    }
+    if unlisted > 0 {
+        Out::Stdout.line(format!("  {unlisted} packages were added or removed"));
+    }
+    let state = if is_same { "is up to date" } else { "was written" };
+    Out::Stdout.line(format!("repro.lock {state} for {cells} {}", if cells == 1 { "cell" } else { "cells" }));
+}

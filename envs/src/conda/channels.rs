@@ -1,0 +1,85 @@
+//! Channels, and their indexes.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use rattler_conda_types::{Channel, ChannelConfig, PackageName};
+use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
+use repro_model::Digest;
+use url::Url;
+
+use super::SUBDIR;
+use crate::download::{self, join, shown, web_address};
+use crate::{Error, NetworkError, Result, Session};
+
+/// For this long an index is used without asking the channel.
+const MAX_AGE: Duration = Duration::from_secs(3600);
+const MAX_INDEX_BYTES: u64 = 4 << 30;
+
+/// The address of a channel, with names joined to `alias` or to rattler's default.
+pub fn address(channel: &str, alias: Option<&Url>) -> Result<Url> {
+    if channel.contains("://") {
+        return web_address(channel);
+    }
+    let default = ChannelConfig::default_with_root_dir("/".into()).channel_alias;
+    // Anaconda publishes `defaults` under this name too.
+    let name = if channel == "defaults" { "main" } else { channel };
+    join(&web_address(alias.unwrap_or(&default).as_str())?, &format!("{}/", name.trim_matches('/')))
+}
+
+/// For each channel, in order: its name, and the indexes of this platform and of `noarch`.
+pub fn indexes(session: &Session, channels: &[String]) -> Result<Vec<(String, SparseRepoData)>> {
+    let wanted = channels.iter().flat_map(|channel| [(channel, SUBDIR), (channel, "noarch")]).collect();
+    let found = download::each(wanted, |(channel, subdir)| match index(session, channel, subdir) {
+        // A channel need have only `noarch`.
+        Err(Error::Download { cause: NetworkError::Status(404), .. }) if subdir != "noarch" => Ok(None),
+        index => Ok(Some((channel.clone(), index?))),
+    })?;
+    Ok(found.into_iter().flatten().collect())
+}
+
+fn index(session: &Session, channel: &str, subdir: &str) -> Result<SparseRepoData> {
+    let root = address(channel, session.sources.conda.as_ref())?;
+    let url = join(&root, &format!("{subdir}/repodata.json"))?;
+    let folder = session.lease.store().cache_directory("repodata")?;
+    let path = folder.join(Digest::of(url.as_str()).hex());
+    let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+    if !age.is_some_and(|age| session.pins.policy.offline || age < MAX_AGE && !session.pins.is_updating()) {
+        let fetch = |url: &Url, is_packed| {
+            session.with_retries(url, MAX_INDEX_BYTES, |body| {
+                let mut file =
+                    io::BufWriter::new(tempfile::NamedTempFile::new_in(session.lease.directory("index")?)?);
+                if is_packed {
+                    zstd::stream::copy_decode(body, &mut file)
+                } else {
+                    io::copy(body, &mut file).map(drop)
+                }?;
+                file.flush().and_then(|()| file.get_ref().as_file().sync_all())?;
+                Ok(file
+                    .into_inner()
+                    .map_err(io::Error::from)?
+                    .persist(&path)
+                    .map(drop)
+                    .map_err(io::Error::from)?)
+            })
+        };
+        match fetch(&join(&url, "repodata.json.zst")?, true) {
+            Err(Error::Download { cause: NetworkError::Status(400..500), .. }) => fetch(&url, false)?,
+            result => result?,
+        }
+    }
+    SparseRepoData::from_file(Channel::from_url(root), subdir, &path, None)
+        .map_err(|error| Error::InvalidIndex(format!("{}: {error}", shown(&url))))
+}
+
+/// The `MAJOR.MINOR` versions that the channels have of a package.
+pub fn versions(session: &Session, channels: &[String], name: &str) -> Result<BTreeSet<(u64, u64)>> {
+    let mut versions = BTreeSet::new();
+    for (_, index) in indexes(session, channels)? {
+        let records =
+            index.load_records(&PackageName::new_unchecked(name), PackageFormatSelection::default())?;
+        versions.extend(records.iter().filter_map(|record| record.package_record.version.as_major_minor()));
+    }
+    Ok(versions)
+}

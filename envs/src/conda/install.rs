@@ -1,0 +1,139 @@
+//! Installs pinned conda packages. rattler links the files, and their scripts run in a sandbox.
+
+use std::io;
+use std::path::Path;
+
+use fs_err as fs;
+use rattler::install::Installer;
+use rattler::package_cache::PackageCache;
+use rattler_conda_types::package::{DistArchiveIdentifier, IndexJson};
+use rattler_conda_types::{PackageRecord, RepoDataRecord};
+use rayon::prelude::*;
+use repro_cache::remove_all;
+use repro_model::{LayerId, Package};
+use repro_sandbox::Files;
+use serde_json::{Value, json};
+use url::Url;
+
+use super::channels;
+use crate::download::join;
+use crate::session::PATIENCE;
+use crate::workshop::{Task, Workshop};
+use crate::{Error, Layer, Result, Session, pypi};
+
+/// How many files and archives are worked on at a time, which bounds the memory used.
+const CONCURRENCY: usize = 8;
+
+pub fn install(session: &Session, prefix: &str, packages: &[Package], base: &Layer) -> Result<LayerId> {
+    let address = |package: &Package| {
+        join(&channels::address(&package.source, session.sources.conda.as_ref())?, &package.file)
+    };
+    session.download_packages(packages, |package| session.download_package(package, address(package)?))?;
+    session.task(format!("Installing {} conda packages", packages.len()))?;
+    let (upper, scratch) = (session.lease.directory("upper")?, session.lease.directory("conda")?);
+    let target = upper.join(prefix.trim_start_matches('/'));
+    let records =
+        packages.par_iter().map(|package| record(session, package, &scratch)).collect::<Result<Vec<_>>>()?;
+    link(session, records.clone(), &target, prefix, &scratch.join("cache"))?;
+    remove_all(&scratch)?;
+    forget_this_machine(&Files::under(&target)?, packages)?;
+
+    let mut workshop = Workshop::above(session, std::slice::from_ref(base), None, false, upper)?;
+    for record in PackageRecord::sort_topologically(records) {
+        let (name, package) = (record.package_record.name.as_normalized(), &record.package_record);
+        let script = format!("{prefix}/bin/.{name}-post-link.sh");
+        if workshop.files().metadata(script.as_ref()).is_ok() {
+            let task = Task::script(
+                &format!("Running the link script of {name}"),
+                include_str!("files/post-link.sh"),
+                [script],
+            );
+            let task = task.env("PREFIX", prefix).env("PKG_NAME", name).env("PKG_VERSION", &package.version);
+            workshop.run(task.env("PKG_BUILDNUM", package.build_number))?;
+        }
+    }
+    if let Some(python) =
+        packages.iter().find(|package| package.name == "python" && package.version.starts_with("3."))
+    {
+        pypi::compile_bytecode(&mut workshop, prefix, &python.version, &target)?;
+    }
+    workshop.into_layer_of(prefix.as_ref())
+}
+
+/// The package's own record, with the address of a link to it that has the name that rattler expects.
+fn record(session: &Session, package: &Package, folder: &Path) -> Result<RepoDataRecord> {
+    let fault =
+        |cause: String| Error::Unpack { package: package.name.clone(), cause: io::Error::other(cause) };
+    let path = folder.join(package.file_name());
+    fs::os::unix::fs::symlink(session.lease.store().open_object(package.sha256)?.path(), &path)?;
+    let index: IndexJson = rattler_package_streaming::seek::read_package_file(&path)
+        .map_err(|error| fault(error.to_string()))?;
+    let index = IndexJson { subdir: package.file.split('/').next().map(String::from), ..index };
+    let record =
+        PackageRecord::from_index_json(index, Some(package.size), Some(package.sha256.0.into()), None);
+    Ok(RepoDataRecord {
+        package_record: record.map_err(|error| fault(error.to_string()))?,
+        identifier: DistArchiveIdentifier::try_from_path(&path)
+            .ok_or_else(|| fault("its name is not a conda package's".into()))?,
+        url: Url::from_file_path(&path).map_err(|()| fault("the store's path is not absolute".into()))?,
+        channel: Some(package.source.clone()),
+    })
+}
+
+fn link(
+    session: &Session,
+    records: Vec<RepoDataRecord>,
+    target: &Path,
+    prefix: &str,
+    cache: &Path,
+) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(2 * CONCURRENCY)
+        .enable_time()
+        .build()?;
+    let installer = Installer::new()
+        .with_package_cache(PackageCache::new(cache))
+        .with_alternative_target_prefix(prefix)
+        .with_io_concurrency_limit(CONCURRENCY)
+        .with_max_concurrent_requests(CONCURRENCY)
+        .with_execute_link_scripts(false);
+    let mut work = Box::pin(installer.install(target, records));
+    loop {
+        match runtime.block_on(async { tokio::time::timeout(PATIENCE, &mut work).await }) {
+            Ok(Ok(_)) => return Ok(()),
+            Ok(Err(error)) => {
+                let causes =
+                    std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+                let cause = io::Error::other(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "));
+                return Err(Error::Unpack { package: "the conda packages".into(), cause });
+            }
+            Err(_still_working) => session.check_interrupt()?,
+        }
+    }
+}
+
+/// Rewrites `conda-meta` without the paths and times of this installation.
+fn forget_this_machine(prefix: &Files, packages: &[Package]) -> Result<()> {
+    for package in packages {
+        let path = Path::new("conda-meta")
+            .join(format!("{}-{}-{}.json", package.name, package.version, package.build));
+        let mut record: Value =
+            serde_json::from_slice(&prefix.read(&path, 1 << 30)?).map_err(io::Error::from)?;
+        let channel = channels::address(&package.source, None)?;
+        record["url"] = json!(join(&channel, &package.file)?.as_str());
+        record["channel"] = json!(channel.as_str().trim_end_matches('/'));
+        if let Value::Object(fields) = &mut record {
+            fields.retain(|field, _| {
+                !["extracted_package_dir", "package_tarball_full_path", "link"].contains(&field.as_str())
+            });
+        }
+        for list in ["/files", "/paths_data/paths"] {
+            if let Some(Value::Array(items)) = record.pointer_mut(list) {
+                items.sort_by_cached_key(|item| item.get("_path").unwrap_or(item).to_string());
+            }
+        }
+        prefix.write(&path, record.to_string().as_bytes())?;
+    }
+    // conda knows an environment by this file.
+    Ok(prefix.write("conda-meta/history".as_ref(), b"")?)
+}

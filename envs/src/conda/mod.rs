@@ -1,0 +1,122 @@
+//! Layers that are conda environments. Each has a folder of its own under `/opt`, and stands alone.
+
+mod channels;
+mod file;
+mod install;
+mod solve;
+
+use repro_model::{LayerId, Package};
+
+pub use self::channels::versions;
+pub use self::file::EnvironmentFile;
+use crate::layer::Recipe;
+use crate::{Base, Layer, Result, Session};
+
+/// The installation that `$CONDA` names. Named environments lie in its `envs`.
+pub const CONDA_ROOT: &str = "/opt/conda";
+pub const DEFAULT_CHANNEL: &str = "conda-forge";
+pub const SUBDIR: &str = if cfg!(target_arch = "aarch64") { "linux-aarch64" } else { "linux-64" };
+
+#[derive(Debug, Clone)]
+pub struct CondaSpec {
+    /// `{version}` in it stands for the version of the first package.
+    pub prefix: String,
+    pub packages: Vec<String>,
+    /// Names or addresses, the most preferred first.
+    pub channels: Vec<String>,
+    pub priority: Priority,
+    /// A project's own environment, to which `--as-of` and `repro.toml`'s channels apply. Otherwise it
+    /// is a tool that repro chose.
+    pub is_users: bool,
+    /// Packages to add if the channels have them.
+    pub optional: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Priority {
+    Strict,
+    /// conda's default.
+    #[default]
+    Flexible,
+    Disabled,
+}
+
+impl CondaSpec {
+    pub fn tool(prefix: &str, packages: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let (prefix, packages) = (prefix.into(), packages.into_iter().map(Into::into).collect());
+        Self {
+            prefix,
+            packages,
+            channels: vec![DEFAULT_CHANNEL.into()],
+            priority: Priority::default(),
+            is_users: false,
+            optional: vec![],
+        }
+    }
+
+    pub fn users(prefix: &str, packages: Vec<String>) -> Self {
+        Self { is_users: true, ..Self::tool(prefix, packages) }
+    }
+
+    /// The spec of a package at a version such as `3.11` or `>=3.9`.
+    pub fn versioned(name: &str, version: &str) -> String {
+        let separator = if version.starts_with(|first: char| first.is_ascii_digit()) { "=" } else { " " };
+        format!("{name}{separator}{version}").trim_end().into()
+    }
+
+    /// The package that a spec such as `conda-forge::numpy >=1.26` names.
+    pub fn name_of(spec: &str) -> &str {
+        let unqualified = spec.trim().rsplit("::").next().unwrap_or_default();
+        unqualified
+            .split(|letter: char| !letter.is_alphanumeric() && !"-_.".contains(letter))
+            .next()
+            .unwrap_or_default()
+    }
+}
+
+/// An installed environment.
+#[derive(Debug, Clone)]
+pub struct Prefix {
+    pub path: String,
+    pub layer: Layer,
+}
+
+pub fn prefix_of(spec: &CondaSpec, packages: &[Package]) -> String {
+    let first = packages
+        .iter()
+        .find(|package| spec.packages.first().is_some_and(|first| CondaSpec::name_of(first) == package.name));
+    spec.prefix.replace("{version}", first.map_or("", |package| &package.version))
+}
+
+pub struct CondaRecipe<'a> {
+    pub spec: &'a CondaSpec,
+    pub base: Base,
+    /// The base layer, on which link scripts run. The result holds nothing of it.
+    pub workbench: Layer,
+}
+
+impl Recipe for CondaRecipe<'_> {
+    fn kind(&self) -> &'static str {
+        "conda"
+    }
+
+    fn request(&self) -> Vec<String> {
+        let CondaSpec { prefix, packages, channels, priority, .. } = self.spec;
+        let priority =
+            (*priority != Priority::default()).then(|| format!("{priority:?} priority").to_lowercase());
+        let place = [format!("from {}", channels.join(" ")), format!("at {prefix} on {}", self.base)];
+        packages.iter().cloned().chain(place).chain(priority).collect()
+    }
+
+    fn is_dated(&self) -> bool {
+        self.spec.is_users
+    }
+
+    fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
+        solve::solve(session, self.spec, self.base, preferred)
+    }
+
+    fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
+        install::install(session, &prefix_of(self.spec, packages), packages, &self.workbench)
+    }
+}

@@ -1,0 +1,149 @@
+//! Chooses conda packages.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use rattler_conda_types::{GenericVirtualPackage, MatchSpec, PackageName, ParseStrictness, RepoDataRecord};
+use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
+use rattler_solve::{
+    ChannelPriority, ExcludeNewer, SolveError, SolverImpl, SolverTask, TimestampPolicy, resolvo,
+};
+use repro_model::{Digest, Package};
+
+use super::{CondaSpec, Priority, channels};
+use crate::{Base, Error, Result, Session};
+
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Package]) -> Result<Vec<Package>> {
+    // A channel that only a `channel::package` names is searched last.
+    let mut names = spec.channels.clone();
+    for (channel, _) in spec.packages.iter().filter_map(|package| package.split_once("::")) {
+        if !names.iter().any(|name| name == channel.trim()) {
+            names.push(channel.trim().into());
+        }
+    }
+    session.task(format!("Solving {}", brief(&spec.packages)))?;
+    let indexes = channels::indexes(session, &names)?;
+    let [required, optional] = [&spec.packages, &spec.optional]
+        .map(|texts| texts.iter().map(|text| match_spec(text)).collect::<Result<Vec<_>>>());
+    let (required, optional) = (required?, optional?);
+    let roots = spec
+        .packages
+        .iter()
+        .chain(&spec.optional)
+        .map(|text| PackageName::new_unchecked(CondaSpec::name_of(text).to_lowercase()));
+    let all = indexes.iter().map(|(_, index)| index);
+    let mut records =
+        SparseRepoData::load_records_recursive(all, roots, None, PackageFormatSelection::default())?;
+    for ((channel, _), records) in indexes.iter().zip(&mut records) {
+        let is_elsewhere = |name: &str| {
+            let mut qualified = spec.packages.iter().filter_map(|text| text.split_once("::"));
+            qualified.any(|(wanted, rest)| CondaSpec::name_of(rest) == name && wanted.trim() != channel)
+        };
+        records.retain(|record| {
+            record.package_record.sha256.is_some()
+                && !is_elsewhere(record.package_record.name.as_normalized())
+        });
+    }
+
+    let pinned: HashSet<Digest> = preferred.iter().map(|package| package.sha256).collect();
+    let mut seen = HashSet::new();
+    let locked = records
+        .iter()
+        .flatten()
+        .filter(|record| pinned.contains(&digest(record)) && seen.insert(&record.package_record.name));
+    let locked: Vec<&RepoDataRecord> = locked.collect();
+    let end_of_day = session
+        .pins
+        .as_of()
+        .filter(|_| spec.is_users)
+        .and_then(|day| format!("{day}T23:59:59Z").parse().ok());
+    let attempt = |specs: Vec<MatchSpec>| {
+        resolvo::Solver.solve(SolverTask {
+            available_packages: &records,
+            locked_packages: locked.clone(),
+            pinned_packages: Vec::new(),
+            additional_packages: Vec::new(),
+            virtual_packages: virtual_packages(base),
+            specs,
+            constraints: Vec::new(),
+            timeout: Some(TIMEOUT),
+            channel_priority: match spec.priority {
+                Priority::Strict => ChannelPriority::Strict,
+                Priority::Flexible => ChannelPriority::Flexible,
+                Priority::Disabled => ChannelPriority::Disabled,
+            },
+            // Packages with no timestamp are from before conda recorded one.
+            exclude_newer: end_of_day.map(|time| {
+                ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing)
+            }),
+            strategy: Default::default(),
+            dependency_overrides: Vec::new(),
+            excluded_candidates: Default::default(),
+            cancellation_token: None,
+        })
+    };
+    let solved = match attempt([required.clone(), optional.clone()].concat()) {
+        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => attempt(required),
+        solved => solved,
+    };
+    let solved = solved.map_err(|error| {
+        let cause =
+            if let SolveError::Unsolvable(causes) = &error { causes.join("\n") } else { error.to_string() };
+        Error::Unsolvable { what: "the conda packages", cause: cause.trim_end().into() }
+    })?;
+    let pin = |record: &RepoDataRecord| {
+        let from =
+            indexes.iter().zip(&records).find(|(_, records)| records.iter().any(|one| one.url == record.url));
+        let ((channel, index), package) =
+            (from.expect("the solver picks among these records").0, &record.package_record);
+        let (file, build) = (format!("{}/{}", index.subdir(), record.identifier), package.build.to_string());
+        Package::new(
+            package.name.as_normalized(),
+            &package.version.to_string(),
+            &build,
+            channel,
+            &file,
+            package.size.unwrap_or(0),
+            digest(record),
+        )
+    };
+    Ok(solved.records.iter().map(pin).collect())
+}
+
+fn brief(packages: &[String]) -> String {
+    match packages {
+        [first, second, third, rest @ ..] if !rest.is_empty() => {
+            format!("{first}, {second}, {third} and {} more", rest.len())
+        }
+        few => few.join(", "),
+    }
+}
+
+fn match_spec(text: &str) -> Result<MatchSpec> {
+    MatchSpec::from_str(text.rsplit("::").next().unwrap_or(text), ParseStrictness::Lenient)
+        .map_err(|error| Error::Invalid(format!("`{text}` is not a conda package spec: {error}")))
+}
+
+fn digest(record: &RepoDataRecord) -> Digest {
+    Digest(record.package_record.sha256.unwrap_or_default().into())
+}
+
+/// What packages may ask of the system. It is the base's, and never the host's, so that every machine
+/// gets the same answer. There is no GPU among it.
+fn virtual_packages(base: Base) -> Vec<GenericVirtualPackage> {
+    let glibc = format!("2.{}", base.release().glibc);
+    let offers = [
+        ("__unix", "0", "0"),
+        ("__linux", "5.12", "0"),
+        ("__glibc", &glibc, "0"),
+        ("__archspec", "1", std::env::consts::ARCH),
+    ];
+    let package = |(name, version, build): (&str, &str, &str)| GenericVirtualPackage {
+        name: PackageName::new_unchecked(name),
+        version: version.parse().expect("the version is valid"),
+        build_string: build.parse().expect("the build string is valid"),
+    };
+    offers.into_iter().map(package).collect()
+}

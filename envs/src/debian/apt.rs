@@ -1,0 +1,94 @@
+//! A layer of apt packages. It rewrites dpkg's database, so it belongs to the stack that it was built on.
+
+use percent_encoding::percent_decode_str;
+use repro_model::{Digest, LayerId, Package};
+
+use super::suite::{Fetched, Suite};
+use super::{AptSource, Base, deb, download, lists};
+use crate::layer::Recipe;
+use crate::workshop::{Task, Workshop};
+use crate::{Error, Layer, Result, Session};
+
+pub struct AptRecipe<'a> {
+    pub base: Base,
+    pub below: &'a [Layer],
+    /// As apt takes them: `NAME` or `NAME=VERSION`.
+    pub packages: Vec<String>,
+    pub sources: &'a [AptSource],
+}
+
+impl Recipe for AptRecipe<'_> {
+    fn kind(&self) -> &'static str {
+        "apt"
+    }
+
+    fn request(&self) -> Vec<String> {
+        self.packages.iter().cloned().chain(self.sources.iter().map(|source| source.line.clone())).collect()
+    }
+
+    fn below(&self) -> &[Layer] {
+        self.below
+    }
+
+    /// Asks the stack's own apt what it would download.
+    fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
+        let mut suites = Suite::of_base(session, self.base)?;
+        suites.extend(self.sources.iter().map(Suite::third_party).collect::<Result<Vec<_>>>()?);
+        let suites = lists::fetch(session, suites)?;
+        let lists = session.lease.checkout(lists::store(session, &suites, true)?)?;
+        let mut workshop = Workshop::on(session, self.below, Some(lists), false)?;
+        download(session, preferred)?;
+        let mut preferred = preferred.to_vec();
+        loop {
+            let stanzas = preferred.iter().map(|package| deb::stanza(session.lease.store(), package));
+            workshop.write("Packages", stanzas.collect::<Result<String>>()?)?;
+            let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), &self.packages);
+            let output = match workshop.attempt(task.as_root())? {
+                Ok(output) => {
+                    return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
+                }
+                Err(output) => output,
+            };
+            if !crate::layer::release_pins(&mut preferred, &output) {
+                return Err(Error::Unsolvable { what: "the apt packages", cause: output });
+            }
+        }
+    }
+
+    fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
+        download(session, packages)?;
+        let mut workshop = Workshop::on(session, self.below, None, false)?;
+        session.task("Unpacking packages")?;
+        deb::write_all(session, packages, workshop.inputs())?;
+        let files = packages.iter().map(|package| format!("./{}.deb", package.name));
+        let install = r#"apt-get install --no-install-recommends --allow-downgrades "$@""#;
+        workshop.run(Task::script("Installing apt packages", install, files).as_root())?;
+        workshop.into_layer()
+    }
+}
+
+/// Reads `'ADDRESS' NAME_VERSION_ARCHITECTURE.deb SIZE SHA256:DIGEST`.
+fn pin(line: &str, suites: &[Fetched], preferred: &[Package]) -> Option<Result<Package>> {
+    let (address, rest) = line.strip_prefix('\'')?.split_once("' ")?;
+    let read = || {
+        let [file, size, digest] = rest.split(' ').collect::<Vec<_>>()[..] else { return None };
+        let digest = Digest::from_hex(digest.strip_prefix("SHA256:")?).ok()?;
+        if let Some(kept) = preferred.iter().find(|package| package.sha256 == digest) {
+            return Some(kept.clone());
+        }
+        let [address, file] = [address, file].map(|text| percent_decode_str(text).decode_utf8_lossy());
+        let [name, version, build] = file.strip_suffix(".deb")?.split('_').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        // Where suites share an archive, the package is in it on the day of the newest list.
+        let within = suites
+            .iter()
+            .filter_map(|fetched| Some((fetched, address.strip_prefix(fetched.suite.root.as_str())?)));
+        let (fetched, path) =
+            within.max_by_key(|(fetched, path)| (std::cmp::Reverse(path.len()), fetched.date))?;
+        let package =
+            Package::new(name, version, build, &fetched.suite.source, path, size.parse().ok()?, digest);
+        Some(Package { listed: fetched.date, ..package })
+    };
+    Some(read().ok_or_else(|| Error::InvalidIndex(format!("apt gave no SHA-256 or no known source: {line}"))))
+}

@@ -1,0 +1,200 @@
+//! One line of apt's sources, and its package lists, each verified back to a signature.
+
+use std::collections::HashMap;
+
+use deb822_fast::Paragraph;
+use jiff::Timestamp;
+use jiff::civil::Date;
+use repro_cache::Content;
+use repro_model::Digest;
+use url::Url;
+
+use super::base::ARCHITECTURE;
+use super::signature::Keys;
+use super::{Base, deb};
+use crate::download::{Download, join, shown, web_address};
+use crate::{Error, NetworkError, Result, Session};
+
+const MAX_RELEASE_BYTES: u64 = 16 << 20;
+
+/// A repository of a third party.
+#[derive(Debug, Clone, PartialEq)]
+pub struct AptSource {
+    /// `deb ADDRESS SUITE [COMPONENT...]`
+    pub line: String,
+    /// The public key that signs it.
+    pub key: Vec<u8>,
+}
+
+pub struct Suite {
+    /// What the lock calls the archive.
+    pub source: String,
+    pub root: Url,
+    /// A flat repository's ends with a slash, and it has no components.
+    name: String,
+    components: Vec<String>,
+    keys: Keys,
+    is_own: bool,
+}
+
+/// A suite whose lists the lease holds.
+pub struct Fetched {
+    pub suite: Suite,
+    pub in_release: Vec<u8>,
+    pub date: Option<Date>,
+    /// The uncompressed `Packages` files, in the order of the components.
+    pub lists: Vec<Download>,
+}
+
+/// The address of the archive that the lock calls `source`.
+pub fn root_of(session: &Session, source: &str) -> Result<Url> {
+    match source {
+        "debian" | "debian-security" => {
+            session.sources.debian.address(source, &session.sources.debian_snapshots)
+        }
+        "ubuntu" => Ok(session.sources.ubuntu.clone()),
+        address => web_address(address),
+    }
+}
+
+impl Suite {
+    /// The release, its updates and its security fixes.
+    pub fn of_base(session: &Session, base: Base) -> Result<Vec<Self>> {
+        let (sources, components, keys) = match &session.sources.ubuntu_keyring {
+            _ if !base.is_ubuntu() => {
+                (["debian", "debian", "debian-security"], "main contrib non-free", Keys::debian())
+            }
+            keyring => {
+                let given =
+                    keyring.as_ref().map(|path| read_keys(&fs_err::read(path)?, &path.to_string_lossy()));
+                (
+                    ["ubuntu"; 3],
+                    "main universe restricted multiverse",
+                    given.transpose()?.unwrap_or_else(Keys::ubuntu),
+                )
+            }
+        };
+        let suite = |(source, suffix): (&str, &str)| {
+            let (name, components) = (format!("{}{suffix}", base.release().codename), components.split(' '));
+            let (root, components) = (root_of(session, source)?, components.map(String::from).collect());
+            Ok(Self { source: source.into(), root, name, components, keys: keys.clone(), is_own: true })
+        };
+        sources.into_iter().zip(["", "-updates", "-security"]).map(suite).collect()
+    }
+
+    pub fn third_party(given: &AptSource) -> Result<Self> {
+        let invalid = || {
+            Error::Invalid(format!(
+                "`{}` is not `deb ADDRESS SUITE COMPONENT...` or `deb ADDRESS FOLDER/`",
+                given.line
+            ))
+        };
+        let rest = given.line.trim().strip_prefix("deb ").ok_or_else(invalid)?.trim();
+        let rest =
+            rest.strip_prefix('[').and_then(|options| options.split_once(']')).map_or(rest, |(_, rest)| rest);
+        let words: Vec<String> = rest.split_whitespace().map(String::from).collect();
+        let [address, name, components @ ..] = &words[..] else { return Err(invalid()) };
+        if name.ends_with('/') != components.is_empty() {
+            return Err(invalid());
+        }
+        let (root, keys) = (web_address(address)?, read_keys(&given.key, &format!("the key of {address}"))?);
+        Ok(Self {
+            source: root.to_string(),
+            root,
+            name: name.clone(),
+            components: components.into(),
+            keys,
+            is_own: false,
+        })
+    }
+
+    /// The line for `sources.list`. Where apt may not know the key, our own check stands for apt's.
+    pub fn line(&self, trusted: bool) -> String {
+        let options = if trusted { "[trusted=yes] " } else { "" };
+        format!("deb {options}{} {} {}\n", self.root, self.name, self.components.join(" "))
+    }
+
+    pub fn url(&self, path: &str) -> Result<Url> {
+        let folder = if self.components.is_empty() {
+            self.name.trim_start_matches('/').into()
+        } else {
+            format!("dists/{}/", self.name)
+        };
+        join(&self.root, &format!("{folder}{path}"))
+    }
+
+    /// How apt spells the address of a file of this suite.
+    pub fn apt_address(&self, url: &Url) -> String {
+        let dotted = self.name.starts_with("./");
+        url.as_str().replacen(
+            self.root.as_str(),
+            &format!("{}{}", self.root, if dotted { "./" } else { "" }),
+            1,
+        )
+    }
+
+    pub fn fetch(self, session: &Session) -> Result<Fetched> {
+        let url = self.url("InRelease")?;
+        let in_release = session.fetch(&url, MAX_RELEASE_BYTES)?;
+        let untrusted = |cause: String| Error::Untrusted { url: shown(&url), cause };
+        let text = self.keys.verified_text(&in_release).map_err(untrusted)?;
+        let release: Paragraph = text.parse().map_err(|error| untrusted(format!("{error}")))?;
+        let field = |name| release.get(name).unwrap_or_default();
+        if self.is_own && ![field("Codename"), field("Suite")].contains(&self.name.as_str()) {
+            return Err(untrusted(format!("it describes `{}`, not `{}`", field("Codename"), self.name)));
+        }
+        let time = |name| jiff::fmt::rfc2822::parse(&field(name).replace("UTC", "+0000")).ok();
+        if time("Valid-Until").is_some_and(|expiry| expiry.timestamp() < Timestamp::now()) {
+            session.warn(format!(
+                "the mirror is out of date: {} expired on {}",
+                shown(&url),
+                field("Valid-Until")
+            ));
+        }
+
+        let files: HashMap<&str, (Digest, u64)> = field("SHA256").lines().filter_map(listed_file).collect();
+        let mut paths: Vec<_> =
+            self.components.iter().map(|name| format!("{name}/binary-{ARCHITECTURE}/Packages")).collect();
+        paths.extend(paths.is_empty().then(|| "Packages".to_owned()));
+        let lists = paths.iter().map(|path| self.list(session, path, &files)).collect::<Result<_>>()?;
+        let date = time("Date").filter(|_| self.source.starts_with("debian")).map(|time| time.date());
+        Ok(Fetched { suite: self, in_release, date, lists })
+    }
+
+    fn list(&self, session: &Session, path: &str, files: &HashMap<&str, (Digest, u64)>) -> Result<Download> {
+        let plain = files.get(path).copied();
+        let (digest, size) = match plain {
+            Some((digest, size)) if session.lease.hold(Content::Object(digest))? => (digest, size),
+            _ => {
+                let mut names = [".xz", ".gz", ""].into_iter().map(|suffix| format!("{path}{suffix}"));
+                let found = names.find_map(|name| files.get(name.as_str()).map(|file| (name, *file)));
+                let (name, (digest, size)) =
+                    found.ok_or_else(|| Error::InvalidIndex(format!("no `{path}` is listed")))?;
+                let packed = Download { url: self.url(&name)?, digest, size };
+                // By its hash, a list stays the one that was signed even while the mirror updates.
+                let url = join(&packed.url, &format!("by-hash/SHA256/{}", digest.hex()))?;
+                match session.download(&Download { url, ..packed.clone() }) {
+                    Err(Error::Download { cause: NetworkError::Status(400..500), .. }) => {
+                        session.download(&packed)?
+                    }
+                    result => result?,
+                }
+                let batch = session.lease.batch()?;
+                let unpacked =
+                    batch.add(deb::decoded(&name, session.lease.store().open_object(digest)?)?.1)?;
+                batch.commit(Content::Object(unpacked.0))?;
+                unpacked
+            }
+        };
+        Ok(Download { url: self.url(path)?, digest, size })
+    }
+}
+
+fn read_keys(file: &[u8], name: &str) -> Result<Keys> {
+    Keys::read(file).ok_or_else(|| Error::Invalid(format!("{name} holds no OpenPGP public key")))
+}
+
+fn listed_file(line: &str) -> Option<(&str, (Digest, u64))> {
+    let [digest, size, path] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    Some((path, (Digest::from_hex(digest).ok()?, size.parse().ok()?)))
+}

@@ -1,0 +1,164 @@
+//! From a request to pins, and from pins to a layer.
+
+use std::path::PathBuf;
+
+use jiff::{SignedDuration, Timestamp};
+use repro_cache::Content;
+use repro_model::{Digest, LayerId, LockedLayer, Package};
+
+use crate::debian::ARCHITECTURE;
+use crate::pins::Pinned;
+use crate::{Error, Result, Session, compare};
+
+/// Raise it with any change to what recipes put into layers, so that stored ones are built again.
+const RECIPE: u32 = 1;
+/// For this long, the same request from any project gets the same pins, and so the same layer.
+const REUSE_PINS: SignedDuration = SignedDuration::from_hours(24);
+
+/// How to make one kind of layer.
+pub(crate) trait Recipe {
+    fn kind(&self) -> &'static str;
+
+    /// What is asked for, in words. Equal requests on equal stacks share their pins.
+    fn request(&self) -> Vec<String>;
+
+    /// The layers that the result holds changes to.
+    fn below(&self) -> &[Layer] {
+        &[]
+    }
+
+    /// Whether `--as-of` applies.
+    fn is_dated(&self) -> bool {
+        false
+    }
+
+    /// Chooses the packages, keeping as many of `preferred` as fit.
+    fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>>;
+
+    /// Downloads the packages, and makes of them a layer that the lease holds.
+    fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId>;
+}
+
+/// A layer that is ready to mount.
+#[derive(Debug, Clone)]
+pub struct Layer {
+    pub id: LayerId,
+    pub path: PathBuf,
+    pub packages: Vec<Package>,
+    /// Covers the request, the packages and the layers below, but not what the build made of them.
+    pub(crate) inputs: Digest,
+}
+
+impl Layer {
+    pub fn version_of(&self, name: &str) -> Option<&str> {
+        self.packages.iter().find(|package| package.name == name).map(|package| package.version.as_str())
+    }
+}
+
+/// Lets go of the pins that a solver's `complaint` names, else of all. False if there were none left.
+pub(crate) fn release_pins(preferred: &mut Vec<Package>, complaint: &str) -> bool {
+    let words: Vec<&str> =
+        complaint.split(|letter: char| !letter.is_alphanumeric() && !"-_.+".contains(letter)).collect();
+    let before = preferred.len();
+    preferred.retain(|package| !words.contains(&package.name.as_str()));
+    if preferred.len() == before {
+        preferred.clear();
+    }
+    before > 0
+}
+
+impl Session<'_> {
+    /// The layer that fills `role` in `cell`: pinned if the lock has it, and stored if the store has it.
+    pub(crate) fn layer(&self, cell: &str, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+        let request = recipe.request();
+        let below: Vec<Digest> = recipe.below().iter().map(|layer| layer.inputs).collect();
+        let identity = digest_of(&(ARCHITECTURE, recipe.kind(), &request, &below));
+        let key = format!("{}-{}", recipe.kind(), &identity.hex()[..10]);
+        let (mut locked, mut was_resolved) = match self.pins.find(cell, role, &key, recipe.is_dated()) {
+            Pinned::Exactly(locked) => (locked, false),
+            Pinned::Preferably(_) if self.pins.policy.locked => {
+                return Err(Error::NotLocked(format!("the {role} layer of {cell}: {}", request.join(", "))));
+            }
+            Pinned::Preferably(preferred) => {
+                let packages = self.resolve(recipe, identity, &preferred)?;
+                (LockedLayer { request, recipe: RECIPE, digest: None, packages }, true)
+            }
+        };
+        loop {
+            let inputs = inputs_of(identity, &locked.packages);
+            let id = self.build(recipe, inputs, &locked.packages)?;
+            let layer =
+                Layer { id, path: self.lease.checkout(id)?, packages: locked.packages.clone(), inputs };
+            match locked.digest.filter(|_| locked.recipe == RECIPE) {
+                Some(expected) if expected != id => {
+                    self.warn(compare::explain(self.lease, role, expected, &layer)?)
+                }
+                Some(_) => {}
+                None => {
+                    (locked.recipe, locked.digest) = (RECIPE, Some(id));
+                    compare::add_checksums(self.lease.store(), id, &mut locked.packages)?;
+                }
+            }
+            let (recorded, warning) = self.pins.record((cell, role, &key), locked, was_resolved)?;
+            warning.into_iter().for_each(|warning| self.warn(warning));
+            if inputs_of(identity, &recorded.packages) == inputs {
+                return Ok(layer);
+            }
+            // Another process pinned this request first.
+            (locked, was_resolved) = (recorded, false);
+        }
+    }
+
+    fn resolve(&self, recipe: &dyn Recipe, identity: Digest, preferred: &[Package]) -> Result<Vec<Package>> {
+        let day = self.pins.as_of().filter(|_| recipe.is_dated());
+        let name =
+            format!("pins/{}", digest_of(&(identity, day, preferred, format!("{:?}", self.sources))).hex());
+        let _lock = self.exclusively(&name, recipe.kind())?;
+        if let Some(known) = self.lease.find(&name)?.filter(|_| !self.pins.is_updating())
+            && (self.pins.policy.offline || Timestamp::now().duration_since(known.since) < REUSE_PINS)
+            && let Ok(packages) =
+                serde_json::from_slice(&self.lease.store().read_object(known.content.digest())?)
+        {
+            return Ok(packages);
+        }
+        let mut packages = recipe.resolve(self, preferred)?;
+        for package in &mut packages {
+            // A pin that stays keeps its line in the lock.
+            *package = preferred
+                .iter()
+                .find(|kept| kept.sha256 == package.sha256 && kept.build == package.build)
+                .unwrap_or(package)
+                .clone();
+        }
+        packages.sort();
+        let batch = self.lease.batch()?;
+        let content = Content::Object(batch.add(to_json(&packages).as_slice())?.0);
+        batch.commit(content)?;
+        self.lease.set_name(&name, content)?;
+        Ok(packages)
+    }
+
+    fn build(&self, recipe: &dyn Recipe, inputs: Digest, packages: &[Package]) -> Result<LayerId> {
+        let name = format!("layer/{RECIPE}/{}", inputs.hex());
+        let stored = || Ok::<_, Error>(self.lease.find(&name)?.map(|named| LayerId(named.content.digest())));
+        if let Some(id) = stored()? {
+            return Ok(id);
+        }
+        let _lock = self.exclusively(&name, recipe.kind())?;
+        let id = stored()?.map_or_else(|| recipe.build(self, packages), Ok)?;
+        self.lease.set_name(&name, Content::Tree(id.0))?;
+        Ok(id)
+    }
+}
+
+fn inputs_of(identity: Digest, packages: &[Package]) -> Digest {
+    digest_of(&(identity, packages.iter().map(|package| package.sha256).collect::<Vec<_>>()))
+}
+
+fn to_json(value: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("there are only text keys")
+}
+
+fn digest_of(value: &impl serde::Serialize) -> Digest {
+    Digest::of(to_json(value))
+}

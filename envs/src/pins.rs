@@ -1,0 +1,229 @@
+//! The project's lock file, and the rules under which this process may change it.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs::Permissions;
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use fs_err as fs;
+use jiff::civil::Date;
+use repro_model::{Lock, LockedLayer, Package};
+
+use crate::{Error, Result};
+
+pub const LOCK_FILE: &str = "repro.lock";
+
+#[derive(Debug, Clone, Default)]
+pub struct Policy {
+    /// Fail rather than resolve anything, and never write.
+    pub locked: bool,
+    pub offline: bool,
+    /// Resolve conda and PyPI packages anew, as they stood on this day.
+    pub as_of: Option<Date>,
+    pub update: Update,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub enum Update {
+    #[default]
+    Nothing,
+    Everything,
+    Packages(Vec<String>),
+}
+
+pub struct Pins {
+    pub policy: Policy,
+    /// The project's folder. Without one, changes stay in memory.
+    folder: Option<PathBuf>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    lock: Lock,
+    /// The keys that this process has resolved. An update resolves each only once.
+    resolved: HashSet<String>,
+    /// The layers that each cell has used in this process.
+    used: BTreeMap<String, BTreeMap<String, String>>,
+    is_unwritable: bool,
+}
+
+/// What the lock has for a layer.
+pub(crate) enum Pinned {
+    Exactly(LockedLayer),
+    /// It must be resolved, keeping what it can of these.
+    Preferably(Vec<Package>),
+}
+
+impl Pins {
+    /// Reads the lock in `folder`. Unless the policy forbids it, changes are written there.
+    pub fn open(folder: &Path, policy: Policy) -> Result<Self> {
+        let pins = Self::detached(read(folder)?.as_deref(), policy)?;
+        Ok(Self { folder: Some(folder.into()).filter(|_| !pins.policy.locked), ..pins })
+    }
+
+    /// A lock with this text, which is never written.
+    pub fn detached(text: Option<&str>, policy: Policy) -> Result<Self> {
+        let lock = text.map(Lock::parse).transpose()?.unwrap_or_default();
+        if let Update::Packages(names) = &policy.update {
+            let is_pinned = |name: &&String| {
+                lock.layers.values().flat_map(|layer| &layer.packages).any(|one| one.name == **name)
+            };
+            if let Some(name) = names.iter().find(|name| !is_pinned(name)) {
+                return Err(Error::Invalid(format!("repro.lock has no package `{name}`")));
+            }
+        }
+        Ok(Self { policy, folder: None, state: Mutex::new(State { lock, ..State::default() }) })
+    }
+
+    /// Replaces a lock that has a merge conflict with both of its sides, joined. Says whether it did.
+    pub fn mend_conflict(folder: &Path) -> Result<bool> {
+        match read(folder)?
+            .filter(|text| matches!(Lock::parse(text), Err(repro_model::LockError::Conflict(_))))
+        {
+            Some(text) => Ok(write(folder, &Lock::parse_merging(&text)?).map(|()| true)?),
+            None => Ok(false),
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn lock(&self) -> Lock {
+        self.state().lock.clone()
+    }
+
+    /// The day as of which conda and PyPI packages are resolved.
+    pub(crate) fn as_of(&self) -> Option<Date> {
+        self.policy.as_of.or(self.state().lock.as_of.filter(|_| self.policy.update != Update::Everything))
+    }
+
+    /// Whether indexes must be fetched anew.
+    pub(crate) fn is_updating(&self) -> bool {
+        self.policy.update != Update::Nothing
+    }
+
+    pub(crate) fn find(&self, cell: &str, role: &str, key: &str, is_dated: bool) -> Pinned {
+        let State { lock, resolved, .. } = &*self.state();
+        let exact = lock.layers.get(key);
+        let is_released = |package: &Package| match &self.policy.update {
+            _ if is_dated && self.policy.as_of.is_some() => true,
+            Update::Nothing => false,
+            Update::Everything => true,
+            Update::Packages(names) => names.contains(&package.name),
+        };
+        match exact {
+            Some(layer) if resolved.contains(key) || !layer.packages.iter().any(is_released) => {
+                Pinned::Exactly(layer.clone())
+            }
+            _ => {
+                // When a request changes, what the cell had in that role is kept as far as it fits.
+                let before = exact.or_else(|| lock.layers.get(lock.cells.get(cell)?.get(role)?));
+                Pinned::Preferably(
+                    before
+                        .iter()
+                        .flat_map(|layer| &layer.packages)
+                        .filter(|one| !is_released(one))
+                        .cloned()
+                        .collect(),
+                )
+            }
+        }
+    }
+
+    /// Notes that the cell uses the layer. Returns what the lock then has, which is another process's
+    /// layer if that came first, and a warning if the file could not be written.
+    pub(crate) fn record(
+        &self,
+        (cell, role, key): (&str, &str, &str),
+        layer: LockedLayer,
+        was_resolved: bool,
+    ) -> Result<(LockedLayer, Option<String>)> {
+        let mut state = self.state();
+        state.used.entry(cell.into()).or_default().insert(role.into(), key.into());
+        state.resolved.extend(was_resolved.then(|| key.to_owned()));
+        let known = state.lock.layers.get(key).cloned();
+        let warning = self.change(&mut state, |lock| {
+            lock.cells.entry(cell.into()).or_default().insert(role.into(), key.into());
+            if lock.layers.get(key).is_none_or(|current| Some(current) == known.as_ref()) {
+                lock.layers.insert(key.into(), layer.clone());
+            }
+        })?;
+        Ok((state.lock.layers.get(key).cloned().unwrap_or(layer), warning))
+    }
+
+    /// Makes the entries of `cells` hold just what they have used. With `existing`, other cells that are
+    /// not among those are dropped.
+    pub fn tidy(&self, cells: &BTreeSet<String>, existing: Option<&dyn Fn(&str) -> bool>) -> Result<()> {
+        let (as_of, mut state) = (self.as_of(), self.state());
+        let used = state.used.clone();
+        let warning = self.change(&mut state, |lock| {
+            lock.as_of = as_of;
+            lock.cells.retain(|cell, _| existing.is_none_or(|exists| exists(cell)));
+            lock.cells
+                .extend(cells.iter().map(|cell| (cell.clone(), used.get(cell).cloned().unwrap_or_default())));
+        })?;
+        match warning.or(state.is_unwritable.then(|| "repro.lock cannot be written".into())) {
+            Some(cause) => Err(io::Error::other(cause).into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Applies `edit` to the file as it is now, so that what other processes added is kept.
+    fn change(&self, state: &mut State, edit: impl Fn(&mut Lock)) -> Result<Option<String>> {
+        let edited = |mut lock: Lock| {
+            edit(&mut lock);
+            lock.prune();
+            lock
+        };
+        let in_memory = edited(state.lock.clone());
+        let is_same = in_memory == state.lock;
+        state.lock = in_memory;
+        let Some(folder) = self.folder.as_ref().filter(|_| !is_same && !state.is_unwritable) else {
+            return Ok(None);
+        };
+        let guard = fs::File::open(folder)?;
+        guard.file().lock()?;
+        let merged = edited(read(folder)?.as_deref().map(Lock::parse).transpose()?.unwrap_or_default());
+        match write(folder, &merged) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem
+                ) =>
+            {
+                state.is_unwritable = true;
+                Ok(Some(format!(
+                    "the pins are not kept, because {} cannot be written",
+                    folder.join(LOCK_FILE).display()
+                )))
+            }
+            written => {
+                written?;
+                state.lock = merged;
+                Ok(None)
+            }
+        }
+    }
+}
+
+fn read(folder: &Path) -> Result<Option<String>> {
+    match fs::read_to_string(folder.join(LOCK_FILE)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Error::Invalid(error.to_string())),
+        text => Ok(Some(text?)),
+    }
+}
+
+fn write(folder: &Path, lock: &Lock) -> io::Result<()> {
+    let mut staged = tempfile::Builder::new()
+        .prefix(".repro.lock.")
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in(folder)?;
+    staged.write_all(lock.render().as_bytes())?;
+    staged.as_file().sync_all()?;
+    Ok(staged.persist(folder.join(LOCK_FILE)).map(drop)?)
+}

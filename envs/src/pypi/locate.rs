@@ -1,0 +1,225 @@
+//! Finds the file of each release, wherever this machine's indexes keep it.
+
+use std::cmp::Reverse;
+use std::path::Path;
+
+use indexmap::IndexMap;
+use percent_encoding::percent_decode_str;
+use repro_cache::Content;
+use repro_model::{Digest, Package};
+use serde::Deserialize;
+use url::Url;
+
+use super::{PipRecipe, SOURCE, normalised};
+use crate::download::{self, Download};
+use crate::workshop::{INPUTS, Workshop};
+use crate::{Error, Result, Session};
+
+const MAX_FILE_BYTES: u64 = 8 << 30;
+
+/// What `uv pip compile` writes (PEP 751). It lists only the wheels that fit the interpreter.
+#[derive(Deserialize)]
+struct PyLock {
+    #[serde(default)]
+    packages: Vec<Release>,
+}
+
+#[derive(Deserialize)]
+struct Release {
+    name: String,
+    sdist: Option<Offered>,
+    #[serde(default)]
+    wheels: Vec<Offered>,
+}
+
+#[derive(Deserialize)]
+struct Offered {
+    url: String,
+    size: Option<u64>,
+    #[serde(default)]
+    hashes: IndexMap<String, String>,
+}
+
+/// A file of a release.
+struct Found {
+    project: String,
+    name: String,
+    /// Without one, the lease holds the file already.
+    url: Option<Url>,
+    digest: Option<Digest>,
+    size: Option<u64>,
+}
+
+impl PipRecipe<'_> {
+    /// Pins one file of each release: the one that was pinned before, else the best that its hashes allow.
+    pub(super) fn locate(
+        &self,
+        session: &Session,
+        workshop: &mut Workshop,
+        releases: &[(String, String)],
+        preferred: &[Package],
+    ) -> Result<Vec<Package>> {
+        let found = self.offers(session, workshop, releases)?;
+        download::each(releases.iter().collect(), |(name, version)| {
+            let allowed = self.requirements.hashes_of(name);
+            let is_allowed = |digest: Digest| allowed.is_empty() || allowed.contains(&digest.hex().as_str());
+            let rank = |file: &&Found| {
+                (
+                    preferred.iter().any(|pin| Some(pin.sha256) == file.digest),
+                    preference(&file.name),
+                    Reverse(file.name.clone()),
+                )
+            };
+            let refused = || {
+                Error::Unavailable(format!(
+                    "no file of {name} {version} has a digest that its `--hash` options allow"
+                ))
+            };
+            let file = found
+                .iter()
+                .filter(|file| file.project == *name && file.digest.is_none_or(is_allowed))
+                .max_by_key(rank)
+                .ok_or_else(refused)?;
+            let (digest, size) = match (file.digest.zip(file.size), &file.url) {
+                (None, Some(url)) => session.download_unknown(url, MAX_FILE_BYTES)?,
+                (known, _) => known.ok_or_else(refused)?,
+            };
+            if let Some(expected) = file.digest.filter(|expected| *expected != digest) {
+                return Err(Error::WrongDigest { url: file.name.clone(), expected, found: digest });
+            }
+            let tags =
+                file.name.strip_suffix(".whl").map(|stem| stem.splitn(3, '-').last().unwrap_or_default());
+            is_allowed(digest)
+                .then(|| {
+                    Package::new(name, version, tags.unwrap_or(SOURCE), "pypi", &file.name, size, digest)
+                })
+                .ok_or_else(refused)
+        })
+    }
+
+    /// Makes the lease hold the pinned files.
+    pub(super) fn download(&self, session: &Session, packages: &[Package]) -> Result<()> {
+        let mut missing: Vec<Package> = session.missing(packages)?.into_iter().cloned().collect();
+        missing.first().map(|package| session.require_network(package.file_name())).transpose()?;
+        let mut found = Vec::new();
+        while !missing.is_empty() {
+            // Helpers of different source packages may be different versions of one project.
+            let mut round = IndexMap::new();
+            missing.retain(|package| {
+                *round.entry(package.name.clone()).or_insert(package.version.clone()) != package.version
+            });
+            found.extend(self.offers(
+                session,
+                &mut self.workshop(session, true)?,
+                &round.into_iter().collect::<Vec<_>>(),
+            )?);
+        }
+        session.download_packages(packages, |package| {
+            match found.iter().find(|file| file.name == package.file) {
+                Some(Found { url: Some(url), .. }) => session.download(&Download {
+                    url: url.clone(),
+                    digest: package.sha256,
+                    size: package.size,
+                })?,
+                Some(Found { digest: Some(found), .. }) => {
+                    return Err(Error::WrongDigest {
+                        url: package.file.clone(),
+                        expected: package.sha256,
+                        found: *found,
+                    });
+                }
+                _ => return Err(Error::Unavailable(format!("the index no longer has {}", package.file))),
+            }
+            session.keep_package(package.sha256)
+        })
+    }
+
+    fn offers(
+        &self,
+        session: &Session,
+        workshop: &mut Workshop,
+        releases: &[(String, String)],
+    ) -> Result<Vec<Found>> {
+        if releases.is_empty() {
+            return Ok(Vec::new());
+        }
+        let options = self.requirements.lines.iter().filter(|line| line.starts_with('-'));
+        workshop.write("requirements.txt", options.map(|line| format!("{line}\n")).collect::<String>())?;
+        workshop.write(
+            "releases.txt",
+            releases.iter().map(|(name, version)| format!("{name}=={version}\n")).collect::<String>(),
+        )?;
+        workshop.run(self.task(session, "Finding the PyPI files", &["locate"]))?;
+        if self.uv.is_none() {
+            return downloaded_by_pip(session, workshop, releases);
+        }
+        let text = workshop.files().read(&Path::new(INPUTS).join("pylock.toml"), 64 << 20)?;
+        let lock: PyLock = toml::from_slice(&text).map_err(|error| Error::InvalidIndex(error.to_string()))?;
+        let mut found = Vec::new();
+        for Release { name: project, sdist, wheels } in lock.packages {
+            for file in wheels.into_iter().chain(sdist) {
+                let url = Url::parse(&file.url)
+                    .map_err(|error| Error::InvalidIndex(format!("{}: {error}", file.url)))?;
+                let name = percent_decode_str(url.path())
+                    .decode_utf8_lossy()
+                    .rsplit('/')
+                    .next()
+                    .unwrap_or_default()
+                    .into();
+                let digest = file.hashes.get("sha256").and_then(|hex| Digest::from_hex(hex).ok());
+                found.push(Found {
+                    project: project.clone(),
+                    name,
+                    url: Some(self.with_credentials(session, url)),
+                    digest,
+                    size: file.size,
+                });
+            }
+        }
+        Ok(found)
+    }
+
+    /// uv leaves out of addresses the credentials that their index was given with.
+    fn with_credentials(&self, session: &Session, mut url: Url) -> Url {
+        let configured = [&session.sources.pypi, &session.sources.pypi_extra].into_iter().flatten();
+        let words = configured.chain(&self.requirements.lines).flat_map(|text| text.split([' ', '=']));
+        if let Some(index) =
+            words.filter_map(|word| Url::parse(word).ok()).find(|index| index.origin() == url.origin())
+        {
+            url.set_username(index.username()).and_then(|()| url.set_password(index.password())).ok();
+        }
+        url
+    }
+}
+
+fn downloaded_by_pip(
+    session: &Session,
+    workshop: &Workshop,
+    releases: &[(String, String)],
+) -> Result<Vec<Found>> {
+    let folder = Path::new(INPUTS).join("found");
+    let mut found = Vec::new();
+    for (name, _) in workshop.files().list(&folder)? {
+        let batch = session.lease.batch()?;
+        let (digest, size) = batch.add(workshop.files().open(&folder.join(&name))?)?;
+        batch.commit(Content::Object(digest))?;
+        let name = name.to_string_lossy().into_owned();
+        let is_its = |(project, version): &&(String, String)| {
+            normalised(&name).starts_with(&normalised(&format!("{project}-{version}")))
+        };
+        let project = releases.iter().find(is_its).map(|(project, _)| project.clone()).unwrap_or_default();
+        found.push(Found { project, name, url: None, digest: Some(digest), size: Some(size) });
+    }
+    Ok(found)
+}
+
+/// As installers rank files: wheels before source, the most specific first, then the newest C library.
+fn preference(file: &str) -> (bool, bool, bool, Option<u32>) {
+    let glibc = file.rsplit_once("manylinux_2_").and_then(|(_, rest)| rest.split('_').next()?.parse().ok());
+    (
+        file.ends_with(".whl"),
+        !file.ends_with("-any.whl"),
+        !file.contains("-none-") && !file.contains("-abi3-"),
+        glibc,
+    )
+}

@@ -1,0 +1,203 @@
+//! A layer of PyPI packages in a conda environment.
+//!
+//! uv chooses versions and finds files, with the network. We download and check them. Installing, and
+//! building source packages, happens with no network, from the pinned files alone.
+
+mod bytecode;
+mod locate;
+mod requirements;
+
+use std::io;
+
+use fs_err as fs;
+use repro_model::{LayerId, Package};
+
+pub use self::bytecode::compile_bytecode;
+pub use self::requirements::Requirements;
+use crate::layer::{Recipe, release_pins};
+use crate::workshop::{Task, Workshop};
+use crate::{Error, Layer, Prefix, Result, Session};
+
+/// The `build` of a source package, and what stands before that of a package that only builds one.
+const SOURCE: &str = "source";
+const BUILDS: &str = "builds ";
+
+pub struct PipRecipe<'a> {
+    pub requirements: &'a Requirements,
+    pub prefix: &'a Prefix,
+    /// The system, whose compilers build source packages, and the environment.
+    pub below: Vec<Layer>,
+    /// Without it, the environment's own pip does its work.
+    pub uv: Option<Layer>,
+}
+
+/// A project's name as PEP 503 spells it.
+pub fn normalised(name: &str) -> String {
+    name.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
+}
+
+impl PipRecipe<'_> {
+    /// uv needs Python 3.7.
+    pub fn can_use_uv(prefix: &Prefix) -> bool {
+        let mut numbers = prefix
+            .layer
+            .version_of("python")
+            .unwrap_or_default()
+            .split('.')
+            .map(|number| number.parse::<u32>().ok());
+        (numbers.next().flatten(), numbers.next().flatten()) >= (Some(3), Some(7))
+    }
+
+    fn workshop<'s>(&self, session: &Session<'s>, online: bool) -> Result<Workshop<'s>> {
+        if online {
+            session.require_network("what PyPI has")?;
+        }
+        Workshop::on(session, &self.below, self.uv.as_ref().map(|uv| uv.path.clone()), online)
+    }
+
+    /// One of the stages in `files/pip.sh`.
+    fn task(&self, session: &Session, title: &str, arguments: &[&str]) -> Task {
+        let task = Task::script(title, include_str!("files/pip.sh"), arguments.iter().copied());
+        let day = session.pins.as_of().map(|day| format!("{day}T23:59:59Z"));
+        let (main, extra) = (&session.sources.pypi, &session.sources.pypi_extra);
+        let settings = [
+            ("UV_EXCLUDE_NEWER", &day),
+            ("UV_INDEX_URL", main),
+            ("PIP_INDEX_URL", main),
+            ("UV_EXTRA_INDEX_URL", extra),
+            ("PIP_EXTRA_INDEX_URL", extra),
+        ];
+        let is_online = arguments.first() != Some(&"install");
+        let settings = settings
+            .into_iter()
+            .filter(|_| is_online)
+            .filter_map(|(name, value)| Some((name, value.as_ref()?)));
+        let task = settings.fold(task, |task, (name, value)| task.env(name, value));
+        let task =
+            task.env("PREFIX", &self.prefix.path).env("TOOL", if self.uv.is_some() { "uv" } else { "pip" });
+        if is_online { task.online() } else { task }
+    }
+
+    /// The names and versions that must be added to the environment.
+    fn choose(
+        &self,
+        session: &Session,
+        workshop: &mut Workshop,
+        preferred: &[Package],
+    ) -> Result<Vec<(String, String)>> {
+        let mut preferred: Vec<Package> =
+            preferred.iter().filter(|package| !package.build.starts_with(BUILDS)).cloned().collect();
+        // Hashes are checked against the files that are chosen, in `locate`.
+        let without_hashes =
+            |line: &String| format!("{}\n", line.split(" --hash").next().unwrap_or_default());
+        workshop.write(
+            "requirements.txt",
+            self.requirements.lines.iter().map(without_hashes).collect::<String>(),
+        )?;
+        loop {
+            let pins = preferred.iter().map(|package| format!("{}=={}\n", package.name, package.version));
+            workshop.write(
+                "constraints.txt",
+                self.requirements.constraints.iter().map(without_hashes).chain(pins).collect::<String>(),
+            )?;
+            match workshop.attempt(self.task(session, "Solving the PyPI packages", &["choose"]))? {
+                Ok(output) => return Ok(releases(&output, " + ")),
+                Err(output) if release_pins(&mut preferred, &output) => {}
+                Err(cause) => return Err(Error::Unsolvable { what: "the PyPI packages", cause }),
+            }
+        }
+    }
+}
+
+/// Each `NAME==VERSION` that follows `marker` on a line.
+fn releases(output: &str, marker: &str) -> Vec<(String, String)> {
+    let pairs = output.lines().filter_map(|line| line.split_once(marker)?.1.split_once("=="));
+    pairs
+        .filter_map(|(name, version)| Some((normalised(name), version.split_whitespace().next()?.into())))
+        .collect()
+}
+
+impl Recipe for PipRecipe<'_> {
+    fn kind(&self) -> &'static str {
+        "pip"
+    }
+
+    fn request(&self) -> Vec<String> {
+        let constraints = self.requirements.constraints.iter().map(|line| format!("within {line}"));
+        self.requirements.lines.iter().cloned().chain(constraints).collect()
+    }
+
+    fn below(&self) -> &[Layer] {
+        &self.below
+    }
+
+    fn is_dated(&self) -> bool {
+        true
+    }
+
+    fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
+        if self.uv.is_none() && session.pins.as_of().is_some() {
+            session.warn(
+                "the pip of Python 3.6 cannot resolve as of a day, so it takes the newest packages".into(),
+            );
+        }
+        let mut workshop = self.workshop(session, true)?;
+        let chosen = self.choose(session, &mut workshop, preferred)?;
+        let mut packages = self.locate(session, &mut workshop, &chosen, preferred)?;
+        let sources: Vec<Package> =
+            packages.iter().filter(|package| package.build == SOURCE && self.uv.is_some()).cloned().collect();
+        for source in sources {
+            let role = format!("{BUILDS}{}", source.name);
+            let mut helpers: Vec<Package> =
+                preferred.iter().filter(|package| package.build == role).cloned().collect();
+            if helpers.is_empty() || !preferred.iter().any(|package| package.sha256 == source.sha256) {
+                // Only building it shows all that it needs to be built.
+                let release = format!("{}=={}", source.name, source.version);
+                let log = workshop.run(self.task(
+                    session,
+                    &format!("Finding what builds {}", source.name),
+                    &["try", &release],
+                ))?;
+                let mut needed = releases(&log, "Installing build requirement: ");
+                needed.sort();
+                needed.dedup_by(|left, right| left.0 == right.0);
+                helpers = self.locate(session, &mut workshop, &needed, &[])?;
+            }
+            packages.extend(helpers.into_iter().map(|helper| Package { build: role.clone(), ..helper }));
+        }
+        Ok(packages)
+    }
+
+    fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
+        self.download(session, packages)?;
+        let upper = session.lease.directory("upper")?;
+        let mut workshop = Workshop::above(
+            session,
+            &self.below,
+            self.uv.as_ref().map(|uv| uv.path.clone()),
+            false,
+            upper.clone(),
+        )?;
+        let mut wanted = String::new();
+        for package in packages {
+            let folder = match package.build.strip_prefix(BUILDS) {
+                Some(source) => format!("helpers/{}", normalised(source)),
+                None if package.build == SOURCE => format!("sources/{}", package.name),
+                None => "wheels".into(),
+            };
+            if !folder.starts_with("helpers") {
+                wanted += &format!("{}=={}\n", package.name, package.version);
+            }
+            let folder = workshop.inputs().join(folder);
+            fs::create_dir_all(&folder)?;
+            let mut object = session.lease.store().open_object(package.sha256)?;
+            io::copy(object.file_mut(), fs::File::create(folder.join(package.file_name()))?.file_mut())?;
+        }
+        workshop.write("wanted.txt", wanted)?;
+        workshop.run(self.task(session, "Installing the PyPI packages", &["install"]))?;
+        let (prefix, python) =
+            (&self.prefix.path, self.prefix.layer.version_of("python").unwrap_or_default());
+        compile_bytecode(&mut workshop, prefix, python, &upper.join(prefix.trim_start_matches('/')))?;
+        workshop.into_layer_of(prefix.as_ref())
+    }
+}

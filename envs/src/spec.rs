@@ -1,0 +1,36 @@
+//! What a cell wants of its environment.
+
+use std::collections::BTreeSet;
+
+use crate::{AptSource, Base, Compiler, CudaVersion, Requirements, Tool};
+
+#[derive(Debug, Clone, Default)]
+pub struct Spec {
+    /// Without one, it follows from the labels and from CUDA.
+    pub base: Option<Base>,
+    /// The cell's `runs-on`.
+    pub labels: Vec<String>,
+    pub apt: Vec<String>,
+    pub apt_sources: Vec<AptSource>,
+    /// The versions that `gcc` and `clang` stand for. `cc` is that gcc, else that clang.
+    pub gcc: Option<u32>,
+    pub clang: Option<u32>,
+    /// More compilers, under their versioned names only.
+    pub compilers: BTreeSet<Compiler>,
+    pub tools: BTreeSet<Tool>,
+    pub cuda: Option<CudaVersion>,
+    /// One more place where the toolkit appears.
+    pub cuda_path: Option<String>,
+    pub conda: Vec<String>,
+    /// Replaces every other list of channels.
+    pub channels: Option<Vec<String>>,
+    pub python: Option<String>,
+    pub pip: Requirements,
+}
+
+impl Spec {
+    pub fn base(&self) -> Base {
+        let by_labels = Base::for_labels(&self.labels);
+        self.base.unwrap_or(self.cuda.map_or(by_labels, |cuda| cuda.base_near(by_labels)))
+    }
+}

@@ -1,0 +1,200 @@
+//! The CUDA toolkit, laid out as NVIDIA's installer does it.
+
+use std::fmt;
+
+use super::{Compiler, command};
+use crate::conda::{self, DEFAULT_CHANNEL, SUBDIR};
+use crate::{Base, CondaSpec, Environment, Error, Result, Spec};
+
+/// Debian has each of these in one release only.
+const FROM_DEBIAN: [((u32, u32), Base); 2] = [((11, 2), Base::Debian11), ((11, 8), Base::Debian12)];
+/// From each CUDA version on, the newest gcc that nvcc accepts.
+const NEWEST_GCC: [((u32, u32), u32); 8] = [
+    ((0, 0), 8),
+    ((11, 0), 9),
+    ((11, 1), 10),
+    ((11, 4), 11),
+    ((12, 0), 12),
+    ((12, 4), 13),
+    ((12, 8), 14),
+    ((13, 0), 15),
+];
+/// The headers of CUDA 12 and older clash with this C library and later ones.
+const CLASHING_GLIBC: u32 = 41;
+
+/// `X.Y`, or `X` for the newest of that line.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CudaVersion {
+    major: u32,
+    minor: Option<u32>,
+}
+
+impl CudaVersion {
+    /// A third number names an update, and the newest update is always taken.
+    pub fn parse(text: &str) -> Option<Self> {
+        let numbers =
+            text.trim().split('.').map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>()?;
+        let minor = numbers.get(1).copied().or((numbers[0] == 11).then_some(8));
+        (numbers.len() <= 3).then_some(Self { major: numbers[0], minor })
+    }
+
+    /// Whether the toolkit `X.Y` is this version.
+    pub fn admits(self, installed: &str) -> bool {
+        Self::parse(installed).is_some_and(|other| {
+            other.major == self.major && self.minor.is_none_or(|minor| other.minor == Some(minor))
+        })
+    }
+
+    fn lowest(self) -> (u32, u32) {
+        (self.major, self.minor.unwrap_or(0))
+    }
+
+    fn debian_base(self) -> Option<Base> {
+        FROM_DEBIAN.iter().find(|(version, _)| *version == self.lowest()).map(|(_, base)| *base)
+    }
+
+    /// `wanted` if it can serve this version with its own C library, else the nearest base that can.
+    pub(crate) fn base_near(self, wanted: Base) -> Base {
+        match self.debian_base() {
+            Some(base) => base,
+            None if self.major < 12 => Base::Debian11,
+            None if self.major == 12 && wanted.release().glibc >= CLASHING_GLIBC => Base::Debian12,
+            None => wanted,
+        }
+    }
+}
+
+impl fmt::Display for CudaVersion {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}", self.major)?;
+        self.minor.iter().try_for_each(|minor| write!(out, ".{minor}"))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    Debian,
+    CondaForge,
+    /// Channels or apt sources that the project names, with NVIDIA's names for the packages.
+    Channels,
+    AptSources,
+}
+
+pub struct Toolkit {
+    version: CudaVersion,
+    origin: Origin,
+    /// The gcc that must be the default for nvcc's sake, if the project's or the base's will not do.
+    pub host: Option<Compiler>,
+}
+
+impl Toolkit {
+    pub fn new(version: CudaVersion, spec: &Spec) -> Result<Self> {
+        let base = spec.base();
+        let has_channels = spec.channels.iter().flatten().any(|channel| channel != DEFAULT_CHANNEL);
+        let origin = match version.debian_base() {
+            _ if version.major >= 12 => Origin::CondaForge,
+            Some(only) if only == base => Origin::Debian,
+            _ if !spec.apt_sources.is_empty() => Origin::AptSources,
+            _ if has_channels => Origin::Channels,
+            Some(only) => {
+                return Err(Error::Unavailable(format!(
+                    "CUDA {version} comes only with {only}, and the base is {base}"
+                )));
+            }
+            // `install` lists what is within reach.
+            None => Origin::CondaForge,
+        };
+        let newest =
+            NEWEST_GCC.iter().rfind(|(from, _)| *from <= version.lowest()).map_or(0, |(_, gcc)| *gcc);
+        if let Some(gcc) = spec.gcc.filter(|gcc| *gcc > newest) {
+            return Err(Error::Unavailable(format!(
+                "CUDA {version} takes gcc up to {newest} as its host compiler, not gcc {gcc}"
+            )));
+        }
+        let host = if version.major <= 12 && base.release().glibc >= CLASHING_GLIBC {
+            Some(Compiler::SealedGcc(spec.gcc.unwrap_or(newest.min(12))))
+        } else {
+            // CMake's older module hands `cc` to nvcc, so that must be gcc even where clang is declared.
+            let own = base.release().gcc[0];
+            (spec.gcc.is_none() && (own > newest || spec.clang.is_some()))
+                .then_some(Compiler::Gcc(own.min(newest).max(9)))
+        };
+        Ok(Self {
+            version,
+            origin,
+            host: host.filter(|_| version.major >= 12 || origin != Origin::CondaForge),
+        })
+    }
+
+    pub fn apt_package(&self) -> Option<String> {
+        match self.origin {
+            Origin::Debian => Some("nvidia-cuda-toolkit".into()),
+            Origin::AptSources => {
+                Some(format!("cuda-toolkit-{}", self.version.to_string().replace('.', "-")))
+            }
+            Origin::CondaForge | Origin::Channels => None,
+        }
+    }
+
+    /// Adds conda's layer if it is needed. Returns the commands that lay the toolkit out and try it.
+    pub fn install(&self, environment: &mut Environment, spec: &Spec) -> Result<Vec<String>> {
+        let mut version = self.version.to_string();
+        let mut commands = Vec::new();
+        match self.origin {
+            Origin::Debian => commands.push(command(["debian_cuda", &version])),
+            Origin::AptSources => {}
+            Origin::CondaForge | Origin::Channels => {
+                let (first, prefix) = self.conda_layer(environment, spec)?;
+                version = first.split('.').take(2).collect::<Vec<_>>().join(".");
+                commands.push(command(["conda_cuda", &version, &prefix]));
+            }
+        }
+        let home = format!("/usr/local/cuda-{version}");
+        commands.push(command(
+            ["cuda_links", &home, "/usr/local/cuda"].into_iter().chain(spec.cuda_path.as_deref()),
+        ));
+        commands.push(command(["prove_cuda"]));
+        if matches!(self.host, Some(Compiler::SealedGcc(_))) {
+            let base = environment.base;
+            environment.session.note(format!("CUDA {version} cannot read the headers of {base}, so gcc has its own, and does not see apt's libraries"));
+        }
+        environment.path.push("/usr/local/cuda/bin".into());
+        environment.variables.extend(["CUDA_HOME", "CUDA_PATH"].map(|name| (name.into(), home.clone())));
+        environment.cuda = Some(version);
+        Ok(commands)
+    }
+
+    /// The version of the first package, and the prefix.
+    fn conda_layer(&self, environment: &mut Environment, spec: &Spec) -> Result<(String, String)> {
+        let version = self.version;
+        let libraries = ["cuda-cccl", "libcublas-dev", "libcurand-dev", "libcusparse-dev"].map(String::from);
+        let (compiler, more) = match self.origin {
+            Origin::Channels => (
+                "cuda-nvcc",
+                vec![format!("cuda-cudart-dev={version}"), format!("cuda-driver-dev={version}")],
+            ),
+            _ => ("cuda-nvcc-impl", vec!["cuda-cudart-static".into(), format!("cuda-driver-dev_{SUBDIR}")]),
+        };
+        let packages = [format!("{compiler}={version}")].into_iter().chain(more).chain(libraries);
+        let mut wanted = CondaSpec::tool("/opt/repro/cuda-{version}", packages);
+        wanted.optional = ["cuda-nvrtc-dev", "cuda-cuobjdump", "cuda-profiler-api"].map(String::from).into();
+        wanted.channels = spec.channels.clone().unwrap_or(wanted.channels);
+        let channels = wanted.channels.clone();
+        match environment.add_conda("cuda", wanted) {
+            Ok(prefix) => Ok((prefix.layer.version_of(compiler).unwrap_or_default().into(), prefix.path)),
+            Err(Error::Unsolvable { cause, .. }) => {
+                let debian = FROM_DEBIAN.iter().map(|((major, minor), _)| format!("{major}.{minor}"));
+                let served = conda::versions(&environment.session, &channels, compiler)?;
+                let others = served.iter().map(|(major, minor)| format!("{major}.{minor}"));
+                let (same, others): (Vec<_>, Vec<_>) = others.partition(|other| version.admits(other));
+                let reach = debian.chain(others).collect::<Vec<_>>().join(", ");
+                let cause = if same.is_empty() { String::new() } else { format!("\n{cause}") };
+                Err(Error::Unavailable(format!(
+                    "CUDA {version} is not to be had. Within reach: {reach}.{cause}\nIn repro.toml, name a channel or an apt \
+                     source that has it, or choose another with `cuda` and put it in its place with `cuda-path`"
+                )))
+            }
+            Err(other) => Err(other),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! The larger tools that GitHub's runners have installed. A cell gets one when its job names it.
+
+use crate::{CONDA_ROOT, CondaSpec};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tool {
+    Conda,
+    Node,
+    Rust,
+}
+
+impl Tool {
+    pub fn named(word: &str) -> Option<Self> {
+        match word {
+            "conda" | "CONDA" => Some(Self::Conda),
+            "node" | "npm" | "npx" | "yarn" => Some(Self::Node),
+            "cargo" | "rustc" => Some(Self::Rust),
+            _ => None,
+        }
+    }
+
+    /// The role of its layer, and what that holds.
+    pub fn spec(self) -> (&'static str, CondaSpec) {
+        match self {
+            Self::Conda => ("conda-root", CondaSpec::tool(CONDA_ROOT, ["conda", "python=3.12", "pip"])),
+            Self::Node => {
+                ("node", CondaSpec::tool("/opt/hostedtoolcache/node/{version}/x64", ["nodejs=22", "yarn=1"]))
+            }
+            Self::Rust => ("rust", CondaSpec::tool("/opt/repro/rust", ["rust"])),
+        }
+    }
+}

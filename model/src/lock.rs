@@ -1,0 +1,281 @@
+//! `repro.lock`: the packages of each layer, and the layers of each cell.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Write;
+
+use indexmap::{IndexMap, IndexSet};
+use jiff::civil::Date;
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, LayerId};
+
+const FORMAT: u32 = 1;
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Lock {
+    /// New conda and PyPI pins are taken as they stood on this day.
+    pub as_of: Option<Date>,
+    /// For each cell, the key of the layer that fills each role, such as `base` or `python`.
+    #[serde(default)]
+    pub cells: BTreeMap<String, BTreeMap<String, String>>,
+    #[serde(default)]
+    pub layers: BTreeMap<String, LockedLayer>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct LockedLayer {
+    /// What was asked for, in words. The layer's key is derived from it.
+    pub request: Vec<String>,
+    /// The version of the recipe that gave `digest`.
+    pub recipe: u32,
+    pub digest: Option<LayerId>,
+    pub packages: Vec<Package>,
+}
+
+/// One file of an archive, a channel or an index. No field names a mirror.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Package {
+    pub name: String,
+    pub version: String,
+    /// An architecture, a conda build string, or a wheel's tags.
+    pub build: String,
+    /// Such as `debian`, `conda-forge` or `pypi`, or an address that the project gave.
+    pub source: String,
+    /// Its path within the source.
+    pub file: String,
+    pub size: u64,
+    #[serde(with = "bare_hex")]
+    pub sha256: Digest,
+    /// The day of the list that had it, by which a snapshot of Debian's archive is found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listed: Option<Date>,
+    /// A short checksum of its files in the layer, which tells the package at fault if a rebuild differs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub installed: Option<String>,
+}
+
+impl Package {
+    pub fn new(
+        name: &str,
+        version: &str,
+        build: &str,
+        source: &str,
+        file: &str,
+        size: u64,
+        sha256: Digest,
+    ) -> Self {
+        let [name, version, build, source, file] = [name, version, build, source, file].map(String::from);
+        Self { name, version, build, source, file, size, sha256, listed: None, installed: None }
+    }
+
+    pub fn file_name(&self) -> &str {
+        self.file.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LockError {
+    #[error("repro.lock has a merge conflict at line {0}")]
+    Conflict(usize),
+    #[error("repro.lock has format {0}, and this repro reads up to format {FORMAT}")]
+    Newer(u32),
+    #[error("repro.lock is damaged: {0}")]
+    Damaged(String),
+}
+
+impl Lock {
+    pub fn parse(text: &str) -> Result<Self, LockError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+            #[serde(flatten)]
+            lock: Lock,
+        }
+        #[derive(Deserialize)]
+        struct OnlyVersion {
+            version: u32,
+        }
+        if let Some(line) = text.lines().position(|line| line.starts_with("<<<<<<<")) {
+            return Err(LockError::Conflict(line + 1));
+        }
+        let lock = match toml::from_str(text) {
+            Ok(Versioned { version: FORMAT, lock }) => lock,
+            Ok(Versioned { version, .. }) => return Err(LockError::Newer(version)),
+            Err(error) => {
+                return Err(match toml::from_str(text) {
+                    Ok(OnlyVersion { version }) if version > FORMAT => LockError::Newer(version),
+                    _ => LockError::Damaged(error.to_string().trim().into()),
+                });
+            }
+        };
+        // These become parts of paths and of command lines.
+        let is_plain = |part: &str| {
+            !part.is_empty() && !part.starts_with(['.', '-']) && !part.contains(['/', '\0', '\n'])
+        };
+        let is_sound = |package: &&Package| {
+            [&package.name, &package.version].iter().all(|part| is_plain(part))
+                && package.file.trim_start_matches("./").split('/').all(is_plain)
+        };
+        match lock.layers.values().flat_map(|layer| &layer.packages).find(|package| !is_sound(package)) {
+            Some(package) => Err(LockError::Damaged(format!(
+                "the entry of `{}` is not a plain name and path",
+                package.name
+            ))),
+            None => Ok(lock),
+        }
+    }
+
+    /// Both sides of a merge conflict, joined. Where they disagree, ours wins.
+    pub fn parse_merging(text: &str) -> Result<Self, LockError> {
+        let side = |wanted: char| {
+            let mut current = wanted;
+            let keep = |line: &&str| {
+                let marker = ["<<<<<<<", "|||||||", "=======", ">>>>>>>"]
+                    .iter()
+                    .position(|mark| line.starts_with(mark));
+                current = marker.map_or(current, |index| ['<', '|', '=', wanted][index]);
+                marker.is_none() && current == wanted
+            };
+            Self::parse(&text.lines().filter(keep).collect::<Vec<_>>().join("\n"))
+        };
+        let (ours, mut joined) = (side('<')?, side('=')?);
+        joined.as_of = ours.as_of;
+        joined.layers.extend(ours.layers);
+        for (cell, roles) in ours.cells {
+            joined.cells.entry(cell).or_default().extend(roles);
+        }
+        Ok(joined)
+    }
+
+    /// Drops the layers that no cell uses.
+    pub fn prune(&mut self) {
+        self.cells.retain(|_, roles| !roles.is_empty());
+        let used: HashSet<&String> = self.cells.values().flat_map(BTreeMap::values).collect();
+        self.layers.retain(|key, _| used.contains(key));
+    }
+
+    /// Layers stand in the order in which cells first use them, so a changed request keeps its place.
+    pub fn render(&self) -> String {
+        let mut text =
+            format!("# Written by repro. Commit it, and change it with `repro lock`.\nversion = {FORMAT}\n");
+        self.write(&mut text).expect("writing to memory cannot fail");
+        text
+    }
+
+    fn write(&self, out: &mut String) -> std::fmt::Result {
+        if let Some(day) = self.as_of {
+            writeln!(out, "as-of = \"{day}\"")?;
+        }
+        writeln!(out, "\n[cells]")?;
+        for (cell, roles) in &self.cells {
+            writeln!(out, "{} = {}", quoted(cell), inline(roles))?;
+        }
+        let order: IndexSet<&String> =
+            self.cells.values().flat_map(BTreeMap::values).chain(self.layers.keys()).collect();
+        let layers: IndexMap<_, _> =
+            order.into_iter().filter_map(|key| self.layers.get_key_value(key)).collect();
+        for (key, layer) in layers {
+            writeln!(
+                out,
+                "\n[layers.{}]\nrequest = {}\nrecipe = {}",
+                quoted(key),
+                inline(&layer.request),
+                layer.recipe
+            )?;
+            layer.digest.map(|digest| writeln!(out, "digest = \"{}\"", digest.0)).transpose()?;
+            writeln!(out, "packages = [")?;
+            layer.packages.iter().try_for_each(|package| writeln!(out, "  {},", inline(package)))?;
+            writeln!(out, "]")?;
+        }
+        Ok(())
+    }
+}
+
+fn quoted(key: &str) -> String {
+    serde_json::Value::from(key).to_string()
+}
+
+fn inline(value: &impl Serialize) -> String {
+    let mut text = String::new();
+    value.serialize(toml::ser::ValueSerializer::new(&mut text)).expect("the lock's values are all TOML");
+    text
+}
+
+mod bare_hex {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::Digest;
+
+    pub fn serialize<S: Serializer>(digest: &Digest, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&digest.hex())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Digest, D::Error> {
+        Digest::from_hex(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    fn lock(cells: &[(String, String, Vec<String>)]) -> Lock {
+        let mut lock = Lock::default();
+        for (cell, key, names) in cells {
+            let package =
+                |name: &String| Package::new(name, "1", "any", "debian", "pool/a.deb", 1, Digest::of(name));
+            let packages = names.iter().map(package).collect();
+            let layer = LockedLayer {
+                request: vec![cell.clone()],
+                recipe: 1,
+                digest: Some(LayerId(Digest::of(key))),
+                packages,
+            };
+            lock.cells.entry(cell.clone()).or_default().insert("base".into(), key.clone());
+            lock.layers.insert(key.clone(), layer);
+        }
+        lock
+    }
+
+    #[test]
+    fn format_1_is_fixed() {
+        let text = lock(&[("ci/test".into(), "base-1".into(), vec!["apt".into()])]).render();
+        let expected = format!(
+            "version = 1\n\n[cells]\n\"ci/test\" = {{ base = \"base-1\" }}\n\n[layers.\"base-1\"]\nrequest = [\"ci/test\"]\n\
+             recipe = 1\ndigest = \"{}\"\npackages = [\n  {{ name = \"apt\", version = \"1\", build = \"any\", \
+             source = \"debian\", file = \"pool/a.deb\", size = 1, sha256 = \"{}\" }},\n]\n",
+            Digest::of("base-1"),
+            Digest::of("apt").hex()
+        );
+        assert_eq!(text.split_once('\n').unwrap().1, expected);
+        assert!(matches!(Lock::parse("version = 2\ncells = 5"), Err(LockError::Newer(2))));
+        assert!(matches!(Lock::parse(&text.replace("pool/", "../")), Err(LockError::Damaged(_))));
+    }
+
+    #[test]
+    fn a_conflict_is_named_and_can_be_joined() {
+        let text = "version = 1\n[cells]\n<<<<<<< ours\na = { x = \"1\" }\n||||||| old\na = { x = \"0\" }\n=======\n\
+                    a = { x = \"2\", y = \"3\" }\n>>>>>>> theirs\nb = { x = \"4\" }\n";
+        assert!(matches!(Lock::parse(text), Err(LockError::Conflict(3))));
+        let joined =
+            Lock::parse("version = 1\n[cells]\na = { x = \"1\", y = \"3\" }\nb = { x = \"4\" }").unwrap();
+        assert_eq!(Lock::parse_merging(text).unwrap(), joined);
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn a_lock_reads_back_as_written(
+            cells in prop::collection::vec(("[a-c/.\"' é]{1,5}", "[a-c]", prop::collection::vec("[a-z][a-z+.\"]{0,4}", 0..4)), 0..5),
+        ) {
+            let lock = lock(&cells);
+            prop_assert_eq!(&Lock::parse(&lock.render()).unwrap(), &lock);
+            prop_assert_eq!(Lock::parse(&lock.render().replace('\n', "\r\n")).unwrap(), lock);
+        }
+    }
+}

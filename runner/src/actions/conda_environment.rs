@@ -1,0 +1,165 @@
+//! What setup-miniconda and setup-micromamba share: an environment from a file and from inputs.
+
+use std::path::Path;
+
+use repro_envs::{CondaSpec, EnvironmentFile, Prefix, Priority, Requirements};
+use serde_json::{Value, json};
+
+use crate::error::Origin;
+use crate::github::HOME;
+use crate::job::{ActionStep, StepError, StepResult};
+
+#[derive(Default)]
+pub struct Wanted {
+    pub file: EnvironmentFile,
+    /// The file's path from the workspace, and its text.
+    pub path: String,
+    pub text: String,
+    /// The settings for `~/.condarc`, among them `channels` and `channel_priority`.
+    pub condarc: serde_json::Map<String, Value>,
+    origins: Vec<Origin>,
+}
+
+impl Wanted {
+    /// Reads the inputs `environment-file`, `condarc-file` and `condarc`.
+    pub fn read(step: &ActionStep) -> StepResult<Self> {
+        let mut wanted = Self::default();
+        if let Some(path) =
+            Some(step.input("environment-file")).filter(|path| !path.is_empty() && *path != "false")
+        {
+            (wanted.path, wanted.text) = (path.into(), step.read(path)?);
+            wanted.file = EnvironmentFile::parse(path, &wanted.text)?;
+            wanted.origins = wanted
+                .file
+                .packages
+                .iter()
+                .map(|package| (package.clone(), wanted.place_of(package)))
+                .collect();
+        }
+        let condarc = match step.input("condarc-file") {
+            "" => step.input("condarc").into(),
+            path => step.read(path)?,
+        };
+        let settings = serde_yaml::from_str::<Option<_>>(&condarc)
+            .map_err(|error| StepError::failed(format!("condarc: {error}")))?;
+        wanted.condarc = settings.unwrap_or_default();
+        Ok(wanted)
+    }
+
+    fn place_of(&self, entry: &str) -> String {
+        let line = self.text.lines().position(|line| {
+            line.trim_start_matches([' ', '-', '"', '\'']).starts_with(entry.trim_start_matches('-'))
+        });
+        format!("{}:{}", self.path, line.unwrap_or(0) + 1)
+    }
+
+    /// Adds a package that the step names, in place of the file's entry for it.
+    pub fn add(&mut self, step: &ActionStep, package: String) {
+        let is_other = |other: &str| CondaSpec::name_of(other) != CondaSpec::name_of(&package);
+        self.file.packages.retain(|other| is_other(other));
+        self.origins.retain(|(other, _)| is_other(other));
+        self.origins.push(step.origin(&package));
+        self.file.packages.push(package);
+    }
+
+    /// The file's channels, then the settings', else conda-forge. `repro.toml`'s replace them all.
+    fn channels(&self, step: &ActionStep) -> Vec<String> {
+        let configured = self
+            .condarc
+            .get("channels")
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str);
+        let listed = self
+            .file
+            .channels
+            .iter()
+            .map(String::as_str)
+            .chain(configured)
+            .filter(|name| *name != "nodefaults");
+        let listed: Vec<String> =
+            listed.map(String::from).collect::<indexmap::IndexSet<_>>().into_iter().collect();
+        let declared = step.request().declared.spec.channels.clone();
+        declared.or((!listed.is_empty()).then_some(listed)).unwrap_or(vec!["conda-forge".into()])
+    }
+
+    /// Installs the environment at `prefix`, and writes `~/.condarc`.
+    pub fn install(mut self, step: &mut ActionStep, prefix: &str) -> StepResult<Prefix> {
+        let folder = step.workspace().join(&self.path).parent().map(Path::to_owned).unwrap_or_default();
+        let mut pip = Requirements::default();
+        for line in &self.file.pip {
+            pip.add(line, &self.place_of(line), &folder, &|path| step.files().read(path, 8 << 20))?;
+        }
+        let names = |name| self.file.packages.iter().any(|package| CondaSpec::name_of(package) == name);
+        if (names("python") || !self.file.pip.is_empty()) && !names("pip") {
+            self.file.packages.push("pip".into());
+        }
+        let channels = self.channels(step);
+        let priority = match self.condarc.get("channel_priority").and_then(Value::as_str) {
+            Some("strict") => Priority::Strict,
+            Some("disabled") => Priority::Disabled,
+            _ => Priority::Flexible,
+        };
+        let spec = CondaSpec {
+            channels: channels.clone(),
+            priority,
+            ..CondaSpec::users(prefix, self.file.packages)
+        };
+        let origins = [self.origins, pip.origins.clone()].concat();
+        let installed = step.add_layers(&origins, |environment| {
+            let installed = environment.add_conda("environment", spec)?;
+            environment.add_pip(&installed, &pip).map(|()| installed)
+        })?;
+        step.print(&format!("{} conda packages are at {prefix}", installed.layer.packages.len()))?;
+
+        self.condarc.extend([("channels".into(), json!(channels)), ("always_yes".into(), json!(true))]);
+        // JSON is YAML too.
+        step.files().write(
+            format!("{HOME}/.condarc").as_ref(),
+            format!("{:#}\n", Value::Object(self.condarc)).as_bytes(),
+        )?;
+        if !self.file.variables.is_empty() {
+            let variables: serde_json::Map<_, _> =
+                self.file.variables.into_iter().map(|(name, value)| (name, json!(value))).collect();
+            step.files().write(
+                format!("{prefix}/conda-meta/state").as_ref(),
+                json!({"env_vars": variables}).to_string().as_bytes(),
+            )?;
+        }
+        if !pip.local.is_empty() {
+            step.warn(&format!("these are installed by pip, and are not pinned: {}", pip.local.join(", ")))?;
+            let script = r#"cd "$2"; PATH="$1/bin:$PATH" python -m pip install -r <(printf '%s\n' "${@:3}")"#;
+            let folder = folder.to_string_lossy();
+            step.run(
+                script,
+                &[prefix, &folder]
+                    .into_iter()
+                    .chain(pip.local.iter().map(String::as_str))
+                    .collect::<Vec<_>>(),
+            )?;
+        }
+        Ok(installed)
+    }
+}
+
+/// The folder of a named environment. Only names make layers, since those lie under `/opt`.
+pub fn prefix(step: &mut ActionStep, root: &str, name: &str) -> StepResult<String> {
+    let plain = name.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default();
+    if plain.trim_matches('.').is_empty()
+        || plain.contains(|letter: char| !letter.is_alphanumeric() && !"-_.+".contains(letter))
+    {
+        return Err(StepError::failed(format!("`{name}` cannot be the name of an environment")));
+    }
+    if plain != name {
+        step.warn(&format!("an environment cannot be put at `{name}`, so it is named `{plain}`"))?;
+    }
+    Ok(format!("{root}/envs/{plain}"))
+}
+
+/// Makes login shells, such as `bash -l {0}`, run `script`.
+pub fn add_to_profile(step: &mut ActionStep, script: &str) -> StepResult {
+    let path = format!("{HOME}/.bash_profile");
+    let before = step.read_if_there(&path)?.unwrap_or_default();
+    Ok(step.files().write(path.as_ref(), format!("{before}\n{script}\n").as_bytes())?)
+}

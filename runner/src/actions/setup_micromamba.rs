@@ -1,0 +1,83 @@
+//! `mamba-org/setup-micromamba`.
+
+use repro_envs::CondaSpec;
+
+use super::conda_environment::{self, Wanted};
+use super::{Action, Post, version};
+use crate::github::HOME;
+use crate::job::{ActionStep, StepError, StepResult};
+
+const ROOT: &str = "/opt/micromamba";
+
+pub struct SetupMicromamba;
+
+impl Action for SetupMicromamba {
+    fn inputs(&self) -> &'static [&'static str] {
+        &[
+            "condarc",
+            "condarc-file",
+            "create-args",
+            "environment-file",
+            "environment-name",
+            "generate-run-shell",
+            "init-shell",
+            "micromamba-version",
+            "log-level",
+            "post-cleanup",
+        ]
+    }
+
+    fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        // A version such as `1.5.8-0` ends with a build number.
+        let range = step.input("micromamba-version").split('-').next().unwrap_or_default();
+        let spec = CondaSpec::tool(
+            "/opt/hostedtoolcache/micromamba/{version}",
+            [version::spec("micromamba", range)],
+        );
+        let program = format!("{}/bin/micromamba", version::install(step, "micromamba", spec)?.0.path);
+        let bin = format!("{HOME}/micromamba-bin");
+        step.run(r#"mkdir -p "$2" "$3"; ln -sf "$1" "$2""#, &[&program, &bin, ROOT])?;
+        step.add_path(&bin)?;
+        step.set_env("MAMBA_ROOT_PREFIX", ROOT)?;
+        step.set_env("MAMBA_EXE", &program)?;
+
+        let mut wanted = Wanted::read(step)?;
+        let words = shlex::split(step.input("create-args"))
+            .ok_or_else(|| StepError::failed("`create-args` has an open quote"))?;
+        let mut words = words.into_iter();
+        while let Some(word) = words.next() {
+            match word.as_str() {
+                "-c" | "--channel" => wanted.file.channels.extend(words.next()),
+                option if option.starts_with('-') => {
+                    step.warn(&format!("`{option}` in the input `create-args` is ignored"))?
+                }
+                _ => wanted.add(step, word),
+            }
+        }
+        let name = Some(step.input("environment-name").to_owned())
+            .filter(|name| !name.is_empty())
+            .or(wanted.file.name.clone());
+        let mut profile = format!("eval \"$({program} shell hook --shell bash)\"");
+        match name {
+            Some(name) => {
+                let prefix = conda_environment::prefix(step, ROOT, &name)?;
+                wanted.install(step, &prefix)?;
+                step.set_output("environment-path", &prefix)?;
+                profile += &format!("\nmicromamba activate {prefix}");
+                if step.flag("generate-run-shell", true)? {
+                    let shell = format!("#!/bin/sh\nexec {program} run -p {prefix} bash -e \"$1\"");
+                    step.run(
+                        r#"echo "$1" > "$2"; chmod +x "$2""#,
+                        &[&shell, &format!("{bin}/micromamba-shell")],
+                    )?;
+                }
+            }
+            None if wanted.file.packages.is_empty() => {}
+            None => return Err(StepError::failed("the environment needs a name: set `environment-name`")),
+        }
+        if step.input_or("init-shell", "bash").split_whitespace().any(|shell| shell == "bash") {
+            conda_environment::add_to_profile(step, &profile)?;
+        }
+        Ok(None)
+    }
+}

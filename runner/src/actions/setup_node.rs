@@ -1,0 +1,70 @@
+//! `actions/setup-node`. yarn comes along, as it is on GitHub's runners.
+
+use repro_envs::{Spec, Tool};
+use repro_workflow::Arch;
+
+use super::{Action, Post, version};
+use crate::job::{ActionStep, Inputs, StepResult};
+
+/// The long-term releases, the newest first.
+const LTS: [(&str, &str); 7] = [
+    ("krypton", "24"),
+    ("jod", "22"),
+    ("iron", "20"),
+    ("hydrogen", "18"),
+    ("gallium", "16"),
+    ("fermium", "14"),
+    ("erbium", "12"),
+];
+
+pub struct SetupNode;
+
+impl Action for SetupNode {
+    fn inputs(&self) -> &'static [&'static str] {
+        &["node-version", "node-version-file", "architecture", "check-latest", "token"]
+    }
+
+    fn declare(&self, _: &Inputs, spec: &mut Spec) {
+        spec.tools.remove(&Tool::Node);
+    }
+
+    fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        step.ignore_unless("architecture", &[Arch::HOST.name()])?;
+        let wanted = match (step.input("node-version"), step.input("node-version-file")) {
+            ("", file) if file.ends_with(".json") => {
+                let manifest: serde_json::Value = serde_json::from_str(&step.read(file)?).unwrap_or_default();
+                manifest["volta"]["node"]
+                    .as_str()
+                    .or(manifest["engines"]["node"].as_str())
+                    .unwrap_or_default()
+                    .into()
+            }
+            ("", file) if !file.is_empty() => version::in_plain_file(&step.read(file)?, "nodejs"),
+            (given, _) => given.to_lowercase(),
+        };
+        let range = match wanted.strip_prefix("lts/") {
+            Some(name) => {
+                let back = if name == "*" {
+                    Some(0)
+                } else {
+                    name.strip_prefix('-').and_then(|count| count.parse().ok())
+                };
+                LTS.iter()
+                    .find(|(known, _)| *known == name)
+                    .or(back.and_then(|back| LTS.get(back)))
+                    .map_or(name, |(_, major)| major)
+            }
+            None if ["node", "current"].contains(&wanted.as_str()) => "latest",
+            None => &wanted,
+        };
+        let (role, mut spec) = Tool::Node.spec();
+        if !range.is_empty() {
+            spec.packages[0] = version::spec("nodejs", range);
+        }
+        let (prefix, version) = version::install(step, role, spec)?;
+        step.add_path(&format!("{}/bin", prefix.path))?;
+        step.set_output("node-version", &format!("v{version}"))?;
+        step.set_output("cache-hit", "false")?;
+        Ok(None)
+    }
+}

@@ -1,0 +1,86 @@
+//! `actions/setup-python`.
+
+use repro_envs::{CondaSpec, Prefix};
+use repro_workflow::Arch;
+
+use super::{Action, Post, version};
+use crate::job::{ActionStep, StepError, StepResult};
+
+pub struct SetupPython;
+
+impl Action for SetupPython {
+    fn inputs(&self) -> &'static [&'static str] {
+        // The lock decides what is latest, and only releases are on offer.
+        &[
+            "python-version",
+            "python-version-file",
+            "architecture",
+            "update-environment",
+            "freethreaded",
+            "pip-version",
+            "token",
+            "check-latest",
+            "allow-prereleases",
+        ]
+    }
+
+    fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        step.ignore_unless("architecture", &[Arch::HOST.name()])?;
+        let wanted = wanted(step)?;
+        if wanted.is_empty() {
+            step.warn("no Python version is given, so the one on PATH is used")?;
+        }
+        for range in wanted.lines().map(str::trim).filter(|range| !range.is_empty()) {
+            let (Prefix { path, .. }, version) = install(step, range)?;
+            if step.flag("update-environment", true)? {
+                step.add_path(&format!("{path}/bin"))?;
+                for name in ["pythonLocation", "Python_ROOT_DIR", "Python2_ROOT_DIR", "Python3_ROOT_DIR"] {
+                    step.set_env(name, &path)?;
+                }
+                step.set_env("PKG_CONFIG_PATH", &format!("{path}/lib/pkgconfig"))?;
+            }
+            step.set_output("python-version", &version)?;
+            step.set_output("python-path", &format!("{path}/bin/python"))?;
+        }
+        step.set_output("cache-hit", "false")?;
+        Ok(None)
+    }
+}
+
+/// One version or range a line.
+fn wanted(step: &ActionStep) -> StepResult<String> {
+    match (step.input("python-version"), step.input("python-version-file")) {
+        ("", "") => Ok(step
+            .read_if_there(".python-version")?
+            .map(|text| version::in_plain_file(&text, "python"))
+            .unwrap_or_default()),
+        ("", file) if file.ends_with(".toml") => {
+            let text = step.read(file)?;
+            let range = ["project.requires-python", "tool.poetry.dependencies.python"]
+                .iter()
+                .find_map(|path| version::in_toml(&text, path));
+            range.ok_or_else(|| StepError::failed(format!("{file} names no Python version")))
+        }
+        ("", file) => Ok(version::in_plain_file(&step.read(file)?, "python")),
+        (given, _) => Ok(given.into()),
+    }
+}
+
+/// Adds a Python with pip, and returns it with its version.
+pub fn install(step: &mut ActionStep, range: &str) -> StepResult<(Prefix, String)> {
+    let pip = version::spec("pip", step.input("pip-version"));
+    let (folder, packages) =
+        match (range.strip_prefix("pypy"), range.strip_suffix('t').filter(|_| range != "latest")) {
+            (Some(python), _) => {
+                let minor = python.trim_start_matches('-').split('-').next().unwrap_or_default();
+                ("PyPy", vec![version::spec("python", minor), "pypy".into(), pip])
+            }
+            (_, threaded) if threaded.is_some() || step.flag("freethreaded", false)? => (
+                "Python-freethreaded",
+                vec![version::spec("python", threaded.unwrap_or(range)), "python-freethreading".into(), pip],
+            ),
+            _ => ("Python", vec![version::spec("python", range), pip]),
+        };
+    let prefix = format!("/opt/hostedtoolcache/{folder}/{{version}}/{}", Arch::HOST.name().to_lowercase());
+    version::install(step, "python", CondaSpec::users(&prefix, packages))
+}

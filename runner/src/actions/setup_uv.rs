@@ -1,0 +1,85 @@
+//! `astral-sh/setup-uv`.
+
+use repro_envs::CondaSpec;
+
+use super::{Action, Post, setup_python, version};
+use crate::job::{ActionStep, StepResult};
+
+pub struct SetupUv;
+
+impl Action for SetupUv {
+    fn inputs(&self) -> &'static [&'static str] {
+        &[
+            "version",
+            "version-file",
+            "python-version",
+            "activate-environment",
+            "venv-path",
+            "no-project",
+            "working-directory",
+            "tool-dir",
+            "tool-bin-dir",
+            "cache-local-path",
+            "github-token",
+            "quiet",
+        ]
+    }
+
+    fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        let folder = step.workspace().join(step.input("working-directory"));
+        let within = |path: &str| folder.join(path).to_string_lossy().into_owned();
+        let mut range = step.input("version").to_owned();
+        for file in [step.input("version-file"), "uv.toml", "pyproject.toml"]
+            .into_iter()
+            .filter(|file| !file.is_empty())
+        {
+            if let Some(text) = step.read_if_there(&within(file))?.filter(|_| range.is_empty()) {
+                let required = ["required-version", "tool.uv.required-version"]
+                    .iter()
+                    .find_map(|path| version::in_toml(&text, path));
+                range = if file.ends_with(".toml") {
+                    required.unwrap_or_default()
+                } else {
+                    version::in_plain_file(&text, "uv")
+                };
+            }
+        }
+        let spec = CondaSpec::tool("/opt/hostedtoolcache/uv/{version}", [version::spec("uv", &range)]);
+        let (prefix, version) = version::install(step, "uv", spec)?;
+        let uv = format!("{}/bin/uv", prefix.path);
+        step.add_path(&format!("{}/bin", prefix.path))?;
+        for (name, value) in [("uv-version", &version), ("uv-path", &uv), ("uvx-path", &format!("{uv}x"))] {
+            step.set_output(name, value)?;
+        }
+        for (input, variable) in [
+            ("tool-dir", "UV_TOOL_DIR"),
+            ("tool-bin-dir", "UV_TOOL_BIN_DIR"),
+            ("cache-local-path", "UV_CACHE_DIR"),
+        ] {
+            Some(step.input(input))
+                .filter(|path| !path.is_empty())
+                .map(|path| step.set_env(variable, path))
+                .transpose()?;
+        }
+
+        // uv would download a Python that nothing pins, so it finds ours on PATH instead.
+        let (wanted, mut python) = (step.input("python-version"), "python3".to_owned());
+        if !wanted.is_empty() {
+            let bin = format!("{}/bin", setup_python::install(step, wanted)?.0.path);
+            step.add_path(&bin)?;
+            step.set_env("UV_PYTHON", wanted)?;
+            python = format!("{bin}/python");
+        }
+        step.set_output("python-version", wanted)?;
+        if step.flag("activate-environment", false)? {
+            let venv = within(step.input_or("venv-path", ".venv"));
+            step.run(r#""$1" venv --no-project --python "$2" "$3""#, &[&uv, &python, &venv])?;
+            step.add_path(&format!("{venv}/bin"))?;
+            step.set_env("VIRTUAL_ENV", &venv)?;
+            step.set_output("venv", &venv)?;
+        }
+        step.set_output("cache-hit", "false")?;
+        step.set_output("python-cache-hit", "false")?;
+        Ok(None)
+    }
+}

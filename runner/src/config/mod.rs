@@ -1,0 +1,179 @@
+//! `repro.toml`: what a project adds to its cells' environments.
+
+mod read;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use repro_envs::{AptSource, Base, CudaVersion, Spec};
+use repro_workflow::expr::Context;
+use repro_workflow::{Diagnostic, Span, Template, Value};
+
+use crate::error::Origin;
+use crate::git::Revision;
+use crate::glob::absent_as_none;
+use crate::{Plan, PlannedCell, Project, Result, WorkflowFile};
+
+const FILE: &str = "repro.toml";
+
+pub struct Config {
+    pub file: Arc<WorkflowFile>,
+    tables: Vec<Table>,
+}
+
+/// One `[[env]]`.
+#[derive(Default)]
+struct Table {
+    when: Option<Template>,
+    /// Each key's values, a list's one by one.
+    values: Vec<(Key, Template)>,
+    /// The line and the key file of each.
+    apt_sources: Vec<[Template; 2]>,
+    vars: Vec<(String, Template)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Key {
+    Base,
+    Apt,
+    Gcc,
+    Clang,
+    Cuda,
+    CudaPath,
+    Conda,
+    Channels,
+    Python,
+    Pip,
+    Skip,
+}
+
+/// All that applies to one cell.
+#[derive(Default)]
+pub struct Declared {
+    pub spec: Spec,
+    pub skip: Vec<String>,
+    pub vars: Vec<(String, String)>,
+    pub origins: Vec<Origin>,
+}
+
+impl Config {
+    pub fn read(project: &Project, revision: &Revision) -> Result<Self> {
+        let bytes = absent_as_none(project.file(FILE.as_ref(), revision))?.unwrap_or_default();
+        let source = crate::project::decode(bytes.as_slice(), FILE.as_ref(), repro_workflow::MAX_FILE_BYTES)?;
+        let mut diagnostics = Vec::new();
+        let tables = read::tables(&source, &mut diagnostics);
+        let file = Arc::new(WorkflowFile { path: FILE.into(), source, workflow: None, diagnostics });
+        Ok(Self { tables: tables.map_err(|fault| file.error(fault))?, file })
+    }
+
+    pub fn declared(&self, plan: &Plan, cell: &PlannedCell, context: &Context) -> Result<Declared> {
+        let mut github = if let Some(Value::Object(github)) = context.values.get("github") {
+            (**github).clone()
+        } else {
+            Default::default()
+        };
+        github.set("job", cell.cell.job.as_str());
+        let context = context.with("github", github);
+        let text = |template: &Template| {
+            template.text(&context).map(|text| text.trim().to_owned()).map_err(|fault| self.file.error(fault))
+        };
+        let mut declared = Declared {
+            spec: Spec { labels: cell.cell.runs_on.clone(), ..Spec::default() },
+            ..Declared::default()
+        };
+        for table in &self.tables {
+            let holds = table.when.as_ref().map(|when| when.evaluate(&context)).transpose();
+            if holds.map_err(|fault| self.file.error(fault))?.is_some_and(|value| !value.is_truthy()) {
+                continue;
+            }
+            for (key, template) in &table.values {
+                let value = text(template)?;
+                if !value.is_empty() {
+                    self.apply(&mut declared, plan, *key, value, template.span)?;
+                }
+            }
+            for [line, key] in &table.apt_sources {
+                let (line, path) = (text(line)?, text(key)?);
+                let read = plan.project.file(path.as_ref(), &plan.revision);
+                let key =
+                    read.map_err(|error| self.file.error(Diagnostic::error(key.span, error.to_string())))?;
+                declared.spec.apt_sources.extend((!line.is_empty()).then_some(AptSource { line, key }));
+            }
+            for (name, value) in &table.vars {
+                declared
+                    .vars
+                    .extend(Some((name.clone(), text(value)?)).filter(|(_, value)| !value.is_empty()));
+            }
+        }
+        declared.origins.extend(declared.spec.pip.origins.clone());
+        Ok(declared)
+    }
+
+    fn apply(
+        &self,
+        Declared { spec, skip, origins, .. }: &mut Declared,
+        plan: &Plan,
+        key: Key,
+        value: String,
+        span: Span,
+    ) -> Result<()> {
+        let place = self.file.place(span);
+        let fault = |expected: &str| Diagnostic::error(span, format!("expected {expected}, found `{value}`"));
+        let refuse = |expected: &str| self.file.error(fault(expected));
+        let major = || {
+            value
+                .split('.')
+                .next()
+                .and_then(|major| major.parse().ok())
+                .ok_or_else(|| refuse("a major version such as 12"))
+        };
+        match key {
+            Key::Gcc | Key::Clang | Key::Cuda | Key::Python => {
+                origins.push((format!("{} {value}", read::name_of(key)), place.clone()))
+            }
+            Key::Apt | Key::Conda => origins.push((value.clone(), place.clone())),
+            _ => {}
+        }
+        match key {
+            Key::Base if value.starts_with("oci:") => {
+                return Err(self.file.error(Diagnostic::error(span, "images as bases are not supported yet")));
+            }
+            Key::Base => {
+                let unknown = || {
+                    self.file.error(
+                        fault("a base")
+                            .hint(format!("the bases are {}", Base::names().collect::<Vec<_>>().join(", "))),
+                    )
+                };
+                spec.base = Some(Base::named(&value).ok_or_else(unknown)?);
+            }
+            Key::Gcc => spec.gcc = Some(major()?),
+            Key::Clang => spec.clang = Some(major()?),
+            Key::Cuda => {
+                spec.cuda = Some(CudaVersion::parse(&value).ok_or_else(|| refuse("a version such as 12.4"))?)
+            }
+            Key::Python => spec.python = Some(value),
+            Key::CudaPath if !value.starts_with('/') => return Err(refuse("an absolute path")),
+            Key::CudaPath => spec.cuda_path = Some(value.trim_end_matches('/').into()),
+            Key::Apt if value.starts_with('-') || value.contains([' ', '/']) => {
+                return Err(refuse("NAME or NAME=VERSION"));
+            }
+            Key::Apt => spec.apt.push(value),
+            Key::Conda => spec.conda.push(value),
+            Key::Channels => spec.channels.get_or_insert_default().push(value),
+            Key::Skip => skip.push(value),
+            Key::Pip => {
+                spec.pip
+                    .add(&value, &place, Path::new(""), &|path| plan.project.file(path, &plan.revision))?;
+                if let Some(local) = spec.pip.local.first() {
+                    let error = Diagnostic::error(
+                        span,
+                        format!("`{local}` is not from an index, so it cannot be pinned"),
+                    );
+                    return Err(self.file.error(error.hint("install it in a step")));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! Reads `repro.toml` with the place of every value.
+
+use repro_workflow::expr::Scope;
+use repro_workflow::{Diagnostic, Span, Template};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::{Key, Table};
+
+const SCOPE: Scope = &["matrix", "github"];
+
+/// Each key of `[[env]]` that holds text, and whether it holds a list of it.
+const KEYS: [(&str, Key, bool); 11] = [
+    ("base", Key::Base, false),
+    ("apt", Key::Apt, true),
+    ("gcc", Key::Gcc, false),
+    ("clang", Key::Clang, false),
+    ("cuda", Key::Cuda, false),
+    ("cuda-path", Key::CudaPath, false),
+    ("conda", Key::Conda, true),
+    ("channels", Key::Channels, true),
+    ("python", Key::Python, false),
+    ("pip", Key::Pip, true),
+    ("skip", Key::Skip, true),
+];
+const OTHER_KEYS: [&str; 3] = ["when", "apt-sources", "vars"];
+const NOT_YET: [&str; 3] = ["step", "images", "actions"];
+
+type Item<'a> = Spanned<DeValue<'a>>;
+type Read<T> = Result<T, Diagnostic>;
+
+pub fn name_of(key: Key) -> &'static str {
+    KEYS[key as usize].0
+}
+
+fn span<T>(item: &Spanned<T>) -> Span {
+    Span { start: item.span().start, end: item.span().end }
+}
+
+fn unknown<'a>(key: &Spanned<impl AsRef<str>>, known: impl IntoIterator<Item = &'a str>) -> Diagnostic {
+    let name = key.get_ref().as_ref();
+    Diagnostic::error(span(key), format!("unknown key `{name}`")).suggest(name, known)
+}
+
+pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Vec<Table>> {
+    let root = DeTable::parse(source).map_err(|error| {
+        let place = error.span().unwrap_or_default();
+        Diagnostic::error(
+            Span { start: place.start, end: place.end },
+            format!("invalid TOML: {}", error.message()),
+        )
+    })?;
+    let mut tables = Vec::new();
+    for (key, value) in root.get_ref() {
+        match key.get_ref().as_ref() {
+            "env" => {
+                let all =
+                    list(value).map_err(|fault| fault.hint("write [[env]], with two pairs of brackets"))?;
+                tables = all.iter().map(|item| env(source, item)).collect::<Read<_>>()?;
+            }
+            name if NOT_YET.contains(&name) => {
+                warnings.push(Diagnostic::warning(
+                    span(key),
+                    format!("`{name}` is not supported yet, and is ignored"),
+                ));
+            }
+            name if KEYS.iter().any(|(known, ..)| *known == name) => {
+                return Err(unknown(key, []).hint("put it under [[env]]"));
+            }
+            _ => return Err(unknown(key, NOT_YET.into_iter().chain(["env"]))),
+        }
+    }
+    Ok(tables)
+}
+
+fn env(source: &str, item: &Item) -> Read<Table> {
+    let text = |item: &Item| Template::parse(source, span(item), scalar(source, item)?, SCOPE);
+    let mut found = Table::default();
+    for (key, value) in table(item)? {
+        let name = key.get_ref().as_ref();
+        match (name, KEYS.iter().find(|(known, ..)| *known == name)) {
+            (_, Some((_, key, is_list))) => {
+                for item in if *is_list { list(value)? } else { std::slice::from_ref(value) } {
+                    found.values.push((*key, text(item)?));
+                }
+            }
+            ("when", _) => {
+                found.when =
+                    Some(Template::parse_condition(source, span(value), scalar(source, value)?, SCOPE)?)
+            }
+            ("vars", _) => {
+                let pair = |(name, value): (&Spanned<std::borrow::Cow<str>>, &Item)| {
+                    Ok((name.get_ref().to_string(), text(value)?))
+                };
+                found.vars = table(value)?.iter().map(pair).collect::<Read<_>>()?;
+            }
+            ("apt-sources", _) => {
+                for item in list(value)? {
+                    let fields = table(item)?;
+                    if let Some(key) =
+                        fields.keys().find(|key| !["line", "key"].contains(&key.get_ref().as_ref()))
+                    {
+                        return Err(unknown(key, ["line", "key"]));
+                    }
+                    let field = |name: &str| {
+                        text(fields.get(name).ok_or_else(|| {
+                            Diagnostic::error(span(item), format!("an apt source needs `{name}`"))
+                        })?)
+                    };
+                    found.apt_sources.push([field("line")?, field("key")?]);
+                }
+            }
+            _ => return Err(unknown(key, KEYS.iter().map(|(known, ..)| *known).chain(OTHER_KEYS))),
+        }
+    }
+    Ok(found)
+}
+
+fn mismatch(expected: &str, item: &Item) -> Diagnostic {
+    Diagnostic::error(span(item), format!("expected {expected}, found a TOML {}", item.get_ref().type_str()))
+}
+
+/// A number is taken as it is written, so `3.10` keeps its zero.
+fn scalar<'a>(source: &'a str, item: &'a Item) -> Read<&'a str> {
+    match item.get_ref() {
+        DeValue::String(text) => Ok(text),
+        DeValue::Integer(_) | DeValue::Float(_) | DeValue::Boolean(_) => Ok(&source[item.span()]),
+        _ => Err(mismatch("text", item)),
+    }
+}
+
+fn list<'a, 'i>(item: &'a Item<'i>) -> Read<&'a [Item<'i>]> {
+    item.get_ref().as_array().map(|items| &items[..]).ok_or_else(|| mismatch("a list", item))
+}
+
+fn table<'a, 'i>(item: &'a Item<'i>) -> Read<&'a DeTable<'i>> {
+    item.get_ref().as_table().ok_or_else(|| mismatch("a table", item))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_schema_for_editors_has_the_same_keys() {
+        let schema: serde_json::Value =
+            serde_json::from_str(include_str!("../../../docs/repro.schema.json")).unwrap();
+        let described = schema["properties"]["env"]["items"]["properties"].as_object().unwrap();
+        assert_eq!(described.len(), KEYS.len() + OTHER_KEYS.len());
+        assert!(OTHER_KEYS.iter().all(|name| described.contains_key(*name)));
+        for (name, key, is_list) in KEYS {
+            assert_eq!((described[name]["type"] == "array", name_of(key)), (is_list, name));
+        }
+    }
+}
