@@ -1,10 +1,7 @@
 //! Building a base from Debian's archive.
 
 use std::collections::HashSet;
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::fs;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -13,39 +10,15 @@ use rustix::process::Signal;
 use crate::support::server::Server;
 use crate::support::{Project, Run, WORKFLOW, workflow};
 
-const NOBODY: u32 = 65534;
-
 fn through<'a>(command: &'a mut Command, mirror: &Server) -> &'a mut Command {
     command
         .env("REPRO_DEBIAN_MIRROR", format!("{}/debian", mirror.url))
         .env_remove("REPRO_DEBIAN_SECURITY_MIRROR")
 }
 
-/// The command for a user without privileges: uid 65534 if the tests run as root. That user may read
-/// the project, and has a store of its own in a set-group-id folder, and a strict umask.
-fn unprivileged(project: &Project, arguments: &str) -> Command {
-    let (folder, program) = (project.folder.path(), project.folder.path().join("repro"));
-    // Copied by another process, so that no other test's child inherits a descriptor that writes to it.
-    Command::new("cp").arg(env!("CARGO_BIN_EXE_repro")).arg(&program).finish().code(0);
-    fs::set_permissions(folder, Permissions::from_mode(0o2777)).unwrap();
-    let mut command =
-        project.command_of("sh".as_ref(), &format!("-c 'umask 077; exec \"$@\"' sh {program:?} {arguments}"));
-    command
-        .env("REPRO_HOME", folder.join("own-store"))
-        .env("HOME", folder)
-        .env("TZ", "Asia/Tokyo")
-        .env("LC_ALL", "C");
-    if rustix::process::getuid().is_root() {
-        command.uid(NOBODY).gid(NOBODY).env("PATH", "/usr/local/bin:/usr/bin:/bin");
-    }
-    command
-}
-
 #[test]
 fn an_ordinary_user_builds_the_example_from_an_empty_store_and_a_flaky_mirror() {
-    let project = Project::empty();
-    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/cmake");
-    Command::new("cp").arg("-r").args([&example, &project.root]).finish().code(0);
+    let project = Project::from_example("cmake");
     let seen = Mutex::new(HashSet::new());
     let is_new = move |path: &str| seen.lock().unwrap().insert(path.to_owned());
     let mirror = Server::mirror(move |path, real| match is_new(path) {
@@ -54,10 +27,10 @@ fn an_ordinary_user_builds_the_example_from_an_empty_store_and_a_flaky_mirror() 
         true if path.contains("/cmake_") => (200, real(path).1[..1000].into()),
         _ => real(path),
     });
-    let build = || unprivileged(&project, "-C cmake build --cell std=17");
+    let build = || project.unprivileged("build --cell std=17");
     through(&mut build(), &mirror).finish().code(0).says("Downloading").says("100% tests passed");
 
-    let (mut again, mut doctor) = (build(), unprivileged(&project, "doctor"));
+    let (mut again, mut doctor) = (build(), project.unprivileged("doctor"));
     through(&mut again, &mirror);
     drop(mirror);
     again.finish().code(0).never_says("Fetching").says("100% tests passed");
@@ -126,7 +99,7 @@ fn every_base_works_and_is_the_same_for_any_user() {
         project.write(WORKFLOW, workflow(script).replace("ubuntu-latest", label)).commit("first");
         let arguments = "build --cell test --json";
         let [first, second] =
-            [project.command(arguments), unprivileged(&project, arguments)].map(|mut command| {
+            [project.command(arguments), project.unprivileged(arguments)].map(|mut command| {
                 command.finish().code(0).marks(&[release, "built"]).json()["cells"][0]["rootfs"].take()
             });
         assert_eq!(first, second, "{label}");

@@ -42,15 +42,19 @@ fn the_working_tree_is_copied_with_its_edits_and_nothing_private() {
         .write("kept", "new")
         .write("added", "")
         .write("ignored", "");
-    project.write("repro.lock", "").write("../elsewhere/file", "");
+    project
+        .write("repro.lock", "version = 1")
+        .write("../elsewhere/file", "")
+        .write("staged", "")
+        .git("add staged");
     fs::remove_file(project.root.join("gone")).unwrap();
     fs::remove_dir_all(project.root.join("moved")).unwrap();
     symlink(project.folder.path().join("elsewhere"), project.root.join("moved")).unwrap();
     symlink("kept", project.root.join("link")).unwrap();
-    project
-        .build("")
-        .code(0)
-        .marks(&["added kept link moved tool new kept 755 644", "D gone M kept D moved/file"]);
+    project.build("").code(0).marks(&[
+        "added kept link moved staged tool new kept 755 644",
+        "D gone M kept D moved/file A staged",
+    ]);
 }
 
 fn with_history(project: &Project) -> String {
@@ -206,4 +210,31 @@ fn another_repository_is_fetched_with_the_token() {
 
     let local = format!("{with}, github-server-url: 'file://{}/server'", project.folder.path().display());
     project.write(WORKFLOW, checkout(&local, script)).build("").code(1).says("is not a repository");
+}
+
+#[test]
+fn other_branches_get_none_of_the_working_tree() {
+    let project = Project::new(&checkout(
+        "ref: '${{ vars.ref }}', fetch-depth: 0",
+        "echo '>' $(cat file) $GITHUB_REF_NAME $(git rev-list --count origin/main..)",
+    ));
+    project.write("file", "base").commit("second");
+    project.git("switch -q -c topic");
+    project.write("file", "edited");
+    project.build("--var ref=main").code(0).marks(&["base topic 0"]);
+    project.commit("third");
+    project.git("switch -q --detach");
+    project.build("").code(0).marks(&["edited detached 1"]);
+}
+
+#[test]
+fn a_relative_submodule_of_a_project_with_no_server_is_not_guessed() {
+    let project = Project::new(&checkout("submodules: true", "true"));
+    project
+        .write(".gitmodules", "[submodule \"lib\"]\npath = lib\nurl = ../lib\n")
+        .write("lib/.keep", "")
+        .git("add .gitmodules");
+    project.git(&format!("update-index --add --cacheinfo 160000,{},lib", "1".repeat(40)));
+    project.git("commit -q -m second");
+    project.build("").code(1).says("git submodule update --init");
 }

@@ -77,3 +77,15 @@ fn completions_work_in_bash() {
     let completed = Command::new("bash").args(["-c", complete]).current_dir(&project.root).finish().code(0);
     assert_eq!(completed.stdout, "--secret-file\n");
 }
+
+#[test]
+fn output_that_cannot_be_written_is_an_error() {
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    let mut command = Project::with_steps("- run: x").command("completions bash");
+    command
+        .current_dir("/")
+        .start_with(std::process::Stdio::null(), Some(full.into()))
+        .finish()
+        .code(3)
+        .says("cannot write the output");
+}

@@ -62,7 +62,7 @@ fn a_step_cannot_change_the_store_the_checkout_or_the_kernel() {
     let before = project.repro(probe).code(0).stdout;
     project.build("").code(0).marks(&["runner", "root"]);
     assert_eq!(project.repro(probe).code(0).stdout, before);
-    assert_eq!(project.git("status --porcelain --ignored"), "");
+    assert_eq!(project.git("status --porcelain --ignored"), "?? repro.lock");
 }
 
 #[test]

@@ -82,6 +82,7 @@ fn jobs_that_are_not_supported_are_refused_by_name() {
     let project = jobs(
         "boxed: {LINUX, container: 'debian:12', steps: [run: x]}
 served: {LINUX, services: {db: {image: postgres}}, steps: [run: x]}
+after: {LINUX, needs: boxed, steps: [run: x]}
 called: {uses: team/shared/.github/workflows/ci.yml@v1}
 test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
     );
@@ -90,6 +91,7 @@ test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
         project.repro(&format!("build --cell {job}")).code(2).says(cause);
     }
     project.build("").code(0);
+    project.repro("build --cell after").code(2).says("a job before it ended as skipped");
 }
 
 #[test]

@@ -46,6 +46,22 @@ fn a_failed_build_suggests_a_shell_just_before_the_step() {
     assert_eq!(ended.stdout, "step yes build\n");
 }
 
+#[test]
+fn steps_with_one_name_go_by_their_numbers_and_see_what_they_need() {
+    let jobs = "
+        on: push
+        jobs:
+          plan: {runs-on: linux, outputs: {word: hello}, steps: [run: 'true']}
+          test:
+            runs-on: linux
+            needs: plan
+            steps: [{name: Same, run: 'echo ${{ needs.plan.outputs.word }} > file'}, {name: Same, run: exit 1}]";
+    let project = Project::new(&crate::support::indented(jobs, 0));
+    project.build("").code(1).says("--before 2").says("--step 2");
+    project.repro("shell --cell test --before Same").code(2).says("several steps");
+    assert_eq!(project.repro("shell --cell test --before 2 -- cat file").code(0).stdout, "hello\n");
+}
+
 /// A user's terminal.
 struct Terminal {
     controller: File,

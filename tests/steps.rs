@@ -116,7 +116,7 @@ fn outputs_summaries_and_commands_reach_the_record() {
         steps:
           - id: a
             run: |
-              echo new=a=b >> $GITHUB_OUTPUT; echo saved=1 >> $GITHUB_STATE; echo '# Done' >> $GITHUB_STEP_SUMMARY
+              echo new=old >> $GITHUB_OUTPUT; echo NEW=a=b >> $GITHUB_OUTPUT; echo saved=1 >> $GITHUB_STATE; echo '# Done' >> $GITHUB_STEP_SUMMARY
               echo '::set-output name=old::50%25'; echo '::group::Details'; echo '::debug::hidden'; echo '::endgroup::'
               echo '::warning file=a.c,line=3::unused'
               echo '::stop-commands::pause'; echo '::error::as text'; echo '::pause::'

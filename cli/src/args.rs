@@ -63,7 +63,7 @@ pub enum Command {
     Logs {
         /// An id, a unique prefix of one, or `last`
         run: String,
-        /// Only this step, by id or name
+        /// Only this step, by id, name or number
         #[arg(long)]
         step: Option<String>,
     },
@@ -156,7 +156,7 @@ pub struct Steps {
     /// Take conda and PyPI packages as they stood on this day. Only `repro lock` keeps the result
     #[arg(long, value_name = "YYYY-MM-DD", conflicts_with = "locked")]
     pub as_of: Option<jiff::civil::Date>,
-    /// Leave out a step, by id or name
+    /// Leave out a step, by id, name or number
     #[arg(long, value_name = "STEP")]
     pub skip: Vec<String>,
     /// Set a secret; without a value, it is read from the environment

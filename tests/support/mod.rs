@@ -1,10 +1,13 @@
 //! A throwaway project, and ways to run `repro` in it.
 
+pub mod packages;
 mod process;
 pub mod server;
 pub mod shared;
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -78,6 +81,46 @@ impl Project {
         self
     }
 
+    /// Writes a `repro.toml` with one `[[env]]` that has these keys.
+    pub fn declare(&self, keys: &str) -> &Self {
+        self.write("repro.toml", format!("[[env]]\n{}", indented(keys, 0)))
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.root.join(path)).unwrap()
+    }
+
+    /// The command for a user without privileges: uid 65534 if the tests run as root. That user may read
+    /// the project, and has a store of its own in a set-group-id folder, a strict umask, and another time
+    /// zone and locale.
+    pub fn unprivileged(&self, arguments: &str) -> Command {
+        const NOBODY: u32 = 65534;
+        let (folder, program) = (self.folder.path(), self.folder.path().join("repro"));
+        // Copied by another process, so that no other test's child inherits a descriptor that writes to it.
+        Command::new("cp").arg(env!("CARGO_BIN_EXE_repro")).arg(&program).finish().code(0);
+        fs::set_permissions(folder, fs::Permissions::from_mode(0o2777)).unwrap();
+        let mut command = self
+            .command_of("sh".as_ref(), &format!("-c 'umask 077; exec \"$@\"' sh {program:?} {arguments}"));
+        command
+            .env("REPRO_HOME", folder.join("own-store"))
+            .env("HOME", folder)
+            .env("TZ", "Asia/Tokyo")
+            .env("LC_ALL", "C");
+        if rustix::process::getuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY).env("PATH", "/usr/local/bin:/usr/bin:/bin");
+        }
+        command
+    }
+
+    /// With a copy of one of `examples/`.
+    pub fn from_example(name: &str) -> Self {
+        let project = Self::empty();
+        let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples").join(name).join(".");
+        Command::new("cp").arg("-r").args([&example, &project.root]).finish().code(0);
+        fs::remove_file(project.root.join("repro.lock")).ok();
+        project
+    }
+
     pub fn commit(&self, message: &str) -> String {
         self.git("add -A");
         self.git(&format!("commit -q --allow-empty -m {message}"));
@@ -100,6 +143,10 @@ impl Project {
         let (mut command, (main, security)) = (Command::new(program), mirror());
         command.args(shlex::split(arguments).unwrap()).current_dir(&self.root).env("REPRO_HOME", &self.home);
         command.env("REPRO_DEBIAN_MIRROR", main).env("REPRO_DEBIAN_SECURITY_MIRROR", security);
+        // Nothing listens there.
+        command
+            .env("REPRO_DEBIAN_SNAPSHOTS", "http://127.0.0.1:9")
+            .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR");
         command
     }

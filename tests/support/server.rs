@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tiny_http::{Header, Request, Response};
 
@@ -24,6 +24,22 @@ impl Server {
             }
         });
         server
+    }
+
+    /// Serves the files below `root`, and notes the path of each request.
+    pub fn files(root: PathBuf, requests: Arc<Mutex<Vec<String>>>) -> Self {
+        Self::start(move |request| {
+            requests.lock().unwrap().push(request.url().into());
+            let path = root.join(request.url().trim_start_matches('/'));
+            let (file, kind) = if path.is_dir() {
+                (path.join("index.html"), "text/html")
+            } else {
+                (path, "application/octet-stream")
+            };
+            let response = std::fs::read(file)
+                .map_or(Response::from_data([]).with_status_code(404), Response::from_data);
+            request.respond(response.with_header(Header::from_bytes("Content-Type", kind).unwrap())).ok();
+        })
     }
 
     /// A Debian mirror at `/debian` and `/debian-security`. `alter` gets each path and a way to

@@ -50,19 +50,18 @@ fn next_commands(plan: &Plan, results: &[CellResult], options: &[String]) -> Opt
     let mut started = results.iter().filter_map(|result| Some((result, result.record.as_ref()?)));
     let (result, record) =
         started.clone().find(|(result, _)| result.result == Outcome::Failure).or(started.next_back())?;
-    let failed = record.steps.iter().find(|step| step.conclusion == Outcome::Failure);
+
     let row = |words: Vec<&str>, flag, step: Option<&str>, purpose| {
         let words = words.into_iter().chain(step.into_iter().flat_map(|step| [flag, step]));
         vec![shlex::try_join(words).unwrap_or_default(), paint(DIM, purpose)]
     };
-    let logged = failed.map(|step| step.id.as_deref().unwrap_or(&step.name));
+    let step = result.failed_step.as_deref();
     let mut rows =
-        vec![row(vec!["repro", "logs", record.id.as_str()], "--step", logged, "# read the output again")];
+        vec![row(vec!["repro", "logs", record.id.as_str()], "--step", step, "# read the output again")];
     // A cell of a matrix that `needs` gave cannot be selected.
     if plan.cells.iter().any(|planned| planned.cell.id == result.cell.id) {
         let shell =
             ["repro", "shell", "--cell", &record.cell].into_iter().chain(options.iter().map(String::as_str));
-        let step = result.failed_step.as_deref();
         let purpose = if step.is_some() {
             "# stop just before the step, in a shell"
         } else {

@@ -106,12 +106,12 @@ struct StepLog<'a> {
 pub fn logs(global: &Global, name: &str, only: Option<&str>) -> Exit {
     let store = settings::store()?;
     let run = find(&store, name)?;
-    let is_wanted = |step: &StepRecord| match only {
-        Some(only) => step.id.as_deref() == Some(only) || step.name == only,
+    let is_wanted = |(index, step): &(usize, &StepRecord)| match only {
+        Some(only) => step.id.as_deref() == Some(only) || step.name == only || only.parse() == Ok(index + 1),
         None => step.outcome != Outcome::Skipped,
     };
     let steps: Vec<StepLog> = (run.steps.iter().enumerate())
-        .filter(|(_, step)| is_wanted(step))
+        .filter(is_wanted)
         .map(|(index, step)| StepLog {
             id: &step.id,
             name: &step.name,

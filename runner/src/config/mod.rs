@@ -136,7 +136,9 @@ impl Config {
         }
         match key {
             Key::Base if value.starts_with("oci:") => {
-                return Err(self.file.error(Diagnostic::error(span, "images as bases are not supported yet")));
+                return Err(self
+                    .file
+                    .error(Diagnostic::error(span, "images as bases are not supported yet")));
             }
             Key::Base => {
                 let unknown = || {

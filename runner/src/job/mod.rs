@@ -73,7 +73,7 @@ pub fn run(request: &Request) -> Result<CellResult> {
         Err(error) => return Err(error),
     }
     let failed = record.steps.iter().position(|step| step.conclusion == Outcome::Failure);
-    let failed_step = failed.and_then(|position| request.handle(position));
+    let failed_step = failed.and_then(|position| request.handle(position, &record.steps[position]));
     Ok(CellResult {
         cell: request.cell.cell.clone(),
         result,

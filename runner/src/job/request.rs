@@ -1,6 +1,7 @@
 //! One cell that is about to run, and what is known before it does.
 
 use repro_envs::Base;
+use repro_model::StepRecord;
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepsJob, Template, Value};
 
@@ -105,11 +106,19 @@ impl<'a> Request<'a> {
             .map(|(why, _)| why)
     }
 
-    /// The shortest way to name the step at this position that means no other.
-    pub fn handle(&self, position: usize) -> Option<String> {
+    /// A short way to name the step at this position that means no other, here and in its record.
+    pub fn handle(&self, position: usize, ran: &StepRecord) -> Option<String> {
         let all = step_names(self.runner.plan, &self.cell);
-        let is_unique = |name: &&String| all.iter().filter(|names| names.contains(name)).count() == 1;
-        all.get(position)?.iter().find(is_unique).cloned()
+        let is_unique =
+            |name: &&String| name.len() <= 40 && all.iter().filter(|names| names.contains(name)).count() == 1;
+        let names = all.get(position)?;
+        ran.id
+            .iter()
+            .chain([&ran.name])
+            .filter(|name| names.contains(name))
+            .find(is_unique)
+            .or(names.last())
+            .cloned()
     }
 
     /// The step's id or name, ready to paste into a shell.

@@ -1,0 +1,68 @@
+//! PyPI packages.
+
+use crate::support::Project;
+use crate::support::packages::Site;
+
+const SHOW: &str =
+    "- run: python -m pip list --format=freeze | grep -E '^(app|lib|extra|absent)=' | sed 's/^/> /'";
+
+#[test]
+fn requirement_files_extras_markers_hashes_and_pins() {
+    let (site, project) = (Site::start(), Project::with_steps(SHOW));
+    let app = site.add_wheel(
+        "app",
+        "1",
+        r#"Requires-Dist: lib\nProvides-Extra: all\nRequires-Dist: extra; extra == "all""#,
+    );
+    for (name, version) in [("lib", "1"), ("lib", "2"), ("extra", "1")] {
+        site.add_wheel(name, version, "");
+    }
+    let require = |lines: &str| {
+        let text = format!("--index-url {}/simple\n{lines}\nabsent; sys_platform == 'win32'\n", site.url);
+        project
+            .write("ci/all.txt", text)
+            .write("ci/limits.txt", "lib<2")
+            .declare("python = '3.11'\npip = ['-r ci/all.txt']")
+    };
+    require("app\n-c limits.txt").build("").code(0).marks(&["app==1", "lib==1"]);
+    require(&format!("app[all] \\\n  --hash=sha256:{}", app.hex()))
+        .build("")
+        .code(0)
+        .marks(&["app==1", "extra==1", "lib==1"]);
+    require("app\nlib>1").build("").code(0).marks(&["app==1", "lib==2"]);
+    require(&format!("app --hash=sha256:{}", "0".repeat(64)))
+        .build("")
+        .code(3)
+        .says("`--hash`")
+        .says("ci/all.txt:2 asks for");
+    require("app\nlib>5").build("").code(3).says("cannot be solved").says("ci/all.txt:3 asks for `lib>5`");
+}
+
+#[test]
+fn a_source_package_is_built_from_pinned_helpers() {
+    let project = Project::with_steps(
+        "- run: python -c 'import docopt, six, sys; print(\">\", sys.version[:3], six.__version__)'",
+    );
+    project.declare("python = '3.7'\npip = ['docopt==0.6.2', 'six']");
+    project.build("--as-of 2020-06-01").code(0).marks(&["3.7 1.15.0"]);
+    project.build("").code(0);
+    let lock = project.read("repro.lock");
+    assert!(
+        lock.lines().any(|line| line.contains("name = \"setuptools\"") && line.contains("builds docopt")),
+        "{lock}"
+    );
+}
+
+#[test]
+fn python_3_6_installs_with_its_own_pip() {
+    let project = Project::with_steps(
+        "- run: python -c 'import docopt, dateutil, six, sys; print(\">\", sys.version[:3])'",
+    );
+    project
+        .declare("python = '3.6'\npip = ['docopt==0.6.2', 'python-dateutil']")
+        .build("")
+        .code(0)
+        .marks(&["3.6"]);
+    assert!(project.read("repro.lock").contains("name = \"six\""));
+    project.build("--locked --offline").code(0);
+}
