@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
+mod cold;
 mod measure;
 mod refusals;
 mod warm_cell;
@@ -10,7 +11,13 @@ use std::path::Path;
 use std::process::Command;
 
 fn main() {
-    let benches: [(&str, fn()); 2] = [("warm-cell", warm_cell::run), ("refusals", refusals::run)];
+    let benches: [(&str, fn()); 5] = [
+        ("warm-cell", warm_cell::run),
+        ("refusals", refusals::run),
+        ("cold-base", cold::base),
+        ("cold-conda", cold::conda),
+        ("sharing", cold::sharing),
+    ];
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     assert!(wanted.iter().all(|name| benches.iter().any(|(known, _)| known == name)), "no such benchmark");

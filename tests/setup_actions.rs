@@ -113,6 +113,7 @@ fn miniconda_reads_a_rewritten_file_and_conda_works_inside() {
     let built =
         project.repro("build --all --locked").code(0).marks(&["1.15.0 file dev", "1.16.0 file dev", "set"]);
     built.says("the input `miniconda-version: 4.7.12` cannot be honoured");
+    project.repro("shell --cell version=1.15 --locked -- bash -lc 'conda list six'").code(0).says("1.15.0");
     project.write("environment.yml", "dependencies:\n- six>=1\n- no-such-package\n");
     project.repro("build --cell version=1.16").code(3).says("environment.yml:3 asks for `no-such-package`");
 }

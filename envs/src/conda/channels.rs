@@ -31,12 +31,7 @@ pub fn address(channel: &str, alias: Option<&Url>) -> Result<Url> {
 /// For each channel, in order: its name, and the indexes of this platform and of `noarch`.
 pub fn indexes(session: &Session, channels: &[String]) -> Result<Vec<(String, SparseRepoData)>> {
     let wanted = channels.iter().flat_map(|channel| [(channel, SUBDIR), (channel, "noarch")]).collect();
-    let found = download::each(wanted, |(channel, subdir)| match index(session, channel, subdir) {
-        // A channel need have only `noarch`.
-        Err(Error::Download { cause: NetworkError::Status(404), .. }) if subdir != "noarch" => Ok(None),
-        index => Ok(Some((channel.clone(), index?))),
-    })?;
-    Ok(found.into_iter().flatten().collect())
+    download::each(wanted, |(channel, subdir)| Ok((channel.clone(), index(session, channel, subdir)?)))
 }
 
 fn index(session: &Session, channel: &str, subdir: &str) -> Result<SparseRepoData> {
@@ -64,9 +59,17 @@ fn index(session: &Session, channel: &str, subdir: &str) -> Result<SparseRepoDat
                     .map_err(io::Error::from)?)
             })
         };
-        match fetch(&join(&url, "repodata.json.zst")?, true) {
-            Err(Error::Download { cause: NetworkError::Status(400..500), .. }) => fetch(&url, false)?,
-            result => result?,
+        let fetched = match fetch(&join(&url, "repodata.json.zst")?, true) {
+            Err(Error::Download { cause: NetworkError::Status(400..500), .. }) => fetch(&url, false),
+            fetched => fetched,
+        };
+        match fetched {
+            // A channel need have only `noarch`.
+            Err(Error::Download { cause: NetworkError::Status(404), .. }) if subdir != "noarch" => {
+                let empty = session.lease.directory("index")?.join("empty");
+                fs_err::write(&empty, "{}").and_then(|()| fs_err::rename(&empty, &path))?;
+            }
+            fetched => fetched?,
         }
     }
     SparseRepoData::from_file(Channel::from_url(root), subdir, &path, None)

@@ -33,11 +33,9 @@ pub fn shell<T>(request: &Request, before: Option<&str>, session: impl FnOnce(Sh
 
     let (lease, mut record) = (request.runner.store.lease()?, new_record(request, RunId::new(0)));
     let mut job = Job::start(request, &lease, &mut record, None)?;
-    let sets_up = |body| built_in(body).is_some();
-    for step in
-        steps[..next.unwrap_or(steps.len())].iter().filter(|step| next.is_some() || sets_up(&step.body))
-    {
-        job.step(step)?;
+    match next {
+        Some(next) => steps[..next].iter().try_for_each(|step| job.step(step))?,
+        None => job.set_up(true)?,
     }
     let checks_out =
         |step: &repro_workflow::Step| built_in(&step.body).is_some_and(|action| !action.adds_layers());

@@ -1,0 +1,126 @@
+//! Environments from an empty store, beside mmdebstrap and micromamba.
+
+use std::path::Path;
+use std::process::Command;
+
+use repro_envs::Mirror;
+use repro_model::Lock;
+
+use crate::measure::{Sample, compare, once};
+use crate::{project, repro};
+
+const ROUNDS: usize = 3;
+
+fn workflow(keys: &str, script: &str) -> String {
+    format!(
+        "on: push\njobs:\n  test:\n    runs-on: ubuntu-latest\n    {keys}\n    steps:\n      - run: {script}\n"
+    )
+}
+
+/// Builds a cell with no lock, so that resolving is timed too.
+fn build(project: &Path, store: &Path, arguments: &str, expected: &str) -> Sample {
+    std::fs::remove_file(project.join("repro.lock")).ok();
+    once(repro(project, arguments).env("REPRO_HOME", store), 0, expected)
+}
+
+/// A folder that is deleted even where a peer has left it without permissions.
+fn in_scratch(work: impl FnOnce(&Path) -> Sample) -> Sample {
+    let folder = tempfile::tempdir().unwrap();
+    let sample = work(folder.path());
+    repro_cache::remove_all(folder.path()).unwrap();
+    rustix::fs::sync();
+    sample
+}
+
+/// mmdebstrap gets the same packages, and needs root.
+pub fn base() {
+    let Some(Mirror::At { main, .. }) = Mirror::from_apt("/etc/apt".as_ref()) else {
+        panic!("apt names no Debian mirror")
+    };
+    let project = project(&workflow("", "g++ --version"));
+    once(&mut repro(project.path(), "lock"), 0, "");
+    let lock = Lock::parse(&std::fs::read_to_string(project.path().join("repro.lock")).unwrap()).unwrap();
+    let names: Vec<&str> =
+        lock.layers.values().flat_map(|layer| &layer.packages).map(|package| package.name.as_str()).collect();
+    let mut peer = || {
+        in_scratch(|root| {
+            let mut command = Command::new("mmdebstrap");
+            command
+                .args(["--variant=apt", "--include", &names.join(","), "trixie"])
+                .arg(root)
+                .arg(main.as_str());
+            let sample = once(&mut command, 0, "success");
+            assert!(root.join("usr/bin/cmake").exists());
+            sample
+        })
+    };
+    let mut ours = || in_scratch(|store| build(project.path(), store, "build --cell test", "Free Software"));
+    compare(ROUNDS, &mut [("mmdebstrap", &mut peer), ("`repro build`", &mut ours)]);
+}
+
+const IMPORT: &str = "import numpy; print('answer', numpy.arange(7).sum() * 2)";
+
+/// A store that has the base and nothing else.
+fn store_with_base() -> tempfile::TempDir {
+    let store = tempfile::tempdir().unwrap();
+    build(project(&workflow("", "exit 0")).path(), store.path(), "build --cell test", "");
+    store
+}
+
+pub fn conda() {
+    let (project, base) = (project(&workflow("", &format!("python -c \"{IMPORT}\""))), store_with_base());
+    std::fs::write(project.path().join("repro.toml"), "[[env]]\npython = '3.11'\nconda = ['numpy']\n")
+        .unwrap();
+    let mut peer = || {
+        in_scratch(|root| {
+            let script = r#"micromamba create -qy -r "$0" -p "$0/env" -c conda-forge python=3.11 numpy pip && "$0/env/bin/python" -c "$1""#;
+            once(
+                Command::new("sh").args(["-c", script]).arg(root).arg(IMPORT).env("HOME", root),
+                0,
+                "answer 42",
+            )
+        })
+    };
+    let mut ours = || {
+        in_scratch(|store| {
+            once(Command::new("cp").arg("-a").arg(base.path().join(".")).arg(store), 0, "");
+            rustix::fs::sync();
+            build(project.path(), store, "build --cell test", "answer 42")
+        })
+    };
+    compare(ROUNDS, &mut [("micromamba", &mut peer), ("`repro build`", &mut ours)]);
+}
+
+/// What two cells that differ only in numpy add to the store.
+pub fn sharing() {
+    let matrix = "strategy: {matrix: {numpy: ['2.2', '2.3']}}";
+    let (project, store) =
+        (project(&workflow(matrix, &format!("python -c \"{IMPORT}\""))), store_with_base());
+    std::fs::write(
+        project.path().join("repro.toml"),
+        "[[env]]\npython = '3.11'\nconda = ['numpy=${{ matrix.numpy }}']\n",
+    )
+    .unwrap();
+    // `du` counts an inode once, under the first folder in which it meets it.
+    let used = || {
+        let output = Command::new("du")
+            .args(["-sB1000000", "objects", "layers"])
+            .current_dir(&store)
+            .output()
+            .unwrap()
+            .stdout;
+        let sizes: Vec<u64> = String::from_utf8(output)
+            .unwrap()
+            .split_whitespace()
+            .filter_map(|word| word.parse().ok())
+            .collect();
+        [sizes[0], sizes[1]]
+    };
+    println!("| Cell | Objects, with package files | Checkout, beyond the objects |\n|---|---|---|");
+    for numpy in ["2.2", "2.3"] {
+        let before = used();
+        build(project.path(), store.path(), &format!("build --cell numpy={numpy}"), "answer 42");
+        let after = used();
+        println!("| numpy {numpy} | {} MB | {} MB |", after[0] - before[0], after[1] - before[1]);
+    }
+}
