@@ -102,7 +102,9 @@ fn one_cuda_stands_in_for_another_only_where_it_is_told_to() {
 #[test]
 #[ignore = "installs five toolkits, in 25 GB"]
 fn every_cuda_builds_the_example() {
-    let built = Project::from_example("cuda").repro("build --all").code(0);
+    let project = Project::from_example("cuda");
+    let built = project.repro("build --all").code(0);
+    project.repro("shell --cell cuda=11.2 -- test -f /usr/local/cuda/lib64/stubs/libcuda.so").code(0);
     ["11.2, ", "11.8, ", "12.4, ", "12.6, ", "13."]
         .iter()
         .fold(built, |built, version| built.says(&format!("\nCUDA {version}")));

@@ -61,7 +61,7 @@ impl Task {
         self
     }
 
-    pub fn as_root(mut self) -> Self {
+    pub fn by_root(mut self) -> Self {
         self.command.as_root = true;
         self
     }

@@ -1,5 +1,7 @@
 //! A layer of apt packages. It rewrites dpkg's database, so it belongs to the stack that it was built on.
 
+use std::path::PathBuf;
+
 use percent_encoding::percent_decode_str;
 use repro_model::{Digest, LayerId, Package};
 
@@ -15,6 +17,22 @@ pub struct AptRecipe<'a> {
     /// As apt takes them: `NAME` or `NAME=VERSION`.
     pub packages: Vec<String>,
     pub sources: &'a [AptSource],
+    /// Dependencies that count as met, written as in a `Provides` field.
+    pub provided: Option<String>,
+}
+
+/// Defines the shell function `stand_in`.
+pub const STAND_IN: &str = include_str!("files/stand-in.sh");
+
+impl AptRecipe<'_> {
+    fn workshop<'s>(&self, session: &Session<'s>, lists: Option<PathBuf>) -> Result<Workshop<'s>> {
+        let mut workshop = Workshop::on(session, self.below, lists, false)?;
+        if let Some(provided) = &self.provided {
+            let script = format!("{STAND_IN}\nstand_in repro-provided \"$1\"");
+            workshop.run(Task::script("Preparing apt", &script, [provided]).by_root())?;
+        }
+        Ok(workshop)
+    }
 }
 
 impl Recipe for AptRecipe<'_> {
@@ -36,14 +54,14 @@ impl Recipe for AptRecipe<'_> {
         suites.extend(self.sources.iter().map(Suite::third_party).collect::<Result<Vec<_>>>()?);
         let suites = lists::fetch(session, suites)?;
         let lists = session.lease.checkout(lists::store(session, &suites, true)?)?;
-        let mut workshop = Workshop::on(session, self.below, Some(lists), false)?;
+        let mut workshop = self.workshop(session, Some(lists))?;
         download(session, preferred)?;
         let mut preferred = preferred.to_vec();
         loop {
             let stanzas = preferred.iter().map(|package| deb::stanza(session.lease.store(), package));
             workshop.write("Packages", stanzas.collect::<Result<String>>()?)?;
             let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), &self.packages);
-            let output = match workshop.attempt(task.as_root())? {
+            let output = match workshop.attempt(task.by_root())? {
                 Ok(output) => {
                     return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
                 }
@@ -57,12 +75,12 @@ impl Recipe for AptRecipe<'_> {
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         download(session, packages)?;
-        let mut workshop = Workshop::on(session, self.below, None, false)?;
+        let mut workshop = self.workshop(session, None)?;
         session.task("Unpacking packages")?;
         deb::write_all(session, packages, workshop.inputs())?;
         let files = packages.iter().map(|package| format!("./{}.deb", package.name));
         let install = r#"apt-get install --no-install-recommends --allow-downgrades "$@""#;
-        workshop.run(Task::script("Installing apt packages", install, files).as_root())?;
+        workshop.run(Task::script("Installing apt packages", install, files).by_root())?;
         workshop.into_layer()
     }
 }

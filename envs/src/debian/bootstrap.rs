@@ -87,7 +87,7 @@ impl Recipe for BaseRecipe {
         for (stage, title) in
             [("essential", "Installing the essential packages"), ("rest", "Installing the toolchain")]
         {
-            let task = Task::script(title, include_str!("files/bootstrap.sh"), [stage]).as_root();
+            let task = Task::script(title, include_str!("files/bootstrap.sh"), [stage]).by_root();
             workshop.run(task.env("RUNNER_ID", repro_sandbox::USER_ID).env("SUDO", repro_sandbox::SUDO))?;
         }
         files.write("etc/profile".as_ref(), include_bytes!("files/profile.sh"))?;

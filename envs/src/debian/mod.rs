@@ -14,7 +14,7 @@ mod suite;
 use jiff::ToSpan;
 use repro_model::Package;
 
-pub use self::apt::AptRecipe;
+pub use self::apt::{AptRecipe, STAND_IN};
 pub use self::base::{ARCHITECTURE, Base};
 pub use self::bootstrap::BaseRecipe;
 pub use self::mirror::Mirror;

@@ -136,6 +136,12 @@ impl Toolkit {
         }
     }
 
+    /// Debian's toolkit depends on the driver's libraries. They belong to a host's kernel, not to a layer.
+    pub fn driver_packages(&self) -> Option<String> {
+        let names = format!("libcuda.so.1 (= 999), libnvidia-ml.so.1 (= 999), libcuda-{}-1", self.version);
+        (self.origin == Origin::Debian).then_some(names)
+    }
+
     /// Adds conda's layer if it is needed. Returns the commands that lay the toolkit out and try it.
     pub fn install(&self, environment: &mut Environment, spec: &Spec) -> Result<Vec<String>> {
         let mut version = self.version.to_string();

@@ -16,7 +16,7 @@ pub use self::compiler::Compiler;
 pub use self::cuda::CudaVersion;
 use self::cuda::Toolkit;
 pub use self::tool::Tool;
-use crate::debian::AptRecipe;
+use crate::debian::{AptRecipe, STAND_IN};
 use crate::layer::Recipe;
 use crate::workshop::{Task, Workshop};
 use crate::{Environment, Layer, Result, Session, Spec};
@@ -59,8 +59,9 @@ impl Plan {
             spec.apt.iter().cloned().chain(of_compilers).chain(of_toolkit).collect();
         if !packages.is_empty() {
             let (below, packages) = (environment.layers.clone(), packages.into_iter().collect());
-            environment
-                .add("apt", &AptRecipe { base, below: &below, packages, sources: &spec.apt_sources })?;
+            let provided = self.toolkit.as_ref().and_then(Toolkit::driver_packages);
+            let recipe = AptRecipe { base, below: &below, packages, sources: &spec.apt_sources, provided };
+            environment.add("apt", &recipe)?;
         }
 
         let mut commands = Vec::new();
@@ -110,8 +111,8 @@ impl Recipe for Links<'_> {
         let mut workshop = Workshop::on(session, self.below, None, false)?;
         workshop.write("proof.cpp", include_str!("files/proof.cpp"))?;
         workshop.write("proof.cu", include_str!("files/proof.cu"))?;
-        let script = format!("{}\n{}", include_str!("files/links.sh"), self.commands.join("\n"));
-        let task = Task::script("Trying the compilers", &script, [""; 0]).as_root();
+        let script = [STAND_IN, include_str!("files/links.sh"), &self.commands.join("\n")].join("\n");
+        let task = Task::script("Trying the compilers", &script, [""; 0]).by_root();
         workshop.run(task.env("MACHINE", std::env::consts::ARCH))?;
         workshop.into_layer()
     }

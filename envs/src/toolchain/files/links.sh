@@ -1,5 +1,6 @@
 #!/bin/sh
-# Functions that put compilers and CUDA where workflows look for them. Calls are appended to this file.
+# Functions that put compilers and CUDA where workflows look for them. Calls are appended to this file,
+# and stand-in.sh comes before it.
 set -eu
 
 multiarch=$MACHINE-linux-gnu
@@ -12,17 +13,6 @@ wrapper() {
     chmod 755 "$file"
 }
 
-# stand_in PACKAGE...: tells dpkg that these are installed, so that `apt-get install` of them succeeds.
-stand_in() {
-    for package; do
-        mkdir -p "/tmp/$package/DEBIAN"
-        printf '%s\n' "Package: $package" 'Version: 99:0' 'Architecture: all' 'Maintainer: repro' \
-            'Description: provided by repro' >"/tmp/$package/DEBIAN/control"
-        dpkg-deb --build --root-owner-group "/tmp/$package" "/tmp/$package.deb" >/dev/null
-        dpkg --install --force-depends "/tmp/$package.deb" >/dev/null
-    done
-}
-
 # conda_gcc VERSION PREFIX system|sealed: with `system`, it uses the base's headers and libraries.
 conda_gcc() {
     tools=$2/bin/$MACHINE-conda-linux-gnu
@@ -31,7 +21,8 @@ conda_gcc() {
         flags="--sysroot=/ -B/usr/lib/$multiarch -idirafter /usr/include/$multiarch -L/usr/lib/$multiarch"
         flags="$flags -Wl,-rpath-link,/usr/lib/$multiarch"
     fi
-    stand_in "gcc-$1" "g++-$1"
+    stand_in "gcc-$1"
+    stand_in "g++-$1"
     wrapper "gcc-$1" "$tools-gcc" "$flags"
     wrapper "g++-$1" "$tools-g++" "$flags"
     for tool in cpp gcov gcc-ar gcc-nm gcc-ranlib; do
