@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
+mod cache;
 mod cold;
 mod measure;
 mod refusals;
@@ -11,7 +12,8 @@ use std::path::Path;
 use std::process::Command;
 
 fn main() {
-    let benches: [(&str, fn()); 5] = [
+    let benches: [(&str, fn()); 6] = [
+        ("cache", cache::run),
         ("warm-cell", warm_cell::run),
         ("refusals", refusals::run),
         ("cold-base", cold::base),

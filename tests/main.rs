@@ -5,12 +5,16 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod artifacts;
 mod bases;
+mod cache_action;
+mod cache_command;
 mod cells;
 mod checkout;
 mod commands;
 mod config;
 mod events;
+mod glob;
 mod interrupts;
 mod isolation;
 mod limits;
@@ -20,5 +24,8 @@ mod selection;
 mod setup_actions;
 mod shell;
 mod steps;
+mod store;
+mod store_faults;
 mod support;
+mod tool_caches;
 mod toolchains;

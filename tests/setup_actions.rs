@@ -9,7 +9,7 @@ fn setup_python_adds_a_layer_and_keeps_what_earlier_steps_did() {
         r#"
         - uses: actions/checkout@v4
         - run: sudo touch /usr/made; sudo rm /usr/bin/zip
-        - {uses: actions/setup-python@v5, id: python, with: {python-version-file: pyproject.toml, cache: pip}}
+        - {uses: actions/setup-python@v5, id: python, with: {python-version-file: pyproject.toml, mirror: elsewhere}}
         - run: |
             test -f /usr/made -a ! -e /usr/bin/zip -a $(which python) = ${{ steps.python.outputs.python-path }}
             test $pythonLocation = /opt/hostedtoolcache/Python/${{ steps.python.outputs.python-version }}/x64
@@ -24,7 +24,7 @@ fn setup_python_adds_a_layer_and_keeps_what_earlier_steps_did() {
         .build("--locked --json")
         .code(0)
         .marks(&["Python 3.11", "Python 3.7 .venv"])
-        .says("the input `cache` is not supported");
+        .says("the input `mirror` is not supported");
     assert_eq!(built.json()["cells"][0]["layers"].as_array().unwrap().len(), 4);
     project.repro("shell --cell test -- python -V").code(0).says("Python 3.7");
     project.write(

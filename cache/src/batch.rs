@@ -1,27 +1,33 @@
 //! Publishing objects, atomically and durably.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use fs_err::{self as fs, File};
+use fs_err as fs;
+use rayon::prelude::*;
 use repro_model::{Digest, Hasher};
-use rustix::fs::{CWD, RenameFlags};
+use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use crate::error::about;
+use crate::sparse::{self, PIECE};
+use crate::store::{object_name, room_for};
 use crate::{Content, Error, Lease, Lock, Result, Tree, remove_all};
 
 /// Up to this many files are synced one by one. For more, one sync of the filesystem is quicker.
-const FEW: usize = 32;
+const FEW: usize = 512;
 
 /// Objects on their way into the store. Nothing appears there until [`Batch::commit`].
 pub struct Batch<'a> {
-    lease: &'a Lease<'a>,
+    pub(crate) lease: &'a Lease<'a>,
     staging: PathBuf,
-    next: AtomicU64,
+    directory: OwnedFd,
+    next: AtomicU32,
     contents: Mutex<Contents>,
     _deferred: Lock,
 }
@@ -29,61 +35,81 @@ pub struct Batch<'a> {
 #[derive(Default)]
 struct Contents {
     /// New objects, by the number of their file in `staging`.
-    staged: HashMap<Digest, u64>,
+    staged: HashMap<Digest, u32>,
     /// The first bytes of all digests. An object that is there already may not be synced yet.
     prefixes: BTreeSet<u8>,
+    room: u64,
+}
+
+/// What a file holds.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Added {
+    pub digest: Digest,
+    pub size: u64,
+    pub crc: u32,
 }
 
 impl Lease<'_> {
     pub fn batch(&self) -> Result<Batch<'_>> {
         let _deferred = self.store.defer_collection()?;
         let staging = self.directory("batch")?;
-        Ok(Batch { lease: self, staging, next: AtomicU64::new(0), contents: Mutex::default(), _deferred })
+        let directory = fs::File::open(&staging)?.into_parts().0.into();
+        Ok(Batch { lease: self, staging, directory, next: 0.into(), contents: Mutex::default(), _deferred })
+    }
+
+    /// Stores and holds a tree whose files the lease holds already.
+    pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
+        let batch = self.batch()?;
+        let digest = batch.add_tree(tree)?;
+        batch.commit(Content::Tree(digest)).map(|()| digest)
     }
 }
 
-impl Batch<'_> {
+impl<'a> Batch<'a> {
     /// Adds all that `reader` gives, and returns its digest and size.
-    pub fn add(&self, mut reader: impl Read) -> Result<(Digest, u64)> {
-        let (number, path) = self.new_file();
-        let mut copy = Hashing { file: File::create_new(&path)?, hasher: Hasher::default() };
-        let size = io::copy(&mut io::BufReader::with_capacity(128 << 10, &mut reader), &mut copy)?;
-        let digest = copy.hasher.finish();
-        if !self.claim(digest, number) {
-            fs::remove_file(&path)?;
-        }
-        Ok((digest, size))
+    pub fn add(&self, reader: impl Read) -> Result<(Digest, u64)> {
+        let added = self.add_with(reader, &mut vec![0; PIECE], |_| Ok(()))?;
+        Ok((added.digest, added.size))
     }
 
-    /// Like [`Batch::add`], for content whose digest is known. After an error, drop the batch.
-    pub fn add_expected(&self, reader: impl Read, expected: Digest) -> Result<()> {
-        match self.add(reader)? {
-            (found, _) if found == expected => Ok(()),
-            (found, _) => Err(Error::WrongDigest { expected, found }),
+    /// The same, through a buffer of [`PIECE`] bytes. `inspect` sees each piece, and may end the work.
+    pub(crate) fn add_with(
+        &self,
+        mut reader: impl Read,
+        buffer: &mut [u8],
+        mut inspect: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Added> {
+        let mut object = self.object();
+        loop {
+            let piece = sparse::fill(&mut reader, buffer)?;
+            inspect(piece)?;
+            if piece.len() < PIECE {
+                return object.finish_with(piece);
+            }
+            object.write_all(piece)?;
         }
+    }
+
+    /// An object to write piece by piece.
+    pub fn object(&self) -> NewObject<'_, 'a> {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        NewObject { batch: self, number, file: None, sums: Sums::default() }
     }
 
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
-        Ok(self.add(tree.encode().as_slice())?.0)
+        let mut out = io::BufWriter::with_capacity(PIECE, self.object());
+        tree.write_to(&mut out)?;
+        Ok(out.into_inner().map_err(io::Error::from)?.finish()?.digest)
     }
 
     /// Adds a file of the lease's own by moving it, if its content is new.
     pub(crate) fn adopt(&self, path: &Path) -> Result<(Digest, u64)> {
-        let (digest, size) = Digest::of_reader(File::open(path)?)?;
-        let (number, staged) = self.new_file();
-        if self.claim(digest, number) {
-            fs::rename(path, staged)?;
+        let (digest, size) = Digest::of_reader(fs::File::open(path)?)?;
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        if self.claim(digest, size, number) {
+            fs::rename(path, self.staging.join(number.to_string()))?;
         }
         Ok((digest, size))
-    }
-
-    fn new_file(&self) -> (u64, PathBuf) {
-        let number = self.next.fetch_add(1, Ordering::Relaxed);
-        (number, self.staged_path(number))
-    }
-
-    fn staged_path(&self, number: u64) -> PathBuf {
-        self.staging.join(number.to_string())
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {
@@ -91,37 +117,46 @@ impl Batch<'_> {
     }
 
     /// Makes that file the source of `digest`, unless the store or this batch has one.
-    fn claim(&self, digest: Digest, number: u64) -> bool {
-        let stored = self.lease.store.has_object(digest);
+    fn claim(&self, digest: Digest, size: u64, number: u32) -> bool {
+        let stored = self.lease.store.has_whole(digest, size);
         let mut contents = self.contents();
         contents.prefixes.insert(digest.0[0]);
-        !stored && *contents.staged.entry(digest).or_insert(number) == number
+        let is_new = !stored && *contents.staged.entry(digest).or_insert(number) == number;
+        contents.room += if is_new { room_for(size) } else { 0 };
+        is_new
+    }
+
+    /// The room that the new objects take.
+    pub fn new_bytes(&self) -> u64 {
+        self.contents().room
     }
 
     /// Publishes the objects. The lease then holds `content`, which must be among them.
     pub fn commit(self, content: Content) -> Result<()> {
         let store = self.lease.store;
-        let Contents { staged, prefixes } = std::mem::take(&mut *self.contents());
-        self.sync(staged.values().map(|number| self.staged_path(*number)))?;
+        let Contents { mut staged, prefixes, room } = std::mem::take(&mut *self.contents());
+        store.index.count_growth(room)?;
+        self.sync(staged.len(), staged.par_iter().map(|(_, number)| self.staging.join(number.to_string())))?;
         // A tree goes last, so that even after a crash a tree in the store has all its files.
-        let (last, first): (Vec<_>, Vec<_>) =
-            staged.into_iter().partition(|(digest, _)| *digest == content.digest());
-        for (digest, number) in first.into_iter().chain(last) {
-            let (from, to) = (self.staged_path(number), store.object_path(digest));
-            match rustix::fs::renameat_with(CWD, from, CWD, &to, RenameFlags::NOREPLACE) {
+        let last = staged.remove_entry(&content.digest());
+        for (digest, number) in staged.into_iter().chain(last) {
+            let (from, to) = (number.to_string(), object_name(digest));
+            match rustix::fs::renameat_with(&self.directory, from, &store.objects, to, RenameFlags::NOREPLACE)
+            {
                 Ok(()) | Err(Errno::EXIST) => {}
-                Err(error) => return Err(about(&to)(error).into()),
+                Err(error) => return Err(about(&store.object_path(digest))(error).into()),
             }
         }
-        self.sync(prefixes.iter().map(|prefix| store.root().join(format!("objects/{prefix:02x}"))))?;
+        let folder = |prefix| store.root().join(format!("objects/{prefix:02x}"));
+        self.sync(prefixes.len(), prefixes.par_iter().map(folder))?;
         if self.lease.hold(content)? { Ok(()) } else { Err(Error::Missing(content.digest())) }
     }
 
-    fn sync(&self, mut paths: impl ExactSizeIterator<Item = PathBuf>) -> io::Result<()> {
-        if paths.len() > FEW {
-            return rustix::fs::syncfs(File::open(&self.staging)?).map_err(about(&self.staging));
+    fn sync(&self, count: usize, paths: impl ParallelIterator<Item = PathBuf>) -> io::Result<()> {
+        if count > FEW {
+            return rustix::fs::syncfs(&self.directory).map_err(about(&self.staging));
         }
-        paths.try_for_each(|path| File::open(path)?.sync_all())
+        paths.try_for_each(|path| fs::File::open(path)?.sync_all())
     }
 }
 
@@ -131,19 +166,76 @@ impl Drop for Batch<'_> {
     }
 }
 
-struct Hashing {
-    file: File,
+#[derive(Default)]
+struct Sums {
     hasher: Hasher,
+    crc: crc32fast::Hasher,
+    size: u64,
 }
 
-impl Write for Hashing {
+impl Sums {
+    fn update(&mut self, piece: &[u8]) {
+        self.hasher.update(piece);
+        self.crc.update(piece);
+        self.size += piece.len() as u64;
+    }
+}
+
+/// It is part of its batch only once it is finished.
+pub struct NewObject<'b, 'a> {
+    batch: &'b Batch<'a>,
+    number: u32,
+    file: Option<File>,
+    sums: Sums,
+}
+
+impl NewObject<'_, '_> {
+    pub fn finish(self) -> Result<Added> {
+        self.finish_with(&[])
+    }
+
+    /// The last piece is written only if the content is new, so a small, known file costs no write.
+    fn finish_with(mut self, last: &[u8]) -> Result<Added> {
+        let (offset, mut sums) = (self.sums.size, std::mem::take(&mut self.sums));
+        sums.update(last);
+        let added = Added { digest: sums.hasher.finish(), size: sums.size, crc: sums.crc.finalize() };
+        if self.batch.claim(added.digest, added.size, self.number) {
+            self.write_at(offset, last)?;
+            self.file = None;
+        }
+        Ok(added)
+    }
+
+    fn write_at(&mut self, offset: u64, piece: &[u8]) -> io::Result<()> {
+        let Batch { directory, staging, .. } = self.batch;
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let made = rustix::fs::openat(directory, self.number.to_string(), flags, Mode::from(0o644));
+                none.insert(made.map_err(about(staging))?.into())
+            }
+        };
+        sparse::append(file, offset, piece).map_err(about(staging))
+    }
+}
+
+impl Write for NewObject<'_, '_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(bytes)?;
-        self.hasher.update(&bytes[..written]);
-        Ok(written)
+        self.write_at(self.sums.size, bytes)?;
+        self.sums.update(bytes);
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
+        Ok(())
+    }
+}
+
+impl Drop for NewObject<'_, '_> {
+    fn drop(&mut self) {
+        if self.file.is_some() {
+            rustix::fs::unlinkat(&self.batch.directory, self.number.to_string(), AtFlags::empty()).ok();
+        }
     }
 }

@@ -12,7 +12,7 @@ use repro_model::{Digest, LayerId};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 
 use crate::error::about;
-use crate::store::missing;
+use crate::store::{missing, room_for};
 use crate::{Content, Entry, Error, Lease, Mtime, Node, Result, Store, Tree};
 
 /// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
@@ -34,7 +34,9 @@ impl Lease<'_> {
         let _lock = self.store.lock("checkout")?;
         if !path.exists() {
             let staged = self.directory("checkout")?;
-            self.store.write_tree(&self.store.read_tree(layer.0)?, &staged, LAYER_MTIME, Inodes::Take)?;
+            let tree = self.store.read_tree(layer.0)?;
+            let copied = self.store.write_tree(&tree, &staged, LAYER_MTIME, Inodes::Take)?;
+            self.store.index.note_checkout(layer, copied)?;
             rustix::fs::syncfs(File::open(&staged)?).map_err(about(self.root()))?;
             fs::rename(&staged, &path)?;
         }
@@ -44,7 +46,7 @@ impl Lease<'_> {
     /// Copies a tree that the lease holds into an empty directory that nothing else is using.
     /// Entries without an mtime get `mtime`.
     pub fn copy_tree(&self, tree: Digest, directory: &Path, mtime: Mtime) -> Result<()> {
-        self.store.write_tree(&self.store.read_tree(tree)?, directory, mtime, Inodes::Copy)
+        self.store.write_tree(&self.store.read_tree(tree)?, directory, mtime, Inodes::Copy).map(drop)
     }
 }
 
@@ -55,9 +57,10 @@ enum Inodes {
 }
 
 impl Store {
-    fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<()> {
+    /// Returns the room that it takes beyond the objects.
+    fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<u64> {
         let (directories, others): (Vec<&Entry>, Vec<&Entry>) =
-            tree.entries().iter().partition(|entry| matches!(entry.node, Node::Directory { .. }));
+            tree.entries().iter().partition(|entry| entry.node.is_directory());
         directories.iter().try_for_each(|entry| fs::create_dir(root.join(&entry.path)))?;
 
         let mut seen = HashSet::new();
@@ -70,15 +73,18 @@ impl Store {
         };
         let takes: Vec<bool> = others.iter().copied().map(may_take).collect();
         let write = |entry: &Entry, take| self.write_entry(entry, &root.join(&entry.path), mtime, take);
-        others.par_iter().zip(takes).with_min_len(64).try_for_each(|(entry, take)| write(entry, take))?;
+        let written = others.par_iter().zip(takes).with_min_len(64).map(|(entry, take)| write(entry, take));
+        let copied = written.sum::<Result<u64>>()?;
         // Children first, since a directory's mode may shut us out.
-        directories.iter().rev().try_for_each(|entry| write(entry, false))?;
-        Ok(mtime.apply(root)?)
+        let folders = directories.iter().rev().map(|entry| write(entry, false)).sum::<Result<u64>>()?;
+        mtime.apply(root)?;
+        Ok(copied + folders)
     }
 
-    fn write_entry(&self, entry: &Entry, path: &Path, default_mtime: Mtime, take: bool) -> Result<()> {
+    fn write_entry(&self, entry: &Entry, path: &Path, default_mtime: Mtime, take: bool) -> Result<u64> {
+        let mut room = 0;
         match &entry.node {
-            Node::File { mode, size, digest } => {
+            Node::File { mode, size, digest, .. } => {
                 let object = self.object_path(*digest);
                 let found = fs::metadata(&object).map_err(|error| missing(error, *digest))?;
                 if found.len() != *size {
@@ -88,11 +94,12 @@ impl Store {
                     fs::hard_link(&object, path)?;
                 } else {
                     // Shares blocks where the filesystem can.
-                    fs::copy(&object, path)?;
+                    room = room_for(fs::copy(&object, path)?);
                 }
                 set_mode(path, *mode)?;
             }
             Node::Directory { mode, opaque } => {
+                room = room_for(1);
                 if *opaque {
                     rustix::fs::setxattr(path, OPAQUE, b"y", XattrFlags::empty()).map_err(about(path))?;
                 }
@@ -104,7 +111,8 @@ impl Store {
                     .map_err(about(path))?;
             }
         }
-        Ok(entry.mtime.unwrap_or(default_mtime).apply(path)?)
+        entry.mtime.unwrap_or(default_mtime).apply(path)?;
+        Ok(room)
     }
 }
 
@@ -115,8 +123,11 @@ fn set_mode(path: &Path, mode: u16) -> io::Result<()> {
 impl Mtime {
     /// Gives this time to the file, directory or link at `path`.
     pub fn apply(self, path: &Path) -> io::Result<()> {
+        rustix::fs::utimensat(CWD, path, &self.timestamps(), AtFlags::SYMLINK_NOFOLLOW).map_err(about(path))
+    }
+
+    pub(crate) fn timestamps(self) -> Timestamps {
         let time = Timespec { tv_sec: self.seconds, tv_nsec: self.nanoseconds.into() };
-        let times = Timestamps { last_access: time, last_modification: time };
-        rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).map_err(about(path))
+        Timestamps { last_access: time, last_modification: time }
     }
 }

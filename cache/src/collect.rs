@@ -1,60 +1,124 @@
-//! Deletes what no name and no lease leads to.
+//! Evicts what was used least recently, and deletes what nothing leads to.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use fs_err as fs;
+use jiff::{SignedDuration, Timestamp};
+use rayon::prelude::*;
 use repro_model::Digest;
+use serde::Serialize;
 
-use crate::{Content, Error, Result, Store};
+use crate::inventory::Inventory;
+use crate::store::{RESERVE, reserve};
+use crate::{Content, Item, Loss, Result, Store};
 
 pub(crate) const LOCK: &str = "collect";
+/// How long the index remembers lookups, and entries that are gone.
+const MEMORY: SignedDuration = SignedDuration::from_hours(90 * 24);
 
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, Serialize)]
 pub struct Collected {
-    pub objects: u64,
-    pub checkouts: u64,
+    pub evicted: Vec<Item>,
+    pub freed_bytes: u64,
+    /// The store's size afterwards.
+    pub bytes: u64,
 }
 
 impl Store {
-    /// Collects now, unless another process is in the middle of adding content.
-    pub fn try_collect(&self) -> Result<Option<Collected>> {
+    /// Brings the store down to `max_bytes`, as far as running cells let it. It waits for any process that
+    /// is in the middle of adding content.
+    pub fn collect(&self, max_bytes: u64) -> Result<Collected> {
+        let _lock = self.hold_still()?;
+        self.collect_now(max_bytes, None)
+    }
+
+    /// If the store has outgrown `limit`, and nobody is adding content, brings it down to nine tenths of
+    /// that. What was used `since` stays.
+    pub fn keep_within(&self, limit: u64, since: Timestamp) -> Result<Option<Collected>> {
+        if self.index.estimated_size()? <= limit {
+            return Ok(None);
+        }
         let Some(_lock) = self.try_lock(LOCK)? else { return Ok(None) };
-        let roots: HashSet<Content> =
-            self.index.named_content()?.into_iter().chain(self.leased_content()?).collect();
-        let mut live = HashSet::new();
-        for root in &roots {
-            live.insert(root.digest());
-            match root {
-                Content::Tree(digest) => match self.read_tree(*digest) {
-                    Err(Error::Missing(_) | Error::Damaged(_)) => {}
-                    tree => live.extend(tree?.objects().map(|(digest, _)| digest)),
+        self.collect_now(limit / 10 * 9, Some(since)).map(Some)
+    }
+
+    fn collect_now(&self, max_bytes: u64, since: Option<Timestamp>) -> Result<Collected> {
+        fs::remove_file(self.root().join(RESERVE)).ok();
+        let Inventory { leased, items, objects, checkouts } = self.inventory()?;
+        let before = objects.values().chain(checkouts.values()).sum::<u64>()
+            + items.iter().map(Item::own_room).sum::<u64>();
+        let mut sweep = Sweep { store: self, objects, checkouts, kept: HashSet::new(), bytes: 0 };
+        sweep.keep(&leased.content.into_iter().collect::<Vec<_>>(), 0, u64::MAX).map(drop)?;
+        let is_new =
+            |item: &Item| since.is_some_and(|since| item.touched.as_millisecond() >= since.as_millisecond());
+        let (needed, others): (Vec<_>, Vec<_>) =
+            items.into_iter().partition(|item| item.is_busy || is_new(item));
+        needed.iter().try_for_each(|item| sweep.keep(&item.content, item.own_room(), u64::MAX).map(drop))?;
+
+        let (mut evicted, mut is_full) = (Vec::new(), false);
+        for item in others {
+            let own = item.own_room();
+            let is_free = own == 0
+                && !item.content.is_empty()
+                && item.content.iter().all(|one| sweep.kept.contains(one));
+            let stays = match (item.is_expired, is_free, is_full) {
+                (true, ..) => false,
+                (_, true, _) => true,
+                (.., true) => false,
+                _ => match sweep.keep(&item.content, own, max_bytes)? {
+                    Ok(()) => true,
+                    // One item that could never fit must not take all older ones with it.
+                    Err(needs) => {
+                        is_full = needs <= max_bytes;
+                        false
+                    }
                 },
-                Content::Object(_) => {}
-            }
+            };
+            evicted.extend((!stays).then_some(item));
         }
 
-        let mut collected = Collected::default();
-        // A checkout is moved away before it is deleted, so that half of one is never found.
         let lease = self.lease()?;
-        let discarded = lease.directory("discarded")?;
-        for checkout in fs::read_dir(self.root().join("layers"))? {
-            let checkout = checkout?;
-            let digest = Digest::from_hex(&checkout.file_name().to_string_lossy());
-            if !digest.is_ok_and(|digest| roots.contains(&Content::Tree(digest))) {
-                fs::rename(checkout.path(), discarded.join(checkout.file_name()))?;
-                collected.checkouts += 1;
-            }
+        lease.drop_items(&evicted, Loss::Evicted)?;
+        sweep.checkouts.keys().try_for_each(|tree| lease.discard_checkout(*tree))?;
+        sweep.objects.par_iter().try_for_each(|(digest, _)| crate::remove_all(&self.object_path(*digest)))?;
+        drop(lease);
+        let forgotten = (Timestamp::now() - MEMORY).as_millisecond();
+        self.index.execute("DELETE FROM lookups WHERE at < ?", [forgotten])?;
+        self.index.execute("DELETE FROM losses WHERE at < ?", [forgotten])?;
+        self.index
+            .execute("INSERT OR REPLACE INTO counters VALUES ('size', ?)", [sweep.bytes.cast_signed()])?;
+        reserve(self.root());
+        Ok(Collected { evicted, freed_bytes: before.saturating_sub(sweep.bytes), bytes: sweep.bytes })
+    }
+}
+
+struct Sweep<'a> {
+    store: &'a Store,
+    /// What is to be deleted, unless something is kept that needs it.
+    objects: HashMap<Digest, u64>,
+    checkouts: HashMap<Digest, u64>,
+    kept: HashSet<Content>,
+    bytes: u64,
+}
+
+impl Sweep<'_> {
+    /// Keeps `content` and `own` more bytes if all that is kept then fits in `limit`. Otherwise the inner
+    /// error is how much it would add.
+    fn keep(&mut self, content: &[Content], own: u64, limit: u64) -> Result<Result<(), u64>> {
+        let (mut objects, mut checkouts) = (Vec::new(), Vec::new());
+        for one in content.iter().filter(|one| !self.kept.contains(one)) {
+            let needed = self.store.objects_of(*one)?.into_iter();
+            objects.extend(needed.filter_map(|(digest, _)| self.objects.remove_entry(&digest)));
+            checkouts.extend(self.checkouts.remove_entry(&one.digest()));
         }
-        for prefix in (0..=u8::MAX).map(|prefix| format!("{prefix:02x}")) {
-            for object in fs::read_dir(self.root().join("objects").join(&prefix))? {
-                let object = object?;
-                let digest = Digest::from_hex(&format!("{prefix}{}", object.file_name().display()));
-                if !digest.is_ok_and(|digest| live.contains(&digest)) {
-                    fs::remove_file(object.path())?;
-                    collected.objects += 1;
-                }
-            }
+        let needs = own + objects.iter().chain(&checkouts).map(|(_, bytes)| bytes).sum::<u64>();
+        if needs > 0 && self.bytes.saturating_add(needs) > limit {
+            self.objects.extend(objects);
+            self.checkouts.extend(checkouts);
+            return Ok(Err(needs));
         }
-        Ok(Some(collected))
+        self.bytes += needs;
+        self.kept.extend(content);
+        Ok(Ok(()))
     }
 }

@@ -11,32 +11,49 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{}", describe(.0))]
     Io(#[from] io::Error),
-    #[error("the store's index failed: {0}")]
+    #[error("{}: {}", if is_full(.0) { "the disk is full" } else { "the store's index failed" }, .0)]
     Index(#[from] rusqlite::Error),
     #[error("{what} has format {found}, and this repro reads up to format {known}")]
     NewerFormat { what: String, found: u32, known: u32 },
     #[error("{} is not the format file of a repro store", .0.display())]
     NotAStore(PathBuf),
-    #[error("expected content with digest {expected}, but got {found}")]
-    WrongDigest { expected: Digest, found: Digest },
     #[error("the object {0} is missing from the store")]
     Missing(Digest),
     #[error("the object {0} is damaged")]
     Damaged(Digest),
     #[error("invalid tree: {0}")]
     InvalidTree(String),
+    #[error("the store's index is damaged: {0}")]
+    DamagedIndex(#[from] serde_json::Error),
+    #[error("interrupted")]
+    Interrupted,
     #[error(transparent)]
     Record(#[from] RecordError),
 }
 
-fn describe(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => format!("the disk is full: {error}"),
-        _ => error.to_string(),
+impl Error {
+    pub fn is_disk_full(&self) -> bool {
+        matches!(self, Self::Index(error) if is_full(error))
+            || matches!(self, Self::Io(error) if lacks_room(error))
     }
 }
 
+fn lacks_room(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+fn is_full(error: &rusqlite::Error) -> bool {
+    error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull)
+}
+
+fn describe(error: &io::Error) -> String {
+    if lacks_room(error) { format!("the disk is full: {error}") } else { error.to_string() }
+}
+
 /// Adds `path` to the message of an error from a raw system call, and keeps its kind.
-pub(crate) fn about(path: &Path) -> impl Fn(rustix::io::Errno) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+pub(crate) fn about<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> io::Error {
+    move |error| {
+        let error = error.into();
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    }
 }

@@ -7,22 +7,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use repro_model::Digest;
+use repro_model::{Digest, LayerId};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OptionalExtension, Row};
+use rusqlite::types::Type;
+use rusqlite::{Connection, Params, Row, Transaction, TransactionBehavior};
+use serde::de::DeserializeOwned;
 
 use crate::{Content, Result};
 
-const SCHEMA: &str = "
-    CREATE TABLE IF NOT EXISTS names (
-        name TEXT PRIMARY KEY, digest BLOB NOT NULL, is_tree INTEGER NOT NULL, named_at INTEGER NOT NULL
-    ) WITHOUT ROWID;
-    CREATE TABLE IF NOT EXISTS runs (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, project TEXT NOT NULL,
-        lease TEXT NOT NULL, record TEXT NOT NULL
-    );
-    CREATE INDEX IF NOT EXISTS runs_by_project ON runs (project, number);
-";
+const SCHEMA: &str = include_str!("schema.sql");
+/// A name's time of use is written at most this often, so that a warm run seldom writes it.
+const TOUCH_MS: i64 = 60_000;
 
 pub struct Index(Mutex<Connection>);
 
@@ -55,32 +50,89 @@ impl Index {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// All the rows of a query.
+    pub fn rows<T>(
+        &self,
+        query: &str,
+        parameters: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> Result<Vec<T>> {
+        Ok(self.connection().prepare(query)?.query_map(parameters, read)?.collect::<Result<_, _>>()?)
+    }
+
+    /// Returns how many rows changed.
+    pub fn execute(&self, statement: &str, parameters: impl Params) -> Result<usize> {
+        Ok(self.connection().execute(statement, parameters)?)
+    }
+
+    /// Makes all of these changes or none, and returns once they are on the disk.
+    pub fn durably(&self, change: impl FnOnce(&Transaction) -> rusqlite::Result<()>) -> Result<()> {
+        let mut connection = self.connection();
+        connection.pragma_update(None, "synchronous", "FULL")?;
+        let changed = connection
+            .transaction_with_behavior(TransactionBehavior::Immediate)
+            .and_then(|transaction| change(&transaction).and_then(|()| transaction.commit()));
+        connection.pragma_update(None, "synchronous", "NORMAL")?;
+        Ok(changed?)
+    }
+
+    /// What the name leads to. That counts as a use.
     pub fn name(&self, name: &str) -> Result<Option<Named>> {
-        let query = "SELECT digest, is_tree, named_at FROM names WHERE name = ?";
-        let named = |row: &Row| {
-            Ok(Named {
-                content: content(row)?,
-                since: Timestamp::from_second(row.get(2)?).unwrap_or_default(),
-            })
-        };
-        Ok(self.connection().query_row(query, [name], named).optional()?)
+        let query = "SELECT digest, is_tree, named, used FROM names WHERE name = ?";
+        let read = |row: &Row| Ok((Named { content: content(row)?, since: time(row, 2)? }, row.get(3)?));
+        let found: Option<(Named, i64)> = self.rows(query, [name], read)?.pop();
+        if found.is_some_and(|(_, used)| now() - used > TOUCH_MS) {
+            self.execute("UPDATE names SET used = ? WHERE name = ?", (now(), name))?;
+        }
+        Ok(found.map(|(named, _)| named))
     }
 
     pub fn set_name(&self, name: &str, content: Content) -> Result<()> {
-        let row =
-            (name, content.digest().0, matches!(content, Content::Tree(_)), Timestamp::now().as_second());
-        self.connection().execute("INSERT OR REPLACE INTO names VALUES (?, ?, ?, ?)", row)?;
-        Ok(())
+        let row = (name, content.digest().0, matches!(content, Content::Tree(_)), now());
+        self.execute("INSERT OR REPLACE INTO names VALUES (?1, ?2, ?3, ?4, ?4)", row).map(drop)
     }
 
-    pub fn named_content(&self) -> Result<Vec<Content>> {
-        let connection = self.connection();
-        let mut query = connection.prepare("SELECT digest, is_tree FROM names")?;
-        Ok(query.query_map([], content)?.collect::<Result<_, _>>()?)
+    /// Adds to a counter, and returns its new value.
+    pub fn count(&self, name: &str, more: u64) -> Result<u64> {
+        let add = "INSERT INTO counters VALUES (?, ?)
+                   ON CONFLICT (name) DO UPDATE SET value = value + excluded.value RETURNING value";
+        Ok(self.rows(add, (name, more.cast_signed()), |row| amount(row, 0))?.pop().unwrap_or(more))
+    }
+
+    pub fn count_growth(&self, bytes: u64) -> Result<()> {
+        if bytes == 0 { Ok(()) } else { self.count("size", bytes).map(drop) }
+    }
+
+    pub fn estimated_size(&self) -> Result<u64> {
+        let found = self.rows("SELECT value FROM counters WHERE name = 'size'", [], |row| amount(row, 0))?;
+        Ok(found.first().copied().unwrap_or(0))
+    }
+
+    pub fn note_checkout(&self, layer: LayerId, bytes: u64) -> Result<()> {
+        self.execute("INSERT OR REPLACE INTO checkouts VALUES (?, ?)", (layer.0.0, bytes.cast_signed()))?;
+        self.count_growth(bytes)
     }
 }
 
-fn content(row: &Row) -> rusqlite::Result<Content> {
+pub fn now() -> i64 {
+    Timestamp::now().as_millisecond()
+}
+
+pub fn time(row: &Row, column: usize) -> rusqlite::Result<Timestamp> {
+    Ok(Timestamp::from_millisecond(row.get(column)?).unwrap_or_default())
+}
+
+pub fn amount(row: &Row, column: usize) -> rusqlite::Result<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}
+
+pub fn json<T: DeserializeOwned>(row: &Row, column: usize) -> rusqlite::Result<T> {
+    serde_json::from_str(row.get_ref(column)?.as_str()?)
+        .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into()))
+}
+
+/// Reads the first two columns.
+pub fn content(row: &Row) -> rusqlite::Result<Content> {
     let digest = Digest(row.get(0)?);
     Ok(if row.get(1)? { Content::Tree(digest) } else { Content::Object(digest) })
 }

@@ -1,8 +1,10 @@
 //! A process's claim on working space and on content.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use fs_err::{self as fs, File};
 use repro_model::Digest;
@@ -70,20 +72,29 @@ impl Store {
     }
 
     /// What live leases hold.
-    pub(crate) fn leased_content(&self) -> Result<Vec<Content>> {
-        let mut content = Vec::new();
+    pub(crate) fn leased(&self) -> Result<Leased> {
+        let mut leased = Leased::default();
         for directory in self.sweep_scratch()? {
             let held = match fs::read_to_string(directory.join(HELD)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 held => held?,
             };
-            content.extend(held.lines().filter_map(|line| match line.split_once(' ')? {
-                ("tree", digest) => digest.parse().ok().map(Content::Tree),
-                (_, digest) => digest.parse().ok().map(Content::Object),
-            }));
+            for (kind, name) in held.lines().filter_map(|line| line.split_once(' ')) {
+                match kind {
+                    "folder" => leased.folders.extend([name.to_owned()]),
+                    "tree" => leased.content.extend(name.parse().map(Content::Tree)),
+                    _ => leased.content.extend(name.parse().map(Content::Object)),
+                }
+            }
         }
-        Ok(content)
+        Ok(leased)
     }
+}
+
+#[derive(Default)]
+pub(crate) struct Leased {
+    pub content: HashSet<Content>,
+    pub folders: HashSet<String>,
 }
 
 impl<'a> Lease<'a> {
@@ -117,8 +128,26 @@ impl<'a> Lease<'a> {
         Ok(present)
     }
 
+    /// A folder for data that can be made again, such as a git mirror. It outlasts the lease, until it is
+    /// evicted. Equal kinds and identities give the same folder.
+    pub fn kept_directory(&self, kind: &str, identity: impl AsRef<[u8]>) -> Result<PathBuf> {
+        let _deferred = self.store.defer_collection()?;
+        let name = format!("{kind}-{}", &Digest::of(identity).hex()[..24]);
+        (&self.held).write_all(format!("folder {name}\n").as_bytes())?;
+        let path = self.store.root().join("cache").join(name);
+        fs::create_dir_all(&path)?;
+        File::open(&path)?.file().set_modified(SystemTime::now())?;
+        Ok(path)
+    }
+
+    /// Says that a kept directory has grown by about this much.
+    pub fn count_growth(&self, bytes: u64) -> Result<()> {
+        self.store.index.count_growth(bytes)
+    }
+
     /// Finds what a name leads to, and holds it.
     pub fn find(&self, name: &str) -> Result<Option<Named>> {
+        let _deferred = self.store.defer_collection()?;
         match self.store.index.name(name)? {
             Some(named) if self.hold(named.content)? => Ok(Some(named)),
             _ => Ok(None),

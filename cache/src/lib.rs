@@ -7,7 +7,9 @@
 //! | `format` | The store's format version. |
 //! | `objects/ab/cd…` | File contents and encoded [`Tree`]s, named by SHA-256, uncompressed. |
 //! | `layers/DIGEST/` | Trees checked out for overlay mounts. They can be made again. |
-//! | `index.sqlite` | Names that lead to objects and trees, and run records. |
+//! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
+//! | `cache/NAME/` | Folders that can be made again, such as git mirrors and [`Stamps`]. |
+//! | `reserve` | Room that collection frees first, so that it works on a full disk. |
 //! | `runs/ID/` | A run's logs. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
 //! | `locks/` | Files that exist to be locked. |
@@ -20,29 +22,52 @@
 //!   else has it, and copies otherwise.
 //! - A lease lives as long as its process holds the `flock` on its directory. What a dead process or
 //!   an earlier boot left in `scratch/` is deleted by the next lease, never reused.
-//! - Collection keeps what a name or a live lease leads to. It takes the collection lock
+//! - Collection keeps what the index or a live lease leads to. It takes the collection lock
 //!   exclusively. Whoever is about to refer to content takes it shared, from the moment of looking
-//!   until the reference is written.
+//!   until the reference is written. An eviction is on the disk before its objects go.
 
+mod artifacts;
 mod batch;
+mod capture;
 mod checkout;
 mod collect;
+mod entries;
 mod error;
+mod explain;
 mod index;
+mod inventory;
+mod key_origin;
 mod lease;
+mod place;
 mod remove;
+mod restore;
 mod runs;
 mod scan;
+mod sparse;
+mod stamps;
+mod stats;
 mod store;
 mod tree;
+mod verify;
 
-pub use batch::Batch;
+pub use artifacts::{Artifact, IfPresent};
+pub use batch::{Added, Batch, NewObject};
+pub use capture::{Capture, Captured, Choice};
 pub use checkout::{LAYER_MTIME, OPAQUE};
 pub use collect::Collected;
+pub use entries::{CacheEntry, CacheRequest, Loss};
 pub use error::{Error, Result};
+pub use explain::{Cause, Lookup};
 pub use index::Named;
+pub use inventory::{Item, Kind};
+pub use key_origin::{Change, KeyOrigin, KeyPart};
 pub use lease::{Content, Lease};
+pub use place::{Meter, Place, joined};
 pub use remove::remove_all;
+pub use restore::Target;
 pub use runs::RunQuery;
+pub use stamps::Stamps;
+pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};
-pub use tree::{Entry, Mtime, Node, Tree};
+pub use tree::{Entry, Mtime, Node, Totals, Tree, size};
+pub use verify::Verdict;

@@ -7,6 +7,7 @@ use fs_err as fs;
 use repro_model::{Outcome, RunId, RunRecord};
 use rusqlite::Row;
 
+use crate::inventory::room_of;
 use crate::{Lease, Result, Store};
 
 /// Which runs to list. The newest come first.
@@ -18,15 +19,13 @@ pub struct RunQuery<'a> {
 }
 
 impl Lease<'_> {
-    /// Takes an unused id for a run. Also returns the run's number within `project`.
-    pub fn begin_run(&self, project: &str) -> Result<(RunId, u32)> {
-        let count = "SELECT count(*) + 1 FROM runs WHERE project = ?";
-        let number = self.store.index.connection().query_row(count, [project], |row| row.get(0))?;
+    /// Takes an unused id for a run.
+    pub fn begin_run(&self) -> Result<RunId> {
         loop {
             let id = RunId::new(fastrand::u32(..));
             match fs::create_dir(self.store.run_directory(&id)) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                created => return Ok(created.map(|()| (id, number))?),
+                created => return Ok(created.map(|()| id)?),
             }
         }
     }
@@ -36,13 +35,19 @@ impl Lease<'_> {
         let upsert = "INSERT INTO runs (id, project, lease, record) VALUES (?, ?, ?, ?)
                       ON CONFLICT (id) DO UPDATE SET record = excluded.record";
         let row = (record.id.as_str(), &record.project, self.name(), record.to_json());
-        self.store.index.connection().execute(upsert, row)?;
-        Ok(())
+        self.store.index.execute(upsert, row)?;
+        let logs = record.result.map(|_| room_of(&self.store.run_directory(&record.id)));
+        self.store.index.count_growth(logs.unwrap_or(0))
     }
 }
 
 impl Store {
-    fn run_directory(&self, run: &RunId) -> PathBuf {
+    /// Counts a build of a workflow, and returns its number within the project.
+    pub fn count_build(&self, project: &str) -> Result<u64> {
+        self.index.count(&format!("runs {project}"), 1)
+    }
+
+    pub(crate) fn run_directory(&self, run: &RunId) -> PathBuf {
         self.root().join("runs").join(run.as_str())
     }
 
@@ -58,9 +63,7 @@ impl Store {
              ORDER BY number DESC LIMIT ?3"
         );
         let columns = |row: &Row| Ok((row.get(0)?, row.get(1)?));
-        let rows: Vec<(String, String)> = (self.index.connection().prepare(&select)?)
-            .query_map((query.project, query.id_prefix, query.limit), columns)?
-            .collect::<Result<_, _>>()?;
+        let rows = self.index.rows(&select, (query.project, query.id_prefix, query.limit), columns)?;
         let record = |(json, lease): (String, String)| {
             let mut record = RunRecord::from_json(&json)?;
             if record.result.is_none() && !self.is_lease_live(&lease) {

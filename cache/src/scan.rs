@@ -61,7 +61,7 @@ fn node(batch: &Batch, path: &Path, metadata: &Metadata) -> Result<Option<Node>>
     Ok(Some(if metadata.is_file() {
         grant(path, metadata, 0o400)?;
         let (digest, size) = batch.adopt(path)?;
-        Node::File { mode, size, digest }
+        Node::File { mode, size, digest, crc: None }
     } else if metadata.is_dir() {
         let mut value = [0];
         Node::Directory {

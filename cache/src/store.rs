@@ -2,21 +2,25 @@
 
 use std::fs::{Permissions, TryLockError};
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err::{self as fs, File};
 use repro_model::Digest;
+use rustix::fs::AtFlags;
 
 use crate::index::Index;
 use crate::{Error, Result, Tree};
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-store ";
+pub(crate) const RESERVE: &str = "reserve";
 
 /// Any number of processes may have one store open.
 pub struct Store {
     root: PathBuf,
+    pub(crate) objects: OwnedFd,
     pub(crate) index: Index,
 }
 
@@ -33,7 +37,11 @@ impl Store {
         }
         let text = fs::read_to_string(&marker)?;
         match text.trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
-            Some(FORMAT) => Ok(Self { index: Index::open(&root.join("index.sqlite"))?, root }),
+            Some(FORMAT) => Ok(Self {
+                index: Index::open(&root.join("index.sqlite"))?,
+                objects: File::open(root.join("objects"))?.into_parts().0.into(),
+                root,
+            }),
             Some(found) if found > FORMAT => Err(Error::NewerFormat {
                 what: format!("the store at {}", root.display()),
                 found,
@@ -48,12 +56,28 @@ impl Store {
     }
 
     pub(crate) fn object_path(&self, digest: Digest) -> PathBuf {
-        let hex = digest.hex();
-        self.root.join(format!("objects/{}/{}", &hex[..2], &hex[2..]))
+        self.root.join("objects").join(object_name(digest))
     }
 
     pub(crate) fn has_object(&self, digest: Digest) -> bool {
-        self.object_path(digest).exists()
+        self.length_of(digest).is_some()
+    }
+
+    fn length_of(&self, digest: Digest) -> Option<u64> {
+        let found = rustix::fs::statat(&self.objects, object_name(digest), AtFlags::empty());
+        found.ok().map(|found| found.st_size.cast_unsigned())
+    }
+
+    /// Whether the object is there with this size. One of another size is damaged, and makes way.
+    pub(crate) fn has_whole(&self, digest: Digest, size: u64) -> bool {
+        self.length_of(digest).is_some_and(|length| length == size || !self.discard_if_damaged(digest))
+    }
+
+    /// Deletes the object if its content does not give its digest. Says whether it is now absent.
+    pub(crate) fn discard_if_damaged(&self, digest: Digest) -> bool {
+        let path = self.object_path(digest);
+        let is_sound = File::open(&path).and_then(Digest::of_reader).is_ok_and(|found| found.0 == digest);
+        !is_sound && crate::remove_all(&path).is_ok()
     }
 
     pub fn open_object(&self, digest: Digest) -> Result<File> {
@@ -99,12 +123,27 @@ impl Store {
         Ok(fs::OpenOptions::new().create(true).append(true).open(path)?.into_parts().0)
     }
 
-    /// A private folder of the store for data that can be made again, such as git mirrors.
-    pub fn cache_directory(&self, name: &str) -> Result<PathBuf> {
-        let path = self.root.join("cache").join(name);
-        fs::create_dir_all(&path)?;
-        Ok(path)
+    /// Waits until nobody is adding content, and keeps them from it while the result lives.
+    pub(crate) fn hold_still(&self) -> Result<Lock> {
+        self.lock(crate::collect::LOCK)
     }
+}
+
+/// An object's path within `objects/`.
+pub(crate) fn object_name(digest: Digest) -> String {
+    let mut name = digest.hex();
+    name.insert(2, '/');
+    name
+}
+
+/// About how much of a disk a file of this size takes.
+pub(crate) fn room_for(size: u64) -> u64 {
+    size.next_multiple_of(4096)
+}
+
+/// Sets aside the room that collection needs on a full disk.
+pub(crate) fn reserve(root: &Path) {
+    fs::write(root.join(RESERVE), vec![1; 1 << 20]).ok();
 }
 
 pub(crate) fn missing(error: io::Error, digest: Digest) -> Error {
@@ -129,6 +168,7 @@ fn create(root: &Path, marker: &Path) -> Result<()> {
         fs::create_dir_all(root.join(format!("objects/{prefix:02x}")))?;
     }
     Index::create(&root.join("index.sqlite"))?;
+    reserve(root);
     let mut staged = tempfile::NamedTempFile::new_in(root)?;
     writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
     rustix::fs::syncfs(&staged).map_err(io::Error::from)?;

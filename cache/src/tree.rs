@@ -3,7 +3,10 @@
 //! The encoding is the line `repro-tree 1`, then each entry in [postcard]'s stable wire format, with
 //! the fields and variants in the order declared here. Equal trees have equal bytes.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fmt;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -26,7 +29,7 @@ pub struct Tree(Vec<Entry>);
 pub struct Entry {
     #[serde(with = "path_bytes")]
     pub path: PathBuf,
-    /// Layers have none, so that their digests do not depend on when they were built.
+    /// Layers and artifacts have none, so that their digests do not depend on when they were made.
     pub mtime: Option<Mtime>,
     pub node: Node,
 }
@@ -43,6 +46,8 @@ pub enum Node {
         mode: u16,
         size: u64,
         digest: Digest,
+        /// The content's CRC-32, which finds damage far sooner than the digest does. Layers have none.
+        crc: Option<u32>,
     },
     /// An opaque directory hides what lower layers have at its path.
     Directory {
@@ -54,10 +59,81 @@ pub enum Node {
     Deleted,
 }
 
+impl Node {
+    pub fn is_directory(&self) -> bool {
+        matches!(self, Self::Directory { .. })
+    }
+}
+
+/// How much a tree holds. Links count as files.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Totals {
+    pub files: u64,
+    pub bytes: u64,
+}
+
+impl Totals {
+    pub fn of<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Self {
+        entries.into_iter().fold(Self::default(), |Self { files, bytes }, entry| match entry.node {
+            Node::File { size, .. } => Self { files: files + 1, bytes: bytes.saturating_add(size) },
+            Node::Link(_) => Self { files: files + 1, bytes },
+            Node::Directory { .. } | Node::Deleted => Self { files, bytes },
+        })
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} file{}, {}", self.files, if self.files == 1 { "" } else { "s" }, size(self.bytes))
+    }
+}
+
+/// Such as `1.5 GB`.
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().si().to_string()
+}
+
 impl Tree {
     pub fn new(mut entries: Vec<Entry>) -> Result<Self> {
         entries.sort_unstable_by(|left, right| left.path.cmp(&right.path));
         Self::checked(entries)
+    }
+
+    /// Like [`Tree::new`], but adds a plain directory for each parent that is missing.
+    pub fn with_parents(mut entries: Vec<Entry>) -> Result<Self> {
+        entries.sort_unstable_by(|left, right| left.path.cmp(&right.path));
+        let mut missing = BTreeSet::new();
+        let mut checked = Path::new("");
+        for entry in &entries {
+            let parent = entry.path.parent().unwrap_or(checked);
+            let is_absent = |path: &&Path| entries.binary_search_by(|other| (*other.path).cmp(path)).is_err();
+            if std::mem::replace(&mut checked, parent).as_os_str() != parent.as_os_str() {
+                let above = parent.ancestors().filter(|path| !path.as_os_str().is_empty());
+                missing.extend(above.take_while(is_absent).map(Path::to_owned));
+            }
+        }
+        let node = Node::Directory { mode: 0o755, opaque: false };
+        entries.extend(missing.into_iter().map(|path| Entry { path, mtime: None, node: node.clone() }));
+        Self::new(entries)
+    }
+
+    /// This tree with `top` laid over it.
+    pub fn overlaid(self, top: Self) -> Result<Self> {
+        let is_hidden = |entry: &Entry| {
+            let mut above = entry.path.ancestors().skip(1).filter_map(|path| top.get(path));
+            top.get(&entry.path).is_some() || above.any(|parent| !parent.node.is_directory())
+        };
+        let mut entries = self.0;
+        entries.retain(|entry| !is_hidden(entry));
+        entries.extend(top.0);
+        Self::new(entries)
+    }
+
+    /// The same entries, within `folder`.
+    pub fn moved_into(self, folder: &Path) -> Result<Self> {
+        Self::with_parents(
+            self.0.into_iter().map(|entry| Entry { path: folder.join(&entry.path), ..entry }).collect(),
+        )
     }
 
     fn checked(entries: Vec<Entry>) -> Result<Self> {
@@ -79,7 +155,7 @@ impl Tree {
             if directories.is_empty() && !parent.as_os_str().is_empty() {
                 return invalid("does not lie in a directory of the tree");
             }
-            if matches!(node, Node::Directory { .. }) {
+            if node.is_directory() {
                 directories.push(path);
             }
             previous = path;
@@ -91,6 +167,10 @@ impl Tree {
         &self.0
     }
 
+    pub fn get(&self, path: &Path) -> Option<&Entry> {
+        self.0.binary_search_by(|entry| (*entry.path).cmp(path)).ok().map(|index| &self.0[index])
+    }
+
     /// The objects that the tree's files are, with their sizes.
     pub fn objects(&self) -> impl Iterator<Item = (Digest, u64)> {
         self.0.iter().filter_map(|entry| match entry.node {
@@ -99,9 +179,25 @@ impl Tree {
         })
     }
 
+    pub fn totals(&self) -> Totals {
+        Totals::of(&self.0)
+    }
+
     pub fn encode(&self) -> Vec<u8> {
-        let add = |bytes, entry| postcard::to_extend(entry, bytes).expect("writing to memory cannot fail");
-        self.0.iter().fold(format!("{FORMAT_PREFIX}{FORMAT}\n").into_bytes(), add)
+        let mut bytes = Vec::new();
+        self.write_to(&mut bytes).expect("writing to memory cannot fail");
+        bytes
+    }
+
+    pub(crate) fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "{FORMAT_PREFIX}{FORMAT}")?;
+        let mut bytes = Vec::new();
+        for entry in &self.0 {
+            bytes.clear();
+            bytes = postcard::to_extend(entry, bytes).map_err(io::Error::other)?;
+            out.write_all(&bytes)?;
+        }
+        Ok(())
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {

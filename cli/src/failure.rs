@@ -71,6 +71,12 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
         Error::Store(Store::NewerFormat { .. }) => {
             (MACHINE, Some("upgrade repro, or set REPRO_HOME to another folder"))
         }
+        Error::Store(error) if error.is_disk_full() => {
+            (MACHINE, Some("make room, for one with `repro store gc --max-size SIZE`"))
+        }
+        Error::Store(Store::Damaged(_) | Store::Missing(_)) => {
+            (MACHINE, Some("run `repro store verify --repair`"))
+        }
         Error::Store(_) => (MACHINE, Some("the store is in REPRO_HOME, which `repro doctor` checks")),
         Error::Git { .. } | Error::Unpinned(_) | Error::Environment(_) | Error::Sandbox(_) => (MACHINE, None),
     }

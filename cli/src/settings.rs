@@ -24,3 +24,12 @@ pub fn home() -> Result<PathBuf> {
 pub fn store() -> Result<Store> {
     Ok(Store::open(&home()?)?)
 }
+
+/// The size that the store is kept within.
+pub fn max_size() -> Result<u64> {
+    const DEFAULT: u64 = 50_000_000_000;
+    let parse = |text: std::ffi::OsString| crate::args::size(&text.to_string_lossy());
+    variable("REPRO_MAX_SIZE")
+        .map_or(Ok(DEFAULT), parse)
+        .map_err(|fault| Error::input(format!("REPRO_MAX_SIZE: {fault}")))
+}

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{LayerId, RootfsId};
+use crate::{Digest, LayerId, RootfsId};
 
 /// Eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -59,6 +59,8 @@ pub struct RunRecord {
     /// Always [`RunRecord::FORMAT`] when written.
     pub format: u32,
     pub id: RunId,
+    /// The first run of this workflow in the same `repro build`. Such runs share their artifacts.
+    pub build: RunId,
     /// The project's normalised `origin` URL, else its path.
     pub project: String,
     /// The workflow's path within the project.
@@ -82,6 +84,8 @@ pub struct RunRecord {
     pub layers: Vec<LayerId>,
     pub rootfs: Option<RootfsId>,
     pub outputs: IndexMap<String, String>,
+    /// What this cell uploaded under each name, before any merge with other cells' files.
+    pub artifacts: IndexMap<String, Digest>,
     /// In the order in which they ran, post steps included. A step's position names its log.
     pub steps: Vec<StepRecord>,
 }

@@ -27,7 +27,7 @@ pub enum Error {
     #[error(transparent)]
     Environment(repro_envs::Error),
     #[error(transparent)]
-    Store(#[from] repro_cache::Error),
+    Store(repro_cache::Error),
     #[error(transparent)]
     Sandbox(#[from] repro_sandbox::Error),
 }
@@ -45,6 +45,12 @@ impl Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Store(error.into())
+    }
+}
+
+impl From<repro_cache::Error> for Error {
+    fn from(error: repro_cache::Error) -> Self {
+        if matches!(error, repro_cache::Error::Interrupted) { Self::Interrupted } else { Self::Store(error) }
     }
 }
 

@@ -26,6 +26,15 @@ enum Segment {
     AnyDepth,
 }
 
+/// Where a pattern's search starts.
+pub struct Root {
+    /// The pattern's position.
+    pub index: usize,
+    pub path: PathBuf,
+    /// The pattern goes on below it, so a link there is followed.
+    pub is_passed_through: bool,
+}
+
 /// How a pattern relates to a path.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
@@ -40,25 +49,29 @@ enum Reach {
 impl Glob {
     /// One pattern on each line. `~` is `home`, and relative patterns start from `directory`.
     pub fn new(patterns: &str, directory: &Path, home: &Path) -> Result<Self, String> {
-        let lines = patterns.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        lines.map(|line| Pattern::new(line, directory, home)).collect::<Result<_, _>>().map(Self)
+        lines(patterns).map(|line| Pattern::new(line, directory, home)).collect::<Result<_, _>>().map(Self)
     }
 
-    /// Where the search starts, in the order of the patterns. None lies within another.
-    pub fn roots(&self) -> Vec<PathBuf> {
-        let all: Vec<PathBuf> = self.0.iter().filter(|pattern| !pattern.negated).map(Pattern::root).collect();
-        let is_covered = |index: usize, root: &PathBuf| {
-            all[..index].contains(root) || all.iter().any(|other| other != root && root.starts_with(other))
+    /// The roots of the patterns that add paths, in order.
+    pub fn all_roots(&self) -> Vec<Root> {
+        let root = |(index, pattern): (usize, &Pattern)| {
+            let path = pattern.root();
+            Root { index, is_passed_through: path.iter().count() <= pattern.segments.len(), path }
         };
-        all.iter()
-            .enumerate()
-            .filter(|(index, root)| !is_covered(*index, root))
-            .map(|(_, root)| root.clone())
-            .collect()
+        self.0.iter().enumerate().filter(|(_, pattern)| !pattern.negated).map(root).collect()
+    }
+
+    /// Those that lie within no other.
+    pub fn roots(&self) -> Vec<Root> {
+        let all = self.all_roots();
+        let covers = |other: &Root, root: &Root| {
+            root.path.starts_with(&other.path) && (other.path != root.path || other.index < root.index)
+        };
+        self.all_roots().into_iter().filter(|root| !all.iter().any(|other| covers(other, root))).collect()
     }
 
     /// Whether `path` matches, and whether anything below it could.
-    fn test(&self, path: &Path, is_directory: bool) -> (bool, bool) {
+    pub fn test(&self, path: &Path, is_directory: bool) -> (bool, bool) {
         let names: Vec<&OsStr> = path.iter().skip(1).collect();
         let (mut matches, mut descend) = (false, false);
         for pattern in &self.0 {
@@ -81,7 +94,7 @@ impl Glob {
         visit: &mut dyn FnMut(&Path, Kind) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut pending = Vec::new();
-        for root in self.roots().into_iter().rev() {
+        for Root { path: root, .. } in self.roots().into_iter().rev() {
             pending.extend(absent_as_none(files.kind(&root))?.map(|kind| (root, kind, 0)));
         }
         let mut ancestors = Vec::new();
@@ -108,6 +121,11 @@ impl Glob {
         }
         Ok(())
     }
+}
+
+/// The lines that are patterns.
+pub fn lines(patterns: &str) -> impl Iterator<Item = &str> {
+    patterns.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
 pub fn absent_as_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {

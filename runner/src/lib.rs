@@ -4,6 +4,7 @@
 //! them. A [`Runner`] takes each selected cell, after the jobs that it needs, through its steps.
 
 mod actions;
+mod caching;
 mod config;
 mod error;
 mod events;
@@ -21,6 +22,7 @@ mod project;
 mod secrets;
 mod trigger;
 
+pub use caching::{HostCache, Restored, Saved, new_place};
 pub use error::{Error, Result};
 pub use events::{Event, Interrupt, Reporter};
 pub use graph::{CellResult, Options, Runner};

@@ -1,9 +1,10 @@
 //! The cells of a project's workflows under one event, and the choice among them.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use repro_envs::{LOCK_FILE, Pins, Policy};
+use repro_model::RunId;
 use repro_workflow::expr::Context;
 use repro_workflow::{
     Arch, Cell, Diagnostic, Job, Object, Origin, Selector, Workflow, cells_of, nearest, why_not_runnable,
@@ -36,6 +37,8 @@ pub(crate) struct PlannedWorkflow {
     /// What its cells' ids start with.
     pub short_name: String,
     pub trigger: Trigger,
+    /// Its first run, and the number of this build. All of its cells share them, as jobs do on GitHub.
+    pub build: OnceLock<(RunId, u64)>,
 }
 
 #[derive(Clone)]
@@ -84,8 +87,8 @@ impl Plan {
         for file in plan.files.clone() {
             let Some(model) = &file.workflow else { continue };
             let trigger = Trigger::new(&plan.event, model, &plan.project.full_name(), &plan.revision)?;
-            let workflow =
-                Arc::new(PlannedWorkflow { short_name: plan.short_name(&file), file: file.clone(), trigger });
+            let (short_name, build) = (plan.short_name(&file), OnceLock::new());
+            let workflow = Arc::new(PlannedWorkflow { short_name, file: file.clone(), trigger, build });
             let context = plan.context(&workflow, &plan.revision.sha);
             for job in &model.jobs {
                 match cells_of(&workflow.short_name, job, &context) {

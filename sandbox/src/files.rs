@@ -14,6 +14,8 @@ use std::path::Path;
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+const SYSFS: rustix::fs::FsWord = 0x6265_6572;
+
 /// A directory tree that paths cannot escape.
 #[derive(Debug)]
 pub struct Files(OwnedFd);
@@ -82,10 +84,12 @@ impl Files {
         Ok((&File::from(self.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?).metadata()?).into())
     }
 
-    /// Opens a regular file for reading. A pipe or a device is refused, so reads cannot hang.
+    /// Opens a regular file for reading. A pipe or a device is refused, so reads cannot hang. So is a file
+    /// of `/proc` or `/sys`, which would be read with this process's rights.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let file = File::from(self.resolve(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
-        if file.metadata()?.is_file() {
+        let is_kernels = [rustix::fs::PROC_SUPER_MAGIC, SYSFS].contains(&rustix::fs::fstatfs(&file)?.f_type);
+        if file.metadata()?.is_file() && !is_kernels {
             Ok(file)
         } else {
             Err(about(path)(io::Error::other("not a regular file")))

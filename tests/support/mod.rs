@@ -1,5 +1,6 @@
 //! A throwaway project, and ways to run `repro` in it.
 
+pub mod files;
 pub mod packages;
 mod process;
 pub mod server;
@@ -158,6 +159,20 @@ impl Project {
         let mut command = self.command_of("sh".as_ref(), &limited);
         // Each thread's whole stack counts, used or not.
         command.env("RAYON_NUM_THREADS", "4");
+        command
+    }
+
+    /// Runs a script in the project, with the program as `$REPRO`.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> Finished {
+        self.script("bash -ec", script).finish().code(0)
+    }
+
+    /// `starter` takes the script as its last argument.
+    pub fn script(&self, starter: &str, script: &str) -> Command {
+        let (program, options) = starter.split_once(' ').unwrap();
+        let mut command = self.command_of(program.as_ref(), options);
+        command.arg(indented(script, 0)).env("REPRO", env!("CARGO_BIN_EXE_repro"));
         command
     }
 

@@ -143,6 +143,17 @@ impl Template {
         parts.iter().map(written).collect()
     }
 
+    /// The parts of a scalar: each expression as it stands in `source`, or none for literal text, and its value.
+    pub fn parts(&self, context: &Context, source: &str) -> Vec<(Option<String>, String)> {
+        let Kind::Parts(parts) = &self.kind else { return vec![(None, self.word().value)] };
+        let part = |part: &Spanned<Expr>| {
+            let written = source[part.span.range()].trim_start_matches("${{").trim_end_matches("}}").trim();
+            let value = Evaluation::new(context).value(&part.value).unwrap_or_default();
+            ((!matches!(part.value, Expr::Literal(_))).then(|| written.into()), value.text().into())
+        };
+        parts.iter().map(part).collect()
+    }
+
     /// The entry under a literal key of a mapping.
     pub fn get(&self, name: &str) -> Option<&Template> {
         self.entries()

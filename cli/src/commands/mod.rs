@@ -1,12 +1,15 @@
 //! One module for each command, and what several share.
 
+mod artifacts;
 mod build;
+mod cache;
 mod cells;
 mod doctor;
 mod layer;
 mod lock;
 mod runs;
 mod shell;
+mod store;
 
 use std::env;
 
@@ -26,9 +29,12 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
     }
     match command {
         Command::Cells(situation) => cells::run(global, situation),
-        Command::Build(arguments) => build::run(global, arguments),
-        Command::Shell(arguments) => shell::run(global, arguments),
-        Command::Lock(arguments) => lock::run(global, arguments),
+        Command::Build(arguments) => store::within_limit(|| build::run(global, arguments)),
+        Command::Shell(arguments) => store::within_limit(|| shell::run(global, arguments)),
+        Command::Lock(arguments) => store::within_limit(|| lock::run(global, arguments)),
+        Command::Artifacts(arguments) => artifacts::run(global, arguments),
+        Command::Cache(arguments) => cache::run(global, arguments),
+        Command::Store(command) => store::run(global, command),
         Command::Layer(command) => layer::run(global, command),
         Command::Runs { limit } => runs::list(global, *limit),
         Command::Show { run } => runs::show(global, run),

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 
 use anstyle::Style;
 use fs_err::File;
-use jiff::tz::TimeZone;
 use repro_cache::{RunQuery, Store};
 use repro_model::{Outcome, RunRecord, StepRecord};
 use repro_runner::{Error, Result};
@@ -30,24 +29,19 @@ pub fn list(global: &Global, limit: u32) -> Exit {
             vec![
                 run.id.to_string(),
                 ui::outcome(run.result),
-                started(run),
+                ui::moment(run.started),
                 ui::duration(run.duration_ms),
                 run.cell.clone(),
             ]
         };
-        let heading = ["RUN", "RESULT", "STARTED", "TIME", "CELL"].map(|title| paint(BOLD, title)).into();
         Out::Stdout
-            .line(ui::table(&[heading].into_iter().chain(runs.iter().map(row)).collect::<Vec<_>>(), ""));
+            .line(ui::titled_table(&["RUN", "RESULT", "STARTED", "TIME", "CELL"], runs.iter().map(row)));
     }
     Ok(SUCCESS)
 }
 
-fn started(run: &RunRecord) -> String {
-    run.started.to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
-}
-
 /// `last` is the project's latest run. An id may belong to any project.
-fn find(store: &Store, name: &str) -> Result<RunRecord> {
+pub fn find(store: &Store, name: &str) -> Result<RunRecord> {
     let mut found = match name {
         "last" => store.runs(RunQuery { project: Some(&super::project()?.id), id_prefix: "", limit: 1 })?,
         prefix => store.runs(RunQuery { project: None, id_prefix: &prefix.to_lowercase(), limit: 2 })?,
@@ -75,7 +69,7 @@ pub fn show(global: &Global, name: &str) -> Exit {
         ("Workflow", format!("{} of {}", run.workflow, run.project)),
         ("Event", format!("{} at {}", run.event, run.git_ref)),
         ("Commit", run.sha.clone()),
-        ("Started", started(&run)),
+        ("Started", ui::moment(run.started)),
         (
             "Rootfs",
             format!("{} {}", run.base, run.rootfs.map(|rootfs| rootfs.0.to_string()).unwrap_or_default()),

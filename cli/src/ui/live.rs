@@ -88,14 +88,7 @@ impl State {
             let size = bytes.map(|bytes| format!(" ({})", HumanBytes(bytes))).unwrap_or_default();
             return Out::Stderr.line(format!("{title}{size}"));
         }
-        let template = if bytes.is_some() {
-            "{msg} [{bar:30}] {bytes}/{total_bytes}"
-        } else {
-            "{spinner} {msg} ({elapsed})"
-        };
-        let style =
-            ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
-        let bar = ProgressBar::new(bytes.unwrap_or(0)).with_style(style).with_message(title);
+        let bar = ProgressBar::new(bytes.unwrap_or(0)).with_style(style(bytes.is_some())).with_message(title);
         bar.enable_steady_tick(Duration::from_millis(100));
         self.bar = Some(bar);
     }
@@ -103,6 +96,12 @@ impl State {
     fn clear(&mut self) {
         self.bar.take().inspect(ProgressBar::finish_and_clear);
     }
+}
+
+pub(super) fn style(has_size: bool) -> ProgressStyle {
+    let template =
+        if has_size { "{msg} [{bar:30}] {bytes}/{total_bytes}" } else { "{spinner} {msg} ({elapsed})" };
+    ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ")
 }
 
 impl Drop for State {

@@ -1,6 +1,7 @@
 //! What the user reads. Colour shows only on a terminal, and never with `NO_COLOR`.
 
 mod live;
+mod meter;
 mod snippet;
 mod summary;
 mod table;
@@ -13,9 +14,10 @@ use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
 pub use self::live::Live;
+pub use self::meter::Gauge;
 pub use self::snippet::diagnostic;
-pub use self::summary::{duration, outcome, results_table, run_summary};
-pub use self::table::table;
+pub use self::summary::{duration, moment, outcome, results_table, run_summary};
+pub use self::table::{table, titled_table};
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -72,13 +74,23 @@ impl Out {
     }
 }
 
+/// Prints a command's result, for a script or for a person.
+pub fn answer(as_json: bool, document: &impl Serialize, text: &str) {
+    if as_json { Out::Stdout.json(document) } else { Out::Stdout.line(text) }
+}
+
 /// Styles text, and keeps any control characters in it from reaching the terminal.
 pub fn paint(style: Style, text: &str) -> String {
     format!("{style}{}{style:#}", text.replace(|letter: char| letter.is_control() && letter != '\n', " "))
 }
 
+/// Users' text, safe for a terminal.
+pub fn plain(text: &str) -> String {
+    paint(Style::new(), text)
+}
+
 fn message(style: Style, label: &str, text: &str) {
-    Out::Stderr.line(format!("{} {}", paint(style, label), paint(Style::new(), text)));
+    Out::Stderr.line(format!("{} {}", paint(style, label), plain(text)));
 }
 
 pub fn error(text: &str, advice: Option<&str>) {

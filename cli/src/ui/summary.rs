@@ -17,6 +17,11 @@ pub fn outcome(outcome: Option<Outcome>) -> String {
     }
 }
 
+/// In the user's time zone.
+pub fn moment(time: jiff::Timestamp) -> String {
+    time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
+}
+
 pub fn duration(milliseconds: u64) -> String {
     match milliseconds {
         ..1000 => format!("{milliseconds} ms"),

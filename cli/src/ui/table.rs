@@ -19,3 +19,8 @@ pub fn table(rows: &[Vec<String>], indent: &str) -> String {
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
+
+pub fn titled_table(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let heading = titles.iter().map(|title| super::paint(super::BOLD, title)).collect();
+    table(&[heading].into_iter().chain(rows).collect::<Vec<_>>(), "")
+}

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use rattler_conda_types::{Channel, ChannelConfig, PackageName};
 use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
-use repro_model::Digest;
 use url::Url;
 
 use super::SUBDIR;
@@ -37,8 +36,7 @@ pub fn indexes(session: &Session, channels: &[String]) -> Result<Vec<(String, Sp
 fn index(session: &Session, channel: &str, subdir: &str) -> Result<SparseRepoData> {
     let root = address(channel, session.sources.conda.as_ref())?;
     let url = join(&root, &format!("{subdir}/repodata.json"))?;
-    let folder = session.lease.store().cache_directory("repodata")?;
-    let path = folder.join(Digest::of(url.as_str()).hex());
+    let path = session.lease.kept_directory("repodata", url.as_str())?.join("repodata.json");
     let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
     if !age.is_some_and(|age| session.pins.policy.offline || age < MAX_AGE && !session.pins.is_updating()) {
         let fetch = |url: &Url, is_packed| {
@@ -70,6 +68,9 @@ fn index(session: &Session, channel: &str, subdir: &str) -> Result<SparseRepoDat
                 fs_err::write(&empty, "{}").and_then(|()| fs_err::rename(&empty, &path))?;
             }
             fetched => fetched?,
+        }
+        if age.is_none() {
+            session.lease.count_growth(fs_err::metadata(&path)?.len())?;
         }
     }
     SparseRepoData::from_file(Channel::from_url(root), subdir, &path, None)

@@ -41,7 +41,6 @@ pub fn for_steps(session: &Session, base: Base) -> Result<Option<PathBuf>> {
             };
             // Naming even stale lists again puts off the next attempt.
             content.map(|content| session.lease.set_name(&name, content)).transpose()?;
-            known.map(|_| session.lease.store().try_collect()).transpose()?;
             known = session.lease.find(&name)?;
         }
     }
@@ -68,7 +67,7 @@ pub fn store(session: &Session, suites: &[Fetched], trusted: bool) -> Result<Lay
     let directories = directories.map(|path| entry(path, Node::Directory { mode: 0o755, opaque: false }));
     let files = files
         .into_iter()
-        .map(|(path, (digest, size))| entry(&path, Node::File { mode: 0o644, size, digest }));
+        .map(|(path, (digest, size))| entry(&path, Node::File { mode: 0o644, size, digest, crc: None }));
     let digest = batch.add_tree(&Tree::new(files.chain(directories).collect())?)?;
     batch.commit(Content::Tree(digest))?;
     Ok(LayerId(digest))

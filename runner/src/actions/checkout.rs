@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use repro_cache::{Lease, Mtime};
 use repro_sandbox::{Files, Kind};
 
-use super::{Action, Post};
+use super::{Action, Post, Role};
 use crate::Error;
 use crate::git::{Address, Cloner, ORIGIN_MOUNT, Submodules, Upstream};
 use crate::github::{HOME, short_ref};
@@ -35,8 +35,8 @@ impl Action for Checkout {
         ]
     }
 
-    fn adds_layers(&self) -> bool {
-        false
+    fn role(&self) -> Role {
+        Role::Checkout
     }
 
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {

@@ -1,15 +1,20 @@
 //! The actions that are built in.
 
+mod cache;
+mod ccache;
 mod checkout;
 mod conda_environment;
 mod cuda_toolkit;
+mod download_artifact;
 mod get_cmake;
+mod merge_artifacts;
 mod setup_micromamba;
 mod setup_miniconda;
 mod setup_node;
 mod setup_pixi;
 mod setup_python;
 mod setup_uv;
+mod upload_artifact;
 mod version;
 
 use repro_envs::Spec;
@@ -21,9 +26,8 @@ pub trait Action: Sync {
     /// The inputs that the action honours, or that make no difference here. Others get a warning.
     fn inputs(&self) -> &'static [&'static str];
 
-    /// Whether it has anything to pin.
-    fn adds_layers(&self) -> bool {
-        true
+    fn role(&self) -> Role {
+        Role::Layers
     }
 
     /// Changes what the cell starts with, given the inputs that are known before any step.
@@ -31,6 +35,16 @@ pub trait Action: Sync {
 
     /// Does the step's work, and may leave some for the end of the job.
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>>;
+}
+
+/// Decides whether `repro lock` and `repro shell` apply an action.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Checkout,
+    /// It has something to pin.
+    Layers,
+    Restore,
+    Other,
 }
 
 /// Work that runs after the job's steps, the latest first.
@@ -42,12 +56,19 @@ pub struct Post {
 
 /// Each is served at any ref.
 const BUILT_IN: &[(&str, &dyn Action)] = &[
+    ("actions/cache", &cache::Cache::Both),
+    ("actions/cache/restore", &cache::Cache::Restore),
+    ("actions/cache/save", &cache::Cache::Save),
     ("actions/checkout", &checkout::Checkout),
+    ("actions/download-artifact", &download_artifact::DownloadArtifact),
     ("actions/setup-node", &setup_node::SetupNode),
     ("actions/setup-python", &setup_python::SetupPython),
+    ("actions/upload-artifact", &upload_artifact::UploadArtifact),
+    ("actions/upload-artifact/merge", &merge_artifacts::MergeArtifacts),
     ("astral-sh/setup-uv", &setup_uv::SetupUv),
     ("conda-incubator/setup-miniconda", &setup_miniconda::SetupMiniconda),
     ("goanpeca/setup-miniconda", &setup_miniconda::SetupMiniconda),
+    ("hendrikmuhs/ccache-action", &ccache::Ccache),
     ("Jimver/cuda-toolkit", &cuda_toolkit::CudaToolkit),
     ("lukka/get-cmake", &get_cmake::GetCmake),
     ("mamba-org/setup-micromamba", &setup_micromamba::SetupMicromamba),

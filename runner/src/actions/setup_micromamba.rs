@@ -2,6 +2,7 @@
 
 use repro_envs::CondaSpec;
 
+use super::cache::{self, ToolCache};
 use super::conda_environment::{self, Wanted};
 use super::{Action, Post, version};
 use crate::github::HOME;
@@ -24,6 +25,11 @@ impl Action for SetupMicromamba {
             "micromamba-version",
             "log-level",
             "post-cleanup",
+            "cache-downloads",
+            "cache-downloads-key",
+            // The environment is a layer, so it is always in the store.
+            "cache-environment",
+            "cache-environment-key",
         ]
     }
 
@@ -78,6 +84,14 @@ impl Action for SetupMicromamba {
         if step.input_or("init-shell", "bash").split_whitespace().any(|shell| shell == "bash") {
             conda_environment::add_to_profile(step, &profile)?;
         }
-        Ok(None)
+        let key = step.input("cache-downloads-key");
+        if !step.flag("cache-downloads", !key.is_empty())? {
+            return Ok(None);
+        }
+        step.run(r#"mkdir -p "$1/pkgs""#, &[ROOT])?;
+        let prefix = cache::key_for(step, "micromamba-downloads").value("cache-downloads-key", key);
+        ToolCache { prefix, falls_back: false, hash: String::new(), paths: format!("{ROOT}/pkgs") }
+            .restore(step)
+            .map(Some)
     }
 }

@@ -3,8 +3,9 @@
 use repro_envs::{Spec, Tool};
 use repro_workflow::Arch;
 
+use super::cache::{self, ToolCache};
 use super::{Action, Post, version};
-use crate::job::{ActionStep, Inputs, StepResult};
+use crate::job::{ActionStep, Inputs, StepError, StepResult};
 
 /// The long-term releases, the newest first.
 const LTS: [(&str, &str); 7] = [
@@ -21,7 +22,15 @@ pub struct SetupNode;
 
 impl Action for SetupNode {
     fn inputs(&self) -> &'static [&'static str] {
-        &["node-version", "node-version-file", "architecture", "check-latest", "token"]
+        &[
+            "node-version",
+            "node-version-file",
+            "architecture",
+            "check-latest",
+            "token",
+            "cache",
+            "cache-dependency-path",
+        ]
     }
 
     fn declare(&self, _: &Inputs, spec: &mut Spec) {
@@ -65,6 +74,28 @@ impl Action for SetupNode {
         step.add_path(&format!("{}/bin", prefix.path))?;
         step.set_output("node-version", &format!("v{version}"))?;
         step.set_output("cache-hit", "false")?;
-        Ok(None)
+        tool_cache(step)?.map(|cache| cache.restore(step)).transpose()
     }
+}
+
+fn tool_cache(step: &ActionStep) -> StepResult<Option<ToolCache>> {
+    let manager = step.input("cache");
+    let (paths, files): (String, &[&str]) = match manager {
+        "" => return Ok(None),
+        "npm" => {
+            let given =
+                ["npm_config_cache", "NPM_CONFIG_CACHE"].into_iter().find_map(|name| step.variable(name));
+            (given.unwrap_or("~/.npm".into()), &["package-lock.json", "npm-shrinkwrap.json", "yarn.lock"])
+        }
+        "yarn" => {
+            (cache::folder(step, "YARN_CACHE_FOLDER", "yarn") + "\n~/.yarn/berry/cache", &["yarn.lock"])
+        }
+        "pnpm" => (
+            step.variable("PNPM_HOME").unwrap_or("~/.local/share/pnpm".into()) + "/store",
+            &["pnpm-lock.yaml"],
+        ),
+        other => return Err(StepError::failed(format!("`cache` must be npm, yarn or pnpm, not `{other}`"))),
+    };
+    let prefix = cache::key_for(step, &format!("setup-node-{manager}"));
+    Ok(Some(ToolCache { prefix, falls_back: false, hash: cache::dependency_hash(step, files)?, paths }))
 }

@@ -3,6 +3,7 @@
 use repro_envs::{CondaSpec, Prefix};
 use repro_workflow::Arch;
 
+use super::cache::{self, ToolCache};
 use super::{Action, Post, version};
 use crate::job::{ActionStep, StepError, StepResult};
 
@@ -18,6 +19,8 @@ impl Action for SetupPython {
             "update-environment",
             "freethreaded",
             "pip-version",
+            "cache",
+            "cache-dependency-path",
             "token",
             "check-latest",
             "allow-prereleases",
@@ -30,6 +33,7 @@ impl Action for SetupPython {
         if wanted.is_empty() {
             step.warn("no Python version is given, so the one on PATH is used")?;
         }
+        let mut last = String::new();
         for range in wanted.lines().map(str::trim).filter(|range| !range.is_empty()) {
             let (Prefix { path, .. }, version) = install(step, range)?;
             if step.flag("update-environment", true)? {
@@ -41,10 +45,40 @@ impl Action for SetupPython {
             }
             step.set_output("python-version", &version)?;
             step.set_output("python-path", &format!("{path}/bin/python"))?;
+            last = version;
         }
         step.set_output("cache-hit", "false")?;
-        Ok(None)
+        tool_cache(step, &last)?.map(|cache| cache.restore(step)).transpose()
     }
+}
+
+fn tool_cache(step: &ActionStep, python: &str) -> StepResult<Option<ToolCache>> {
+    let manager = step.input("cache");
+    let (paths, files): (String, &[&str]) = match manager {
+        "" => return Ok(None),
+        "pip" => (cache::folder(step, "PIP_CACHE_DIR", "pip"), &["**/requirements.txt", "**/pyproject.toml"]),
+        "pipenv" => {
+            let usual = step.variable("WORKON_HOME").unwrap_or("~/.local/share/virtualenvs".into());
+            (step.variable("PIPENV_VENV_IN_PROJECT").map_or(usual, |_| ".venv".into()), &["**/Pipfile.lock"])
+        }
+        "poetry" => {
+            let own =
+                step.read_if_there("poetry.toml")?.is_some_and(|text| text.contains("in-project = true"))
+                    || step.variable("POETRY_VIRTUALENVS_IN_PROJECT").is_some();
+            let usual = cache::folder(step, "POETRY_CACHE_DIR", "pypoetry") + "/virtualenvs";
+            (if own { usual + "\n.venv" } else { usual }, &["**/poetry.lock"])
+        }
+        other => {
+            return Err(StepError::failed(format!("`cache` must be pip, pipenv or poetry, not `{other}`")));
+        }
+    };
+    let prefix = cache::key_for(step, &format!("setup-python-{manager}")).value("Python", python).text("-");
+    Ok(Some(ToolCache {
+        prefix,
+        falls_back: manager == "pip",
+        hash: cache::dependency_hash(step, files)?,
+        paths,
+    }))
 }
 
 /// One version or range a line.

@@ -2,8 +2,13 @@
 
 use repro_envs::CondaSpec;
 
+use super::cache::{self, ToolCache};
 use super::{Action, Post, setup_python, version};
+use crate::github::TEMP;
 use crate::job::{ActionStep, StepResult};
+
+const DEPENDENCY_FILES: &str = "**/*requirements*.txt\n**/*requirements*.in\n**/*constraints*.txt\n\
+                                **/*constraints*.in\n**/pyproject.toml\n**/uv.lock\n**/*.py.lock";
 
 pub struct SetupUv;
 
@@ -19,7 +24,14 @@ impl Action for SetupUv {
             "working-directory",
             "tool-dir",
             "tool-bin-dir",
+            "enable-cache",
+            "cache-dependency-glob",
+            "cache-suffix",
             "cache-local-path",
+            "restore-cache",
+            "save-cache",
+            "prune-cache",
+            "ignore-nothing-to-cache",
             "github-token",
             "quiet",
         ]
@@ -80,6 +92,37 @@ impl Action for SetupUv {
         }
         step.set_output("cache-hit", "false")?;
         step.set_output("python-cache-hit", "false")?;
-        Ok(None)
+        let is_auto =
+            step.input_or("enable-cache", if step.is_before((5, 0)) { "false" } else { "auto" }) == "auto";
+        if is_auto || step.flag("enable-cache", false)? { use_cache(step, uv) } else { Ok(None) }
     }
+}
+
+fn use_cache(step: &mut ActionStep, uv: String) -> StepResult<Option<Post>> {
+    let folder = step.variable("UV_CACHE_DIR").unwrap_or(format!("{TEMP}/setup-uv-cache"));
+    step.set_env("UV_CACHE_DIR", &folder)?;
+    let prefix =
+        cache::key_for(step, "setup-uv").value("Python", &step.input("python-version").replace(',', "_"));
+    let cache = ToolCache {
+        prefix: prefix.text("-").value("cache-suffix", step.input("cache-suffix")).text("-"),
+        falls_back: false,
+        hash: step.hash_files(step.given("cache-dependency-glob").unwrap_or(DEPENDENCY_FILES))?,
+        paths: folder.clone(),
+    };
+    let save = if step.flag("restore-cache", true)? {
+        cache.restore(step)?
+    } else {
+        cache::saving(cache.wanted(), false)
+    };
+    let run = move |step: &mut ActionStep| {
+        if step.files().metadata(&step.workspace().join(&folder)).is_err() {
+            return step.print("Cache not saved: uv has cached nothing");
+        }
+        // GitHub prunes by default, to spare an upload. The store takes only what is new.
+        if step.flag("prune-cache", false)? {
+            step.run(r#""$1" cache prune --ci --cache-dir "$2""#, &[&uv, &folder])?;
+        }
+        (save.run)(step)
+    };
+    Ok(step.flag("save-cache", true)?.then(|| Post { only_after_success: true, run: Box::new(run) }))
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_cache::{LAYER_MTIME, Lease};
-use repro_model::Digest;
 
 use super::command::Git;
 use super::repository::{State, Target};
@@ -38,7 +37,7 @@ impl<'a> Source<'a> {
                 Repository { git_dir, work_tree: None }
             }
         };
-        let mirror = lease.store().cache_directory(&format!("git/{}", Digest::of(&plan.project.id).hex()))?;
+        let mirror = lease.kept_directory("git", &plan.project.id)?;
         fs::create_dir_all(mirror.join("objects"))?;
         Ok(Self { revision, repository, mirror, lease })
     }

@@ -8,7 +8,7 @@ use repro_cache::Lease;
 use repro_envs::Environment;
 use repro_model::Level;
 use repro_sandbox::Files;
-use repro_workflow::{Span, Step};
+use repro_workflow::{ActionRef, Span, Spanned, Step, StepBody};
 
 use super::effects::Effects;
 use super::limits::Limits;
@@ -25,6 +25,10 @@ pub struct Inputs {
     /// The step's place in the workflow, and its `env` context.
     span: Span,
     env: Variables,
+    /// The action's ref, and where it is written.
+    git_ref: Spanned<String>,
+    /// The expressions in the input `key`, and its literal text, with their values.
+    pub(super) key_parts: Vec<(Option<String>, String)>,
 }
 
 impl Inputs {
@@ -34,8 +38,14 @@ impl Inputs {
         Self { values, ..Self::default() }
     }
 
-    pub(super) fn at(self, step: &Step, env: Variables) -> Self {
-        Self { span: step.span, env, ..self }
+    pub(super) fn at(self, step: &Step, env: Variables, key_parts: Vec<(Option<String>, String)>) -> Self {
+        let git_ref = match &step.body {
+            StepBody::Uses { action: Spanned { value: ActionRef::Remote { git_ref, .. }, span }, .. } => {
+                Spanned { value: git_ref.clone(), span: *span }
+            }
+            _ => Spanned::default(),
+        };
+        Self { span: step.span, env, git_ref, key_parts, ..self }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -53,10 +63,10 @@ impl Inputs {
 }
 
 pub struct ActionStep<'s, 'a> {
-    job: &'s mut Job<'a>,
-    inputs: &'s Inputs,
+    pub(super) job: &'s mut Job<'a>,
+    pub(super) inputs: &'s Inputs,
     effects: &'s mut Effects,
-    limits: Limits<'a>,
+    pub(super) limits: Limits<'a>,
 }
 
 impl<'s, 'a> ActionStep<'s, 'a> {
@@ -104,6 +114,29 @@ impl<'s, 'a> ActionStep<'s, 'a> {
                 .parse()
                 .map_err(|_| StepError::failed(format!("`{name}` must be true or false, not `{text}`"))),
         }
+    }
+
+    /// The ref after `@`.
+    pub fn git_ref(&self) -> &'s str {
+        &self.inputs.git_ref.value
+    }
+
+    /// Whether the action's ref names a release before this one. For a commit, the comment after it may.
+    pub fn is_before(&self, release: (u32, u32)) -> bool {
+        let line = self.job.request.cell.file().source[self.inputs.git_ref.span.end..].lines().next();
+        let comment = line.and_then(|line| line.split_once('#')).unwrap_or_default().1;
+        let names = if self.git_ref().len() == 40 { comment } else { self.git_ref() };
+        let version = names.split([' ', '=', '@', '/']).find_map(|word| {
+            let mut numbers = word.trim_start_matches('v').split('.').map(|number| number.parse().ok());
+            Some((numbers.next()??, numbers.next().flatten().unwrap_or(u32::MAX)))
+        });
+        version.is_some_and(|version| version < release)
+    }
+
+    /// A variable that the step's processes would have, with what this step has set.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let earlier = || self.job.state.variables(&self.inputs.env).swap_remove(name);
+        self.effects.env.get(name).cloned().or_else(earlier).filter(|value| !value.is_empty())
     }
 
     /// A property of the `github` context.

@@ -45,6 +45,12 @@ impl Timeout {
     }
 }
 
+impl repro_cache::Meter for Limits<'_> {
+    fn should_stop(&self) -> bool {
+        self.stop().is_some()
+    }
+}
+
 impl<'a> Limits<'a> {
     pub fn for_job(interrupt: &'a Interrupt, minutes: Option<f64>) -> Self {
         let job = Timeout::new(minutes).unwrap_or(Timeout { start: Instant::now(), minutes: JOB_MINUTES });

@@ -2,6 +2,8 @@
 
 mod action_step;
 mod advice;
+mod artifacts;
+mod caches;
 mod effects;
 mod limits;
 mod machine;
@@ -23,6 +25,9 @@ use repro_workflow::expr::Status;
 use repro_workflow::{Diagnostic, StepBody};
 
 pub use self::action_step::{ActionStep, Inputs};
+pub use self::artifacts::Available;
+use self::caches::Caches;
+pub use self::caches::{Keyed, Wanted};
 use self::limits::Limits;
 use self::machine::Machine;
 pub use self::pin::pin;
@@ -31,12 +36,23 @@ pub use self::shell::{Shell, shell};
 use self::state::State;
 use self::step::PendingPost;
 pub use self::step::{StepError, StepResult};
+use crate::hash_files::Hashes;
 use crate::output::{Log, Masker};
 use crate::{CellResult, Error, Event, Result, actions};
+
+/// Only a run leaves a record, entries and artifacts.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Run,
+    Shell,
+    /// Nothing is restored either, so the steps that a miss leads to are pinned.
+    Pin,
+}
 
 /// A cell whose sandbox is running.
 struct Job<'a> {
     request: &'a Request<'a>,
+    purpose: Purpose,
     lease: &'a Lease<'a>,
     record: &'a mut RunRecord,
     environment: Environment<'a>,
@@ -45,6 +61,8 @@ struct Job<'a> {
     state: State,
     limits: Limits<'a>,
     posts: Vec<PendingPost>,
+    hashes: Hashes,
+    caches: Caches,
 }
 
 pub fn run(request: &Request) -> Result<CellResult> {
@@ -52,12 +70,15 @@ pub fn run(request: &Request) -> Result<CellResult> {
     let tolerated = request.body()?.continue_on_error.as_ref().map(|flag| flag.flag(&request.context));
     let tolerated = tolerated.transpose().map_err(|fault| request.error(fault))?.unwrap_or(false);
     let lease = runner.store.lease()?;
-    let (id, number) = lease.begin_run(&runner.plan.project.id)?;
+    let (id, build) = (lease.begin_run()?, &request.cell.workflow.build);
+    if build.get().is_none() {
+        build.set((id.clone(), runner.store.count_build(&runner.plan.project.id)?)).ok();
+    }
     let mut record = new_record(request, id);
     runner.report(Event::CellStarted(&record));
 
     let ended = announce_gaps(request)
-        .and_then(|()| Job::start(request, &lease, &mut record, Some(number))?.run_steps());
+        .and_then(|()| Job::start(request, &lease, &mut record, Purpose::Run)?.run_steps());
     let result = match &ended {
         Ok(result) => *result,
         Err(Error::Interrupted) => Outcome::Cancelled,
@@ -88,6 +109,7 @@ fn new_record(request: &Request, id: RunId) -> RunRecord {
     let (cell, workflow) = (&request.cell.cell, &request.cell.workflow);
     RunRecord {
         format: RunRecord::FORMAT,
+        build: workflow.build.get().map_or(&id, |(first, _)| first).clone(),
         id,
         project: request.runner.plan.project.id.clone(),
         workflow: workflow.file.path.clone(),
@@ -106,6 +128,7 @@ fn new_record(request: &Request, id: RunId) -> RunRecord {
         layers: Vec::new(),
         rootfs: None,
         outputs: Default::default(),
+        artifacts: Default::default(),
         steps: Vec::new(),
     }
 }
@@ -143,17 +166,16 @@ fn announce_gaps(request: &Request) -> Result<()> {
 }
 
 impl<'a> Job<'a> {
-    /// Without a run number, nothing is kept.
     fn start(
         request: &'a Request,
         lease: &'a Lease,
         record: &'a mut RunRecord,
-        number: Option<u32>,
+        purpose: Purpose,
     ) -> Result<Self> {
         let runner = request.runner;
         let masker = request.masker()?;
         let fault = |diagnostic| request.error(masked(diagnostic, &masker));
-        let mut state = State::new(request, &record.id, number.unwrap_or(0)).map_err(fault)?;
+        let mut state = State::new(request).map_err(fault)?;
         let minutes =
             request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
         let minutes = minutes.transpose().map_err(fault)?;
@@ -162,10 +184,27 @@ impl<'a> Job<'a> {
         state.add_environment(environment.variables.clone(), &environment.path);
         let machine = Machine::start(request, lease, &environment, state.workspace())?;
         runner.report(Event::EnvironmentReady);
-        let log = Log::new(masker, runner.reporter, number.map(|_| (runner.store, record.id.clone())));
+        let log = Log::new(
+            masker,
+            runner.reporter,
+            (purpose == Purpose::Run).then(|| (runner.store, record.id.clone())),
+        );
         let limits = Limits::for_job(runner.interrupt, minutes);
-        let mut job =
-            Self { request, lease, record, environment, machine, log, state, limits, posts: Vec::new() };
+        let (posts, hashes, caches) = Default::default();
+        let mut job = Self {
+            request,
+            purpose,
+            lease,
+            record,
+            environment,
+            machine,
+            log,
+            state,
+            limits,
+            posts,
+            hashes,
+            caches,
+        };
         job.note_layers();
         job.activate()?;
         Ok(job)

@@ -3,13 +3,14 @@
 use repro_model::{Outcome, RunId};
 use repro_workflow::{Step, StepBody};
 
-use super::{Job, Request, built_in, new_record};
+use super::{Job, Purpose, Request, built_in, new_record};
+use crate::actions::Role;
 use crate::{Error, Result};
 
 pub fn pin(request: &Request) -> Result<()> {
     let (lease, mut record) = (request.runner.store.lease()?, new_record(request, RunId::new(0)));
-    let mut job = Job::start(request, &lease, &mut record, None)?;
-    job.set_up(false)?;
+    let mut job = Job::start(request, &lease, &mut record, Purpose::Pin)?;
+    job.set_up()?;
     match job.record.steps.iter().find(|step| step.conclusion == Outcome::Failure) {
         _ if request.runner.interrupt.is_cancelled() => Err(Error::Interrupted),
         Some(failed) => {
@@ -27,22 +28,26 @@ pub fn pin(request: &Request) -> Result<()> {
 }
 
 impl Job<'_> {
-    /// Applies the built-in actions: `all`, or up to the last that adds layers. Scripts run only before
-    /// an action that may read what they write.
-    pub(super) fn set_up(&mut self, all: bool) -> Result<()> {
+    /// Applies the actions that set a cell up: for a shell all, else up to the last that adds layers. Scripts
+    /// run only before an action that may read what they write.
+    pub(super) fn set_up(&mut self) -> Result<()> {
         let (steps, context) = (&self.request.body()?.steps, &self.request.context);
-        let adds_layers = |step: &Step| {
-            built_in(&step.body).is_some_and(|action| action.adds_layers())
-                && !step.condition.never_holds(context)
-        };
+        let all = self.purpose == Purpose::Shell;
+        let role = |step: &Step| built_in(&step.body).map(|action| action.role());
+        let adds_layers =
+            |step: &Step| role(step) == Some(Role::Layers) && !step.condition.never_holds(context);
         let end =
             if all { steps.len() } else { steps.iter().rposition(adds_layers).map_or(0, |last| last + 1) };
         let scripts_end =
             steps.iter().rposition(|step| adds_layers(step) && reads_earlier_steps(step)).unwrap_or(0);
         for (index, step) in steps[..end].iter().enumerate() {
-            if built_in(&step.body).is_some()
-                || index < scripts_end && matches!(step.body, StepBody::Run { .. })
-            {
+            let applies = match role(step) {
+                Some(Role::Checkout | Role::Layers) => true,
+                Some(Role::Restore) => all,
+                Some(Role::Other) => false,
+                None => index < scripts_end && matches!(step.body, StepBody::Run { .. }),
+            };
+            if applies {
                 self.step(step)?;
             }
         }

@@ -4,7 +4,7 @@ use repro_model::{Outcome, RunId};
 use repro_sandbox::{Command, Sandbox};
 use repro_workflow::{ActionRef, StepBody};
 
-use super::{Job, Request, built_in, new_record, step_names};
+use super::{Job, Purpose, Request, built_in, new_record, step_names};
 use crate::graph::no_such_step;
 use crate::{Error, Event, Result, actions};
 
@@ -32,13 +32,14 @@ pub fn shell<T>(request: &Request, before: Option<&str>, session: impl FnOnce(Sh
     let next = before.map(position).transpose()?;
 
     let (lease, mut record) = (request.runner.store.lease()?, new_record(request, RunId::new(0)));
-    let mut job = Job::start(request, &lease, &mut record, None)?;
+    let mut job = Job::start(request, &lease, &mut record, Purpose::Shell)?;
     match next {
         Some(next) => steps[..next].iter().try_for_each(|step| job.step(step))?,
-        None => job.set_up(true)?,
+        None => job.set_up()?,
     }
-    let checks_out =
-        |step: &repro_workflow::Step| built_in(&step.body).is_some_and(|action| !action.adds_layers());
+    let checks_out = |step: &repro_workflow::Step| {
+        built_in(&step.body).is_some_and(|action| action.role() == actions::Role::Checkout)
+    };
     if next.is_none() && !steps.iter().any(checks_out) {
         let checkout = ActionRef::Remote { name: "actions/checkout".into(), git_ref: String::new() };
         actions::find(&checkout).map(|action| job.implicit_step("Check out", action)).transpose()?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 use repro_envs::CA_BUNDLE;
-use repro_model::{RunId, StepRecord};
+use repro_model::StepRecord;
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Object, Value};
 
@@ -53,7 +53,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(request: &Request, run: &RunId, number: u32) -> Result<Self, Diagnostic> {
+    pub fn new(request: &Request) -> Result<Self, Diagnostic> {
         let secrets = &request.runner.options.secrets;
         let given = |context: &str, name: &str| {
             request.context.values.get(context).map(|values| values.get(name).clone())
@@ -63,7 +63,9 @@ impl State {
             _ => Object::default(),
         };
         github.set("job", request.cell.cell.job.as_str());
-        github.set("run_id", run.number().to_string());
+        let (run, number) =
+            request.cell.workflow.build.get().map_or((0, 0), |(run, number)| (run.number(), *number));
+        github.set("run_id", run.to_string());
         github.set("run_number", number.to_string());
         github.set("token", secrets.get("GITHUB_TOKEN").unwrap_or_default());
         let debug =

@@ -1,9 +1,11 @@
 //! One step: its condition, its work, and its place in the record.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io;
 use std::time::Instant;
 
-use repro_model::{Outcome, StepRecord};
+use repro_model::{Level, Outcome, StepRecord};
 use repro_sandbox::{Command, Exit};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Step, StepBody};
@@ -15,7 +17,6 @@ use super::request::display_name;
 use super::state::Variables;
 use super::{ActionStep, Job, built_in};
 use crate::actions::{Action, Post};
-use crate::hash_files::hash_files;
 use crate::{Error, Event, Result};
 
 pub type StepResult<T = ()> = Result<T, StepError>;
@@ -88,7 +89,7 @@ pub struct PendingPost {
 /// A step with its expressions evaluated.
 enum Work {
     Script(Command),
-    Action(&'static dyn Action, Inputs),
+    Action(&'static dyn Action, Box<Inputs>),
 }
 
 /// What in this step cannot be run yet.
@@ -112,6 +113,8 @@ impl<'a> Job<'a> {
             (display_name(step, context), own.map(|own| self.state.env_with(own.unwrap_or_default())))
         });
         let mut record = StepRecord::skipped(step.id.clone(), self.log.masker.mask(&name));
+        // In a condition, `hashFiles` is the usual way to ask whether a file exists.
+        let unmatched = self.hashes.unmatched.take();
         let visible = env.clone().unwrap_or_else(|_| self.state.env_with(Vec::new()));
         let holds = |status| {
             self.with_context(&visible, |context| {
@@ -123,6 +126,7 @@ impl<'a> Job<'a> {
             record.reason = Some(why.into());
         } else if self.limits.stop() != Some(Stop::Aborted) && runs != Ok(false) {
             let outlasts_cancel = holds(Status::Cancelled) == Ok(true);
+            self.hashes.unmatched.replace(unmatched);
             effects.allow_unsafe =
                 visible.get("ACTIONS_ALLOW_UNSECURE_COMMANDS").is_some_and(|set| set == "true");
             self.perform(&mut record, &mut effects, |job, effects| {
@@ -174,6 +178,7 @@ impl<'a> Job<'a> {
         if self.limits.stop().is_some() {
             self.state.status = Status::Cancelled;
         }
+        self.hashes.unmatched.take();
         let mut effects = Effects::new(self.record.steps.len());
         effects.debug = self.state.debug;
         self.state.begin_step(id.unwrap_or(&format!("__step_{}", effects.step + 1)), &effects);
@@ -182,8 +187,11 @@ impl<'a> Job<'a> {
 
     /// Evaluates with `env` as the `env` context, and with `hashFiles` at hand.
     pub(super) fn with_context<T>(&self, env: &Variables, evaluate: impl FnOnce(&Context) -> T) -> T {
-        let hash =
-            |patterns: &[String]| hash_files(self.machine.sandbox.files(), self.state.workspace(), patterns);
+        let known = RefCell::new(HashMap::new());
+        let hash = |patterns: &[String]| {
+            let hash = || self.hashes.hash(self.machine.sandbox.files(), self.state.workspace(), patterns);
+            known.borrow_mut().entry(patterns.to_vec()).or_insert_with(hash).clone()
+        };
         evaluate(&Context { hash_files: Some(&hash), ..self.state.context_with(env) })
     }
 
@@ -203,10 +211,17 @@ impl<'a> Job<'a> {
                 }
                 (StepBody::Uses { with, .. }, Some(action), None) => {
                     let inputs = with.as_ref().map(|with| with.pairs(context)).transpose()?;
-                    Ok(Work::Action(action, Inputs::new(inputs.unwrap_or_default()).at(step, env.clone())))
+                    let key = with.as_ref().and_then(|with| with.get("key"));
+                    let parts = key.map(|key| key.parts(context, &self.request.cell.file().source));
+                    let inputs = Inputs::new(inputs.unwrap_or_default());
+                    Ok(Work::Action(action, inputs.at(step, env.clone(), parts.unwrap_or_default()).into()))
                 }
                 (.., gap) => Err(StepError::failed(gap.map(|gap| gap.message).unwrap_or_default())),
             })?;
+        for patterns in self.hashes.unmatched.take() {
+            let message = format!("hashFiles('{}') matches no file, so it is empty", patterns.join("', '"));
+            effects.annotate(Level::Warning, &message, None, &mut self.log)?;
+        }
         match work {
             Work::Script(command) => {
                 let result = self.script(&command, limits, effects);
@@ -215,7 +230,7 @@ impl<'a> Job<'a> {
                 }
                 result
             }
-            Work::Action(action, inputs) => self.action(action, inputs, name, limits, effects),
+            Work::Action(action, inputs) => self.action(action, *inputs, name, limits, effects),
         }
     }
 

@@ -61,6 +61,15 @@ impl Masker {
         String::from_utf8_lossy(&self.stream(&mut Held::default(), text.as_bytes(), true)).into_owned()
     }
 
+    /// Masks text that names something. Each mask ends with a short hash, so that names stay apart.
+    pub fn disguise(&self, name: &str) -> String {
+        let hide = |name: String, form: &String| match name.contains(form) {
+            true => name.replace(form, &format!("***{}", &repro_model::Digest::of(form).hex()[..6])),
+            false => name,
+        };
+        self.forms.iter().rev().fold(name.into(), hide)
+    }
+
     /// Masks the next piece of a stream. Unless it `is_last`, some of its end may be held back.
     pub fn stream(&self, held: &mut Held, piece: &[u8], is_last: bool) -> Vec<u8> {
         let mut text = std::mem::take(&mut held.bytes);

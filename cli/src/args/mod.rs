@@ -1,8 +1,12 @@
 //! The command line.
 
+mod storage;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
+
+pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
 
 /// Runs cells of unchanged GitHub Actions workflows in sandboxes, without Docker or root.
 #[derive(Parser)]
@@ -67,6 +71,13 @@ pub enum Command {
         #[arg(long)]
         step: Option<String>,
     },
+    /// List the artifacts of a run's build, or extract them
+    Artifacts(Artifacts),
+    /// Save and restore files by key, outside workflows too
+    Cache(Cache),
+    /// Measure, check or shrink the store
+    #[command(subcommand)]
+    Store(Store),
     /// Try each kernel feature that repro needs, and say how to get any that is missing
     Doctor,
     /// Print a shell's completion script

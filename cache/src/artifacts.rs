@@ -1,0 +1,104 @@
+//! Artifacts: named trees that the runs of one build share.
+
+use jiff::Timestamp;
+use repro_model::{Digest, RunId, RunRecord};
+use rusqlite::Row;
+use serde::Serialize;
+
+use crate::index::{amount, now, time};
+use crate::{Content, Lease, Result, Store, Totals};
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Artifact {
+    pub id: i64,
+    pub name: String,
+    #[serde(skip)]
+    pub project: String,
+    /// The run that uploaded to it last.
+    pub run: String,
+    #[serde(rename = "digest")]
+    pub tree: Digest,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub created: Timestamp,
+    pub expires: Timestamp,
+}
+
+/// What to do if the build has an artifact of that name.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum IfPresent {
+    Refuse,
+    Replace,
+    Merge,
+}
+
+impl Lease<'_> {
+    /// Makes an artifact of a tree that the lease holds. `None` if it is refused.
+    pub fn add_artifact(
+        &self,
+        run: &RunRecord,
+        name: &str,
+        mut tree: Digest,
+        expires: Timestamp,
+        if_present: IfPresent,
+    ) -> Result<Option<Artifact>> {
+        let _deferred = self.store.defer_collection()?;
+        let _one_at_a_time = self.store.lock("artifacts")?;
+        let find =
+            || Result::<_>::Ok(self.artifacts(&run.build)?.into_iter().find(|known| known.name == name));
+        let mut content = self.store.read_tree(tree)?;
+        match (find()?, if_present) {
+            (Some(_), IfPresent::Refuse) => return Ok(None),
+            (Some(earlier), IfPresent::Merge) => {
+                content = self.store.read_tree(earlier.tree)?.overlaid(content)?;
+                tree = self.add_tree(&content)?;
+            }
+            _ => {}
+        }
+        let Totals { files, bytes } = content.totals();
+        let row = (
+            &run.project,
+            run.build.as_str(),
+            name,
+            run.id.as_str(),
+            tree.0,
+            files.cast_signed(),
+            bytes.cast_signed(),
+            now(),
+            expires.as_millisecond(),
+        );
+        self.store
+            .index
+            .execute("INSERT OR REPLACE INTO artifacts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)?;
+        find()
+    }
+
+    /// The build's artifacts that have not expired, by name. The lease holds them.
+    pub fn artifacts(&self, build: &RunId) -> Result<Vec<Artifact>> {
+        let _deferred = self.store.defer_collection()?;
+        let query = "SELECT id, name, run, tree, files, bytes, created, expires, project FROM artifacts
+                     WHERE build = ? AND expires > ? ORDER BY name";
+        let artifacts = self.store.index.rows(query, (build.as_str(), now()), artifact)?;
+        artifacts.iter().try_for_each(|artifact| self.hold(Content::Tree(artifact.tree)).map(drop))?;
+        Ok(artifacts)
+    }
+}
+
+impl Store {
+    pub fn drop_artifact(&self, id: i64) -> Result<()> {
+        self.index.execute("DELETE FROM artifacts WHERE id = ?", [id]).map(drop)
+    }
+}
+
+fn artifact(row: &Row) -> rusqlite::Result<Artifact> {
+    Ok(Artifact {
+        id: row.get(0)?,
+        name: row.get(1)?,
+        project: row.get(8)?,
+        run: row.get(2)?,
+        tree: Digest(row.get(3)?),
+        totals: Totals { files: amount(row, 4)?, bytes: amount(row, 5)? },
+        created: time(row, 6)?,
+        expires: time(row, 7)?,
+    })
+}

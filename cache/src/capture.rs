@@ -1,0 +1,246 @@
+//! Copies files that others own and may be changing into the store, as a tree.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use rayon::prelude::*;
+use repro_model::Digest;
+use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
+use rustix::io::Errno;
+
+use crate::place::{advance, joined};
+use crate::sparse::PIECE;
+use crate::stamps::{Stamp, is_settled};
+use crate::{Batch, Content, Entry, Lease, Meter, Mtime, Node, Place, Result, Stamps, Totals, Tree};
+
+/// How many names one thread looks at in a row.
+const RUN: usize = 512;
+
+/// What to do with a path.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub keep: bool,
+    /// Look at what the directory holds.
+    pub descend: bool,
+}
+
+/// Is given a path within the place, and whether it is a directory.
+pub type Select<'a> = &'a (dyn Fn(&Path, bool) -> Choice + Sync);
+
+pub struct Capture<'a> {
+    batch: Batch<'a>,
+    meter: &'a dyn Meter,
+    known: Stamps,
+    found: Found,
+    hashed: Totals,
+    /// Whether entries get their mtimes.
+    pub with_mtimes: bool,
+}
+
+#[derive(Default)]
+struct Found {
+    /// A file that is yet to be read has no CRC.
+    entries: Vec<Entry>,
+    stamps: Vec<Stamp>,
+    /// Those to list next, by their paths within the place.
+    directories: Vec<PathBuf>,
+    /// Sockets, pipes and devices.
+    special: u64,
+}
+
+pub struct Captured {
+    /// The lease holds it.
+    pub tree: Digest,
+    pub totals: Totals,
+    /// The files that had to be read.
+    pub hashed: Totals,
+    /// How much the store grew.
+    pub new_bytes: u64,
+    /// How many sockets, pipes and devices were left out.
+    pub special: u64,
+    pub stamps: Stamps,
+}
+
+impl Lease<'_> {
+    /// Files that are as `known` says are not read.
+    pub fn capture<'a>(&'a self, known: Stamps, meter: &'a dyn Meter) -> Result<Capture<'a>> {
+        let (found, hashed) = Default::default();
+        Ok(Capture { batch: self.batch()?, meter, known, found, hashed, with_mtimes: true })
+    }
+}
+
+impl Capture<'_> {
+    /// Adds what `select` chooses of `place`, at the path `at` of the tree. What vanishes is left out.
+    pub fn add(&mut self, place: &Place, at: &Path, select: Select) -> Result<()> {
+        if is_kernels(&place.directory) {
+            return Ok(());
+        }
+        let (first, found) = (self.found.entries.len(), Mutex::new(std::mem::take(&mut self.found)));
+        let walk = Walk { capture: self, place, at, select, found: &found };
+        walk.look(&place.directory, &[(place.name.clone(), PathBuf::new())])?;
+        loop {
+            let level = std::mem::take(&mut walk.found().directories);
+            if level.is_empty() {
+                break;
+            }
+            level.par_iter().try_for_each(|directory| walk.list(directory))?;
+        }
+
+        let mut entries = std::mem::take(&mut walk.found().entries);
+        let is_unread = |entry: &Entry| matches!(entry.node, Node::File { crc: None, .. });
+        let work = Totals::of(entries[first..].iter().filter(|entry| is_unread(entry)));
+        self.meter.begin(work);
+        let unread = entries[first..].par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
+        unread.try_for_each_init(|| vec![0; PIECE], |buffer, entry| walk.read(entry, buffer))?;
+        entries.retain(|entry| !is_unread(entry));
+        self.found = Found { entries, ..found.into_inner().unwrap_or_else(PoisonError::into_inner) };
+        self.hashed = Totals { files: self.hashed.files + work.files, bytes: self.hashed.bytes + work.bytes };
+        Ok(())
+    }
+
+    /// What was added so far, in no order.
+    pub fn entries(&mut self) -> &mut Vec<Entry> {
+        &mut self.found.entries
+    }
+
+    /// Publishes the tree. Directories that were not chosen, but hold what was, are in it without mtimes.
+    pub fn finish(self) -> Result<Captured> {
+        let Self { batch, known, found: Found { entries, stamps, special, .. }, hashed, .. } = self;
+        drop(known);
+        let whole = Tree::with_parents(entries)?;
+        let (tree, totals) = (batch.add_tree(&whole)?, whole.totals());
+        drop(whole);
+        let new_bytes = batch.new_bytes();
+        batch.commit(Content::Tree(tree))?;
+        Ok(Captured { tree, totals, hashed, new_bytes, special, stamps: Stamps::new(stamps) })
+    }
+}
+
+/// Whether this lies in `/proc` or `/sys`. With this process's rights, those may show the host.
+fn is_kernels(file: impl AsFd) -> bool {
+    const SYSFS: rustix::fs::FsWord = 0x6265_6572;
+    rustix::fs::fstatfs(file).is_ok_and(|found| [rustix::fs::PROC_SUPER_MAGIC, SYSFS].contains(&found.f_type))
+}
+
+struct Walk<'a> {
+    capture: &'a Capture<'a>,
+    place: &'a Place,
+    at: &'a Path,
+    select: Select<'a>,
+    found: &'a Mutex<Found>,
+}
+
+impl Walk<'_> {
+    fn found(&self) -> std::sync::MutexGuard<'_, Found> {
+        self.found.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn list(&self, within: &Path) -> Result<()> {
+        advance(self.capture.meter, 0)?;
+        let directory = match self.place.open(&self.place.route(within), OFlags::RDONLY | OFlags::DIRECTORY) {
+            Err(Errno::NOENT) => return Ok(()),
+            opened => opened.map_err(self.place.about(within))?,
+        };
+        if is_kernels(&directory) {
+            return Ok(());
+        }
+        let mut names = Vec::new();
+        for entry in Dir::read_from(&directory).map_err(self.place.about(within))? {
+            let entry = entry.map_err(self.place.about(within))?;
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            names.extend((name != "." && name != "..").then(|| name.to_owned()));
+        }
+        names.into_par_iter().chunks(RUN).try_for_each(|names| {
+            let paths: Vec<PathBuf> = names.iter().map(|name| within.join(name)).collect();
+            self.look(&directory, &names.into_iter().zip(paths).collect::<Vec<_>>())
+        })
+    }
+
+    /// Looks at names of one directory, each with its path within the place.
+    fn look(&self, directory: impl AsFd, names: &[(OsString, PathBuf)]) -> Result<()> {
+        let mut new = Found::default();
+        for (name, within) in names {
+            let found = match rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Err(Errno::NOENT) => continue,
+                found => found.map_err(self.place.about(within))?,
+            };
+            let kind = FileType::from_raw_mode(found.st_mode);
+            let Choice { keep, descend } = (self.select)(within, kind.is_dir());
+            new.directories.extend((descend && kind.is_dir()).then(|| within.clone()));
+            let mut path = joined(self.at, within);
+            if !keep || path.as_os_str().is_empty() {
+                continue;
+            }
+            let node = match kind {
+                FileType::Directory => Node::Directory { mode: mode(&found), opaque: false },
+                FileType::Symlink => {
+                    let target =
+                        rustix::fs::readlinkat(&directory, name, []).map_err(self.place.about(within))?;
+                    Node::Link(OsString::from_vec(target.into_bytes()).into())
+                }
+                FileType::RegularFile => self.recall(&path, &found, &mut new.stamps),
+                _ => {
+                    new.special += 1;
+                    continue;
+                }
+            };
+            path.shrink_to_fit();
+            new.entries.push(Entry { path, mtime: self.mtime(&found), node });
+        }
+        let mut all = self.found();
+        all.entries.append(&mut new.entries);
+        all.stamps.append(&mut new.stamps);
+        all.directories.append(&mut new.directories);
+        all.special += new.special;
+        Ok(())
+    }
+
+    fn mtime(&self, found: &Stat) -> Option<Mtime> {
+        self.capture
+            .with_mtimes
+            .then_some(Mtime { seconds: found.st_mtime, nanoseconds: found.st_mtime_nsec as u32 })
+    }
+
+    fn recall(&self, path: &Path, found: &Stat, stamps: &mut Vec<Stamp>) -> Node {
+        let (size, store) = (found.st_size.cast_unsigned(), self.capture.batch.lease.store);
+        let stamp =
+            self.capture.known.find(path, found).filter(|stamp| store.has_whole(stamp.digest(), size));
+        stamps.extend(stamp);
+        let digest = stamp.map_or(Digest([0; 32]), |stamp| stamp.digest());
+        Node::File { mode: mode(found), size, digest, crc: stamp.map(|stamp| stamp.crc()) }
+    }
+
+    fn read(&self, entry: &mut Entry, buffer: &mut [u8]) -> Result<()> {
+        let within = entry.path.strip_prefix(self.at).unwrap_or(&entry.path);
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let file = match self.place.open(&self.place.route(within), flags) {
+            Err(Errno::NOENT) => return Ok(()),
+            opened => File::from(opened.map_err(self.place.about(within))?),
+        };
+        let found = rustix::fs::fstat(&file).map_err(self.place.about(within))?;
+        if !FileType::from_raw_mode(found.st_mode).is_file() {
+            return Ok(());
+        }
+        let is_settled = is_settled(&found);
+        // A file that keeps growing must not keep us for ever.
+        let content = std::io::Read::take(file, found.st_size.cast_unsigned());
+        let added =
+            self.capture.batch.add_with(content, buffer, |piece| advance(self.capture.meter, piece.len()))?;
+        if is_settled {
+            let stamp = Stamp::new(&entry.path, &found, added.digest, added.crc);
+            self.found().stamps.push(stamp);
+        }
+        entry.mtime = self.mtime(&found);
+        entry.node =
+            Node::File { mode: mode(&found), size: added.size, digest: added.digest, crc: Some(added.crc) };
+        Ok(())
+    }
+}
+
+pub(crate) fn mode(found: &Stat) -> u16 {
+    (found.st_mode & 0o7777) as u16
+}

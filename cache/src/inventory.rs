@@ -1,0 +1,233 @@
+//! All that the store keeps, in one form for collecting, verifying and counting.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use jiff::{SignedDuration, Timestamp};
+use rayon::prelude::*;
+use repro_model::{Digest, Outcome, RunRecord};
+use serde::Serialize;
+
+use crate::entries::drop_entry;
+use crate::index::{amount, content, time};
+use crate::lease::Leased;
+use crate::{Content, Error, Lease, Loss, Result, RunQuery, Store};
+
+/// A failed run, and what it uploaded, counts as used this much later than it was.
+const FAILURE_BONUS: SignedDuration = SignedDuration::from_hours(14 * 24);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Layer,
+    Package,
+    Entry,
+    Artifact,
+    Run,
+    /// Package indexes, git mirrors, and the like.
+    Other,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Layer => "layer",
+            Self::Package => "package",
+            Self::Entry => "entry",
+            Self::Artifact => "artifact",
+            Self::Run => "run",
+            Self::Other => "other",
+        }
+    }
+}
+
+/// One thing that the store keeps.
+#[derive(Debug, Clone, Serialize)]
+pub struct Item {
+    pub kind: Kind,
+    /// Layers and packages belong to none.
+    pub project: Option<String>,
+    pub name: String,
+    #[serde(skip)]
+    pub(crate) row: RowOf,
+    #[serde(skip)]
+    pub(crate) content: Vec<Content>,
+    #[serde(skip)]
+    pub(crate) folder: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) touched: Timestamp,
+    /// It is evicted as if it had been used this much later.
+    #[serde(skip)]
+    bonus: SignedDuration,
+    /// A live process is using it.
+    #[serde(skip)]
+    pub(crate) is_busy: bool,
+    #[serde(skip)]
+    pub(crate) is_expired: bool,
+}
+
+/// Its row in the index.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum RowOf {
+    Name,
+    Entry(i64),
+    Artifact(i64),
+    Run,
+    None,
+}
+
+pub(crate) struct Inventory {
+    pub leased: Leased,
+    /// The most recently used first.
+    pub items: Vec<Item>,
+    /// The room that each object takes, and each checkout beyond its objects.
+    pub objects: HashMap<Digest, u64>,
+    pub checkouts: HashMap<Digest, u64>,
+}
+
+impl Item {
+    fn new(kind: Kind, name: String, row: RowOf, content: Vec<Content>, touched: Timestamp) -> Self {
+        let (project, folder, bonus, is_busy, is_expired) = Default::default();
+        Self { kind, project, name, row, content, folder, touched, bonus, is_busy, is_expired }
+    }
+
+    pub(crate) fn own_room(&self) -> u64 {
+        self.folder.as_deref().map_or(0, room_of)
+    }
+}
+
+/// The room that the files in a folder take.
+pub(crate) fn room_of(folder: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(folder).min_depth(1).into_iter().flatten();
+    entries.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()
+}
+
+impl Store {
+    pub(crate) fn inventory(&self) -> Result<Inventory> {
+        // Leases first: what one stops holding meanwhile is in the index by then.
+        let leased = self.leased()?;
+        let mut items = self.indexed_items()?;
+        for folder in fs::read_dir(self.root().join("cache"))? {
+            let folder = folder?;
+            let name = folder.file_name().to_string_lossy().into_owned();
+            let used = folder.metadata()?.modified()?.try_into().unwrap_or_default();
+            let is_busy = leased.folders.contains(&name);
+            items.push(Item {
+                folder: Some(folder.path()),
+                is_busy,
+                ..Item::new(Kind::Other, name, RowOf::None, vec![], used)
+            });
+        }
+        items.sort_by_key(|item| std::cmp::Reverse(item.touched + item.bonus));
+
+        let noted =
+            self.index.rows("SELECT * FROM checkouts", [], |row| Ok((Digest(row.get(0)?), amount(row, 1)?)));
+        let noted: HashMap<Digest, u64> = noted?.into_iter().collect();
+        let checkouts = named_by_digest(&self.root().join("layers"), "")?.into_iter();
+        let checkouts = checkouts.map(|(tree, _)| (tree, noted.get(&tree).copied().unwrap_or(0))).collect();
+        let prefixes = (0..=u8::MAX).into_par_iter().map(|prefix| format!("{prefix:02x}"));
+        let objects =
+            prefixes.map(|prefix| named_by_digest(&self.root().join("objects").join(&prefix), &prefix));
+        let objects = objects.collect::<Result<Vec<_>>>()?;
+        let mut all = HashMap::with_capacity(objects.iter().map(Vec::len).sum());
+        all.extend(objects.into_iter().flatten());
+        Ok(Inventory { leased, items, objects: all, checkouts })
+    }
+
+    fn indexed_items(&self) -> Result<Vec<Item>> {
+        let mut items = self.index.rows("SELECT digest, is_tree, name, used FROM names", [], |row| {
+            let name: String = row.get(2)?;
+            let kind = match name.split('/').next() {
+                Some("layer") => Kind::Layer,
+                Some("package") => Kind::Package,
+                _ => Kind::Other,
+            };
+            Ok(Item::new(kind, name, RowOf::Name, vec![content(row)?], time(row, 3)?))
+        })?;
+        items.extend(self.entries(None)?.into_iter().map(|entry| Item {
+            project: Some(entry.project),
+            ..Item::new(
+                Kind::Entry,
+                entry.key,
+                RowOf::Entry(entry.id),
+                vec![Content::Tree(entry.tree)],
+                entry.used,
+            )
+        }));
+        let runs = self.runs(RunQuery { project: None, id_prefix: "", limit: u32::MAX })?;
+        let has_failed = |run: &&RunRecord| run.result == Some(Outcome::Failure);
+        let failed: HashSet<&str> = runs.iter().filter(has_failed).map(|run| run.id.as_str()).collect();
+        let bonus = |run: &str| if failed.contains(run) { FAILURE_BONUS } else { SignedDuration::ZERO };
+        let query = "SELECT id, project, name, run, tree, created, expires FROM artifacts";
+        items.extend(self.index.rows(query, [], |row| {
+            let (used, bonus) = (time(row, 5)?, bonus(row.get_ref(3)?.as_str()?));
+            let content = vec![Content::Tree(Digest(row.get(4)?))];
+            let item = Item::new(Kind::Artifact, row.get(2)?, RowOf::Artifact(row.get(0)?), content, used);
+            Ok(Item { project: row.get(1)?, bonus, is_expired: time(row, 6)? <= Timestamp::now(), ..item })
+        })?);
+        items.extend(runs.iter().map(|run| {
+            let ended = run.started + SignedDuration::from_millis(run.duration_ms.cast_signed());
+            let content = run.layers.iter().map(|layer| Content::Tree(layer.0)).collect();
+            Item {
+                project: Some(run.project.clone()),
+                folder: Some(self.run_directory(&run.id)),
+                is_busy: run.result.is_none(),
+                bonus: bonus(run.id.as_str()),
+                ..Item::new(Kind::Run, run.id.to_string(), RowOf::Run, content, ended)
+            }
+        }));
+        Ok(items)
+    }
+
+    /// The objects that `content` is made of, with their sizes. A tree that cannot be read is only itself.
+    pub(crate) fn objects_of(&self, content: Content) -> Result<Vec<(Digest, Option<u64>)>> {
+        let mut objects = vec![(content.digest(), None)];
+        if let Content::Tree(digest) = content {
+            match self.read_tree(digest) {
+                Err(Error::Missing(_) | Error::Damaged(_)) => {}
+                tree => objects.extend(tree?.objects().map(|(digest, size)| (digest, Some(size)))),
+            }
+        }
+        Ok(objects)
+    }
+}
+
+impl Lease<'_> {
+    /// Takes items out of the index, and once that is on the disk, discards their folders.
+    pub(crate) fn drop_items(&self, items: &[Item], loss: Loss) -> Result<()> {
+        self.store.index.durably(|index| {
+            items.iter().try_for_each(|item| match item.row {
+                RowOf::Name => index.execute("DELETE FROM names WHERE name = ?", [&item.name]).map(drop),
+                RowOf::Entry(id) => drop_entry(index, id, loss),
+                RowOf::Artifact(id) => index.execute("DELETE FROM artifacts WHERE id = ?", [id]).map(drop),
+                RowOf::Run => index.execute("DELETE FROM runs WHERE id = ?", [&item.name]).map(drop),
+                RowOf::None => Ok(()),
+            })
+        })?;
+        items.iter().filter_map(|item| item.folder.as_deref()).try_for_each(|folder| self.discard(folder))
+    }
+
+    pub(crate) fn discard_checkout(&self, tree: Digest) -> Result<()> {
+        self.discard(&self.store.root().join("layers").join(tree.hex()))?;
+        self.store.index.execute("DELETE FROM checkouts WHERE tree = ?", [tree.0]).map(drop)
+    }
+
+    /// Moves a folder away, to be deleted with the lease, so that half of it is never found.
+    fn discard(&self, folder: &Path) -> Result<()> {
+        match fs::rename(folder, self.root().join(format!("discarded-{:016x}", fastrand::u64(..)))) {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The digests that the names in `folder` give after `prefix`, each with the room that its file takes.
+fn named_by_digest(folder: &Path, prefix: &str) -> Result<Vec<(Digest, u64)>> {
+    let read = |entry: fs::DirEntry| {
+        let digest = Digest::from_hex(&format!("{prefix}{}", entry.file_name().display())).ok()?;
+        Some((digest, entry.metadata().ok()?.blocks() * 512))
+    };
+    Ok(fs::read_dir(folder)?.filter_map(|entry| entry.map(read).transpose()).collect::<Result<_, _>>()?)
+}

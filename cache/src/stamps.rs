@@ -1,0 +1,156 @@
+//! Remembers what files held, so that one which has not changed is not read again.
+//!
+//! A file's stamp covers its path, inode, size, mtime and ctime. Every change sets the ctime, but only
+//! to the clock's current tick. So a stamp counts only if that tick was over when the content was known.
+
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use fs_err::File;
+use repro_model::Digest;
+use rustix::fs::Stat;
+use rustix::time::{ClockId, clock_gettime};
+
+const HEADER: &[u8; 15] = b"repro-stamps 1\n";
+const KEY: usize = 16;
+/// The tick of a filesystem that keeps no fractions of a second.
+const COARSE_TICK: i128 = 2_000_000_000;
+
+/// The key, the content's digest, and its CRC-32.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp([u8; KEY + 32 + 4]);
+
+/// Sorted. The file has a header, the stamps, and the CRC-32 of those.
+#[derive(Default)]
+pub struct Stamps(Vec<Stamp>);
+
+fn key(path: &Path, found: &Stat) -> [u8; KEY] {
+    let numbers = [
+        found.st_ino.into(),
+        found.st_size.into(),
+        nanoseconds(found.st_mtime, found.st_mtime_nsec),
+        ctime(found),
+    ];
+    let digest =
+        Digest::of([numbers.map(i128::to_le_bytes).as_flattened(), path.as_os_str().as_bytes()].concat());
+    std::array::from_fn(|index| digest.0[index])
+}
+
+fn nanoseconds(seconds: impl Into<i128>, fraction: impl Into<i128>) -> i128 {
+    seconds.into() * 1_000_000_000 + fraction.into()
+}
+
+fn ctime(found: &Stat) -> i128 {
+    nanoseconds(found.st_ctime, found.st_ctime_nsec)
+}
+
+fn tick() -> i128 {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    nanoseconds(now.tv_sec, now.tv_nsec)
+}
+
+/// Whether any change from now on gives the file another ctime.
+pub fn is_settled(found: &Stat) -> bool {
+    is_over(ctime(found), tick())
+}
+
+fn is_over(ctime: i128, now: i128) -> bool {
+    ctime + if ctime % 1_000_000_000 == 0 { COARSE_TICK } else { 0 } < now
+}
+
+/// Whether [`let_settle`] is enough for this file.
+pub fn settles_soon(found: &Stat) -> bool {
+    found.st_ctime_nsec != 0
+}
+
+/// Waits until the files that were just written are settled.
+pub fn let_settle() {
+    let now = clock_gettime(ClockId::Realtime);
+    for _ in 0..100 {
+        if tick() > nanoseconds(now.tv_sec, now.tv_nsec) {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+impl Stamp {
+    pub fn new(path: &Path, found: &Stat, digest: Digest, crc: u32) -> Self {
+        let mut bytes = [0; _];
+        let parts = key(path, found).into_iter().chain(digest.0).chain(crc.to_le_bytes());
+        bytes.iter_mut().zip(parts).for_each(|(byte, part)| *byte = part);
+        Self(bytes)
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest(std::array::from_fn(|index| self.0[KEY + index]))
+    }
+
+    pub fn crc(&self) -> u32 {
+        u32::from_le_bytes(std::array::from_fn(|index| self.0[KEY + 32 + index]))
+    }
+}
+
+impl Stamps {
+    pub(crate) fn new(mut stamps: Vec<Stamp>) -> Self {
+        stamps.sort_unstable();
+        Self(stamps)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The stamp of the file that has this path in its tree, if it is as it was.
+    pub(crate) fn find(&self, path: &Path, found: &Stat) -> Option<Stamp> {
+        let key = (!self.is_empty()).then(|| key(path, found))?;
+        self.0.binary_search_by(|stamp| stamp.0[..KEY].cmp(&key)).ok().map(|index| self.0[index])
+    }
+
+    /// A file that is missing or damaged gives none.
+    pub fn load(path: &Path) -> Self {
+        Self::read(path).ok().flatten().unwrap_or_default()
+    }
+
+    fn read(path: &Path) -> io::Result<Option<Self>> {
+        let mut file = BufReader::new(File::open(path)?);
+        let count =
+            (file.get_ref().metadata()?.len() as usize).saturating_sub(HEADER.len()) / size_of::<Stamp>();
+        let (mut header, mut stamps, mut crc) = ([0; HEADER.len()], vec![Stamp([0; _]); count], [0; 4]);
+        file.read_exact(&mut header)?;
+        stamps.iter_mut().try_for_each(|stamp| file.read_exact(&mut stamp.0))?;
+        file.read_exact(&mut crc)?;
+        Ok(Some(Self(stamps)).filter(|stamps| header == *HEADER && stamps.crc() == crc))
+    }
+
+    fn crc(&self) -> [u8; 4] {
+        let mut crc = crc32fast::Hasher::new();
+        self.0.iter().for_each(|stamp| crc.update(&stamp.0));
+        crc.finalize().to_le_bytes()
+    }
+
+    /// Stamps only save time, so a failure to write them is no error.
+    pub fn keep(&self, path: &Path) {
+        let write = || {
+            let mut file = BufWriter::new(File::create(path)?);
+            file.write_all(HEADER)?;
+            self.0.iter().try_for_each(|stamp| file.write_all(&stamp.0))?;
+            file.write_all(&self.crc()).and_then(|()| file.flush())
+        };
+        write().ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_change_in_the_current_tick_is_not_over() {
+        const SECOND: i128 = 1_000_000_000;
+        assert!(!super::is_over(5 * SECOND + 4, 5 * SECOND + 4));
+        assert!(super::is_over(5 * SECOND + 4, 5 * SECOND + 8));
+        assert!(!super::is_over(5 * SECOND, 6 * SECOND + 8), "whole seconds may hide two");
+        assert!(super::is_over(5 * SECOND, 7 * SECOND + 8));
+    }
+}

@@ -1,0 +1,109 @@
+//! Checks all that the store keeps, and drops what is damaged.
+
+use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use fs_err::{self as fs, File};
+use rayon::prelude::*;
+use repro_model::Digest;
+use serde::Serialize;
+
+use crate::inventory::Inventory;
+use crate::place::advance;
+use crate::{Content, Entry, Item, Loss, Meter, Node, Result, Store, Totals, remove_all};
+
+#[derive(Debug, Default, Serialize)]
+pub struct Verdict {
+    pub checked: Totals,
+    /// Objects whose content does not give their digest.
+    pub damaged_objects: Vec<Digest>,
+    /// Layers whose checkout differs from their tree.
+    pub damaged_checkouts: Vec<Digest>,
+    /// What needs an object that is damaged or missing.
+    pub broken: Vec<Item>,
+    /// What SQLite finds wrong with the index.
+    pub index_faults: Vec<String>,
+    /// How much of the damage is still there.
+    pub left: usize,
+}
+
+impl Store {
+    /// With `repair`, drops what is damaged and all that depends on it, but for what running cells use.
+    pub fn verify(&self, repair: bool, meter: &dyn Meter) -> Result<Verdict> {
+        let _lock = if repair { self.hold_still()? } else { self.defer_collection()? };
+        let Inventory { leased, items, objects, checkouts } = self.inventory()?;
+        let mut verdict = Verdict {
+            checked: Totals { files: objects.len() as u64, bytes: objects.values().sum() },
+            index_faults: self.index.rows("PRAGMA integrity_check", [], |row| row.get(0))?,
+            ..Verdict::default()
+        };
+        verdict.index_faults.retain(|fault| fault != "ok");
+        meter.begin(verdict.checked);
+        let check = |(digest, room): (&Digest, &u64)| {
+            let is_damaged = !holds(&self.object_path(*digest), *digest);
+            advance(meter, *room as usize).map(|()| is_damaged.then_some(*digest)).transpose()
+        };
+        let damaged: HashSet<Digest> = objects.par_iter().filter_map(check).collect::<Result<_>>()?;
+
+        let mut soundness = HashMap::new();
+        for content in items.iter().flat_map(|item| &item.content) {
+            if !soundness.contains_key(content) {
+                let is_sound =
+                    |(digest, _): &(Digest, _)| objects.contains_key(digest) && !damaged.contains(digest);
+                soundness.insert(*content, self.objects_of(*content)?.iter().all(is_sound));
+            }
+        }
+        verdict.broken =
+            items.into_iter().filter(|item| !item.content.iter().all(|one| soundness[one])).collect();
+        verdict.damaged_checkouts =
+            checkouts.into_keys().filter(|tree| !self.is_checkout_sound(*tree, &damaged)).collect();
+        verdict.damaged_objects = damaged.into_iter().collect();
+        verdict.damaged_objects.sort();
+
+        let Verdict { damaged_objects, damaged_checkouts, broken, index_faults, .. } = &verdict;
+        let mut left = damaged_objects.len() + damaged_checkouts.len() + broken.len() + index_faults.len();
+        if repair {
+            let lease = self.lease()?;
+            let idle: Vec<Item> = broken.iter().filter(|item| !item.is_busy).cloned().collect();
+            lease.drop_items(&idle, Loss::Damaged)?;
+            for tree in
+                damaged_checkouts.iter().filter(|tree| !leased.content.contains(&Content::Tree(**tree)))
+            {
+                lease.discard_checkout(*tree)?;
+                left -= 1;
+            }
+            damaged_objects.iter().try_for_each(|digest| remove_all(&self.object_path(*digest)))?;
+            left -= idle.len() + damaged_objects.len();
+        }
+        Ok(Verdict { left, ..verdict })
+    }
+
+    fn is_checkout_sound(&self, tree: Digest, damaged: &HashSet<Digest>) -> bool {
+        let root = self.root().join("layers").join(tree.hex());
+        let is_sound = |Entry { path, node, .. }: &Entry| {
+            let path = root.join(path);
+            let found = match fs::symlink_metadata(&path) {
+                Ok(found) => found,
+                // A mode that the tree asks for may shut an ordinary user out.
+                Err(error) => return error.kind() == std::io::ErrorKind::PermissionDenied,
+            };
+            match node {
+                Node::File { mode, .. } if found.mode() & 0o7777 != u32::from(*mode) => false,
+                Node::File { mode, size, .. } if mode & 0o400 == 0 => found.len() == *size,
+                Node::File { digest, .. } => match fs::metadata(self.object_path(*digest)) {
+                    Ok(object) if object.ino() == found.ino() => !damaged.contains(digest),
+                    _ => holds(&path, *digest),
+                },
+                Node::Directory { .. } => found.is_dir(),
+                Node::Link(target) => fs::read_link(&path).is_ok_and(|found| found == *target),
+                Node::Deleted => true,
+            }
+        };
+        self.read_tree(tree).is_ok_and(|tree| tree.entries().par_iter().all(is_sound))
+    }
+}
+
+fn holds(path: &Path, digest: Digest) -> bool {
+    File::open(path).and_then(Digest::of_reader).is_ok_and(|(found, _)| found == digest)
+}

@@ -1,0 +1,71 @@
+//! Progress of work on the store. Work that is soon over shows none.
+
+use std::io::{self, IsTerminal};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use indicatif::{ProgressBar, ProgressDrawTarget};
+use repro_cache::{Meter, Totals, size};
+use repro_runner::Interrupt;
+
+use super::Out;
+
+const QUIET_MS: u64 = 1000;
+/// A pipe gets a line this often.
+const LINE_MS: u64 = 5000;
+
+pub struct Gauge {
+    title: &'static str,
+    bar: ProgressBar,
+    start: Instant,
+    /// When to show something next, in milliseconds from the start.
+    next: AtomicU64,
+    interrupt: &'static Interrupt,
+}
+
+impl Gauge {
+    pub fn new(title: &'static str) -> io::Result<Self> {
+        let bar = ProgressBar::with_draw_target(Some(0), ProgressDrawTarget::hidden());
+        let bar = bar.with_style(super::live::style(true)).with_message(title);
+        Ok(Self {
+            title,
+            bar,
+            start: Instant::now(),
+            next: QUIET_MS.into(),
+            interrupt: crate::signals::watch()?,
+        })
+    }
+}
+
+impl Meter for Gauge {
+    fn begin(&self, work: Totals) {
+        self.bar.inc_length(work.bytes);
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.bar.inc(bytes);
+        let now = self.start.elapsed().as_millis() as u64;
+        let is_due = |next| (now >= next).then_some(now + LINE_MS);
+        if self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_err() {
+            return;
+        }
+        match (io::stderr().is_terminal(), self.bar.length().unwrap_or(0)) {
+            (true, _) if self.bar.is_hidden() => self.bar.set_draw_target(ProgressDrawTarget::stderr()),
+            (true, _) => {}
+            (false, 0) => Out::Stderr.line(format!("{}: listing files", self.title)),
+            (false, all) => {
+                Out::Stderr.line(format!("{}: {} of {}", self.title, size(self.bar.position()), size(all)))
+            }
+        }
+    }
+
+    fn should_stop(&self) -> bool {
+        self.interrupt.is_cancelled()
+    }
+}
+
+impl Drop for Gauge {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

@@ -1,0 +1,110 @@
+//! `actions/download-artifact`.
+
+use std::path::PathBuf;
+
+use globset::GlobBuilder;
+use repro_cache::{Stamps, Target};
+
+use super::{Action, Post, Role};
+use crate::caching::new_place;
+use crate::github::HOME;
+use crate::job::{ActionStep, Available, StepError, StepResult};
+
+pub struct DownloadArtifact;
+
+impl Action for DownloadArtifact {
+    fn inputs(&self) -> &'static [&'static str] {
+        &[
+            "name",
+            "path",
+            "pattern",
+            "merge-multiple",
+            "artifact-ids",
+            "run-id",
+            "repository",
+            "github-token",
+            "digest-mismatch",
+        ]
+    }
+
+    fn role(&self) -> Role {
+        Role::Other
+    }
+
+    fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        let (name, chosen) = (step.input("name"), choose(step)?);
+        let path = step.input_or("path", if step.is_before((2, 0)) { name } else { "" });
+        let folder: PathBuf = match path.strip_prefix('~') {
+            Some(rest) => format!("{HOME}{rest}").into(),
+            None => step.workspace().join(path).components().collect(),
+        };
+        let is_alone = chosen.len() == 1 && !step.is_before((5, 0)) && step.git_ref() != "master";
+        let is_flat = !name.is_empty() || is_alone || step.flag("merge-multiple", false)?;
+        for artifact in &chosen {
+            let path = if is_flat { folder.clone() } else { folder.join(&artifact.name) };
+            let tree = step.lease().store().read_tree(artifact.tree)?;
+            let target = Target { top: PathBuf::new(), place: new_place(step.files(), &path, true)? };
+            step.lease().restore(&tree, &[target], &Stamps::default(), &step.limits())?;
+            step.print(&format!(
+                "Artifact `{}` is in {} ({})",
+                artifact.name,
+                path.display(),
+                tree.totals()
+            ))?;
+        }
+        if chosen.is_empty() {
+            step.warn("this build has no artifact to download")?;
+        }
+        step.set_output("download-path", &folder.to_string_lossy()).map(|()| None)
+    }
+}
+
+fn choose(step: &ActionStep) -> StepResult<Vec<Available>> {
+    let own = step.github("repository");
+    if !step.input_or("repository", &own).eq_ignore_ascii_case(&own) {
+        return Err(StepError::failed("the artifacts of another repository are out of reach"));
+    }
+    let run = Some(step.input("run-id")).filter(|run| !run.is_empty()).map(str::parse).transpose();
+    let all =
+        step.artifacts(run.map_err(|_| StepError::failed("`run-id` is no `github.run_id` of repro's"))?)?;
+    let find = |what: String, is_it: &dyn Fn(&Available) -> bool| {
+        all.iter().rfind(|artifact| is_it(artifact)).cloned().ok_or_else(|| {
+            let names: Vec<&str> = all.iter().map(|artifact| artifact.name.as_str()).collect();
+            let there = match names.as_slice() {
+                [] => "it has none, so the job that uploads it must run first, through `needs`".into(),
+                _ => format!("it has {}", names.join(", ")),
+            };
+            StepError::failed(format!("this build has no artifact {what}: {there}"))
+        })
+    };
+    match (step.input("name"), step.input("artifact-ids")) {
+        ("", "") => matching(all, step.input("pattern")),
+        (name, "") => {
+            Ok(vec![find(format!("`{name}`"), &|artifact| artifact.name == step.artifact_name(name))?])
+        }
+        ("", ids) => (ids.split(',').map(str::trim).filter(|id| !id.is_empty()))
+            .map(|id| {
+                find(format!("with the id {id}"), &|artifact| {
+                    artifact.id.is_some() && artifact.id == id.parse().ok()
+                })
+            })
+            .collect(),
+        _ => Err(StepError::failed("give `name` or `artifact-ids`, not both")),
+    }
+}
+
+/// An empty pattern matches all. One with a leading `!` matches what the rest does not.
+pub fn matching(mut artifacts: Vec<Available>, pattern: &str) -> StepResult<Vec<Available>> {
+    let invalid =
+        |cause: &dyn std::fmt::Display| StepError::failed(format!("invalid `pattern` {pattern}: {cause}"));
+    if ["@(", "+(", "*(", "?(", "!("].iter().any(|group| pattern.contains(group)) {
+        return Err(invalid(&"groups in parentheses are not supported, so write {a,b}"));
+    }
+    let wanted = pattern.strip_prefix('!').unwrap_or(pattern);
+    let glob =
+        GlobBuilder::new(wanted).empty_alternates(true).build().map_err(|error| invalid(error.kind()))?;
+    let matcher = glob.compile_matcher();
+    artifacts
+        .retain(|artifact| pattern.is_empty() || matcher.is_match(&artifact.name) == (wanted == pattern));
+    Ok(artifacts)
+}

@@ -1,0 +1,197 @@
+//! Saving and restoring cache entries, for steps and for `repro cache`.
+//!
+//! An entry's tree has one top-level name for each pattern that gave something: the pattern's position in the
+//! list. So a relative path is restored from wherever the reader stands, and a tree names no place by itself.
+
+mod host;
+
+use std::path::{Path, PathBuf};
+
+use repro_cache::{
+    CacheEntry, CacheRequest, Captured, Choice, Lease, Lookup, Meter, Place, Stamps, Target, joined,
+};
+use repro_sandbox::Files;
+use rustix::fs::OFlags;
+
+pub use self::host::HostCache;
+use crate::glob::{self, Glob, Root, absent_as_none};
+use crate::{Error, Result};
+
+/// GitHub's limits.
+const MAX_KEY_LENGTH: usize = 512;
+const MAX_KEYS: usize = 10;
+
+/// A request, and the files that it is about.
+pub struct Cache<'a> {
+    pub lease: &'a Lease<'a>,
+    pub files: &'a Files,
+    pub request: &'a CacheRequest,
+    pub glob: &'a Glob,
+    /// The file that remembers what was last saved from these paths, or restored to them.
+    pub stamps: PathBuf,
+    /// A folder that is never saved.
+    pub spared: Option<&'a Path>,
+    pub meter: &'a dyn Meter,
+}
+
+pub struct Restored {
+    pub entry: Option<CacheEntry>,
+    pub lookup: Lookup,
+}
+
+pub enum Saved {
+    New(Captured),
+    /// Entries never change, so the one with this name stays.
+    Present,
+    NothingMatched,
+}
+
+pub fn check_keys(key: &str, restore_keys: &[String]) -> Result<()> {
+    if key.is_empty() || restore_keys.iter().any(String::is_empty) {
+        return Err(Error::input("a cache key cannot be empty"));
+    }
+    if restore_keys.len() >= MAX_KEYS {
+        return Err(Error::input(format!("a lookup takes at most {MAX_KEYS} keys")));
+    }
+    for key in restore_keys.iter().map(String::as_str).chain([key]) {
+        if key.chars().count() > MAX_KEY_LENGTH {
+            return Err(Error::input(format!("a cache key has at most {MAX_KEY_LENGTH} characters")));
+        }
+        if key.contains(',') {
+            return Err(Error::input(format!("the cache key `{key}` holds a comma, which GitHub refuses")));
+        }
+    }
+    Ok(())
+}
+
+/// The patterns as they name an entry. `./build/` and `build` are the same.
+pub fn path_list(patterns: &str) -> Vec<String> {
+    let plain = |line: &str| {
+        let trimmed = line.trim_start_matches("./").trim_end_matches('/');
+        if trimmed.is_empty() || line.starts_with(".//") { line } else { trimmed }.to_owned()
+    };
+    glob::lines(patterns).map(plain).collect()
+}
+
+/// The refs whose entries a run on `own` may read, in order.
+pub fn scopes(own: &str, base_branch: &str, default_branch: &str) -> Vec<String> {
+    let branches = [base_branch, default_branch].into_iter().filter(|name| !name.is_empty());
+    let all: indexmap::IndexSet<String> =
+        [own.to_owned()].into_iter().chain(branches.map(|name| format!("refs/heads/{name}"))).collect();
+    all.into_iter().collect()
+}
+
+/// The place at `path`, if it exists. With `enter`, that is the directory which it leads to.
+pub fn existing_place(files: &Files, path: &Path, enter: bool) -> std::io::Result<Option<Place>> {
+    let (directory, name) = match path.parent().zip(path.file_name()) {
+        Some(parts) if !enter => parts,
+        _ => (path, ".".as_ref()),
+    };
+    let directory = absent_as_none(files.resolve(directory, OFlags::PATH | OFlags::DIRECTORY))?;
+    Ok(directory.map(|directory| Place { directory, name: name.into(), shown: path.into() }))
+}
+
+/// The same, with the directories that lead to it made.
+pub fn new_place(files: &Files, path: &Path, enter: bool) -> std::io::Result<Place> {
+    let (directory, name) = match enter || path.file_name().is_none() {
+        true => (files.create_directory(path)?, ".".as_ref()),
+        false => files.parent_of(path)?,
+    };
+    Ok(Place { directory, name: name.into(), shown: path.into() })
+}
+
+impl Cache<'_> {
+    /// A damaged entry is dropped, and the next best is taken.
+    pub fn restore(&self, lookup_only: bool) -> Result<Restored> {
+        let store = self.lease.store();
+        loop {
+            let entry = self.lease.find_entry(self.request)?;
+            if let Some(entry) = entry.as_ref().filter(|_| !lookup_only)
+                && let Err(fault) = self.write(entry)
+            {
+                store.drop_if_damaged(entry, fault)?;
+                continue;
+            }
+            return Ok(Restored { lookup: store.note_lookup(self.request, entry.as_ref())?, entry });
+        }
+    }
+
+    fn write(&self, entry: &CacheEntry) -> repro_cache::Result<()> {
+        let tree = self.lease.store().read_tree(entry.tree)?;
+        // All are opened before anything is written, so that no link of the tree can move one.
+        let mut targets = Vec::new();
+        for Root { index, path, is_passed_through } in self.glob.all_roots() {
+            let top = PathBuf::from(index.to_string());
+            if let Some(found) = tree.get(&top) {
+                let place = new_place(self.files, &path, is_passed_through && found.node.is_directory())?;
+                targets.push(Target { top, place });
+            }
+        }
+        self.lease.restore(&tree, &targets, &Stamps::load(&self.stamps), self.meter)?.keep(&self.stamps);
+        Ok(())
+    }
+
+    pub fn save(&self) -> Result<Saved> {
+        if self.lease.store().has_entry(self.request)? {
+            return Ok(Saved::Present);
+        }
+        let mut capture = self.lease.capture(Stamps::load(&self.stamps), self.meter)?;
+        for Root { index, path, is_passed_through } in self.glob.roots() {
+            let Some(place) = existing_place(self.files, &path, is_passed_through)? else { continue };
+            capture.add(&place, index.to_string().as_ref(), &|within, is_directory| {
+                let path = joined(&path, within);
+                let (keep, descend) = self.glob.test(&path, is_directory);
+                let is_spared = is_directory && self.spared == Some(&path);
+                Choice { keep: keep && !is_spared, descend: descend && !is_spared }
+            })?;
+        }
+        if capture.entries().is_empty() {
+            return Ok(Saved::NothingMatched);
+        }
+        let captured = capture.finish()?;
+        captured.stamps.keep(&self.stamps);
+        Ok(if self.lease.add_entry(self.request, &captured)? { Saved::New(captured) } else { Saved::Present })
+    }
+}
+
+impl Restored {
+    pub fn is_exact(&self) -> bool {
+        self.entry.as_ref().is_some_and(|entry| entry.key == self.lookup.key)
+    }
+
+    /// One line on what was found, and why that is not the exact entry.
+    pub fn describe(&self) -> String {
+        // A key that ends with the time of its save is always found as a prefix, which needs no excuse.
+        let is_prefix = self.entry.as_ref().is_some_and(|entry| entry.key.starts_with(&self.lookup.key));
+        let cause = self.lookup.causes.first().map(|cause| format!(": {}", cause.describe()));
+        match &self.entry {
+            Some(entry) if self.is_exact() => format!("Cache hit for `{}` ({})", entry.key, entry.totals),
+            Some(entry) if is_prefix && self.lookup.key.ends_with('-') => {
+                format!("Cache hit for `{}`, the newest entry that starts so ({})", entry.key, entry.totals)
+            }
+            Some(entry) => {
+                format!("Cache falls back to `{}` ({}){}", entry.key, entry.totals, cause.unwrap_or_default())
+            }
+            None => format!("Cache miss for `{}`{}", self.lookup.key, cause.unwrap_or_default()),
+        }
+    }
+}
+
+impl Saved {
+    pub fn describe(&self, request: &CacheRequest) -> String {
+        let key = &request.key;
+        match self {
+            Self::New(Captured { totals, hashed, new_bytes, special, .. }) => {
+                let new = repro_cache::size(*new_bytes);
+                let left_out =
+                    (*special > 0).then(|| format!(", {special} sockets, pipes or devices left out"));
+                let left_out = left_out.unwrap_or_default();
+                format!("Cache saved as `{key}` ({totals}): {} hashed, {new} new{left_out}", hashed.files)
+            }
+            Self::Present => format!("Cache not saved: the entry `{key}` exists, and entries never change"),
+            Self::NothingMatched => {
+                format!("nothing matches the paths to cache: {}", request.paths.join(", "))
+            }
+        }
+    }
+}

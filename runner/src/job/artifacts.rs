@@ -1,0 +1,77 @@
+//! Artifacts as a step's action sees them.
+
+use jiff::{SignedDuration, Timestamp};
+use repro_cache::IfPresent;
+use repro_model::{Digest, RunId};
+
+use super::{ActionStep, Purpose, StepError, StepResult};
+
+/// GitHub's default, which is also its limit.
+const RETENTION_DAYS: u32 = 90;
+
+#[derive(Clone)]
+pub struct Available {
+    /// One that a shell's own steps uploaded has none.
+    pub id: Option<i64>,
+    pub name: String,
+    /// The lease holds it.
+    pub tree: Digest,
+}
+
+impl ActionStep<'_, '_> {
+    /// By name. Without a `github.run_id`, they are this build's.
+    pub fn artifacts(&self, run_id: Option<u32>) -> StepResult<Vec<Available>> {
+        let record = &self.job.record;
+        let build = run_id.map_or(record.build.clone(), RunId::new);
+        let stored =
+            self.lease().artifacts(&build)?.into_iter().filter(|found| found.project == record.project);
+        let stored = stored.map(|found| Available { id: Some(found.id), name: found.name, tree: found.tree });
+        let unlisted = record.artifacts.iter().filter(|_| self.job.purpose != Purpose::Run);
+        Ok(stored
+            .chain(unlisted.map(|(name, tree)| Available { id: None, name: name.clone(), tree: *tree }))
+            .collect())
+    }
+
+    /// Makes an artifact of a tree that the lease holds, for the input `retention-days`, and sets the outputs.
+    pub fn publish_artifact(&mut self, name: &str, tree: Digest, if_present: IfPresent) -> StepResult {
+        let days = match self.input_or("retention-days", "0").parse() {
+            Ok(0) => RETENTION_DAYS,
+            Ok(days @ ..=RETENTION_DAYS) => days,
+            Ok(_) => self
+                .warn(&format!("artifacts are kept for at most {RETENTION_DAYS} days"))
+                .map(|()| RETENTION_DAYS)?,
+            Err(_) => return Err(StepError::failed("`retention-days` must be a whole number of days")),
+        };
+        let name = self.artifact_name(name);
+        if self.job.purpose != Purpose::Run {
+            self.job.record.artifacts.insert(name, tree);
+            return self.print("Only `repro build` keeps artifacts: this one lasts for the job");
+        }
+        let expires = Timestamp::now() + SignedDuration::from_hours(24 * i64::from(days));
+        let Some(artifact) = self.lease().add_artifact(self.job.record, &name, tree, expires, if_present)?
+        else {
+            let advice = "give each job's artifact its own name, or set `overwrite: true`";
+            return Err(StepError::failed(format!("this build already has an artifact `{name}`: {advice}")));
+        };
+        self.job.record.artifacts.insert(name, tree);
+        self.print(&format!("Artifact `{}` has {}: {}", artifact.name, artifact.totals, artifact.tree))?;
+        let [server, repository, run] = ["server_url", "repository", "run_id"].map(|name| self.github(name));
+        self.set_output("artifact-id", &artifact.id.to_string())?;
+        self.set_output(
+            "artifact-url",
+            &format!("{server}/{repository}/actions/runs/{run}/artifacts/{}", artifact.id),
+        )?;
+        self.set_output("artifact-digest", &artifact.tree.hex())
+    }
+
+    pub fn delete_artifact(&mut self, artifact: &Available) -> StepResult {
+        self.job.record.artifacts.shift_remove(&artifact.name);
+        let id = artifact.id.filter(|_| self.job.purpose == Purpose::Run);
+        Ok(id.map_or(Ok(()), |id| self.lease().store().drop_artifact(id))?)
+    }
+
+    /// The name as it is stored, which holds no secret.
+    pub fn artifact_name(&self, name: &str) -> String {
+        self.job.log.masker.disguise(name)
+    }
+}

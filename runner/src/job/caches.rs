@@ -1,0 +1,148 @@
+//! The cache as a step's action sees it. A restore or a save that fails is only a warning, as on GitHub.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use repro_cache::{CacheRequest, KeyOrigin, KeyPart};
+
+use super::{ActionStep, Purpose, StepError, StepResult};
+use crate::caching::{Cache, Saved, check_keys, path_list, scopes};
+use crate::github::HOME;
+use crate::glob::Glob;
+use crate::{Error, Result};
+
+/// What a job remembers between its cache steps.
+#[derive(Default)]
+pub struct Caches {
+    /// The file of stamps for each list of paths.
+    stamps: HashMap<Vec<String>, PathBuf>,
+    /// What each key was first made of. A later step may get it whole, from an output.
+    origins: HashMap<String, KeyOrigin>,
+}
+
+/// A key, as its parts: each with the expression that gave it, unless it is literal text.
+#[derive(Clone, Default)]
+pub struct Keyed(Vec<(Option<String>, String)>);
+
+#[derive(Clone)]
+pub struct Wanted {
+    pub key: Keyed,
+    pub restore_keys: Vec<String>,
+    /// One pattern a line.
+    pub paths: String,
+}
+
+impl Keyed {
+    pub fn text(mut self, text: &str) -> Self {
+        self.0.push((None, text.into()));
+        self
+    }
+
+    /// A miss may say that `name` changed.
+    pub fn value(mut self, name: &str, value: &str) -> Self {
+        self.0.push((Some(name.into()), value.into()));
+        self
+    }
+
+    /// Gives the last part another value.
+    pub fn with_last(mut self, value: &str) -> Self {
+        self.0.last_mut().into_iter().for_each(|last| last.1 = value.into());
+        self
+    }
+
+    pub fn then(mut self, rest: Self) -> Self {
+        self.0.extend(rest.0);
+        self
+    }
+
+    pub fn whole(&self) -> String {
+        self.0.iter().map(|(_, value)| value.as_str()).collect::<String>().trim().into()
+    }
+}
+
+impl ActionStep<'_, '_> {
+    /// The input `key`.
+    pub fn key(&self) -> Keyed {
+        let parts = Keyed(self.inputs.key_parts.clone());
+        if parts.whole() == self.input("key") { parts } else { Keyed::default().text(self.input("key")) }
+    }
+
+    /// `hashFiles` of patterns, one a line.
+    pub fn hash_files(&self, patterns: &str) -> StepResult<String> {
+        self.job.hashes.hash(self.files(), self.workspace(), &[patterns.into()]).map_err(StepError::Failed)
+    }
+
+    /// Returns the key of the entry that was found.
+    pub fn restore_cache(&mut self, wanted: &Wanted, lookup_only: bool) -> StepResult<Option<String>> {
+        if self.job.purpose == Purpose::Pin {
+            return Ok(None);
+        }
+        let Some(restored) = self.with_cache(wanted, "restored", |cache| cache.restore(lookup_only))? else {
+            return Ok(None);
+        };
+        self.print(&restored.describe())?;
+        Ok(if restored.is_exact() { Some(wanted.key.whole()) } else { restored.entry.map(|entry| entry.key) })
+    }
+
+    pub fn save_cache(&mut self, wanted: &Wanted) -> StepResult {
+        if self.job.purpose != Purpose::Run {
+            return self.print("Cache not saved: only `repro build` saves");
+        }
+        let save = |cache: Cache| cache.save().map(|saved| (saved.describe(cache.request), saved));
+        match self.with_cache(wanted, "saved", save)? {
+            Some((line, Saved::NothingMatched)) => self.warn(&line),
+            Some((line, _)) => self.print(&line),
+            None => Ok(()),
+        }
+    }
+
+    fn with_cache<T>(
+        &mut self,
+        wanted: &Wanted,
+        done: &str,
+        work: impl FnOnce(Cache) -> Result<T>,
+    ) -> StepResult<Option<T>> {
+        check_keys(&wanted.key.whole(), &wanted.restore_keys)?;
+        let glob = &Glob::new(&wanted.paths, self.workspace(), HOME.as_ref()).map_err(StepError::Failed)?;
+        let (request, lease) = (&self.cache_request(wanted), self.lease());
+        let stamps = match self.job.caches.stamps.get(&request.paths) {
+            Some(known) => known.clone(),
+            None => lease.directory("stamps")?.join("stamps"),
+        };
+        self.job.caches.stamps.insert(request.paths.clone(), stamps.clone());
+        match work(Cache {
+            lease,
+            files: self.files(),
+            request,
+            glob,
+            stamps,
+            spared: None,
+            meter: &self.limits,
+        }) {
+            Err(Error::Store(fault)) => {
+                self.warn(&format!("the cache was not {done}: {fault}")).map(|()| None)
+            }
+            result => Ok(Some(result?)),
+        }
+    }
+
+    fn cache_request(&mut self, wanted: &Wanted) -> CacheRequest {
+        let (trigger, job) = (&self.request().cell.workflow.trigger, &mut *self.job);
+        let default_branch = trigger.payload["repository"]["default_branch"].as_str().unwrap_or_default();
+        let hide = |text: &str| job.log.masker.disguise(text);
+        let part = |(expression, value): &(Option<String>, String)| KeyPart {
+            expression: expression.as_deref().map(hide),
+            value: hide(value),
+            files: job.hashes.behind(value).into_iter().map(|(path, digest)| (hide(&path), digest)).collect(),
+        };
+        let (key, parts) = (hide(&wanted.key.whole()), wanted.key.0.iter().map(part).collect());
+        CacheRequest {
+            project: job.record.project.clone(),
+            scopes: scopes(&trigger.git_ref, trigger.pull_request("base/ref"), default_branch),
+            restore_keys: wanted.restore_keys.iter().map(|key| hide(key)).collect(),
+            paths: path_list(&hide(&wanted.paths)),
+            origin: job.caches.origins.entry(key.clone()).or_insert(KeyOrigin { parts }).clone(),
+            key,
+        }
+    }
+}
