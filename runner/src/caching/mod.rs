@@ -137,7 +137,8 @@ impl Cache<'_> {
         }
         let mut capture = self.lease.capture(Stamps::load(&self.stamps), self.meter)?;
         for Root { index, path, is_passed_through } in self.glob.roots() {
-            let Some(place) = existing_place(self.files, &path, is_passed_through)? else { continue };
+            let enter = is_passed_through && self.files.metadata(&path).is_ok_and(|found| found.is_dir());
+            let Some(place) = existing_place(self.files, &path, enter)? else { continue };
             capture.add(&place, index.to_string().as_ref(), &|within, is_directory| {
                 let path = joined(&path, within);
                 let (keep, descend) = self.glob.test(&path, is_directory);
