@@ -7,6 +7,7 @@
 
 mod artifacts;
 mod bases;
+mod bundles;
 mod cache_action;
 mod cache_command;
 mod cells;
@@ -20,9 +21,13 @@ mod isolation;
 mod limits;
 mod lock;
 mod python;
+mod recorder;
+mod replay;
+mod secrets;
 mod selection;
 mod setup_actions;
 mod shell;
+mod step_pins;
 mod steps;
 mod store;
 mod store_faults;

@@ -36,7 +36,7 @@ fn a_command_gets_the_cell_its_input_and_the_exit_status() {
 }
 
 #[test]
-fn a_failed_build_suggests_a_shell_just_before_the_step() {
+fn a_failed_build_suggests_a_shell_where_the_step_failed() {
     let project = project();
     let failed = project.build("").code(1).says("exit code 1").stdout;
     let suggested =
@@ -57,7 +57,7 @@ fn steps_with_one_name_go_by_their_numbers_and_see_what_they_need() {
             needs: plan
             steps: [{name: Same, run: 'echo ${{ needs.plan.outputs.word }} > file'}, {name: Same, run: exit 1}]";
     let project = Project::new(&crate::support::indented(jobs, 0));
-    project.build("").code(1).says("--before 2").says("--step 2");
+    project.build("").code(1).says("--step 2");
     project.repro("shell --cell test --before Same").code(2).says("several steps");
     assert_eq!(project.repro("shell --cell test --before 2 -- cat file").code(0).stdout, "hello\n");
 }

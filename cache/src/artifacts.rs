@@ -21,7 +21,7 @@ pub struct Artifact {
     #[serde(flatten)]
     pub totals: Totals,
     pub created: Timestamp,
-    pub expires: Timestamp,
+    pub expires: Option<Timestamp>,
 }
 
 /// What to do if the build has an artifact of that name.
@@ -73,6 +73,29 @@ impl Lease<'_> {
         find()
     }
 
+    /// Those of the run's build. A run that came in a bundle has only its own, for as long as it is kept.
+    pub fn artifacts_of(&self, run: &RunRecord) -> Result<Vec<Artifact>> {
+        if run.imported.is_none() {
+            return self.artifacts(&run.build);
+        }
+        let own = |(name, tree): (&String, &Digest)| {
+            let totals =
+                self.require(Content::Tree(*tree)).and_then(|()| self.store.read_tree(*tree))?.totals();
+            let (project, created) = (run.project.clone(), run.started);
+            Ok(Artifact {
+                id: 0,
+                name: name.clone(),
+                project,
+                run: run.id.to_string(),
+                tree: *tree,
+                totals,
+                created,
+                expires: None,
+            })
+        };
+        run.artifacts.iter().map(own).collect()
+    }
+
     /// The build's artifacts that have not expired, by name. The lease holds them.
     pub fn artifacts(&self, build: &RunId) -> Result<Vec<Artifact>> {
         let _deferred = self.store.defer_collection()?;
@@ -99,6 +122,6 @@ fn artifact(row: &Row) -> rusqlite::Result<Artifact> {
         tree: Digest(row.get(3)?),
         totals: Totals { files: amount(row, 4)?, bytes: amount(row, 5)? },
         created: time(row, 6)?,
-        expires: time(row, 7)?,
+        expires: Some(time(row, 7)?),
     })
 }

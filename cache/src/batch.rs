@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use crate::error::about;
 use crate::sparse::{self, PIECE};
 use crate::store::{object_name, room_for};
-use crate::{Content, Error, Lease, Lock, Result, Tree, remove_all};
+use crate::{Content, Lease, Lock, Result, Tree, remove_all};
 
 /// Up to this many files are synced one by one. For more, one sync of the filesystem is quicker.
 const FEW: usize = 512;
@@ -105,11 +105,16 @@ impl<'a> Batch<'a> {
     /// Adds a file of the lease's own by moving it, if its content is new.
     pub(crate) fn adopt(&self, path: &Path) -> Result<(Digest, u64)> {
         let (digest, size) = Digest::of_reader(fs::File::open(path)?)?;
+        self.adopt_known(path, digest, size).map(|()| (digest, size))
+    }
+
+    /// The same, for one that the caller has hashed.
+    pub fn adopt_known(&self, path: &Path, digest: Digest, size: u64) -> Result<()> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         if self.claim(digest, size, number) {
             fs::rename(path, self.staging.join(number.to_string()))?;
         }
-        Ok((digest, size))
+        Ok(())
     }
 
     fn contents(&self) -> MutexGuard<'_, Contents> {
@@ -133,12 +138,19 @@ impl<'a> Batch<'a> {
 
     /// Publishes the objects. The lease then holds `content`, which must be among them.
     pub fn commit(self, content: Content) -> Result<()> {
+        self.commit_all(&[content])
+    }
+
+    pub(crate) fn commit_all(self, contents: &[Content]) -> Result<()> {
         let store = self.lease.store;
-        let Contents { mut staged, prefixes, room } = std::mem::take(&mut *self.contents());
+        let Contents { mut staged, mut prefixes, room } = std::mem::take(&mut *self.contents());
+        // Whoever published all this has synced it, or is about to.
+        prefixes.retain(|_| !staged.is_empty());
         store.index.count_growth(room)?;
         self.sync(staged.len(), staged.par_iter().map(|(_, number)| self.staging.join(number.to_string())))?;
         // A tree goes last, so that even after a crash a tree in the store has all its files.
-        let last = staged.remove_entry(&content.digest());
+        let last: Vec<_> =
+            contents.iter().filter_map(|content| staged.remove_entry(&content.digest())).collect();
         for (digest, number) in staged.into_iter().chain(last) {
             let (from, to) = (number.to_string(), object_name(digest));
             match rustix::fs::renameat_with(&self.directory, from, &store.objects, to, RenameFlags::NOREPLACE)
@@ -149,7 +161,7 @@ impl<'a> Batch<'a> {
         }
         let folder = |prefix| store.root().join(format!("objects/{prefix:02x}"));
         self.sync(prefixes.len(), prefixes.par_iter().map(folder))?;
-        if self.lease.hold(content)? { Ok(()) } else { Err(Error::Missing(content.digest())) }
+        contents.iter().try_for_each(|content| self.lease.require(*content))
     }
 
     fn sync(&self, count: usize, paths: impl ParallelIterator<Item = PathBuf>) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -15,7 +15,10 @@ use rustix::io::Errno;
 use crate::place::{advance, joined};
 use crate::sparse::PIECE;
 use crate::stamps::{Stamp, is_settled};
-use crate::{Batch, Content, Entry, Lease, Meter, Mtime, Node, Place, Result, Stamps, Totals, Tree};
+use crate::{
+    Batch, Content, Entry, Error, Lease, Meter, Mtime, Node, OPAQUE, Place, Result, Screen, Stamps, Totals,
+    Tree,
+};
 
 /// How many names one thread looks at in a row.
 const RUN: usize = 512;
@@ -39,6 +42,12 @@ pub struct Capture<'a> {
     hashed: Totals,
     /// Whether entries get their mtimes.
     pub with_mtimes: bool,
+    /// A file whose content, path or target this finds something in is left out.
+    pub screen: Screen,
+    /// The place is an overlay's upper directory, with deletions and opaque directories.
+    pub is_overlay: bool,
+    /// What this user may not read is left out. Otherwise it is an error.
+    pub is_lenient: bool,
 }
 
 #[derive(Default)]
@@ -50,6 +59,7 @@ struct Found {
     directories: Vec<PathBuf>,
     /// Sockets, pipes and devices.
     special: u64,
+    left_out: Vec<PathBuf>,
 }
 
 pub struct Captured {
@@ -62,14 +72,26 @@ pub struct Captured {
     pub new_bytes: u64,
     /// How many sockets, pipes and devices were left out.
     pub special: u64,
+    /// What the screen found, or could not be read, as messages call it.
+    pub left_out: Vec<String>,
     pub stamps: Stamps,
 }
 
 impl Lease<'_> {
     /// Files that are as `known` says are not read.
     pub fn capture<'a>(&'a self, known: Stamps, meter: &'a dyn Meter) -> Result<Capture<'a>> {
-        let (found, hashed) = Default::default();
-        Ok(Capture { batch: self.batch()?, meter, known, found, hashed, with_mtimes: true })
+        let (found, hashed, screen, is_overlay, is_lenient) = Default::default();
+        Ok(Capture {
+            batch: self.batch()?,
+            meter,
+            known,
+            found,
+            hashed,
+            with_mtimes: true,
+            screen,
+            is_overlay,
+            is_lenient,
+        })
     }
 }
 
@@ -107,16 +129,28 @@ impl Capture<'_> {
         &mut self.found.entries
     }
 
+    pub fn has_left_out(&self) -> bool {
+        !self.found.left_out.is_empty()
+    }
+
     /// Publishes the tree. Directories that were not chosen, but hold what was, are in it without mtimes.
     pub fn finish(self) -> Result<Captured> {
-        let Self { batch, known, found: Found { entries, stamps, special, .. }, hashed, .. } = self;
+        let Self {
+            batch,
+            known,
+            found: Found { entries, stamps, special, left_out, .. },
+            hashed,
+            screen,
+            ..
+        } = self;
+        let left_out = left_out.iter().map(|path| screen.mask(&path.to_string_lossy())).collect();
         drop(known);
         let whole = Tree::with_parents(entries)?;
         let (tree, totals) = (batch.add_tree(&whole)?, whole.totals());
         drop(whole);
         let new_bytes = batch.new_bytes();
         batch.commit(Content::Tree(tree))?;
-        Ok(Captured { tree, totals, hashed, new_bytes, special, stamps: Stamps::new(stamps) })
+        Ok(Captured { tree, totals, hashed, new_bytes, special, left_out, stamps: Stamps::new(stamps) })
     }
 }
 
@@ -139,12 +173,33 @@ impl Walk<'_> {
         self.found.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// `None` if it has vanished, or is left out.
+    fn open(&self, within: &Path, flags: OFlags) -> Result<Option<OwnedFd>> {
+        match self.place.open(&self.place.route(within), flags) {
+            Err(Errno::NOENT) => Ok(None),
+            Err(Errno::ACCESS) if self.capture.is_lenient => {
+                self.leave_out(within);
+                Ok(None)
+            }
+            opened => Ok(Some(opened.map_err(self.place.about(within))?)),
+        }
+    }
+
+    fn leave_out(&self, within: &Path) {
+        self.found().left_out.push(joined(&self.place.shown, within));
+    }
+
+    fn is_opaque(&self, within: &Path) -> bool {
+        let (mut value, open) =
+            ([0], || self.place.open(&self.place.route(within), OFlags::RDONLY | OFlags::DIRECTORY));
+        self.capture.is_overlay
+            && open().and_then(|folder| rustix::fs::fgetxattr(folder, OPAQUE, &mut value)).is_ok()
+            && value == *b"y"
+    }
+
     fn list(&self, within: &Path) -> Result<()> {
         advance(self.capture.meter, 0)?;
-        let directory = match self.place.open(&self.place.route(within), OFlags::RDONLY | OFlags::DIRECTORY) {
-            Err(Errno::NOENT) => return Ok(()),
-            opened => opened.map_err(self.place.about(within))?,
-        };
+        let Some(directory) = self.open(within, OFlags::RDONLY | OFlags::DIRECTORY)? else { return Ok(()) };
         if is_kernels(&directory) {
             return Ok(());
         }
@@ -170,16 +225,25 @@ impl Walk<'_> {
             };
             let kind = FileType::from_raw_mode(found.st_mode);
             let Choice { keep, descend } = (self.select)(within, kind.is_dir());
+            if (keep || descend) && self.capture.screen.finds(within.as_os_str().as_bytes()) {
+                self.leave_out(within);
+                continue;
+            }
             new.directories.extend((descend && kind.is_dir()).then(|| within.clone()));
             let mut path = joined(self.at, within);
             if !keep || path.as_os_str().is_empty() {
                 continue;
             }
             let node = match kind {
-                FileType::Directory => Node::Directory { mode: mode(&found), opaque: false },
+                FileType::Directory => Node::Directory { mode: mode(&found), opaque: self.is_opaque(within) },
+                FileType::CharacterDevice if self.capture.is_overlay && found.st_rdev == 0 => Node::Deleted,
                 FileType::Symlink => {
                     let target =
                         rustix::fs::readlinkat(&directory, name, []).map_err(self.place.about(within))?;
+                    if self.capture.screen.finds(target.as_bytes()) {
+                        self.leave_out(within);
+                        continue;
+                    }
                     Node::Link(OsString::from_vec(target.into_bytes()).into())
                 }
                 FileType::RegularFile => self.recall(&path, &found, &mut new.stamps),
@@ -217,10 +281,7 @@ impl Walk<'_> {
     fn read(&self, entry: &mut Entry, buffer: &mut [u8]) -> Result<()> {
         let within = entry.path.strip_prefix(self.at).unwrap_or(&entry.path);
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
-        let file = match self.place.open(&self.place.route(within), flags) {
-            Err(Errno::NOENT) => return Ok(()),
-            opened => File::from(opened.map_err(self.place.about(within))?),
-        };
+        let Some(file) = self.open(within, flags)?.map(File::from) else { return Ok(()) };
         let found = rustix::fs::fstat(&file).map_err(self.place.about(within))?;
         if !FileType::from_raw_mode(found.st_mode).is_file() {
             return Ok(());
@@ -228,8 +289,16 @@ impl Walk<'_> {
         let is_settled = is_settled(&found);
         // A file that keeps growing must not keep us for ever.
         let content = std::io::Read::take(file, found.st_size.cast_unsigned());
-        let added =
-            self.capture.batch.add_with(content, buffer, |piece| advance(self.capture.meter, piece.len()))?;
+        let (mut scan, mut is_found) = (self.capture.screen.scan(), false);
+        let added = self.capture.batch.add_with(content, buffer, |piece| {
+            is_found = scan.finds(piece);
+            if is_found { Err(Error::Interrupted) } else { advance(self.capture.meter, piece.len()) }
+        });
+        if is_found {
+            self.leave_out(within);
+            return Ok(());
+        }
+        let added = added?;
         if is_settled {
             let stamp = Stamp::new(&entry.path, &found, added.digest, added.crc);
             self.found().stamps.push(stamp);

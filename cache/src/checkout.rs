@@ -23,9 +23,7 @@ pub const OPAQUE: &str = "user.overlay.opaque";
 impl Lease<'_> {
     /// The directory that holds `layer`, for use below an overlay and nowhere else.
     pub fn checkout(&self, layer: LayerId) -> Result<PathBuf> {
-        if !self.hold(Content::Tree(layer.0))? {
-            return Err(Error::Missing(layer.0));
-        }
+        self.require(Content::Tree(layer.0))?;
         let path = self.store.root().join("layers").join(layer.0.hex());
         if path.exists() {
             return Ok(path);
@@ -118,6 +116,12 @@ impl Store {
 
 fn set_mode(path: &Path, mode: u16) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode.into()))
+}
+
+impl From<jiff::Timestamp> for Mtime {
+    fn from(time: jiff::Timestamp) -> Self {
+        Self { seconds: time.as_second(), nanoseconds: time.subsec_nanosecond().cast_unsigned() }
+    }
 }
 
 impl Mtime {

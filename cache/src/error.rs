@@ -25,6 +25,10 @@ pub enum Error {
     InvalidTree(String),
     #[error("the store's index is damaged: {0}")]
     DamagedIndex(#[from] serde_json::Error),
+    #[error("{} {cause}", .path.display())]
+    InvalidBundle { path: PathBuf, cause: String },
+    #[error("run {0} did not get far enough to record its inputs")]
+    NoInputs(repro_model::RunId),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]

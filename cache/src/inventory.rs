@@ -169,7 +169,13 @@ impl Store {
         })?);
         items.extend(runs.iter().map(|run| {
             let ended = run.started + SignedDuration::from_millis(run.duration_ms.cast_signed());
-            let content = run.layers.iter().map(|layer| Content::Tree(layer.0)).collect();
+            let content = run
+                .layers
+                .iter()
+                .map(|layer| &layer.0)
+                .chain(&run.trees)
+                .map(|tree| Content::Tree(*tree))
+                .collect();
             Item {
                 project: Some(run.project.clone()),
                 folder: Some(self.run_directory(&run.id)),

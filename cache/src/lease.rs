@@ -128,6 +128,11 @@ impl<'a> Lease<'a> {
         Ok(present)
     }
 
+    /// Holds content that must be there.
+    pub fn require(&self, content: Content) -> Result<()> {
+        if self.hold(content)? { Ok(()) } else { Err(crate::Error::Missing(content.digest())) }
+    }
+
     /// A folder for data that can be made again, such as a git mirror. It outlasts the lease, until it is
     /// evicted. Equal kinds and identities give the same folder.
     pub fn kept_directory(&self, kind: &str, identity: impl AsRef<[u8]>) -> Result<PathBuf> {

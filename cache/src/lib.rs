@@ -10,7 +10,7 @@
 //! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
 //! | `cache/NAME/` | Folders that can be made again, such as git mirrors and [`Stamps`]. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
-//! | `runs/ID/` | A run's logs. |
+//! | `runs/ID/` | A run's logs, and its `inputs.json`. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
 //! | `locks/` | Files that exist to be locked. |
 //!
@@ -28,6 +28,7 @@
 
 mod artifacts;
 mod batch;
+mod bundle;
 mod capture;
 mod checkout;
 mod collect;
@@ -43,6 +44,7 @@ mod remove;
 mod restore;
 mod runs;
 mod scan;
+mod screen;
 mod sparse;
 mod stamps;
 mod stats;
@@ -66,6 +68,7 @@ pub use place::{Meter, Place, joined};
 pub use remove::remove_all;
 pub use restore::Target;
 pub use runs::RunQuery;
+pub use screen::Screen;
 pub use stamps::Stamps;
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};

@@ -4,11 +4,13 @@ use std::io;
 use std::path::PathBuf;
 
 use fs_err as fs;
-use repro_model::{Outcome, RunId, RunRecord};
+use repro_model::{Outcome, RunId, RunInputs, RunRecord};
 use rusqlite::Row;
 
 use crate::inventory::room_of;
-use crate::{Lease, Result, Store};
+use crate::{Content, Error, Lease, Result, Store};
+
+pub(crate) const INPUTS: &str = "inputs.json";
 
 /// Which runs to list. The newest come first.
 #[derive(Debug, Clone, Copy)]
@@ -39,9 +41,36 @@ impl Lease<'_> {
         let logs = record.result.map(|_| room_of(&self.store.run_directory(&record.id)));
         self.store.index.count_growth(logs.unwrap_or(0))
     }
+
+    /// The run's record must name the same trees.
+    pub fn save_inputs(&self, run: &RunId, inputs: &RunInputs) -> Result<()> {
+        Ok(fs::write(self.store.inputs_path(run), serde_json::to_vec(inputs)?)?)
+    }
+
+    /// What the run consumed. The lease holds all that it names.
+    pub fn inputs(&self, run: &RunRecord) -> Result<RunInputs> {
+        let text = match fs::read(self.store.inputs_path(&run.id)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(Error::NoInputs(run.id.clone()));
+            }
+            text => text?,
+        };
+        run.trees.iter().try_for_each(|tree| self.require(Content::Tree(*tree)))?;
+        Ok(serde_json::from_slice(&text).map_err(repro_model::RecordError::from)?)
+    }
+
+    /// Deletes the logs and artifacts of a run that starts again.
+    pub fn clear_run(&self, run: &RunId) -> Result<()> {
+        fs::read_dir(self.store.run_directory(run))?.try_for_each(|log| fs::remove_file(log?.path()))?;
+        self.store.index.execute("DELETE FROM artifacts WHERE run = ?", [run.as_str()]).map(drop)
+    }
 }
 
 impl Store {
+    pub(crate) fn inputs_path(&self, run: &RunId) -> PathBuf {
+        self.run_directory(run).join(INPUTS)
+    }
+
     /// Counts a build of a workflow, and returns its number within the project.
     pub fn count_build(&self, project: &str) -> Result<u64> {
         self.index.count(&format!("runs {project}"), 1)

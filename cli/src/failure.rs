@@ -29,6 +29,13 @@ impl Failure {
     /// Prints the error, and returns the exit code for it.
     pub fn report(self, as_json: bool) -> u8 {
         let (code, hint) = classify(&self.0);
+        let accept = match &self.0 {
+            Error::Moved { name, .. } => shlex::try_quote(name)
+                .ok()
+                .map(|name| format!("to accept the change, run `repro lock --update {name}`")),
+            _ => None,
+        };
+        let hint = accept.as_deref().or(hint);
         match &self.0 {
             Error::Workflow(file, diagnostic) => ui::diagnostic(file, diagnostic),
             error => ui::error(&error.to_string(), hint),
@@ -71,6 +78,7 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
         Error::Store(Store::NewerFormat { .. }) => {
             (MACHINE, Some("upgrade repro, or set REPRO_HOME to another folder"))
         }
+        Error::Store(Store::InvalidBundle { .. } | Store::NoInputs(_)) => (BAD_INPUT, None),
         Error::Store(error) if error.is_disk_full() => {
             (MACHINE, Some("make room, for one with `repro store gc --max-size SIZE`"))
         }
@@ -78,6 +86,11 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
             (MACHINE, Some("run `repro store verify --repair`"))
         }
         Error::Store(_) => (MACHINE, Some("the store is in REPRO_HOME, which `repro doctor` checks")),
-        Error::Git { .. } | Error::Unpinned(_) | Error::Environment(_) | Error::Sandbox(_) => (MACHINE, None),
+        Error::Git { .. }
+        | Error::Moved { .. }
+        | Error::Unfit(_)
+        | Error::Unpinned(_)
+        | Error::Environment(_)
+        | Error::Sandbox(_) => (MACHINE, None),
     }
 }

@@ -29,6 +29,7 @@ pub fn run(record: &RunRecord) -> Value {
         "outputs": record.outputs, "steps": record.steps.iter().map(step).collect::<Value>(), "reason": record.error,
         "workflow": record.workflow, "job": record.job, "event": record.event, "ref": record.git_ref,
         "sha": record.sha, "base": record.base, "layers": record.layers, "started": record.started, "duration_ms": record.duration_ms,
+        "replayable": record.is_replayable, "repeats": record.repeats,
     })
 }
 

@@ -1,6 +1,7 @@
 //! Turns Ctrl-C and its kin into an [`Interrupt`].
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use repro_runner::Interrupt;
@@ -17,6 +18,10 @@ static INTERRUPT: Interrupt = Interrupt::new();
 
 /// The first Ctrl-C cancels. A second, or a request to terminate, aborts.
 pub fn watch() -> io::Result<&'static Interrupt> {
+    static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+    if IS_WATCHING.swap(true, Ordering::Relaxed) {
+        return Ok(&INTERRUPT);
+    }
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
     std::thread::spawn(move || {
         let mut signals = signals.forever();

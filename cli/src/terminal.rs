@@ -38,7 +38,7 @@ pub fn attach(shell: Shell, interrupt: &Interrupt) -> Result<Ended> {
     if is_interactive() { through_terminal(shell, interrupt) } else { through_pipes(shell, interrupt) }
 }
 
-fn through_pipes(Shell { sandbox, command }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+fn through_pipes(Shell { sandbox, command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
     let ((input, to_input), (from_output, output), (from_error, error)) =
         (io::pipe()?, io::pipe()?, io::pipe()?);
     let process = sandbox.spawn(&command, [input.as_fd(), output.as_fd(), error.as_fd()])?;
@@ -47,7 +47,7 @@ fn through_pipes(Shell { sandbox, command }: Shell, interrupt: &Interrupt) -> Re
     Ok(Ended { code: wait(sandbox, process, interrupt, || ())?, copiers, _raw_mode: None })
 }
 
-fn through_terminal(Shell { sandbox, mut command }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+fn through_terminal(Shell { sandbox, mut command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
     let (controller, terminal) = sandbox.open_terminal()?;
     // Setting the size that it has already does nothing, so there is no need to wait for a signal.
     let follow_size = || _ = tcgetwinsize(io::stdout()).and_then(|size| tcsetwinsize(&controller, size));

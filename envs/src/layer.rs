@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
 use repro_cache::Content;
-use repro_model::{Digest, LayerId, LockedLayer, Package};
+use repro_model::{Digest, LayerId, LockedLayer, Package, RecordedLayer};
 
 use crate::debian::ARCHITECTURE;
 use crate::pins::Pinned;
@@ -47,9 +47,30 @@ pub struct Layer {
     pub packages: Vec<Package>,
     /// Covers the request, the packages and the layers below, but not what the build made of them.
     pub(crate) inputs: Digest,
+    /// Its place in the lock.
+    role: String,
+    key: String,
+    request: Vec<String>,
+}
+
+/// The identity of a request on its stack, and the key that the lock has it under.
+pub(crate) fn identify(recipe: &dyn Recipe) -> (Digest, String) {
+    let below: Vec<Digest> = recipe.below().iter().map(|layer| layer.inputs).collect();
+    let identity = digest_of(&(ARCHITECTURE, recipe.kind(), recipe.request(), &below));
+    (identity, format!("{}-{}", recipe.kind(), &identity.hex()[..10]))
 }
 
 impl Layer {
+    pub(crate) fn record(&self) -> RecordedLayer {
+        let Self { id, packages, inputs, role, key, request, path: _ } = self.clone();
+        RecordedLayer { role, key, id, inputs, request, recipe: RECIPE, packages }
+    }
+
+    pub(crate) fn recorded(session: &Session, recorded: &RecordedLayer) -> Result<Self> {
+        let RecordedLayer { role, key, id, inputs, request, packages, recipe: _ } = recorded.clone();
+        Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs, role, key, request })
+    }
+
     pub fn version_of(&self, name: &str) -> Option<&str> {
         self.packages.iter().find(|package| package.name == name).map(|package| package.version.as_str())
     }
@@ -70,10 +91,7 @@ pub(crate) fn release_pins(preferred: &mut Vec<Package>, complaint: &str) -> boo
 impl Session<'_> {
     /// The layer that fills `role` in `cell`: pinned if the lock has it, and stored if the store has it.
     pub(crate) fn layer(&self, cell: &str, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
-        let request = recipe.request();
-        let below: Vec<Digest> = recipe.below().iter().map(|layer| layer.inputs).collect();
-        let identity = digest_of(&(ARCHITECTURE, recipe.kind(), &request, &below));
-        let key = format!("{}-{}", recipe.kind(), &identity.hex()[..10]);
+        let (request, (identity, key)) = (recipe.request(), identify(recipe));
         let (mut locked, mut was_resolved) = match self.pins.find(cell, role, &key, recipe.is_dated()) {
             Pinned::Exactly(locked) => (locked, false),
             Pinned::Preferably(_) if self.pins.policy.locked => {
@@ -87,8 +105,9 @@ impl Session<'_> {
         loop {
             let inputs = inputs_of(identity, &locked.packages);
             let id = self.build(recipe, inputs, &locked.packages)?;
-            let layer =
-                Layer { id, path: self.lease.checkout(id)?, packages: locked.packages.clone(), inputs };
+            let (packages, request) = (locked.packages.clone(), locked.request.clone());
+            let path = self.lease.checkout(id)?;
+            let layer = Layer { id, path, packages, inputs, role: role.into(), key: key.clone(), request };
             match locked.digest.filter(|_| locked.recipe == RECIPE) {
                 Some(expected) if expected != id => {
                     self.warn(compare::explain(self.lease, role, expected, &layer)?)

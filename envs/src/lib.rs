@@ -24,10 +24,11 @@ mod workshop;
 
 pub use compare::{Difference, Listing};
 pub use conda::{CONDA_ROOT, CondaSpec, EnvironmentFile, Prefix, Priority};
+pub use debian::lists::{APT_HOST, APT_LISTS};
 pub use debian::{AptSource, Base, Mirror};
 pub use environment::Environment;
 pub use error::{Error, Result};
-pub use host_files::CA_BUNDLE;
+pub use host_files::{CA_BUNDLE, Gateway};
 pub use layer::Layer;
 pub use pins::{LOCK_FILE, Pins, Policy, Update};
 pub use pypi::Requirements;

@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err as fs;
 use jiff::civil::Date;
-use repro_model::{Lock, LockedLayer, Package};
+use repro_model::{Lock, LockedLayer, Package, RecordedLayer, STEPS, StepPins};
 
 use crate::{Error, Result};
 
@@ -31,6 +31,13 @@ pub enum Update {
     Nothing,
     Everything,
     Packages(Vec<String>),
+}
+
+impl Update {
+    fn moves(&self, name: &str) -> bool {
+        matches!(self, Self::Packages(names) if names.iter().any(|given| given == name))
+            || *self == Self::Everything
+    }
 }
 
 pub struct Pins {
@@ -69,7 +76,8 @@ impl Pins {
         let lock = text.map(Lock::parse).transpose()?.unwrap_or_default();
         if let Update::Packages(names) = &policy.update {
             let is_pinned = |name: &&String| {
-                lock.layers.values().flat_map(|layer| &layer.packages).any(|one| one.name == **name)
+                lock.packages().any(|one| one.name == **name)
+                    || lock.steps.values().flat_map(StepPins::names).any(|one| one == *name)
             };
             if let Some(name) = names.iter().find(|name| !is_pinned(name)) {
                 return Err(Error::Invalid(format!("repro.lock has no package `{name}`")));
@@ -97,23 +105,20 @@ impl Pins {
     }
 
     /// The day as of which conda and PyPI packages are resolved.
-    pub(crate) fn as_of(&self) -> Option<Date> {
+    pub fn as_of(&self) -> Option<Date> {
         self.policy.as_of.or(self.state().lock.as_of.filter(|_| self.policy.update != Update::Everything))
     }
 
     /// Whether indexes must be fetched anew.
-    pub(crate) fn is_updating(&self) -> bool {
+    pub fn is_updating(&self) -> bool {
         self.policy.update != Update::Nothing
     }
 
     pub(crate) fn find(&self, cell: &str, role: &str, key: &str, is_dated: bool) -> Pinned {
         let State { lock, resolved, .. } = &*self.state();
         let exact = lock.layers.get(key);
-        let is_released = |package: &Package| match &self.policy.update {
-            _ if is_dated && self.policy.as_of.is_some() => true,
-            Update::Nothing => false,
-            Update::Everything => true,
-            Update::Packages(names) => names.contains(&package.name),
+        let is_released = |package: &Package| {
+            is_dated && self.policy.as_of.is_some() || self.policy.update.moves(&package.name)
         };
         match exact {
             Some(layer) if resolved.contains(key) || !layer.packages.iter().any(is_released) => {
@@ -155,6 +160,67 @@ impl Pins {
         Ok((state.lock.layers.get(key).cloned().unwrap_or(layer), warning))
     }
 
+    /// The pins that hold for the cell's steps.
+    pub fn steps_of(&self, cell: &str) -> StepPins {
+        self.still_holding(self.state().lock.steps_of(cell))
+    }
+
+    fn still_holding(&self, mut pins: StepPins) -> StepPins {
+        if self.policy.as_of.is_some() {
+            (pins.conda, pins.pypi) = Default::default();
+        }
+        pins.without(|name| self.policy.update.moves(name))
+    }
+
+    /// Whether an update is to move any pin of the cell's steps.
+    pub fn moves_steps_of(&self, cell: &str) -> bool {
+        let pins = self.state().lock.steps_of(cell);
+        self.still_holding(pins.clone()) != pins
+    }
+
+    /// Adds what the cell's steps met. That replaces the pins of the names in `released`. Returns a warning if
+    /// the file could not be written.
+    pub fn record_steps(
+        &self,
+        cell: &str,
+        met: &StepPins,
+        released: &BTreeSet<String>,
+    ) -> Result<Option<String>> {
+        self.change(&mut self.state(), |lock| {
+            let is_replaced = |name: &str| released.contains(name) && met.names().any(|known| known == name);
+            let (before, mut pins) = (lock.steps_of(cell), met.clone());
+            // A pin that stays keeps its line.
+            let stays =
+                |pin: &Package| before.apt.iter().find(|old| old.sha256 == pin.sha256).unwrap_or(pin).clone();
+            pins.apt = pins.apt.iter().map(stays).collect();
+            let mut kept = self.still_holding(before).without(is_replaced);
+            kept.add(pins);
+            lock.set_steps(cell, kept);
+        })
+    }
+
+    /// Makes the cell's pins those of a run.
+    pub fn adopt(&self, cell: &str, layers: &[RecordedLayer], met: &StepPins) -> Result<()> {
+        let mut adopted = Lock::default();
+        for RecordedLayer { role, key, id, request, recipe, packages, .. } in layers.iter().cloned() {
+            adopted.cells.entry(cell.into()).or_default().insert(role, key.clone());
+            adopted.layers.insert(key, LockedLayer { request, recipe, digest: Some(id), packages });
+        }
+        adopted.set_steps(cell, met.clone());
+        // A record may come from anyone, and gets the checks that a lock does.
+        let adopted = Lock::parse(&adopted.render())?;
+        let mut warning = self.change(&mut self.state(), |lock| {
+            lock.layers.extend(adopted.layers.clone());
+            let roles = adopted.cells.values().flatten().filter(|(role, _)| *role != STEPS);
+            lock.cells
+                .entry(cell.into())
+                .or_default()
+                .extend(roles.map(|(role, key)| (role.clone(), key.clone())));
+        })?;
+        warning = warning.or(self.record_steps(cell, met, &met.names().cloned().collect())?);
+        warning.map_or(Ok(()), |cause| Err(io::Error::other(cause).into()))
+    }
+
     /// Makes the entries of `cells` hold just what they have used. With `existing`, other cells that are
     /// not among those are dropped.
     pub fn tidy(&self, cells: &BTreeSet<String>, existing: Option<&dyn Fn(&str) -> bool>) -> Result<()> {
@@ -163,8 +229,11 @@ impl Pins {
         let warning = self.change(&mut state, |lock| {
             lock.as_of = as_of;
             lock.cells.retain(|cell, _| existing.is_none_or(|exists| exists(cell)));
-            lock.cells
-                .extend(cells.iter().map(|cell| (cell.clone(), used.get(cell).cloned().unwrap_or_default())));
+            for cell in cells {
+                let pins = lock.steps_of(cell);
+                lock.cells.insert(cell.clone(), used.get(cell).cloned().unwrap_or_default());
+                lock.set_steps(cell, pins);
+            }
         })?;
         match warning.or(state.is_unwritable.then(|| "repro.lock cannot be written".into())) {
             Some(cause) => Err(io::Error::other(cause).into()),

@@ -97,7 +97,7 @@ impl<'a> Workshop<'a> {
     ) -> Result<Self> {
         let mut below: Vec<PathBuf> = layers.iter().map(|layer| layer.path.clone()).chain(more).collect();
         if online {
-            below.push(host_files::lay_out(session.lease, &below[0])?);
+            below.push(host_files::lay_out(session.lease, &below[0], None)?);
         }
         let (work, inputs) = (session.lease.directory("work")?, session.lease.directory("inputs")?);
         let root = Root::Overlay { layers: below.clone(), upper: upper.clone(), work: work.clone() };

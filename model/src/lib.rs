@@ -1,9 +1,17 @@
 //! The formats that `repro` stores and shares, as plain types. The crate does no I/O of its own.
 
+mod diff;
 mod digest;
+mod inputs;
 mod lock;
 mod record;
+mod step_pins;
 
+pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
-pub use lock::{Lock, LockError, LockedLayer, Package};
-pub use record::{Annotation, Level, Outcome, RecordError, RunId, RunRecord, StepRecord};
+pub use inputs::{
+    Exchange, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
+};
+pub use lock::{Lock, LockError, LockedLayer, Package, STEPS};
+pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
+pub use step_pins::{Download, StepPins};

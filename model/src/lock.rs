@@ -7,9 +7,11 @@ use indexmap::{IndexMap, IndexSet};
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId};
+use crate::{Digest, LayerId, StepPins};
 
 const FORMAT: u32 = 1;
+/// The role of a cell that names an entry of [`Lock::steps`].
+pub const STEPS: &str = "steps";
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -21,6 +23,9 @@ pub struct Lock {
     pub cells: BTreeMap<String, BTreeMap<String, String>>,
     #[serde(default)]
     pub layers: BTreeMap<String, LockedLayer>,
+    /// By a key that is derived from the pins.
+    #[serde(default)]
+    pub steps: BTreeMap<String, StepPins>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -117,7 +122,8 @@ impl Lock {
             [&package.name, &package.version].iter().all(|part| is_plain(part))
                 && package.file.trim_start_matches("./").split('/').all(is_plain)
         };
-        match lock.layers.values().flat_map(|layer| &layer.packages).find(|package| !is_sound(package)) {
+        let unsound = lock.packages().find(|package| !is_sound(package));
+        match unsound {
             Some(package) => Err(LockError::Damaged(format!(
                 "the entry of `{}` is not a plain name and path",
                 package.name
@@ -142,17 +148,38 @@ impl Lock {
         let (ours, mut joined) = (side('<')?, side('=')?);
         joined.as_of = ours.as_of;
         joined.layers.extend(ours.layers);
+        joined.steps.extend(ours.steps);
         for (cell, roles) in ours.cells {
             joined.cells.entry(cell).or_default().extend(roles);
         }
         Ok(joined)
     }
 
-    /// Drops the layers that no cell uses.
+    pub fn packages(&self) -> impl Iterator<Item = &Package> {
+        let of_steps = self.steps.values().flat_map(StepPins::packages);
+        self.layers.values().flat_map(|layer| &layer.packages).chain(of_steps)
+    }
+
+    pub fn steps_of(&self, cell: &str) -> StepPins {
+        self.cells.get(cell).and_then(|roles| self.steps.get(roles.get(STEPS)?)).cloned().unwrap_or_default()
+    }
+
+    pub fn set_steps(&mut self, cell: &str, pins: StepPins) {
+        let roles = self.cells.entry(cell.into()).or_default();
+        roles.remove(STEPS);
+        if !pins.is_empty() {
+            let key = format!("{STEPS}-{}", &Digest::of(inline(&pins)).hex()[..10]);
+            roles.insert(STEPS.into(), key.clone());
+            self.steps.insert(key, pins);
+        }
+    }
+
+    /// Drops what no cell uses.
     pub fn prune(&mut self) {
         self.cells.retain(|_, roles| !roles.is_empty());
         let used: HashSet<&String> = self.cells.values().flat_map(BTreeMap::values).collect();
         self.layers.retain(|key, _| used.contains(key));
+        self.steps.retain(|key, _| used.contains(key));
     }
 
     /// Layers stand in the order in which cells first use them, so a changed request keeps its place.
@@ -171,10 +198,14 @@ impl Lock {
         for (cell, roles) in &self.cells {
             writeln!(out, "{} = {}", quoted(cell), inline(roles))?;
         }
-        let order: IndexSet<&String> =
-            self.cells.values().flat_map(BTreeMap::values).chain(self.layers.keys()).collect();
-        let layers: IndexMap<_, _> =
-            order.into_iter().filter_map(|key| self.layers.get_key_value(key)).collect();
+        let order: IndexSet<&String> = self
+            .cells
+            .values()
+            .flat_map(BTreeMap::values)
+            .chain(self.layers.keys())
+            .chain(self.steps.keys())
+            .collect();
+        let layers: IndexMap<_, _> = order.iter().filter_map(|key| self.layers.get_key_value(*key)).collect();
         for (key, layer) in layers {
             writeln!(
                 out,
@@ -184,12 +215,31 @@ impl Lock {
                 layer.recipe
             )?;
             layer.digest.map(|digest| writeln!(out, "digest = \"{}\"", digest.0)).transpose()?;
-            writeln!(out, "packages = [")?;
-            layer.packages.iter().try_for_each(|package| writeln!(out, "  {},", inline(package)))?;
-            writeln!(out, "]")?;
+            write_list(out, "packages", &layer.packages)?;
+        }
+        for (key, pins) in order.iter().filter_map(|key| self.steps.get_key_value(*key)) {
+            writeln!(out, "\n[steps.{}]", quoted(key))?;
+            for (manager, packages) in
+                pins.by_manager().into_iter().filter(|(_, packages)| !packages.is_empty())
+            {
+                write_list(out, manager, packages)?;
+            }
+            if !pins.downloads.is_empty() {
+                write_list(out, "downloads", &pins.downloads)?;
+            }
         }
         Ok(())
     }
+}
+
+fn write_list(
+    out: &mut String,
+    name: &str,
+    items: impl IntoIterator<Item = impl Serialize>,
+) -> std::fmt::Result {
+    writeln!(out, "{name} = [")?;
+    items.into_iter().try_for_each(|item| writeln!(out, "  {},", inline(&item)))?;
+    writeln!(out, "]")
 }
 
 fn quoted(key: &str) -> String {
@@ -202,7 +252,7 @@ fn inline(value: &impl Serialize) -> String {
     text
 }
 
-mod bare_hex {
+pub(crate) mod bare_hex {
     use serde::{Deserialize, Deserializer, Serializer};
 
     use crate::Digest;
@@ -273,7 +323,13 @@ mod tests {
         fn a_lock_reads_back_as_written(
             cells in prop::collection::vec(("[a-c/.\"' é]{1,5}", "[a-c]", prop::collection::vec("[a-z][a-z+.\"]{0,4}", 0..4)), 0..5),
         ) {
-            let lock = lock(&cells);
+            let mut lock = lock(&cells);
+            for (cell, key, _) in &cells {
+                let (url, sha256, content_type) = (format!("http://{cell}"), Digest::of(key), Some(key.clone()));
+                let downloads = [crate::Download { url, size: 1, sha256, content_type, disposition: None }].into();
+                let pypi = lock.layers[key].packages.iter().cloned().collect();
+                lock.set_steps(cell, StepPins { pypi, downloads, ..StepPins::default() });
+            }
             prop_assert_eq!(&Lock::parse(&lock.render()).unwrap(), &lock);
             prop_assert_eq!(Lock::parse(&lock.render().replace('\n', "\r\n")).unwrap(), lock);
         }

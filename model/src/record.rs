@@ -10,7 +10,16 @@ use crate::{Digest, LayerId, RootfsId};
 
 /// Eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
 pub struct RunId(String);
+
+impl TryFrom<String> for RunId {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u32::from_str_radix(&text, 16).map(Self::new)
+    }
+}
 
 impl RunId {
     pub fn new(number: u32) -> Self {
@@ -88,6 +97,22 @@ pub struct RunRecord {
     pub artifacts: IndexMap<String, Digest>,
     /// In the order in which they ran, post steps included. A step's position names its log.
     pub steps: Vec<StepRecord>,
+    /// The trees that its inputs and artifacts name. It keeps them in the store.
+    pub trees: Vec<Digest>,
+    /// It ended, and the recorder saw all that it fetched.
+    pub is_replayable: bool,
+    pub repeats: Option<Repeats>,
+    /// The digest of the bundle that it came in.
+    pub imported: Option<Digest>,
+    /// It came in a bundle, or repeats a run that did. Nothing that it says is trusted.
+    pub is_foreign: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Repeats {
+    Replay(RunId),
+    Resume(RunId),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -178,6 +203,11 @@ impl RunRecord {
             format if format > Self::FORMAT => Err(RecordError::Newer(format)),
             _ => Ok(serde_json::from_str(json)?),
         }
+    }
+
+    /// The position of the first step that failed the job.
+    pub fn first_failure(&self) -> Option<usize> {
+        self.steps.iter().position(|step| step.conclusion == Outcome::Failure)
     }
 
     pub fn to_json(&self) -> String {

@@ -22,6 +22,12 @@ pub enum Error {
     /// A step failed that had to run before a cell could be pinned.
     #[error("{0}")]
     Unpinned(String),
+    /// What a pin names is no longer to be had. `name` is what `repro lock --update` takes.
+    #[error("{message}")]
+    Moved { message: String, name: String },
+    /// These pins keep a step from installing what it asks for. The cell starts again without them.
+    #[error("the pins of {} no longer fit", .0.join(", "))]
+    Unfit(Vec<String>),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]

@@ -25,6 +25,16 @@ pub struct Options {
     pub skip: Vec<String>,
     /// The selection is broad, so a cell that cannot run is skipped rather than an error.
     pub all: bool,
+    pub network: NetworkOptions,
+}
+
+#[derive(Default)]
+pub struct NetworkOptions {
+    /// Steps share the host's network, and nothing is recorded.
+    pub is_hosts: bool,
+    pub allow_writes: bool,
+    /// Names whose requests go to an `ADDRESS:PORT`.
+    pub hosts: HashMap<String, String>,
 }
 
 pub struct Runner<'a> {
@@ -87,7 +97,7 @@ impl Runner<'_> {
             walk.context_of(&cell.workflow, cell.job(), before.is_some() && !self.options.no_needs)?.0;
         let request = Request::new(self, &source, cell.clone(), &context)?;
         request.check_runnable()?;
-        job::shell(&request, before, session)
+        job::shell(&request, before.map(|name| request.position_of(name)).transpose()?, session)
     }
 
     /// Pins the environments of those of `cells` that can run here, and returns their ids.

@@ -74,6 +74,10 @@ impl Secrets {
         self.0.get(&name.to_uppercase()).map(String::as_str)
     }
 
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.0.keys().cloned().collect()
+    }
+
     pub(crate) fn values(&self) -> impl Iterator<Item = &str> {
         self.0.values().map(String::as_str)
     }

@@ -15,7 +15,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Channel, Reply, Request};
-use crate::{Command, Error, Files, Spec, runtime};
+use crate::{Command, Error, Files, Gateway, Spec, runtime};
 
 /// Dropping it ends every process inside, and returns once they are gone.
 pub struct Sandbox {
@@ -24,6 +24,8 @@ pub struct Sandbox {
     channel: Channel,
     launcher: Launcher,
     exits: HashMap<i32, Exit>,
+    /// For the caller to take and serve.
+    pub gateway: Option<Gateway>,
 }
 
 struct Launcher(Child);
@@ -75,9 +77,10 @@ impl Sandbox {
         let channel = Channel(ours);
         channel.send(spec, &[])?;
         match channel.receive()? {
-            (Reply::Ready, mut descriptors) if descriptors.len() == 1 => {
+            (Reply::Ready, mut descriptors) if !descriptors.is_empty() => {
                 let root = descriptors.remove(0);
-                Ok(Self { files: Files::from(root), channel, launcher, exits: HashMap::new() })
+                let gateway = Gateway::from_descriptors(descriptors);
+                Ok(Self { files: Files::from(root), channel, launcher, exits: HashMap::new(), gateway })
             }
             (Reply::Failed(failure), _) => Err(Error::Setup { stage: failure.stage, cause: failure.cause }),
             (other, _) => Err(unexpected(&other)),

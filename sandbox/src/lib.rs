@@ -16,6 +16,7 @@
 
 mod error;
 mod files;
+mod gateway;
 mod host;
 mod probe;
 mod protocol;
@@ -29,6 +30,7 @@ use std::ffi::OsString;
 
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
+pub use gateway::{Destinations, GATEWAY, Gateway};
 pub use host::{Exit, Process, Sandbox, Signal, Stdio};
 pub use probe::probe;
 pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, SUDO};

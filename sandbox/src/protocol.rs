@@ -29,14 +29,14 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// Comes with the sandbox's root directory.
+    /// Comes with the sandbox's root directory, then the descriptors of any gateway.
     Ready,
     Failed(Failure),
     Spawned(Result<i32, String>),
     Exited(i32, Exit),
 }
 
-const MAX_DESCRIPTORS: usize = 3;
+const MAX_DESCRIPTORS: usize = 5;
 
 /// A message is its length, which descriptors travel with, then its body.
 pub struct Channel(pub UnixStream);

@@ -37,6 +37,8 @@ pub enum Network {
     Host,
     /// Only a loopback of its own.
     None,
+    /// The same, with a [`crate::Gateway`] on it for the host to serve.
+    Gateway,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

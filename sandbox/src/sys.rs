@@ -2,7 +2,8 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -40,13 +41,66 @@ pub fn drop_inheritance() -> io::Result<()> {
 
 /// Brings up the loopback device of a new network namespace.
 pub fn raise_loopback() -> io::Result<()> {
+    configure(b"lo", libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ })
+}
+
+/// Gives the loopback a second address, and with it all of that address's class C network.
+pub fn add_loopback_address(address: Ipv4Addr) -> io::Result<()> {
+    let mut sa_data = [0; 14];
+    sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as libc::c_char));
+    let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data };
+    configure(b"lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr })
+}
+
+fn configure(device: &[u8], call: libc::c_ulong, ifr_ifru: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
     let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
-    let request =
-        libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ } };
-    // SAFETY: this call reads one `ifreq`, and of its union only the flags.
-    Ok(Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+    let ifr_name = std::array::from_fn(|index| device.get(index).map_or(0, |byte| *byte as libc::c_char));
+    let request = libc::ifreq { ifr_name, ifr_ifru };
+    // SAFETY: these calls read one `ifreq`, and of its union only the field that the caller set.
+    Ok(Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), call as _, &request) }).map(drop)?)
+}
+
+/// From now on, each `connect` of this process and its children waits for whoever holds the result.
+pub fn hand_over_connects() -> io::Result<OwnedFd> {
+    const AUDIT_ARCH: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
+    let line = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let (load, unless) =
+        (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K);
+    let mut lines = [
+        line(load, std::mem::offset_of!(libc::seccomp_data, arch) as u32, 0),
+        line(unless, AUDIT_ARCH, 3),
+        line(load, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
+        line(unless, libc::SYS_connect as u32, 1),
+        line(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0),
+        line(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: lines.len() as u16, filter: lines.as_mut_ptr() };
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the kernel copies the program, and returns a new descriptor that nothing else owns.
+    unsafe {
+        let listener = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program);
+        Ok(OwnedFd::from_raw_fd(Errno::result(listener)? as c_int))
+    }
+}
+
+/// Takes a waiting call, and ends it as `decide` says from its thread and arguments. With `None` it goes ahead.
+pub fn answer_call(
+    listener: BorrowedFd,
+    decide: impl FnOnce(u32, [u64; 6]) -> Option<rustix::io::Result<()>>,
+) -> io::Result<()> {
+    // SAFETY: all zeros are a valid notification, and the call writes exactly one.
+    let call = unsafe {
+        let mut call: libc::seccomp_notif = std::mem::zeroed();
+        Errno::result(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call))?;
+        call
+    };
+    let (error, flags) = match decide(call.pid, call.data.args) {
+        Some(result) => (result.err().map_or(0, |error| -error.raw_os_error()), 0),
+        None => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+    };
+    let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+    // SAFETY: the call reads exactly one response.
+    Ok(Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) })
         .map(drop)?)
 }
 

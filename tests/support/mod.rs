@@ -64,15 +64,21 @@ impl Project {
 
     /// With a checkout, then this script.
     pub fn with_script(script: &str) -> Self {
-        Self::with_steps(&format!(
-            "- uses: actions/checkout@v4\n- shell: bash\n  run: |\n{}",
-            indented(script, 4)
-        ))
+        let project = Self::empty();
+        project.set_script(script).commit("first");
+        project
     }
 
     /// Uses an empty store of its own.
     pub fn with_own_store(self) -> Self {
         Self { home: self.folder.path().join("store"), ..self }
+    }
+
+    /// Makes the job a checkout, then this script.
+    pub fn set_script(&self, script: &str) -> &Self {
+        let steps =
+            format!("steps:\n- uses: actions/checkout@v4\n- shell: bash\n  run: |\n{}", indented(script, 4));
+        self.write(WORKFLOW, workflow(&steps))
     }
 
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) -> &Self {

@@ -18,14 +18,23 @@ pub struct Site {
     pub url: String,
     pub root: PathBuf,
     requests: Arc<Mutex<Vec<String>>>,
-    _held: (Server, TempDir),
+    held: (Server, TempDir),
 }
 
 impl Site {
     pub fn start() -> Self {
         let (folder, requests) = (tempfile::tempdir().unwrap(), Arc::default());
         let server = Server::files(folder.path().into(), Arc::clone(&requests));
-        Self { url: server.url.clone(), root: folder.path().into(), requests, _held: (server, folder) }
+        Self { url: server.url.clone(), root: folder.path().into(), requests, held: (server, folder) }
+    }
+
+    /// The option by which steps reach it as `site.test`.
+    pub fn option(&self) -> String {
+        self.held.0.named("site.test")
+    }
+
+    pub fn write(&self, path: &str, content: &str) {
+        fs::write(self.root.join(path), content).unwrap();
     }
 
     /// The files with this suffix that were asked for since the last call.

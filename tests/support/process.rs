@@ -118,6 +118,12 @@ impl Finished {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error} in:\n{}", self.all()))
     }
 
+    /// The id of the first cell's run.
+    #[track_caller]
+    pub fn run(&self) -> String {
+        self.json()["cells"][0]["run"].as_str().unwrap().into()
+    }
+
     /// The first cell's steps, each as `outcome` or `outcome/conclusion`.
     #[track_caller]
     pub fn outcomes(self, expected: &str) -> Self {

@@ -26,6 +26,11 @@ impl Server {
         server
     }
 
+    /// The option by which steps reach it under this name.
+    pub fn named(&self, name: &str) -> String {
+        format!("--add-host {name}={}", self.url.trim_start_matches("http://"))
+    }
+
     /// Serves the files below `root`, and notes the path of each request.
     pub fn files(root: PathBuf, requests: Arc<Mutex<Vec<String>>>) -> Self {
         Self::start(move |request| {

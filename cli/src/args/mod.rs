@@ -1,11 +1,13 @@
 //! The command line.
 
+mod recorded;
 mod storage;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+pub use self::recorded::{RUN, Resume};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
 
 /// Runs cells of unchanged GitHub Actions workflows in sandboxes, without Docker or root.
@@ -23,7 +25,8 @@ Examples:
   repro cells                       List the cells
   repro build --cell python=3.12    Run one
   repro shell --cell python=3.12    Look around in it
-  repro logs last                   Read the last run's output";
+  repro shell last                  Stand where the last run failed
+  repro bundle last -o red.repro    Pack that run up, to replay it anywhere";
 
 #[derive(Args)]
 #[command(next_help_heading = "Options of every command")]
@@ -45,7 +48,7 @@ pub enum Command {
     Cells(Situation),
     /// Run cells, each after the jobs that it needs
     Build(Build),
-    /// Open a shell in a cell's environment, or run a command there
+    /// Open a shell where a run failed, or in a cell's environment
     Shell(Shell),
     /// Pin the packages of every cell in repro.lock
     Lock(Lock),
@@ -60,16 +63,39 @@ pub enum Command {
     },
     /// Show a run's steps and results
     Show {
-        /// An id, a unique prefix of one, or `last`
+        #[arg(help = RUN)]
         run: String,
     },
     /// Print a run's logs
     Logs {
-        /// An id, a unique prefix of one, or `last`
+        #[arg(help = RUN)]
         run: String,
         /// Only this step, by id, name or number
         #[arg(long)]
         step: Option<String>,
+    },
+    /// Run a recorded run again, offline, and say whether the outcome matched
+    Replay {
+        #[arg(help = RUN)]
+        run: String,
+        #[command(flatten)]
+        secrets: Secrets,
+    },
+    /// Go on from a run's failed step, with the working tree's edits
+    Resume(Resume),
+    /// Show what differs between two runs, the likeliest causes first
+    Diff {
+        #[arg(help = RUN)]
+        before: String,
+        /// The same
+        after: String,
+    },
+    /// Write a run and all that it used into one file
+    Bundle {
+        #[arg(help = RUN)]
+        run: String,
+        #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+        output: PathBuf,
     },
     /// List the artifacts of a run's build, or extract them
     Artifacts(Artifacts),
@@ -107,8 +133,14 @@ pub struct Build {
 
 #[derive(Args)]
 pub struct Shell {
+    #[arg(help = RUN, required_unless_present = "cell")]
+    #[arg(conflicts_with_all = ["cell", "Situation", "no_needs", "locked", "as_of", "skip", "network"])]
+    pub run: Option<String>,
     #[arg(long, value_name = "SELECTOR", help = SELECTOR)]
-    pub cell: String,
+    pub cell: Option<String>,
+    /// Let a run that came in a bundle fetch what its recording lacks
+    #[arg(long, requires = "run", conflicts_with = "offline")]
+    pub online: bool,
     /// Run the steps before this one first, and take its variables and directory
     #[arg(long, value_name = "STEP")]
     pub before: Option<String>,
@@ -128,9 +160,12 @@ pub struct Shell {
 pub struct Lock {
     #[arg(long = "cell", value_name = "SELECTOR", help = SELECTOR)]
     pub cells: Vec<String>,
-    /// Move these packages, or all, to their newest versions
+    /// Move these packages or downloads, or all, to their newest versions
     #[arg(long, value_name = "PACKAGE", num_args = 0..)]
     pub update: Option<Vec<String>>,
+    /// Take the pins that this run met
+    #[arg(long, value_name = "RUN", conflicts_with_all = ["update", "as_of", "check", "locked", "cells", "rev"])]
+    pub from: Option<String>,
     /// Change nothing, and exit 1 if the lock is out of date
     #[arg(long, conflicts_with_all = ["update", "as_of"])]
     pub check: bool,
@@ -161,21 +196,42 @@ pub struct Steps {
     /// Fail rather than add to repro.lock or change it
     #[arg(long)]
     pub locked: bool,
-    /// Use only the store. Steps get no network
+    /// Use only the store
     #[arg(long)]
     pub offline: bool,
-    /// Take conda and PyPI packages as they stood on this day. Only `repro lock` keeps the result
+    /// Take conda, PyPI and npm packages as they stood on this day. Only `repro lock` keeps the result
     #[arg(long, value_name = "YYYY-MM-DD", conflicts_with = "locked")]
     pub as_of: Option<jiff::civil::Date>,
     /// Leave out a step, by id, name or number
     #[arg(long, value_name = "STEP")]
     pub skip: Vec<String>,
+    /// With `host`, steps share the host's network, and nothing is recorded or pinned
+    #[arg(long, value_name = "KIND", value_parser = ["recorded", "host"], conflicts_with = "offline")]
+    pub network: Option<String>,
+    #[command(flatten)]
+    pub grants: Grants,
+    #[command(flatten)]
+    pub secrets: Secrets,
+}
+
+#[derive(Args, Default)]
+pub struct Grants {
+    /// Let requests that write, such as uploads and `git push`, through
+    #[arg(long)]
+    pub allow_writes: bool,
+    /// Send the requests for NAME to that address, as plain HTTP
+    #[arg(long = "add-host", value_name = "NAME=ADDRESS:PORT", value_parser = host)]
+    pub hosts: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub struct Secrets {
     /// Set a secret; without a value, it is read from the environment
     #[arg(long = "secret", value_name = "NAME[=VALUE]")]
-    pub secrets: Vec<String>,
+    pub given: Vec<String>,
     /// Read secrets from a file of NAME=VALUE lines
     #[arg(long = "secret-file", value_name = "FILE", value_hint = ValueHint::FilePath)]
-    pub secret_files: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
 }
 
 #[derive(Args)]
@@ -207,6 +263,21 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.into(), value.into()))
 }
 
+fn host(text: &str) -> Result<(String, String), &'static str> {
+    let is_plain = |part: &str| !part.is_empty() && !part.contains(['/', '@', '?', '#', ' ']);
+    let is_address = |address: &str| {
+        address.rsplit_once(':').is_some_and(|(host, port)| is_plain(host) && port.parse::<u16>().is_ok())
+    };
+    let parts = text
+        .split_once('=')
+        .filter(|(name, address)| is_plain(name) && !name.contains(':') && is_address(address));
+    let (name, address) = parts.ok_or("expected NAME=ADDRESS:PORT, such as files.test=127.0.0.1:8000")?;
+    if name.eq_ignore_ascii_case("localhost") {
+        return Err("`localhost` is the sandbox's own: choose another name");
+    }
+    Ok((name.to_lowercase(), address.into()))
+}
+
 /// Words for a command line that repeats these options.
 type Words = Vec<String>;
 
@@ -214,8 +285,19 @@ fn words<T: AsRef<std::ffi::OsStr>>(flag: &str, values: impl IntoIterator<Item =
     values.into_iter().flat_map(|value| [flag.into(), value.as_ref().to_string_lossy().into()]).collect()
 }
 
+impl Secrets {
+    /// The options that give these again, without their values.
+    pub fn options(&self) -> Words {
+        [
+            words("--secret", self.given.iter().filter_map(|secret| secret.split('=').next())),
+            words("--secret-file", &self.files),
+        ]
+        .concat()
+    }
+}
+
 impl Build {
-    /// The options that `repro shell` needs to find the same situation. Secrets go without their values.
+    /// The options that `repro shell` needs to find the same situation.
     pub fn shell_options(&self, global: &Global) -> Words {
         let (situation, steps) = (&self.situation, &self.steps);
         let joined = |pairs: &[(String, String)]| {
@@ -237,8 +319,9 @@ impl Build {
                 .filter(|(set, _)| *set)
                 .map(|(_, flag)| (*flag).into())
                 .collect(),
-            words("--secret", steps.secrets.iter().filter_map(|secret| secret.split('=').next())),
-            words("--secret-file", &steps.secret_files),
+            words("--network", &steps.network),
+            words("--add-host", joined(&steps.grants.hosts)),
+            steps.secrets.options(),
         ]
         .concat()
     }

@@ -6,7 +6,7 @@ use clap::{Args, Subcommand, ValueHint};
 
 #[derive(Args)]
 pub struct Artifacts {
-    /// An id, a unique prefix of one, or `last`
+    #[arg(help = super::RUN)]
     pub run: String,
     /// Only this artifact
     #[arg(long)]

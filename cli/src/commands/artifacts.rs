@@ -14,7 +14,7 @@ use crate::ui::{self, Gauge, Out, plain};
 pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
     let store = settings::store()?;
     let (run, lease) = (super::runs::find(&store, &arguments.run)?, store.lease()?);
-    let (artifacts, others): (Vec<_>, Vec<_>) = (lease.artifacts(&run.build)?.into_iter())
+    let (artifacts, others): (Vec<_>, Vec<_>) = (lease.artifacts_of(&run)?.into_iter())
         .partition(|artifact| arguments.name.as_ref().is_none_or(|name| artifact.name == *name));
     let is_gone = |name: &&String| !artifacts.iter().chain(&others).any(|artifact| artifact.name == **name);
     for name in run.artifacts.keys().filter(is_gone) {
@@ -39,7 +39,7 @@ pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
             plain(name),
             totals.files.to_string(),
             size(totals.bytes),
-            ui::moment(*expires),
+            expires.map(ui::moment).unwrap_or_default(),
             tree.to_string(),
         ]
     };

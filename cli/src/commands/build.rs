@@ -22,14 +22,29 @@ pub fn run(global: &Global, arguments: &Build) -> Exit {
     if results.len() > 1 {
         out.line(format!("\n{}", ui::results_table(&results)));
     }
-    if let Some(commands) = next_commands(&plan, &results, &arguments.shell_options(global)) {
-        out.line(format!("\n{}\n{commands}", paint(BOLD, "Next:")));
-    }
+    let red = results
+        .iter()
+        .filter(|result| result.result == Outcome::Failure)
+        .find_map(|result| result.record.as_ref());
+    red.and_then(|red| super::recorded::since_green(&store, red))
+        .inspect(|changes| out.line(format!("\n{changes}")));
+    // A cell of a matrix that `needs` gave cannot be selected.
+    let cell_options = |result: &CellResult| {
+        plan.cells
+            .iter()
+            .any(|planned| planned.cell.id == result.cell.id)
+            .then(|| arguments.shell_options(global))
+    };
+    suggest(out, &results, &arguments.steps.secrets.options(), cell_options);
+    conclude(global, &results, &json!({"cells": results.iter().map(json::result).collect::<Vec<_>>()}))
+}
+
+pub fn conclude(global: &Global, results: &[CellResult], document: &serde_json::Value) -> Exit {
     if global.json {
-        Out::Stdout.json(&json!({"cells": results.iter().map(json::result).collect::<Vec<_>>()}));
+        Out::Stdout.json(document);
     }
     Ok(match results.iter().any(CellResult::fails_the_run) {
-        _ if interrupt.is_cancelled() => INTERRUPTED,
+        _ if signals::watch()?.is_cancelled() => INTERRUPTED,
         true => FAILED,
         false => SUCCESS,
     })
@@ -45,29 +60,29 @@ fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>>
     Ok(plan.cells.iter().filter(is_chosen).collect())
 }
 
-/// What to try on the first cell that failed, else on the last that ran.
-fn next_commands(plan: &Plan, results: &[CellResult], options: &[String]) -> Option<String> {
+/// Says what to try on the first cell that failed, else on the last that ran.
+pub fn suggest(
+    out: Out,
+    results: &[CellResult],
+    secrets: &[String],
+    cell_options: impl Fn(&CellResult) -> Option<Vec<String>>,
+) {
     let mut started = results.iter().filter_map(|result| Some((result, result.record.as_ref()?)));
-    let (result, record) =
-        started.clone().find(|(result, _)| result.result == Outcome::Failure).or(started.next_back())?;
-
-    let row = |words: Vec<&str>, flag, step: Option<&str>, purpose| {
-        let words = words.into_iter().chain(step.into_iter().flat_map(|step| [flag, step]));
+    let chosen =
+        started.clone().find(|(result, _)| result.result == Outcome::Failure).or(started.next_back());
+    let Some((result, record)) = chosen else { return };
+    let row = |words: &[&str], options: &[String], purpose| {
+        let words = ["repro"].iter().chain(words).copied().chain(options.iter().map(String::as_str));
         vec![shlex::try_join(words).unwrap_or_default(), paint(DIM, purpose)]
     };
-    let step = result.failed_step.as_deref();
-    let mut rows =
-        vec![row(vec!["repro", "logs", record.id.as_str()], "--step", step, "# read the output again")];
-    // A cell of a matrix that `needs` gave cannot be selected.
-    if plan.cells.iter().any(|planned| planned.cell.id == result.cell.id) {
-        let shell =
-            ["repro", "shell", "--cell", &record.cell].into_iter().chain(options.iter().map(String::as_str));
-        let purpose = if step.is_some() {
-            "# stop just before the step, in a shell"
-        } else {
-            "# look around in the cell"
-        };
-        rows.push(row(shell.collect(), "--before", step, purpose));
+    let (run, step) =
+        (record.id.as_str(), result.failed_step.iter().flat_map(|step| ["--step".into(), step.clone()]));
+    let mut rows = vec![row(&["logs", run], &step.collect::<Vec<_>>(), "# read the output again")];
+    if result.failed_step.is_some() {
+        rows.push(row(&["shell", run], secrets, "# stand where the step failed"));
+        rows.push(row(&["resume", run], secrets, "# go on from there, with your edits"));
+    } else if let Some(options) = cell_options(result) {
+        rows.push(row(&["shell", "--cell", &record.cell], &options, "# look around in the cell"));
     }
-    Some(ui::table(&rows, "  "))
+    out.line(format!("\n{}\n{}", paint(BOLD, "Next:"), ui::table(&rows, "  ")));
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use repro_envs::{Pins, Policy, Update};
 use repro_model::Lock as LockFile;
-use repro_runner::{Error, Options, Plan, PlannedCell, Result, Runner};
+use repro_runner::{Error, Options, Plan, PlannedCell, Recorded, Result, Runner};
 use serde::Serialize;
 use serde_json::json;
 
@@ -33,6 +33,19 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
     };
     let pins = plan.pins(Policy { locked: only_checks, update, ..super::policy(&arguments.steps) }, false)?;
     let before = pins.lock();
+    if let Some(run) = &arguments.from {
+        let store = settings::store()?;
+        let Recorded { record, inputs } = super::recorded::load(&store.lease()?, run)?;
+        if !plan.cells.iter().any(|planned| planned.covers(&record.cell)) {
+            return Err(Error::input(format!(
+                "run {} is of {}, which this project lacks",
+                record.id, record.cell
+            ))
+            .into());
+        }
+        pins.adopt(&record.cell, &inputs.environment.layers, &inputs.met)?;
+        return Ok(report(global, &before, &pins.lock(), &[record.cell].into()));
+    }
     let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
     let (store, interrupt, reporter) = (settings::store()?, signals::watch()?, &Live::new(None));
     let pinned =
@@ -54,13 +67,17 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             "repro.lock has entries that its cells no longer use, or lacks some cells",
         ));
     }
-    let changes = changes(&before, &after);
+    Ok(report(global, &before, &after, &pinned))
+}
+
+fn report(global: &Global, before: &LockFile, after: &LockFile, pinned: &BTreeSet<String>) -> u8 {
+    let changes = changes(before, after);
     if global.json {
         Out::Stdout.json(&json!({"up_to_date": after == before, "cells": pinned, "changes": changes}));
     } else {
         print(&changes, pinned.len(), after == before);
     }
-    Ok(SUCCESS)
+    SUCCESS
 }
 
 fn choose<'a>(plan: &'a Plan, selectors: &[String]) -> Result<Vec<&'a PlannedCell>> {
@@ -87,13 +104,17 @@ struct Change {
 }
 
 fn changes(before: &LockFile, after: &LockFile) -> Vec<Change> {
-    let mut versions: BTreeMap<&str, [BTreeSet<&str>; 2]> = BTreeMap::new();
+    let mut versions: BTreeMap<&str, [BTreeSet<String>; 2]> = BTreeMap::new();
     for (side, lock) in [before, after].into_iter().enumerate() {
-        for package in lock.layers.values().flat_map(|layer| &layer.packages) {
-            versions.entry(&package.name).or_default()[side].insert(&package.version);
+        let packages = lock.packages().map(|package| (&package.name, package.version.clone()));
+        let downloads = lock.steps.values().flat_map(|pins| &pins.downloads);
+        for (name, version) in
+            packages.chain(downloads.map(|file| (&file.url, format!("{:.19}", file.sha256.to_string()))))
+        {
+            versions.entry(name).or_default()[side].insert(version);
         }
     }
-    let only = |one: &BTreeSet<&str>, other| one.difference(other).map(|version| (*version).into()).collect();
+    let only = |one: &BTreeSet<String>, other| one.difference(other).cloned().collect();
     let changed = versions.iter().filter(|(_, [old, new])| old != new);
     changed
         .map(|(name, [old, new])| Change {

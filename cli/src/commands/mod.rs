@@ -7,6 +7,7 @@ mod cells;
 mod doctor;
 mod layer;
 mod lock;
+mod recorded;
 mod runs;
 mod shell;
 mod store;
@@ -15,9 +16,9 @@ use std::env;
 
 use clap::CommandFactory;
 use repro_envs::{Pins, Policy, Sources, Update};
-use repro_runner::{Error, EventOptions, Options, Plan, Project, Result, Secrets};
+use repro_runner::{Error, EventOptions, NetworkOptions, Options, Plan, Project, Result, Secrets};
 
-use crate::args::{Arguments, Command, Global, Situation, Steps};
+use crate::args::{self, Arguments, Command, Global, Grants, Situation, Steps};
 use crate::failure::{Exit, SUCCESS};
 
 use crate::ui::{self, Out};
@@ -32,6 +33,10 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Build(arguments) => store::within_limit(|| build::run(global, arguments)),
         Command::Shell(arguments) => store::within_limit(|| shell::run(global, arguments)),
         Command::Lock(arguments) => store::within_limit(|| lock::run(global, arguments)),
+        Command::Replay { run, secrets } => store::within_limit(|| recorded::replay(global, run, secrets)),
+        Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
+        Command::Diff { before, after } => recorded::diff(global, before, after),
+        Command::Bundle { run, output } => recorded::bundle(global, run, output),
         Command::Artifacts(arguments) => artifacts::run(global, arguments),
         Command::Cache(arguments) => cache::run(global, arguments),
         Command::Store(command) => store::run(global, command),
@@ -94,9 +99,15 @@ fn run_options(plan: &Plan, steps: &Steps) -> Result<Options> {
 }
 
 fn options(steps: &Steps, pins: Pins) -> Result<Options> {
+    let mut options = basic_options(&steps.secrets, &steps.grants, pins)?;
+    (options.skip, options.network.is_hosts) = (steps.skip.clone(), steps.network.as_deref() == Some("host"));
+    Ok(options)
+}
+
+fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<Options> {
     let mut secrets = Secrets::default();
-    steps.secret_files.iter().try_for_each(|file| secrets.read_file(file))?;
-    for secret in &steps.secrets {
+    given.files.iter().try_for_each(|file| secrets.read_file(file))?;
+    for secret in &given.given {
         match secret.split_once('=') {
             Some((name, value)) => secrets.set(name, value)?,
             None => {
@@ -110,7 +121,12 @@ fn options(steps: &Steps, pins: Pins) -> Result<Options> {
         secrets,
         sources: Sources::discover()?,
         pins,
-        skip: steps.skip.clone(),
+        network: NetworkOptions {
+            is_hosts: false,
+            allow_writes: grants.allow_writes,
+            hosts: grants.hosts.iter().cloned().collect(),
+        },
+        skip: Vec::new(),
         force: false,
         no_needs: false,
         all: false,

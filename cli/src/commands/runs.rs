@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anstyle::Style;
 use fs_err::File;
 use repro_cache::{RunQuery, Store};
-use repro_model::{Outcome, RunRecord, StepRecord};
+use repro_model::{Outcome, Repeats, RunRecord, StepRecord};
 use repro_runner::{Error, Result};
 use serde::{Serialize, Serializer};
 use serde_json::json;
@@ -40,10 +40,19 @@ pub fn list(global: &Global, limit: u32) -> Exit {
     Ok(SUCCESS)
 }
 
-/// `last` is the project's latest run. An id may belong to any project.
+/// `last` is the store's latest run if that came of a bundle, else the project's latest. An id may belong to any project.
 pub fn find(store: &Store, name: &str) -> Result<RunRecord> {
+    let is_id = name.len() <= 8 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     let mut found = match name {
-        "last" => store.runs(RunQuery { project: Some(&super::project()?.id), id_prefix: "", limit: 1 })?,
+        "last" => {
+            let (project, recent) =
+                (super::project()?.id, RunQuery { project: None, id_prefix: "", limit: 1 });
+            let foreign = store.runs(recent)?.into_iter().filter(|run| run.is_foreign);
+            foreign.chain(store.runs(RunQuery { project: Some(&project), ..recent })?).take(1).collect()
+        }
+        path if !is_id && std::path::Path::new(path).is_file() => {
+            vec![store.lease()?.read_bundle(path.as_ref(), &ui::Gauge::new("Reading the bundle")?)?]
+        }
         prefix => store.runs(RunQuery { project: None, id_prefix: &prefix.to_lowercase(), limit: 2 })?,
     };
     match (found.pop(), found.is_empty()) {
@@ -52,14 +61,15 @@ pub fn find(store: &Store, name: &str) -> Result<RunRecord> {
             Err(Error::with_hint(format!("several runs start with `{name}`"), "give more of the id"))
         }
         (None, _) => Err(Error::with_hint(
-            format!("there is no run `{name}`"),
+            format!("there is no run or bundle `{name}`"),
             "`repro runs` lists the project's runs",
         )),
     }
 }
 
 pub fn show(global: &Global, name: &str) -> Exit {
-    let run = find(&settings::store()?, name)?;
+    let store = settings::store()?;
+    let run = find(&store, name)?;
     if global.json {
         Out::Stdout.json(&json!({"cells": [json::run(&run)]}));
         return Ok(SUCCESS);
@@ -75,11 +85,14 @@ pub fn show(global: &Global, name: &str) -> Exit {
             format!("{} {}", run.base, run.rootfs.map(|rootfs| rootfs.0.to_string()).unwrap_or_default()),
         ),
     ];
+    let left_out = store.lease()?.inputs(&run).map(|inputs| inputs.left_out).unwrap_or_default();
+    let repeats = run.repeats.iter().map(|repeats| match repeats {
+        Repeats::Replay(of) => ("Replays", format!("run {of}")),
+        Repeats::Resume(of) => ("Resumes", format!("run {of}")),
+    });
+    let facts = facts.into_iter().chain(repeats).chain(left_out.into_iter().map(|what| ("Left out", what)));
     let outputs = run.outputs.iter().map(|(name, value)| ("Output", format!("{name}={value}")));
-    let rows = facts
-        .into_iter()
-        .chain(outputs)
-        .map(|(label, text)| vec![paint(BOLD, label), paint(Style::new(), &text)]);
+    let rows = facts.chain(outputs).map(|(label, text)| vec![paint(BOLD, label), paint(Style::new(), &text)]);
     Out::Stdout.line(format!("{}\n\n{}", ui::table(&rows.collect::<Vec<_>>(), ""), ui::run_summary(&run)));
     for step in run.steps.iter().filter(|step| step.summary.is_some() || !step.annotations.is_empty()) {
         let notes =

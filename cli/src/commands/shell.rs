@@ -2,6 +2,7 @@
 
 use repro_runner::{Error, Options, Runner};
 
+use super::recorded::{Granted, with_runner};
 use crate::args::{Global, Shell};
 use crate::failure::Exit;
 use crate::ui::{self, Live, Out};
@@ -14,23 +15,38 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     if global.json {
         return Err(Error::input("`repro shell` has no JSON form: its output is the command's").into());
     }
-    let plan = super::plan(global, &arguments.situation)?;
-    let cell = super::select(&plan, |plan| plan.select_one(&arguments.cell))?;
-    let options =
-        Options { force: true, no_needs: arguments.no_needs, ..super::run_options(&plan, &arguments.steps)? };
-    let (store, interrupt) = (settings::store()?, signals::watch()?);
-    let reporter = &Live::new(arguments.before.as_ref().map(|_| Out::Stderr));
-    let runner = Runner { plan: &plan, store: &store, options: &options, reporter, interrupt };
-    let ended = runner.shell(cell, arguments.before.as_deref(), |mut shell| {
+    let (before, steps) = (arguments.before.as_deref(), &arguments.steps);
+    let (interrupt, reporter) = (signals::watch()?, &Live::new(before.map(|_| Out::Stderr)));
+    let session = |mut shell: repro_runner::Shell, name: &str| {
         shell.command.arguments.clone_from(&arguments.command);
         if arguments.command.is_empty() {
             shell.command.arguments = vec!["bash".into(), "--login".into()];
             if terminal::is_interactive() {
-                ui::note(&format!("you are in {}. Changes here are lost when you exit", cell.cell.name));
+                let script = if shell.has_script { " `repro-step` runs the step's script." } else { "" };
+                ui::note(&format!("you are in {name}.{script} Changes here are lost when you exit"));
             }
         }
         terminal::attach(shell, interrupt)
-    })?;
+    };
+    let ended = if let Some(run) = &arguments.run {
+        let granted = Granted {
+            secrets: &steps.secrets,
+            grants: &steps.grants,
+            offline: steps.offline,
+            online: arguments.online,
+        };
+        with_runner(run, granted, reporter, |runner, recorded| {
+            runner.enter(recorded, before, |shell| session(shell, &recorded.record.name))
+        })?
+    } else {
+        let plan = super::plan(global, &arguments.situation)?;
+        let cell =
+            super::select(&plan, |plan| plan.select_one(arguments.cell.as_deref().unwrap_or_default()))?;
+        let options =
+            &Options { force: true, no_needs: arguments.no_needs, ..super::run_options(&plan, steps)? };
+        let runner = Runner { plan: &plan, store: &settings::store()?, options, reporter, interrupt };
+        runner.shell(cell, before, |shell| session(shell, &cell.cell.name))?
+    };
     match ended {
         Err(error @ Error::Sandbox(repro_sandbox::Error::Spawn { .. })) => {
             ui::error(&error.to_string(), None);

@@ -1,30 +1,35 @@
 //! apt's sources and lists, as after `apt-get update`. They lie above the layers, outside the digest.
 
-use std::path::{Path, PathBuf};
-
 use jiff::{SignedDuration, Timestamp};
 use percent_encoding::percent_decode_str;
-use repro_cache::{Content, Entry, Named, Node, Tree};
-use repro_model::{Digest, LayerId};
+use repro_cache::{Batch, Content, Entry, Named, Node, Tree};
+use repro_model::{Digest, LayerId, Package};
 
-use super::Base;
 use super::base::ARCHITECTURE;
 use super::suite::{Fetched, Suite};
+use super::{Base, deb};
 use crate::{Error, Result, Session, download};
 
 /// Mirrors drop a package once a newer one replaces it, so older lists would lead apt to missing files.
 const MAX_AGE: SignedDuration = SignedDuration::from_hours(24);
+
+/// In a step's sources, this name stands for the recorder.
+pub const APT_HOST: &str = "apt.repro.internal";
+pub const APT_LISTS: &str = "var/lib/apt/lists";
+
+/// A path, a digest and a size.
+type Files = Vec<(String, (Digest, u64))>;
 
 pub fn fetch(session: &Session, suites: Vec<Suite>) -> Result<Vec<Fetched>> {
     session.task("Fetching package lists")?;
     download::each(suites, |suite| suite.fetch(session))
 }
 
-/// A directory with the base's lists for steps to use, if they can be had.
-pub fn for_steps(session: &Session, base: Base) -> Result<Option<PathBuf>> {
+/// The base's lists for steps to use, if they can be had.
+pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
     let sources = session.sources;
     let mirror = if base.is_ubuntu() { sources.ubuntu.to_string() } else { format!("{:?}", sources.debian) };
-    let name = format!("apt-lists/{base}/{ARCHITECTURE}/{}", Digest::of(mirror).hex());
+    let name = format!("apt-lists/{base}/{ARCHITECTURE}/{is_recorded}/{}", Digest::of(mirror).hex());
     let is_fresh = |named: &Named| Timestamp::now().duration_since(named.since) < MAX_AGE;
     let mut known = session.lease.find(&name)?;
     if !known.as_ref().is_some_and(is_fresh) && !session.pins.policy.offline {
@@ -32,6 +37,7 @@ pub fn for_steps(session: &Session, base: Base) -> Result<Option<PathBuf>> {
         known = session.lease.find(&name)?;
         if !known.as_ref().is_some_and(is_fresh) {
             let content = match Suite::of_base(session, base).and_then(|suites| fetch(session, suites)) {
+                Ok(suites) if is_recorded => Some(Content::Tree(store_for_recorder(session, &suites)?.0)),
                 Ok(suites) => Some(Content::Tree(store(session, &suites, false)?.0)),
                 Err(error @ Error::Download { .. }) => {
                     session.warn(format!("apt's package lists could not be refreshed: {error}"));
@@ -44,7 +50,83 @@ pub fn for_steps(session: &Session, base: Base) -> Result<Option<PathBuf>> {
             known = session.lease.find(&name)?;
         }
     }
-    Ok(known.map(|named| session.lease.checkout(LayerId(named.content.digest()))).transpose()?)
+    Ok(known.map(|named| LayerId(named.content.digest())))
+}
+
+/// Our check of the signatures stands for apt's. So these lists never expire, and name no mirror.
+fn store_for_recorder(session: &Session, suites: &[Fetched]) -> Result<LayerId> {
+    let (batch, mut files, mut sources) = (session.lease.batch()?, Files::new(), String::new());
+    for Fetched { suite, lists, description, .. } in suites {
+        let lists =
+            suite.components.iter().zip(lists).map(|(name, list)| (name.as_str(), (list.digest, list.size)));
+        sources += &add_suite(
+            &batch,
+            &mut files,
+            [&suite.source, &suite.name, description],
+            &lists.collect::<Vec<_>>(),
+        )?;
+    }
+    files.push(("etc/apt/sources.list".into(), batch.add(sources.as_bytes())?));
+    publish(batch, files)
+}
+
+/// A suite of the pinned packages, made from their own files, and apt's preference for their versions. So a
+/// version that the archive has dropped can still be installed.
+pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
+    let (of_others, own): (Vec<Package>, Vec<Package>) =
+        pins.iter().cloned().partition(|pin| pin.source.contains("://"));
+    super::download(session, &own)?;
+    // A third party's repository is reached only as the steps reach it.
+    let absent = session.missing(&of_others)?;
+    let at_hand: Vec<&Package> = pins.iter().filter(|pin| !absent.contains(pin)).collect();
+    let name = format!("apt-lists/pinned/{}", Digest::of(format!("{pins:?} {}", at_hand.len())).hex());
+    if let Some(known) = session.lease.find(&name)? {
+        return Ok(LayerId(known.content.digest()));
+    }
+    let (batch, mut files) = (session.lease.batch()?, Files::new());
+    let stanzas =
+        at_hand.iter().map(|pin| deb::stanza(session.lease.store(), pin)).collect::<Result<String>>()?;
+    let description = "Origin: repro\nSuite: pinned\nDate: Wed, 02 Jan 1980 00:00:00 +0000\n";
+    let line = add_suite(
+        &batch,
+        &mut files,
+        ["pinned", "pinned", description],
+        &[("main", batch.add(stanzas.as_bytes())?)],
+    )?;
+    // A file's name, from which a third party's pin is made, lacks the version's epoch.
+    let prefer = |Package { name, version, .. }: &Package| {
+        ["", "*:"]
+            .map(|epoch| format!("Package: {name}\nPin: version {epoch}{version}\nPin-Priority: 990\n\n"))
+    };
+    files.push(("etc/apt/sources.list.d/repro-pins.list".into(), batch.add(line.as_bytes())?));
+    files.push((
+        "etc/apt/preferences.d/repro-pins".into(),
+        batch.add(pins.iter().flat_map(prefer).collect::<String>().as_bytes())?,
+    ));
+    let tree = publish(batch, files)?;
+    Ok(session.lease.set_name(&name, Content::Tree(tree.0)).map(|()| tree)?)
+}
+
+/// Adds a suite of the recorder's with a list for each component, and returns its line for apt's sources.
+fn add_suite(
+    batch: &Batch,
+    files: &mut Files,
+    [archive, name, description]: [&str; 3],
+    lists: &[(&str, (Digest, u64))],
+) -> Result<String> {
+    let (root, components) = (
+        format!("http://{APT_HOST}/{archive}"),
+        lists.iter().map(|list| list.0).collect::<Vec<_>>().join(" "),
+    );
+    let mut release =
+        format!("{description}Architectures: {ARCHITECTURE}\nComponents: {components}\nSHA256:\n");
+    for (component, (digest, size)) in lists {
+        let path = format!("{component}/binary-{ARCHITECTURE}/Packages");
+        release += &format!(" {} {size} {path}\n", digest.hex());
+        files.push((list_path(&format!("{root}/dists/{name}/{path}")), (*digest, *size)));
+    }
+    files.push((list_path(&format!("{root}/dists/{name}/Release")), batch.add(release.as_bytes())?));
+    Ok(format!("deb [trusted=yes] {root} {name} {components}\n"))
 }
 
 /// Stores the tree in which apt finds these suites. With `trusted`, apt checks no signatures itself.
@@ -60,15 +142,18 @@ pub fn store(session: &Session, suites: &[Fetched], trusted: bool) -> Result<Lay
         ));
         files.extend(lists.iter().map(|list| (path(&list.url), (list.digest, list.size))));
     }
+    publish(batch, files)
+}
+
+fn publish(batch: Batch, mut files: Files) -> Result<LayerId> {
     files.sort();
     files.dedup();
-    let entry = |path: &str, node| Entry { path: Path::new(path).into(), mtime: None, node };
-    let directories = ["etc", "etc/apt", "var", "var/lib", "var/lib/apt", "var/lib/apt/lists"];
-    let directories = directories.map(|path| entry(path, Node::Directory { mode: 0o755, opaque: false }));
-    let files = files
-        .into_iter()
-        .map(|(path, (digest, size))| entry(&path, Node::File { mode: 0o644, size, digest, crc: None }));
-    let digest = batch.add_tree(&Tree::new(files.chain(directories).collect())?)?;
+    let entry = |(path, (digest, size)): (String, _)| Entry {
+        path: path.into(),
+        mtime: None,
+        node: Node::File { mode: 0o644, size, digest, crc: None },
+    };
+    let digest = batch.add_tree(&Tree::with_parents(files.into_iter().map(entry).collect())?)?;
     batch.commit(Content::Tree(digest))?;
     Ok(LayerId(digest))
 }
@@ -82,10 +167,7 @@ fn list_path(address: &str) -> String {
         _ if !byte.is_ascii_graphic() || br#"\|{}[]<>"^~_=!@#$%&*"#.contains(&byte) => format!("%{byte:02x}"),
         _ => char::from(byte).to_string(),
     };
-    format!(
-        "var/lib/apt/lists/{}",
-        percent_decode_str(&format!("{host}/{path}")).map(escape).collect::<String>()
-    )
+    format!("{APT_LISTS}/{}", percent_decode_str(&format!("{host}/{path}")).map(escape).collect::<String>())
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ pub use self::apt::{AptRecipe, STAND_IN};
 pub use self::base::{ARCHITECTURE, Base};
 pub use self::bootstrap::BaseRecipe;
 pub use self::mirror::Mirror;
-pub use self::suite::AptSource;
+pub use self::suite::{AptSource, root_of};
 use crate::download::join;
 use crate::{Error, NetworkError, Result, Session};
 

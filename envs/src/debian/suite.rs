@@ -31,8 +31,8 @@ pub struct Suite {
     pub source: String,
     pub root: Url,
     /// A flat repository's ends with a slash, and it has no components.
-    name: String,
-    components: Vec<String>,
+    pub name: String,
+    pub components: Vec<String>,
     keys: Keys,
     is_own: bool,
 }
@@ -42,6 +42,8 @@ pub struct Fetched {
     pub suite: Suite,
     pub in_release: Vec<u8>,
     pub date: Option<Date>,
+    /// The fields of the release that say what it is.
+    pub description: String,
     /// The uncompressed `Packages` files, in the order of the components.
     pub lists: Vec<Download>,
 }
@@ -158,7 +160,12 @@ impl Suite {
         paths.extend(paths.is_empty().then(|| "Packages".to_owned()));
         let lists = paths.iter().map(|path| self.list(session, path, &files)).collect::<Result<_>>()?;
         let date = time("Date").filter(|_| self.source.starts_with("debian")).map(|time| time.date());
-        Ok(Fetched { suite: self, in_release, date, lists })
+        let line = |name| Some(format!("{name}: {}\n", release.get(name)?.replace(" UTC", " +0000")));
+        let description = ["Origin", "Label", "Suite", "Version", "Codename", "Date"]
+            .into_iter()
+            .filter_map(line)
+            .collect();
+        Ok(Fetched { suite: self, in_release, date, description, lists })
     }
 
     fn list(&self, session: &Session, path: &str, files: &HashMap<&str, (Digest, u64)>) -> Result<Download> {

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use repro_cache::{Lease, Mtime};
+use repro_cache::Lease;
+use repro_model::{Digest, Taken};
 use repro_sandbox::{Files, Kind};
 
 use super::{Action, Post, Role};
@@ -61,6 +62,25 @@ impl Action for Checkout {
         let is_own = [&own_name, trigger.pull_request("head/repo/full_name")]
             .iter()
             .any(|own| own.eq_ignore_ascii_case(name));
+        match step.recorded().next() {
+            Some(Taken::Checkout { tree, git_ref, commit }) => {
+                let staged = lease.directory("checkout")?;
+                lease.copy_tree(*tree, &staged, step.started().into())?;
+                step.print(&format!(
+                    "Checked out {name} at {commit:.10} {}, from the record",
+                    short_ref(git_ref)
+                ))?;
+                finish(step, &staged, &destination, is_own, (*tree, git_ref, commit))?;
+                // What a record holds is not for the host's git to read.
+                let refresh =
+                    r#"cd ~/"$1"; git update-index -q --ignore-submodules --refresh > /dev/null || true"#;
+                return step.run(refresh, &[&destination.to_string_lossy()]).map(|()| None);
+            }
+            _ if is_own && request.repeat.is_some() => {
+                return Err(StepError::failed("the run's record has no checkout for this step"));
+            }
+            _ => {}
+        }
         let origin = request.runner.plan.project.origin.clone().filter(|_| is_own);
         let address = origin.clone().unwrap_or(address);
         let token = Some(token).filter(|token| !token.is_empty());
@@ -79,7 +99,7 @@ impl Action for Checkout {
             || StepError::failed(format!("{name} has no branch, tag or full commit id `{git_ref}`"));
         let wanted = upstream.find(git_ref).ok_or_else(missing)?;
 
-        let started = step.started();
+        let written = &Default::default();
         let cloner = Cloner {
             lease,
             depth: step
@@ -92,33 +112,45 @@ impl Action for Checkout {
                 _ if step.flag("submodules", false)? => Submodules::Direct,
                 _ => Submodules::None,
             },
-            mtime: Mtime {
-                seconds: started.as_second(),
-                nanoseconds: started.subsec_nanosecond().cast_unsigned(),
-            },
+            mtime: step.started().into(),
+            written,
             token: token.as_deref().map(|token| (server.trim_end_matches('/'), token)),
             should_stop: &should_stop,
             has_server: !is_own || origin.is_some(),
         };
         let staged = lease.directory("checkout")?;
         cloner.clone(&upstream, &wanted, &address, is_own.then_some(ORIGIN_MOUNT), &staged)?;
+        let tree = step.keep_folder(&staged, &Path::new(HOME).join(&destination))?;
+        cloner.refresh()?;
         match is_own.then(|| source.write_origin(&upstream, step.origin_directory(), &should_stop)) {
             Some(Err(error @ Error::Git { .. })) => {
                 step.warn(&format!("steps cannot fetch from `origin`: {error}"))?
             }
             result => result.transpose().map(drop)?,
         }
-        let keep_others =
-            !step.flag("clean", true)? && step.home().metadata(&destination.join(".git")).is_ok();
-        place(lease, &staged, step.home(), &destination, keep_others)?;
-
         let (commit, git_ref) = (&wanted.target.commit, wanted.name.as_deref().unwrap_or_default());
         let what = if upstream.work_tree_for(&wanted).is_some() { "the working tree" } else { name };
         step.print(format!("Checked out {what} at {} {}", &commit[..10], short_ref(git_ref)).trim_end())?;
-        step.set_output("ref", git_ref)?;
-        step.set_output("commit", commit)?;
-        Ok(None)
+        finish(step, &staged, &destination, is_own, (tree, git_ref, commit)).map(|()| None)
     }
+}
+
+/// Moves the checkout in, and notes it in the record.
+fn finish(
+    step: &mut ActionStep,
+    staged: &Path,
+    destination: &Path,
+    is_own: bool,
+    (tree, git_ref, commit): (Digest, &str, &str),
+) -> StepResult {
+    let keep_others = !step.flag("clean", true)? && step.home().metadata(&destination.join(".git")).is_ok();
+    place(step.lease(), staged, step.home(), destination, keep_others)?;
+    step.take(Taken::Checkout { tree, git_ref: git_ref.into(), commit: commit.into() });
+    if is_own {
+        step.note_sources(tree, destination)?;
+    }
+    step.set_output("ref", git_ref)?;
+    step.set_output("commit", commit)
 }
 
 /// Where the checkout goes, relative to the home folder.

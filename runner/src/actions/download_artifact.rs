@@ -42,7 +42,7 @@ impl Action for DownloadArtifact {
         let is_flat = !name.is_empty() || is_alone || step.flag("merge-multiple", false)?;
         for artifact in &chosen {
             let path = if is_flat { folder.clone() } else { folder.join(&artifact.name) };
-            let tree = step.lease().store().read_tree(artifact.tree)?;
+            let tree = step.open_artifact(artifact)?;
             let target = Target { top: PathBuf::new(), place: new_place(step.files(), &path, true)? };
             step.lease().restore(&tree, &[target], &Stamps::default(), &step.limits())?;
             step.print(&format!(

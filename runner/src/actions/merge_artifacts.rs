@@ -37,7 +37,7 @@ impl Action for MergeArtifacts {
         }
         let mut merged = Tree::default();
         for artifact in &chosen {
-            let tree = step.lease().store().read_tree(artifact.tree)?;
+            let tree = step.open_artifact(artifact)?;
             let is_apart = step.flag("separate-directories", false)?;
             merged =
                 merged.overlaid(if is_apart { tree.moved_into(artifact.name.as_ref())? } else { tree })?;

@@ -59,10 +59,10 @@ impl Action for UploadArtifact {
         };
         let (lease, limits) = (step.lease(), step.limits());
         let mut capture = lease.capture(Stamps::default(), &limits)?;
-        capture.with_mtimes = false;
+        (capture.with_mtimes, capture.screen) = (false, step.screen());
         search.add_to(&mut capture)?;
 
-        if Totals::of(&*capture.entries()).files == 0 {
+        if Totals::of(&*capture.entries()).files == 0 && !capture.has_left_out() {
             let advice = if search.met_hidden.into_inner() {
                 ": hidden ones need `include-hidden-files: true`"
             } else {
@@ -87,7 +87,9 @@ impl Action for UploadArtifact {
             false if merges => IfPresent::Merge,
             false => IfPresent::Refuse,
         };
-        step.publish_artifact(&name, capture.finish()?.tree, if_present).map(|()| None)
+        let captured = capture.finish()?;
+        step.warn_of_secrets(&captured)?;
+        step.publish_artifact(&name, captured.tree, if_present).map(|()| None)
     }
 }
 

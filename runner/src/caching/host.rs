@@ -65,6 +65,15 @@ impl HostCache {
         let roots: Vec<PathBuf> = glob.all_roots().into_iter().map(|root| root.path).collect();
         let stamps = lease.kept_directory("stamps", format!("{roots:?} {:?}", request.paths))?.join("stamps");
         let store = fs_err::canonicalize(lease.store().root())?;
-        work(Cache { lease, files, request, glob, stamps, spared: Some(&store), meter })
+        work(Cache {
+            lease,
+            files,
+            request,
+            glob,
+            stamps,
+            spared: Some(&store),
+            screen: Default::default(),
+            meter,
+        })
     }
 }

@@ -8,8 +8,9 @@ mod host;
 use std::path::{Path, PathBuf};
 
 use repro_cache::{
-    CacheEntry, CacheRequest, Captured, Choice, Lease, Lookup, Meter, Place, Stamps, Target, joined,
+    CacheEntry, CacheRequest, Captured, Choice, Lease, Lookup, Meter, Place, Screen, Stamps, Target, joined,
 };
+use repro_model::Digest;
 use repro_sandbox::Files;
 use rustix::fs::OFlags;
 
@@ -31,6 +32,7 @@ pub struct Cache<'a> {
     pub stamps: PathBuf,
     /// A folder that is never saved.
     pub spared: Option<&'a Path>,
+    pub screen: Screen,
     pub meter: &'a dyn Meter,
 }
 
@@ -107,7 +109,7 @@ impl Cache<'_> {
         loop {
             let entry = self.lease.find_entry(self.request)?;
             if let Some(entry) = entry.as_ref().filter(|_| !lookup_only)
-                && let Err(fault) = self.write(entry)
+                && let Err(fault) = self.write(entry.tree)
             {
                 store.drop_if_damaged(entry, fault)?;
                 continue;
@@ -116,8 +118,8 @@ impl Cache<'_> {
         }
     }
 
-    fn write(&self, entry: &CacheEntry) -> repro_cache::Result<()> {
-        let tree = self.lease.store().read_tree(entry.tree)?;
+    pub fn write(&self, tree: Digest) -> repro_cache::Result<()> {
+        let tree = self.lease.store().read_tree(tree)?;
         // All are opened before anything is written, so that no link of the tree can move one.
         let mut targets = Vec::new();
         for Root { index, path, is_passed_through } in self.glob.all_roots() {
@@ -136,6 +138,7 @@ impl Cache<'_> {
             return Ok(Saved::Present);
         }
         let mut capture = self.lease.capture(Stamps::load(&self.stamps), self.meter)?;
+        capture.screen = self.screen.clone();
         for Root { index, path, is_passed_through } in self.glob.roots() {
             let enter = is_passed_through && self.files.metadata(&path).is_ok_and(|found| found.is_dir());
             let Some(place) = existing_place(self.files, &path, enter)? else { continue };
@@ -146,7 +149,7 @@ impl Cache<'_> {
                 Choice { keep: keep && !is_spared, descend: descend && !is_spared }
             })?;
         }
-        if capture.entries().is_empty() {
+        if capture.entries().is_empty() && !capture.has_left_out() {
             return Ok(Saved::NothingMatched);
         }
         let captured = capture.finish()?;

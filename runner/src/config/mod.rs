@@ -57,6 +57,16 @@ pub struct Declared {
 }
 
 impl Config {
+    pub fn empty() -> Self {
+        let file = WorkflowFile {
+            path: FILE.into(),
+            source: String::new(),
+            workflow: None,
+            diagnostics: Vec::new(),
+        };
+        Self { file: file.into(), tables: Vec::new() }
+    }
+
     pub fn read(project: &Project, revision: &Revision) -> Result<Self> {
         let bytes = absent_as_none(project.file(FILE.as_ref(), revision))?.unwrap_or_default();
         let source = crate::project::decode(bytes.as_slice(), FILE.as_ref(), repro_workflow::MAX_FILE_BYTES)?;

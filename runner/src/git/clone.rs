@@ -1,6 +1,7 @@
 //! Makes a checkout in a directory that no step has seen.
 
-use std::path::Path;
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_cache::{Content, Lease, Mtime};
@@ -8,7 +9,7 @@ use repro_model::Digest;
 
 use super::command::Git;
 use super::upstream::{Wanted, init_bare};
-use super::{Address, Upstream, work_tree};
+use super::{Address, ORIGIN_USED, Upstream, work_tree};
 use crate::Result;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,6 +33,8 @@ pub struct Cloner<'a> {
     /// A site, and the token for it.
     pub token: Option<(&'a str, &'a str)>,
     pub should_stop: &'a dyn Fn() -> bool,
+    /// The checkouts so far, those of submodules included.
+    pub written: &'a RefCell<Vec<PathBuf>>,
 }
 
 impl Cloner<'_> {
@@ -67,7 +70,16 @@ impl Cloner<'_> {
             self.clone_submodules(upstream, wanted, address, folder, &gitlinks, &mut config)?;
             config.write(&git_dir)?;
         }
-        git("update-index").args(["-q", "--ignore-submodules", "--refresh"]).bytes().map(drop)
+        self.written.borrow_mut().push(folder.into());
+        Ok(())
+    }
+
+    /// Brings each index up to date with its files' times. Until then, equal checkouts have equal bytes.
+    pub fn refresh(&self) -> Result<()> {
+        self.written.take().iter().try_for_each(|folder| {
+            let git = Git::own(&folder.join(".git"), Some(folder), "update-index").until(self.should_stop);
+            git.args(["-q", "--ignore-submodules", "--refresh"]).bytes().map(drop)
+        })
     }
 
     /// Writes objects, refs and the index. For a local repository they are made once, then copied from the store.
@@ -150,6 +162,8 @@ impl Config {
         );
         if let Some(path) = local_origin {
             config.section("url", path, &[("insteadOf", &url)]);
+            let noting = format!("touch {ORIGIN_USED} 2> /dev/null; git upload-pack");
+            config.section("remote", "origin", &[("uploadpack", &noting)]);
         }
         config
     }

@@ -17,5 +17,5 @@ pub use address::Address;
 pub use clone::{Cloner, Submodules};
 pub use repository::Repository;
 pub use revision::Revision;
-pub use source::{OBJECTS_MOUNT, ORIGIN_MOUNT, Source};
+pub use source::{OBJECTS_MOUNT, ORIGIN_MOUNT, ORIGIN_USED, Source, project_files};
 pub use upstream::Upstream;

@@ -6,7 +6,7 @@ use super::Repository;
 use super::repository::{Refs, Target};
 use crate::{Error, Project, Result};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Revision {
     /// Empty until a project that has no commits is given one.
     pub sha: String,
@@ -16,7 +16,7 @@ pub struct Revision {
     /// `--rev` chose it, so the working tree plays no part.
     pub is_fixed: bool,
     /// The branch that is checked out, or the branch or tag that `--rev` names.
-    named_ref: Option<String>,
+    pub named_ref: Option<String>,
     pub default_branch: String,
     /// As a server would have them: `origin`'s branches, the local ones over those, and tags.
     pub refs: Refs,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_cache::{LAYER_MTIME, Lease};
+use repro_model::Digest;
 
 use super::command::Git;
 use super::repository::{State, Target};
@@ -16,6 +17,8 @@ use crate::{Plan, Result};
 /// Where the sandbox sees the workspace's `origin`, and the objects behind it.
 pub const ORIGIN_MOUNT: &str = "/run/repro/origin.git";
 pub const OBJECTS_MOUNT: &str = "/run/repro/origin-objects";
+/// git makes this file when a step fetches from `origin`. Only then does the record need that history.
+pub const ORIGIN_USED: &str = "/run/repro/origin-used";
 
 pub struct Source<'a> {
     pub revision: Revision,
@@ -40,6 +43,15 @@ impl<'a> Source<'a> {
         let mirror = lease.kept_directory("git", &plan.project.id)?;
         fs::create_dir_all(mirror.join("objects"))?;
         Ok(Self { revision, repository, mirror, lease })
+    }
+
+    /// That of a run that is repeated. It has no repository, and only the objects that its record has.
+    pub fn recorded(plan: &Plan, lease: &'a Lease, objects: Option<Digest>) -> Result<Self> {
+        let mirror = lease.directory("mirror")?;
+        fs::create_dir(mirror.join("objects"))?;
+        objects.map(|tree| lease.copy_tree(tree, &mirror.join("objects"), LAYER_MTIME)).transpose()?;
+        let repository = Repository { git_dir: lease.directory("none")?, work_tree: None };
+        Ok(Self { revision: plan.revision.clone(), repository, mirror, lease })
     }
 
     pub fn mirror_objects(&self) -> PathBuf {
@@ -100,14 +112,7 @@ impl<'a> Source<'a> {
 
 /// Commits the tracked and unignored files of `folder` to a new repository. The same files give the same commit.
 fn commit_folder(folder: &Path, git_dir: &Path, message: &str) -> Result<String> {
-    init_bare(git_dir)?;
-    let enclosing = folder.ancestors().find_map(Repository::at);
-    let mut paths =
-        enclosing.map(|repository| files_in(&repository, folder)).transpose()?.unwrap_or_default();
-    if paths.is_empty() {
-        // No repository encloses the folder, or that one ignores all of it.
-        paths = files_in(&Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()) }, folder)?;
-    }
+    let paths = project_files(folder, git_dir)?;
     let git = |name| Git::own(git_dir, Some(folder), name).setting("core.fsync", "none");
     let list =
         paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"]).flatten().copied().collect();
@@ -116,6 +121,21 @@ fn commit_folder(folder: &Path, git_dir: &Path, message: &str) -> Result<String>
     let signature = format!("repro <repro@localhost> {} +0000", LAYER_MTIME.seconds);
     let commit = format!("tree {tree}\nauthor {signature}\ncommitter {signature}\n\n{message}\n");
     git("hash-object").args(["-t", "commit", "-w", "--stdin"]).input(commit.into()).text()
+}
+
+/// The tracked and unignored files of `folder`. An empty repository is made at `git_dir`.
+pub fn project_files(folder: &Path, git_dir: &Path) -> Result<Vec<PathBuf>> {
+    init_bare(git_dir)?;
+    match folder
+        .ancestors()
+        .find_map(Repository::at)
+        .map(|repository| files_in(&repository, folder))
+        .transpose()?
+    {
+        Some(paths) if !paths.is_empty() => Ok(paths),
+        // No repository encloses the folder, or that one ignores all of it.
+        _ => files_in(&Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()) }, folder),
+    }
 }
 
 /// The files below `folder`, those of submodules included.

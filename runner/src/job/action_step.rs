@@ -65,7 +65,7 @@ impl Inputs {
 pub struct ActionStep<'s, 'a> {
     pub(super) job: &'s mut Job<'a>,
     pub(super) inputs: &'s Inputs,
-    effects: &'s mut Effects,
+    pub(super) effects: &'s mut Effects,
     pub(super) limits: Limits<'a>,
 }
 
@@ -218,6 +218,7 @@ impl<'s, 'a> ActionStep<'s, 'a> {
         self.job.request.runner.report(Event::EnvironmentReady);
         let added = added.map_err(|error| blame(error, origins))?;
         self.job.machine.add_layers(self.job.lease, &self.job.environment.layers[before..])?;
+        self.job.attach_recorder()?;
         self.job.note_layers();
         Ok(added)
     }

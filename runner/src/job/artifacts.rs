@@ -1,10 +1,11 @@
 //! Artifacts as a step's action sees them.
 
 use jiff::{SignedDuration, Timestamp};
-use repro_cache::IfPresent;
-use repro_model::{Digest, RunId};
+use repro_cache::{IfPresent, Tree};
+use repro_model::{Digest, RunId, Taken};
 
 use super::{ActionStep, Purpose, StepError, StepResult};
+use crate::recorded::Repeat;
 
 /// GitHub's default, which is also its limit.
 const RETENTION_DAYS: u32 = 90;
@@ -21,10 +22,21 @@ pub struct Available {
 impl ActionStep<'_, '_> {
     /// By name. Without a `github.run_id`, they are this build's.
     pub fn artifacts(&self, run_id: Option<u32>) -> StepResult<Vec<Available>> {
-        let record = &self.job.record;
-        let build = run_id.map_or(record.build.clone(), RunId::new);
-        let stored =
-            self.lease().artifacts(&build)?.into_iter().filter(|found| found.project == record.project);
+        let recorded = self.recorded().filter_map(|taken| match taken.clone() {
+            Taken::Artifact { id, name, tree } => Some(Available { id, name, tree }),
+            _ => None,
+        });
+        let (recorded, record, repeat) =
+            (recorded.collect::<Vec<_>>(), &self.job.record, self.request().repeat);
+        if !recorded.is_empty() || repeat.is_some_and(Repeat::is_replay) {
+            return Ok(recorded);
+        }
+        // A resumed run goes on with its build, unless a bundle says which that is.
+        let earlier = repeat.map(|repeat| &repeat.of.record).filter(|earlier| !earlier.is_foreign);
+        let mut stored = earlier.map_or(Ok(Vec::new()), |earlier| self.lease().artifacts(&earlier.build))?;
+        let chosen = run_id.filter(|_| repeat.is_none()).map_or(record.build.clone(), RunId::new);
+        stored.extend(self.lease().artifacts(&chosen)?);
+        let stored = stored.into_iter().filter(|found| found.project == record.project);
         let stored = stored.map(|found| Available { id: Some(found.id), name: found.name, tree: found.tree });
         let unlisted = record.artifacts.iter().filter(|_| self.job.purpose != Purpose::Run);
         Ok(stored
@@ -64,9 +76,16 @@ impl ActionStep<'_, '_> {
         self.set_output("artifact-digest", &artifact.tree.hex())
     }
 
+    /// Reads an artifact, which the record then has.
+    pub fn open_artifact(&mut self, artifact: &Available) -> StepResult<Tree> {
+        let Available { id, name, tree } = artifact.clone();
+        self.take(Taken::Artifact { id, name, tree });
+        Ok(self.lease().store().read_tree(tree)?)
+    }
+
     pub fn delete_artifact(&mut self, artifact: &Available) -> StepResult {
         self.job.record.artifacts.shift_remove(&artifact.name);
-        let id = artifact.id.filter(|_| self.job.purpose == Purpose::Run);
+        let id = artifact.id.filter(|_| self.job.purpose == Purpose::Run && self.request().repeat.is_none());
         Ok(id.map_or(Ok(()), |id| self.lease().store().drop_artifact(id))?)
     }
 

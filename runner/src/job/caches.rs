@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use repro_cache::{CacheRequest, KeyOrigin, KeyPart};
+use repro_cache::{CacheRequest, KeyOrigin, KeyPart, Tree};
+use repro_model::{Digest, Taken};
 
 use super::{ActionStep, Purpose, StepError, StepResult};
 use crate::caching::{Cache, Saved, check_keys, path_list, scopes};
@@ -77,21 +78,45 @@ impl ActionStep<'_, '_> {
         if self.job.purpose == Purpose::Pin {
             return Ok(None);
         }
+        let found = match self.recorded().next() {
+            Some(Taken::Cache { found: Some((key, tree)) }) => {
+                self.with_cache(wanted, "restored", |cache| Ok(cache.write(*tree)?))?;
+                self.print(&format!("Cache `{key}` restored from the record"))?;
+                Some((key.clone(), *tree))
+            }
+            _ if self
+                .request()
+                .repeat
+                .is_some_and(|repeat| repeat.is_replay() || repeat.of.record.is_foreign) =>
+            {
+                None
+            }
+            _ => self.look_up(wanted, lookup_only)?,
+        };
+        let (own, key) = (wanted.key.whole(), found.as_ref().map(|(key, _)| key.clone()));
+        self.take(Taken::Cache { found });
+        Ok(key.map(|key| if key == self.job.log.masker.disguise(&own) { own } else { key }))
+    }
+
+    /// Returns the entry's key, and the tree that was written.
+    fn look_up(&mut self, wanted: &Wanted, lookup_only: bool) -> StepResult<Option<(String, Digest)>> {
         let Some(restored) = self.with_cache(wanted, "restored", |cache| cache.restore(lookup_only))? else {
             return Ok(None);
         };
         self.print(&restored.describe())?;
-        Ok(if restored.is_exact() { Some(wanted.key.whole()) } else { restored.entry.map(|entry| entry.key) })
+        let nothing = lookup_only.then(|| self.lease().add_tree(&Tree::default())).transpose()?;
+        Ok(restored.entry.map(|entry| (entry.key, nothing.unwrap_or(entry.tree))))
     }
 
     pub fn save_cache(&mut self, wanted: &Wanted) -> StepResult {
-        if self.job.purpose != Purpose::Run {
+        if self.job.purpose != Purpose::Run || self.request().repeat.is_some() {
             return self.print("Cache not saved: only `repro build` saves");
         }
         let save = |cache: Cache| cache.save().map(|saved| (saved.describe(cache.request), saved));
         match self.with_cache(wanted, "saved", save)? {
             Some((line, Saved::NothingMatched)) => self.warn(&line),
-            Some((line, _)) => self.print(&line),
+            Some((line, Saved::New(new))) => self.warn_of_secrets(&new).and_then(|()| self.print(&line)),
+            Some((line, Saved::Present)) => self.print(&line),
             None => Ok(()),
         }
     }
@@ -117,6 +142,7 @@ impl ActionStep<'_, '_> {
             glob,
             stamps,
             spared: None,
+            screen: self.screen(),
             meter: &self.limits,
         }) {
             Err(Error::Store(fault)) => {

@@ -9,6 +9,7 @@ use fs_err as fs;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use repro_cache::{Entry, LAYER_MTIME, Lease, Node, remove_all};
 use repro_envs::{Environment, Layer, Observer, Progress, Session};
+use repro_model::Slice;
 use repro_sandbox::{Bind, Files, Network, Root, Sandbox, Spec};
 
 use super::Request;
@@ -17,6 +18,7 @@ use crate::error::blame;
 use crate::git::{OBJECTS_MOUNT, ORIGIN_MOUNT};
 use crate::github::{EVENT_PATH, HOME};
 use crate::network::HTTP;
+use crate::recorded::Repeat;
 use crate::{Event, Result, Runner};
 
 pub struct Machine {
@@ -28,6 +30,15 @@ pub struct Machine {
     pub origin: PathBuf,
     /// The output of the running step, and of the background processes of earlier ones.
     pub pipes: Vec<Pipe>,
+    /// What lies below the current upper directory.
+    stack: Vec<Part>,
+}
+
+#[derive(Clone)]
+pub enum Part {
+    Stored(Slice),
+    /// What steps changed.
+    Upper(PathBuf),
 }
 
 impl Observer for Runner<'_> {
@@ -49,8 +60,16 @@ pub fn environment<'a>(request: &'a Request, lease: &'a Lease) -> Result<Environ
         sources: &runner.options.sources,
         pins: &runner.options.pins,
     };
-    Environment::prepare(session, request.cell.cell.id.as_str(), &declared.spec)
-        .map_err(|error| blame(error, &declared.origins))
+    let cell = request.cell.cell.id.as_str();
+    match request.repeat {
+        Some(repeat) => {
+            let recorded = &repeat.of.inputs.environment;
+            let count = repeat.snapshot().map_or(recorded.prepared, |snapshot| snapshot.layers);
+            Ok(Environment::recorded(session, cell, request.base(), recorded, count)?)
+        }
+        None => Environment::prepare(session, cell, &declared.spec)
+            .map_err(|error| blame(error, &declared.origins)),
+    }
 }
 
 impl Machine {
@@ -58,24 +77,42 @@ impl Machine {
         request: &Request,
         lease: &Lease,
         environment: &Environment,
+        host_files: PathBuf,
         workspace: &Path,
     ) -> Result<Self> {
         // These are plain directories, because an overlay cannot rename a directory of a lower layer.
         let (home, tmp, origin) =
             (lease.directory("home")?, lease.directory("tmp")?, lease.directory("origin")?);
+        let snapshot = request.repeat.and_then(Repeat::snapshot);
+        let kept = snapshot.iter().flat_map(|snapshot| &snapshot.folders).zip([&home, &tmp]);
+        let of_origin =
+            request.repeat.and_then(|repeat| Some((&repeat.of.inputs.origin.as_ref()?[0], &origin)));
+        kept.chain(of_origin).try_for_each(|(tree, folder)| lease.copy_tree(*tree, folder, LAYER_MTIME))?;
         fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
         let bind = |source: &Path, target: &str, writable| Bind {
             source: source.into(),
             target: target.into(),
             writable,
         };
-        let layers = environment
-            .layers
-            .iter()
-            .map(|layer| &layer.path)
-            .chain(&environment.run_directories)
-            .cloned()
-            .collect();
+        let fresh = || {
+            environment
+                .layers
+                .iter()
+                .map(|layer| layer.id)
+                .chain(environment.lists.clone())
+                .map(Slice::Layer)
+                .collect()
+        };
+        let stack: Vec<Slice> = snapshot.map_or_else(fresh, |snapshot| snapshot.stack.clone());
+        let folder = |slice: &Slice| match *slice {
+            Slice::Layer(id) => lease.checkout(id),
+            Slice::Changes(tree) => {
+                let folder = lease.directory("changes")?;
+                lease.copy_tree(tree, &folder, LAYER_MTIME).map(|()| folder)
+            }
+        };
+        let mut layers = stack.iter().map(folder).collect::<Result<Vec<_>, _>>()?;
+        layers.insert(stack.iter().take_while(|slice| matches!(slice, Slice::Layer(_))).count(), host_files);
         let spec = Spec {
             root: Root::Overlay { layers, upper: lease.directory("upper")?, work: lease.directory("work")? },
             binds: vec![
@@ -84,7 +121,7 @@ impl Machine {
                 bind(&origin, ORIGIN_MOUNT, false),
                 bind(&request.source.mirror_objects(), OBJECTS_MOUNT, false),
             ],
-            network: if request.runner.options.pins.policy.offline { Network::None } else { Network::Host },
+            network: if request.runner.options.network.is_hosts { Network::Host } else { Network::Gateway },
         };
         let sandbox = Sandbox::start(&spec)?;
         sandbox.files().create_directory(workspace)?;
@@ -92,7 +129,20 @@ impl Machine {
             EVENT_PATH.as_ref(),
             format!("{:#}\n", request.cell.workflow.trigger.payload).as_bytes(),
         )?;
-        Ok(Self { sandbox, spec, home: Files::under(&home)?, origin, pipes: Vec::new() })
+        let stack = stack.into_iter().map(Part::Stored).collect();
+        Ok(Self { sandbox, spec, home: Files::under(&home)?, origin, pipes: Vec::new(), stack })
+    }
+
+    /// The root filesystem, from the bottom up.
+    pub fn stack(&self) -> Vec<Part> {
+        let upper =
+            if let Root::Overlay { upper, .. } = &self.spec.root { Some(upper.clone()) } else { None };
+        self.stack.iter().cloned().chain(upper.map(Part::Upper)).collect()
+    }
+
+    /// The home folder and `/tmp`.
+    pub fn folders(&self) -> impl Iterator<Item = &Bind> {
+        self.spec.binds.iter().filter(|bind| bind.writable)
     }
 
     /// Starts again with what steps have changed as a layer, and the new ones above it. That would end
@@ -100,6 +150,8 @@ impl Machine {
     pub fn add_layers(&mut self, lease: &Lease, new: &[Layer]) -> Result<()> {
         match &mut self.spec.root {
             Root::Overlay { layers, upper, work } if !new.is_empty() && !self.sandbox.is_busy()? => {
+                self.stack.push(Part::Upper(upper.clone()));
+                self.stack.extend(new.iter().map(|layer| Part::Stored(Slice::Layer(layer.id))));
                 layers.push(std::mem::replace(upper, lease.directory("upper")?));
                 layers.extend(new.iter().map(|layer| layer.path.clone()));
                 *work = lease.directory("work")?;

@@ -5,22 +5,29 @@ mod advice;
 mod artifacts;
 mod caches;
 mod effects;
+mod installed;
+mod keep;
 mod limits;
 mod machine;
+mod network;
 mod pin;
 mod process;
 mod request;
+mod resume;
 mod script;
 mod shell;
 mod state;
 mod step;
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use jiff::Timestamp;
 use repro_cache::Lease;
 use repro_envs::Environment;
-use repro_model::{Outcome, RootfsId, RunId, RunRecord};
+use repro_model::{Outcome, RootfsId, RunId, RunInputs, RunRecord, StepPins};
+use repro_recorder::Recorder;
 use repro_workflow::expr::Status;
 use repro_workflow::{Diagnostic, StepBody};
 
@@ -32,6 +39,7 @@ use self::limits::Limits;
 use self::machine::Machine;
 pub use self::pin::pin;
 pub use self::request::{Request, step_names};
+pub use self::resume::capture_sources;
 pub use self::shell::{Shell, shell};
 use self::state::State;
 use self::step::PendingPost;
@@ -63,6 +71,13 @@ struct Job<'a> {
     posts: Vec<PendingPost>,
     hashes: Hashes,
     caches: Caches,
+    /// None on the host's network.
+    recorder: Option<&'a Recorder<'a>>,
+    /// What its steps are held to.
+    pins: StepPins,
+    /// What it has consumed so far.
+    inputs: RunInputs,
+    has_used_origin: bool,
 }
 
 pub fn run(request: &Request) -> Result<CellResult> {
@@ -72,13 +87,14 @@ pub fn run(request: &Request) -> Result<CellResult> {
     let lease = runner.store.lease()?;
     let (id, build) = (lease.begin_run()?, &request.cell.workflow.build);
     if build.get().is_none() {
-        build.set((id.clone(), runner.store.count_build(&runner.plan.project.id)?)).ok();
+        let number = request.repeat.is_none().then(|| runner.store.count_build(&runner.plan.project.id));
+        build.set((id.clone(), number.unwrap_or(Ok(0))?)).ok();
     }
     let mut record = new_record(request, id);
     runner.report(Event::CellStarted(&record));
 
     let ended = announce_gaps(request)
-        .and_then(|()| Job::start(request, &lease, &mut record, Purpose::Run)?.run_steps());
+        .and_then(|()| with_job(request, &lease, &mut record, Purpose::Run, |job| job.run_steps()));
     let result = match &ended {
         Ok(result) => *result,
         Err(Error::Interrupted) => Outcome::Cancelled,
@@ -93,8 +109,8 @@ pub fn run(request: &Request) -> Result<CellResult> {
         Ok(_) | Err(Error::Interrupted) => saved?,
         Err(error) => return Err(error),
     }
-    let failed = record.steps.iter().position(|step| step.conclusion == Outcome::Failure);
-    let failed_step = failed.and_then(|position| request.handle(position, &record.steps[position]));
+    let failed_step =
+        record.first_failure().and_then(|position| request.handle(position, &record.steps[position]));
     Ok(CellResult {
         cell: request.cell.cell.clone(),
         result,
@@ -130,6 +146,58 @@ fn new_record(request: &Request, id: RunId) -> RunRecord {
         outputs: Default::default(),
         artifacts: Default::default(),
         steps: Vec::new(),
+        trees: Vec::new(),
+        is_replayable: false,
+        repeats: request.repeat.map(|repeat| repeat.relation()),
+        imported: None,
+        is_foreign: request.repeat.is_some_and(|repeat| repeat.of.record.is_foreign),
+    }
+}
+
+/// Starts the cell, lets `work` run its steps, and keeps what came of that. If a step cannot install what it
+/// asks for because of some pins, all that begins again without them.
+fn with_job<T>(
+    request: &Request,
+    lease: &Lease,
+    record: &mut RunRecord,
+    purpose: Purpose,
+    mut work: impl FnMut(&mut Job) -> Result<T>,
+) -> Result<T> {
+    let (blank, mut released) = (record.clone(), BTreeSet::new());
+    loop {
+        let mut environment = machine::environment(request, lease)?;
+        let pins = network::pins(request).without(|name| released.contains(name));
+        let (recorder, host_files) = network::prepare(request, lease, &mut environment, &pins)?;
+        let attempt = || {
+            let mut job = Job::start(
+                request,
+                lease,
+                record,
+                purpose,
+                (environment, host_files),
+                recorder.as_ref(),
+                pins,
+            )?;
+            let ended = job.enter().and_then(|()| work(&mut job));
+            Result::<_>::Ok((ended, job.into_kept()))
+        };
+        let (ended, kept) = match &recorder {
+            Some(recorder) => recorder.serve_during(attempt),
+            None => attempt(),
+        }?;
+        let kept = kept.and_then(|kept| {
+            kept.finish(request, lease, record, recorder.as_ref(), ended.is_ok().then_some(&released))
+        });
+        match ended {
+            Err(Error::Unfit(names)) => {
+                let note = format!("{}, so the cell starts again without them", Error::Unfit(names.clone()));
+                request.runner.report(Event::Note(&note));
+                released.extend(names);
+                *record = blank.clone();
+                (purpose == Purpose::Run).then(|| lease.clear_run(&record.id)).transpose()?;
+            }
+            ended => return ended.and_then(|ended| kept.map(|()| ended)),
+        }
     }
 }
 
@@ -144,6 +212,11 @@ fn announce_gaps(request: &Request) -> Result<()> {
             labels.join(", ")
         );
         runner.report(Event::Note(&note));
+    }
+    if runner.options.network.is_hosts {
+        runner.report(Event::Note(
+            "on the host's network, steps are not pinned, and the run cannot be replayed",
+        ));
     }
     for step in body.steps.iter().filter(|step| request.why_skipped(step).is_none()) {
         if let Some(gap) = step::unsupported(step) {
@@ -171,6 +244,9 @@ impl<'a> Job<'a> {
         lease: &'a Lease,
         record: &'a mut RunRecord,
         purpose: Purpose,
+        (environment, host_files): (Environment<'a>, PathBuf),
+        recorder: Option<&'a Recorder<'a>>,
+        pins: StepPins,
     ) -> Result<Self> {
         let runner = request.runner;
         let masker = request.masker()?;
@@ -180,9 +256,8 @@ impl<'a> Job<'a> {
             request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
         let minutes = minutes.transpose().map_err(fault)?;
 
-        let environment = machine::environment(request, lease)?;
         state.add_environment(environment.variables.clone(), &environment.path);
-        let machine = Machine::start(request, lease, &environment, state.workspace())?;
+        let machine = Machine::start(request, lease, &environment, host_files, state.workspace())?;
         runner.report(Event::EnvironmentReady);
         let log = Log::new(
             masker,
@@ -190,8 +265,8 @@ impl<'a> Job<'a> {
             (purpose == Purpose::Run).then(|| (runner.store, record.id.clone())),
         );
         let limits = Limits::for_job(runner.interrupt, minutes);
-        let (posts, hashes, caches) = Default::default();
-        let mut job = Self {
+        let (posts, hashes, caches, inputs, has_used_origin) = Default::default();
+        Ok(Self {
             request,
             purpose,
             lease,
@@ -204,10 +279,27 @@ impl<'a> Job<'a> {
             posts,
             hashes,
             caches,
-        };
-        job.note_layers();
-        job.activate()?;
-        Ok(job)
+            recorder,
+            pins,
+            inputs,
+            has_used_origin,
+        })
+    }
+
+    /// Makes the job ready for its first step.
+    fn enter(&mut self) -> Result<()> {
+        self.attach_recorder()?;
+        self.note_layers();
+        match self.request.repeat.and_then(|repeat| repeat.resumed.as_ref()) {
+            Some(resumed) => self.resume(resumed),
+            None => self.activate(),
+        }
+    }
+
+    /// Runs the steps from where the job stands, up to that position.
+    fn run_until(&mut self, end: usize) -> Result<()> {
+        let steps = &self.request.body()?.steps;
+        steps.iter().take(end).skip(self.record.steps.len()).try_for_each(|step| self.step(step))
     }
 
     fn note_layers(&mut self) {
@@ -217,8 +309,7 @@ impl<'a> Job<'a> {
 
     /// Runs the activation scripts of `repro.toml`'s conda packages, and keeps the variables that they set.
     fn activate(&mut self) -> Result<()> {
-        let hooks =
-            self.environment.declared.as_ref().map(|prefix| format!("{}/etc/conda/activate.d", prefix.path));
+        let hooks = self.environment.declared.as_ref().map(|prefix| format!("{prefix}/etc/conda/activate.d"));
         let Some(hooks) = hooks.filter(|hooks| self.machine.sandbox.files().metadata(hooks.as_ref()).is_ok())
         else {
             return Ok(());
@@ -230,9 +321,9 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    fn run_steps(mut self) -> Result<Outcome> {
+    fn run_steps(&mut self) -> Result<Outcome> {
         let body = self.request.body()?;
-        body.steps.iter().try_for_each(|step| self.step(step))?;
+        self.run_until(body.steps.len())?;
         while let Some(post) = self.posts.pop() {
             self.post_step(post)?;
         }
@@ -245,6 +336,7 @@ impl<'a> Job<'a> {
         }
         self.record.error = self.record.error.take().or(self.limits.timeout_message());
         self.machine.shut_down(&mut self.log)?;
+        self.record.is_replayable = self.recorder.is_some();
         Ok(match self.state.status {
             Status::Success | Status::Skipped => Outcome::Success,
             Status::Failure => Outcome::Failure,

@@ -113,9 +113,9 @@ impl Machine {
     }
 
     /// Ends the background processes, and logs the last of their output.
-    pub fn shut_down(self, log: &mut Log) -> io::Result<()> {
-        drop(self.sandbox);
-        for mut pipe in self.pipes {
+    pub fn shut_down(&mut self, log: &mut Log) -> io::Result<()> {
+        self.sandbox.stop();
+        for mut pipe in self.pipes.drain(..) {
             // A step may have passed its output to a process outside, so the end may never come.
             rustix::io::ioctl_fionbio(&pipe.reader, true)?;
             let mut effects = Effects::new(pipe.stream.step);

@@ -8,6 +8,7 @@ use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepsJob, Template, Valu
 use crate::config::Declared;
 use crate::git::Source;
 use crate::output::Masker;
+use crate::recorded::Repeat;
 use crate::{Error, Plan, PlannedCell, Result, Runner, github, named};
 
 pub struct Request<'a> {
@@ -18,13 +19,15 @@ pub struct Request<'a> {
     pub context: Context<'static>,
     /// What `repro.toml` says about the cell, and what its steps name.
     pub declared: Declared,
+    /// The run that this one replays or resumes.
+    pub repeat: Option<&'a Repeat<'a>>,
 }
 
 impl<'a> Request<'a> {
     pub fn new(runner: &'a Runner, source: &'a Source, cell: PlannedCell, context: &Context) -> Result<Self> {
         let context = with_matrix(context, &cell).with("runner", github::runner_context(false));
         let declared = runner.plan.config.declared(runner.plan, &cell, &context)?;
-        let mut request = Self { runner, source, cell, context, declared };
+        let mut request = Self { runner, source, cell, context, declared, repeat: None };
         let mut spec = std::mem::take(&mut request.declared.spec);
         named::add_to(&mut spec, &request);
         request.declared.spec = spec;
@@ -99,7 +102,9 @@ impl<'a> Request<'a> {
 
     /// Why the step is left out, if it is.
     pub fn why_skipped(&self, step: &Step) -> Option<&'static str> {
-        let lists = [("--skip", &self.runner.options.skip), ("skipped by repro.toml", &self.declared.skip)];
+        let declared =
+            if self.repeat.is_some() { "left out of the recorded run" } else { "skipped by repro.toml" };
+        let lists = [("--skip", &self.runner.options.skip), (declared, &self.declared.skip)];
         let mut lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
         lists
             .find(|(_, list)| names(&self.cell, step, &self.context).iter().any(|name| list.contains(name)))
@@ -119,6 +124,25 @@ impl<'a> Request<'a> {
             .find(is_unique)
             .or(names.last())
             .cloned()
+    }
+
+    /// The position of the one step that a user calls so.
+    pub fn position_of(&self, wanted: &str) -> Result<usize> {
+        let names = step_names(self.runner.plan, &self.cell);
+        let mut found = (0..names.len()).filter(|index| names[*index].iter().any(|name| name == wanted));
+        match (found.next(), found.next()) {
+            (Some(first), Some(second)) => Err(Error::with_hint(
+                format!("several steps are called `{wanted}`"),
+                format!("give its number, such as {} or {}", first + 1, second + 1),
+            )),
+            (first, _) => first.ok_or_else(|| crate::graph::no_such_step(wanted, &names.concat())),
+        }
+    }
+
+    /// `github.run_id` and `github.run_number`.
+    pub fn build(&self) -> (u32, u64) {
+        let own = || self.cell.workflow.build.get().map_or((0, 0), |(run, number)| (run.number(), *number));
+        self.repeat.map_or_else(own, |repeat| repeat.of.inputs.build)
     }
 
     /// The step's id or name, ready to paste into a shell.

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
+use repro_cache::Screen;
 use repro_envs::CA_BUNDLE;
-use repro_model::StepRecord;
+use repro_model::{Snapshot, StepRecord};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Object, Value};
 
@@ -15,7 +16,7 @@ use crate::github::{self, HOME};
 pub type Variables = IndexMap<String, String>;
 
 /// What every step starts from. Nothing of the host's environment is here.
-const DEFAULTS: [(&str, &str); 16] = [
+const DEFAULTS: [(&str, &str); 20] = [
     ("PATH", "/home/runner/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
     ("HOME", HOME),
     ("USER", "runner"),
@@ -29,11 +30,16 @@ const DEFAULTS: [(&str, &str); 16] = [
     ("AGENT_TOOLSDIRECTORY", "/opt/hostedtoolcache"),
     // There is no FUSE.
     ("APPIMAGE_EXTRACT_AND_RUN", "1"),
-    // Some tools bring their own CAs, and would not trust the host's.
+    // Some tools bring their own CAs, and would not trust the recorder's.
     ("SSL_CERT_FILE", CA_BUNDLE),
     ("REQUESTS_CA_BUNDLE", CA_BUNDLE),
     ("NODE_EXTRA_CA_CERTS", CA_BUNDLE),
     ("PIP_CERT", CA_BUNDLE),
+    ("CURL_CA_BUNDLE", CA_BUNDLE),
+    ("GIT_SSL_CAINFO", CA_BUNDLE),
+    ("CARGO_HTTP_CAINFO", CA_BUNDLE),
+    // A git from conda would look in its own prefix.
+    ("GIT_CONFIG_SYSTEM", "/etc/gitconfig"),
 ];
 
 pub struct State {
@@ -63,8 +69,7 @@ impl State {
             _ => Object::default(),
         };
         github.set("job", request.cell.cell.job.as_str());
-        let (run, number) =
-            request.cell.workflow.build.get().map_or((0, 0), |(run, number)| (run.number(), *number));
+        let (run, number) = request.build();
         github.set("run_id", run.to_string());
         github.set("run_number", number.to_string());
         github.set("token", secrets.get("GITHUB_TOKEN").unwrap_or_default());
@@ -98,6 +103,31 @@ impl State {
     pub fn add_environment(&mut self, variables: Vec<(String, String)>, path: &[String]) {
         self.of_layers.extend(variables);
         self.path.extend_from_slice(path);
+    }
+
+    /// What the steps so far have passed on.
+    pub fn snapshot(&self, screen: &Screen) -> Snapshot {
+        let masked = |all: &Variables| {
+            all.iter().map(|(name, value)| (screen.mask(name), screen.mask(value))).collect()
+        };
+        Snapshot {
+            env: masked(&self.env),
+            path: self.path.iter().map(|folder| screen.mask(folder)).collect(),
+            of_layers: masked(&self.of_layers),
+            steps: super::keep::masked(serde_json::json!(Value::from(self.steps.clone())), screen),
+            ..Snapshot::default()
+        }
+    }
+
+    pub fn restore(&mut self, snapshot: &Snapshot) {
+        let Snapshot { mut env, path, of_layers, steps, .. } = snapshot.clone();
+        // The workflow's own variables have their secrets anew, if those were given.
+        env.retain(|name, value| !value.contains("***") || !self.env.contains_key(name));
+        self.env.extend(env);
+        (self.path, self.of_layers) = (path, of_layers);
+        if let Value::Object(steps) = steps.into() {
+            self.steps = Object::clone(&steps);
+        }
     }
 
     pub fn workspace(&self) -> &Path {

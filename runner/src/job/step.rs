@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use repro_model::{Level, Outcome, StepRecord};
 use repro_sandbox::{Command, Exit};
@@ -146,6 +146,9 @@ impl<'a> Job<'a> {
                 }
             }
         }
+        if record.conclusion == Outcome::Failure {
+            self.keep_failure();
+        }
         self.finish(record, effects);
         Ok(())
     }
@@ -283,8 +286,11 @@ impl<'a> Job<'a> {
         self.record.steps.pop();
         saved.transpose()?;
 
-        let clock = Instant::now();
-        let (outcome, reason) = match work(self, effects) {
+        let (clock, since) = (Instant::now(), SystemTime::now());
+        self.recorder.inspect(|recorder| recorder.begin_step(effects.step));
+        let ended = work(self, effects);
+        let ended = self.settle_network(effects, since, ended.is_err()).map_err(StepError::Fatal).and(ended);
+        let (outcome, reason) = match ended {
             Ok(()) => (Outcome::Success, None),
             Err(StepError::Exited(Exit::Code(_))) => (Outcome::Failure, None),
             Err(StepError::Exited(Exit::Signal(signal))) => {
@@ -296,7 +302,11 @@ impl<'a> Job<'a> {
                 (Outcome::Failure, Some(format!("timed out after {minutes} minutes")))
             }
             Err(StepError::Stopped(_)) => (Outcome::Cancelled, None),
-            Err(StepError::Fatal(error)) => return Err(error),
+            Err(StepError::Fatal(error)) => {
+                let (outcome, conclusion) = (Outcome::Failure, Outcome::Failure);
+                self.record.steps.push(StepRecord { outcome, conclusion, ..record.clone() });
+                return Err(error);
+            }
         };
         if let Some(reason) = reason.map(|reason| self.log.masker.mask(&reason)) {
             let reason = &reason[..reason.floor_char_boundary(2000)];

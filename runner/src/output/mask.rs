@@ -7,15 +7,18 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use memchr::memmem;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use repro_cache::Screen;
 
 const MASK: &[u8] = b"***";
 const MAX_FORMS: usize = 20_000;
 const MAX_BYTES: usize = 16 << 20;
 /// Shorter runs of base64 would match by chance.
 const MIN_BASE64: usize = 6;
+const MIN_SCREENED: usize = 6;
 /// Where the `base64` program breaks its lines.
 const BASE64_LINE: usize = 76;
 const URL_RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const PATH_RESERVED: &AsciiSet = &URL_RESERVED.remove(b'/');
 
 /// The texts to hide. None holds a line break.
 #[derive(Default)]
@@ -44,10 +47,15 @@ impl Masker {
         let mut forms: Vec<String> = secret.split(['\r', '\n']).map(|line| line.trim().into()).collect();
         if !secret.trim().is_empty() {
             let json = serde_json::Value::from(secret).to_string();
-            forms.extend([
-                json[1..json.len() - 1].into(),
+            let escaped = [
                 utf8_percent_encode(secret, URL_RESERVED).to_string(),
-            ]);
+                utf8_percent_encode(secret, PATH_RESERVED).to_string(),
+                utf8_percent_encode(secret, URL_RESERVED)
+                    .map(|part| if part == "%20" { "+" } else { part })
+                    .collect(),
+            ];
+            forms.extend(escaped.iter().map(|form| with_small_escapes(form)));
+            forms.extend(escaped.into_iter().chain([json[1..json.len() - 1].into()]));
             forms.extend(base64_forms(secret.as_bytes()).into_iter().filter(|form| form.len() >= MIN_BASE64));
         }
         for form in forms.into_iter().filter(|form| !form.is_empty()) {
@@ -59,6 +67,18 @@ impl Masker {
 
     pub fn mask(&self, text: &str) -> String {
         String::from_utf8_lossy(&self.stream(&mut Held::default(), text.as_bytes(), true)).into_owned()
+    }
+
+    /// Finds the forms that are long enough not to turn up by chance.
+    pub fn screen(&self) -> Screen {
+        Screen::new(
+            &self
+                .forms
+                .iter()
+                .map(String::as_str)
+                .filter(|form| form.len() >= MIN_SCREENED)
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// Masks text that names something. Each mask ends with a short hash, so that names stay apart.
@@ -104,6 +124,13 @@ impl Masker {
     }
 }
 
+/// `%2f` for `%2F`, as curl writes it.
+fn with_small_escapes(escaped: &str) -> String {
+    let mut parts = escaped.split('%');
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |all, part| format!("{all}%{}{}", part[..2].to_lowercase(), &part[2..]))
+}
+
 /// The secret encoded alone, and the characters that it alone decides at each offset in longer data.
 fn base64_forms(secret: &[u8]) -> Vec<String> {
     let within = |offset: usize| {
@@ -135,6 +162,7 @@ mod tests {
             ("a pass \"word\"/1 b", "a *** b"),
             ("pass \\\"word\\\"/1", "***"),
             ("?p=pass%20%22word%22%2F1&", "?p=***&"),
+            ("?p=pass+%22word%22%2f1&", "?p=***&"),
             (&STANDARD.encode("pass \"word\"/1"), "***"),
             (&STANDARD.encode("user:pass \"word\"/1"), "dXNlcjp***"),
             ("second, first", "***, ***"),

@@ -15,7 +15,7 @@ pub use self::mask::Masker;
 pub use self::stream::Stream;
 use crate::{Event, Reporter};
 
-const TAIL_BYTES: usize = 4096;
+const TAIL_BYTES: usize = 16 << 10;
 
 /// Everything that is shown or kept goes through here, so that it is masked.
 pub struct Log<'a> {

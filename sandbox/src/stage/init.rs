@@ -18,7 +18,7 @@ use super::mounts;
 use crate::error::During;
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
-use crate::{Command, Exit, Spec, Stage};
+use crate::{Command, Exit, Network, Spec, Stage, gateway};
 
 pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -35,7 +35,13 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     let child_signal = SigSet::from(Signal::SIGCHLD);
     child_signal.thread_block()?;
     let children = SignalFd::with_flags(&child_signal, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
-    channel.send(&Reply::Ready, &[File::open("/")?.as_fd()])?;
+    let mut handed: Vec<OwnedFd> = vec![File::open("/")?.into()];
+    match (spec.network == Network::Gateway).then(gateway::open).transpose().during(Stage::NetworkNamespace) {
+        Ok(sockets) => handed.extend(sockets.into_iter().flatten()),
+        Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
+    }
+    channel.send(&Reply::Ready, &handed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    drop(handed);
 
     let mut init = Init { channel, runtime, commands: HashSet::new() };
     loop {

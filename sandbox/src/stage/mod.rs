@@ -37,7 +37,7 @@ fn create_namespaces(spec: &Spec) -> Result<(), Failure> {
     unshare(CloneFlags::CLONE_NEWPID).during(Stage::PidNamespace)?;
     unshare(CloneFlags::CLONE_NEWIPC).during(Stage::IpcNamespace)?;
     unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| sethostname(HOSTNAME)).during(Stage::UtsNamespace)?;
-    if spec.network == Network::None {
+    if spec.network != Network::Host {
         unshare(CloneFlags::CLONE_NEWNET).during(Stage::NetworkNamespace)?;
         sys::raise_loopback().during(Stage::NetworkNamespace)?;
     }

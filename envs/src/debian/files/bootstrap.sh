@@ -13,6 +13,10 @@ essential)
     ;;
 rest)
     apt-get install --no-install-recommends ./rest/*.deb
+    # Before 3.11, Python writes a set's items in the order of their hashes, and its package ignores our seed.
+    for library in /usr/lib/python3.[0-9] /usr/lib/python3.10; do
+        [ ! -d "$library" ] || python3 -S -W ignore -m compileall -qqf "$library" || true
+    done
     groupadd --gid "$RUNNER_ID" runner
     useradd --uid "$RUNNER_ID" --gid runner --shell /bin/bash --no-log-init --no-create-home runner
     mkdir -p /home/runner /opt/hostedtoolcache

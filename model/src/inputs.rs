@@ -1,0 +1,181 @@
+//! All that a run consumed, and the filesystem that its first failure left. With the content that it names,
+//! this is enough to repeat the run. It holds no secret, and has the format of its [`crate::RunRecord`].
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, LayerId, Package, StepPins, StepRecord};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunInputs {
+    /// The workflow's text, and what its cells' ids start with.
+    pub workflow: String,
+    pub short_name: String,
+    /// `github`, `inputs`, `vars`, `needs`, `matrix` and `strategy`.
+    pub context: serde_json::Map<String, serde_json::Value>,
+    /// `github.run_id` and `github.run_number`.
+    pub build: (u32, u64),
+    pub commit_time: i64,
+    /// `repro.toml`'s variables.
+    pub variables: Vec<(String, String)>,
+    /// The numbers of the steps that were left out.
+    pub skipped: Vec<usize>,
+    /// The names of the secrets that were given.
+    pub secrets: Vec<String>,
+    pub host: Host,
+    pub environment: RecordedEnvironment,
+    /// What built-in actions took in, by the position of their step.
+    pub taken: BTreeMap<usize, Vec<Taken>>,
+    /// The trees of `origin` and of its objects, if a step fetched from it.
+    pub origin: Option<[Digest; 2]>,
+    /// The project's files as the steps got them, and where in the home folder.
+    pub sources: Option<(Digest, String)>,
+    pub exchanges: Vec<Exchange>,
+    /// The tree of the responses' bodies.
+    pub bodies: Option<Digest>,
+    /// What the steps installed and downloaded.
+    pub met: StepPins,
+    pub resumed: Option<Resumed>,
+    pub failure: Option<Snapshot>,
+    /// The files and responses that held a secret, or could not be read.
+    pub left_out: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub architecture: String,
+    pub kernel: String,
+    pub processor: String,
+    pub features: BTreeSet<String>,
+    pub cores: usize,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RecordedEnvironment {
+    /// From the bottom up. The first `prepared` were there before any step, and the first `system` are the system.
+    pub layers: Vec<RecordedLayer>,
+    pub prepared: usize,
+    pub system: usize,
+    /// The trees of apt's lists.
+    pub lists: Vec<LayerId>,
+    pub path: Vec<String>,
+    pub variables: Vec<(String, String)>,
+    /// The declared conda environment.
+    pub declared: Option<String>,
+    pub cuda: Option<String>,
+    pub channels: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct RecordedLayer {
+    pub role: String,
+    /// As in the lock.
+    pub key: String,
+    pub id: LayerId,
+    /// Covers its request, its packages and the layers below.
+    pub inputs: Digest,
+    pub request: Vec<String>,
+    pub recipe: u32,
+    pub packages: Vec<Package>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Taken {
+    Checkout {
+        tree: Digest,
+        #[serde(rename = "ref")]
+        git_ref: String,
+        commit: String,
+    },
+    /// A lookup, with the key and the tree that it found.
+    Cache {
+        found: Option<(String, Digest)>,
+    },
+    Artifact {
+        id: Option<i64>,
+        name: String,
+        tree: Digest,
+    },
+}
+
+/// A request of a step, without its headers, and the answer.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Exchange {
+    pub step: usize,
+    pub method: String,
+    /// `***` stands for a secret.
+    pub url: String,
+    pub range: Option<String>,
+    /// The digest of the request's decoded body.
+    pub request: Option<Digest>,
+    /// A short hash of the types that the client accepts.
+    pub variant: String,
+    pub status: u16,
+    pub headers: Vec<(String, String)>,
+    /// The digest and the size. A response that is left out has none.
+    pub body: Option<(Digest, u64)>,
+    /// The connection ended before the body did.
+    pub is_cut: bool,
+}
+
+/// A job between two steps.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// The position of the step that failed.
+    pub step: usize,
+    /// How many of the environment's layers had been added.
+    pub layers: usize,
+    /// From the bottom up: the layers, and between them what steps changed.
+    pub stack: Vec<Slice>,
+    /// The trees of the home folder and of `/tmp`.
+    pub folders: Vec<Digest>,
+    /// What the earlier steps passed on.
+    pub env: IndexMap<String, String>,
+    pub path: Vec<String>,
+    pub of_layers: IndexMap<String, String>,
+    pub steps: serde_json::Value,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Slice {
+    Layer(LayerId),
+    Changes(Digest),
+}
+
+/// Where a resumed run began.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Resumed {
+    pub snapshot: Snapshot,
+    /// The steps that it does not run again.
+    pub earlier: Vec<StepRecord>,
+    /// The project's files before the edits. [`RunInputs::sources`] has them after.
+    pub unedited: Option<Digest>,
+}
+
+impl RunInputs {
+    /// Every tree that this names.
+    pub fn trees(&self) -> BTreeSet<Digest> {
+        let RecordedEnvironment { layers, lists, .. } = &self.environment;
+        let mut trees: BTreeSet<Digest> =
+            layers.iter().map(|layer| &layer.id).chain(lists).map(|id| id.0).collect();
+        trees.extend(self.taken.values().flatten().filter_map(|taken| match taken {
+            Taken::Checkout { tree, .. } | Taken::Artifact { tree, .. } => Some(*tree),
+            Taken::Cache { found } => found.as_ref().map(|(_, tree)| *tree),
+        }));
+        trees.extend(
+            self.origin.iter().flatten().chain(&self.bodies).chain(self.sources.iter().map(|(tree, _)| tree)),
+        );
+        trees.extend(self.resumed.iter().filter_map(|resumed| resumed.unedited));
+        for snapshot in self.failure.iter().chain(self.resumed.iter().map(|resumed| &resumed.snapshot)) {
+            trees.extend(
+                snapshot.stack.iter().map(|(Slice::Layer(LayerId(tree)) | Slice::Changes(tree))| tree),
+            );
+            trees.extend(&snapshot.folders);
+        }
+        trees
+    }
+}

@@ -1,0 +1,79 @@
+//! What a cell's steps install and download.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, Package};
+
+/// One set serves all steps of a cell. A resolver that sees only these makes each step's choice again.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepPins {
+    pub apt: BTreeSet<Package>,
+    pub conda: BTreeSet<Package>,
+    pub pypi: BTreeSet<Package>,
+    pub downloads: BTreeSet<Download>,
+}
+
+/// A file that no index describes.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Download {
+    /// As the step gave it, before any redirect.
+    pub url: String,
+    pub size: u64,
+    #[serde(with = "crate::lock::bare_hex")]
+    pub sha256: Digest,
+    /// The two headers by which clients name and read a file.
+    #[serde(default, rename = "type", skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disposition: Option<String>,
+}
+
+impl StepPins {
+    pub fn is_empty(&self) -> bool {
+        self.names().next().is_none()
+    }
+
+    pub fn by_manager(&self) -> [(&'static str, &BTreeSet<Package>); 3] {
+        [("apt", &self.apt), ("conda", &self.conda), ("pypi", &self.pypi)]
+    }
+
+    pub fn packages(&self) -> impl Iterator<Item = &Package> {
+        self.by_manager().into_iter().flat_map(|(_, packages)| packages)
+    }
+
+    /// A download's name is its address.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.packages().map(|package| &package.name).chain(self.downloads.iter().map(|file| &file.url))
+    }
+
+    pub fn without(mut self, is_dropped: impl Fn(&str) -> bool) -> Self {
+        for packages in [&mut self.apt, &mut self.conda, &mut self.pypi] {
+            packages.retain(|package| !is_dropped(&package.name));
+        }
+        self.downloads.retain(|file| !is_dropped(&file.url));
+        self
+    }
+
+    /// Those that `known` lacks.
+    pub fn beyond(mut self, known: &Self) -> Self {
+        for (own, known) in
+            [(&mut self.apt, &known.apt), (&mut self.conda, &known.conda), (&mut self.pypi, &known.pypi)]
+        {
+            own.retain(|package| !known.iter().any(|other| other.sha256 == package.sha256));
+        }
+        self.downloads.retain(|file| !known.downloads.iter().any(|other| other.url == file.url));
+        self
+    }
+
+    /// A pin that is there already keeps its line in the lock.
+    pub fn add(&mut self, more: Self) {
+        let Self { apt, conda, pypi, downloads } = more.beyond(self);
+        self.apt.extend(apt);
+        self.conda.extend(conda);
+        self.pypi.extend(pypi);
+        self.downloads.extend(downloads);
+    }
+}

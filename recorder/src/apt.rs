@@ -1,0 +1,150 @@
+//! apt's archives.
+//!
+//! The sandbox's own sources name the recorder. It serves lists whose signatures were checked before the run, and
+//! fetches their packages from the user's mirror. A third party's lists are signed, and pass through unchanged.
+
+use std::collections::{BTreeSet, HashMap};
+
+use hyper::StatusCode;
+use jiff::civil::Date;
+use repro_model::{Digest, Package};
+use url::Url;
+
+use crate::Recorder;
+use crate::bodies::Blob;
+use crate::call::{Answer, Outcome, Request};
+
+#[derive(Default)]
+pub struct Archives {
+    /// The name in the sandbox's sources. The first part of a path there is what the lock calls the archive.
+    pub host: String,
+    pub mirrors: HashMap<String, Url>,
+    /// The files of apt's folder of lists, by their names there, with digest and size.
+    pub lists: HashMap<String, (Digest, u64)>,
+}
+
+impl Archives {
+    /// The archive and the path in it.
+    fn split<'u>(&self, url: &'u Url) -> Option<(&'u str, &'u str)> {
+        url.path().get(1..).filter(|_| url.host_str() == Some(&self.host))?.split_once('/')
+    }
+
+    pub(crate) fn real_address(&self, url: &Url) -> Option<Url> {
+        let (archive, path) = self.split(url)?;
+        let root = self.mirrors.get(archive)?;
+        root.join(&format!("./{path}")).ok().filter(|real| real.as_str().starts_with(root.as_str()))
+    }
+}
+
+impl Recorder<'_> {
+    pub(crate) fn apt(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
+        let archives = &self.settings.archives;
+        let Some((archive, path)) = archives.split(&request.url) else { return self.third_party(request) };
+        if let Some(&(digest, size)) =
+            archives.lists.get(&format!("{}_{archive}_{}", archives.host, path.replace('/', "_")))
+        {
+            return Ok(Some(Answer::whole(Blob { digest, size }).into_index()));
+        }
+        let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
+        let pinned = self.settings.pins.apt.iter().find(|pin| archive == "pinned" && pin.file == path);
+        let Some(package) = pinned.or_else(|| self.apt_index().get(&format!("{archive}/{path}"))) else {
+            return Ok(Some(Answer::text(StatusCode::NOT_FOUND, String::new()).into_index()));
+        };
+        let answer = self.immutable(request, Some(package.sha256))?;
+        Ok(Some(answer.and_then(move |_| self.meet_deb(package))))
+    }
+
+    fn meet_deb(&self, package: &Package) {
+        self.state().met.apt.insert(package.clone());
+    }
+
+    fn third_party(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
+        if !request.header("user-agent").contains("APT-") {
+            return Ok(None);
+        }
+        let file = request.file_name();
+        let Some([name, version, build]) = file
+            .strip_suffix(".deb")
+            .and_then(|stem| <[&str; 3]>::try_from(stem.split('_').collect::<Vec<_>>()).ok())
+        else {
+            return self.forward(request, None).map(|answer| Some(answer.into_index()));
+        };
+        let source = request.url.join(".").map(String::from).unwrap_or_default();
+        let pin = Package::new(name, version, build, &source, &file, 0, Digest([0; 32]));
+        let pinned = self.settings.pins.apt.iter().find(|pin| pin.file == file);
+        let answer = self.immutable(request, pinned.map(|pin| pin.sha256))?.expecting(pinned);
+        Ok(Some(
+            answer.and_then(move |Blob { digest, size }| {
+                self.meet_deb(&Package { sha256: digest, size, ..pin })
+            }),
+        ))
+    }
+
+    /// The packages of the sandbox's own lists, by `ARCHIVE/PATH`.
+    fn apt_index(&self) -> &HashMap<String, Package> {
+        self.apt_index.get_or_init(|| {
+            let (archives, mut index) = (&self.settings.archives, HashMap::new());
+            let read =
+                |&(digest, size): &(Digest, u64)| self.bodies.read(Blob { digest, size }).unwrap_or_default();
+            for (name, list) in archives.lists.iter().filter(|(name, _)| name.ends_with("_Packages")) {
+                let parts: Vec<&str> = name.split('_').collect();
+                let Some([_, archive, ..]) =
+                    parts.get(..4).filter(|parts| archives.mirrors.contains_key(parts[1]))
+                else {
+                    continue;
+                };
+                let release = archives
+                    .lists
+                    .get(&format!("{}_Release", parts[..4].join("_")))
+                    .map(read)
+                    .unwrap_or_default();
+                let day = field(&release, "\nDate: ")
+                    .and_then(|date| jiff::fmt::rfc2822::parse(date).ok())
+                    .map(|time| time.date());
+                let (text, mut start) = (read(list), 0);
+                for end in memchr::memmem::find_iter(&text, "\n\n").chain([text.len()]) {
+                    let stanza = &text[std::mem::replace(&mut start, end + 1).min(end)..end];
+                    let package = package(stanza, archive, day.filter(|_| archive.starts_with("debian")));
+                    index.extend(package.map(|package| (format!("{archive}/{}", package.file), package)));
+                }
+            }
+            index
+        })
+    }
+
+    /// Pins what dpkg installed from apt's own cache.
+    pub(crate) fn note_debs(&self, installed: &BTreeSet<[String; 3]>) {
+        let identity =
+            |package: &Package| [&package.name, &package.version, &package.build].map(String::clone);
+        let mut unseen = installed.clone();
+        self.state().met.apt.iter().for_each(|package| _ = unseen.remove(&identity(package)));
+        if !unseen.is_empty() {
+            let mut listed: Vec<&Package> =
+                self.apt_index().values().filter(|package| unseen.contains(&identity(package))).collect();
+            listed.sort();
+            for package in self.settings.pins.apt.iter().chain(listed) {
+                unseen.remove(&identity(package)).then(|| self.meet_deb(package));
+            }
+        }
+    }
+}
+
+fn field<'t>(text: &'t [u8], label: &str) -> Option<&'t str> {
+    let rest = &text[memchr::memmem::find(text, label.as_bytes())? + label.len()..];
+    str::from_utf8(&rest[..memchr::memchr(b'\n', rest).unwrap_or(rest.len())]).ok()
+}
+
+fn package(stanza: &[u8], source: &str, listed: Option<Date>) -> Option<Package> {
+    let labels = ["Package: ", "\nVersion: ", "\nArchitecture: ", "\nFilename: ", "\nSize: ", "\nSHA256: "];
+    let [name, version, build, file, size, digest] = labels.map(|label| field(stanza, label));
+    let package = Package::new(
+        name?,
+        version?,
+        build?,
+        source,
+        file?,
+        size?.parse().ok()?,
+        Digest::from_hex(digest?).ok()?,
+    );
+    Some(Package { listed, ..package })
+}

@@ -1,0 +1,136 @@
+//! The contents that pass through: those in the store, and new ones that wait for the end of the run.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use fs_err::File;
+use repro_cache::{Content, Entry, Lease, Node, Result, Screen, Tree};
+use repro_model::{Digest, Hasher};
+use tempfile::NamedTempFile;
+
+use crate::locked;
+
+/// The limit on what is read into memory, such as one project's page of an index.
+const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Blob {
+    pub digest: Digest,
+    pub size: u64,
+}
+
+pub struct Bodies<'a> {
+    pub lease: &'a Lease<'a>,
+    /// Holds the new ones, by their digests.
+    folder: PathBuf,
+    /// What the store is to call them.
+    names: Mutex<HashMap<String, Blob>>,
+}
+
+/// A body that is being written.
+pub struct Draft<'a> {
+    folder: &'a std::path::Path,
+    file: BufWriter<NamedTempFile>,
+    hasher: Hasher,
+    size: u64,
+}
+
+impl<'a> Bodies<'a> {
+    pub fn new(lease: &'a Lease<'a>) -> Result<Self> {
+        Ok(Self { lease, folder: lease.directory("bodies")?, names: Mutex::default() })
+    }
+
+    pub fn draft(&self) -> io::Result<Draft<'_>> {
+        let file = BufWriter::with_capacity(64 << 10, NamedTempFile::new_in(&self.folder)?);
+        Ok(Draft { folder: &self.folder, file, hasher: Hasher::default(), size: 0 })
+    }
+
+    pub fn add(&self, bytes: &[u8]) -> io::Result<Blob> {
+        let mut draft = self.draft()?;
+        draft.write_all(bytes).and_then(|()| draft.finish())
+    }
+
+    pub fn open(&self, digest: Digest) -> Result<File> {
+        File::open(self.folder.join(digest.hex())).or_else(|_| self.lease.store().open_object(digest))
+    }
+
+    pub fn read(&self, blob: Blob) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.open(blob.digest)?.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn find(&self, digest: Digest) -> Result<Option<Blob>> {
+        self.lease.hold(Content::Object(digest))?;
+        Ok(self.open(digest).ok().and_then(|file| Some(Blob { digest, size: file.metadata().ok()?.len() })))
+    }
+
+    pub fn named(&self, name: &str) -> Result<Option<Blob>> {
+        let own = locked(&self.names).get(name).copied();
+        let stored = || self.lease.find(name)?.map_or(Ok(None), |named| self.find(named.content.digest()));
+        own.map_or_else(stored, |blob| Ok(Some(blob)))
+    }
+
+    pub fn name(&self, name: String, blob: Blob) {
+        locked(&self.names).insert(name, blob);
+    }
+
+    /// What is in the store was screened on its way in.
+    pub fn holds_secret(&self, digest: Digest, screen: &Screen) -> bool {
+        File::open(self.folder.join(digest.hex())).is_ok_and(|file| screen.finds_in(file).unwrap_or(true))
+    }
+
+    /// Stores these bodies as one tree, and the named ones that hold no secret.
+    pub fn publish(
+        &self,
+        recorded: &std::collections::BTreeSet<Blob>,
+        screen: &Screen,
+    ) -> Result<Option<Digest>> {
+        let mut names = std::mem::take(&mut *locked(&self.names));
+        names.retain(|_, blob| recorded.contains(blob) || !self.holds_secret(blob.digest, screen));
+        if recorded.is_empty() && names.is_empty() {
+            return Ok(None);
+        }
+        let batch = self.lease.batch()?;
+        for Blob { digest, size } in recorded.iter().chain(names.values()) {
+            let path = self.folder.join(digest.hex());
+            path.exists().then(|| batch.adopt_known(&path, *digest, *size)).transpose()?;
+        }
+        let entry = |&Blob { digest, size }| Entry {
+            path: digest.hex().into(),
+            mtime: None,
+            node: Node::File { mode: 0o644, size, digest, crc: None },
+        };
+        let tree = batch.add_tree(&Tree::new(recorded.iter().map(entry).collect())?)?;
+        batch.commit(Content::Tree(tree))?;
+        for (name, blob) in names {
+            if self.lease.hold(Content::Object(blob.digest))? {
+                self.lease.set_name(&name, Content::Object(blob.digest))?;
+            }
+        }
+        Ok(Some(tree))
+    }
+}
+
+impl Draft<'_> {
+    pub fn finish(self) -> io::Result<Blob> {
+        let digest = self.hasher.finish();
+        self.file.into_inner()?.persist(self.folder.join(digest.hex()))?;
+        Ok(Blob { digest, size: self.size })
+    }
+}
+
+impl Write for Draft<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write_all(bytes)?;
+        self.hasher.update(bytes);
+        self.size += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}

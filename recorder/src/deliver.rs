@@ -1,0 +1,204 @@
+//! Sends an answer, and notes the exchange.
+//!
+//! A client never has a whole body before that body is checked and noted. So a step cannot end before its
+//! requests count, and none can use content that a pin refuses.
+
+use std::io::{self, Read, Seek, Write};
+use std::ops::Range;
+
+use http_body_util::channel::{Channel, Sender};
+use hyper::body::Bytes;
+use hyper::header::HeaderMap;
+use hyper::{Method, Response, StatusCode};
+use repro_model::{Digest, Exchange, Hasher};
+
+use crate::bodies::Blob;
+use crate::call::{Answer, Body, Outcome, Refusal, Reply, Request, text};
+use crate::{Fault, Recorder};
+
+pub const PIECE: usize = 256 << 10;
+/// These may hold credentials, or describe one moment.
+const UNRECORDED: [&str; 5] = ["set-cookie", "authentication-info", "authorization", "date", "age"];
+
+type Out = Sender<Bytes, io::Error>;
+
+impl Recorder<'_> {
+    pub(crate) fn deliver(
+        &self,
+        request: &Request,
+        mut answer: Answer,
+        mut exchange: Exchange,
+        reply: Reply,
+    ) {
+        let (mut status, mut part) = (answer.status, None);
+        if let Body::Whole(blob) = answer.body {
+            // Clients may keep a file, but must ask each time, so that each use is seen.
+            let tag = format!("\"{}\"", blob.digest.hex());
+            answer = answer.with("content-length", &blob.size.to_string()).with("accept-ranges", "bytes");
+            if !answer.headers.contains_key(repro_model::INDEX_HEADER) {
+                answer = answer.with("etag", &tag).with("cache-control", "max-age=0");
+            }
+            part = range(request.header("range"), blob.size);
+            if request.header("if-none-match") == tag {
+                (status, part) = (StatusCode::NOT_MODIFIED, Some(0..0));
+            } else if let Some(Range { start, end }) = part {
+                status =
+                    if start < end { StatusCode::PARTIAL_CONTENT } else { StatusCode::RANGE_NOT_SATISFIABLE };
+            }
+            // The record has the whole file, from which any part can be served again.
+            (exchange.method, exchange.range) = (Method::GET.to_string(), None);
+        }
+        if answer.is_cut {
+            answer.headers.remove("content-length");
+        }
+        exchange.status = answer.status.as_u16();
+        let recorded = answer.headers.iter().filter(|(name, _)| !UNRECORDED.contains(&name.as_str()));
+        exchange.headers = recorded
+            .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()))
+            .collect();
+
+        let (mut out, channel) = Channel::new(2);
+        let mut response = Response::new(channel);
+        (*response.status_mut(), *response.headers_mut()) = (status, answer.headers.clone());
+        if let (Some(part), Body::Whole(blob)) = (&part, &answer.body) {
+            describe_part(response.headers_mut(), status, part, blob.size);
+        }
+        let is_brief = request.method == Method::HEAD || part.is_some();
+        let sent = match answer.body {
+            Body::Whole(blob) if is_brief => {
+                answer.then.into_iter().for_each(|then| then(blob));
+                self.note(exchange, blob, false);
+                reply.send(response).ok();
+                self.send_part(blob, part.unwrap_or(0..0), &mut out)
+            }
+            _ => self.send_whole(request, answer, exchange, || drop(reply.send(response)), &mut out),
+        };
+        if let Err(refusal) = sent {
+            self.refuse(request, refusal);
+            // What was sent must leave before the connection is cut.
+            self.server.wait(async { tokio::time::sleep(std::time::Duration::from_millis(20)).await }).ok();
+            out.abort(io::ErrorKind::ConnectionAborted.into());
+        }
+    }
+
+    fn note(&self, exchange: Exchange, blob: Blob, is_cut: bool) {
+        self.state().exchanges.push(Exchange { body: Some((blob.digest, blob.size)), is_cut, ..exchange });
+    }
+
+    fn send(&self, out: &mut Out, piece: Vec<u8>) -> bool {
+        piece.is_empty() || self.server.wait(out.send_data(piece.into())).is_ok_and(|sent| sent.is_ok())
+    }
+
+    fn send_part(&self, blob: Blob, part: Range<u64>, out: &mut Out) -> Outcome<()> {
+        let mut file = self.bodies.open(blob.digest)?;
+        file.seek(io::SeekFrom::Start(part.start))?;
+        let mut rest = file.take(part.end.saturating_sub(part.start));
+        loop {
+            let mut piece = Vec::with_capacity(PIECE);
+            if rest.by_ref().take(PIECE as u64).read_to_end(&mut piece)? == 0 || !self.send(out, piece) {
+                return Ok(());
+            }
+        }
+    }
+
+    fn send_whole(
+        &self,
+        request: &Request,
+        answer: Answer,
+        exchange: Exchange,
+        begin: impl FnOnce(),
+        out: &mut Out,
+    ) -> Outcome<()> {
+        let Answer { status, headers, body, expected, then, is_cut } = answer;
+        let (mut source, stored): (Box<dyn Read>, _) = match body {
+            Body::Whole(blob) | Body::Exact(blob) => (Box::new(self.bodies.open(blob.digest)?), Some(blob)),
+            Body::Stream(stream) => (stream, None),
+        };
+        let length = text(&headers, "content-length").parse::<u64>().ok();
+        let (mut draft, mut hasher) =
+            (stored.is_none().then(|| self.bodies.draft()).transpose()?, Hasher::default());
+        // A response without a body is whole once its head is sent.
+        let mut begin = Some(begin);
+        if length != Some(0) && request.method != Method::HEAD && status.as_u16() != 204 {
+            begin.take().into_iter().for_each(|begin| begin());
+        }
+        let (mut received, mut last, mut buffer) = (0, Vec::new(), vec![0; PIECE]);
+        let fault = loop {
+            let piece = match source.read(&mut buffer) {
+                Ok(0) => break None,
+                Ok(count) => &buffer[..count],
+                Err(cause) => {
+                    break Some(Refusal::Unreachable(format!("cannot read {}: {cause}", request.url)));
+                }
+            };
+            draft.as_mut().map_or(&mut hasher as &mut dyn Write, |draft| draft).write_all(piece)?;
+            received += piece.len() as u64;
+            if length.is_some_and(|length| received >= length) {
+                last.extend(piece);
+            } else if !self.send(out, piece.into()) {
+                break Some(hung_up());
+            }
+        };
+        let blob = match (stored, draft) {
+            (Some(blob), _) if fault.is_some() || hasher.finish() == blob.digest => blob,
+            (Some(blob), _) => return Err(repro_cache::Error::Damaged(blob.digest).into()),
+            (None, draft) => draft.map_or_else(|| self.bodies.add(&[]), |draft| draft.finish())?,
+        };
+        let is_whole = fault.is_none()
+            && status == StatusCode::OK
+            && (request.method == Method::GET || stored.is_some());
+        if is_whole {
+            check(request, expected, blob)?;
+            then.into_iter().for_each(|then| then(blob));
+        }
+        self.note(exchange, blob, is_cut || fault.is_some() && stored.is_none());
+        begin.into_iter().for_each(|begin| begin());
+        self.send(out, last);
+        fault.or(is_cut.then(hung_up)).map_or(Ok(()), Err)
+    }
+}
+
+/// Ends a connection with nothing to tell the user.
+fn hung_up() -> Refusal {
+    Refusal::Status(StatusCode::BAD_GATEWAY, HeaderMap::new())
+}
+
+pub fn check(request: &Request, expected: Option<(Digest, Option<String>)>, blob: Blob) -> Outcome<()> {
+    let (url, found) = (request.url.to_string(), blob.digest);
+    match expected.filter(|(expected, _)| *expected != found) {
+        Some((expected, Some(name))) => Err(Refusal::Fatal(Fault::Moved { url, name, expected, found })),
+        Some((expected, None)) => {
+            Err(Refusal::Denied(format!("{url} has the digest {found}, and its index says {expected}")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// One range of a file. Any other form of the header asks for the whole.
+fn range(header: &str, size: u64) -> Option<Range<u64>> {
+    match header.strip_prefix("bytes=")?.split_once('-')? {
+        ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
+        (start, "") => Some(start.parse().ok()?..size),
+        (start, end) => Some(start.parse().ok()?..size.min(end.parse::<u64>().ok()?.saturating_add(1))),
+    }
+}
+
+fn describe_part(headers: &mut HeaderMap, status: StatusCode, part: &Range<u64>, size: u64) {
+    headers.insert("content-length", part.end.saturating_sub(part.start).into());
+    let which = if part.is_empty() { "*".into() } else { format!("{}-{}", part.start, part.end - 1) };
+    if status == StatusCode::NOT_MODIFIED {
+        headers.remove("content-length");
+    } else if let Ok(value) = format!("bytes {which}/{size}").parse() {
+        headers.insert("content-range", value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn ranges_are_read_as_http_says() {
+        let headers = ["bytes=2-4", "bytes=2-", "bytes=-3", "bytes=-30", "bytes=5-99", "bytes=0-1,4-5", ""];
+        let ranges = [Some(2..5), Some(2..10), Some(7..10), Some(0..10), Some(5..10), None, None];
+        assert_eq!(headers.map(|header| super::range(header, 10)), ranges);
+    }
+}

@@ -1,0 +1,216 @@
+//! A sandbox's only way out. It records, pins and replays HTTP and HTTPS.
+//!
+//! `server` takes connections on an async runtime, and hands each request to a thread of its own. There `route`
+//! finds the answer: on the tape, in the store, or upstream. `deliver` sends it, and notes the exchange.
+//!
+//! Bodies wait in the lease's working space until the run ends. Only then is every secret known that they must
+//! not hold, and only then do they enter the store.
+
+mod apt;
+mod authority;
+mod bodies;
+mod call;
+mod conda;
+mod deliver;
+mod downloads;
+mod guard;
+mod names;
+mod npm;
+mod pypi;
+mod recording;
+mod route;
+mod server;
+mod tape;
+mod upstream;
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use indexmap::IndexSet;
+use jiff::Timestamp;
+use repro_cache::{Lease, Result, Screen};
+use repro_model::{Digest, Exchange, Package, StepPins};
+
+pub use crate::apt::Archives;
+pub use crate::authority::Authority;
+use crate::bodies::Bodies;
+pub use crate::pypi::Distribution;
+pub use crate::recording::Recording;
+pub use crate::server::Doors;
+use crate::server::Server;
+use crate::tape::Tape;
+use crate::upstream::Upstream;
+
+/// Only the user's own options go in here. A record gives nothing but the tape and the pins.
+#[derive(Default)]
+pub struct Settings {
+    /// Names whose requests go to an `ADDRESS:PORT`, as plain HTTP.
+    pub hosts: HashMap<String, String>,
+    pub allow_writes: bool,
+    pub offline: bool,
+    /// No pin may be added, so a stored index that has all the pins is as good as a new one.
+    pub locked: bool,
+    /// Trust nothing that the store knows by its address alone.
+    pub refresh: bool,
+    pub as_of: Option<Timestamp>,
+    pub pins: StepPins,
+    pub archives: Archives,
+    /// An earlier run's exchanges, which are answered first.
+    pub tape: Option<Vec<Exchange>>,
+}
+
+pub struct Recorder<'a> {
+    settings: Settings,
+    bodies: Bodies<'a>,
+    tape: Tape,
+    server: Server,
+    upstream: Upstream,
+    apt_index: OnceLock<HashMap<String, Package>>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    step: usize,
+    exchanges: Vec<Exchange>,
+    notices: IndexSet<String>,
+    fault: Option<Fault>,
+    met: StepPins,
+    /// For each pinned name that an index was narrowed for, whether any index had the pinned file.
+    narrowed: HashMap<String, bool>,
+    pypi: pypi::Seen,
+    conda: conda::Seen,
+    /// For the target of each redirect, the address that was first asked for.
+    redirects: HashMap<String, String>,
+}
+
+/// Why a run cannot go on.
+#[derive(Debug)]
+pub enum Fault {
+    /// `name` is what `repro lock --update` takes.
+    Moved {
+        url: String,
+        name: String,
+        expected: Digest,
+        found: Digest,
+    },
+    Store(repro_cache::Error),
+}
+
+/// What is installed in the sandbox. Clients with a warm cache install without fetching.
+pub trait Installed {
+    /// The Python distributions that this step installed.
+    fn distributions(&self) -> Vec<Distribution>;
+    /// The contents of the files in `conda-meta` that this step wrote.
+    fn conda_records(&self) -> Vec<serde_json::Value>;
+    /// The name, version and architecture of each package that this step had dpkg install.
+    fn debs(&self) -> BTreeSet<[String; 3]>;
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<'a> Recorder<'a> {
+    /// Every name resolves to `address`.
+    pub fn new(
+        lease: &'a Lease<'a>,
+        mut settings: Settings,
+        authority: Authority,
+        address: Ipv4Addr,
+    ) -> Result<Self> {
+        let state = Arc::<Mutex<State>>::default();
+        let server =
+            Server::new(authority, address, settings.hosts.keys().cloned().collect(), state.clone())?;
+        let (tape, bodies) = (Tape::new(settings.tape.take()), Bodies::new(lease)?);
+        Ok(Self {
+            settings,
+            bodies,
+            tape,
+            server,
+            upstream: Upstream::default(),
+            apt_index: OnceLock::new(),
+            state,
+        })
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        locked(&self.state)
+    }
+
+    /// Answers requests while `work` runs.
+    pub fn serve_during<T>(&self, work: impl FnOnce() -> T) -> T {
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                while let Some(call) = self.server.next_call() {
+                    scope.spawn(move || self.serve(call));
+                }
+            });
+            let _stops = self.server.stop.drop_guard_ref();
+            work()
+        })
+    }
+
+    /// The authority's, in PEM.
+    pub fn certificate(&self) -> &str {
+        self.server.certificate()
+    }
+
+    /// Starts listening at a sandbox's gateway.
+    pub fn attach(&self, doors: Doors) -> std::io::Result<()> {
+        self.server.attach(doors)
+    }
+
+    pub fn begin_step(&self, position: usize) {
+        let mut state = self.state();
+        state.step = position;
+        state.narrowed.clear();
+    }
+
+    /// Works out what the step has installed.
+    pub fn end_step(&self, installed: &dyn Installed) {
+        self.note_debs(&installed.debs());
+        self.note_conda(installed);
+        self.note_pypi(installed);
+    }
+
+    /// What the user should hear of since the last call, such as refusals.
+    pub fn take_notices(&self) -> IndexSet<String> {
+        std::mem::take(&mut self.state().notices)
+    }
+
+    pub fn take_fault(&self) -> Option<Fault> {
+        self.state().fault.take()
+    }
+
+    /// The pinned names that this step's indexes were narrowed for, and whether each pinned file was still on offer.
+    pub fn narrowed(&self) -> HashMap<String, bool> {
+        self.state().narrowed.clone()
+    }
+
+    /// What the steps have installed and downloaded so far, but for what holds a secret.
+    pub fn met(&self, screen: &Screen) -> StepPins {
+        let mut met = self.state().met.clone();
+        met.downloads.retain(|file| {
+            !screen.finds(format!("{file:?}"))
+                && recording::masked_url(&file.url, screen) == file.url
+                && !self.bodies.holds_secret(file.sha256, screen)
+        });
+        for packages in [&mut met.apt, &mut met.conda, &mut met.pypi] {
+            packages.retain(|package| !screen.finds(format!("{package:?}")));
+        }
+        met
+    }
+}
+
+impl State {
+    fn notice(&mut self, text: String) {
+        const MAX_NOTICES: usize = 20;
+        self.notices.extend((self.notices.len() < MAX_NOTICES).then_some(text));
+    }
+
+    fn note_narrowed(&mut self, name: &str, is_offered: bool) {
+        *self.narrowed.entry(name.into()).or_default() |= is_offered;
+    }
+}

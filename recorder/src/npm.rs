@@ -1,0 +1,57 @@
+//! npm's registries. Nothing here is pinned, since npm has a lock of its own.
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::Recorder;
+use crate::call::{Answer, Outcome, Request};
+
+impl Recorder<'_> {
+    pub(crate) fn npm(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
+        let path = request.url.path();
+        if path.ends_with(".tgz") && path.contains("/-/") {
+            return self.immutable(request, None).map(Some);
+        }
+        let is_client = request.header("accept").contains("vnd.npm.")
+            || request.header("user-agent").contains("npm/") && request.header("accept").contains("json");
+        if !is_client || request.method != "GET" {
+            return Ok(None);
+        }
+        // Only the long form of a package's document has times.
+        let asked = match self.settings.as_of {
+            Some(_) => request.get(request.url.clone()).with("accept", "application/json"),
+            None => request.get(request.url.clone()),
+        };
+        let name = self.name_of("index", &request.url, asked.header("accept"));
+        let mut blob = match self.bodies.named(&name)?.filter(|_| self.settings.offline) {
+            Some(known) => known,
+            None => self.fetch(&asked)?.0,
+        };
+        self.bodies.name(name, blob);
+        if let Some(day) = self.settings.as_of
+            && let Ok(mut document) = serde_json::from_slice(&self.bodies.read(blob)?)
+            && turn_back(&mut document, day).is_some()
+        {
+            blob = self.bodies.add(document.to_string().as_bytes())?;
+        }
+        Ok(Some(Answer::whole(blob).with("content-type", "application/json").into_index()))
+    }
+}
+
+/// Drops the later versions. `latest` becomes the highest release that is left, and other lost tags go.
+fn turn_back(document: &mut Value, day: Timestamp) -> Option<()> {
+    let times = document.get("time")?.clone();
+    let versions = document.get_mut("versions")?.as_object_mut()?;
+    versions.retain(|version, _| {
+        times[version].as_str().and_then(|time| time.parse().ok()).is_none_or(|time: Timestamp| time <= day)
+    });
+    let numbers =
+        |version: &str| version.split('.').map(|part| part.parse::<u64>().ok()).collect::<Option<Vec<_>>>();
+    let left: Vec<String> = versions.keys().cloned().collect();
+    let tags = document.get_mut("dist-tags")?.as_object_mut()?;
+    tags.retain(|_, version| left.iter().any(|kept| version == kept));
+    if let Some(highest) = left.iter().max_by_key(|version| numbers(version)) {
+        tags.entry("latest").or_insert(highest.as_str().into());
+    }
+    Some(())
+}

@@ -1,0 +1,217 @@
+//! Python's indexes. A page shows only the pinned files of a project that has pins.
+
+mod page;
+
+use std::collections::{BTreeSet, HashMap};
+
+use repro_model::Package;
+
+use self::page::{File, JSON, Page, normalised};
+use crate::bodies::Blob;
+use crate::call::{Answer, Outcome, Request, text};
+use crate::{Installed, Recorder};
+
+/// What a `dist-info` folder says.
+pub struct Distribution {
+    pub name: String,
+    pub version: String,
+    /// Each as `PYTHON-ABI-PLATFORM`.
+    pub tags: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Seen {
+    /// The files that pages have offered, by address, each with the request for its page.
+    offered: HashMap<String, (File, std::sync::Arc<Request>)>,
+    /// Whether the current step has read a page.
+    has_page: bool,
+    /// What it has fetched.
+    fetched: BTreeSet<Package>,
+}
+
+fn is_page(request: &Request) -> bool {
+    let parts: Vec<&str> = request.url.path().rsplit('/').take(3).collect();
+    request.header("accept").contains("vnd.pypi.simple")
+        || matches!(parts[..], ["", _, "simple" | "+simple"])
+        || request.header("accept") == "text/html" && request.header("user-agent").starts_with("pip/")
+}
+
+impl Recorder<'_> {
+    pub(crate) fn pypi(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
+        if is_page(request) && request.method == "GET" {
+            return self.pypi_page(request).map(|answer| Some(answer.into_index()));
+        }
+        let (url, offered) = (request.url.as_str(), |url: &str| {
+            self.state().pypi.offered.get(url).map(|(file, _)| file.clone())
+        });
+        if let Some(file) = offered(url) {
+            let answer = self.immutable(request, file.digest())?.expecting(self.pin_for(&file));
+            return Ok(Some(answer.and_then(move |blob| self.meet_file(&file, blob))));
+        }
+        // A lock of the client's own led it to a path that holds the file's hash.
+        let is_hashed = request
+            .url
+            .path()
+            .split('/')
+            .any(|part| part.len() >= 60 && part.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let is_metadata = url.strip_suffix(".metadata").is_some_and(|url| offered(url).is_some());
+        (is_metadata || is_hashed && url.contains("/packages/"))
+            .then(|| self.immutable(request, None))
+            .transpose()
+    }
+
+    fn pin_for(&self, file: &File) -> Option<&Package> {
+        self.settings.pins.pypi.iter().find(|pin| pin.file == file.filename)
+    }
+
+    fn meet_file(&self, file: &File, Blob { digest, size }: Blob) {
+        let pin = |[name, version, build]: [String; 3]| {
+            Package::new(&name, &version, &build, "pypi", &file.filename, size, digest)
+        };
+        let (pin, mut state) = (file.identity().map(pin), self.state());
+        state.pypi.fetched.extend(pin.clone());
+        state.met.pypi.extend(pin);
+    }
+
+    fn pypi_page(&self, request: &Request) -> Outcome<Answer<'_>> {
+        let (pins, name) = (&self.settings.pins.pypi, self.name_of("index", &request.url, "pypi"));
+        let has_its_pins = |page: &Page| {
+            let projects = page.projects();
+            let due = || pins.iter().filter(|pin| projects.contains(&pin.name));
+            projects.iter().all(|project| due().any(|pin| pin.name == *project))
+                && due().all(|pin| page.files.iter().any(|file| file.filename == pin.file))
+        };
+        let stored = self.bodies.named(&name)?.map(|blob| self.bodies.read(blob)).transpose()?;
+        let stored = stored.and_then(|bytes| serde_json::from_slice::<Page>(&bytes).ok());
+        let mut page = match stored.filter(|page| self.settings.offline || has_its_pins(page)) {
+            Some(page) => page,
+            None => {
+                let accepted = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.1, text/html;q=0.01";
+                let (blob, headers, url) =
+                    self.fetch(&request.get(request.url.clone()).with("accept", accepted))?;
+                let kind = text(&headers, "content-type");
+                let Some(page) = Page::read(&self.bodies.read(blob)?, kind, &url)
+                    .filter(|page| !page.projects().is_empty())
+                else {
+                    return Ok(Answer::whole(blob).with("content-type", kind));
+                };
+                self.bodies.name(name, self.bodies.add(&page.json())?);
+                page
+            }
+        };
+        self.narrow_page(&mut page, request);
+        let (kind, bytes) = if request.header("accept").contains(JSON) {
+            (JSON, page.json())
+        } else {
+            ("text/html", page.html().into())
+        };
+        Ok(Answer::whole(self.bodies.add(&bytes)?).with("content-type", kind))
+    }
+
+    fn narrow_page(&self, page: &mut Page, request: &Request) {
+        let (pins, projects, mut state) = (&self.settings.pins.pypi, page.projects(), self.state());
+        let due: Vec<&Package> = pins.iter().filter(|pin| projects.contains(&pin.name)).collect();
+        due.iter().for_each(|pin| {
+            state.note_narrowed(&pin.name, page.files.iter().any(|file| file.filename == pin.file))
+        });
+        if self.settings.as_of.is_some()
+            && due.is_empty()
+            && page.files.iter().all(|file| file.uploaded().is_none())
+        {
+            state.notice(format!("{} gives no upload times, so --as-of does not apply to it", request.url));
+        }
+        page.files.retain_mut(|file| match due.iter().find(|pin| pin.file == file.filename) {
+            Some(pin) => {
+                file.pin(pin.sha256);
+                true
+            }
+            None if file.identity().is_some_and(|[name, ..]| due.iter().any(|pin| pin.name == name)) => false,
+            None => self.settings.as_of.zip(file.uploaded()).is_none_or(|(day, uploaded)| uploaded <= day),
+        });
+        let request = std::sync::Arc::new(request.clone());
+        state.pypi.has_page = true;
+        state
+            .pypi
+            .offered
+            .extend(page.files.iter().map(|file| (file.url.clone(), (file.brief(), request.clone()))));
+    }
+
+    /// Pins what the step installed from a cache of its own.
+    pub(crate) fn note_pypi(&self, installed: &dyn Installed) {
+        let fetched = std::mem::take(&mut self.state().pypi.fetched);
+        if !std::mem::take(&mut self.state().pypi.has_page) {
+            return;
+        }
+        let installed = installed.distributions();
+        self.note_helpers(fetched, &installed);
+        for Distribution { name, version, tags } in installed {
+            let (name, state) = (normalised(&name), self.state());
+            if state.met.pypi.iter().any(|pin| pin.name == name && pin.version == version) {
+                continue;
+            }
+            // The wheel with these tags, else the source that one was built from.
+            let rank = |file: &File| {
+                let [_, _, build] = file
+                    .identity()
+                    .filter(|[project, release, _]| *project == name && *release == version)?;
+                let parts: Vec<BTreeSet<&str>> =
+                    build.split('-').map(|part| part.split('.').collect()).collect();
+                let has = |tag: &String| {
+                    tag.split('-').count() == parts.len()
+                        && tag.split('-').zip(&parts).all(|(part, known)| known.contains(part))
+                };
+                if tags.iter().all(has) { Some(0) } else { (build == page::SOURCE).then_some(1) }
+            };
+            let start = name.split('-').next().unwrap_or_default();
+            let near = state.pypi.offered.values().filter(|(file, _)| {
+                file.filename.get(..start.len()).is_some_and(|own| own.eq_ignore_ascii_case(start))
+            });
+            let best = near
+                .filter_map(|offer| Some((rank(&offer.0)?, offer)))
+                .min_by_key(|(rank, (file, _))| (*rank, &file.url));
+            let best = best.map(|(_, offer)| offer.clone());
+            drop(state);
+            if let Some((file, page)) = best
+                && let Some(blob) = self.content_of(&file, &page)
+            {
+                self.meet_file(&file, blob);
+                self.meet_helpers(blob);
+            }
+        }
+        self.state().pypi.fetched.clear();
+    }
+
+    /// Remembers what was fetched only to build this step's source packages. A client that has their wheels in
+    /// its cache asks for none of that.
+    fn note_helpers(&self, fetched: BTreeSet<Package>, installed: &[Distribution]) {
+        let is_installed = |pin: &Package| {
+            installed.iter().any(|one| normalised(&one.name) == pin.name && one.version == pin.version)
+        };
+        let (kept, helpers): (Vec<_>, Vec<_>) = fetched.into_iter().partition(is_installed);
+        for source in kept.iter().filter(|pin| pin.build == page::SOURCE) {
+            if let Some(blob) = serde_json::to_vec(&helpers).ok().and_then(|list| self.bodies.add(&list).ok())
+            {
+                self.bodies.name(format!("helpers/{}", source.sha256.hex()), blob);
+            }
+        }
+    }
+
+    fn meet_helpers(&self, source: Blob) -> Option<()> {
+        let list = self.bodies.named(&format!("helpers/{}", source.digest.hex())).ok()??;
+        let mut helpers: Vec<Package> = serde_json::from_slice(&self.bodies.read(list).ok()?).ok()?;
+        // Where there are pins, they are the ones that a build would get.
+        let pins = &self.settings.pins.pypi;
+        helpers
+            .retain(|helper| !pins.iter().any(|pin| pin.sha256 == source.digest || pin.name == helper.name));
+        self.state().met.pypi.extend(helpers);
+        Some(())
+    }
+
+    fn content_of(&self, file: &File, page: &Request) -> Option<Blob> {
+        let pinned = self.pin_for(file).map(|pin| Blob { digest: pin.sha256, size: pin.size });
+        let listed = || Some(Blob { digest: file.digest()?, size: file.size? });
+        let stored = || self.bodies.find(file.digest()?).ok()?;
+        let fetched = || Some(self.fetch(&page.get(file.url.parse().ok()?)).ok()?.0);
+        pinned.or_else(listed).or_else(stored).or_else(fetched)
+    }
+}

@@ -1,0 +1,172 @@
+//! Takes a sandbox's connections, and turns them into [`Call`]s.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::runtime::Runtime;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::call::Call;
+use crate::names::Names;
+use crate::{Authority, State, locked};
+
+/// More wait until one closes.
+const MAX_CONNECTIONS: usize = 256;
+/// On a port that is not the web's, a client that is silent for this long waits for another protocol's greeting.
+const SILENCE: Duration = Duration::from_secs(3);
+const TLS_HANDSHAKE: u8 = 0x16;
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// A sandbox's gateway.
+pub struct Doors {
+    pub names: std::net::UdpSocket,
+    pub listeners: [std::net::TcpListener; 2],
+    /// Where a peer meant to connect, if not to the listener.
+    pub destination: Arc<dyn Fn(SocketAddr) -> Option<SocketAddr> + Send + Sync>,
+}
+
+pub struct Server {
+    runtime: Option<Runtime>,
+    shared: Arc<Shared>,
+    calls: Mutex<mpsc::UnboundedReceiver<Call>>,
+    pub stop: CancellationToken,
+}
+
+struct Shared {
+    authority: Authority,
+    names: Names,
+    state: Arc<Mutex<State>>,
+    calls: mpsc::UnboundedSender<Call>,
+    places: Arc<Semaphore>,
+}
+
+impl Server {
+    pub fn new(
+        authority: Authority,
+        address: Ipv4Addr,
+        added: Vec<String>,
+        state: Arc<Mutex<State>>,
+    ) -> io::Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+        let ((calls, waiting), places) = (mpsc::unbounded_channel(), Semaphore::new(MAX_CONNECTIONS).into());
+        let shared = Shared { authority, names: Names { address, added }, state, calls, places }.into();
+        Ok(Self { runtime: Some(runtime), shared, calls: waiting.into(), stop: CancellationToken::new() })
+    }
+
+    /// Waits for `work` on the calling thread. It is an error if the run ends first.
+    pub fn wait<T>(&self, work: impl Future<Output = T>) -> io::Result<T> {
+        let done =
+            self.runtime.as_ref().and_then(|runtime| runtime.block_on(self.stop.run_until_cancelled(work)));
+        done.ok_or_else(|| io::Error::other("the run has ended"))
+    }
+
+    pub fn certificate(&self) -> &str {
+        &self.shared.authority.certificate
+    }
+
+    pub fn next_call(&self) -> Option<Call> {
+        self.wait(locked(&self.calls).recv()).ok()?
+    }
+
+    pub fn attach(&self, Doors { names, listeners, destination }: Doors) -> io::Result<()> {
+        let _context = self.runtime.as_ref().map(Runtime::enter);
+        names.set_nonblocking(true)?;
+        let (names, shared) = (UdpSocket::from_std(names)?, self.shared.clone());
+        tokio::spawn(async move {
+            let mut query = [0; 1500];
+            while let Ok((length, peer)) = names.recv_from(&mut query).await {
+                if let Some(answer) = shared.names.answer(&query[..length]) {
+                    names.send_to(&answer, peer).await.ok();
+                }
+            }
+        });
+        for listener in listeners {
+            listener.set_nonblocking(true)?;
+            let (own, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
+            let (shared, destination) = (self.shared.clone(), destination.clone());
+            tokio::spawn(async move {
+                loop {
+                    let Ok((stream, peer)) = listener.accept().await else {
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                        continue;
+                    };
+                    let (shared, wanted) = (shared.clone(), destination(peer).unwrap_or(own));
+                    let place = shared.places.clone().acquire_owned().await;
+                    tokio::spawn(async move { (shared.connection(stream, wanted).await.ok(), place).0 });
+                }
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Server {
+    /// A name that is still being looked up must not hold the run up.
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+impl Shared {
+    async fn connection(&self, stream: TcpStream, wanted: SocketAddr) -> Result<(), Failure> {
+        stream.set_nodelay(true)?;
+        let (mut start, port) = ([0; 4], wanted.port());
+        let patience = match port {
+            80 | 443 => Duration::MAX,
+            21 | 22 | 25 | 587 => Duration::ZERO,
+            _ => SILENCE,
+        };
+        match tokio::time::timeout(patience, stream.peek(&mut start)).await.map(Result::ok) {
+            Ok(None | Some(0)) => Ok(()),
+            Ok(_) if start[0] == TLS_HANDSHAKE => {
+                let hello = LazyConfigAcceptor::new(Default::default(), stream).await?;
+                let name =
+                    hello.client_hello().server_name().map_or_else(|| wanted.ip().to_string(), String::from);
+                self.requests(hello.into_stream(self.authority.server(&name)?).await?, "https").await
+            }
+            Ok(_) if start[0].is_ascii_uppercase() && start != *b"SSH-" => {
+                self.requests(stream, "http").await
+            }
+            _ => {
+                let protocol =
+                    [(21, "ftp"), (22, "ssh"), (9418, "git")].into_iter().find(|(known, _)| *known == port);
+                let protocol = protocol.map(|(_, name)| format!(" ({name})")).unwrap_or_default();
+                locked(&self.state).notice(format!(
+                    "a connection to port {port}{protocol} was refused, because only HTTP and HTTPS can be recorded: \
+                     use one of those, or pass --network host"
+                ));
+                Ok(())
+            }
+        }
+    }
+
+    async fn requests(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin,
+        scheme: &'static str,
+    ) -> Result<(), Failure> {
+        let calls = self.calls.clone();
+        let service = service_fn(move |request: hyper::Request<Incoming>| {
+            let (reply, response) = oneshot::channel();
+            // A request that names no host gets no reply, which closes its connection.
+            Call::new(request, scheme, reply).map(|call| calls.send(call).ok()).ok();
+            response
+        });
+        let mut connection = hyper::server::conn::http1::Builder::new();
+        Ok(connection
+            .title_case_headers(true)
+            .half_close(true)
+            .serve_connection(TokioIo::new(stream), service)
+            .await?)
+    }
+}

@@ -1,0 +1,338 @@
+//! Runs that have been: replaying, resuming, entering and comparing them, from their records alone.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::{Arc, OnceLock};
+
+use repro_cache::{Lease, Node, Store};
+use repro_envs::Base;
+use repro_model::{
+    Difference, Digest, Facts, Outcome, Repeats, Resumed, RunInputs, RunRecord, Side, Snapshot, StepRecord,
+};
+use repro_workflow::expr::Context;
+use repro_workflow::{Object, Value, cells_of};
+
+use crate::config::{Config, Declared};
+use crate::git::{Revision, Source};
+use crate::job::{self, Request, Shell};
+use crate::plan::PlannedWorkflow;
+use crate::trigger::Trigger;
+use crate::{
+    CellResult, Error, Event, EventOptions, Plan, PlannedCell, Project, Result, Runner, WorkflowFile, github,
+    host,
+};
+
+/// How much of the end of a failed step's log is searched for the names of packages.
+const COMPLAINT_BYTES: u64 = 16 << 10;
+
+/// A run, whose content a lease holds.
+pub struct Recorded {
+    pub record: RunRecord,
+    pub inputs: RunInputs,
+}
+
+/// How a job follows a recorded one.
+pub(crate) struct Repeat<'a> {
+    pub of: &'a Recorded,
+    /// It takes in nothing that the record lacks.
+    is_exact: bool,
+    /// Where it begins, if not at the first step.
+    pub resumed: Option<Resumed>,
+    /// With `resumed`: the project's files with their edits, and their place.
+    pub sources: Option<(Digest, String)>,
+}
+
+impl Repeat<'_> {
+    pub fn is_replay(&self) -> bool {
+        self.is_exact
+    }
+
+    pub fn snapshot(&self) -> Option<&Snapshot> {
+        self.resumed.as_ref().map(|resumed| &resumed.snapshot)
+    }
+
+    pub fn relation(&self) -> Repeats {
+        (if self.is_exact { Repeats::Replay } else { Repeats::Resume })(self.of.record.id.clone())
+    }
+}
+
+/// How a replay compares with its run.
+#[derive(Default)]
+pub struct Verdict {
+    /// Steps that ended otherwise.
+    pub steps: Vec<String>,
+    /// Artifacts with other digests.
+    pub artifacts: Vec<String>,
+    pub host: Vec<Difference>,
+}
+
+impl Recorded {
+    pub fn load(lease: &Lease, record: RunRecord) -> Result<Self> {
+        Ok(Self { inputs: lease.inputs(&record)?, record })
+    }
+
+    fn context(&self) -> Context<'static> {
+        let values = self.inputs.context.iter().map(|(name, value)| (name, Value::from(value.clone())));
+        Context::new(values.collect::<Object>()).with("runner", github::runner_context(false))
+    }
+
+    /// A plan with this one cell, and no project behind it.
+    pub fn plan(&self) -> Result<Plan> {
+        let (Self { record, inputs }, context) = (self, self.context());
+        let (source, path) = (inputs.workflow.clone(), record.workflow.clone());
+        let parsed = repro_workflow::parse(&source);
+        let file = Arc::new(WorkflowFile {
+            path,
+            source,
+            workflow: parsed.workflow,
+            diagnostics: parsed.diagnostics,
+        });
+        let unfit = || {
+            Error::input(format!("the workflow in the record of run {} does not have its cell", record.id))
+        };
+        let job = file.workflow.as_ref().and_then(|workflow| workflow.job(&record.job)).ok_or_else(unfit)?;
+        let cells = cells_of(&inputs.short_name, job, &context).map_err(|fault| file.error(fault))?;
+        let cell = cells.into_iter().find(|cell| cell.id.as_str() == record.cell).ok_or_else(unfit)?;
+
+        let object = |name| {
+            if let Some(Value::Object(found)) = context.values.get(name) {
+                Object::clone(found)
+            } else {
+                Object::default()
+            }
+        };
+        let trigger = Trigger {
+            name: record.event.clone(),
+            git_ref: record.git_ref.clone(),
+            payload: serde_json::json!(object("github").get("event")),
+            inputs: object("inputs"),
+            input_fault: None,
+        };
+        let workflow = PlannedWorkflow {
+            file: file.clone(),
+            short_name: inputs.short_name.clone(),
+            trigger,
+            build: OnceLock::new(),
+        };
+        let vars = object("vars").iter().map(|(name, value)| (name.into(), value.text().into())).collect();
+        Ok(Plan {
+            project: Project {
+                root: Default::default(),
+                id: record.project.clone(),
+                repository: None,
+                origin: None,
+            },
+            cells: vec![PlannedCell { cell, workflow: workflow.into() }],
+            files: vec![file],
+            job_faults: Vec::new(),
+            config: Config::empty(),
+            revision: Revision {
+                sha: record.sha.clone(),
+                commit_time: inputs.commit_time,
+                ..Revision::default()
+            },
+            event: EventOptions { vars, ..EventOptions::default() },
+        })
+    }
+
+    /// What differs from an earlier run, the likeliest causes of a failure first.
+    pub fn differences_from(&self, before: &Self, store: &Store) -> Result<Vec<Difference>> {
+        let mut complaint = Vec::new();
+        if let Some(mut log) = self
+            .record
+            .first_failure()
+            .and_then(|step| std::fs::File::open(store.log_path(&self.record.id, step)).ok())
+        {
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(COMPLAINT_BYTES)))?;
+            log.read_to_end(&mut complaint)?;
+        }
+        Ok(repro_model::differences(
+            &before.side(store)?,
+            &self.side(store)?,
+            &String::from_utf8_lossy(&complaint),
+        ))
+    }
+
+    fn side(&self, store: &Store) -> Result<Side<'_>> {
+        let tree = self
+            .inputs
+            .sources
+            .as_ref()
+            .map(|(tree, _)| store.read_tree(*tree))
+            .transpose()?
+            .unwrap_or_default();
+        let sources = tree.entries().iter().filter(|entry| !entry.path.iter().any(|name| name == ".git"));
+        let files: Facts = sources
+            .filter_map(|entry| {
+                let content = match &entry.node {
+                    Node::File { digest, mode, .. } => format!("{digest} {mode:o}"),
+                    Node::Link(target) => format!("a link to {}", target.display()),
+                    _ => return None,
+                };
+                Some((entry.path.display().to_string(), content))
+            })
+            .collect();
+        Ok(Side { record: &self.record, inputs: &self.inputs, files })
+    }
+
+    pub fn verdict_on(&self, replay: &RunRecord) -> Verdict {
+        let own = &self.record;
+        let ended = |step: Option<&StepRecord>| match step {
+            Some(StepRecord { outcome: Outcome::Failure, exit_code: Some(code), .. }) => {
+                format!("exit code {code}")
+            }
+            step => step.map_or("absent", |step| step.outcome.as_str()).into(),
+        };
+        let step = |position: usize| {
+            let [then, now] = [own, replay].map(|run| run.steps.get(position));
+            (ended(then) != ended(now)).then(|| {
+                format!(
+                    "step `{}`: {} → {}",
+                    then.or(now).map_or("", |step| &step.name),
+                    ended(then),
+                    ended(now)
+                )
+            })
+        };
+        let names: indexmap::IndexSet<&String> =
+            own.artifacts.keys().chain(replay.artifacts.keys()).collect();
+        Verdict {
+            steps: (0..own.steps.len().max(replay.steps.len())).filter_map(step).collect(),
+            artifacts: names
+                .into_iter()
+                .filter(|name| own.artifacts.get(*name) != replay.artifacts.get(*name))
+                .cloned()
+                .collect(),
+            host: self.inputs.host.differences(&host::describe()),
+        }
+    }
+
+    fn exactly(&self) -> Result<Repeat<'_>> {
+        if !self.record.is_replayable {
+            let cause = self
+                .record
+                .error
+                .as_deref()
+                .unwrap_or("it ran on the host's network, so nothing was recorded");
+            return Err(Error::input(format!("run {} cannot be replayed: {cause}", self.record.id)));
+        }
+        let RunInputs { resumed, sources, .. } = &self.inputs;
+        Ok(Repeat { of: self, is_exact: true, resumed: resumed.clone(), sources: sources.clone() })
+    }
+
+    /// From the filesystem of the failure, with the step at `position` next.
+    fn at_failure(&self, snapshot: &Snapshot, position: usize) -> Repeat<'_> {
+        let earlier = self.record.steps.iter().take(position).map(|step| {
+            let reason =
+                Some(format!("as in run {}", self.record.id)).filter(|_| step.outcome != Outcome::Skipped);
+            StepRecord {
+                duration_ms: 0,
+                annotations: Vec::new(),
+                reason: reason.or(step.reason.clone()),
+                ..step.clone()
+            }
+        });
+        let resumed = Resumed { snapshot: snapshot.clone(), earlier: earlier.collect(), unedited: None };
+        Repeat { of: self, is_exact: false, resumed: Some(resumed), sources: self.inputs.sources.clone() }
+    }
+}
+
+/// These need the plan that [`Recorded::plan`] gives.
+impl Runner<'_> {
+    pub fn replay(&self, recorded: &Recorded) -> Result<CellResult> {
+        self.with_request(&recorded.exactly()?, |request| self.run_one(request))
+    }
+
+    /// Goes on from the failed step, or from an earlier one, with the edits in `project`.
+    pub fn resume(
+        &self,
+        recorded: &Recorded,
+        from: Option<&str>,
+        project: Option<&Project>,
+    ) -> Result<CellResult> {
+        let id = &recorded.record.id;
+        let snapshot = recorded
+            .inputs
+            .failure
+            .as_ref()
+            .ok_or_else(|| Error::input(format!("run {id} has no failed step to resume from")))?;
+        let lease = self.store.lease()?;
+        let (position, screen) = self.with_request(&recorded.at_failure(snapshot, 0), |request| {
+            Ok((
+                from.map_or(Ok(snapshot.step), |name| request.position_of(name))?,
+                request.masker()?.screen(),
+            ))
+        })?;
+        if position > snapshot.step {
+            return Err(Error::input(format!(
+                "run {id} failed at step {}, and cannot resume from a later one",
+                snapshot.step + 1
+            )));
+        }
+        let mut repeat = recorded.at_failure(snapshot, position);
+        match (project, &mut repeat.sources, &mut repeat.resumed) {
+            (Some(project), Some((tree, _)), Some(resumed)) => {
+                resumed.unedited = Some(*tree);
+                *tree = job::capture_sources(&lease, &project.root, *tree, screen)?;
+                let current = crate::project::read_text(
+                    &project.root.join(&recorded.record.workflow),
+                    repro_workflow::MAX_FILE_BYTES,
+                );
+                if current.is_ok_and(|text| text != recorded.inputs.workflow) {
+                    self.report(Event::Warning("the workflow has changed, and the run goes on with its own: `repro build` takes the new one"));
+                }
+            }
+            (None, Some(_), _) => self.report(Event::Warning(
+                "this folder is not the run's project, so there are no edits to take",
+            )),
+            _ => {}
+        }
+        self.with_request(&repeat, |request| self.run_one(request))
+    }
+
+    /// Opens the filesystem as the failing step left it. Before another step, or after a run that did not fail,
+    /// it gets there by replay.
+    pub fn enter<T>(
+        &self,
+        recorded: &Recorded,
+        before: Option<&str>,
+        session: impl FnOnce(Shell) -> T,
+    ) -> Result<T> {
+        if let Some(snapshot) = recorded.inputs.failure.as_ref().filter(|_| before.is_none()) {
+            let repeat = recorded.at_failure(snapshot, snapshot.step);
+            return self.with_request(&repeat, |request| job::shell(request, Some(snapshot.step), session));
+        }
+        let repeat = recorded.exactly()?;
+        self.with_request(&repeat, |request| {
+            let next = before.map_or(Ok(request.body()?.steps.len()), |name| request.position_of(name))?;
+            if repeat.resumed.as_ref().is_some_and(|resumed| next < resumed.earlier.len()) {
+                return Err(Error::input(
+                    "that step ran before this run was resumed: open the run that it was resumed from",
+                ));
+            }
+            job::shell(request, Some(next), session)
+        })
+    }
+
+    fn run_one(&self, request: &Request) -> Result<CellResult> {
+        job::run(request).inspect(|result| self.report(Event::CellFinished(result)))
+    }
+
+    fn with_request<T>(&self, repeat: &Repeat, work: impl FnOnce(&Request) -> Result<T>) -> Result<T> {
+        let (Recorded { record, inputs }, lease) = (repeat.of, self.store.lease()?);
+        if inputs.host.architecture != std::env::consts::ARCH {
+            return Err(Error::input(format!(
+                "run {} needs a processor of the kind {}",
+                record.id, inputs.host.architecture
+            )));
+        }
+        let source = &Source::recorded(self.plan, &lease, inputs.origin.map(|[_, objects]| objects))?;
+        let mut declared = Declared { vars: inputs.variables.clone(), ..Declared::default() };
+        declared.skip = inputs.skipped.iter().map(usize::to_string).collect();
+        declared.spec.base = Some(
+            Base::named(&record.base)
+                .ok_or_else(|| Error::input(format!("`{}` is no known base", record.base)))?,
+        );
+        let (cell, context) = (self.plan.cells[0].clone(), repeat.of.context());
+        work(&Request { runner: self, source, cell, context, declared, repeat: Some(repeat) })
+    }
+}

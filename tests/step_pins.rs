@@ -1,0 +1,172 @@
+//! What steps install and download stays as it was pinned.
+
+use std::fs;
+
+use crate::support::Project;
+use crate::support::packages::{SIGNING, Site};
+
+const PIP: &str = "pip install -i https://site.test/simple";
+
+/// The names and versions that the lock has for steps.
+fn pins(project: &Project) -> String {
+    let lock = repro_model::Lock::parse(&project.read("repro.lock")).unwrap();
+    let pins = lock.steps_of("ci/test");
+    pins.packages().map(|pin| format!("{} {}", pin.name, pin.version)).collect::<Vec<_>>().join(", ")
+}
+
+#[test]
+fn a_breaking_release_stays_out_until_an_update_and_diff_names_it_first() {
+    let (site, unique) = (Site::start(), fastrand::u64(..));
+    site.add_wheel("aaa", "1.0", "");
+    site.add_wheel("lib", "1.0", "");
+    site.write("tool.sh", &format!("echo '> first' # {unique}"));
+    let script = format!(
+        "{PIP} aaa lib\ncurl -fsS https://site.test/tool.sh | sh\npython -c 'import lib; assert lib.VERSION < \"2\"'"
+    );
+    let (project, host) = (Project::with_script(&script), site.option());
+    project.repro(&format!("lock {host}")).code(0);
+    assert_eq!(pins(&project), "aaa 1.0, lib 1.0");
+    site.add_wheel("aaa", "1.1", "");
+    site.add_wheel("lib", "2.0", "");
+    site.write("tool.sh", "echo '> second'");
+    project.build(&format!("--locked --offline {host}")).code(0);
+    project.build(&format!("--locked {host}")).code(0).marks(&["first"]);
+
+    let project = project.with_own_store();
+    let moved =
+        project.build(&format!("--locked {host}")).code(3).marks(&[]).says("has changed since it was pinned");
+    moved.says("repro lock --update https://site.test/tool.sh");
+    project.repro(&format!("lock --update https://site.test/tool.sh {host}")).code(0);
+    let green = project.build(&format!("--locked --json {host}")).code(0).marks(&["second"]).run();
+    assert_eq!(pins(&project), "aaa 1.0, lib 1.0");
+
+    project.repro(&format!("lock --update {host}")).code(0).says("lib").says("2.0");
+    project
+        .write("notes.txt", "")
+        .build(&format!("--locked {host}"))
+        .code(1)
+        .says("Since the last green run")
+        .says("lib 1.0 → 2.0");
+    let differences =
+        project.repro(&format!("diff {green} last --json")).code(0).json()["differences"].take();
+    let names: Vec<_> =
+        differences.as_array().unwrap().iter().map(|one| one["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["lib", "aaa", "notes.txt"]);
+
+    project.repro(&format!("lock --from {green}")).code(0);
+    assert_eq!(pins(&project), "aaa 1.0, lib 1.0");
+    fs::remove_file(project.root.join("repro.lock")).unwrap();
+    project.repro(&format!("lock --from {green}")).code(0);
+    project.build(&format!("--locked {host}")).code(0);
+}
+
+#[test]
+fn a_new_requirement_moves_only_the_pins_that_no_longer_fit() {
+    let site = Site::start();
+    site.add_wheel("one", "1.0", "Requires-Dist: base");
+    site.add_wheel("base", "1.0", "");
+    let (project, host) =
+        (Project::with_script(&format!("mkdir once; {PIP} -r requirements.txt")), site.option());
+    project.write("requirements.txt", "one").build(&host).code(0);
+    site.add_wheel("one", "2.0", "");
+    site.add_wheel("base", "2.0", "");
+    site.add_wheel("two", "1.0", "Requires-Dist: base");
+    site.add_wheel("three", "1.0", "Requires-Dist: base>=2");
+
+    project
+        .write("requirements.txt", "one\ntwo")
+        .build(&format!("--locked {host}"))
+        .code(3)
+        .says("has no pins for")
+        .says(": two");
+    project.build(&host).code(0);
+    assert_eq!(pins(&project), "base 1.0, one 1.0, two 1.0");
+    project
+        .write("requirements.txt", "one\ntwo\nthree")
+        .build(&format!("--locked {host}"))
+        .code(3)
+        .says("now asks for: base");
+    project.build(&host).code(0).says("the pins of base no longer fit");
+    assert_eq!(pins(&project), "base 2.0, one 1.0, three 1.0, two 1.0");
+    project.write("requirements.txt", "one>9").build(&host).code(1);
+    assert_eq!(pins(&project), "base 2.0, one 1.0, three 1.0, two 1.0");
+}
+
+#[test]
+fn a_warm_pip_cache_and_a_cold_one_write_the_same_lock() {
+    let project = Project::with_steps(
+        "- {uses: actions/cache@v4, with: {path: ~/.cache/pip, key: pip}}\n\
+         - run: pip install requests==2.31.0 && pip install docopt==0.6.2",
+    );
+    project.build("").code(0).never_says("Using cached requests");
+    let cold = project.read("repro.lock");
+    assert!(cold.contains("docopt-0.6.2.tar.gz") && cold.contains("setuptools"), "{cold}");
+    fs::remove_file(project.root.join("repro.lock")).unwrap();
+    project.build("").code(0).says("Using cached requests").says("Using cached docopt-0.6.2-py");
+    assert_eq!(project.read("repro.lock"), cold);
+}
+
+#[test]
+fn conda_in_a_step_is_pinned_and_goes_back_in_time() {
+    let site = Site::start();
+    site.add_conda("own", &["app 1 2019 lib", "lib 1 2019", "lib 2 2021"]);
+    let script = r#"conda create -qy -p ./env --override-channels -c https://site.test/own $(cat wanted); echo ">" $(env/bin/app) $(env/bin/lib)"#;
+    let (project, host) = (Project::with_script(script), site.option());
+    project.write("wanted", "app").build(&host).code(0).marks(&["app 1 lib 2"]);
+    site.add_conda("own", &["app 2 2022 lib", "lib 3 2022", "other 1 2022 lib>=3"]);
+    project.build(&host).code(0).marks(&["app 1 lib 2"]);
+    project.build(&format!("--locked --offline {host}")).code(0).marks(&["app 1 lib 2"]);
+    project.build(&format!("--as-of 2020-01-01 {host}")).code(0).marks(&["app 1 lib 1"]);
+    assert_eq!(pins(&project), "app 1, lib 2");
+    project.write("wanted", "app other").build(&host).code(0).marks(&["app 1 lib 3"]);
+    assert_eq!(pins(&project), "app 1, lib 3, other 1");
+}
+
+#[test]
+fn as_of_applies_to_pip_and_npm_in_steps() {
+    let project = Project::with_script(
+        r#"
+        pip install -q six; npm install --silent ms
+        echo "> $(python -c 'import six; print(six.__version__)') $(jq -r .version node_modules/ms/package.json)""#,
+    );
+    project.build("--as-of 2019-12-01").code(0).marks(&["1.13.0 2.1.2"]);
+    project.repro("lock --as-of 2020-12-20").code(0);
+    project.build("--locked").code(0).marks(&["1.15.0 2.1.3"]);
+}
+
+#[test]
+fn apt_keeps_its_pins_from_the_archive_and_from_a_third_party() {
+    let site = Site::start();
+    site.make(&format!(
+        r#"{SIGNING}
+        new_key key.asc; mkdir next
+        for version in 1 2; do
+          mkdir -p /tmp/$version/DEBIAN
+          printf "Package: vendor\nVersion: 1:$version\nArchitecture: all\nMaintainer: none\nDescription: none\n" > /tmp/$version/DEBIAN/control
+          dpkg-deb -b /tmp/$version next/vendor_${{version}}_all.deb
+          (cd next; dpkg-scanpackages -m . > Packages); sign next 'Origin: vendor'
+          cp -rn next apt$version
+        done"#
+    ));
+    let publish = |version: u32| {
+        fs::remove_dir_all(site.root.join("apt")).ok();
+        fs::rename(site.root.join(format!("apt{version}")), site.root.join("apt")).unwrap();
+    };
+    publish(1);
+    let project = Project::with_script(
+        r#"
+        sudo apt-get install -qq sl
+        curl -fsS https://site.test/key.asc | sudo tee /etc/apt/trusted.gpg.d/vendor.asc > /dev/null
+        echo 'deb https://site.test/apt ./' | sudo tee /etc/apt/sources.list.d/vendor.list
+        sudo apt-get update; sudo apt-get install -qq vendor
+        dpkg-query -Wf '> ${Version}\n' vendor"#,
+    );
+    project.build(&site.option()).code(0).marks(&["1:1"]).never_says("W: ");
+    let lock = project.read("repro.lock");
+    assert!(pins(&project).contains("sl 5") && pins(&project).ends_with("vendor 1"), "{}", pins(&project));
+    publish(2);
+    project.build(&format!("--locked {}", site.option())).code(0).marks(&["1:1"]).never_says("W: ");
+    assert_eq!(project.read("repro.lock"), lock);
+    project.repro(&format!("lock --update vendor {}", site.option())).code(0);
+    project.build(&format!("--locked {}", site.option())).code(0).marks(&["1:2"]);
+}
