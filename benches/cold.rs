@@ -11,14 +11,14 @@ use crate::{project, repro};
 
 const ROUNDS: usize = 3;
 
-fn workflow(keys: &str, script: &str) -> String {
+pub fn workflow(keys: &str, script: &str) -> String {
     format!(
         "on: push\njobs:\n  test:\n    runs-on: ubuntu-latest\n    {keys}\n    steps:\n      - run: {script}\n"
     )
 }
 
 /// Builds a cell with no lock, so that resolving is timed too.
-fn build(project: &Path, store: &Path, arguments: &str, expected: &str) -> Sample {
+pub fn build(project: &Path, store: &Path, arguments: &str, expected: &str) -> Sample {
     std::fs::remove_file(project.join("repro.lock")).ok();
     once(repro(project, arguments).env("REPRO_HOME", store), 0, expected)
 }
@@ -30,6 +30,14 @@ fn in_scratch(work: impl FnOnce(&Path) -> Sample) -> Sample {
     repro_cache::remove_all(folder.path()).unwrap();
     rustix::fs::sync();
     sample
+}
+
+pub fn in_copy_of(original: &Path, work: impl FnOnce(&Path) -> Sample) -> Sample {
+    in_scratch(|copy| {
+        once(Command::new("cp").arg("-a").arg(original.join(".")).arg(copy), 0, "");
+        rustix::fs::sync();
+        work(copy)
+    })
 }
 
 /// mmdebstrap gets the same packages, and needs root.
@@ -61,7 +69,7 @@ pub fn base() {
 const IMPORT: &str = "import numpy; print('answer', numpy.arange(7).sum() * 2)";
 
 /// A store that has the base and nothing else.
-fn store_with_base() -> tempfile::TempDir {
+pub fn store_with_base() -> tempfile::TempDir {
     let store = tempfile::tempdir().unwrap();
     build(project(&workflow("", "exit 0")).path(), store.path(), "build --cell test", "");
     store
@@ -81,13 +89,8 @@ pub fn conda() {
             )
         })
     };
-    let mut ours = || {
-        in_scratch(|store| {
-            once(Command::new("cp").arg("-a").arg(base.path().join(".")).arg(store), 0, "");
-            rustix::fs::sync();
-            build(project.path(), store, "build --cell test", "answer 42")
-        })
-    };
+    let mut ours =
+        || in_copy_of(base.path(), |store| build(project.path(), store, "build --cell test", "answer 42"));
     compare(ROUNDS, &mut [("micromamba", &mut peer), ("`repro build`", &mut ours)]);
 }
 

@@ -5,6 +5,7 @@
 mod cache;
 mod cold;
 mod measure;
+mod recorder;
 mod refusals;
 mod warm_cell;
 
@@ -12,7 +13,8 @@ use std::path::Path;
 use std::process::Command;
 
 fn main() {
-    let benches: [(&str, fn()); 6] = [
+    let benches: [(&str, fn()); _] = [
+        ("recorder", recorder::run),
         ("cache", cache::run),
         ("warm-cell", warm_cell::run),
         ("refusals", refusals::run),

@@ -35,7 +35,7 @@ fn a_run_leaves_a_record_with_its_logs() {
         json!({"id": null, "name": "Greet", "log": "hello\u{fffd}"})
     );
     project.repro("logs last --step absent").code(2).says("has no step");
-    Project::empty().repro("show last").code(2).says("there is no run `last`");
+    Project::empty().repro("show last").code(2).says("there is no run or bundle `last`");
 }
 
 #[test]

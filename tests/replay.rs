@@ -137,7 +137,7 @@ fn a_replay_says_when_the_outcome_differs_and_diff_shows_variables() {
     project.repro("diff last last").code(0).says("do not differ");
 }
 
-/// Runs each command of the page. One that is marked `# fails` must exit 1.
+/// Runs each command of the page. One that is marked `# fails` must exit 1, or in a shell as ctest does.
 #[test]
 fn the_walk_through_works() {
     let page =
@@ -148,6 +148,7 @@ fn the_walk_through_works() {
     assert!(commands.len() > 6);
     for command in commands {
         let script = format!("repro() {{ $REPRO \"$@\"; }}\n{command}");
-        project.script("bash -ec", &script).finish().code(i32::from(command.contains("# fails")));
+        let failure = if command.starts_with("repro shell") { 8 } else { 1 };
+        project.script("bash -ec", &script).finish().code(i32::from(command.contains("# fails")) * failure);
     }
 }

@@ -49,11 +49,10 @@ fn node_cmake_and_pixi_are_set_up() {
     );
     let platform = if cfg!(target_arch = "aarch64") { "linux-aarch64" } else { "linux-64" };
     let manifest = format!(
-        "[workspace]\nchannels = ['{}/one']\nplatforms = ['{platform}']\n[dependencies]\napp = '*'\n",
-        site.url
+        "[workspace]\nchannels = ['https://site.test/one']\nplatforms = ['{platform}']\n[dependencies]\napp = '*'\n"
     );
     project.write(".nvmrc", "lts/iron\r\n").write("pixi.toml", manifest);
-    project.build("").code(0).marks(&["v20 1 3.27 app 1 yes"]);
+    project.build(&site.option()).code(0).marks(&["v20 1 3.27 app 1 yes"]);
 }
 
 #[test]

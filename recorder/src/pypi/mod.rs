@@ -39,7 +39,9 @@ fn is_page(request: &Request) -> bool {
 impl Recorder<'_> {
     pub(crate) fn pypi(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
         if is_page(request) && request.method == "GET" {
-            return self.pypi_page(request).map(|answer| Some(answer.into_index()));
+            // `uv --offline` needs the pages that it has seen. Online, it asks for a stale one again.
+            let rule = if request.header("user-agent").starts_with("uv/") { "max-age=0" } else { "no-store" };
+            return Ok(Some(self.pypi_page(request)?.into_index().with("cache-control", rule)));
         }
         let (url, offered) = (request.url.as_str(), |url: &str| {
             self.state().pypi.offered.get(url).map(|(file, _)| file.clone())
