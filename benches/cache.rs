@@ -7,13 +7,13 @@ use std::process::Command;
 use crate::measure::{Sample, compare, once};
 use crate::repro;
 
-const FILES: usize = 30_000;
+pub const FILES: usize = 30_000;
 /// What `actions/cache` runs.
 const PACK: &str = "--posix -cf ../cache.tzst --use-compress-program zstdmt out";
 const UNPACK: &str = "-xf ../cache.tzst --use-compress-program unzstd";
 
 /// Sizes run from 1 kB to 1 MB, mostly small. The content compresses about threefold, as object files do.
-fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
+pub fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let words: Vec<[u8; 8]> = (0..4096).map(|_| random.u64(..).to_le_bytes()).collect();
     for number in numbers {

@@ -7,6 +7,7 @@ mod cold;
 mod measure;
 mod recorder;
 mod refusals;
+mod server;
 mod warm_cell;
 
 use std::path::Path;
@@ -16,6 +17,7 @@ fn main() {
     let benches: [(&str, fn()); _] = [
         ("recorder", recorder::run),
         ("cache", cache::run),
+        ("server", server::run),
         ("warm-cell", warm_cell::run),
         ("refusals", refusals::run),
         ("cold-base", cold::base),

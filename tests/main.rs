@@ -32,5 +32,6 @@ mod steps;
 mod store;
 mod store_faults;
 mod support;
+mod team;
 mod tool_caches;
 mod toolchains;

@@ -10,16 +10,17 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 
 use fs_err::{self as fs, File};
-use repro_model::{Digest, RunInputs, RunRecord};
+use repro_model::{Digest, RunRecord};
 
 use crate::place::advance;
+use crate::runs::{INPUTS, RECORD, check_documents};
 use crate::sparse::PIECE;
-use crate::{Content, Error, Lease, Meter, Result, RunQuery, Totals, Tree};
+use crate::{Content, Error, Lease, Meter, Result, Totals, Tree};
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-bundle ";
 /// The limit on what is read into memory: the record, the inputs, and each tree.
-const MAX_DOCUMENT_BYTES: u64 = 512 << 20;
+pub(crate) const MAX_DOCUMENT_BYTES: u64 = 512 << 20;
 const MAX_LOG_BYTES: u64 = 64 << 30;
 
 impl Lease<'_> {
@@ -47,8 +48,8 @@ impl Lease<'_> {
             archive.append_data(&mut header, name, BufReader::with_capacity(PIECE, content.take(size)))
         };
         let record = RunRecord { imported: None, ..run.clone() }.to_json();
-        add("run.json", record.len() as u64, &mut record.as_bytes())?;
-        add("inputs.json", inputs.len() as u64, &mut inputs.as_slice())?;
+        add(RECORD, record.len() as u64, &mut record.as_bytes())?;
+        add(INPUTS, inputs.len() as u64, &mut inputs.as_slice())?;
         for step in (0..run.steps.len()).filter(|step| store.log_path(&run.id, *step).exists()) {
             let mut log = File::open(store.log_path(&run.id, step))?;
             add(&format!("logs/{step}"), log.metadata()?.len(), &mut log)?;
@@ -94,29 +95,19 @@ impl Lease<'_> {
         if Digest::of_reader(File::open(path)?.take(length))?.0 != stated {
             return Err(invalid("is damaged: it is truncated or altered, and fails its checksum".into()));
         }
-        let runs = self.store.runs(RunQuery { project: None, id_prefix: "", limit: u32::MAX })?;
-        if let Some(known) = runs.iter().find(|run| run.imported == Some(stated)) {
-            return Ok(known.clone());
+        if let Some(known) = self.store.imported_run(stated)? {
+            return Ok(known);
         }
 
         file.file().seek(io::SeekFrom::Start(header.len() as u64))?;
         let packed = file.take(length.saturating_sub(header.len() as u64));
         let logs = self.directory("run")?;
-        let mut record =
-            self.unpack(zstd::Decoder::new(packed)?, &logs, meter).map_err(|error| match error {
-                Error::Interrupted | Error::Index(_) => error,
-                _ if error.is_disk_full() => error,
-                _ => invalid(format!("is not a valid bundle: {error}")),
-            })?;
-        if let Some(own) = runs.iter().find(|run| **run == record) {
-            return Ok(own.clone());
-        }
-        if self.store.run_directory(&record.id).exists() {
-            record.id = self.begin_run()?;
-        }
-        fs::rename(logs, self.store.run_directory(&record.id))?;
-        (record.imported, record.is_foreign) = (Some(stated), true);
-        self.save_run(&record).map(|()| record)
+        let record = self.unpack(zstd::Decoder::new(packed)?, &logs, meter).map_err(|error| match error {
+            Error::Interrupted | Error::Index(_) => error,
+            _ if error.is_disk_full() => error,
+            _ => invalid(format!("is not a valid bundle: {error}")),
+        })?;
+        self.import_run(record, stated, &logs)
     }
 
     fn unpack(&self, archive: impl Read, logs: &Path, meter: &dyn Meter) -> Result<RunRecord> {
@@ -133,19 +124,10 @@ impl Lease<'_> {
             Some((name, member)) if name == wanted => document(wanted, member),
             _ => Err(fault(format!("it lacks `{wanted}`"))),
         };
-        let record = RunRecord::from_json(&String::from_utf8_lossy(&next("run.json")?))?;
-        let inputs = next("inputs.json")?;
-        let parsed: RunInputs = serde_json::from_slice(&inputs).map_err(repro_model::RecordError::from)?;
+        let (record, inputs) = (next(RECORD)?, next(INPUTS)?);
+        let record = check_documents(&record, &inputs)?;
         let trees: BTreeSet<Digest> = record.trees.iter().copied().collect();
-        let mut named = parsed
-            .trees()
-            .into_iter()
-            .chain(record.artifacts.values().copied())
-            .chain(record.layers.iter().map(|layer| layer.0));
-        if !named.all(|tree| trees.contains(&tree)) || record.result.is_none() {
-            return Err(fault("its record and its inputs disagree".into()));
-        }
-        fs::write(logs.join(crate::runs::INPUTS), inputs)?;
+        fs::write(logs.join(INPUTS), inputs)?;
 
         // Each must come with the bundle, so that knowing a digest brings nothing of this store into a sandbox.
         let (mut due_trees, mut due) = (trees.clone(), HashMap::new());

@@ -6,9 +6,13 @@ use rusqlite::{Connection, Row};
 use serde::{Deserialize, Serialize};
 
 use crate::index::{amount, json, now, time};
-use crate::{Captured, Content, Error, KeyOrigin, Lease, Result, Store, Totals};
+use crate::remote::Remote;
+use crate::{Captured, Content, Error, KeyOrigin, Lease, Meter, Result, Store, Totals};
 
-const COLUMNS: &str = "id, project, key, scope, paths, tree, files, bytes, created, used";
+const COLUMNS: &str = "id, project, key, scope, paths, tree, files, bytes, created, used, is_private";
+/// GitHub's limits.
+const MAX_KEY_LENGTH: usize = 512;
+const MAX_KEYS: usize = 10;
 
 /// It never changes. Its project, key, scope and paths name it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -28,6 +32,16 @@ pub struct CacheEntry {
     pub totals: Totals,
     pub created: Timestamp,
     pub used: Timestamp,
+    /// It is never sent to a server.
+    #[serde(rename = "private")]
+    pub is_private: bool,
+}
+
+impl CacheEntry {
+    /// How a run's record names it.
+    pub fn identity(&self) -> Digest {
+        Digest::of(serde_json::json!([self.key, self.scope, self.paths, self.tree]).to_string())
+    }
 }
 
 /// What a restore looks for, and what a save then writes.
@@ -40,6 +54,8 @@ pub struct CacheRequest {
     pub restore_keys: Vec<String>,
     pub paths: Vec<String>,
     pub origin: KeyOrigin,
+    /// What it saves is never sent to a server.
+    pub is_private: bool,
 }
 
 /// Why an entry is gone.
@@ -51,7 +67,33 @@ pub enum Loss {
     Damaged,
 }
 
+pub fn check_keys(key: &str, restore_keys: &[String]) -> Result<(), String> {
+    if key.is_empty() || restore_keys.iter().any(String::is_empty) {
+        return Err("a cache key cannot be empty".into());
+    }
+    if restore_keys.len() >= MAX_KEYS {
+        return Err(format!("a lookup takes at most {MAX_KEYS} keys"));
+    }
+    for key in restore_keys.iter().map(String::as_str).chain([key]) {
+        if key.chars().count() > MAX_KEY_LENGTH {
+            return Err(format!("a cache key has at most {MAX_KEY_LENGTH} characters"));
+        }
+        if key.contains(',') {
+            return Err(format!("the cache key `{key}` holds a comma, which GitHub refuses"));
+        }
+    }
+    Ok(())
+}
+
 impl CacheRequest {
+    /// The lower, the sooner the request chooses the entry. `None` if it never does.
+    pub(crate) fn rank(&self, entry: &CacheEntry) -> Option<(usize, usize)> {
+        let starts =
+            [&self.key].into_iter().chain(&self.restore_keys).map(|start| entry.key.starts_with(start));
+        let by_key = [entry.key == self.key].into_iter().chain(starts).position(|fits| fits);
+        self.scopes.iter().position(|scope| *scope == entry.scope && entry.paths == self.paths).zip(by_key)
+    }
+
     /// The one of `entries`, which are the newest first, that the keys choose.
     pub(crate) fn choose<'a>(
         &self,
@@ -64,17 +106,32 @@ impl CacheRequest {
 }
 
 impl Lease<'_> {
-    /// Finds the entry to restore, and holds it. That counts as a use.
-    pub fn find_entry(&self, request: &CacheRequest) -> Result<Option<CacheEntry>> {
+    /// Finds the entry to restore, in the store or on its server, and holds it. That counts as a use. With
+    /// `lookup_only`, nothing is fetched.
+    pub fn find_entry(
+        &self,
+        request: &CacheRequest,
+        lookup_only: bool,
+        meter: &dyn Meter,
+    ) -> Result<Option<CacheEntry>> {
+        let own = self.find_own_entry(request)?;
+        let better = |remote: &Remote| remote.better_entry(self, (request, own.as_ref()), lookup_only, meter);
+        Ok(self
+            .store
+            .remote()
+            .map(|remote| remote.if_possible(better))
+            .transpose()?
+            .flatten()
+            .flatten()
+            .or(own))
+    }
+
+    fn find_own_entry(&self, request: &CacheRequest) -> Result<Option<CacheEntry>> {
         let _deferred = self.store.defer_collection()?;
         loop {
             let entries = self.store.entries(Some(&request.project))?;
-            let in_scope = |scope: &String| {
-                request.choose(
-                    entries.iter().filter(|entry| entry.scope == *scope && entry.paths == request.paths),
-                )
-            };
-            let Some(entry) = request.scopes.iter().find_map(in_scope) else { return Ok(None) };
+            let ranked = entries.iter().filter_map(|entry| Some((request.rank(entry)?, entry)));
+            let Some((_, entry)) = ranked.min_by_key(|(rank, _)| *rank) else { return Ok(None) };
             if self.hold(Content::Tree(entry.tree))? {
                 self.store.index.execute("UPDATE entries SET used = ? WHERE id = ?", (now(), entry.id))?;
                 return Ok(Some(entry.clone()));
@@ -85,25 +142,53 @@ impl Lease<'_> {
 
     /// Makes an entry of a tree that the lease holds. False if there is one of that name already.
     pub fn add_entry(&self, request: &CacheRequest, captured: &Captured) -> Result<bool> {
+        let CacheRequest { project, key, paths, is_private, .. } = request.clone();
+        let (scope, &Captured { tree, totals, .. }, created) =
+            (request.scopes[0].clone(), captured, Timestamp::now());
+        let entry = CacheEntry {
+            id: 0,
+            project,
+            key,
+            scope,
+            paths,
+            tree,
+            totals,
+            created,
+            used: created,
+            is_private,
+        };
+        Ok(self.insert("IGNORE", &entry, &request.origin)?.is_some())
+    }
+
+    /// Makes a server's entry the store's, in the place of any with that name.
+    pub(crate) fn adopt_entry(&self, entry: CacheEntry, request: &CacheRequest) -> Result<CacheEntry> {
+        let origin = if entry.key == request.key { &request.origin } else { &KeyOrigin::default() };
+        Ok(CacheEntry { id: self.insert("REPLACE", &entry, origin)?.unwrap_or_default(), ..entry })
+    }
+
+    fn insert(&self, on_conflict: &str, entry: &CacheEntry, origin: &KeyOrigin) -> Result<Option<i64>> {
         let _deferred = self.store.defer_collection()?;
-        let insert = "INSERT OR IGNORE INTO entries VALUES (NULL, ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?8, ?9)";
-        let Totals { files, bytes } = captured.totals;
-        let row = (
-            &request.project,
-            &request.key,
-            request.scopes.first(),
-            serde_json::to_string(&request.paths)?,
-            captured.tree.0,
-            files.cast_signed(),
-            bytes.cast_signed(),
-            now(),
-            serde_json::to_string(&request.origin)?,
+        let insert = format!(
+            "INSERT OR {on_conflict} INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) RETURNING id"
         );
-        let is_new = self.store.index.execute(insert, row)? > 0;
+        let row = (
+            &entry.project,
+            &entry.key,
+            &entry.scope,
+            serde_json::to_string(&entry.paths)?,
+            entry.tree.0,
+            entry.totals.files.cast_signed(),
+            entry.totals.bytes.cast_signed(),
+            entry.created.as_millisecond(),
+            now(),
+            serde_json::to_string(origin)?,
+            entry.is_private,
+        );
+        let id = self.store.index.rows(&insert, row, |row| row.get(0))?.pop();
         self.store
             .index
-            .execute("DELETE FROM losses WHERE project = ? AND key = ?", (&request.project, &request.key))?;
-        Ok(is_new)
+            .execute("DELETE FROM losses WHERE project = ? AND key = ?", (&entry.project, &entry.key))?;
+        Ok(id)
     }
 }
 
@@ -112,18 +197,20 @@ impl Store {
     pub fn entries(&self, project: Option<&str>) -> Result<Vec<CacheEntry>> {
         let filter = if project.is_some() { "project = ?1" } else { "?1 IS NULL" };
         self.index.rows(
-            &format!("SELECT {COLUMNS} FROM entries WHERE {filter} ORDER BY id DESC"),
+            &format!("SELECT {COLUMNS} FROM entries WHERE {filter} ORDER BY created DESC, id DESC"),
             [project],
             entry,
         )
     }
 
-    /// Whether a save of this request would find its entry there already.
-    pub fn has_entry(&self, request: &CacheRequest) -> Result<bool> {
-        let query = "SELECT 1 FROM entries WHERE project = ? AND key = ? AND scope = ? AND paths = ?";
+    /// The entry that a save of this request makes, if it is there.
+    pub fn entry_of(&self, request: &CacheRequest) -> Result<Option<CacheEntry>> {
+        let query = format!(
+            "SELECT {COLUMNS} FROM entries WHERE project = ? AND key = ? AND scope = ? AND paths = ?"
+        );
         let name =
             (&request.project, &request.key, request.scopes.first(), serde_json::to_string(&request.paths)?);
-        Ok(!self.index.rows(query, name, |_| Ok(()))?.is_empty())
+        Ok(self.index.rows(&query, name, entry)?.pop())
     }
 
     /// What the entry's key was made of.
@@ -167,5 +254,6 @@ fn entry(row: &Row) -> rusqlite::Result<CacheEntry> {
         totals: Totals { files: amount(row, 6)?, bytes: amount(row, 7)? },
         created: time(row, 8)?,
         used: time(row, 9)?,
+        is_private: row.get(10)?,
     })
 }

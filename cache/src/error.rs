@@ -29,6 +29,8 @@ pub enum Error {
     InvalidBundle { path: PathBuf, cause: String },
     #[error("run {0} did not get far enough to record its inputs")]
     NoInputs(repro_model::RunId),
+    #[error("the server {server} failed: {cause}")]
+    Remote { server: String, status: Option<u16>, cause: String },
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]

@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use fs_err::{self as fs, File};
 use repro_model::Digest;
 
+use crate::remote::Names;
 use crate::{Named, Result, Store, remove_all};
 
 /// The file in a lease's directory that lists what it holds.
@@ -33,6 +34,7 @@ pub struct Lease<'a> {
     pub(crate) store: &'a Store,
     directory: PathBuf,
     held: File,
+    pub(crate) names: Names,
     _lock: File,
 }
 
@@ -47,7 +49,7 @@ impl Store {
             lock.file().lock()?;
             if lock.metadata()?.nlink() > 0 && directory.exists() {
                 let held = fs::OpenOptions::new().create(true).append(true).open(directory.join(HELD))?;
-                return Ok(Lease { store: self, directory, held, _lock: lock });
+                return Ok(Lease { store: self, directory, held, names: Names::default(), _lock: lock });
             }
         }
     }

@@ -10,7 +10,7 @@
 //! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
 //! | `cache/NAME/` | Folders that can be made again, such as git mirrors and [`Stamps`]. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
-//! | `runs/ID/` | A run's logs, and its `inputs.json`. |
+//! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
 //! | `locks/` | Files that exist to be locked. |
 //!
@@ -40,6 +40,7 @@ mod inventory;
 mod key_origin;
 mod lease;
 mod place;
+pub mod remote;
 mod remove;
 mod restore;
 mod runs;
@@ -57,7 +58,7 @@ pub use batch::{Added, Batch, NewObject};
 pub use capture::{Capture, Captured, Choice};
 pub use checkout::{LAYER_MTIME, OPAQUE};
 pub use collect::Collected;
-pub use entries::{CacheEntry, CacheRequest, Loss};
+pub use entries::{CacheEntry, CacheRequest, Loss, check_keys};
 pub use error::{Error, Result};
 pub use explain::{Cause, Lookup};
 pub use index::Named;

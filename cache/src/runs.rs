@@ -1,16 +1,17 @@
 //! Run records, and where their logs lie.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use repro_model::{Outcome, RunId, RunInputs, RunRecord};
+use repro_model::{Digest, Outcome, RunId, RunInputs, RunRecord};
 use rusqlite::Row;
 
 use crate::inventory::room_of;
 use crate::{Content, Error, Lease, Result, Store};
 
-pub(crate) const INPUTS: &str = "inputs.json";
+pub const RECORD: &str = "run.json";
+pub const INPUTS: &str = "inputs.json";
 
 /// Which runs to list. The newest come first.
 #[derive(Debug, Clone, Copy)]
@@ -20,7 +21,43 @@ pub struct RunQuery<'a> {
     pub limit: u32,
 }
 
+/// The record of a run from elsewhere, if it has ended, and keeps every tree that it and its inputs name.
+pub(crate) fn check_documents(record: &[u8], inputs: &[u8]) -> Result<RunRecord> {
+    let record = RunRecord::from_json(&String::from_utf8_lossy(record))?;
+    let inputs: RunInputs = serde_json::from_slice(inputs).map_err(repro_model::RecordError::from)?;
+    let of_record = record.artifacts.values().copied().chain(record.layers.iter().map(|layer| layer.0));
+    if !inputs.trees().into_iter().chain(of_record).all(|tree| record.trees.contains(&tree))
+        || record.result.is_none()
+    {
+        return Err(io::Error::other("its record and its inputs disagree").into());
+    }
+    Ok(record)
+}
+
 impl Lease<'_> {
+    /// Adds a run from elsewhere, whose content the lease holds. `folder` has its inputs and its logs.
+    pub(crate) fn import_run(
+        &self,
+        mut record: RunRecord,
+        identity: Digest,
+        folder: &Path,
+    ) -> Result<RunRecord> {
+        let same_id = self.store.runs(RunQuery { project: None, id_prefix: record.id.as_str(), limit: 1 })?;
+        let is_same = |known: &RunRecord| {
+            *known == RunRecord { imported: known.imported, is_foreign: known.is_foreign, ..record.clone() }
+                && fs::read(self.store.inputs_path(&known.id)).ok() == fs::read(folder.join(INPUTS)).ok()
+        };
+        if let Some(known) = same_id.into_iter().find(is_same) {
+            return Ok(known);
+        }
+        if self.store.run_directory(&record.id).exists() {
+            record.id = self.begin_run()?;
+        }
+        fs::rename(folder, self.store.run_directory(&record.id))?;
+        (record.imported, record.is_foreign) = (Some(identity), true);
+        self.save_run(&record).map(|()| record)
+    }
+
     /// Takes an unused id for a run.
     pub fn begin_run(&self) -> Result<RunId> {
         loop {
@@ -44,6 +81,7 @@ impl Lease<'_> {
 
     /// The run's record must name the same trees.
     pub fn save_inputs(&self, run: &RunId, inputs: &RunInputs) -> Result<()> {
+        self.save_offered(run)?;
         Ok(fs::write(self.store.inputs_path(run), serde_json::to_vec(inputs)?)?)
     }
 
@@ -67,6 +105,12 @@ impl Lease<'_> {
 }
 
 impl Store {
+    pub(crate) fn imported_run(&self, identity: Digest) -> Result<Option<RunRecord>> {
+        let query = "SELECT record FROM runs WHERE json_extract(record, '$.imported') = ?";
+        let found: Option<String> = self.index.rows(query, [identity.to_string()], |row| row.get(0))?.pop();
+        Ok(found.as_deref().map(RunRecord::from_json).transpose()?)
+    }
+
     pub(crate) fn inputs_path(&self, run: &RunId) -> PathBuf {
         self.run_directory(run).join(INPUTS)
     }

@@ -22,7 +22,7 @@ CREATE INDEX IF NOT EXISTS runs_by_project ON runs (project, number);
 CREATE TABLE IF NOT EXISTS entries (
     id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT NOT NULL, key TEXT NOT NULL, scope TEXT NOT NULL,
     paths TEXT NOT NULL, tree BLOB NOT NULL, files INTEGER NOT NULL, bytes INTEGER NOT NULL,
-    created INTEGER NOT NULL, used INTEGER NOT NULL, origin TEXT NOT NULL,
+    created INTEGER NOT NULL, used INTEGER NOT NULL, origin TEXT NOT NULL, is_private INTEGER NOT NULL,
     UNIQUE (project, key, scope, paths)
 );
 

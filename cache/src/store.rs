@@ -11,6 +11,7 @@ use repro_model::Digest;
 use rustix::fs::AtFlags;
 
 use crate::index::Index;
+use crate::remote::Remote;
 use crate::{Error, Result, Tree};
 
 const FORMAT: u32 = 1;
@@ -22,6 +23,7 @@ pub struct Store {
     root: PathBuf,
     pub(crate) objects: OwnedFd,
     pub(crate) index: Index,
+    remote: Option<Remote>,
 }
 
 /// Released when dropped, or when its process dies.
@@ -41,6 +43,7 @@ impl Store {
                 index: Index::open(&root.join("index.sqlite"))?,
                 objects: File::open(root.join("objects"))?.into_parts().0.into(),
                 root,
+                remote: None,
             }),
             Some(found) if found > FORMAT => Err(Error::NewerFormat {
                 what: format!("the store at {}", root.display()),
@@ -49,6 +52,15 @@ impl Store {
             }),
             _ => Err(Error::NotAStore(marker)),
         }
+    }
+
+    /// What the store lacks is then looked for on that server.
+    pub fn with_remote(self, remote: Option<Remote>) -> Self {
+        Self { remote, ..self }
+    }
+
+    pub fn remote(&self) -> Option<&Remote> {
+        self.remote.as_ref()
     }
 
     pub fn root(&self) -> &Path {

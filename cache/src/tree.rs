@@ -63,10 +63,15 @@ impl Node {
     pub fn is_directory(&self) -> bool {
         matches!(self, Self::Directory { .. })
     }
+
+    /// A file's digest and size.
+    pub fn object(&self) -> Option<(Digest, u64)> {
+        if let Self::File { digest, size, .. } = *self { Some((digest, size)) } else { None }
+    }
 }
 
 /// How much a tree holds. Links count as files.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub files: u64,
     pub bytes: u64,
@@ -74,11 +79,15 @@ pub struct Totals {
 
 impl Totals {
     pub fn of<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Self {
-        entries.into_iter().fold(Self::default(), |Self { files, bytes }, entry| match entry.node {
-            Node::File { size, .. } => Self { files: files + 1, bytes: bytes.saturating_add(size) },
-            Node::Link(_) => Self { files: files + 1, bytes },
-            Node::Directory { .. } | Node::Deleted => Self { files, bytes },
-        })
+        entries.into_iter().fold(Self::default(), Self::with)
+    }
+
+    pub fn with(self, entry: &Entry) -> Self {
+        match entry.node {
+            Node::File { size, .. } => Self { files: self.files + 1, bytes: self.bytes.saturating_add(size) },
+            Node::Link(_) => Self { files: self.files + 1, ..self },
+            Node::Directory { .. } | Node::Deleted => self,
+        }
     }
 }
 
@@ -137,29 +146,8 @@ impl Tree {
     }
 
     fn checked(entries: Vec<Entry>) -> Result<Self> {
-        let mut directories: Vec<&Path> = Vec::new();
-        let mut previous = Path::new("");
-        for Entry { path, node, .. } in &entries {
-            let invalid = |fault| Err(Error::InvalidTree(format!("`{}` {fault}", path.display())));
-            let bytes = path.as_os_str().as_bytes();
-            if bytes.contains(&0)
-                || bytes.split(|byte| *byte == b'/').any(|part| matches!(part, b"" | b"." | b".."))
-            {
-                return invalid("is not a plain relative path");
-            }
-            if path.as_path() <= previous {
-                return invalid("is repeated or out of order");
-            }
-            let parent = path.parent().unwrap_or(path);
-            while directories.pop_if(|directory| *directory != parent).is_some() {}
-            if directories.is_empty() && !parent.as_os_str().is_empty() {
-                return invalid("does not lie in a directory of the tree");
-            }
-            if node.is_directory() {
-                directories.push(path);
-            }
-            previous = path;
-        }
+        let mut order = Order::default();
+        entries.iter().try_for_each(|entry| order.check(entry))?;
         Ok(Self(entries))
     }
 
@@ -173,10 +161,22 @@ impl Tree {
 
     /// The objects that the tree's files are, with their sizes.
     pub fn objects(&self) -> impl Iterator<Item = (Digest, u64)> {
-        self.0.iter().filter_map(|entry| match entry.node {
-            Node::File { digest, size, .. } => Some((digest, size)),
+        self.0.iter().filter_map(|entry| entry.node.object())
+    }
+
+    pub fn object_at(&self, path: &str) -> Option<(Digest, u64)> {
+        self.get(path.as_ref())?.node.object()
+    }
+
+    /// What each file and link outside `.git` holds.
+    pub fn source_facts(&self) -> repro_model::Facts {
+        let sources = self.0.iter().filter(|entry| !entry.path.iter().any(|name| name == ".git"));
+        let fact = |entry: &Entry| match &entry.node {
+            Node::File { digest, mode, .. } => Some(format!("{digest} {mode:o}")),
+            Node::Link(target) => Some(format!("a link to {}", target.display())),
             _ => None,
-        })
+        };
+        sources.filter_map(|entry| Some((entry.path.display().to_string(), fact(entry)?))).collect()
     }
 
     pub fn totals(&self) -> Totals {
@@ -201,6 +201,11 @@ impl Tree {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
+        Self::scan(bytes)?.collect::<Result<_>>().map(Self)
+    }
+
+    /// The entries of an encoded tree, each checked as it comes.
+    pub fn scan(bytes: &[u8]) -> Result<impl Iterator<Item = Result<Entry>>> {
         let mut parts =
             bytes.strip_prefix(FORMAT_PREFIX.as_bytes()).unwrap_or_default().splitn(2, |byte| *byte == b'\n');
         let format = parts.next().and_then(|number| str::from_utf8(number).ok()?.parse().ok());
@@ -211,14 +216,44 @@ impl Tree {
             }
             _ => return Err(Error::InvalidTree("it has no header".into())),
         };
-        let mut entries = Vec::new();
-        while !rest.is_empty() {
-            let (entry, after) =
-                postcard::take_from_bytes(rest).map_err(|error| Error::InvalidTree(error.to_string()))?;
-            entries.push(entry);
-            rest = after;
+        let mut order = Order::default();
+        Ok(std::iter::from_fn(move || {
+            let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
+            let taken = postcard::take_from_bytes(all).map_err(|error| Error::InvalidTree(error.to_string()));
+            Some(taken.and_then(|(entry, after)| {
+                rest = after;
+                order.check(&entry).map(|()| entry)
+            }))
+        }))
+    }
+}
+
+/// The last entry's path, and whether that was a directory.
+#[derive(Default)]
+struct Order(PathBuf, bool);
+
+impl Order {
+    fn check(&mut self, Entry { path, node, .. }: &Entry) -> Result<()> {
+        let invalid = |fault| Err(Error::InvalidTree(format!("`{}` {fault}", path.display())));
+        let (bytes, Self(previous, is_directory)) = (path.as_os_str().as_bytes(), &*self);
+        if bytes.contains(&0)
+            || bytes.split(|byte| *byte == b'/').any(|part| matches!(part, b"" | b"." | b".."))
+        {
+            return invalid("is not a plain relative path");
         }
-        Self::checked(entries)
+        if path <= previous {
+            return invalid("is repeated or out of order");
+        }
+        // All that lies above the last entry is a directory of the tree.
+        let parent = path.parent().unwrap_or(path);
+        if !previous.starts_with(parent)
+            || previous == parent && !is_directory && !parent.as_os_str().is_empty()
+        {
+            return invalid("does not lie in a directory of the tree");
+        }
+        self.0.clone_from(path);
+        self.1 = node.is_directory();
+        Ok(())
     }
 }
 

@@ -26,6 +26,13 @@ impl<E: Into<Error>> From<E> for Failure {
 }
 
 impl Failure {
+    pub fn of_server(error: repro_server::Error) -> Self {
+        match error {
+            repro_server::Error::Invalid(message) => Self(Error::input(message)),
+            other => Self(Error::Machine(other.to_string())),
+        }
+    }
+
     /// Prints the error, and returns the exit code for it.
     pub fn report(self, as_json: bool) -> u8 {
         let (code, hint) = classify(&self.0);
@@ -79,6 +86,7 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
             (MACHINE, Some("upgrade repro, or set REPRO_HOME to another folder"))
         }
         Error::Store(Store::InvalidBundle { .. } | Store::NoInputs(_)) => (BAD_INPUT, None),
+        Error::Store(Store::Remote { .. }) => (MACHINE, None),
         Error::Store(error) if error.is_disk_full() => {
             (MACHINE, Some("make room, for one with `repro store gc --max-size SIZE`"))
         }
@@ -89,7 +97,7 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
         Error::Git { .. }
         | Error::Moved { .. }
         | Error::Unfit(_)
-        | Error::Unpinned(_)
+        | Error::Machine(_)
         | Error::Environment(_)
         | Error::Sandbox(_) => (MACHINE, None),
     }

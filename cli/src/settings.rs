@@ -2,10 +2,14 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use repro_cache::Store;
-
+use repro_cache::remote::{Remote, RemoteSettings};
 use repro_runner::{Error, Result};
+use url::Url;
+
+use crate::args::Global;
 
 fn variable(name: &str) -> Option<std::ffi::OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
@@ -32,4 +36,41 @@ pub fn max_size() -> Result<u64> {
     variable("REPRO_MAX_SIZE")
         .map_or(Ok(DEFAULT), parse)
         .map_err(|fault| Error::input(format!("REPRO_MAX_SIZE: {fault}")))
+}
+
+/// The address of the team's server.
+pub fn server(global: &Global) -> Result<Option<Url>> {
+    let given = global.remote.clone().or_else(|| Some(variable("REPRO_REMOTE")?.to_string_lossy().into()));
+    let is_plain = |url: &Url| {
+        ["http", "https"].contains(&url.scheme()) && url.username().is_empty() && url.password().is_none()
+    };
+    let invalid = || {
+        Error::with_hint(
+            "the remote is not of the form http[s]://HOST[:PORT]",
+            "its token goes in REPRO_TOKEN",
+        )
+    };
+    let given = given.filter(|text| !text.trim().is_empty());
+    given.map(|text| Url::parse(text.trim()).ok().filter(is_plain).ok_or_else(invalid)).transpose()
+}
+
+/// A client for work that can do without the server, or a more patient one for work that `is_needed`.
+pub fn remote(address: Url, project: &str, is_needed: bool) -> Result<Remote> {
+    let text = |name| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
+    let patience = text("REPRO_REMOTE_TIMEOUT").map(|time| crate::args::duration(&time)).transpose();
+    let patience = patience.map_err(|fault| Error::input(format!("REPRO_REMOTE_TIMEOUT: {fault}")))?;
+    Ok(Remote::new(RemoteSettings {
+        address,
+        token: text("REPRO_TOKEN").unwrap_or_default(),
+        project: project.into(),
+        patience: patience.unwrap_or(Duration::from_secs(if is_needed { 30 } else { 4 })),
+        warn: crate::ui::warning,
+    }))
+}
+
+/// The store, which takes what it lacks from the team's server, unless the work is `offline`.
+pub fn shared_store(global: &Global, project: &str, offline: bool) -> Result<Store> {
+    let remote =
+        server(global)?.filter(|_| !offline).map(|address| remote(address, project, false)).transpose()?;
+    Ok(store()?.with_remote(remote))
 }

@@ -70,12 +70,20 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// The packages that the store lacks. The lease holds the others.
+    /// The packages that the store and its server lack. The lease holds the others.
     pub(crate) fn missing<'p>(&self, packages: &'p [Package]) -> Result<Vec<&'p Package>> {
-        let mut missing = Vec::new();
+        let content = |package: &Package| Content::Object(package.sha256);
+        let (mut lacking, mut missing) = (Vec::new(), Vec::new());
         for package in packages {
-            if !self.lease.hold(Content::Object(package.sha256))? {
-                missing.push(package);
+            lacking.extend((!self.lease.hold(content(package))?).then_some(package));
+        }
+        let contents: Vec<Content> = lacking.iter().copied().map(content).collect();
+        self.lease.obtain(&contents, &self.fetching("packages"))?;
+        for package in lacking {
+            if self.lease.hold(content(package))? {
+                self.keep_package(package.sha256)?
+            } else {
+                missing.push(package)
             }
         }
         Ok(missing)

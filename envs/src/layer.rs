@@ -104,7 +104,7 @@ impl Session<'_> {
         };
         loop {
             let inputs = inputs_of(identity, &locked.packages);
-            let id = self.build(recipe, inputs, &locked.packages)?;
+            let id = self.build(recipe, inputs, &locked)?;
             let (packages, request) = (locked.packages.clone(), locked.request.clone());
             let path = self.lease.checkout(id)?;
             let layer = Layer { id, path, packages, inputs, role: role.into(), key: key.clone(), request };
@@ -157,14 +157,25 @@ impl Session<'_> {
         Ok(packages)
     }
 
-    fn build(&self, recipe: &dyn Recipe, inputs: Digest, packages: &[Package]) -> Result<LayerId> {
+    fn build(&self, recipe: &dyn Recipe, inputs: Digest, locked: &LockedLayer) -> Result<LayerId> {
         let name = format!("layer/{RECIPE}/{}", inputs.hex());
         let stored = || Ok::<_, Error>(self.lease.find(&name)?.map(|named| LayerId(named.content.digest())));
-        if let Some(id) = stored()? {
+        let expected = locked.digest.filter(|_| locked.recipe == RECIPE);
+        if let Some(id) = stored()?.filter(|id| expected.is_none_or(|expected| expected == *id)) {
             return Ok(id);
         }
         let _lock = self.exclusively(&name, recipe.kind())?;
-        let id = stored()?.map_or_else(|| recipe.build(self, packages), Ok)?;
+        if let Some(id) = expected {
+            // Only a lock that has this digest leads to it. What one project's lock says never counts for another.
+            let (name, content) = (format!("layer/locked/{}", id.0.hex()), Content::Tree(id.0));
+            if self.lease.find(&name)?.is_some() {
+                return Ok(id);
+            }
+            if self.lease.obtain(&[content], &self.fetching(&format!("the {} layer", recipe.kind())))? {
+                return Ok(self.lease.set_name(&name, content).map(|()| id)?);
+            }
+        }
+        let id = stored()?.map_or_else(|| recipe.build(self, &locked.packages), Ok)?;
         self.lease.set_name(&name, Content::Tree(id.0))?;
         Ok(id)
     }

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
-use repro_cache::{Lease, Lock};
+use repro_cache::{Lease, Lock, Meter, Totals};
 use url::Url;
 
 use crate::{Error, Pins, Result, Sources};
@@ -55,7 +55,28 @@ pub enum Progress {
 /// How long work may go on before it looks for an interruption.
 pub(crate) const PATIENCE: Duration = Duration::from_millis(50);
 
+/// Shows what comes from the team's server.
+pub(crate) struct Fetching<'a>(&'a dyn Observer, String);
+
+impl Meter for Fetching<'_> {
+    fn begin(&self, work: Totals) {
+        self.0.progress(Progress::Task { title: self.1.clone(), bytes: Some(work.bytes) });
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.progress(Progress::Bytes(bytes.cast_signed()));
+    }
+
+    fn should_stop(&self) -> bool {
+        self.0.is_interrupted()
+    }
+}
+
 impl Session<'_> {
+    pub(crate) fn fetching(&self, what: &str) -> Fetching<'_> {
+        Fetching(self.observer, format!("Taking {what} from the server"))
+    }
+
     pub(crate) fn task(&self, title: impl Into<String>) -> Result<()> {
         self.observer.progress(Progress::Task { title: title.into(), bytes: None });
         self.check_interrupt()

@@ -41,6 +41,12 @@ pub struct RunInputs {
     pub failure: Option<Snapshot>,
     /// The files and responses that held a secret, or could not be read.
     pub left_out: Vec<String>,
+    /// The project's files that git did not track.
+    #[serde(default)]
+    pub untracked: Vec<String>,
+    /// The identities of the cache entries that it restored or saved.
+    #[serde(default)]
+    pub entries: BTreeSet<Digest>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

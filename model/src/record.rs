@@ -102,9 +102,9 @@ pub struct RunRecord {
     /// It ended, and the recorder saw all that it fetched.
     pub is_replayable: bool,
     pub repeats: Option<Repeats>,
-    /// The digest of the bundle that it came in.
+    /// The digest of the bundle that it came in, or of its record on a server.
     pub imported: Option<Digest>,
-    /// It came in a bundle, or repeats a run that did. Nothing that it says is trusted.
+    /// It came from elsewhere, or repeats a run that did. Nothing that it says is trusted.
     pub is_foreign: bool,
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use fs_err::File;
-use repro_cache::{Content, Entry, Lease, Node, Result, Screen, Tree};
+use repro_cache::{Content, Entry, Lease, Named, Node, Result, Screen, Tree};
 use repro_model::{Digest, Hasher};
 use tempfile::NamedTempFile;
 
@@ -62,15 +62,29 @@ impl<'a> Bodies<'a> {
         Ok(bytes)
     }
 
+    /// Among the new ones, in the store, or on its server.
     pub fn find(&self, digest: Digest) -> Result<Option<Blob>> {
-        self.lease.hold(Content::Object(digest))?;
+        let content = Content::Object(digest);
+        if self.folder.join(digest.hex()).exists() {
+            self.lease.hold(content)
+        } else {
+            self.lease.obtain(&[content], &())
+        }?;
         Ok(self.open(digest).ok().and_then(|file| Some(Blob { digest, size: file.metadata().ok()?.len() })))
     }
 
     pub fn named(&self, name: &str) -> Result<Option<Blob>> {
-        let own = locked(&self.names).get(name).copied();
-        let stored = || self.lease.find(name)?.map_or(Ok(None), |named| self.find(named.content.digest()));
-        own.map_or_else(stored, |blob| Ok(Some(blob)))
+        if let Some(own) = locked(&self.names).get(name) {
+            return Ok(Some(*own));
+        }
+        let shared = || self.lease.find_shared(name, jiff::Timestamp::MIN);
+        let Some(Named { content, .. }) =
+            self.lease.find(name)?.map_or_else(shared, |named| Ok(Some(named)))?
+        else {
+            return Ok(None);
+        };
+        self.lease.offer(name, content);
+        self.find(content.digest())
     }
 
     pub fn name(&self, name: String, blob: Blob) {
@@ -108,6 +122,7 @@ impl<'a> Bodies<'a> {
         for (name, blob) in names {
             if self.lease.hold(Content::Object(blob.digest))? {
                 self.lease.set_name(&name, Content::Object(blob.digest))?;
+                self.lease.offer(&name, Content::Object(blob.digest));
             }
         }
         Ok(Some(tree))

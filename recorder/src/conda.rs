@@ -83,7 +83,8 @@ impl Recorder<'_> {
         let beside = |name| request.get(request.url.join(name).unwrap_or(request.url.clone()));
         let (settings, name) = (&self.settings, self.name_of("index", &beside("repodata.json").url, ""));
         let is_packed = request.url.path().ends_with(".zst");
-        let stored = self.bodies.named(&name)?.filter(|_| settings.offline || settings.locked);
+        let stored =
+            (settings.offline || settings.locked).then(|| self.bodies.named(&name)).transpose()?.flatten();
         let mut result = stored.map(|stored| self.narrow(stored, is_packed, due)).transpose()?;
         if result.as_ref().is_none_or(|(_, absent)| !absent.is_empty() && !settings.offline) {
             let fetched = match self.fetch(&beside("repodata.json.zst")) {

@@ -36,7 +36,9 @@ impl Recorder<'_> {
             _ => answer,
         };
         let answer = Answer { expected: digest.map(|digest| (digest, None)), ..answer };
-        Ok(answer.and_then(move |blob| self.bodies.name(name, blob)))
+        // What a teammate's run called so stays that project's.
+        let is_new = known.is_none() || digest.is_some();
+        Ok(answer.and_then(move |blob| _ = is_new.then(|| self.bodies.name(name, blob))))
     }
 
     /// Anything that is no package or index.

@@ -19,9 +19,9 @@ pub enum Error {
     Workflow(Arc<WorkflowFile>, Box<Diagnostic>),
     #[error("`git {command}` failed: {cause}")]
     Git { command: String, cause: String },
-    /// A step failed that had to run before a cell could be pinned.
+    /// The environment or the machine is at fault, in a way that has no remedy of its own.
     #[error("{0}")]
-    Unpinned(String),
+    Machine(String),
     /// What a pin names is no longer to be had. `name` is what `repro lock --update` takes.
     #[error("{message}")]
     Moved { message: String, name: String },

@@ -57,6 +57,11 @@ impl Project {
         Ok(Self { root, id, repository, origin })
     }
 
+    /// The id of the project that a user names by its origin's URL, or by that id.
+    pub fn id_of(name: &str) -> String {
+        Address::parse(name).as_ref().map_or_else(|| name.into(), Address::normalised)
+    }
+
     /// `owner/name`, as in `github.repository`.
     pub(crate) fn full_name(&self) -> String {
         self.origin.as_ref().and_then(Address::full_name).unwrap_or_else(|| {

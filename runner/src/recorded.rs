@@ -3,16 +3,16 @@
 use std::io::{Read, Seek, SeekFrom};
 use std::sync::{Arc, OnceLock};
 
-use repro_cache::{Lease, Node, Store};
+use repro_cache::{Lease, Store};
 use repro_envs::Base;
 use repro_model::{
-    Difference, Digest, Facts, Outcome, Repeats, Resumed, RunInputs, RunRecord, Side, Snapshot, StepRecord,
+    Difference, Digest, Outcome, Repeats, Resumed, RunInputs, RunRecord, Side, Snapshot, StepRecord,
 };
 use repro_workflow::expr::Context;
 use repro_workflow::{Object, Value, cells_of};
 
 use crate::config::{Config, Declared};
-use crate::git::{Revision, Source};
+use crate::git::{Edits, Revision, Source};
 use crate::job::{self, Request, Shell};
 use crate::plan::PlannedWorkflow;
 use crate::trigger::Trigger;
@@ -39,6 +39,7 @@ pub(crate) struct Repeat<'a> {
     pub resumed: Option<Resumed>,
     /// With `resumed`: the project's files with their edits, and their place.
     pub sources: Option<(Digest, String)>,
+    pub untracked: Vec<String>,
 }
 
 impl Repeat<'_> {
@@ -160,18 +161,7 @@ impl Recorded {
             .map(|(tree, _)| store.read_tree(*tree))
             .transpose()?
             .unwrap_or_default();
-        let sources = tree.entries().iter().filter(|entry| !entry.path.iter().any(|name| name == ".git"));
-        let files: Facts = sources
-            .filter_map(|entry| {
-                let content = match &entry.node {
-                    Node::File { digest, mode, .. } => format!("{digest} {mode:o}"),
-                    Node::Link(target) => format!("a link to {}", target.display()),
-                    _ => return None,
-                };
-                Some((entry.path.display().to_string(), content))
-            })
-            .collect();
-        Ok(Side { record: &self.record, inputs: &self.inputs, files })
+        Ok(Side { record: &self.record, inputs: &self.inputs, files: tree.source_facts() })
     }
 
     pub fn verdict_on(&self, replay: &RunRecord) -> Verdict {
@@ -215,8 +205,14 @@ impl Recorded {
                 .unwrap_or("it ran on the host's network, so nothing was recorded");
             return Err(Error::input(format!("run {} cannot be replayed: {cause}", self.record.id)));
         }
-        let RunInputs { resumed, sources, .. } = &self.inputs;
-        Ok(Repeat { of: self, is_exact: true, resumed: resumed.clone(), sources: sources.clone() })
+        let RunInputs { resumed, sources, untracked, .. } = &self.inputs;
+        Ok(Repeat {
+            of: self,
+            is_exact: true,
+            resumed: resumed.clone(),
+            sources: sources.clone(),
+            untracked: untracked.clone(),
+        })
     }
 
     /// From the filesystem of the failure, with the step at `position` next.
@@ -232,7 +228,13 @@ impl Recorded {
             }
         });
         let resumed = Resumed { snapshot: snapshot.clone(), earlier: earlier.collect(), unedited: None };
-        Repeat { of: self, is_exact: false, resumed: Some(resumed), sources: self.inputs.sources.clone() }
+        Repeat {
+            of: self,
+            is_exact: false,
+            resumed: Some(resumed),
+            sources: self.inputs.sources.clone(),
+            untracked: self.inputs.untracked.clone(),
+        }
     }
 }
 
@@ -272,6 +274,7 @@ impl Runner<'_> {
         match (project, &mut repeat.sources, &mut repeat.resumed) {
             (Some(project), Some((tree, _)), Some(resumed)) => {
                 resumed.unedited = Some(*tree);
+                repeat.untracked = Edits::of(&project.root, &lease)?.untracked;
                 *tree = job::capture_sources(&lease, &project.root, *tree, screen)?;
                 let current = crate::project::read_text(
                     &project.root.join(&recorded.record.workflow),

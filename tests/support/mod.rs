@@ -5,6 +5,7 @@ pub mod packages;
 mod process;
 pub mod server;
 pub mod shared;
+pub mod team;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -154,7 +155,7 @@ impl Project {
         command
             .env("REPRO_DEBIAN_SNAPSHOTS", "http://127.0.0.1:9")
             .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
-        command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR");
+        command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR").env_remove("REPRO_REMOTE");
         command
     }
 

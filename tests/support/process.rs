@@ -46,11 +46,15 @@ impl Running {
     /// Returns once either stream holds `wanted`.
     #[track_caller]
     pub fn wait_for(&self, wanted: &str) -> &Self {
-        let printed = || text(self.out.path()) + &text(self.err.path());
+        let printed = || self.printed();
         let stat = format!("/proc/{}/stat", self.child.as_ref().unwrap().id());
         wait_until(|| printed().contains(wanted) || text(stat.as_ref()).contains(") Z "));
         assert!(printed().contains(wanted), "it ended without `{wanted}`:\n{}", printed());
         self
+    }
+
+    pub fn printed(&self) -> String {
+        text(self.out.path()) + &text(self.err.path())
     }
 
     pub fn signal(&self, signal: Signal) -> &Self {

@@ -1,4 +1,4 @@
-//! Other people's test data, which lies beside the repository and is not part of it.
+//! What tests need that is not part of the repository: other people's data, and a browser.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 /// A folder under `../shared`. Without it the test is skipped, unless `REPRO_REQUIRE_SHARED` is set.
 pub fn folder(name: &str) -> Option<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared").join(name);
-    if folder.is_dir() {
-        return Some(folder);
+    or_skip(folder.is_dir().then_some(folder), &format!("../shared/{name}"))
+}
+
+pub fn or_skip(found: Option<PathBuf>, what: &str) -> Option<PathBuf> {
+    if found.is_none() {
+        assert!(std::env::var_os("REPRO_REQUIRE_SHARED").is_none(), "{what} is missing");
+        // The test harness captures `eprintln!`, but not this.
+        writeln!(std::io::stderr(), "SKIPPED: a test that needs {what}").ok();
     }
-    assert!(std::env::var_os("REPRO_REQUIRE_SHARED").is_none(), "{} is missing", folder.display());
-    // The test harness captures `eprintln!`, but not this.
-    writeln!(std::io::stderr(), "SKIPPED: a test that needs ../shared/{name}").ok();
-    None
+    found
 }

@@ -2,6 +2,7 @@
 
 mod recorded;
 mod storage;
+mod team;
 
 use std::path::PathBuf;
 
@@ -9,6 +10,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 
 pub use self::recorded::{RUN, Resume};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
+pub use self::team::{Scope, Serve, Storage, Token, TokenCommand, duration};
 
 /// Runs cells of unchanged GitHub Actions workflows in sandboxes, without Docker or root.
 #[derive(Parser)]
@@ -40,6 +42,9 @@ pub struct Global {
     /// Print one JSON document; step output moves to standard error
     #[arg(long, global = true)]
     pub json: bool,
+    /// The team's server, whose token is in REPRO_TOKEN [default: REPRO_REMOTE]
+    #[arg(long, global = true, value_name = "URL", value_hint = ValueHint::Url)]
+    pub remote: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -97,6 +102,18 @@ pub enum Command {
         #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
         output: PathBuf,
     },
+    /// Send a run, its layers and its cache entries to the team's server
+    Push {
+        #[arg(help = RUN)]
+        run: String,
+        #[arg(long, help = HAD_SECRETS)]
+        had_secrets: bool,
+    },
+    /// Take a run and all that it used from the team's server
+    Pull {
+        /// Its address, or the start of its id
+        run: String,
+    },
     /// List the artifacts of a run's build, or extract them
     Artifacts(Artifacts),
     /// Save and restore files by key, outside workflows too
@@ -104,12 +121,17 @@ pub enum Command {
     /// Measure, check or shrink the store
     #[command(subcommand)]
     Store(Store),
+    /// Be the team's server
+    Serve(Serve),
+    /// Make, list or revoke the server's tokens
+    Token(Token),
     /// Try each kernel feature that repro needs, and say how to get any that is missing
     Doctor,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
 
+const HAD_SECRETS: &str = "Push a run that was given secrets, though no scan finds every encoding of one";
 const SELECTOR: &str = "A cell's id or name, a job id, or [JOB:]KEY=VALUE[,KEY=VALUE...]";
 
 #[derive(Args)]
@@ -122,6 +144,11 @@ pub struct Build {
     /// Ignore the job's `if`, and whether its workflow starts on the event
     #[arg(long)]
     pub force: bool,
+    /// Send the runs, their layers and their cache entries to the team's server
+    #[arg(long, conflicts_with = "offline")]
+    pub push: bool,
+    #[arg(long, requires = "push", help = HAD_SECRETS)]
+    pub had_secrets: bool,
     /// Leave out the jobs that the cell needs
     #[arg(long)]
     pub no_needs: bool,
@@ -306,6 +333,7 @@ impl Build {
         [
             words("-C", &global.directory),
             words("-W", &global.workflows),
+            words("--remote", &global.remote),
             words("--rev", &situation.rev),
             words("--event", &situation.event),
             words("--payload", &situation.payload),

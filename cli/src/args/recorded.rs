@@ -4,7 +4,8 @@ use clap::Args;
 
 use super::{Grants, Secrets};
 
-pub const RUN: &str = "An id, a unique prefix of one, `last`, or a bundle's path";
+pub const RUN: &str =
+    "An id, a unique prefix of one, `last`, a bundle's path, or a run's address on the server";
 
 #[derive(Args)]
 pub struct Resume {

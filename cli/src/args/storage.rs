@@ -46,7 +46,7 @@ pub enum CacheCommand {
         #[arg(long)]
         all: bool,
     },
-    /// Remove the entries that have a key, on every ref
+    /// Remove the entries that have a key, on every ref. On the server that takes an admin's token
     Rm { key: String },
     /// Explain the latest lookup of a key
     Why {

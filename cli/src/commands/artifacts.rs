@@ -13,7 +13,7 @@ use crate::ui::{self, Gauge, Out, plain};
 
 pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
     let store = settings::store()?;
-    let (run, lease) = (super::runs::find(&store, &arguments.run)?, store.lease()?);
+    let (run, lease) = (super::runs::find(global, &store, &arguments.run)?, store.lease()?);
     let (artifacts, others): (Vec<_>, Vec<_>) = (lease.artifacts_of(&run)?.into_iter())
         .partition(|artifact| arguments.name.as_ref().is_none_or(|name| artifact.name == *name));
     let is_gone = |name: &&String| !artifacts.iter().chain(&others).any(|artifact| artifact.name == **name);

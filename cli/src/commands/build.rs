@@ -14,7 +14,9 @@ pub fn run(global: &Global, arguments: &Build) -> Exit {
     let selected = super::select(&plan, |plan| choose(plan, arguments))?;
     let Build { force, no_needs, all, .. } = *arguments;
     let options = Options { force, no_needs, all, ..super::run_options(&plan, &arguments.steps)? };
-    let (store, interrupt, out) = (settings::store()?, signals::watch()?, Out::human(global.json));
+    arguments.push.then(|| super::share::server(global)).transpose()?;
+    let store = settings::shared_store(global, &plan.project.id, arguments.steps.offline)?;
+    let (interrupt, out) = (signals::watch()?, Out::human(global.json));
     let reporter = &Live::new(Some(out));
     let results =
         Runner { plan: &plan, store: &store, options: &options, reporter, interrupt }.build(&selected)?;
@@ -36,7 +38,14 @@ pub fn run(global: &Global, arguments: &Build) -> Exit {
             .then(|| arguments.shell_options(global))
     };
     suggest(out, &results, &arguments.steps.secrets.options(), cell_options);
-    conclude(global, &results, &json!({"cells": results.iter().map(json::result).collect::<Vec<_>>()}))
+    let mut cells: Vec<_> = results.iter().map(json::result).collect();
+    for (result, cell) in results.iter().zip(&mut cells).filter(|_| arguments.push) {
+        let record = result.record.as_ref().filter(|_| !interrupt.is_cancelled());
+        let url = record.and_then(|record| super::share::push_built(&store, record, arguments.had_secrets));
+        url.as_ref().inspect(|url| out.line(ui::plain(&format!("Pushed {}: {url}", result.cell.id))));
+        cell["url"] = json!(url);
+    }
+    conclude(global, &results, &json!({"cells": cells}))
 }
 
 pub fn conclude(global: &Global, results: &[CellResult], document: &serde_json::Value) -> Exit {

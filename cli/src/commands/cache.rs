@@ -1,5 +1,8 @@
 //! `repro cache`
 
+use std::collections::HashSet;
+
+use repro_cache::remote::Remote;
 use repro_cache::{CacheEntry, Cause, KeyPart, Lookup, Loss, Store, size};
 use repro_runner::{Error, HostCache, Project, Saved};
 use serde_json::json;
@@ -27,9 +30,10 @@ pub fn run(global: &Global, arguments: &Cache) -> Exit {
 }
 
 fn save(global: &Global, cache: &HostCache) -> Exit {
-    let store = settings::store()?;
-    let saved = cache.save(&store.lease()?, &Gauge::new("Saving")?)?;
-    let (line, mut document) =
+    let store = settings::shared_store(global, &cache.request.project, false)?;
+    let lease = store.lease()?;
+    let saved = cache.save(&lease, &Gauge::new("Saving")?)?;
+    let (mut line, mut document) =
         (saved.describe(&cache.request), json!({"key": cache.request.key, "saved": false}));
     match saved {
         Saved::NothingMatched => return Err(Error::input(line).into()),
@@ -43,12 +47,26 @@ fn save(global: &Global, cache: &HostCache) -> Exit {
             });
         }
     }
+    if let Some((remote, entry)) = store.remote().zip(store.entry_of(&cache.request)?) {
+        let gauge = Gauge::new("Pushing")?;
+        let push = |remote: &Remote| remote.push_entry(&lease, &entry, &gauge);
+        let is_new = (!entry.is_private).then(|| remote.if_possible(push)).transpose()?.flatten();
+        (document["pushed"], document["sent_bytes"]) = (json!(is_new.is_some()), json!(remote.sent()));
+        line += &match is_new {
+            Some(true) => format!("\nThe server has it too ({} sent)", size(remote.sent())),
+            Some(false) => "\nThe server has an entry of that name already".into(),
+            None if entry.is_private => {
+                "\nThat entry came of edits, --skip or --as-of, and stays on this machine".into()
+            }
+            None => String::new(),
+        };
+    }
     ui::answer(global.json, &document, &plain(&line));
     Ok(SUCCESS)
 }
 
 fn restore(global: &Global, cache: &HostCache, lookup_only: bool) -> Exit {
-    let store = settings::store()?;
+    let store = settings::shared_store(global, &cache.request.project, false)?;
     let restored = cache.restore(&store.lease()?, &Gauge::new("Restoring")?, lookup_only)?;
     let document = json!({
         "key": cache.request.key, "hit": restored.is_exact(), "matched_key": restored.lookup.matched,
@@ -59,7 +77,12 @@ fn restore(global: &Global, cache: &HostCache, lookup_only: bool) -> Exit {
 }
 
 fn list(global: &Global, project: &Project, all: bool) -> Exit {
-    let entries = settings::store()?.entries((!all).then_some(&project.id))?;
+    let store = settings::shared_store(global, &project.id, false)?;
+    let mut entries = store.entries((!all).then_some(&project.id))?;
+    let own: HashSet<_> = entries.iter().map(CacheEntry::identity).collect();
+    let shared = store.remote().map(|remote| remote.if_possible(Remote::entries)).transpose()?;
+    entries.extend(shared.into_iter().flatten().flatten().filter(|entry| !own.contains(&entry.identity())));
+    entries.sort_by_key(|entry| std::cmp::Reverse(entry.created));
     if entries.is_empty() && !global.json {
         ui::note(&format!("{} has no cache entries", if all { "the store" } else { &project.id }));
     } else {
@@ -93,12 +116,17 @@ fn with_key(store: &Store, project: &Project, key: &str) -> repro_cache::Result<
 
 fn remove(global: &Global, project: &Project, key: &str) -> Exit {
     let store = settings::store()?;
-    let entries = with_key(&store, project, key)?;
+    let mut entries = with_key(&store, project, key)?;
+    entries.iter().try_for_each(|entry| store.drop_entry(entry, Loss::Removed))?;
+    if let Some(address) = settings::server(global)? {
+        entries.extend(settings::remote(address, &project.id, true)?.remove_entries(key)?);
+        let mut seen = HashSet::new();
+        entries.retain(|entry| seen.insert(entry.identity()));
+    }
     if entries.is_empty() {
         let message = format!("{} has no entry with the key `{key}`", project.id);
         return Err(Error::with_hint(message, "`repro cache list` shows its entries").into());
     }
-    entries.iter().try_for_each(|entry| store.drop_entry(entry, Loss::Removed))?;
     let lines = entries.iter().map(|entry| format!("Removed `{key}` of {} ({})", entry.scope, entry.totals));
     ui::answer(global.json, &entries, &plain(&lines.collect::<Vec<_>>().join("\n")));
     Ok(SUCCESS)

@@ -35,7 +35,7 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
     let before = pins.lock();
     if let Some(run) = &arguments.from {
         let store = settings::store()?;
-        let Recorded { record, inputs } = super::recorded::load(&store.lease()?, run)?;
+        let Recorded { record, inputs } = super::recorded::load(global, &store.lease()?, run)?;
         if !plan.cells.iter().any(|planned| planned.covers(&record.cell)) {
             return Err(Error::input(format!(
                 "run {} is of {}, which this project lacks",
@@ -47,7 +47,11 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
         return Ok(report(global, &before, &pins.lock(), &[record.cell].into()));
     }
     let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
-    let (store, interrupt, reporter) = (settings::store()?, signals::watch()?, &Live::new(None));
+    let (store, interrupt, reporter) = (
+        settings::shared_store(global, &plan.project.id, arguments.steps.offline)?,
+        signals::watch()?,
+        &Live::new(None),
+    );
     let pinned =
         match (Runner { plan: &plan, store: &store, options: &options, reporter, interrupt }).lock(&cells) {
             Err(missing @ Error::Environment(repro_envs::Error::NotLocked(_))) if arguments.check => {

@@ -9,6 +9,8 @@ mod layer;
 mod lock;
 mod recorded;
 mod runs;
+mod serve;
+mod share;
 mod shell;
 mod store;
 
@@ -37,6 +39,10 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
         Command::Diff { before, after } => recorded::diff(global, before, after),
         Command::Bundle { run, output } => recorded::bundle(global, run, output),
+        Command::Push { run, had_secrets } => share::push(global, run, *had_secrets),
+        Command::Pull { run } => store::within_limit(|| share::pull(global, run)),
+        Command::Serve(arguments) => serve::serve(arguments),
+        Command::Token(arguments) => serve::token(global, arguments),
         Command::Artifacts(arguments) => artifacts::run(global, arguments),
         Command::Cache(arguments) => cache::run(global, arguments),
         Command::Store(command) => store::run(global, command),

@@ -19,8 +19,8 @@ const BRIEF: usize = 6;
 /// How many of one kind `diff` prints. JSON has all.
 const LISTED: usize = 40;
 
-pub fn load(lease: &Lease, name: &str) -> Result<Recorded> {
-    Recorded::load(lease, super::runs::find(lease.store(), name)?)
+pub fn load(global: &Global, lease: &Lease, name: &str) -> Result<Recorded> {
+    Recorded::load(lease, super::runs::find(global, lease.store(), name)?)
 }
 
 /// What the user grants to a run that is repeated. Its record grants nothing.
@@ -33,6 +33,7 @@ pub struct Granted<'a> {
 }
 
 pub fn with_runner<T>(
+    global: &Global,
     name: &str,
     granted: Granted,
     reporter: &dyn Reporter,
@@ -40,7 +41,7 @@ pub fn with_runner<T>(
 ) -> Result<T> {
     let (store, interrupt) = (&settings::store()?, signals::watch()?);
     let lease = store.lease()?;
-    let recorded = load(&lease, name)?;
+    let recorded = load(global, &lease, name)?;
     let offline = granted.offline || recorded.record.is_foreign && !granted.online;
     let pins = Pins::detached(None, Policy { offline, ..Policy::default() })?;
     let options = &super::basic_options(granted.secrets, granted.grants, pins)?;
@@ -52,11 +53,12 @@ pub fn replay(global: &Global, name: &str, secrets: &Secrets) -> Exit {
         Out::human(global.json),
         Granted { secrets, grants: &Grants::default(), offline: true, online: false },
     );
-    let (result, of, verdict) = with_runner(name, granted, &Live::new(Some(out)), |runner, recorded| {
-        let result = runner.replay(recorded)?;
-        let verdict = result.record.as_ref().map(|replay| recorded.verdict_on(replay));
-        Ok((result, recorded.record.id.clone(), verdict))
-    })?;
+    let (result, of, verdict) =
+        with_runner(global, name, granted, &Live::new(Some(out)), |runner, recorded| {
+            let result = runner.replay(recorded)?;
+            let verdict = result.record.as_ref().map(|replay| recorded.verdict_on(replay));
+            Ok((result, recorded.record.id.clone(), verdict))
+        })?;
     let Verdict { steps, artifacts, host } = verdict.unwrap_or_default();
     let matched = steps.is_empty() && artifacts.is_empty();
     let heading = match (steps.is_empty(), artifacts.is_empty()) {
@@ -81,13 +83,14 @@ pub fn resume(global: &Global, arguments: &Resume) -> Exit {
     let Resume { run, from, offline, online, grants, secrets } = arguments;
     let (granted, project) =
         (Granted { secrets, grants, offline: *offline, online: *online }, super::project()?);
-    let result = with_runner(run, granted, &Live::new(Some(Out::human(global.json))), |runner, recorded| {
-        let record = &recorded.record;
-        // A project without an origin goes by its path, which is another on another machine.
-        let is_own = record.project == project.id
-            || record.project.starts_with('/') && project.root.join(&record.workflow).exists();
-        runner.resume(recorded, from.as_deref(), is_own.then_some(&project))
-    })?;
+    let result =
+        with_runner(global, run, granted, &Live::new(Some(Out::human(global.json))), |runner, recorded| {
+            let record = &recorded.record;
+            // A project without an origin goes by its path, which is another on another machine.
+            let is_own = record.project == project.id
+                || record.project.starts_with('/') && project.root.join(&record.workflow).exists();
+            runner.resume(recorded, from.as_deref(), is_own.then_some(&project))
+        })?;
     finish(global, result, secrets, None)
 }
 
@@ -102,7 +105,7 @@ fn finish(global: &Global, result: CellResult, secrets: &Secrets, replay: Option
 pub fn bundle(global: &Global, name: &str, output: &Path) -> Exit {
     let store = settings::store()?;
     let lease = store.lease()?;
-    let Recorded { record, inputs } = load(&lease, name)?;
+    let Recorded { record, inputs } = load(global, &lease, name)?;
     let bytes = lease.write_bundle(&record, output, &Gauge::new("Bundling")?)?;
     if !inputs.secrets.is_empty() {
         ui::warning("this run had secrets. Their usual encodings are left out, but no scan finds every one");
@@ -122,7 +125,7 @@ pub fn bundle(global: &Global, name: &str, output: &Path) -> Exit {
 pub fn diff(global: &Global, before: &str, after: &str) -> Exit {
     let store = settings::store()?;
     let lease = store.lease()?;
-    let (before, after) = (load(&lease, before)?, load(&lease, after)?);
+    let (before, after) = (load(global, &lease, before)?, load(global, &lease, after)?);
     let differences = after.differences_from(&before, &store)?;
     let section =
         |kind: &[Difference]| format!("{}\n{}", paint(BOLD, title(kind[0].kind)), lines(kind, LISTED));

@@ -40,8 +40,8 @@ pub fn list(global: &Global, limit: u32) -> Exit {
     Ok(SUCCESS)
 }
 
-/// `last` is the store's latest run if that came of a bundle, else the project's latest. An id may belong to any project.
-pub fn find(store: &Store, name: &str) -> Result<RunRecord> {
+/// `last` is the store's latest run if that came from elsewhere, else the project's latest. An id may belong to any project.
+pub fn find(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
     let is_id = name.len() <= 8 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     let mut found = match name {
         "last" => {
@@ -50,6 +50,7 @@ pub fn find(store: &Store, name: &str) -> Result<RunRecord> {
             let foreign = store.runs(recent)?.into_iter().filter(|run| run.is_foreign);
             foreign.chain(store.runs(RunQuery { project: Some(&project), ..recent })?).take(1).collect()
         }
+        address if address.contains("://") => vec![super::share::fetch(global, store, address)?],
         path if !is_id && std::path::Path::new(path).is_file() => {
             vec![store.lease()?.read_bundle(path.as_ref(), &ui::Gauge::new("Reading the bundle")?)?]
         }
@@ -69,7 +70,7 @@ pub fn find(store: &Store, name: &str) -> Result<RunRecord> {
 
 pub fn show(global: &Global, name: &str) -> Exit {
     let store = settings::store()?;
-    let run = find(&store, name)?;
+    let run = find(global, &store, name)?;
     if global.json {
         Out::Stdout.json(&json!({"cells": [json::run(&run)]}));
         return Ok(SUCCESS);
@@ -112,7 +113,7 @@ struct StepLog<'a> {
 
 pub fn logs(global: &Global, name: &str, only: Option<&str>) -> Exit {
     let store = settings::store()?;
-    let run = find(&store, name)?;
+    let run = find(global, &store, name)?;
     let is_wanted = |(index, step): &(usize, &StepRecord)| match only {
         Some(only) => step.id.as_deref() == Some(only) || step.name == only || only.parse() == Ok(index + 1),
         None => step.outcome != Outcome::Skipped,

@@ -35,7 +35,7 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             offline: steps.offline,
             online: arguments.online,
         };
-        with_runner(run, granted, reporter, |runner, recorded| {
+        with_runner(global, run, granted, reporter, |runner, recorded| {
             runner.enter(recorded, before, |shell| session(shell, &recorded.record.name))
         })?
     } else {
@@ -44,7 +44,13 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             super::select(&plan, |plan| plan.select_one(arguments.cell.as_deref().unwrap_or_default()))?;
         let options =
             &Options { force: true, no_needs: arguments.no_needs, ..super::run_options(&plan, steps)? };
-        let runner = Runner { plan: &plan, store: &settings::store()?, options, reporter, interrupt };
+        let runner = Runner {
+            plan: &plan,
+            store: &settings::shared_store(global, &plan.project.id, steps.offline)?,
+            options,
+            reporter,
+            interrupt,
+        };
         runner.shell(cell, before, |shell| session(shell, &cell.cell.name))?
     };
     match ended {

@@ -32,6 +32,13 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
     let name = format!("apt-lists/{base}/{ARCHITECTURE}/{is_recorded}/{}", Digest::of(mirror).hex());
     let is_fresh = |named: &Named| Timestamp::now().duration_since(named.since) < MAX_AGE;
     let mut known = session.lease.find(&name)?;
+    // The recorder's lists name no mirror, so a teammate's will do.
+    let shared_name = format!("apt-lists/{base}/{ARCHITECTURE}");
+    let shared = |since| if is_recorded { session.lease.find_shared(&shared_name, since) } else { Ok(None) };
+    if known.is_none() {
+        known =
+            shared(if session.pins.policy.offline { Timestamp::MIN } else { Timestamp::now() - MAX_AGE })?;
+    }
     if !known.as_ref().is_some_and(is_fresh) && !session.pins.policy.offline {
         let _lock = session.exclusively(&name, "apt's lists")?;
         known = session.lease.find(&name)?;
@@ -41,7 +48,13 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
                 Ok(suites) => Some(Content::Tree(store(session, &suites, false)?.0)),
                 Err(error @ Error::Download { .. }) => {
                     session.warn(format!("apt's package lists could not be refreshed: {error}"));
-                    known.map(|stale| stale.content)
+                    match known {
+                        Some(stale) => Some(stale.content),
+                        // What the server has must not pass for this machine's own in other projects.
+                        None => {
+                            return Ok(shared(Timestamp::MIN)?.map(|named| LayerId(named.content.digest())));
+                        }
+                    }
                 }
                 Err(error) => return Err(error),
             };
@@ -50,6 +63,7 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
             known = session.lease.find(&name)?;
         }
     }
+    known.filter(|_| is_recorded).inspect(|named| session.lease.offer(&shared_name, named.content));
     Ok(known.map(|named| LayerId(named.content.digest())))
 }
 

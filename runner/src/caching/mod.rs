@@ -18,10 +18,6 @@ pub use self::host::HostCache;
 use crate::glob::{self, Glob, Root, absent_as_none};
 use crate::{Error, Result};
 
-/// GitHub's limits.
-const MAX_KEY_LENGTH: usize = 512;
-const MAX_KEYS: usize = 10;
-
 /// A request, and the files that it is about.
 pub struct Cache<'a> {
     pub lease: &'a Lease<'a>,
@@ -49,21 +45,7 @@ pub enum Saved {
 }
 
 pub fn check_keys(key: &str, restore_keys: &[String]) -> Result<()> {
-    if key.is_empty() || restore_keys.iter().any(String::is_empty) {
-        return Err(Error::input("a cache key cannot be empty"));
-    }
-    if restore_keys.len() >= MAX_KEYS {
-        return Err(Error::input(format!("a lookup takes at most {MAX_KEYS} keys")));
-    }
-    for key in restore_keys.iter().map(String::as_str).chain([key]) {
-        if key.chars().count() > MAX_KEY_LENGTH {
-            return Err(Error::input(format!("a cache key has at most {MAX_KEY_LENGTH} characters")));
-        }
-        if key.contains(',') {
-            return Err(Error::input(format!("the cache key `{key}` holds a comma, which GitHub refuses")));
-        }
-    }
-    Ok(())
+    repro_cache::check_keys(key, restore_keys).map_err(Error::input)
 }
 
 /// The patterns as they name an entry. `./build/` and `build` are the same.
@@ -107,7 +89,7 @@ impl Cache<'_> {
     pub fn restore(&self, lookup_only: bool) -> Result<Restored> {
         let store = self.lease.store();
         loop {
-            let entry = self.lease.find_entry(self.request)?;
+            let entry = self.lease.find_entry(self.request, lookup_only, self.meter)?;
             if let Some(entry) = entry.as_ref().filter(|_| !lookup_only)
                 && let Err(fault) = self.write(entry.tree)
             {
@@ -134,7 +116,7 @@ impl Cache<'_> {
     }
 
     pub fn save(&self) -> Result<Saved> {
-        if self.lease.store().has_entry(self.request)? {
+        if self.lease.store().entry_of(self.request)?.is_some() {
             return Ok(Saved::Present);
         }
         let mut capture = self.lease.capture(Stamps::load(&self.stamps), self.meter)?;

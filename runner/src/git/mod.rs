@@ -6,6 +6,7 @@
 mod address;
 mod clone;
 mod command;
+mod edits;
 mod repository;
 mod revision;
 mod source;
@@ -15,6 +16,7 @@ mod work_tree;
 
 pub use address::Address;
 pub use clone::{Cloner, Submodules};
+pub use edits::Edits;
 pub use repository::Repository;
 pub use revision::Revision;
 pub use source::{OBJECTS_MOUNT, ORIGIN_MOUNT, ORIGIN_USED, Source, project_files};

@@ -7,7 +7,7 @@ use repro_cache::{CacheRequest, KeyOrigin, KeyPart, Tree};
 use repro_model::{Digest, Taken};
 
 use super::{ActionStep, Purpose, StepError, StepResult};
-use crate::caching::{Cache, Saved, check_keys, path_list, scopes};
+use crate::caching::{Cache, Saved, check_keys, path_list};
 use crate::github::HOME;
 use crate::glob::Glob;
 use crate::{Error, Result};
@@ -104,6 +104,11 @@ impl ActionStep<'_, '_> {
             return Ok(None);
         };
         self.print(&restored.describe())?;
+        if let Some(entry) = restored.entry.as_ref().filter(|_| !lookup_only) {
+            self.job.inputs.entries.insert(entry.identity());
+            // What is built on a private entry may hold what that does.
+            self.job.is_private |= entry.is_private;
+        }
         let nothing = lookup_only.then(|| self.lease().add_tree(&Tree::default())).transpose()?;
         Ok(restored.entry.map(|entry| (entry.key, nothing.unwrap_or(entry.tree))))
     }
@@ -113,7 +118,10 @@ impl ActionStep<'_, '_> {
             return self.print("Cache not saved: only `repro build` saves");
         }
         let save = |cache: Cache| cache.save().map(|saved| (saved.describe(cache.request), saved));
-        match self.with_cache(wanted, "saved", save)? {
+        let (saved, request) = (self.with_cache(wanted, "saved", save)?, self.cache_request(wanted));
+        let entry = self.lease().store().entry_of(&request)?;
+        self.job.inputs.entries.extend(entry.map(|entry| entry.identity()));
+        match saved {
             Some((line, Saved::NothingMatched)) => self.warn(&line),
             Some((line, Saved::New(new))) => self.warn_of_secrets(&new).and_then(|()| self.print(&line)),
             Some((line, Saved::Present)) => self.print(&line),
@@ -153,8 +161,7 @@ impl ActionStep<'_, '_> {
     }
 
     fn cache_request(&mut self, wanted: &Wanted) -> CacheRequest {
-        let (trigger, job) = (&self.request().cell.workflow.trigger, &mut *self.job);
-        let default_branch = trigger.payload["repository"]["default_branch"].as_str().unwrap_or_default();
+        let job = &mut *self.job;
         let hide = |text: &str| job.log.masker.disguise(text);
         let part = |(expression, value): &(Option<String>, String)| KeyPart {
             expression: expression.as_deref().map(hide),
@@ -164,7 +171,8 @@ impl ActionStep<'_, '_> {
         let (key, parts) = (hide(&wanted.key.whole()), wanted.key.0.iter().map(part).collect());
         CacheRequest {
             project: job.record.project.clone(),
-            scopes: scopes(&trigger.git_ref, trigger.pull_request("base/ref"), default_branch),
+            scopes: job.request.cache_scopes(),
+            is_private: job.is_private,
             restore_keys: wanted.restore_keys.iter().map(|key| hide(key)).collect(),
             paths: path_list(&hide(&wanted.paths)),
             origin: job.caches.origins.entry(key.clone()).or_insert(KeyOrigin { parts }).clone(),

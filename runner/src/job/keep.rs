@@ -140,6 +140,12 @@ impl Job<'_> {
                 environment: self.environment.record(),
                 resumed: request.repeat.and_then(|repeat| repeat.resumed.clone()),
                 origin,
+                untracked: request
+                    .repeat
+                    .map_or(&request.source.edits.untracked, |repeat| &repeat.untracked)
+                    .iter()
+                    .map(|path| screen.mask(path))
+                    .collect(),
                 ..self.inputs
             };
         }

@@ -78,6 +78,8 @@ struct Job<'a> {
     /// What it has consumed so far.
     inputs: RunInputs,
     has_used_origin: bool,
+    /// The entries that it saves never leave this machine.
+    is_private: bool,
 }
 
 pub fn run(request: &Request) -> Result<CellResult> {
@@ -164,6 +166,9 @@ fn with_job<T>(
     mut work: impl FnMut(&mut Job) -> Result<T>,
 ) -> Result<T> {
     let (blank, mut released) = (record.clone(), BTreeSet::new());
+    if request.repeat.is_none() {
+        lease.read_as(&record.project, &record.cell, request.cache_scopes());
+    }
     loop {
         let mut environment = machine::environment(request, lease)?;
         let pins = network::pins(request).without(|name| released.contains(name));
@@ -283,6 +288,7 @@ impl<'a> Job<'a> {
             pins,
             inputs,
             has_used_origin,
+            is_private: request.is_private(),
         })
     }
 

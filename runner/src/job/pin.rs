@@ -19,9 +19,7 @@ pub fn pin(request: &Request) -> Result<()> {
                 .reason
                 .clone()
                 .unwrap_or_else(|| format!("`repro build --cell {cell}` shows its output"));
-            Err(Error::Unpinned(format!(
-                "{cell} cannot be pinned, because its step `{name}` failed: {cause}"
-            )))
+            Err(Error::Machine(format!("{cell} cannot be pinned, because its step `{name}` failed: {cause}")))
         }
         None => Ok(()),
     }

@@ -88,6 +88,19 @@ impl<'a> Request<'a> {
         self.declared.spec.base()
     }
 
+    /// The refs whose caches the cell may read, in order.
+    pub fn cache_scopes(&self) -> Vec<String> {
+        let trigger = &self.cell.workflow.trigger;
+        let default_branch = trigger.payload["repository"]["default_branch"].as_str().unwrap_or_default();
+        crate::caching::scopes(&trigger.git_ref, trigger.pull_request("base/ref"), default_branch)
+    }
+
+    /// Whether it is other than what CI would run for its commit.
+    pub fn is_private(&self) -> bool {
+        let options = self.runner.options;
+        self.source.edits.is_any || !options.skip.is_empty() || options.pins.policy.as_of.is_some()
+    }
+
     /// A masker that knows the run's secrets.
     pub fn masker(&self) -> Result<Masker> {
         let mut masker = Masker::default();

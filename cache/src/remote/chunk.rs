@@ -1,0 +1,124 @@
+//! Content-defined chunks, and the frames that they travel and lie in.
+//!
+//! A frame is the chunk's digest, its size, the length of what follows, and the chunk under zstd. The two numbers
+//! have four bytes, the lowest first.
+
+use std::io::{self, Read};
+
+use repro_model::Digest;
+
+/// An object up to this size is one chunk.
+pub const MAX_CHUNK_BYTES: usize = 1 << 20;
+const MIN_CHUNK_BYTES: usize = 64 << 10;
+const USUAL_CHUNK_BYTES: usize = 256 << 10;
+const HEAD_BYTES: usize = 40;
+
+/// The digests and sizes of an object's chunks.
+pub fn cut(object: impl Read) -> impl Iterator<Item = io::Result<(Digest, u32)>> {
+    let chunks = fastcdc::v2020::StreamCDC::new(object, MIN_CHUNK_BYTES, USUAL_CHUNK_BYTES, MAX_CHUNK_BYTES);
+    chunks.map(|chunk| Ok(chunk.map(|chunk| (Digest::of(&chunk.data), chunk.length as u32))?))
+}
+
+pub struct Packer {
+    zstd: zstd::bulk::Compressor<'static>,
+    pub frames: Vec<u8>,
+}
+
+impl Packer {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { zstd: zstd::bulk::Compressor::new(zstd::DEFAULT_COMPRESSION_LEVEL)?, frames: Vec::new() })
+    }
+
+    pub fn add(&mut self, digest: Digest, chunk: &[u8]) -> io::Result<()> {
+        let packed = self.zstd.compress(chunk)?;
+        let lengths = [chunk.len(), packed.len()].map(|length| (length as u32).to_le_bytes());
+        [&digest.0, lengths.as_flattened(), &packed].iter().for_each(|part| self.frames.extend(*part));
+        Ok(())
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Frame<'a> {
+    pub digest: Digest,
+    pub size: u32,
+    /// All of it, with its head.
+    pub bytes: &'a [u8],
+}
+
+fn invalid(cause: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+/// Ends after the first error.
+pub fn frames(mut rest: &[u8]) -> impl Iterator<Item = io::Result<Frame<'_>>> {
+    std::iter::from_fn(move || {
+        let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
+        let number = |at: usize| Some(u32::from_le_bytes(*all.get(at..)?.first_chunk()?));
+        let mut read = || {
+            let bytes;
+            (bytes, rest) = all.split_at_checked(HEAD_BYTES + number(36)? as usize)?;
+            Some(Frame { digest: Digest(*all.first_chunk()?), size: number(32)?, bytes })
+        };
+        Some(read().ok_or_else(|| invalid("a chunk is cut short".into())))
+    })
+}
+
+#[derive(Default)]
+pub struct Unpacker(zstd::bulk::Decompressor<'static>);
+
+impl Unpacker {
+    /// The chunk, checked against its digest. It never unpacks to more than its stated size.
+    pub fn open(&mut self, Frame { digest, size, bytes }: Frame) -> io::Result<Vec<u8>> {
+        if size as usize > MAX_CHUNK_BYTES {
+            return Err(invalid(format!("the chunk {digest} is larger than 1 MiB")));
+        }
+        let mut chunk = Vec::with_capacity(size as usize);
+        match self.0.decompress_to_buffer(&bytes[HEAD_BYTES..], &mut chunk) {
+            Ok(length) if length != size as usize || Digest::of(&chunk) != digest => {
+                Err(invalid(format!("the chunk {digest} has the wrong digest or size")))
+            }
+            Ok(_) => Ok(chunk),
+            Err(cause) => Err(invalid(format!("the chunk {digest} does not unpack to its size: {cause}"))),
+        }
+    }
+}
+
+/// Splits `items` into runs that one request carries.
+pub fn batches<T>(mut items: &[T], size: impl Fn(&T) -> u32) -> impl Iterator<Item = &[T]> {
+    const BATCH_BYTES: u64 = 4 << 20;
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fits = |item: &&T| (bytes < BATCH_BYTES, bytes += u64::from(size(item))).0;
+        let count = items.iter().take(super::wire::MAX_BATCH_CHUNKS).take_while(fits).count();
+        items.split_off(..count).filter(|batch| !batch.is_empty())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn open_all(bytes: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        frames(bytes).map(|frame| Unpacker::default().open(frame?)).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn frames_give_their_chunks_or_an_error(chunks: Vec<Vec<u8>>, at: usize, flip in 1..=u8::MAX) {
+            let mut packer = Packer::new().unwrap();
+            chunks.iter().for_each(|chunk| packer.add(Digest::of(chunk), chunk).unwrap());
+            let mut bytes = packer.frames;
+            prop_assert_eq!(&open_all(&bytes).unwrap(), &chunks);
+            if let Some(at) = at.checked_rem(bytes.len()) {
+                prop_assert!(open_all(&bytes[..at]).ok().is_none_or(|some| chunks.starts_with(&some)));
+                bytes[at] ^= flip;
+                prop_assert!(open_all(&bytes).ok().is_none_or(|same| same == chunks));
+            }
+        }
+    }
+}

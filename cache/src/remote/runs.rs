@@ -1,0 +1,173 @@
+//! Runs on the server.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use fs_err::File;
+use repro_model::{Digest, RunInputs, RunRecord};
+use reqwest::Method;
+use url::Url;
+
+use super::Remote;
+use super::names::TREES;
+use super::wire::{INPUTS, NewRun, NewTree, RECORD, RunSearch, SharedRun};
+use crate::bundle::MAX_DOCUMENT_BYTES;
+use crate::runs::check_documents;
+use crate::{Content, Entry, Error, Lease, Meter, Node, Result, Tree};
+
+/// The parts of `SERVER/projects/KEY/runs/ID`.
+pub struct RunAddress {
+    pub server: Url,
+    key: String,
+    id: String,
+}
+
+impl RunAddress {
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut server = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()))?;
+        let path = server.path().to_owned();
+        let (root, rest) = path.trim_end_matches('/').rsplit_once("/projects/")?;
+        let (key, id) = rest.split_once("/runs/")?;
+        server.set_path(root);
+        server.set_query(None);
+        Some(Self { server, key: key.into(), id: id.into() })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Pushed {
+    pub url: String,
+    /// The keys of the entries that the server now has, and of those that stay on this machine.
+    pub entries: Vec<String>,
+    pub private_entries: Vec<String>,
+}
+
+fn file(path: String, (digest, size): (Digest, u64)) -> Entry {
+    Entry { path: path.into(), mtime: None, node: Node::File { mode: 0o644, size, digest, crc: None } }
+}
+
+impl Remote {
+    /// Sends a run's layers, and the package files of theirs and of its steps that the store has.
+    pub fn push_layers(&self, lease: &Lease, inputs: &RunInputs, meter: &dyn Meter) -> Result<()> {
+        let (project, layers) = (self.writable()?, &inputs.environment.layers);
+        let mut trees: Vec<Digest> = layers.iter().map(|layer| layer.id.0).collect();
+        let of_layers = layers.iter().map(|layer| layer.packages.iter().collect());
+        for packages in of_layers.chain([inputs.met.packages().collect::<Vec<_>>()]) {
+            let mut files = Vec::new();
+            for (digest, size) in
+                packages.iter().map(|package| (package.sha256, package.size)).collect::<BTreeSet<_>>()
+            {
+                let is_here = lease.hold(Content::Object(digest))? && lease.store.has_whole(digest, size);
+                files.extend(is_here.then(|| file(digest.hex(), (digest, size))));
+            }
+            trees.extend((!files.is_empty()).then(|| lease.add_tree(&Tree::new(files)?)).transpose()?);
+        }
+        trees.into_iter().try_for_each(|tree| {
+            self.commit(lease.store, &[tree], ("trees", &NewTree { project: project.clone(), tree }), meter)
+                .map(drop)
+        })
+    }
+
+    /// Sends a run with its layers and entries.
+    pub fn push_run(
+        &self,
+        lease: &Lease,
+        run: &RunRecord,
+        inputs: &RunInputs,
+        meter: &dyn Meter,
+    ) -> Result<Pushed> {
+        let (store, project, mut pushed) = (lease.store, self.writable()?, Pushed::default());
+        self.push_layers(lease, inputs, meter)?;
+        for entry in store.entries(Some(&run.project))? {
+            if run.is_foreign || !inputs.entries.contains(&entry.identity()) {
+                continue;
+            } else if entry.is_private {
+                pushed.private_entries.push(entry.key);
+            } else {
+                self.push_entry(lease, &entry, meter)?;
+                pushed.entries.push(entry.key);
+            }
+        }
+
+        let (batch, record) = (lease.batch()?, RunRecord { imported: None, ..run.clone() }.to_json());
+        let mut files = vec![
+            file(RECORD.into(), batch.add(record.as_bytes())?),
+            file(INPUTS.into(), batch.add(File::open(store.inputs_path(&run.id))?)?),
+        ];
+        for step in (0..run.steps.len()).filter(|step| store.log_path(&run.id, *step).exists()) {
+            files.push(file(format!("logs/{step}"), batch.add(File::open(store.log_path(&run.id, step))?)?));
+        }
+        let mut trees = Vec::new();
+        for (path, digest) in store.offered(&run.id) {
+            let content =
+                if path.starts_with(TREES) { Content::Tree(digest) } else { Content::Object(digest) };
+            if lease.hold(content)? {
+                trees.extend(path.starts_with(TREES).then_some(digest));
+                files.push(file(path, (digest, store.open_object(digest)?.metadata()?.len())));
+            }
+        }
+        let papers = batch.add_tree(&Tree::with_parents(files)?)?;
+        batch.commit(Content::Tree(papers))?;
+        let all = [&run.trees[..], &trees, &[papers]].concat();
+        let id = self.commit(store, &all, ("runs", &NewRun { project, papers, trees }), meter)?.id;
+        pushed.url = self.url(&format!("projects/{}/runs/{id}", self.session()?.key)).into();
+        Ok(pushed)
+    }
+
+    pub(super) fn runs(&self, search: &RunSearch) -> Result<Vec<SharedRun>> {
+        let mut url = self.route("runs")?;
+        url.query_pairs_mut().extend_pairs([
+            ("id", &search.id),
+            ("cell", &search.cell),
+            ("ref", &search.git_ref),
+        ]);
+        self.ask(Method::GET, url)
+    }
+
+    /// The project's runs whose ids start so.
+    pub fn find_runs(&self, id: &str) -> Result<Vec<SharedRun>> {
+        self.runs(&RunSearch { id: id.to_lowercase(), ..RunSearch::default() })
+    }
+
+    /// From now on, requests are for the project of this address.
+    pub fn runs_at(&self, address: &RunAddress) -> Result<Vec<SharedRun>> {
+        self.turn_to(&address.key)?;
+        self.find_runs(&address.id)
+    }
+
+    /// Adds a run and its content to the store, as a bundle does.
+    pub fn pull_run(&self, lease: &Lease, run: &SharedRun, meter: &dyn Meter) -> Result<RunRecord> {
+        let (store, papers) = (lease.store, self.read_tree(run.papers)?);
+        let document = |path: &str| {
+            let found = papers.object_at(path).filter(|(_, size)| *size <= MAX_DOCUMENT_BYTES);
+            found.map(|(digest, _)| digest).ok_or_else(|| self.fault(format!("its run has no `{path}`")))
+        };
+        let take = |contents: Vec<Content>| match self.take(lease, &contents, meter)? {
+            true => Ok(()),
+            false => Err(self.fault("it no longer has all of the run")),
+        };
+        let (identity, inputs) = (document(RECORD)?, document(INPUTS)?);
+        if let Some(known) = store.imported_run(identity)? {
+            return Ok(known);
+        }
+        take([identity, inputs].map(Content::Object).into())?;
+        let inputs = store.read_object(inputs)?;
+        let record =
+            check_documents(&store.read_object(identity)?, &inputs).map_err(|error| match error {
+                Error::Io(_) | Error::Record(_) => self.fault(format!("its run is not valid: {error}")),
+                other => other,
+            })?;
+        let logs: Vec<_> = (0..record.steps.len())
+            .filter_map(|step| Some((step, papers.object_at(&format!("logs/{step}"))?.0)))
+            .collect();
+        let trees = record.trees.iter().map(|tree| Content::Tree(*tree));
+        take(trees.chain(logs.iter().map(|(_, log)| Content::Object(*log))).collect())?;
+
+        let folder = lease.directory("run")?;
+        fs_err::write(folder.join(INPUTS), inputs)?;
+        for (step, log) in logs {
+            io::copy(&mut store.open_object(log)?, &mut File::create(folder.join(format!("{step}.log")))?)?;
+        }
+        lease.import_run(record, identity, &folder)
+    }
+}

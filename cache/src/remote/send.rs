@@ -1,0 +1,129 @@
+//! Sends what the server lacks of some trees.
+
+use std::collections::{HashMap, HashSet};
+use std::io::BufReader;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use rayon::prelude::*;
+use repro_model::Digest;
+use serde::Serialize;
+
+use super::Remote;
+use super::chunk::{MAX_CHUNK_BYTES, Packer, batches, cut};
+use super::client::each;
+use super::wire::{Committed, Digests, Layout, MAX_DIGESTS, MAX_TREE_BYTES, NewObject};
+use crate::place::advance;
+use crate::{Error, Meter, Result, Store, Totals};
+
+/// The status by which the server says that content is missing after all, as when it was just collected.
+const INCOMPLETE: u16 = 409;
+
+struct Piece {
+    object: Digest,
+    offset: u64,
+    digest: Digest,
+    size: u32,
+}
+
+impl Remote {
+    /// Posts `body` to the route once the server has all of `trees`, which a lease holds. What an earlier,
+    /// broken attempt sent is not sent again.
+    pub(super) fn commit(
+        &self,
+        store: &Store,
+        trees: &[Digest],
+        (route, body): (&str, &impl Serialize),
+        meter: &dyn Meter,
+    ) -> Result<Committed> {
+        let mut sizes = HashMap::new();
+        for tree in trees {
+            let size = store.open_object(*tree)?.metadata()?.len();
+            if size > MAX_TREE_BYTES {
+                return Err(self.fault("it takes no tree whose list of files is over 128 MiB"));
+            }
+            sizes.extend(store.read_tree(*tree)?.objects().chain([(*tree, size)]));
+        }
+        let work = Duration::from_millis(sizes.len() as u64 / 10 + 1000);
+        for _ in 0..8 + sizes.len() / MAX_DIGESTS {
+            let question = Digests { trees: trees.into(), ..Digests::default() };
+            let missing = self.post::<Digests>("missing", &question, work)?.digests;
+            // A server gets nothing else of the store by asking for it.
+            let objects =
+                missing.iter().map(|digest| Some((*digest, *sizes.get(digest)?))).collect::<Option<Vec<_>>>();
+            let done = match objects.ok_or_else(|| self.fault("it asks for content that was not offered"))? {
+                objects if objects.is_empty() => self.post(route, body, work).map(Some),
+                objects => self.send(store, &objects, meter).map(|()| None),
+            };
+            match done {
+                Ok(None) | Err(Error::Remote { status: Some(INCOMPLETE), .. }) => {}
+                Ok(Some(committed)) => return Ok(committed),
+                Err(error) => return Err(error),
+            }
+        }
+        Err(self.fault("it does not keep what it is sent"))
+    }
+
+    fn send(&self, store: &Store, objects: &[(Digest, u64)], meter: &dyn Meter) -> Result<()> {
+        let (small, large): (Vec<_>, Vec<_>) =
+            objects.iter().partition(|(_, size)| *size <= MAX_CHUNK_BYTES as u64);
+        let layout = |&(object, _): &(Digest, u64)| {
+            let chunks = cut(BufReader::new(store.open_object(object)?));
+            let layout = chunks.map(|chunk| advance(meter, 0).and(Ok(chunk?))).collect::<Result<Layout>>()?;
+            match layout.len() {
+                ..=MAX_DIGESTS => Ok((object, layout)),
+                _ => Err(self.fault(format!("it takes no file of over {MAX_DIGESTS} chunks"))),
+            }
+        };
+        let large: Vec<(Digest, Layout)> = large.par_iter().map(layout).collect::<Result<_>>()?;
+        let chunks: Vec<Digest> = large.iter().flat_map(|(_, layout)| layout).map(|chunk| chunk.0).collect();
+        let mut missing = HashSet::new();
+        for digests in chunks.chunks(MAX_DIGESTS / 10) {
+            let question = Digests { digests: digests.into(), ..Digests::default() };
+            missing.extend(self.post::<Digests>("missing", &question, Duration::ZERO)?.digests);
+        }
+
+        let whole =
+            |&(digest, size): &(Digest, u64)| Piece { object: digest, offset: 0, digest, size: size as u32 };
+        let mut pieces: Vec<Piece> = small.iter().map(whole).collect();
+        for (object, layout) in &large {
+            layout.iter().fold(0, |offset, &(digest, size)| {
+                pieces.extend(missing.remove(&digest).then_some(Piece {
+                    object: *object,
+                    offset,
+                    digest,
+                    size,
+                }));
+                offset + u64::from(size)
+            });
+        }
+        meter.begin(Totals { files: 0, bytes: pieces.iter().map(|piece| u64::from(piece.size)).sum() });
+        each(&batches(&pieces, |piece| piece.size).collect::<Vec<_>>(), |batch| {
+            self.send_batch(store, batch, meter)
+        })?;
+        each(&large, |(digest, layout)| {
+            let object = NewObject { digest: *digest, chunks: layout.iter().map(|chunk| chunk.0).collect() };
+            // The server reads it all, to check its digest.
+            self.post::<serde_json::Value>(
+                "objects",
+                &object,
+                Duration::from_millis(50 * layout.len() as u64),
+            )
+        })
+        .map(drop)
+    }
+
+    fn send_batch(&self, store: &Store, pieces: &[Piece], meter: &dyn Meter) -> Result<()> {
+        let (mut packer, mut chunk) = (Packer::new()?, Vec::new());
+        for &Piece { object, offset, digest, size } in pieces {
+            chunk.resize(size as usize, 0);
+            let read = store.open_object(object)?.file().read_exact_at(&mut chunk, offset);
+            if read.is_err() || Digest::of(&chunk) != digest {
+                return Err(Error::Damaged(object));
+            }
+            packer.add(digest, &chunk)?;
+        }
+        self.post_bytes("chunks", &packer.frames, Duration::from_secs(1))?;
+        advance(meter, pieces.iter().map(|piece| piece.size as usize).sum())
+    }
+}

@@ -1,0 +1,83 @@
+//! `repro serve` and `repro token`
+
+use std::net::TcpListener;
+
+use jiff::Timestamp;
+use repro_cache::remote::wire::Access;
+use repro_runner::{Error, Project};
+use repro_server::{Server, Settings, Storage, Token, Tokens};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::json;
+
+use crate::args::{self, Global, Scope, Serve, TokenCommand};
+use crate::failure::{Exit, Failure, SUCCESS};
+use crate::settings;
+use crate::ui::{self, Out, plain};
+
+fn open(arguments: &args::Storage) -> Result<Storage, Failure> {
+    let usual = || settings::home().map(|home| home.join("server").to_string_lossy().into_owned());
+    Storage::open(&arguments.storage.clone().map_or_else(usual, Ok)?).map_err(Failure::of_server)
+}
+
+pub fn serve(arguments: &Serve) -> Exit {
+    let Serve { listen, max_size: max_bytes, retention, grace, .. } = *arguments;
+    // Each connection takes a descriptor, and may take another for its body.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+    let tls = arguments.tls_cert.clone().zip(arguments.tls_key.clone()).map(Into::into);
+    let log = |line: serde_json::Value| Out::Stderr.raw(format!("{line}\n").as_bytes());
+    let server = Server::new(open(&arguments.storage)?, Settings { max_bytes, retention, grace, tls, log });
+    let server = server.map_err(Failure::of_server)?;
+    let listener = TcpListener::bind(listen)
+        .map_err(|cause| Error::Machine(format!("cannot listen on {listen}: {cause}")))?;
+    rustix::net::listen(&listener, 4096).map_err(std::io::Error::from)?;
+    server.run(listener).map_err(Failure::of_server).map(|()| SUCCESS)
+}
+
+pub fn token(global: &Global, arguments: &args::Token) -> Exit {
+    let tokens = Tokens::new(open(&arguments.storage)?.into());
+    match &arguments.command {
+        TokenCommand::Create { scope, project, refs, expires, name } => {
+            let (created, scope) = (
+                Timestamp::now(),
+                match scope {
+                    Scope::Read => Access::Read,
+                    Scope::Write => Access::Write,
+                    Scope::Admin => Access::Admin,
+                },
+            );
+            let expires = expires.map(|time| created.saturating_add(time).unwrap_or(Timestamp::MAX));
+            let (project, refs) = (project.as_deref().map(Project::id_of), refs.clone());
+            let mut token =
+                Token { id: String::new(), name: name.clone(), scope, project, refs, created, expires };
+            let secret = tokens.create(&mut token).map_err(Failure::of_server)?;
+            let mut document = json!(token);
+            document["token"] = json!(secret);
+            ui::answer(global.json, &document, &secret);
+        }
+        TokenCommand::List => {
+            let all = tokens.list().map_err(Failure::of_server)?;
+            let table =
+                ui::titled_table(&["ID", "SCOPE", "PROJECT", "REFS", "EXPIRES", "NAME"], all.iter().map(row));
+            ui::answer(global.json, &all, &table);
+        }
+        TokenCommand::Revoke { id } => {
+            let token = tokens.revoke(id).map_err(Failure::of_server)?;
+            ui::answer(global.json, &token, &format!("The token {} is revoked", token.id));
+        }
+    }
+    Ok(SUCCESS)
+}
+
+fn row(Token { id, name, scope, project, refs, expires, .. }: &Token) -> Vec<String> {
+    let cells = [
+        id,
+        json!(scope).as_str().unwrap_or_default(),
+        project.as_deref().unwrap_or("(all)"),
+        &refs.join(" "),
+        &expires.map_or("never".into(), ui::moment),
+        name.as_deref().unwrap_or_default(),
+    ]
+    .map(plain);
+    cells.into()
+}

@@ -1,0 +1,335 @@
+//! The routes of `docs/api.md`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use axum::body::Body;
+use axum::extract::{Path, Query, State};
+use axum::routing::{delete, get, post};
+use axum::{Extension, Json};
+use repro_cache::remote::wire::{
+    self, Access, Committed, Digests, MAX_BODY_BYTES, NewEntry, NewRun, NewTree, RunSearch, Search, Session,
+    SharedEntry, SharedRun, project_key,
+};
+use repro_cache::{Totals, check_keys};
+use repro_model::{Digest, RunRecord};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::bodies::{PIECE, Spool, spooled};
+use super::{Caller, Routes, blocking, require};
+use crate::collect::Collected;
+use crate::facts::{Fact, Id, Kind, Root, Run, Scope, Tally};
+use crate::project::Shelf;
+use crate::{Error, Result, Server, Token};
+
+const MAX_REFS: usize = 8;
+const MAX_TREES: usize = 1000;
+pub const MAX_RECORD_BYTES: u64 = 16 << 20;
+
+pub fn routes() -> Routes {
+    let of_project = Routes::new()
+        .route("/missing", post(missing))
+        .route("/chunks", post(add_chunks))
+        .route("/objects", post(add_object))
+        .route("/layouts", post(layouts))
+        .route("/fetch", post(fetch))
+        .route("/trees", post(add_tree))
+        .route("/entries", get(entries).post(add_entry).delete(remove_entries))
+        .route("/lookup", post(look_up))
+        .route("/runs", get(runs).post(add_run))
+        .route("/runs/{id}", delete(remove_run));
+    Routes::new()
+        .route("/session", get(session))
+        .route("/collect", post(collect))
+        .nest("/projects/{key}", of_project)
+}
+
+#[derive(Deserialize)]
+struct Claim {
+    project: Option<String>,
+}
+
+async fn session(
+    Extension(token): Extension<Arc<Token>>,
+    Query(claim): Query<Claim>,
+) -> Result<Json<Session>> {
+    let project =
+        token.project.clone().or(claim.project).ok_or_else(|| Error::invalid("name a `project`"))?;
+    Ok(Json(Session { key: project_key(&project), project, scope: token.scope }))
+}
+
+async fn collect(
+    State(server): State<Arc<Server>>,
+    Extension(token): Extension<Arc<Token>>,
+) -> Result<Json<Collected>> {
+    require(&token, Access::Admin)?;
+    if token.project.is_some() {
+        return Err(Error::Forbidden("collection needs a token for every project".into()));
+    }
+    blocking(move || server.collect(true)).await.map(Json)
+}
+
+/// Receives the body, and then waits for its turn.
+async fn with_body<T: Send + 'static>(
+    (caller, access, body): (Caller, Access, Body),
+    work: impl FnOnce(Caller, Spool) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    require(&caller.token, access)?;
+    let spool = Spool::receive(body, MAX_BODY_BYTES).await?;
+    caller.heavy(|caller| work(caller, spool)).await
+}
+
+fn large_json(answer: &impl Serialize) -> Result<Body> {
+    spooled(|out| serde_json::to_writer(out, answer).map_err(|cause| Error::Io(cause.into())))
+}
+
+async fn missing(caller: Caller, body: Body) -> Result<Body> {
+    with_body((caller, Access::Write, body), |caller, spool| {
+        let question: Digests = spool.json()?;
+        check_count(question.trees.len(), MAX_TREES, "trees")?;
+        caller.project.sync()?;
+        large_json(&Digests { digests: caller.project.survey(&question)?.missing, ..Digests::default() })
+    })
+    .await
+}
+
+fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
+    if count > limit {
+        Err(Error::TooLarge(format!("a request names at most {limit} {what}")))
+    } else {
+        Ok(())
+    }
+}
+
+async fn add_chunks(caller: Caller, body: Body) -> Result<Json<Value>> {
+    with_body((caller, Access::Write, body), |Caller { server, project, .. }, spool| {
+        if server.stored_bytes.load(Ordering::Relaxed) > server.settings.max_bytes.saturating_mul(2) {
+            return Err(Error::Full);
+        }
+        let pack = spool.bytes()?;
+        let size = pack.len() as u64;
+        project.add_pack(pack)?;
+        server.stored_bytes.fetch_add(size, Ordering::Relaxed);
+        server.http.metrics.received.inc_by(size);
+        Ok(Json(json!({})))
+    })
+    .await
+}
+
+async fn add_object(caller: Caller, body: Body) -> Result<Json<Value>> {
+    with_body((caller, Access::Write, body), |caller, spool| {
+        let object: wire::NewObject = spool.json()?;
+        check_count(object.chunks.len(), wire::MAX_DIGESTS, "chunks")?;
+        caller.project.add_object(object).map(|()| Json(json!({})))
+    })
+    .await
+}
+
+async fn layouts(caller: Caller, body: Body) -> Result<Body> {
+    with_body((caller, Access::Read, body), |caller, spool| {
+        large_json(&caller.project.layouts(&spool.json::<Digests>()?.digests)?)
+    })
+    .await
+}
+
+async fn fetch(caller: Caller, body: Body) -> Result<Body> {
+    with_body((caller, Access::Read, body), |Caller { server, project, .. }, spool| {
+        let digests = spool.json::<Digests>()?.digests;
+        spooled(|out| project.fetch(&digests, out).map(|bytes| _ = server.http.metrics.sent.inc_by(bytes)))
+    })
+    .await
+}
+
+impl Caller {
+    fn commit(
+        &self,
+        (project, scope, name): (String, Scope, String),
+        kind: Kind,
+        trees: Vec<Digest>,
+    ) -> Result<Json<Committed>> {
+        if project_key(&project) != self.project.key {
+            return Err(Error::invalid("`project` is not the project of this route"));
+        }
+        check_count(trees.len(), MAX_TREES, "trees")?;
+        let root = Root { project, scope, name: name.clone(), tree: trees[0], packs: Vec::new(), kind };
+        Ok(Json(Committed { created: self.project.commit(root, trees)?, id: name }))
+    }
+
+    /// A request for a name is small.
+    async fn named<T: serde::de::DeserializeOwned>(&self, access: Access, body: Body) -> Result<T> {
+        require(&self.token, access)?;
+        Spool::receive(body, PIECE).await?.json()
+    }
+
+    /// Runs `work` once this replica has all that was written before.
+    pub async fn synced<T: Send + 'static>(
+        self,
+        work: impl FnOnce(Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let asked = std::time::Instant::now();
+        blocking(move || self.project.sync_since(asked).and_then(|()| work(self))).await
+    }
+
+    /// Anyone of the project may follow a run's link.
+    pub fn run(&self, id: &str) -> Result<(Id, Root)> {
+        let found = self.project.runs_from(id)?.into_iter().find(|(_, root)| root.name == id);
+        found.ok_or_else(|| Error::NotFound("the project has no such run".into()))
+    }
+
+    pub fn record(&self, papers: &repro_cache::Tree) -> Result<(RunRecord, Digest)> {
+        let (digest, _) =
+            papers.object_at(wire::RECORD).ok_or_else(|| Error::invalid("the papers have no record"))?;
+        let parse =
+            |bytes: &[u8]| RunRecord::from_json(&String::from_utf8_lossy(bytes)).map_err(Error::invalid);
+        Ok((self.project.with_document(digest, MAX_RECORD_BYTES, parse)?, digest))
+    }
+}
+
+async fn add_tree(caller: Caller, body: Body) -> Result<Json<Committed>> {
+    let NewTree { project, tree } = caller.named(Access::Write, body).await?;
+    caller
+        .heavy(move |caller| caller.commit((project, Scope::default(), tree.hex()), Kind::Tree, vec![tree]))
+        .await
+}
+
+async fn add_entry(caller: Caller, body: Body) -> Result<Json<Committed>> {
+    let NewEntry { project, git_ref, key, paths, tree } = caller.named(Access::Write, body).await?;
+    let (scope, kind) = (caller.token.scope_for(&git_ref)?, Kind::Entry { paths, totals: Totals::default() });
+    check_keys(&key, &[]).map_err(Error::Invalid)?;
+    caller.heavy(move |caller| caller.commit((project, scope, key), kind, vec![tree])).await
+}
+
+async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
+    let NewRun { project, papers, trees } = caller.named(Access::Write, body).await?;
+    let add = move |caller: Caller| {
+        let (record, digest) =
+            caller.project.tree(papers).and_then(|papers| caller.record(&papers)).map_err(
+                |error| match error {
+                    Error::NotFound(_) => Error::Incomplete,
+                    other => other,
+                },
+            )?;
+        let RunRecord { id, cell, name: title, sha, started, git_ref, repeats, .. } = record;
+        if [&cell, &title, &sha, &git_ref].iter().any(|text| text.len() > 1024) {
+            return Err(Error::TooLarge("a run's names have at most 1024 bytes".into()));
+        }
+        let result = record.result.ok_or_else(|| Error::invalid("the run has not ended"))?;
+        let run =
+            Run { cell, title, sha, result, started, is_repeat: repeats.is_some() || record.is_foreign };
+        let name = (project, caller.token.scope_for(&git_ref)?, format!("{id}-{}", &digest.hex()[..16]));
+        caller.commit(name, Kind::Run(run), [vec![papers], record.trees, trees].concat())
+    };
+    caller.heavy(add).await
+}
+
+fn shared_entry((id, root): (Id, Root)) -> Option<SharedEntry> {
+    let Root {
+        scope: Scope { git_ref, owner }, name: key, tree, kind: Kind::Entry { paths, totals }, ..
+    } = root
+    else {
+        return None;
+    };
+    Some(SharedEntry { git_ref, own: owner.is_some(), key, paths, tree, totals, created: id.time() })
+}
+
+async fn look_up(caller: Caller, body: Body) -> Result<Json<Option<SharedEntry>>> {
+    let Search { refs, key, restore_keys, paths } = caller.named(Access::Read, body).await?;
+    check_keys(&key, &restore_keys).map_err(Error::Invalid)?;
+    check_count(refs.len(), MAX_REFS, "refs")?;
+    let search = move |Caller { server, token, project }| {
+        let on_shelf = |shelf| {
+            let by_start = [&key].into_iter().chain(&restore_keys).map(|start| project.newest(shelf, start));
+            std::iter::once(project.winner(shelf, &key)).chain(by_start).find_map(Result::transpose)
+        };
+        let scopes = refs.iter().flat_map(|git_ref| token.scopes_of(git_ref));
+        let found = scopes.map(|scope| Shelf::of_entries(&scope, &paths)).find_map(on_shelf).transpose()?;
+        let (id, entry) = (found.as_ref().map(|(id, _)| *id), found.and_then(shared_entry));
+        let (hits, restored) = entry.as_ref().map_or((0, 0), |entry| (1, entry.totals.bytes));
+        project.count(Tally { hits, misses: 1 - hits, restored, ..Tally::default() }, id);
+        if hits > 0 { &server.http.metrics.hits } else { &server.http.metrics.misses }.inc();
+        Ok(Json(entry))
+    };
+    caller.synced(search).await
+}
+
+async fn entries(caller: Caller) -> Result<Json<Vec<SharedEntry>>> {
+    let list = |Caller { token, project, .. }| {
+        let readable = project.latest_entries(1000)?.into_iter().filter(|(_, root)| token.reads(&root.scope));
+        Ok(Json(readable.filter_map(shared_entry).collect()))
+    };
+    caller.synced(list).await
+}
+
+#[derive(Deserialize)]
+struct Key {
+    key: String,
+}
+
+impl Caller {
+    /// An admin token with refs removes only what is theirs.
+    fn remove(&self, roots: &[(Id, Root)]) -> Result<()> {
+        roots.iter().try_for_each(|(_, root)| self.token.scope_for(&root.scope.git_ref).map(drop))?;
+        self.project.state_of(Fact::Dropped, roots.iter().map(|(id, _)| *id).collect())
+    }
+}
+
+async fn remove_entries(caller: Caller, Query(Key { key }): Query<Key>) -> Result<Json<Vec<SharedEntry>>> {
+    require(&caller.token, Access::Admin)?;
+    let remove = move |caller: Caller| {
+        let found = caller.project.entries_named(&key)?;
+        caller.remove(&found).map(|()| Json(found.into_iter().filter_map(shared_entry).collect()))
+    };
+    caller.synced(remove).await
+}
+
+async fn runs(
+    caller: Caller,
+    Query(RunSearch { id, cell, git_ref }): Query<RunSearch>,
+) -> Result<Json<Vec<SharedRun>>> {
+    let search = move |Caller { token, project, .. }| {
+        let shelves =
+            token.scopes_of(&git_ref).map(|scope| project.on_shelf(Shelf::of_runs(&scope, &cell), 20));
+        let mut found = match (id.is_empty(), cell.is_empty()) {
+            (false, _) => project.runs_from(&id)?,
+            (true, false) => shelves.collect::<Result<Vec<_>>>()?.concat(),
+            (true, true) => project.latest_runs(100)?,
+        };
+        found.dedup_by(|(_, later), (_, first)| later.name == first.name);
+        found.retain(|(_, root)| !id.is_empty() || token.reads(&root.scope));
+        found
+            .iter()
+            .filter(|_| !id.is_empty())
+            .for_each(|(root, _)| project.count(Tally::default(), Some(*root)));
+        let shared = |(_, root): (Id, Root)| {
+            let Kind::Run(Run { cell, title: name, sha, result, started, is_repeat: repeat }) = root.kind
+            else {
+                return None;
+            };
+            let (Scope { git_ref, owner }, id, papers) = (root.scope, root.name, root.tree);
+            Some(SharedRun {
+                id,
+                git_ref,
+                own: owner.is_some(),
+                cell,
+                name,
+                sha,
+                result,
+                started,
+                repeat,
+                papers,
+            })
+        };
+        Ok(Json(found.into_iter().filter_map(shared).collect()))
+    };
+    caller.synced(search).await
+}
+
+async fn remove_run(caller: Caller, Path((_, id)): Path<(String, String)>) -> Result<Json<Value>> {
+    require(&caller.token, Access::Admin)?;
+    let remove = move |caller: Caller| {
+        caller.run(&id)?;
+        caller.remove(&caller.project.runs_from(&id)?).map(|()| Json(json!({})))
+    };
+    caller.synced(remove).await
+}

@@ -1,0 +1,106 @@
+//! Bodies that take little memory, however slowly the other side moves.
+
+use std::io::{self, BufWriter, Read, Seek, Write};
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, Bytes, HttpBody};
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use tempfile::SpooledTempFile;
+use tokio::sync::mpsc;
+use tokio_util::io::ReaderStream;
+
+use super::Caller;
+use crate::{Error, Result};
+
+pub const PIECE: usize = 64 << 10;
+/// How long a body may be silent, and how long it may take in all.
+const SILENCE: Duration = Duration::from_secs(10);
+const WHOLE: Duration = Duration::from_secs(600);
+
+/// In memory while it is small, and otherwise in a file.
+pub struct Spool(SpooledTempFile);
+
+impl Spool {
+    pub async fn receive(body: Body, limit: usize) -> Result<Self> {
+        let too_large = || Error::TooLarge(format!("this request's body has at most {} KiB", limit >> 10));
+        if body.size_hint().lower() > limit as u64 {
+            return Err(too_large());
+        }
+        let (start, mut pieces, mut spool, mut size) =
+            (Instant::now(), body.into_data_stream(), SpooledTempFile::new(PIECE), 0);
+        let patience = || SILENCE.min(WHOLE.saturating_sub(start.elapsed()));
+        while let Some(piece) =
+            tokio::time::timeout(patience(), pieces.next()).await.map_err(|_| Error::Stalled)?
+        {
+            let piece = piece.map_err(Error::invalid)?;
+            size += piece.len();
+            if size > limit {
+                return Err(too_large());
+            }
+            spool.write_all(&piece)?;
+        }
+        Ok(Self(spool))
+    }
+
+    pub fn bytes(mut self) -> Result<Bytes> {
+        let mut bytes = Vec::with_capacity(self.0.stream_position()? as usize);
+        self.0.rewind().and_then(|()| self.0.read_to_end(&mut bytes))?;
+        Ok(bytes.into())
+    }
+
+    pub fn json<T: DeserializeOwned>(self) -> Result<T> {
+        serde_json::from_slice(&self.bytes()?).map_err(Error::invalid)
+    }
+}
+
+/// A body of what `write` writes, which is done before any of it is sent.
+pub fn spooled(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Body> {
+    let mut spool = BufWriter::with_capacity(PIECE, SpooledTempFile::new(PIECE));
+    write(&mut spool)?;
+    let mut spool = spool.into_inner().map_err(io::Error::from)?;
+    spool.rewind()?;
+    Ok(match spool.into_inner() {
+        tempfile::SpooledData::InMemory(bytes) => bytes.into_inner().into(),
+        tempfile::SpooledData::OnDisk(file) => {
+            Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(file), PIECE))
+        }
+    })
+}
+
+/// A body of any size. If `write` fails, the connection is cut.
+pub async fn streamed(
+    caller: Caller,
+    write: impl FnOnce(&Caller, &mut dyn Write) -> Result<()> + Send + 'static,
+) -> Body {
+    let (turn, (sender, mut pieces)) =
+        (caller.server.http.streams.clone().acquire_owned().await, mpsc::channel(4));
+    tokio::task::spawn_blocking(move || {
+        let (_turn, mut out) = (turn, BufWriter::with_capacity(PIECE, Pipe(sender)));
+        let written = write(&caller, &mut out).and_then(|()| Ok(out.flush()?));
+        out.into_parts().0.send(written.map(|()| None)).ok();
+    });
+    // Only a last `None` is a whole body's end.
+    Body::from_stream(futures_util::stream::poll_fn(move |context| {
+        pieces.poll_recv(context).map(|piece| piece.unwrap_or(Err(Error::Stalled)).transpose())
+    }))
+}
+
+struct Pipe(mpsc::Sender<Result<Option<Bytes>>>);
+
+impl Pipe {
+    fn send(&self, piece: Result<Option<Bytes>>) -> io::Result<()> {
+        let sent = tokio::runtime::Handle::current().block_on(self.0.send_timeout(piece, 6 * SILENCE));
+        sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+impl Write for Pipe {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(Ok(Some(Bytes::copy_from_slice(bytes)))).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,85 @@
+//! Takes connections, with or without TLS, until it is told to stop.
+
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::aws_lc_rs;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_util::either::Either as Stream;
+
+use super::bodies::PIECE;
+use crate::{Error, Result, Server};
+
+/// For a handshake, and for a request's head. An idle connection is closed after it too.
+const GREETING: Duration = Duration::from_secs(30);
+/// For the requests that have begun when the server is told to stop.
+const FAREWELL: Duration = Duration::from_secs(30);
+
+pub struct Tls(TlsAcceptor);
+
+impl Tls {
+    pub(crate) fn read([chain, key]: &[PathBuf; 2]) -> Result<Self> {
+        let about = |path: &PathBuf, cause: &dyn std::fmt::Display| {
+            Error::invalid(format!("{}: {cause}", path.display()))
+        };
+        let certificates = CertificateDer::pem_file_iter(chain)
+            .and_then(Iterator::collect)
+            .map_err(|cause| about(chain, &cause))?;
+        let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| about(key, &cause))?;
+        let builder = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+        let builder = builder.with_safe_default_protocol_versions().map_err(Error::invalid)?;
+        let config = builder.with_no_client_auth().with_single_cert(certificates, secret);
+        Ok(Self(Arc::new(config.map_err(|cause| about(chain, &cause))?).into()))
+    }
+}
+
+pub fn serve(server: &Arc<Server>, listener: std::net::TcpListener) -> Result<()> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().max_blocking_threads(128).enable_all().build()?;
+    let served = runtime.block_on(accept(server, listener));
+    runtime.shutdown_background();
+    served
+}
+
+async fn accept(server: &Arc<Server>, listener: std::net::TcpListener) -> Result<()> {
+    listener.set_nonblocking(true)?;
+    let (listener, connections) = (tokio::net::TcpListener::from_std(listener)?, GracefulShutdown::new());
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (router, scheme) = (super::router(server), if server.tls.is_some() { "https" } else { "http" });
+    server.log("listening", serde_json::json!({"address": format!("{scheme}://{}", listener.local_addr()?)}));
+    let (interrupted, terminated) = (pin!(interrupt.recv()), pin!(terminate.recv()));
+    let mut stop = select(interrupted, terminated);
+    while let Either::Right((accepted, _)) = select(&mut stop, pin!(listener.accept())).await {
+        let Ok((stream, _)) = accepted else {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let (tls, watcher) = (server.tls.as_ref().map(|tls| tls.0.clone()), connections.watcher());
+        let service = TowerToHyperService::new(router.clone());
+        tokio::spawn(async move {
+            stream.set_nodelay(true).ok()?;
+            let stream = match tls {
+                Some(tls) => Stream::Left(timeout(GREETING, tls.accept(stream)).await.ok()?.ok()?),
+                None => Stream::Right(stream),
+            };
+            let mut http = hyper::server::conn::http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(GREETING).max_buf_size(PIECE);
+            watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await.ok()
+        });
+    }
+    drop(listener);
+    server.log("stopping", serde_json::json!({}));
+    timeout(FAREWELL, connections.shutdown()).await.ok();
+    Ok(())
+}

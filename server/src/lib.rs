@@ -1,0 +1,137 @@
+//! The team's server. A replica keeps nothing of its own, so any number may share one storage.
+//!
+//! # Layout of the storage
+//!
+//! | Name | Holds |
+//! |---|---|
+//! | `format` | The version of all this. |
+//! | `tokens/DIGEST` | What a token may do, under the token's SHA-256. |
+//! | `projects/KEY/packs/ID` | The frames of one upload. |
+//! | `projects/KEY/log/ID` | Some of the project's facts: which packs hold what, and which entries and runs exist. |
+//!
+//! # Invariants
+//!
+//! - Each name is written once. Nothing depends on a conditional write.
+//! - A project's state is the union of its facts, in any order. A replica reads the new ones before it answers.
+//! - A root, which is an entry, a run or a layer, names every pack that it needs. Among rivals the lowest id wins.
+//! - A writer adds its root, and then looks whether one of those packs is condemned. A collector condemns a pack,
+//!   and then looks whether a root names it. One of them sees the other, so nothing acknowledged is ever lost.
+//!   No condemnation is taken back.
+//! - Projects share nothing, not even equal chunks.
+
+mod collect;
+mod error;
+mod facts;
+mod http;
+mod log;
+mod pages;
+mod project;
+mod storage;
+mod tokens;
+
+use std::collections::HashMap;
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+pub use crate::error::{Error, Result};
+pub use crate::http::Tls;
+use crate::project::Project;
+pub use crate::storage::Storage;
+pub use crate::tokens::{Token, Tokens};
+
+pub struct Settings {
+    pub max_bytes: u64,
+    /// How long what nobody uses is kept.
+    pub retention: Duration,
+    /// How long an upload may take. Collection runs, and waits, for a sixth of it.
+    pub grace: Duration,
+    /// The files of a certificate chain and of its key, in PEM.
+    pub tls: Option<[PathBuf; 2]>,
+    /// Takes each line of the log.
+    pub log: fn(serde_json::Value),
+}
+
+pub struct Server {
+    settings: Settings,
+    storage: Arc<Storage>,
+    tokens: Tokens,
+    projects: Mutex<HashMap<String, Arc<Project>>>,
+    /// What the last collection left, and what this replica has taken since.
+    stored_bytes: AtomicU64,
+    collecting: Mutex<()>,
+    tls: Option<Tls>,
+    http: http::Shared,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Server {
+    pub fn new(storage: Storage, settings: Settings) -> Result<Self> {
+        let (storage, (projects, stored_bytes, collecting, http)) = (Arc::new(storage), Default::default());
+        let (tokens, tls) = (Tokens::new(storage.clone()), settings.tls.as_ref().map(Tls::read).transpose()?);
+        Ok(Self { settings, storage, tokens, projects, stored_bytes, collecting, tls, http })
+    }
+
+    /// Serves until SIGINT or SIGTERM, and then lets the requests that have begun end.
+    pub fn run(self, listener: TcpListener) -> Result<()> {
+        let (server, (stop, stopped)) = (Arc::new(self), mpsc::channel::<()>());
+        let collector = server.clone();
+        // A collection may end at any point, so nothing waits for it.
+        std::thread::spawn(move || collector.collect_for_ever());
+        std::thread::scope(|scope| {
+            let server = &server;
+            scope.spawn(move || server.tidy_until(&stopped));
+            let _stops = stop;
+            http::serve(server, listener)
+        })?;
+        server.log("stopped", json!({}));
+        Ok(())
+    }
+
+    fn log(&self, event: &str, fields: serde_json::Value) {
+        let mut line = json!({"time": jiff::Timestamp::now(), "event": event});
+        fields.as_object().into_iter().flatten().for_each(|(name, value)| line[name] = value.clone());
+        (self.settings.log)(line);
+    }
+
+    fn log_fault<T>(&self, work: &str, result: Result<T>) {
+        result.inspect_err(|fault| self.log("error", json!({"work": work, "error": fault.to_string()}))).ok();
+    }
+
+    fn project(&self, key: &str) -> Result<Arc<Project>> {
+        let mut projects = locked(&self.projects);
+        if let Some(known) = projects.get(key).filter(|known| !known.is_outdated()) {
+            return Ok(known.clone());
+        }
+        let project = Arc::new(Project::new(self.storage.clone(), key)?);
+        projects.insert(key.into(), project.clone());
+        Ok(project)
+    }
+
+    fn all_projects(&self) -> Result<Vec<Arc<Project>>> {
+        self.storage.folders("projects")?.iter().map(|key| self.project(key)).collect()
+    }
+
+    fn tidy_until(&self, stopped: &mpsc::Receiver<()>) {
+        const FLUSH: Duration = Duration::from_secs(60);
+        let (mut flushed, mut is_last) = (Instant::now(), false);
+        while !is_last {
+            is_last =
+                stopped.recv_timeout(Duration::from_millis(250)) != Err(mpsc::RecvTimeoutError::Timeout);
+            let is_due = is_last || flushed.elapsed() > FLUSH;
+            flushed = if is_due { Instant::now() } else { flushed };
+            let projects: Vec<_> = locked(&self.projects).values().cloned().collect();
+            for project in projects {
+                self.log_fault("counting", if is_due { project.flush_activity() } else { Ok(()) });
+                self.log_fault("merging the log", project.tidy());
+            }
+        }
+    }
+}

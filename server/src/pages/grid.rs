@@ -1,0 +1,108 @@
+//! The list of projects, and a project's cells against its commits.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use askama::Template;
+use axum::Extension;
+use axum::extract::{Query, State};
+use axum::response::Html;
+use repro_cache::size;
+use serde::Deserialize;
+
+use super::chart::Chart;
+use super::{moment, render, short_sha};
+use crate::facts::{Kind, Run};
+use crate::http::{Caller, blocking};
+use crate::{Error, Result, Server, Token};
+
+/// How many of the latest runs the grid is made of, and how many commits it shows.
+const RUNS: u32 = 3000;
+const COMMITS: usize = 12;
+
+#[derive(Template)]
+#[template(path = "projects.html")]
+struct Projects {
+    /// Each with its name, key and size.
+    projects: Vec<[String; 3]>,
+}
+
+pub async fn projects(
+    State(server): State<Arc<Server>>,
+    Extension(token): Extension<Arc<Token>>,
+) -> Result<Html<String>> {
+    let page = move || {
+        let mut projects = Vec::new();
+        for project in server.all_projects()?.iter().filter(|project| token.covers(&project.key)) {
+            project.sync()?;
+            projects.extend(project.name()?.map(|name| [name, project.key.clone(), size(project.bytes())]));
+        }
+        projects.sort();
+        render(&Projects { projects })
+    };
+    blocking(page).await
+}
+
+#[derive(Template)]
+#[template(path = "project.html")]
+struct Grid {
+    name: String,
+    refs: Vec<String>,
+    chosen: String,
+    /// Each with the time of its latest run.
+    commits: Vec<[String; 2]>,
+    rows: Vec<Row>,
+    chart: Chart,
+    key: String,
+}
+
+struct Row {
+    cell: String,
+    title: String,
+    /// For each commit, the latest run's id and result.
+    runs: Vec<Option<(String, &'static str)>>,
+}
+
+#[derive(Deserialize)]
+pub struct Choice {
+    #[serde(rename = "ref")]
+    git_ref: Option<String>,
+}
+
+pub async fn project(caller: Caller, Query(choice): Query<Choice>) -> Result<Html<String>> {
+    let page = |Caller { token, project, .. }| {
+        let name = project
+            .name()?
+            .ok_or_else(|| Error::NotFound("nothing has been pushed to this project".into()))?;
+        let mut by_ref = BTreeMap::<String, Vec<(String, Run)>>::new();
+        for (_, root) in project.latest_runs(RUNS)?.into_iter().filter(|(_, root)| token.reads(&root.scope)) {
+            if let Kind::Run(run @ Run { is_repeat: false, .. }) = root.kind {
+                let label = root.scope.git_ref + if root.scope.owner.is_some() { " (own)" } else { "" };
+                by_ref.entry(label).or_default().push((root.name, run));
+            }
+        }
+        let usual =
+            ["refs/heads/main", "refs/heads/master"].into_iter().find(|name| by_ref.contains_key(*name));
+        let chosen =
+            choice.git_ref.or(usual.map(String::from)).or(by_ref.keys().next().cloned()).unwrap_or_default();
+        let (refs, mut runs) = (by_ref.keys().cloned().collect(), by_ref.remove(&chosen).unwrap_or_default());
+        runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.started));
+
+        let (mut columns, mut commits, mut rows) = (HashMap::new(), Vec::new(), BTreeMap::new());
+        for (id, Run { cell, title, sha, result, started, .. }) in runs {
+            let column = *columns.entry(sha.clone()).or_insert_with(|| {
+                commits.push([short_sha(&sha), moment(started)]);
+                commits.len() - 1
+            });
+            if column < COMMITS {
+                let row = rows.entry(cell.clone()).or_insert(Row { cell, title, runs: vec![None; COMMITS] });
+                row.runs[column].get_or_insert((id, result.as_str()));
+            }
+        }
+        commits.truncate(COMMITS);
+        rows.values_mut().for_each(|row| row.runs.truncate(commits.len()));
+        let (rows, chart) = (rows.into_values().collect(), Chart::of(&project.days()));
+        render(&Grid { name, refs, chosen, commits, rows, chart, key: project.key.clone() })
+    };
+    caller.synced(page).await
+}

@@ -1,0 +1,151 @@
+//! A run's page.
+
+use askama::Template;
+use axum::extract::Path;
+use axum::http::HeaderMap;
+use axum::response::Html;
+use repro_cache::Tree;
+use repro_cache::remote::wire::INPUTS;
+use repro_model::{Difference, Outcome, RunInputs, RunRecord, Side, StepRecord, differences};
+
+use super::{moment, render, short_sha};
+use crate::facts::{Kind, Root, Tally};
+use crate::http::Caller;
+use crate::project::Shelf;
+use crate::{Error, Result};
+
+/// How much of the end of each log the page has, and of all of them.
+const LOG_BYTES: usize = 64 << 10;
+const ALL_LOG_BYTES: usize = 4 << 20;
+const MAX_INPUTS_BYTES: u64 = 32 << 20;
+const DIFFERENCES: usize = 50;
+
+#[derive(Template)]
+#[template(path = "run.html")]
+struct Page<'a> {
+    project: &'a str,
+    key: &'a str,
+    path: String,
+    url: String,
+    run: &'a RunRecord,
+    result: &'static str,
+    started: String,
+    commit: String,
+    steps: Vec<Step<'a>>,
+    /// The last green run's id, and what differs from it.
+    changes: Option<(String, Vec<String>)>,
+}
+
+struct Step<'a> {
+    record: &'a StepRecord,
+    seconds: f64,
+    /// The end of its log, and whether that is all.
+    log: Option<(String, bool)>,
+}
+
+pub async fn page(
+    caller: Caller,
+    Path((_, id)): Path<(String, String)>,
+    headers: HeaderMap,
+) -> Result<Html<String>> {
+    let page = move |caller: Caller| {
+        caller.project.sync()?;
+        let (root_id, root) = caller.run(&id)?;
+        caller.project.count(Tally::default(), Some(root_id));
+        let papers = caller.project.tree(root.tree)?;
+        let (run, _) = caller.record(&papers)?;
+        let mut steps = Vec::new();
+        for (position, record) in run.steps.iter().enumerate() {
+            let count = if Some(position) == run.first_failure() {
+                LOG_BYTES
+            } else {
+                LOG_BYTES.min(ALL_LOG_BYTES / run.steps.len())
+            };
+            let end = |(digest, size)| {
+                Result::<_>::Ok((plain(&caller.project.tail(digest, count)?), size <= count as u64))
+            };
+            let log = papers.object_at(&format!("logs/{position}")).map(end).transpose()?;
+            steps.push(Step { record, seconds: record.duration_ms as f64 / 1000.0, log });
+        }
+        let complaint =
+            run.first_failure().and_then(|step| steps[step].log.as_ref()).map_or("", |(end, _)| end);
+        let changes = since_green(&caller, &root, (&run, &papers), complaint)?;
+
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let is_secure = caller.server.tls.is_some() || header("x-forwarded-proto") == Some("https");
+        let (key, path) = (&caller.project.key, format!("/projects/{}/runs/{id}", caller.project.key));
+        let url = format!(
+            "http{}://{}{path}",
+            if is_secure { "s" } else { "" },
+            header("host").unwrap_or_default()
+        );
+        let (result, started, commit) =
+            (run.result.map_or("", Outcome::as_str), moment(run.started), short_sha(&run.sha));
+        render(&Page {
+            project: &root.project,
+            key,
+            path,
+            url,
+            run: &run,
+            result,
+            started,
+            commit,
+            steps,
+            changes,
+        })
+    };
+    caller.heavy(page).await
+}
+
+/// Without a terminal's colours.
+fn plain(log: &[u8]) -> String {
+    strip_ansi_escapes::strip_str(String::from_utf8_lossy(log).replace('\t', "    "))
+}
+
+/// Against the cell's last green run on its own ref, else on the main branch.
+fn since_green(
+    caller: &Caller,
+    root: &Root,
+    (run, papers): (&RunRecord, &Tree),
+    complaint: &str,
+) -> Result<Option<(String, Vec<String>)>> {
+    let mains =
+        ["refs/heads/main", "refs/heads/master"].into_iter().flat_map(|name| caller.token.scopes_of(name));
+    let shelves = [root.scope.clone()]
+        .into_iter()
+        .chain(mains)
+        .map(|scope| caller.project.on_shelf(Shelf::of_runs(&scope, &run.cell), 200));
+    let is_green = |other: &Root| matches!(&other.kind, Kind::Run(other) if other.result == Outcome::Success && !other.is_repeat && other.started < run.started);
+    let green =
+        shelves.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|(_, other)| other).find(is_green);
+    let Some(green) = green.filter(|_| run.result != Some(Outcome::Success)) else { return Ok(None) };
+
+    let inputs = |papers: &Tree| {
+        let (digest, _) = papers.object_at(INPUTS).ok_or_else(|| Error::invalid("a run has no inputs"))?;
+        let parse = |bytes: &[u8]| serde_json::from_slice::<RunInputs>(bytes).map_err(Error::invalid);
+        let inputs = caller.project.with_document(digest, MAX_INPUTS_BYTES, parse)?;
+        let sources = inputs.sources.as_ref().map(|(tree, _)| caller.project.tree(*tree)).transpose()?;
+        Result::<_>::Ok((inputs, sources.unwrap_or_default().source_facts()))
+    };
+    let compare = || {
+        let earlier = caller.project.tree(green.tree)?;
+        let (record, (old, old_files), (new, new_files)) =
+            (caller.record(&earlier)?.0, inputs(&earlier)?, inputs(papers)?);
+        let (before, after) = (
+            Side { record: &record, inputs: &old, files: old_files },
+            Side { record: run, inputs: &new, files: new_files },
+        );
+        Result::<_>::Ok(differences(&before, &after, complaint))
+    };
+    let lines = match compare() {
+        Ok(all) => {
+            let more = all.len().checked_sub(DIFFERENCES + 1).map(|more| format!("and {} more", more + 1));
+            all.iter().take(DIFFERENCES).map(Difference::to_string).chain(more).collect()
+        }
+        Err(fault @ (Error::TooLarge(_) | Error::Invalid(_))) => {
+            vec![format!("Use `repro diff` for these runs: {fault}")]
+        }
+        Err(fault) => return Err(fault),
+    };
+    Ok(Some((green.name, lines)))
+}

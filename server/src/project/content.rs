@@ -1,0 +1,283 @@
+//! Takes content in, checks it, and gives it out.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::io::{self, Read, Write};
+use std::sync::Mutex;
+
+use hyper::body::{Buf, Bytes};
+use repro_cache::Tree;
+use repro_cache::remote::chunk::{Unpacker, batches, frames};
+use repro_cache::remote::wire::{
+    Digests, Layout, MAX_BATCH_CHUNKS, MAX_BODY_BYTES, MAX_DIGESTS, MAX_TREE_BYTES, NewObject,
+};
+use repro_model::Digest;
+
+use super::Project;
+use super::pieces::{Located, Need, Piece};
+use crate::facts::{Fact, Id, Packed, Tally};
+use crate::{Error, Result, locked};
+
+/// Held while a large tree or document is in memory.
+static LARGE: Mutex<()> = Mutex::new(());
+const LARGE_BYTES: u64 = 4 << 20;
+
+/// What a root over some trees needs.
+#[derive(Default)]
+pub struct Survey {
+    pub missing: Vec<Digest>,
+    pub packs: BTreeSet<Id>,
+    /// Of the trees that were gone through.
+    pub totals: repro_cache::Totals,
+}
+
+fn lacks(digest: Digest) -> Error {
+    Error::NotFound(format!("the project has no {digest}"))
+}
+
+impl Project {
+    /// Stores the body of an upload as one pack, once each chunk has given its digest.
+    pub fn add_pack(&self, body: Bytes) -> Result<()> {
+        let packed = |frame: io::Result<_>| frame.map_err(Error::invalid);
+        let all = frames(&body).take(MAX_BATCH_CHUNKS + 1).map(packed).collect::<Result<Vec<_>>>()?;
+        if all.len() > MAX_BATCH_CHUNKS
+            || all.iter().map(|frame| frame.size as usize).sum::<usize>() > MAX_BODY_BYTES
+        {
+            return Err(Error::TooLarge(format!(
+                "a batch has at most {MAX_BATCH_CHUNKS} chunks, and unpacks to at most 16 MiB"
+            )));
+        }
+        let mut unpacker = Unpacker::default();
+        all.iter().try_for_each(|frame| unpacker.open(*frame).map(drop)).map_err(Error::invalid)?;
+        let listed: Vec<Packed> = all
+            .iter()
+            .map(|frame| Packed { digest: frame.digest, size: frame.size, length: frame.bytes.len() as u32 })
+            .collect();
+        self.count(Tally { received: body.len() as u64, ..Tally::default() }, None);
+        if self.pieces(listed.iter().map(|frame| frame.digest), Need::ToKeep)?.is_some() {
+            return Ok(());
+        }
+        let id = Id::new();
+        self.storage.put(&self.pack_name(id), body)?;
+        self.append(id, Fact::Pack(listed))
+    }
+
+    pub fn add_object(&self, NewObject { digest, chunks }: NewObject) -> Result<()> {
+        self.sync()?;
+        if self.locate(digest, Need::ToKeep)?.is_some() {
+            return Ok(());
+        }
+        let pieces = self.pieces(chunks.iter().copied(), Need::ToKeep)?.ok_or(Error::Incomplete)?;
+        match Digest::of_reader(Joined::new(self, &pieces)).map_err(|_| Error::Incomplete)?.0 {
+            found if found == digest && !chunks.is_empty() => {
+                self.append(Id::new(), Fact::Recipe(digest, chunks))
+            }
+            _ => Err(Error::invalid(format!("those chunks do not give the digest {digest}"))),
+        }
+    }
+
+    /// Call it after a sync.
+    pub fn survey(&self, Digests { digests, trees }: &Digests) -> Result<Survey> {
+        let (mut survey, mut seen) = (Survey::default(), HashSet::new());
+        let mut check = |survey: &mut Survey, digest: Digest, size: Option<u64>| {
+            let found = self.locate(digest, Need::ToKeep)?;
+            match &found {
+                Some(found) if size.is_some_and(|size| size != found.size()) => {
+                    return Err(Error::invalid(format!("a tree has the wrong size for {digest}")));
+                }
+                Some(found) => {
+                    survey.packs.extend(found.pieces.iter().map(|piece| piece.pack).chain(found.recipe))
+                }
+                None => survey
+                    .missing
+                    .extend((survey.missing.len() < MAX_DIGESTS && seen.insert(digest)).then_some(digest)),
+            }
+            Ok(found)
+        };
+        digests.iter().try_for_each(|digest| check(&mut survey, *digest, None).map(drop))?;
+        for tree in trees {
+            // Most runs have layers that are known to be whole.
+            if let Some(packs) = self.packs_of_tree(*tree)? {
+                survey.packs.extend(packs);
+            } else if let Some(found) = check(&mut survey, *tree, None)? {
+                self.with_bytes(&found, |bytes| {
+                    Tree::scan(bytes).map_err(Error::invalid)?.try_for_each(|entry| {
+                        let entry = entry.map_err(Error::invalid)?;
+                        survey.totals = survey.totals.with(&entry);
+                        entry
+                            .node
+                            .object()
+                            .map(|(digest, size)| check(&mut survey, digest, Some(size)))
+                            .transpose()
+                            .map(drop)
+                    })
+                })?;
+            }
+        }
+        Ok(survey)
+    }
+
+    fn with_bytes<T>(&self, found: &Located, work: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+        if found.size() > MAX_TREE_BYTES {
+            return Err(Error::TooLarge("a tree has at most 128 MiB".into()));
+        }
+        let _alone = (found.size() > LARGE_BYTES).then(|| locked(&LARGE));
+        let mut bytes = Vec::with_capacity(found.size() as usize);
+        Joined::new(self, &found.pieces)
+            .read_to_end(&mut bytes)
+            .map_err(|cause| Error::Storage(cause.to_string()))?;
+        work(&bytes)
+    }
+
+    /// Looks again after a sync, if this replica does not know of it.
+    fn find(&self, digest: Digest) -> Result<Located> {
+        let again =
+            || self.sync().and_then(|()| self.locate(digest, Need::ToRead)?.ok_or_else(|| lacks(digest)));
+        self.locate(digest, Need::ToRead)?.map_or_else(again, Ok)
+    }
+
+    /// Reads a whole document, unless it is larger than `limit`.
+    pub fn with_document<T>(
+        &self,
+        digest: Digest,
+        limit: u64,
+        work: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<T> {
+        match self.find(digest)? {
+            found if found.size() > limit => {
+                Err(Error::TooLarge(format!("{digest} is over {} MiB", limit >> 20)))
+            }
+            found => self.with_bytes(&found, work),
+        }
+    }
+
+    pub fn tree(&self, digest: Digest) -> Result<Tree> {
+        self.with_document(digest, MAX_TREE_BYTES / 8, |bytes| Tree::decode(bytes).map_err(Error::invalid))
+    }
+
+    /// Gives `work` the objects, one after the other.
+    pub fn stream<T>(
+        &self,
+        objects: impl Iterator<Item = Digest>,
+        work: impl FnOnce(&mut dyn Read) -> Result<T>,
+    ) -> Result<T> {
+        let mut pieces = Vec::new();
+        objects
+            .into_iter()
+            .try_for_each(|digest| self.find(digest).map(|found| pieces.extend(found.pieces)))?;
+        work(&mut Joined::new(self, &pieces))
+    }
+
+    /// The last `count` bytes of an object.
+    pub fn tail(&self, digest: Digest, count: usize) -> Result<Vec<u8>> {
+        let (pieces, mut size, mut bytes) = (self.find(digest)?.pieces, 0, Vec::new());
+        let needed = pieces
+            .iter()
+            .rev()
+            .take_while(|piece| (size < count, size += piece.frame.size as usize).0)
+            .count();
+        Joined::new(self, &pieces[pieces.len() - needed..]).read_to_end(&mut bytes)?;
+        Ok(bytes.split_off(bytes.len().saturating_sub(count)))
+    }
+
+    pub fn layouts(&self, digests: &[Digest]) -> Result<Vec<Option<Layout>>> {
+        self.sync()?;
+        let mut count = 0;
+        let layout = |digest: &Digest| {
+            let found = self.locate(*digest, Need::ToRead)?;
+            count += found.as_ref().map_or(0, |found| found.pieces.len());
+            if count > 2 * MAX_DIGESTS {
+                return Err(Error::TooLarge(format!("these objects have over {} chunks", 2 * MAX_DIGESTS)));
+            }
+            Ok(found.map(|found| {
+                found.pieces.iter().map(|piece| (piece.frame.digest, piece.frame.size)).collect()
+            }))
+        };
+        digests.iter().map(layout).collect()
+    }
+
+    /// Writes the frames of these chunks, in any order, and returns their length.
+    pub fn fetch(&self, digests: &[Digest], out: &mut dyn Write) -> Result<u64> {
+        let piece = |digest: &Digest| {
+            let found = self.find(*digest)?;
+            found.pieces.first().filter(|_| found.recipe.is_none()).copied().ok_or_else(|| lacks(*digest))
+        };
+        let pieces = digests.iter().take(MAX_BATCH_CHUNKS + 1).map(piece).collect::<Result<Vec<_>>>()?;
+        if pieces.len() > MAX_BATCH_CHUNKS
+            || pieces.iter().map(|piece| piece.frame.size as usize).sum::<usize>() > MAX_BODY_BYTES
+        {
+            return Err(Error::TooLarge(format!(
+                "a batch has at most {MAX_BATCH_CHUNKS} chunks, of 16 MiB in all"
+            )));
+        }
+        self.read_frames(&pieces, &mut |frames| Ok(out.write_all(&frames)?))?;
+        Ok(pieces.iter().map(|piece| u64::from(piece.frame.length)).sum())
+    }
+
+    /// One read for each pack.
+    fn read_frames(&self, pieces: &[Piece], take: &mut dyn FnMut(Bytes) -> Result<()>) -> Result<()> {
+        let mut packs = BTreeMap::<Id, BTreeSet<(u64, u64)>>::new();
+        for Piece { pack, offset, frame } in pieces {
+            packs.entry(*pack).or_default().insert((*offset, offset + u64::from(frame.length)));
+        }
+        for (pack, ranges) in packs {
+            // Neighbours are read as one.
+            let mut joined: Vec<std::ops::Range<u64>> = Vec::new();
+            for (start, end) in ranges {
+                match joined.last_mut().filter(|last| last.end == start) {
+                    Some(last) => last.end = end,
+                    None => joined.push(start..end),
+                }
+            }
+            let Some(found) = self.storage.ranges(&self.pack_name(pack), &joined)? else {
+                // It was collected, and the next attempt finds another copy or none.
+                return self.sync().and(Err(Error::Storage(format!("{} is missing", self.pack_name(pack)))));
+            };
+            found.into_iter().try_for_each(&mut *take)?;
+        }
+        Ok(())
+    }
+}
+
+/// Chunks, unpacked and checked, as one stream.
+struct Joined<'a> {
+    project: &'a Project,
+    batches: Box<dyn Iterator<Item = &'a [Piece]> + 'a>,
+    ready: std::collections::VecDeque<Bytes>,
+}
+
+impl<'a> Joined<'a> {
+    fn new(project: &'a Project, pieces: &'a [Piece]) -> Self {
+        Self {
+            project,
+            batches: Box::new(batches(pieces, |piece| piece.frame.size)),
+            ready: Default::default(),
+        }
+    }
+
+    fn load(&mut self, pieces: &[Piece]) -> Result<()> {
+        let (mut chunks, mut unpacker) = (HashMap::new(), Unpacker::default());
+        self.project.read_frames(pieces, &mut |bytes| {
+            Ok(frames(&bytes).try_for_each(|frame| {
+                frame.and_then(|frame| {
+                    unpacker.open(frame).map(|chunk| _ = chunks.insert(frame.digest, Bytes::from(chunk)))
+                })
+            })?)
+        })?;
+        for Piece { frame, .. } in pieces.iter().filter(|piece| piece.frame.size > 0) {
+            self.ready.push_back(chunks.get(&frame.digest).ok_or_else(|| lacks(frame.digest))?.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Read for Joined<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.ready.pop_front_if(|chunk| chunk.is_empty());
+        while self.ready.is_empty()
+            && let Some(pieces) = self.batches.next()
+        {
+            self.load(pieces).map_err(io::Error::other)?;
+        }
+        self.ready.front_mut().map_or(Ok(0), |chunk| chunk.reader().read(buffer))
+    }
+}

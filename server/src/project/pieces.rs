@@ -1,0 +1,109 @@
+//! Where chunks lie, and which chunks make up an object.
+
+use repro_model::Digest;
+
+use super::Project;
+use crate::facts::{Id, Packed};
+use crate::{Result, locked};
+
+pub const SCHEMA: &str = "
+    CREATE TABLE pieces (digest BLOB, pack BLOB, offset INTEGER, length INTEGER, size INTEGER, PRIMARY KEY (digest, pack))
+        WITHOUT ROWID;
+    CREATE INDEX pieces_by_pack ON pieces (pack);
+    CREATE TABLE recipes (digest BLOB, pack BLOB PRIMARY KEY, chunks BLOB);
+    CREATE INDEX recipes_by_digest ON recipes (digest);";
+
+#[derive(Clone, Copy)]
+pub struct Piece {
+    pub pack: Id,
+    pub offset: u64,
+    pub frame: Packed,
+}
+
+/// An object's chunks, and the recipe that says so.
+pub struct Located {
+    pub recipe: Option<Id>,
+    pub pieces: Vec<Piece>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    /// For a root that is about to rely on it, so nothing that is condemned counts.
+    ToKeep,
+    ToRead,
+}
+
+impl Located {
+    pub fn size(&self) -> u64 {
+        self.pieces.iter().map(|piece| u64::from(piece.frame.size)).sum()
+    }
+}
+
+impl Project {
+    pub(super) fn add_frames(&self, pack: Id, frames: &[Packed]) -> Result<()> {
+        let mut pieces = locked(&self.pieces);
+        let (rows, mut offset) = (pieces.transaction()?, 0);
+        for Packed { digest, size, length } in frames {
+            let mut insert = rows.prepare_cached("INSERT OR IGNORE INTO pieces VALUES (?, ?, ?, ?, ?)")?;
+            insert.execute((digest.0, pack.0, offset, length, size))?;
+            offset += length;
+        }
+        Ok(rows.commit()?)
+    }
+
+    pub(super) fn add_recipe(&self, id: Id, digest: Digest, chunks: &[Digest]) -> Result<()> {
+        let row = (digest.0, id.0, chunks.iter().flat_map(|chunk| chunk.0).collect::<Vec<u8>>());
+        Ok(locked(&self.pieces).execute("INSERT OR IGNORE INTO recipes VALUES (?, ?, ?)", row).map(drop)?)
+    }
+
+    pub(super) fn remove_pieces(&self, pack: Id) -> Result<()> {
+        let pieces = locked(&self.pieces);
+        pieces.execute("DELETE FROM pieces WHERE pack = ?", [pack.0])?;
+        Ok(pieces.execute("DELETE FROM recipes WHERE pack = ?", [pack.0]).map(drop)?)
+    }
+
+    /// The oldest copy that is not condemned, so that the others fall out of use.
+    pub(super) fn piece(&self, digest: Digest, need: Need) -> Result<Option<Piece>> {
+        let read = |row: &rusqlite::Row| {
+            let frame = Packed { digest, length: row.get(2)?, size: row.get(3)? };
+            Ok(Piece { pack: Id(row.get(0)?), offset: row.get::<_, u32>(1)?.into(), frame })
+        };
+        let query = "SELECT pack, offset, length, size FROM pieces WHERE digest = ?";
+        let copies = locked(&self.pieces)
+            .prepare_cached(query)?
+            .query_map([digest.0], read)?
+            .collect::<Result<Vec<_>, _>>()?;
+        let state = locked(&self.state);
+        let usable = copies.iter().find(|piece| state.is_usable(&piece.pack));
+        Ok(usable.or(copies.last().filter(|_| need == Need::ToRead)).copied())
+    }
+
+    pub(super) fn pieces(
+        &self,
+        chunks: impl Iterator<Item = Digest>,
+        need: Need,
+    ) -> Result<Option<Vec<Piece>>> {
+        chunks.map(|chunk| self.piece(chunk, need)).collect()
+    }
+
+    pub(super) fn locate(&self, digest: Digest, need: Need) -> Result<Option<Located>> {
+        if let Some(piece) = self.piece(digest, need)? {
+            return Ok(Some(Located { recipe: None, pieces: vec![piece] }));
+        }
+        let (query, read) = ("SELECT pack, chunks FROM recipes WHERE digest = ?", |row: &rusqlite::Row| {
+            Ok((Id(row.get(0)?), row.get(1)?))
+        });
+        let recipes: Vec<(Id, Vec<u8>)> = locked(&self.pieces)
+            .prepare_cached(query)?
+            .query_map([digest.0], read)?
+            .collect::<Result<_, _>>()?;
+        for (recipe, chunks) in recipes {
+            if (need == Need::ToRead || locked(&self.state).is_usable(&recipe))
+                && let Some(pieces) = self.pieces(chunks.as_chunks().0.iter().copied().map(Digest), need)?
+            {
+                return Ok(Some(Located { recipe: Some(recipe), pieces }));
+            }
+        }
+        Ok(None)
+    }
+}

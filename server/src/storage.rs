@@ -1,0 +1,116 @@
+//! A directory or an S3 bucket, for threads that may block.
+
+use std::ops::Range;
+use std::os::unix::fs::DirBuilderExt;
+use std::time::Duration;
+
+use axum::body::Bytes;
+use futures_util::TryStreamExt;
+use object_store::aws::AmazonS3Builder;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
+use tokio::runtime::Runtime;
+
+use crate::{Error, Result};
+
+const FORMAT: &str = "repro-server 1";
+
+pub struct Storage {
+    store: Box<dyn ObjectStore>,
+    /// Its own, so that its work never waits for the threads that wait for it.
+    runtime: Option<Runtime>,
+}
+
+fn absent_as_none<T>(result: object_store::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+impl Storage {
+    /// A directory, which is made if need be, or `s3://BUCKET/PREFIX` with the settings in the `AWS_*` variables.
+    pub fn open(place: &str) -> Result<Self> {
+        let store: Box<dyn ObjectStore> = match place.split_once("://") {
+            Some(("s3", rest)) => {
+                let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
+                let retry = RetryConfig {
+                    max_retries: 4,
+                    retry_timeout: Duration::from_secs(20),
+                    ..Default::default()
+                };
+                let builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_allow_http(true);
+                Box::new(PrefixStore::new(builder.with_retry(retry).build().map_err(Error::invalid)?, prefix))
+            }
+            Some(_) => {
+                return Err(Error::invalid(format!(
+                    "`{place}` is neither a directory nor s3://BUCKET/PREFIX"
+                )));
+            }
+            None => {
+                let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(place);
+                made.map_err(|cause| Error::Storage(format!("{place}: {cause}")))?;
+                Box::new(LocalFileSystem::new_with_prefix(place)?.with_fsync(true))
+            }
+        };
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().max_blocking_threads(64).enable_all().build()?;
+        let storage = Self { store, runtime: Some(runtime) };
+        match storage.get("format")?.as_deref().map(String::from_utf8_lossy).as_deref().map(str::trim) {
+            None => storage.put("format", format!("{FORMAT}\n").into())?,
+            Some(FORMAT) => {}
+            Some(other) if other.starts_with("repro-server ") => {
+                return Err(Error::NewerFormat(format!("`{other}`")));
+            }
+            Some(_) => {
+                return Err(Error::invalid(format!("{place} holds something other than a server's storage")));
+            }
+        }
+        Ok(storage)
+    }
+
+    fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+        self.runtime.as_ref().expect("it is there until the storage is dropped").block_on(work)
+    }
+
+    /// Returns once it is durable.
+    pub(crate) fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
+        Ok(self.wait(self.store.put(&name.into(), bytes.into())).map(drop)?)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        absent_as_none(self.wait(async { self.store.get(&name.into()).await?.bytes().await }))
+    }
+
+    pub(crate) fn ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
+        absent_as_none(self.wait(self.store.get_ranges(&name.into(), ranges)))
+    }
+
+    pub(crate) fn delete(&self, name: &str) -> Result<()> {
+        absent_as_none(self.wait(self.store.delete(&name.into()))).map(drop)
+    }
+
+    /// The names in a folder, with their sizes.
+    pub(crate) fn list(&self, folder: &str) -> Result<Vec<(String, u64)>> {
+        let found =
+            self.store.list(Some(&folder.into())).map_ok(|found| (last_name(&found.location), found.size));
+        Ok(self.wait(found.try_collect())?)
+    }
+
+    pub(crate) fn folders(&self, folder: &str) -> Result<Vec<String>> {
+        let listing = self.wait(self.store.list_with_delimiter(Some(&folder.into())))?;
+        Ok(listing.common_prefixes.iter().map(last_name).collect())
+    }
+}
+
+fn last_name(path: &Path) -> String {
+    path.filename().unwrap_or_default().into()
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

@@ -1,0 +1,166 @@
+//! A team's server: replicas over a directory, or over SeaweedFS's S3.
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+
+use repro_cache::remote::wire::project_key;
+use reqwest::blocking::{Client, RequestBuilder};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{Finished, Project, Run, Running, wait_until};
+
+pub const PROJECT: &str = "git.test/team/app";
+const S3_KEYS: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", "test"), ("AWS_SECRET_ACCESS_KEY", "test")];
+
+pub struct Seaweed {
+    endpoint: String,
+    _held: (Running, TempDir),
+}
+
+impl Seaweed {
+    /// The program comes from conda-forge, by way of a cell.
+    pub fn start() -> Self {
+        let (project, folder) = (Project::with_steps("- run: 'true'"), tempfile::tempdir().unwrap());
+        let program = folder.path().join("weed");
+        let mut copy = project
+            .declare("conda = ['seaweedfs']")
+            .command("shell --cell test -- sh -c 'cat $(which weed)'");
+        copy.start_with(Stdio::null(), Some(fs::File::create(&program).unwrap().into())).finish().code(0);
+        drop(copy);
+        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+        let free = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let ports = free.map(|listener| listener.local_addr().unwrap().port());
+        let names = ["s3", "master", "volume", "filer"]
+            .into_iter()
+            .flat_map(|part| [format!("-{part}.port"), format!("-{part}.port.grpc")]);
+        // A shell starts it, since another test's child may still hold the descriptor that wrote it.
+        let mut weed = Command::new("sh");
+        weed.args(["-c", r#"until ./weed version; do sleep 0.1; done; exec ./weed server "$@""#, "sh"])
+            .current_dir(&folder);
+        weed.args(
+            "-dir=. -ip=127.0.0.1 -s3 -s3.port.iceberg=0 -master.telemetry=false -volume.max=100".split(' '),
+        );
+        weed.args([
+            "-filer.localSocket=filer.sock",
+            "-s3.localSocket=s3.sock",
+            "-volume.minFreeSpace=100MiB",
+        ]);
+        let running =
+            weed.envs(S3_KEYS).args(names.zip(ports).map(|(name, port)| format!("{name}={port}"))).start();
+        // The filer makes a bucket of a folder there.
+        let first =
+            Client::new().put(format!("http://127.0.0.1:{}/buckets/bucket/ready", ports[6])).body("ready");
+        wait_until(|| first.try_clone().unwrap().send().is_ok_and(|answer| answer.status().is_success()));
+        wait_until(|| std::net::TcpStream::connect(("127.0.0.1", ports[0])).is_ok());
+        let endpoint = format!("http://127.0.0.1:{}", ports[0]);
+        Self { endpoint, _held: (running, folder) }
+    }
+}
+
+pub struct Team {
+    /// Where the server's commands run.
+    pub host: Project,
+    storage: String,
+    endpoint: String,
+    options: String,
+    replicas: Mutex<Vec<(String, Running)>>,
+    /// It may do anything in [`PROJECT`].
+    pub admin: String,
+}
+
+impl Team {
+    /// Two replicas, with these options.
+    pub fn start(s3: Option<&Seaweed>, options: &str) -> Self {
+        let host = Project::empty().with_own_store();
+        let storage = s3.map_or(host.root.join("storage").display().to_string(), |_| {
+            format!("s3://bucket/{}", fastrand::u64(..))
+        });
+        let (endpoint, options) = (s3.map(|s3| s3.endpoint.clone()).unwrap_or_default(), options.into());
+        let mut team =
+            Self { host, storage, endpoint, options, replicas: Mutex::default(), admin: String::new() };
+        team.admin = team.token(&format!("admin --project {PROJECT} --refs '**'"));
+        team.replicas = vec![team.replica(), team.replica()].into();
+        team
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.host.command(&format!("{arguments} --storage {}", self.storage));
+        command.env("AWS_ENDPOINT", &self.endpoint).envs(S3_KEYS).env_remove("AWS_SESSION_TOKEN");
+        command
+    }
+
+    /// The options start with the scope.
+    pub fn token(&self, options: &str) -> String {
+        self.command(&format!("token create --scope {options}")).finish().code(0).stdout.trim().into()
+    }
+
+    pub fn replica(&self) -> (String, Running) {
+        let running = self.command(&format!("serve --listen 127.0.0.1:0 {}", self.options)).start();
+        let lines = running.wait_for("\"address\"").printed();
+        let line: Value =
+            serde_json::from_str(lines.lines().find(|line| line.contains("\"address\"")).unwrap()).unwrap();
+        (line["address"].as_str().unwrap().into(), running)
+    }
+
+    pub fn url(&self, replica: usize) -> String {
+        self.replicas.lock().unwrap()[replica % 2].0.clone()
+    }
+
+    /// Kills the replica with SIGKILL once another has started. Returns its log.
+    pub fn replace(&self, replica: usize) -> String {
+        let new = self.replica();
+        std::mem::replace(&mut self.replicas.lock().unwrap()[replica], new).1.printed()
+    }
+
+    /// A command on someone's machine, with this replica as its remote.
+    pub fn client(&self, machine: &Project, (replica, token): (usize, &str), arguments: &str) -> Command {
+        let mut command = machine.command(arguments);
+        command
+            .env("REPRO_REMOTE", self.url(replica))
+            .env("REPRO_TOKEN", token)
+            .env("REPRO_REMOTE_TIMEOUT", "5m");
+        command
+    }
+
+    pub fn run(&self, machine: &Project, replica: usize, arguments: &str) -> Finished {
+        self.client(machine, (replica, &self.admin), arguments).finish()
+    }
+
+    /// `line` is a method and a path, in which `~` stands for the routes of [`PROJECT`], and `KEY` for its key.
+    pub fn request(&self, line: &str) -> RequestBuilder {
+        let (method, path) = line.split_once(' ').unwrap();
+        let path = path.replace('~', "/api/v1/projects/KEY").replace("KEY", &project_key(PROJECT));
+        Client::builder()
+            .tls_certs_only([])
+            .timeout(None)
+            .build()
+            .unwrap()
+            .request(method.parse().unwrap(), self.url(0) + &path)
+    }
+
+    /// Collects, and returns the bytes of all packs.
+    pub fn collect(&self) -> u64 {
+        let answer = self.request("POST /api/v1/collect").bearer_auth(self.token("admin")).send().unwrap();
+        serde_json::from_str::<Value>(&answer.text().unwrap()).unwrap()["bytes"].as_u64().unwrap()
+    }
+}
+
+/// Someone else's machine: another folder, and an empty store.
+pub fn machine() -> Project {
+    Project::empty().with_own_store()
+}
+
+pub fn bytes_in(folder: &Path) -> u64 {
+    walkdir::WalkDir::new(folder)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.metadata().ok())
+        .filter(|found| found.is_file())
+        .map(|found| found.len())
+        .sum()
+}
