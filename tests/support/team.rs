@@ -111,10 +111,14 @@ impl Team {
         self.replicas.lock().unwrap()[replica % 2].0.clone()
     }
 
-    /// Kills the replica with SIGKILL once another has started. Returns its log.
-    pub fn replace(&self, replica: usize) -> String {
+    pub fn log(&self, replica: usize) -> String {
+        self.replicas.lock().unwrap()[replica].1.printed()
+    }
+
+    /// Kills the replica with SIGKILL, once another has started.
+    pub fn replace(&self, replica: usize) {
         let new = self.replica();
-        std::mem::replace(&mut self.replicas.lock().unwrap()[replica], new).1.printed()
+        self.replicas.lock().unwrap()[replica] = new;
     }
 
     /// A command on someone's machine, with this replica as its remote.

@@ -36,7 +36,7 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
     let cut_off = |arguments: &str| {
         let mut command = team.client(&second, (1, &team.admin), arguments);
         command
-            .env("REPRO_DEBIAN_MIRROR", "http://127.0.0.1:9/debian")
+            .env("REPRO_DEBIAN_MIRROR", "http://127.0.0.1:9")
             .env_remove("REPRO_DEBIAN_SECURITY_MIRROR")
             .finish()
     };

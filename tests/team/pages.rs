@@ -33,8 +33,7 @@ fn pages_show_runs_and_keep_users_text_as_text() {
         project.write("page.html", SCRIPT).write("broken", broken).commit("change");
         build("").code(i32::from(!broken.is_empty()));
     }
-    let red =
-        build(&format!("--cell python=3.13,cc=gcc --ref hostile --var \"NAME={SCRIPT}\"")).code(1).json();
+    let red = build(&format!("--cell python=3.13,cc=gcc --ref topic --var \"NAME={SCRIPT}\"")).code(1).json();
     let red = red["cells"][0]["url"].as_str().unwrap();
     let (grid, path) = (red.split("/runs/").next().unwrap(), red.strip_prefix(&team.url(0)).unwrap());
 
@@ -50,7 +49,7 @@ fn pages_show_runs_and_keep_users_text_as_text() {
         browser.args([
             "--disable-component-update",
             "--disable-sync",
-            "--window-size=1000,640",
+            "--window-size=1000,540",
             "--hide-scrollbars",
             "--dump-dom",
         ]);
@@ -68,7 +67,7 @@ fn pages_show_runs_and_keep_users_text_as_text() {
     open(&team.url(1), "projects").says("git.test/team/app");
     let page = open(grid, "grid").says("Hit rate: <b>69% of 13</b>").stdout;
     assert_eq!(["mark success", "mark failure"].map(|class| page.matches(class).count()), [10, 2]);
-    open(&format!("{grid}?ref=refs/heads/hostile"), "hostile")
+    open(&format!("{grid}?ref=refs/heads/topic"), "topic")
         .says("&lt;script&gt;document.title='ran'&lt;/script&gt;test (3.13, gcc)");
     let page = open(red, "run")
         .says(&format!("repro replay {red}<"))

@@ -96,15 +96,19 @@ pub fn killing_replicas_during_uploads_and_collection_loses_nothing(s3: Option<&
         }
     };
     each_machine(&save, &|| {
-        let (mut kills, mut has_freed) = (0, false);
-        wait_until(|| {
-            std::thread::sleep(std::time::Duration::from_millis(fastrand::u64(500..2000)));
-            kills += 1;
-            has_freed |=
-                team.replace(kills % 2).split("\"freed_bytes\":").skip(1).any(|rest| !rest.starts_with('0'));
-            kills >= 6 && has_freed && acknowledged.lock().unwrap().len() > 32
-        });
+        // Each replica in turn lives until it has deleted packs, while the other is killed again and again.
+        let has_freed =
+            |replica| team.log(replica).split("\"freed_bytes\":").skip(1).any(|rest| !rest.starts_with('0'));
+        let kill_until_freed = |spared: usize| {
+            (0..100).any(|kills| {
+                std::thread::sleep(std::time::Duration::from_millis(fastrand::u64(500..2500)));
+                team.replace(1 - spared);
+                kills >= 2 && has_freed(spared) && acknowledged.lock().unwrap().len() > 16
+            })
+        };
+        let has_collected = kill_until_freed(0) && kill_until_freed(1);
         is_over.store(true, Ordering::Relaxed);
+        assert!(has_collected, "{}", team.log(0));
     });
 
     let (reader, model) = (machine(), machine());

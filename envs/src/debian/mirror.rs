@@ -42,8 +42,12 @@ struct Source {
 impl Mirror {
     /// Without an address of its own, the security archive is taken to be `main` plus `-security`.
     pub fn at(main: &str, security: Option<&str>) -> Result<Self> {
-        let beside = format!("{}-security", main.trim_end_matches('/'));
-        Ok(Self::At { main: web_address(main)?, security: web_address(security.unwrap_or(&beside))? })
+        let main = web_address(main)?;
+        let beside = match main.path() {
+            "/" => format!("{main}debian-security"),
+            _ => format!("{}-security", main.as_str().trim_end_matches('/')),
+        };
+        Ok(Self::At { main, security: web_address(security.unwrap_or(&beside))? })
     }
 
     /// The mirror that the apt configuration in this folder uses, if that is Debian's.
