@@ -5,7 +5,9 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod actions;
 mod artifacts;
+mod background;
 mod bases;
 mod bundles;
 mod cache_action;
@@ -14,12 +16,15 @@ mod cells;
 mod checkout;
 mod commands;
 mod config;
+mod dry_run;
 mod events;
 mod glob;
+mod graph;
 mod interrupts;
 mod isolation;
 mod limits;
 mod lock;
+mod matchers;
 mod python;
 mod recorder;
 mod replay;
@@ -35,3 +40,4 @@ mod support;
 mod team;
 mod tool_caches;
 mod toolchains;
+mod toolkit;

@@ -1,17 +1,10 @@
 //! Which cells and steps a build takes.
 
-use crate::support::{Project, indented};
-
-fn jobs(text: &str) -> Project {
-    Project::new(&format!(
-        "on: push\njobs:\n{}",
-        indented(&text.replace("LINUX", "runs-on: ubuntu-latest"), 2)
-    ))
-}
+use crate::support::Project;
 
 #[test]
 fn a_selector_must_match_one_cell_unless_all_is_given() {
-    let project = jobs(
+    let project = Project::with_jobs(
         "test:
   LINUX
   strategy: {matrix: {n: [1, 2], cc: [gcc]}}
@@ -46,7 +39,7 @@ fn skip_leaves_out_steps_by_id_or_name() {
 
 #[test]
 fn needed_jobs_run_first_and_pass_on_results() {
-    let project = jobs(
+    let project = Project::with_jobs(
         r#"
         test:
           LINUX
@@ -79,14 +72,14 @@ fn a_job_with_continue_on_error_does_not_fail_the_run() {
 
 #[test]
 fn jobs_that_are_not_supported_are_refused_by_name() {
-    let project = jobs(
+    let project = Project::with_jobs(
         "boxed: {LINUX, container: 'debian:12', steps: [run: x]}
 served: {LINUX, services: {db: {image: postgres}}, steps: [run: x]}
 after: {LINUX, needs: boxed, steps: [run: x]}
-called: {uses: team/shared/.github/workflows/ci.yml@v1}
 test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
     );
-    for (job, cause) in [("boxed", "`container`"), ("served", "`services`"), ("called", "reusable workflows")]
+    for (job, cause) in
+        [("boxed", "`container`"), ("served", "`db` (postgres)"), ("served", "conda = [\"postgresql\"]")]
     {
         project.repro(&format!("build --cell {job}")).code(2).says(cause);
     }
@@ -95,10 +88,16 @@ test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
 }
 
 #[test]
-fn an_unsupported_action_is_named_first_and_fails_only_if_reached() {
-    let project = Project::with_steps("- run: echo first\n- {uses: team/deploy@v2, if: vars.deploy}");
-    let unreached = project.build("--json").code(0).outcomes("success skipped");
-    let position = |text| unreached.stderr.find(text).unwrap();
-    assert!(position("the action team/deploy@v2 is not supported yet") < position("==> Run echo first"));
-    project.build("--json --var deploy=1").code(1).outcomes("success failure");
+fn an_action_that_cannot_run_is_named_first_and_fails_only_if_reached() {
+    for (action, warning, code) in
+        [("docker://alpine", "needs Docker", 1), ("team/deploy@v2", "will fail if it is reached", 3)]
+    {
+        let project = Project::with_steps(&format!(
+            "- run: echo first\n- {{uses: '{action}', if: hashFiles('no') || vars.deploy}}"
+        ));
+        let unreached = project.build("--json").code(0).outcomes("success skipped");
+        let position = |text| unreached.stderr.find(text).unwrap();
+        assert!(position(warning) < position("==> Run echo first"));
+        project.build("--var deploy=1").code(code).says("first");
+    }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::index::{amount, json, now, time};
 use crate::remote::Remote;
-use crate::{Captured, Content, Error, KeyOrigin, Lease, Meter, Result, Store, Totals};
+use crate::{Content, Error, KeyOrigin, Lease, Meter, Result, Store, Totals};
 
 const COLUMNS: &str = "id, project, key, scope, paths, tree, files, bytes, created, used, is_private";
 /// GitHub's limits.
@@ -141,10 +141,9 @@ impl Lease<'_> {
     }
 
     /// Makes an entry of a tree that the lease holds. False if there is one of that name already.
-    pub fn add_entry(&self, request: &CacheRequest, captured: &Captured) -> Result<bool> {
+    pub fn add_entry(&self, request: &CacheRequest, tree: Digest, totals: Totals) -> Result<bool> {
         let CacheRequest { project, key, paths, is_private, .. } = request.clone();
-        let (scope, &Captured { tree, totals, .. }, created) =
-            (request.scopes[0].clone(), captured, Timestamp::now());
+        let (scope, created) = (request.scopes[0].clone(), Timestamp::now());
         let entry = CacheEntry {
             id: 0,
             project,

@@ -35,24 +35,34 @@ impl Failure {
 
     /// Prints the error, and returns the exit code for it.
     pub fn report(self, as_json: bool) -> u8 {
-        let (code, hint) = classify(&self.0);
-        let accept = match &self.0 {
-            Error::Moved { name, .. } => shlex::try_quote(name)
-                .ok()
-                .map(|name| format!("to accept the change, run `repro lock --update {name}`")),
-            _ => None,
-        };
-        let hint = accept.as_deref().or(hint);
-        match &self.0 {
-            Error::Workflow(file, diagnostic) => ui::diagnostic(file, diagnostic),
-            error => ui::error(&error.to_string(), hint),
-        }
+        let (code, hint) = show(&self.0);
         if as_json {
             Out::Stdout
                 .json(&json!({"error": {"message": self.0.to_string(), "hint": hint, "exit_code": code}}));
         }
         code
     }
+}
+
+/// Prints the error, and returns its exit code and its hint.
+pub fn show(error: &Error) -> (u8, Option<String>) {
+    let (code, hint) = classify(error);
+    let accept = match error {
+        Error::Moved { name, .. } => shlex::try_quote(name)
+            .ok()
+            .map(|name| format!("to accept the change, run `repro lock --update {name}`")),
+        _ => None,
+    };
+    let hint = accept.or(hint.map(String::from));
+    match error {
+        Error::Workflow(file, diagnostic) => ui::diagnostic(file, diagnostic),
+        error => ui::error(&error.to_string(), hint.as_deref()),
+    }
+    (code, hint)
+}
+
+pub fn code_of(error: &Error) -> u8 {
+    classify(error).0
 }
 
 fn classify(error: &Error) -> (u8, Option<&str>) {
@@ -74,6 +84,12 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
         Error::Environment(Env::Download { url, .. }) if url.contains("/repodata.json") => {
             (MACHINE, Some("check the network, or replace the channels with `channels` in repro.toml"))
         }
+        Error::Unfetched { .. } => (
+            MACHINE,
+            Some(
+                "check the network, pass --secret GITHUB_TOKEN if it is private, or replace or skip an action under [actions] in repro.toml",
+            ),
+        ),
         Error::Interrupted => (INTERRUPTED, None),
         Error::Sandbox(repro_sandbox::Error::Setup { .. }) => {
             (MACHINE, Some("`repro doctor` gives the remedy"))

@@ -38,6 +38,12 @@ pub fn max_size() -> Result<u64> {
         .map_err(|fault| Error::input(format!("REPRO_MAX_SIZE: {fault}")))
 }
 
+/// Where actions and reusable workflows are fetched from.
+pub fn actions_server() -> String {
+    variable("REPRO_ACTIONS_SERVER")
+        .map_or(repro_envs::defaults::GITHUB.into(), |address| address.to_string_lossy().trim().into())
+}
+
 /// The address of the team's server.
 pub fn server(global: &Global) -> Result<Option<Url>> {
     let given = global.remote.clone().or_else(|| Some(variable("REPRO_REMOTE")?.to_string_lossy().into()));

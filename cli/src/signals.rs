@@ -1,6 +1,7 @@
 //! Turns Ctrl-C and its kin into an [`Interrupt`].
 
 use std::io;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::{failure, ui};
 /// it, and the next run deletes their files.
 const TIDY_UP: Duration = Duration::from_secs(5);
 
-static INTERRUPT: Interrupt = Interrupt::new();
+static INTERRUPT: LazyLock<Interrupt> = LazyLock::new(Interrupt::default);
 
 /// The first Ctrl-C cancels. A second, or a request to terminate, aborts.
 pub fn watch() -> io::Result<&'static Interrupt> {

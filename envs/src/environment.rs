@@ -188,7 +188,11 @@ impl<'a> Environment<'a> {
         self.add("pip", &pip).map(drop)
     }
 
-    fn add_tool(&mut self, tool: Tool) -> Result<()> {
+    pub fn has_role(&self, role: &str) -> bool {
+        self.layers.iter().any(|layer| layer.role == role)
+    }
+
+    pub fn add_tool(&mut self, tool: Tool) -> Result<()> {
         let (role, spec) = tool.spec();
         let prefix = self.add_conda(role, spec)?.path;
         if tool == Tool::Conda {

@@ -48,7 +48,7 @@ pub struct Layer {
     /// Covers the request, the packages and the layers below, but not what the build made of them.
     pub(crate) inputs: Digest,
     /// Its place in the lock.
-    role: String,
+    pub(crate) role: String,
     key: String,
     request: Vec<String>,
 }

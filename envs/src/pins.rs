@@ -9,7 +9,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err as fs;
 use jiff::civil::Date;
-use repro_model::{Lock, LockedLayer, Package, RecordedLayer, STEPS, StepPins};
+use repro_model::{
+    ACTION, Lock, LockedAction, LockedLayer, Package, RecordedLayer, RunInputs, STEPS, StepPins,
+};
 
 use crate::{Error, Result};
 
@@ -35,9 +37,15 @@ pub enum Update {
 
 impl Update {
     fn moves(&self, name: &str) -> bool {
-        matches!(self, Self::Packages(names) if names.iter().any(|given| given == name))
+        matches!(self, Self::Packages(names) if names.iter().any(|given| is_called(name, given)))
             || *self == Self::Everything
     }
+}
+
+/// An action may be named without its ref.
+fn is_called(name: &str, given: &str) -> bool {
+    name == given
+        || name.split_once('@').is_some_and(|(repository, _)| repository.eq_ignore_ascii_case(given))
 }
 
 pub struct Pins {
@@ -77,6 +85,7 @@ impl Pins {
         if let Update::Packages(names) = &policy.update {
             let is_pinned = |name: &&String| {
                 lock.packages().any(|one| one.name == **name)
+                    || lock.actions.keys().any(|one| is_called(one, name))
                     || lock.steps.values().flat_map(StepPins::names).any(|one| one == *name)
             };
             if let Some(name) = names.iter().find(|name| !is_pinned(name)) {
@@ -160,6 +169,23 @@ impl Pins {
         Ok((state.lock.layers.get(key).cloned().unwrap_or(layer), warning))
     }
 
+    /// The pin of `owner/repository@ref`, unless an update is yet to move it.
+    pub fn action(&self, name: &str) -> Option<LockedAction> {
+        let State { lock, resolved, .. } = &*self.state();
+        lock.actions.get(name).filter(|_| resolved.contains(name) || !self.policy.update.moves(name)).cloned()
+    }
+
+    /// Notes that the cell uses the action. Returns a warning if the file could not be written.
+    pub fn record_action(&self, cell: &str, name: &str, action: &LockedAction) -> Result<Option<String>> {
+        let mut state = self.state();
+        state.used.entry(cell.into()).or_default().insert(name.into(), ACTION.into());
+        state.resolved.insert(name.into());
+        self.change(&mut state, |lock| {
+            lock.cells.entry(cell.into()).or_default().insert(name.into(), ACTION.into());
+            lock.actions.insert(name.into(), action.clone());
+        })
+    }
+
     /// The pins that hold for the cell's steps.
     pub fn steps_of(&self, cell: &str) -> StepPins {
         self.still_holding(self.state().lock.steps_of(cell))
@@ -200,8 +226,12 @@ impl Pins {
     }
 
     /// Makes the cell's pins those of a run.
-    pub fn adopt(&self, cell: &str, layers: &[RecordedLayer], met: &StepPins) -> Result<()> {
-        let mut adopted = Lock::default();
+    pub fn adopt(&self, cell: &str, inputs: &RunInputs) -> Result<()> {
+        let (layers, met, mut adopted) = (&inputs.environment.layers, &inputs.met, Lock::default());
+        for (name, action) in inputs.actions.iter().filter(|(_, action)| !action.commit.is_empty()) {
+            adopted.cells.entry(cell.into()).or_default().insert(name.clone(), ACTION.into());
+            adopted.actions.insert(name.clone(), action.clone());
+        }
         for RecordedLayer { role, key, id, request, recipe, packages, .. } in layers.iter().cloned() {
             adopted.cells.entry(cell.into()).or_default().insert(role, key.clone());
             adopted.layers.insert(key, LockedLayer { request, recipe, digest: Some(id), packages });
@@ -211,6 +241,7 @@ impl Pins {
         let adopted = Lock::parse(&adopted.render())?;
         let mut warning = self.change(&mut self.state(), |lock| {
             lock.layers.extend(adopted.layers.clone());
+            lock.actions.extend(adopted.actions.clone());
             let roles = adopted.cells.values().flatten().filter(|(role, _)| *role != STEPS);
             lock.cells
                 .entry(cell.into())

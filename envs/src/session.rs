@@ -98,7 +98,7 @@ impl Session<'_> {
                 return Ok(lock);
             }
             if !std::mem::replace(&mut waiting, true) {
-                self.task(format!("Waiting for another repro to prepare {what}"))?;
+                self.task(format!("Waiting for another cell to prepare {what}"))?;
             }
             self.pause(PATIENCE)?;
         }

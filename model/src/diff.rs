@@ -113,6 +113,8 @@ impl Side<'_> {
             Taken::Artifact { name, tree, .. } => Some((format!("the artifact {name}"), short(*tree))),
             Taken::Checkout { .. } => None,
         });
+        let actions = self.inputs.actions.iter().filter(|(_, action)| !action.commit.is_empty());
+        let actions = actions.map(|(name, action)| (name.clone(), format!("{:.10}", action.commit)));
         let pinned: BTreeSet<Digest> = met
             .packages()
             .map(|package| package.sha256)
@@ -129,7 +131,7 @@ impl Side<'_> {
             (exchange.range.is_none() && exchange.status / 100 != 3).then(|| (exchange.url.clone(), answer))
         });
         [
-            (Aspect::Package, self.packages()),
+            (Aspect::Package, self.packages().into_iter().chain(actions).collect()),
             (
                 Aspect::Download,
                 met.downloads.iter().map(|file| (file.url.clone(), short(file.sha256))).collect(),

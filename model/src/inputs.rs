@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId, Package, StepPins, StepRecord};
+use crate::{Digest, LayerId, LockedAction, Package, StepPins, StepRecord};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunInputs {
@@ -47,6 +47,20 @@ pub struct RunInputs {
     /// The identities of the cache entries that it restored or saved.
     #[serde(default)]
     pub entries: BTreeSet<Digest>,
+    /// The repositories of its actions, by their names in the lock. Folders of the project have no commit.
+    #[serde(default)]
+    pub actions: BTreeMap<String, LockedAction>,
+    /// `[actions]` of `repro.toml`.
+    #[serde(default)]
+    pub replacements: Vec<(String, String)>,
+    /// What JavaScript actions asked about caches and artifacts, and what they were told each time.
+    #[serde(default)]
+    pub lookups: BTreeMap<String, Vec<Vec<Found>>>,
+    /// In a called workflow that does not inherit them: for each of its secrets, the given one that it is.
+    #[serde(default)]
+    pub passed_secrets: Option<BTreeMap<String, String>>,
+    #[serde(default)]
+    pub cache_mode: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -105,6 +119,14 @@ pub enum Taken {
         name: String,
         tree: Digest,
     },
+}
+
+/// An artifact, or a cache entry with its key for a name.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Found {
+    pub id: i64,
+    pub name: String,
+    pub tree: Digest,
 }
 
 /// A request of a step, without its headers, and the answer.
@@ -175,6 +197,8 @@ impl RunInputs {
         trees.extend(
             self.origin.iter().flatten().chain(&self.bodies).chain(self.sources.iter().map(|(tree, _)| tree)),
         );
+        trees.extend(self.actions.values().map(|action| action.digest));
+        trees.extend(self.lookups.values().flatten().flatten().map(|found| found.tree));
         trees.extend(self.resumed.iter().filter_map(|resumed| resumed.unedited));
         for snapshot in self.failure.iter().chain(self.resumed.iter().map(|resumed| &resumed.snapshot)) {
             trees.extend(

@@ -10,8 +10,8 @@ mod step_pins;
 pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
 pub use inputs::{
-    Exchange, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
+    Exchange, Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
 };
-pub use lock::{Lock, LockError, LockedLayer, Package, STEPS};
+pub use lock::{ACTION, Lock, LockError, LockedAction, LockedLayer, Package, STEPS};
 pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
 pub use step_pins::{Download, StepPins};

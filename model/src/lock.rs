@@ -12,6 +12,7 @@ use crate::{Digest, LayerId, StepPins};
 const FORMAT: u32 = 1;
 /// The role of a cell that names an entry of [`Lock::steps`].
 pub const STEPS: &str = "steps";
+pub const ACTION: &str = "action";
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -26,6 +27,16 @@ pub struct Lock {
     /// By a key that is derived from the pins.
     #[serde(default)]
     pub steps: BTreeMap<String, StepPins>,
+    /// By `owner/repository@ref`. A cell that uses one has that name as a role, with the key [`ACTION`].
+    #[serde(default)]
+    pub actions: BTreeMap<String, LockedAction>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LockedAction {
+    pub commit: String,
+    /// Of the tree of that commit's files.
+    pub digest: Digest,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -122,6 +133,10 @@ impl Lock {
             [&package.name, &package.version].iter().all(|part| is_plain(part))
                 && package.file.trim_start_matches("./").split('/').all(is_plain)
         };
+        let is_commit = |text: &str| text.len() >= 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if let Some((name, _)) = lock.actions.iter().find(|(_, action)| !is_commit(&action.commit)) {
+            return Err(LockError::Damaged(format!("the entry of `{name}` names no commit in full")));
+        }
         let unsound = lock.packages().find(|package| !is_sound(package));
         match unsound {
             Some(package) => Err(LockError::Damaged(format!(
@@ -149,6 +164,7 @@ impl Lock {
         joined.as_of = ours.as_of;
         joined.layers.extend(ours.layers);
         joined.steps.extend(ours.steps);
+        joined.actions.extend(ours.actions);
         for (cell, roles) in ours.cells {
             joined.cells.entry(cell).or_default().extend(roles);
         }
@@ -180,6 +196,7 @@ impl Lock {
         let used: HashSet<&String> = self.cells.values().flat_map(BTreeMap::values).collect();
         self.layers.retain(|key, _| used.contains(key));
         self.steps.retain(|key, _| used.contains(key));
+        self.actions.retain(|name, _| self.cells.values().any(|roles| roles.contains_key(name)));
     }
 
     /// Layers stand in the order in which cells first use them, so a changed request keeps its place.
@@ -197,6 +214,12 @@ impl Lock {
         writeln!(out, "\n[cells]")?;
         for (cell, roles) in &self.cells {
             writeln!(out, "{} = {}", quoted(cell), inline(roles))?;
+        }
+        if !self.actions.is_empty() {
+            writeln!(out, "\n[actions]")?;
+            self.actions
+                .iter()
+                .try_for_each(|(name, action)| writeln!(out, "{} = {}", quoted(name), inline(action)))?;
         }
         let order: IndexSet<&String> = self
             .cells

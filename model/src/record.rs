@@ -145,6 +145,16 @@ impl StepRecord {
             summary: None,
         }
     }
+
+    pub fn ended_as(&self, outcome: Outcome) -> Self {
+        Self { outcome, conclusion: outcome, ..self.clone() }
+    }
+
+    /// Says that the step failed, and what is known of why.
+    pub fn failure(&self) -> String {
+        let cause = self.reason.clone().or(self.exit_code.map(|code| format!("exit code {code}")));
+        format!("`{}` failed{}", self.name, cause.map(|cause| format!(": {cause}")).unwrap_or_default())
+    }
 }
 
 /// From `::error`, `::warning` or `::notice`.

@@ -47,6 +47,10 @@ impl<'a> Bodies<'a> {
         Ok(Draft { folder: &self.folder, file, hasher: Hasher::default(), size: 0 })
     }
 
+    pub fn scratch(&self) -> io::Result<std::fs::File> {
+        tempfile::tempfile_in(&self.folder)
+    }
+
     pub fn add(&self, bytes: &[u8]) -> io::Result<Blob> {
         let mut draft = self.draft()?;
         draft.write_all(bytes).and_then(|()| draft.finish())

@@ -3,8 +3,9 @@
 //! A client never has a whole body before that body is checked and noted. So a step cannot end before its
 //! requests count, and none can use content that a pin refuses.
 
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use http_body_util::channel::{Channel, Sender};
 use hyper::body::Bytes;
@@ -69,7 +70,8 @@ impl Recorder<'_> {
                 answer.then.into_iter().for_each(|then| then(blob));
                 self.note(exchange, blob, false);
                 reply.send(response).ok();
-                self.send_part(blob, part.unwrap_or(0..0), &mut out)
+                let file = self.bodies.open(blob.digest).map_err(Refusal::from);
+                file.and_then(|file| self.send_part(file.file(), part.unwrap_or(0..0), &mut out))
             }
             _ => self.send_whole(request, answer, exchange, || drop(reply.send(response)), &mut out),
         };
@@ -85,17 +87,16 @@ impl Recorder<'_> {
         self.state().exchanges.push(Exchange { body: Some((blob.digest, blob.size)), is_cut, ..exchange });
     }
 
-    fn send(&self, out: &mut Out, piece: Vec<u8>) -> bool {
+    pub(crate) fn send(&self, out: &mut Out, piece: Vec<u8>) -> bool {
         piece.is_empty() || self.server.wait(out.send_data(piece.into())).is_ok_and(|sent| sent.is_ok())
     }
 
-    fn send_part(&self, blob: Blob, part: Range<u64>, out: &mut Out) -> Outcome<()> {
-        let mut file = self.bodies.open(blob.digest)?;
-        file.seek(io::SeekFrom::Start(part.start))?;
-        let mut rest = file.take(part.end.saturating_sub(part.start));
+    pub(crate) fn send_part(&self, file: &std::fs::File, mut part: Range<u64>, out: &mut Out) -> Outcome<()> {
         loop {
-            let mut piece = Vec::with_capacity(PIECE);
-            if rest.by_ref().take(PIECE as u64).read_to_end(&mut piece)? == 0 || !self.send(out, piece) {
+            let mut piece = vec![0; part.end.saturating_sub(part.start).min(PIECE as u64) as usize];
+            file.read_exact_at(&mut piece, part.start)?;
+            part.start += piece.len() as u64;
+            if piece.is_empty() || !self.send(out, piece) {
                 return Ok(());
             }
         }
@@ -175,7 +176,7 @@ pub fn check(request: &Request, expected: Option<(Digest, Option<String>)>, blob
 }
 
 /// One range of a file. Any other form of the header asks for the whole.
-fn range(header: &str, size: u64) -> Option<Range<u64>> {
+pub fn range(header: &str, size: u64) -> Option<Range<u64>> {
     match header.strip_prefix("bytes=")?.split_once('-')? {
         ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
         (start, "") => Some(start.parse().ok()?..size),
@@ -183,7 +184,7 @@ fn range(header: &str, size: u64) -> Option<Range<u64>> {
     }
 }
 
-fn describe_part(headers: &mut HeaderMap, status: StatusCode, part: &Range<u64>, size: u64) {
+pub fn describe_part(headers: &mut HeaderMap, status: StatusCode, part: &Range<u64>, size: u64) {
     headers.insert("content-length", part.end.saturating_sub(part.start).into());
     let which = if part.is_empty() { "*".into() } else { format!("{}-{}", part.start, part.end - 1) };
     if status == StatusCode::NOT_MODIFIED {

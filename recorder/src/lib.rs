@@ -14,6 +14,7 @@ mod conda;
 mod deliver;
 mod downloads;
 mod guard;
+mod local;
 mod names;
 mod npm;
 mod pypi;
@@ -23,7 +24,7 @@ mod server;
 mod tape;
 mod upstream;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -35,6 +36,7 @@ use repro_model::{Digest, Exchange, Package, StepPins};
 pub use crate::apt::Archives;
 pub use crate::authority::Authority;
 use crate::bodies::Bodies;
+pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
 pub use crate::server::Doors;
@@ -68,6 +70,7 @@ pub struct Recorder<'a> {
     upstream: Upstream,
     apt_index: OnceLock<HashMap<String, Package>>,
     state: Arc<Mutex<State>>,
+    local_calls: Mutex<VecDeque<LocalCall>>,
 }
 
 #[derive(Default)]
@@ -132,6 +135,7 @@ impl<'a> Recorder<'a> {
             upstream: Upstream::default(),
             apt_index: OnceLock::new(),
             state,
+            local_calls: Mutex::default(),
         })
     }
 

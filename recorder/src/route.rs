@@ -20,6 +20,12 @@ enum Sent {
 
 impl Recorder<'_> {
     pub(crate) fn serve(&self, Call { request, body, reply }: Call) {
+        if request.url.host_str() == Some(crate::LOCAL_HOST) {
+            return drop(
+                self.serve_locally(request.clone(), body, reply)
+                    .map_err(|fault| self.refuse(&request, fault)),
+            );
+        }
         let mut exchange = Exchange {
             step: self.state().step,
             method: request.method.to_string(),

@@ -1,6 +1,7 @@
 //! What a run tells its user, and how the user stops it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use repro_envs::Progress;
 use repro_model::{RunRecord, StepRecord};
@@ -26,36 +27,48 @@ pub enum Event<'a> {
 
 pub trait Reporter: Sync {
     fn report(&self, event: Event);
+
+    /// An event of the cell with this id, while others may be running.
+    fn report_of(&self, _cell: &str, event: Event) {
+        self.report(event);
+    }
 }
 
-/// A request to stop, which another thread may make at any time.
-#[derive(Debug, Default)]
+/// A request to stop, which another thread may make at any time. Clones are the same request.
+#[derive(Debug, Default, Clone)]
 pub struct Interrupt {
-    cancelled: AtomicBool,
-    aborted: AtomicBool,
+    level: Arc<AtomicU8>,
+    /// It stops with this one.
+    parent: Option<Arc<Self>>,
 }
+
+const CANCELLED: u8 = 1;
+const ABORTED: u8 = 2;
 
 impl Interrupt {
-    pub const fn new() -> Self {
-        Self { cancelled: AtomicBool::new(false), aborted: AtomicBool::new(false) }
+    pub(crate) fn child(&self) -> Self {
+        Self { level: Arc::default(), parent: Some(self.clone().into()) }
+    }
+
+    fn level(&self) -> u8 {
+        self.level.load(Ordering::Relaxed).max(self.parent.as_ref().map_or(0, |parent| parent.level()))
     }
 
     /// Cancels as GitHub does: `always()` steps and post steps still run.
     pub fn cancel(&self) {
-        self.cancelled.store(true, Ordering::Relaxed);
+        self.level.fetch_max(CANCELLED, Ordering::Relaxed);
     }
 
     /// Ends everything at once.
     pub fn abort(&self) {
-        self.cancel();
-        self.aborted.store(true, Ordering::Relaxed);
+        self.level.store(ABORTED, Ordering::Relaxed);
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Ordering::Relaxed)
+        self.level() >= CANCELLED
     }
 
     pub fn is_aborted(&self) -> bool {
-        self.aborted.load(Ordering::Relaxed)
+        self.level() == ABORTED
     }
 }

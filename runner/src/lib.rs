@@ -5,9 +5,11 @@
 
 mod actions;
 mod caching;
+mod call;
 mod config;
 mod error;
 mod events;
+mod fetch;
 mod git;
 mod github;
 mod glob;
@@ -27,7 +29,7 @@ mod trigger;
 pub use caching::{HostCache, Restored, Saved, new_place};
 pub use error::{Error, Result};
 pub use events::{Event, Interrupt, Reporter};
-pub use graph::{CellResult, NetworkOptions, Options, Runner};
+pub use graph::{CellForecast, CellResult, DryRun, NetworkOptions, Options, Runner, StepForecast, Would};
 pub use job::Shell;
 pub use plan::{Plan, PlannedCell};
 pub use project::{Project, WorkflowFile};

@@ -7,9 +7,12 @@ use repro_envs::{LOCK_FILE, Pins, Policy};
 use repro_model::RunId;
 use repro_workflow::expr::Context;
 use repro_workflow::{
-    Arch, Cell, Diagnostic, Job, Object, Origin, Selector, Workflow, cells_of, nearest, why_not_runnable,
+    Arch, Cell, Diagnostic, Job, Object, Origin, Selector, Workflow, cells_of, nearest, slug,
+    why_not_runnable,
 };
 
+use crate::actions::Place;
+use crate::call::Caller;
 use crate::config::Config;
 use crate::git::Revision;
 use crate::glob::absent_as_none;
@@ -18,6 +21,8 @@ use crate::{Error, EventOptions, Project, Result, WorkflowFile, github};
 
 /// How many cells a message lists.
 const MAX_LISTED: usize = 30;
+/// Past this many, a call stands for its cells until it is run.
+const MAX_CELLS: usize = 10_000;
 
 pub struct Plan {
     pub project: Project,
@@ -26,6 +31,10 @@ pub struct Plan {
     pub cells: Vec<PlannedCell>,
     /// Jobs whose cells cannot be worked out. They do not block the others.
     pub job_faults: Vec<(Arc<WorkflowFile>, Diagnostic)>,
+    /// The calls of reusable workflows whose cells are among `cells`.
+    pub(crate) calls: Vec<PlannedCell>,
+    /// The workflows that the event starts.
+    pub(crate) workflows: Vec<Arc<PlannedWorkflow>>,
     pub(crate) config: Config,
     pub(crate) revision: Revision,
     pub(crate) event: EventOptions,
@@ -36,9 +45,10 @@ pub(crate) struct PlannedWorkflow {
     pub file: Arc<WorkflowFile>,
     /// What its cells' ids start with.
     pub short_name: String,
-    pub trigger: Trigger,
+    pub trigger: Arc<Trigger>,
     /// Its first run, and the number of this build. All of its cells share them, as jobs do on GitHub.
-    pub build: OnceLock<(RunId, u64)>,
+    pub build: Arc<OnceLock<(RunId, u64)>>,
+    pub caller: Option<Caller>,
 }
 
 #[derive(Clone)]
@@ -50,6 +60,17 @@ pub struct PlannedCell {
 impl PlannedWorkflow {
     pub fn model(&self) -> &Workflow {
         self.file.workflow.as_ref().expect("only valid workflows are planned")
+    }
+
+    /// The job's cells. Those of a called workflow have their callers' names before their own.
+    pub fn cells(self: &Arc<Self>, job: &Job, context: &Context) -> Result<Vec<PlannedCell>, Diagnostic> {
+        let planned = |mut cell: Cell| {
+            self.caller
+                .iter()
+                .for_each(|caller| cell.name.insert_str(0, &format!("{} / ", caller.cell.cell.name)));
+            PlannedCell { cell, workflow: self.clone() }
+        };
+        Ok(cells_of(&self.short_name, job, context)?.into_iter().map(planned).collect())
     }
 }
 
@@ -63,17 +84,28 @@ impl PlannedCell {
         why_not_runnable(&self.cell.runs_on, Arch::HOST)
     }
 
-    /// Whether `id` is this cell's, or that of one which it stands for until its `needs` have run.
+    /// Whether `id` is this cell's, or that of one which it stands for: of a matrix that `needs` gives, or of a
+    /// workflow that it calls.
     pub fn covers(&self, id: &str) -> bool {
-        let rest = id.strip_prefix(self.cell.id.as_str());
-        rest.is_some_and(|rest| {
-            rest.is_empty() || rest.starts_with('/') && self.cell.origin == Origin::AwaitsNeeds
-        })
+        self.cell.id.as_str() == id || self.is_stand_in() && is_below(id, self.cell.id.as_str())
+    }
+
+    /// The workflow that the event starts.
+    pub(crate) fn root(&self) -> &PlannedWorkflow {
+        self.workflow.lineage().last().unwrap_or(&self.workflow)
+    }
+
+    pub fn is_stand_in(&self) -> bool {
+        self.cell.origin == Origin::AwaitsNeeds || self.call().is_some()
     }
 
     pub(crate) fn job(&self) -> &Job {
         self.workflow.model().job(&self.cell.job).expect("a cell comes from a job of its workflow")
     }
+}
+
+pub(crate) fn is_below(id: &str, start: &str) -> bool {
+    id.strip_prefix(start).is_some_and(|rest| rest.starts_with('/'))
 }
 
 impl Plan {
@@ -82,26 +114,54 @@ impl Plan {
         let revision = Revision::of(&project, rev)?;
         let files = project.workflows(chosen, &revision)?;
         let config = Config::read(&project, &revision)?;
-        let mut plan =
-            Self { project, files, config, cells: Vec::new(), job_faults: Vec::new(), revision, event };
+        let (cells, calls, workflows, job_faults) = Default::default();
+        let mut plan = Self { project, files, config, cells, calls, workflows, job_faults, revision, event };
         for file in plan.files.clone() {
             let Some(model) = &file.workflow else { continue };
-            let trigger = Trigger::new(&plan.event, model, &plan.project.full_name(), &plan.revision)?;
-            let (short_name, build) = (plan.short_name(&file), OnceLock::new());
-            let workflow = Arc::new(PlannedWorkflow { short_name, file: file.clone(), trigger, build });
-            let context = plan.context(&workflow, &plan.revision.sha);
-            for job in &model.jobs {
-                match cells_of(&workflow.short_name, job, &context) {
-                    Ok(cells) => {
-                        plan.cells.extend(
-                            cells.into_iter().map(|cell| PlannedCell { cell, workflow: workflow.clone() }),
-                        );
+            let trigger = Trigger::new(&plan.event, model, &plan.project.full_name(), &plan.revision)?.into();
+            let (short_name, build) = (plan.short_name(&file), Arc::default());
+            let workflow = Arc::new(PlannedWorkflow { short_name, file, trigger, build, caller: None });
+            plan.add_cells(&workflow);
+            plan.workflows.push(workflow);
+        }
+        Ok(plan)
+    }
+
+    fn add_cells(&mut self, workflow: &Arc<PlannedWorkflow>) {
+        let context = self.context(workflow, &self.revision.sha);
+        for job in &workflow.model().jobs {
+            let cells = workflow
+                .cells(job, &context)
+                .map_err(|fault| self.job_faults.push((workflow.file.clone(), fault)));
+            for cell in cells.unwrap_or_default() {
+                match self.known_callee(&cell, &context) {
+                    Ok(Some(called)) if self.cells.len() < MAX_CELLS => {
+                        self.calls.push(cell);
+                        self.add_cells(&called);
                     }
-                    Err(fault) => plan.job_faults.push((file.clone(), fault)),
+                    Err(Error::Workflow(file, fault)) => self.job_faults.push((file, *fault)),
+                    _ => self.cells.push(cell),
                 }
             }
         }
-        Ok(plan)
+    }
+
+    /// The workflow that the cell calls, if that is the project's, and its cells do not wait for the caller's `needs`.
+    pub(crate) fn known_callee(
+        &self,
+        cell: &PlannedCell,
+        context: &Context,
+    ) -> Result<Option<Arc<PlannedWorkflow>>> {
+        let Some(call) = cell.call().filter(|_| cell.cell.origin == Origin::Known) else { return Ok(None) };
+        if !matches!(cell.called_place(call)?, Place::Beside(_)) {
+            return Ok(None);
+        }
+        let called = self.called((cell, call), context, &|_, _, _| Ok(None));
+        let shapes_cells = |job: &Job| job.strategy.as_ref().is_some_and(|strategy| strategy.reads("inputs"));
+        match called {
+            _ if call.with.as_ref().is_none_or(|with| !with.reads("needs")) => called.map(Some),
+            called => Ok(called.ok().filter(|called| !called.model().jobs.iter().any(shapes_cells))),
+        }
     }
 
     /// The file's stem, or its whole name where two files share a stem.
@@ -110,16 +170,20 @@ impl Plan {
             |file: &WorkflowFile| Path::new(&file.path).file_stem().map(std::ffi::OsStr::to_ascii_lowercase);
         let is_shared = self.files.iter().filter(|other| stem(other) == stem(file)).count() > 1;
         let name = if is_shared { Path::new(&file.path).file_name().map(Into::into) } else { stem(file) };
-        name.unwrap_or_default().to_string_lossy().into()
+        slug(&name.unwrap_or_default().to_string_lossy())
     }
 
     /// The contexts that all of a workflow sees: `github`, `inputs` and `vars`.
     pub(crate) fn context(&self, workflow: &PlannedWorkflow, sha: &str) -> Context<'static> {
-        let path = &workflow.file.path;
-        let name = workflow.model().name.as_ref().unwrap_or(path);
+        let root = workflow.lineage().last().unwrap_or(workflow);
+        let (path, inputs) = (
+            &root.file.path,
+            workflow.caller.as_ref().map_or(&workflow.trigger.inputs, |caller| &caller.inputs),
+        );
+        let name = root.model().name.as_ref().unwrap_or(path);
         Context::new(Object::from_iter([
             ("github", github::context(&workflow.trigger, &self.project.full_name(), sha, path, name)),
-            ("inputs", workflow.trigger.inputs.clone()),
+            ("inputs", inputs.clone()),
             ("vars", self.event.vars.iter().cloned().collect()),
         ]))
     }
@@ -157,7 +221,14 @@ impl Plan {
 
     /// The cells that `selector` matches, of which there is at least one.
     pub fn select(&self, selector: &str) -> Result<Vec<&PlannedCell>> {
-        let found = Selector(selector).select(&self.cells, |planned| &planned.cell);
+        // A call's own name and matrix values select the cells that it leads to.
+        let all: Vec<&PlannedCell> = self.calls.iter().chain(&self.cells).collect();
+        let named = Selector(selector).select(&all, |planned| &planned.cell);
+        let found: Vec<_> = self
+            .cells
+            .iter()
+            .filter(|cell| named.iter().any(|one| one.covers(cell.cell.id.as_str())))
+            .collect();
         if !found.is_empty() {
             return Ok(found);
         }

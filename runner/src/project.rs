@@ -23,7 +23,7 @@ pub struct Project {
     pub(crate) origin: Option<Address>,
 }
 
-/// A workflow, or `repro.toml`, with the text that complaints point into.
+/// A workflow, an `action.yml` or `repro.toml`, with the text that complaints point into.
 #[derive(Debug)]
 pub struct WorkflowFile {
     /// Relative to the project, if the file lies within it.
@@ -35,6 +35,11 @@ pub struct WorkflowFile {
 }
 
 impl WorkflowFile {
+    pub(crate) fn parse(path: String, source: String) -> Self {
+        let parsed = parse(&source);
+        Self { path, source, workflow: parsed.workflow, diagnostics: parsed.diagnostics }
+    }
+
     /// `PATH:LINE`.
     pub(crate) fn place(&self, span: Span) -> String {
         format!("{}:{}", self.path, 1 + self.source[..span.start].matches('\n').count())

@@ -1,7 +1,7 @@
 //! Runs that have been: replaying, resuming, entering and comparing them, from their records alone.
 
 use std::io::{Read, Seek, SeekFrom};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use repro_cache::{Lease, Store};
 use repro_envs::Base;
@@ -79,20 +79,14 @@ impl Recorded {
     /// A plan with this one cell, and no project behind it.
     pub fn plan(&self) -> Result<Plan> {
         let (Self { record, inputs }, context) = (self, self.context());
-        let (source, path) = (inputs.workflow.clone(), record.workflow.clone());
-        let parsed = repro_workflow::parse(&source);
-        let file = Arc::new(WorkflowFile {
-            path,
-            source,
-            workflow: parsed.workflow,
-            diagnostics: parsed.diagnostics,
-        });
+        let file = Arc::new(WorkflowFile::parse(record.workflow.clone(), inputs.workflow.clone()));
         let unfit = || {
             Error::input(format!("the workflow in the record of run {} does not have its cell", record.id))
         };
         let job = file.workflow.as_ref().and_then(|workflow| workflow.job(&record.job)).ok_or_else(unfit)?;
         let cells = cells_of(&inputs.short_name, job, &context).map_err(|fault| file.error(fault))?;
-        let cell = cells.into_iter().find(|cell| cell.id.as_str() == record.cell).ok_or_else(unfit)?;
+        let mut cell = cells.into_iter().find(|cell| cell.id.as_str() == record.cell).ok_or_else(unfit)?;
+        cell.name.clone_from(&record.name);
 
         let object = |name| {
             if let Some(Value::Object(found)) = context.values.get(name) {
@@ -111,8 +105,9 @@ impl Recorded {
         let workflow = PlannedWorkflow {
             file: file.clone(),
             short_name: inputs.short_name.clone(),
-            trigger,
-            build: OnceLock::new(),
+            trigger: trigger.into(),
+            build: Arc::default(),
+            caller: None,
         };
         let vars = object("vars").iter().map(|(name, value)| (name.into(), value.text().into())).collect();
         Ok(Plan {
@@ -125,7 +120,9 @@ impl Recorded {
             cells: vec![PlannedCell { cell, workflow: workflow.into() }],
             files: vec![file],
             job_faults: Vec::new(),
-            config: Config::empty(),
+            calls: Vec::new(),
+            workflows: Vec::new(),
+            config: Config::of_record(inputs.replacements.clone()),
             revision: Revision {
                 sha: record.sha.clone(),
                 commit_time: inputs.commit_time,
@@ -336,6 +333,12 @@ impl Runner<'_> {
                 .ok_or_else(|| Error::input(format!("`{}` is no known base", record.base)))?,
         );
         let (cell, context) = (self.plan.cells[0].clone(), repeat.of.context());
-        work(&Request { runner: self, source, cell, context, declared, repeat: Some(repeat) })
+        let given = &self.options.secrets;
+        let passed = |(name, original): (&String, &String)| {
+            Some((name.clone(), given.get(original).or(given.get(name))?.into()))
+        };
+        let passed_secrets =
+            inputs.passed_secrets.as_ref().map(|names| given.passing(names.iter().filter_map(passed)));
+        work(&Request { runner: self, source, cell, context, declared, passed_secrets, repeat: Some(repeat) })
     }
 }

@@ -74,6 +74,12 @@ impl Secrets {
         self.0.get(&name.to_uppercase()).map(String::as_str)
     }
 
+    /// Those of a called workflow, which has the token too.
+    pub(crate) fn passing(&self, passed: impl IntoIterator<Item = (String, String)>) -> Self {
+        let token = self.get("GITHUB_TOKEN").map(|token| ("GITHUB_TOKEN".into(), token.into()));
+        Self(passed.into_iter().chain(token).map(|(name, value)| (name.to_uppercase(), value)).collect())
+    }
+
     pub(crate) fn names(&self) -> Vec<String> {
         self.0.keys().cloned().collect()
     }

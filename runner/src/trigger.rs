@@ -130,7 +130,7 @@ impl Trigger {
 }
 
 /// The input's value, or what it should have been.
-fn typed(input: &Input, text: Option<&str>) -> Result<Value, String> {
+pub fn typed(input: &Input, text: Option<&str>) -> Result<Value, String> {
     match (&input.kind, text) {
         (InputKind::Boolean, None) => Ok(false.into()),
         (InputKind::Choice(options), None) => Ok(options.first().cloned().unwrap_or_default().into()),

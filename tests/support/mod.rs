@@ -35,6 +35,7 @@ pub struct Project {
     pub home: PathBuf,
     /// Holds the project, and whatever a test puts beside it.
     pub folder: TempDir,
+    pub actions_server: String,
 }
 
 impl Project {
@@ -42,7 +43,12 @@ impl Project {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().join("app");
         fs::create_dir(&root).unwrap();
-        let project = Self { root, home: Path::new(env!("CARGO_TARGET_TMPDIR")).join("store"), folder };
+        let project = Self {
+            root,
+            home: Path::new(env!("CARGO_TARGET_TMPDIR")).join("store"),
+            folder,
+            actions_server: "http://127.0.0.1:9".into(),
+        };
         project.git("init -q -b main");
         project
     }
@@ -57,6 +63,14 @@ impl Project {
     /// With one job, `test`, that has these keys.
     pub fn with_job(job: &str) -> Self {
         Self::new(&workflow(job))
+    }
+
+    /// With these jobs, in which `LINUX` stands for a `runs-on`.
+    pub fn with_jobs(jobs: &str) -> Self {
+        Self::new(&format!(
+            "on: push\njobs:\n{}",
+            indented(&jobs.replace("LINUX", "runs-on: ubuntu-latest"), 2)
+        ))
     }
 
     pub fn with_steps(steps: &str) -> Self {
@@ -87,6 +101,11 @@ impl Project {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, content).unwrap();
         self
+    }
+
+    /// Writes a YAML file that is indented in a test's source.
+    pub fn yaml(&self, path: &str, text: &str) -> &Self {
+        self.write(path, indented(text, 0))
     }
 
     /// Writes a `repro.toml` with one `[[env]]` that has these keys.
@@ -154,6 +173,7 @@ impl Project {
         // Nothing listens there.
         command
             .env("REPRO_DEBIAN_SNAPSHOTS", "http://127.0.0.1:9")
+            .env("REPRO_ACTIONS_SERVER", &self.actions_server)
             .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR").env_remove("REPRO_REMOTE");
         command

@@ -47,10 +47,17 @@ impl Running {
     #[track_caller]
     pub fn wait_for(&self, wanted: &str) -> &Self {
         let printed = || self.printed();
-        let stat = format!("/proc/{}/stat", self.child.as_ref().unwrap().id());
-        wait_until(|| printed().contains(wanted) || text(stat.as_ref()).contains(") Z "));
+        wait_until(|| printed().contains(wanted) || self.has_ended());
         assert!(printed().contains(wanted), "it ended without `{wanted}`:\n{}", printed());
         self
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.as_ref().unwrap().id()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        text(format!("/proc/{}/stat", self.id()).as_ref()).contains(") Z ")
     }
 
     pub fn printed(&self) -> String {

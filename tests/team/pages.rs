@@ -28,7 +28,8 @@ fn pages_show_runs_and_keep_users_text_as_text() {
               - {uses: actions/upload-artifact@v4, with: {name: "it's & ${{ strategy.job-index }}", path: out}}
               - {name: Test, run: "cat page.html; ! grep -s ${{ matrix.python }} broken"}"#;
     let project = Project::new(&indented(workflow, 0));
-    let build = |options: &str| team.run(&project, 0, &format!("build --all --push --json {options}"));
+    let build =
+        |options: &str| team.run(&project, 0, &format!("build --all --no-fail-fast --push --json {options}"));
     for broken in ["", "", "3.13"] {
         project.write("page.html", SCRIPT).write("broken", broken).commit("change");
         build("").code(i32::from(!broken.is_empty()));

@@ -50,9 +50,9 @@ pub enum Origin {
     AwaitsNeeds,
 }
 
-/// The cells of `job`, in GitHub's order. `workflow` is the name that their ids start with.
+/// The cells of `job`, in GitHub's order. `workflow` is what their ids start with.
 pub fn cells_of(workflow: &str, job: &Job, context: &Context) -> Result<Vec<Cell>, Diagnostic> {
-    let prefix = format!("{}/{}", slug(workflow), job.id.value);
+    let prefix = format!("{workflow}/{}", job.id.value);
     let awaits_needs = |template: &Template| context.values.get("needs").is_none() && template.reads("needs");
     if job.strategy.as_ref().is_some_and(awaits_needs) {
         let (matrix, strategy) = Default::default();
@@ -173,7 +173,8 @@ fn is_named(all: &[Combination], cell: &Combination) -> bool {
     all.iter().filter(|other| other.identity.get("name") == cell.identity.get("name")).count() == 1
 }
 
-fn slug(text: &str) -> String {
+/// The text as a part of an id.
+pub fn slug(text: &str) -> String {
     let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"._+".contains(letter));
     words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
 }

@@ -21,11 +21,11 @@ mod value;
 mod yaml;
 
 pub use calls::check_calls;
-pub use cell::{Cell, CellId, Origin, cells_of};
-pub use condition::Condition;
+pub use cell::{Cell, CellId, Origin, cells_of, slug};
+pub use condition::{Condition, Forecast, Unknown};
 pub use diagnostic::{Diagnostic, Severity, Span, Spanned, nearest};
 pub use model::*;
-pub use parse::{Parsed, parse};
+pub use parse::{Parsed, parse, parse_action};
 pub use platform::{Arch, why_not_runnable};
 pub use selector::Selector;
 pub use template::Template;

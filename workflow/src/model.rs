@@ -11,6 +11,7 @@ pub struct Workflow {
     /// The mapping under `defaults.run`.
     pub run_defaults: Option<Template>,
     pub permissions: Option<Template>,
+    pub cache_mode: Option<String>,
     pub jobs: Vec<Job>,
     /// Unquoted versions such as `3.10`, as they are written.
     pub lost_zeros: Vec<Spanned<String>>,
@@ -34,6 +35,16 @@ pub struct Trigger {
     pub inputs: Vec<Input>,
     /// The secrets that a reusable workflow declares.
     pub secrets: Vec<Input>,
+    /// What a reusable workflow gives its caller.
+    pub outputs: Vec<(String, Template)>,
+    pub filters: Vec<Filter>,
+}
+
+/// One of `branches`, `tags` and `paths`, or the same with `-ignore`.
+#[derive(Debug, Clone)]
+pub struct Filter {
+    pub key: Spanned<String>,
+    pub patterns: Vec<String>,
 }
 
 /// A declared input or secret.
@@ -61,6 +72,7 @@ pub struct Job {
     pub condition: Condition,
     pub strategy: Option<Template>,
     pub permissions: Option<Template>,
+    pub cache_mode: Option<String>,
     pub body: JobBody,
 }
 
@@ -121,8 +133,30 @@ pub enum StepBody {
         action: Spanned<ActionRef>,
         with: Option<Template>,
     },
-    /// `wait`, `wait-all`, `cancel` or `parallel`, which steer other steps.
-    Control(Spanned<String>),
+    /// Waits for the `background` steps at these positions. A `parallel` is its steps, and then this.
+    Wait(Vec<usize>),
+    Cancel(usize),
+}
+
+/// An `action.yml`.
+#[derive(Debug, Clone)]
+pub struct ActionFile {
+    pub inputs: Vec<Input>,
+    pub runs: Runs,
+}
+
+#[derive(Debug, Clone)]
+pub enum Runs {
+    Composite { steps: Vec<Step>, outputs: Vec<(String, Template)> },
+    Node { version: u32, main: String, pre: Option<Hook>, post: Option<Hook> },
+    Docker,
+}
+
+/// A JavaScript action's `pre` or `post`.
+#[derive(Debug, Clone)]
+pub struct Hook {
+    pub script: String,
+    pub condition: Condition,
 }
 
 /// What follows `uses:` in a step.

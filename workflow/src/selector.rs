@@ -16,10 +16,9 @@ impl<'a> Selector<'a> {
             &|cell| cell.id.as_str() == text,
             &|cell| cell.name == text || cell.job == text,
             &|cell| {
-                let job_path = cell.id.as_str().splitn(3, '/').take(2).collect::<Vec<_>>().join("/");
-                [cell.id.as_str(), &cell.name, &cell.job, &job_path]
-                    .iter()
-                    .any(|name| name.eq_ignore_ascii_case(text))
+                let id = cell.id.as_str();
+                let starts = id.match_indices('/').skip(1).map(|(end, _)| &id[..end]);
+                starts.chain([id, &cell.name, &cell.job]).any(|name| name.eq_ignore_ascii_case(text))
             },
             &|cell| self.matches_values(cell),
         ];

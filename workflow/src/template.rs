@@ -161,6 +161,15 @@ impl Template {
             .map(|(_, value)| value)
     }
 
+    /// The keys of a mapping, unless an expression gives any.
+    pub fn keys(&self) -> Option<Vec<Spanned<String>>> {
+        let Kind::Map(entries) = &self.kind else { return self.literal().map(|_| Vec::new()) };
+        entries
+            .iter()
+            .map(|entry| entry.key.as_ref().filter(|key| key.literal().is_some()).map(Self::word))
+            .collect()
+    }
+
     /// The keys and values of a mapping.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&Template, &Template)> {
         let entries = if let Kind::Map(entries) = &self.kind { entries.as_slice() } else { &[] };

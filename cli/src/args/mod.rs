@@ -152,6 +152,18 @@ pub struct Build {
     /// Leave out the jobs that the cell needs
     #[arg(long)]
     pub no_needs: bool,
+    /// Take the results and outputs of those jobs from a JSON file, shaped as the `needs` context is
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub needs: Option<PathBuf>,
+    /// How many cells run at a time
+    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub jobs: u16,
+    /// Go on with a matrix after one of its cells has failed
+    #[arg(long)]
+    pub no_fail_fast: bool,
+    /// Show what would run and what it needs, without the network
+    #[arg(long, conflicts_with = "push")]
+    pub dry_run: bool,
     #[command(flatten)]
     pub steps: Steps,
     #[command(flatten)]

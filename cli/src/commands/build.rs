@@ -1,28 +1,38 @@
 //! `repro build`
 
 use repro_model::Outcome;
-use repro_runner::{CellResult, Options, Plan, PlannedCell, Result, Runner};
+use repro_runner::{CellResult, Options, Plan, PlannedCell, Reporter, Result, Runner};
 use serde_json::json;
 
 use crate::args::{Build, Global};
 use crate::failure::{Exit, FAILED, INTERRUPTED, SUCCESS};
-use crate::ui::{self, BOLD, DIM, Live, Out, paint};
+use crate::ui::{self, BOLD, Board, DIM, Live, Out, paint};
 use crate::{json, settings, signals};
 
 pub fn run(global: &Global, arguments: &Build) -> Exit {
     let plan = super::plan(global, &arguments.situation)?;
     let selected = super::select(&plan, |plan| choose(plan, arguments))?;
-    let Build { force, no_needs, all, .. } = *arguments;
-    let options = Options { force, no_needs, all, ..super::run_options(&plan, &arguments.steps)? };
+    let (&Build { force, all, no_fail_fast, jobs, dry_run, .. }, steps) = (arguments, &arguments.steps);
+    let needs = arguments.needs.as_deref().map(Options::read_needs).transpose()?;
+    let (no_needs, jobs) = (arguments.no_needs || needs.is_some(), jobs.into());
+    let basic = super::options(steps, plan.pins(super::policy(steps), dry_run || steps.as_of.is_some())?)?;
+    let options = Options { force, no_needs, needs, all, no_fail_fast, jobs, ..basic };
     arguments.push.then(|| super::share::server(global)).transpose()?;
-    let store = settings::shared_store(global, &plan.project.id, arguments.steps.offline)?;
+    let store = settings::shared_store(global, &plan.project.id, steps.offline || dry_run)?;
     let (interrupt, out) = (signals::watch()?, Out::human(global.json));
-    let reporter = &Live::new(Some(out));
-    let results =
-        Runner { plan: &plan, store: &store, options: &options, reporter, interrupt }.build(&selected)?;
+    let (live, board) = (Live::new(Some(out)), (jobs > 1 && !dry_run).then(|| Board::new(out)));
+    let reporter = board.as_ref().map_or(&live as &dyn Reporter, |board| board);
+    let runner = Runner { plan: &plan, store: &store, options: &options, reporter, interrupt };
+    if dry_run {
+        let found = runner.dry_run(&selected)?;
+        ui::answer(global.json, &found, &ui::forecast(&found));
+        return Ok(SUCCESS);
+    }
+    let results = runner.build(&selected)?;
 
-    if results.len() > 1 {
+    if results.len() > 1 || board.is_some() {
         out.line(format!("\n{}", ui::results_table(&results)));
+        ui::ends_of_failures(&store, &results).for_each(|end| out.line(end));
     }
     let red = results
         .iter()
@@ -54,7 +64,11 @@ pub fn conclude(global: &Global, results: &[CellResult], document: &serde_json::
     }
     Ok(match results.iter().any(CellResult::fails_the_run) {
         _ if signals::watch()?.is_cancelled() => INTERRUPTED,
-        true => FAILED,
+        true => results
+            .iter()
+            .filter_map(|result| result.fault.as_ref().map(crate::failure::code_of))
+            .max()
+            .unwrap_or(FAILED),
         false => SUCCESS,
     })
 }

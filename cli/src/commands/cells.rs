@@ -32,6 +32,7 @@ fn row(planned: &PlannedCell) -> Vec<String> {
     let note = match planned.why_not_runnable() {
         Some(reason) => format!("cannot run here: {reason}"),
         None if cell.origin == Origin::AwaitsNeeds => "its matrix comes from the jobs that it needs".into(),
+        None if planned.is_stand_in() => "its cells are known when the workflow that it calls is run".into(),
         None => String::new(),
     };
     let plain = |text: &str| paint(Style::new(), text);

@@ -43,7 +43,7 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             ))
             .into());
         }
-        pins.adopt(&record.cell, &inputs.environment.layers, &inputs.met)?;
+        pins.adopt(&record.cell, &inputs)?;
         return Ok(report(global, &before, &pins.lock(), &[record.cell].into()));
     }
     let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
@@ -111,6 +111,8 @@ fn changes(before: &LockFile, after: &LockFile) -> Vec<Change> {
     let mut versions: BTreeMap<&str, [BTreeSet<String>; 2]> = BTreeMap::new();
     for (side, lock) in [before, after].into_iter().enumerate() {
         let packages = lock.packages().map(|package| (&package.name, package.version.clone()));
+        let packages = packages
+            .chain(lock.actions.iter().map(|(name, action)| (name, format!("{:.10}", action.commit))));
         let downloads = lock.steps.values().flat_map(|pins| &pins.downloads);
         for (name, version) in
             packages.chain(downloads.map(|file| (&file.url, format!("{:.19}", file.sha256.to_string()))))

@@ -99,7 +99,7 @@ fn policy(steps: &Steps) -> Policy {
     Policy { locked: steps.locked, offline: steps.offline, as_of: steps.as_of, update: Update::Nothing }
 }
 
-/// The options of `build` and `shell`, for which `--as-of` leaves the lock unchanged.
+/// The options of `shell`, for which `--as-of` leaves the lock unchanged.
 fn run_options(plan: &Plan, steps: &Steps) -> Result<Options> {
     options(steps, plan.pins(policy(steps), steps.as_of.is_some())?)
 }
@@ -135,6 +135,10 @@ fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<O
         skip: Vec::new(),
         force: false,
         no_needs: false,
+        needs: None,
+        jobs: 1,
+        no_fail_fast: false,
+        actions_server: crate::settings::actions_server(),
         all: false,
     })
 }

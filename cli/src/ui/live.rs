@@ -57,9 +57,10 @@ impl Reporter for Live {
             Event::StepFinished(_) => {}
             Event::CellFinished(result) => {
                 state.clear();
-                match &result.record {
-                    Some(record) => drop(say(format!("\n{}", run_summary(record)))),
-                    None => super::note(&format!("skipping {}", result.cell.id)),
+                match (&result.record, &result.fault) {
+                    (Some(record), _) => drop(say(format!("\n{}", run_summary(record)))),
+                    (_, Some(fault)) => drop(crate::failure::show(fault)),
+                    _ => super::note(&format!("skipping {}", result.cell.id)),
                 }
             }
         }

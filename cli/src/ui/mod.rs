@@ -1,5 +1,7 @@
 //! What the user reads. Colour shows only on a terminal, and never with `NO_COLOR`.
 
+mod board;
+mod forecast;
 mod live;
 mod meter;
 mod snippet;
@@ -13,10 +15,12 @@ use std::sync::OnceLock;
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
+pub use self::board::Board;
+pub use self::forecast::forecast;
 pub use self::live::Live;
 pub use self::meter::Gauge;
 pub use self::snippet::diagnostic;
-pub use self::summary::{duration, moment, outcome, results_table, run_summary};
+pub use self::summary::{duration, ends_of_failures, moment, outcome, results_table, run_summary};
 pub use self::table::{table, titled_table};
 
 pub const BOLD: Style = Style::new().bold();

@@ -1,10 +1,16 @@
 //! The tables that end a run.
 
+use std::io::{Read, Seek, SeekFrom};
+
 use anstyle::Style;
+use repro_cache::Store;
 use repro_model::{Outcome, RunRecord, StepRecord};
 use repro_runner::CellResult;
 
 use super::{BOLD, DIM, GREEN, RED, YELLOW, paint, table};
+
+/// How many annotations a summary lists, and how many lines of a failed log.
+const SHOWN: usize = 10;
 
 /// `None` is a run that has not ended.
 pub fn outcome(outcome: Option<Outcome>) -> String {
@@ -39,9 +45,43 @@ pub fn run_summary(record: &RunRecord) -> String {
     let time = record.result.map(|_| format!(" in {}", duration(record.duration_ms))).unwrap_or_default();
     let verdict =
         format!("{}: {}{time}, run {}", paint(BOLD, &record.name), outcome(record.result), record.id);
-    let parts =
-        [table(&rows, "  "), verdict, paint(Style::new(), record.error.as_deref().unwrap_or_default())];
+    let parts = [
+        table(&rows, "  "),
+        annotations(record),
+        verdict,
+        paint(Style::new(), record.error.as_deref().unwrap_or_default()),
+    ];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+}
+
+/// The first line of each, the gravest first.
+fn annotations(record: &RunRecord) -> String {
+    let mut all: Vec<_> = record.steps.iter().flat_map(|step| &step.annotations).collect();
+    all.sort_by_key(|one| std::cmp::Reverse(one.level as u8));
+    let line = |one: &&repro_model::Annotation| {
+        super::plain(&format!("  {}{}", one.heading(), one.message.lines().next().unwrap_or_default()))
+    };
+    let more = (all.len() > SHOWN)
+        .then(|| format!("  and {} more, which `repro show {}` lists", all.len() - SHOWN, record.id));
+    all.iter().take(SHOWN).map(line).chain(more).collect::<Vec<_>>().join("\n")
+}
+
+/// For each cell that failed, the last lines of the step that did.
+pub fn ends_of_failures(store: &Store, results: &[CellResult]) -> impl Iterator<Item = String> {
+    results.iter().filter_map(|result| {
+        let record = result.record.as_ref().filter(|_| result.result == Outcome::Failure)?;
+        let (position, mut end) = (record.first_failure()?, Vec::new());
+        if let Ok(mut log) = std::fs::File::open(store.log_path(&record.id, position)) {
+            log.seek(SeekFrom::Start(log.metadata().ok()?.len().saturating_sub(4096)))
+                .and_then(|_| log.read_to_end(&mut end))
+                .ok()?;
+        }
+        let end = anstream::adapter::strip_bytes(&end).into_vec();
+        let lines: Vec<String> =
+            String::from_utf8_lossy(&end).lines().map(|line| format!("\n  {}", super::plain(line))).collect();
+        let heading = paint(BOLD, &format!("{}: {}", record.cell, record.steps[position].failure()));
+        Some(format!("\n{heading}{}", lines[lines.len().saturating_sub(SHOWN)..].concat()))
+    })
 }
 
 fn step_row(step: &StepRecord) -> Vec<String> {
@@ -59,7 +99,7 @@ fn step_row(step: &StepRecord) -> Vec<String> {
     ]
 }
 
-fn shortened(name: &str) -> String {
+pub(super) fn shortened(name: &str) -> String {
     const MAX: usize = 60;
     if name.chars().count() > MAX {
         name.chars().take(MAX - 3).chain("...".chars()).collect()

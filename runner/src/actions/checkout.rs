@@ -1,7 +1,7 @@
 //! `actions/checkout`.
 
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use repro_cache::Lease;
 use repro_model::{Digest, Taken};
@@ -88,7 +88,14 @@ impl Action for Checkout {
             _ if !is_own && request.runner.options.pins.policy.offline => {
                 return Err(StepError::failed(format!("{name} cannot be fetched offline")));
             }
-            given if !is_own => (Upstream::remote(address.clone(), token.clone(), &should_stop)?, given),
+            given if !is_own => (
+                Upstream::remote(
+                    address.through(&request.runner.options.network.hosts),
+                    token.clone(),
+                    &should_stop,
+                )?,
+                given,
+            ),
             "" => (source.upstream(trigger), trigger.git_ref.as_str()),
             sha if sha == trigger.pull_request("head/sha") => {
                 (source.upstream(trigger), source.revision.sha.as_str())
@@ -155,13 +162,7 @@ fn finish(
 
 /// Where the checkout goes, relative to the home folder.
 fn destination(workspace: &Path, path: &str) -> StepResult<PathBuf> {
-    let mut resolved = PathBuf::new();
-    for part in workspace.join(path).components() {
-        match part {
-            Component::ParentDir => drop(resolved.pop()),
-            other => resolved.push(other),
-        }
-    }
+    let resolved = super::plain_path(&workspace.join(path)).unwrap_or_default();
     let inside = resolved.strip_prefix(HOME).ok().filter(|_| resolved.starts_with(workspace));
     inside
         .map(Into::into)

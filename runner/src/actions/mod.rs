@@ -1,13 +1,15 @@
-//! The actions that are built in.
+//! The actions that are built in, and how the others are served.
 
 mod cache;
 mod ccache;
 mod checkout;
 mod conda_environment;
 mod cuda_toolkit;
+mod definition;
 mod download_artifact;
 mod get_cmake;
 mod merge_artifacts;
+mod served;
 mod setup_micromamba;
 mod setup_miniconda;
 mod setup_node;
@@ -16,10 +18,15 @@ mod setup_python;
 mod setup_uv;
 mod upload_artifact;
 mod version;
+mod walk;
 
 use repro_envs::Spec;
-use repro_workflow::ActionRef;
 
+pub use self::checkout::Checkout;
+pub use self::definition::{Definition, MAX_DEPTH, plain_path};
+pub use self::served::{Place, Served, served};
+pub use self::upload_artifact::check_name;
+pub use self::walk::Walk;
 use crate::job::{ActionStep, Inputs, StepResult};
 
 pub trait Action: Sync {
@@ -74,8 +81,3 @@ const BUILT_IN: &[(&str, &dyn Action)] = &[
     ("mamba-org/setup-micromamba", &setup_micromamba::SetupMicromamba),
     ("prefix-dev/setup-pixi", &setup_pixi::SetupPixi),
 ];
-
-pub fn find(action: &ActionRef) -> Option<&'static dyn Action> {
-    let ActionRef::Remote { name, .. } = action else { return None };
-    BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, action)| *action)
-}

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use repro_cache::{Capture, Choice, IfPresent, Node, Stamps, Totals, joined};
@@ -88,7 +88,7 @@ impl Action for UploadArtifact {
             false => IfPresent::Refuse,
         };
         let captured = capture.finish()?;
-        step.warn_of_secrets(&captured)?;
+        step.warn_of_secrets(&captured.left_out)?;
         step.publish_artifact(&name, captured.tree, if_present).map(|()| None)
     }
 }
@@ -160,7 +160,8 @@ impl Search<'_> {
         capture.entries().retain(|entry| {
             let Node::Link(target) = &entry.node else { return true };
             let path = top.join(&entry.path);
-            let stays_within = target.is_relative() && kept.contains(&lexical(&path.with_file_name(target)));
+            let stays_within = target.is_relative()
+                && super::plain_path(&path.with_file_name(target)).is_some_and(|plain| kept.contains(&plain));
             let is_stray = |real: &PathBuf| {
                 !stays_within
                     && !path.starts_with(real)
@@ -178,13 +179,4 @@ impl Search<'_> {
         let found = self.files.resolve(path, OFlags::PATH).ok()?;
         std::fs::read_link(format!("/proc/self/fd/{}", found.as_raw_fd())).ok()
     }
-}
-
-fn lexical(path: &Path) -> PathBuf {
-    path.components().fold(PathBuf::new(), |mut plain, part| {
-        if part != Component::ParentDir || !plain.pop() {
-            plain.push(part);
-        }
-        plain
-    })
 }

@@ -136,7 +136,11 @@ impl Cache<'_> {
         }
         let captured = capture.finish()?;
         captured.stamps.keep(&self.stamps);
-        Ok(if self.lease.add_entry(self.request, &captured)? { Saved::New(captured) } else { Saved::Present })
+        Ok(if self.lease.add_entry(self.request, captured.tree, captured.totals)? {
+            Saved::New(captured)
+        } else {
+            Saved::Present
+        })
     }
 }
 

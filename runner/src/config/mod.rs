@@ -19,6 +19,8 @@ const FILE: &str = "repro.toml";
 pub struct Config {
     pub file: Arc<WorkflowFile>,
     tables: Vec<Table>,
+    /// `[actions]`: names, each with a folder or `skip`.
+    pub actions: Vec<(String, String)>,
 }
 
 /// One `[[env]]`.
@@ -57,14 +59,14 @@ pub struct Declared {
 }
 
 impl Config {
-    pub fn empty() -> Self {
+    pub fn of_record(actions: Vec<(String, String)>) -> Self {
         let file = WorkflowFile {
             path: FILE.into(),
             source: String::new(),
             workflow: None,
             diagnostics: Vec::new(),
         };
-        Self { file: file.into(), tables: Vec::new() }
+        Self { file: file.into(), tables: Vec::new(), actions }
     }
 
     pub fn read(project: &Project, revision: &Revision) -> Result<Self> {
@@ -73,7 +75,8 @@ impl Config {
         let mut diagnostics = Vec::new();
         let tables = read::tables(&source, &mut diagnostics);
         let file = Arc::new(WorkflowFile { path: FILE.into(), source, workflow: None, diagnostics });
-        Ok(Self { tables: tables.map_err(|fault| file.error(fault))?, file })
+        let (tables, actions) = tables.map_err(|fault| file.error(fault))?;
+        Ok(Self { tables, actions, file })
     }
 
     pub fn declared(&self, plan: &Plan, cell: &PlannedCell, context: &Context) -> Result<Declared> {

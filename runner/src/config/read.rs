@@ -24,9 +24,10 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("skip", Key::Skip, true),
 ];
 const OTHER_KEYS: [&str; 3] = ["when", "apt-sources", "vars"];
-const NOT_YET: [&str; 3] = ["step", "images", "actions"];
+const NOT_YET: [&str; 2] = ["step", "images"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
+type Replacements = Vec<(String, String)>;
 type Read<T> = Result<T, Diagnostic>;
 
 pub fn name_of(key: Key) -> &'static str {
@@ -42,7 +43,7 @@ fn unknown<'a>(key: &Spanned<impl AsRef<str>>, known: impl IntoIterator<Item = &
     Diagnostic::error(span(key), format!("unknown key `{name}`")).suggest(name, known)
 }
 
-pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Vec<Table>> {
+pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<(Vec<Table>, Replacements)> {
     let root = DeTable::parse(source).map_err(|error| {
         let place = error.span().unwrap_or_default();
         Diagnostic::error(
@@ -50,7 +51,7 @@ pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Vec<Table>> 
             format!("invalid TOML: {}", error.message()),
         )
     })?;
-    let mut tables = Vec::new();
+    let (mut tables, mut actions) = Default::default();
     for (key, value) in root.get_ref() {
         match key.get_ref().as_ref() {
             "env" => {
@@ -58,6 +59,7 @@ pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Vec<Table>> 
                     list(value).map_err(|fault| fault.hint("write [[env]], with two pairs of brackets"))?;
                 tables = all.iter().map(|item| env(source, item)).collect::<Read<_>>()?;
             }
+            "actions" => actions = replacements(source, value)?,
             name if NOT_YET.contains(&name) => {
                 warnings.push(Diagnostic::warning(
                     span(key),
@@ -67,10 +69,29 @@ pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Vec<Table>> 
             name if KEYS.iter().any(|(known, ..)| *known == name) => {
                 return Err(unknown(key, []).hint("put it under [[env]]"));
             }
-            _ => return Err(unknown(key, NOT_YET.into_iter().chain(["env"]))),
+            _ => return Err(unknown(key, NOT_YET.into_iter().chain(["env", "actions"]))),
         }
     }
-    Ok(tables)
+    Ok((tables, actions))
+}
+
+fn replacements(source: &str, item: &Item) -> Read<Replacements> {
+    let pair = |(name, value): (&Spanned<std::borrow::Cow<str>>, &Item)| {
+        let (text, is_inside) = (scalar(source, value)?, |text: &str| {
+            crate::actions::plain_path(text.as_ref()).is_some_and(|path| path.is_relative())
+        });
+        match name.get_ref().trim_end_matches('/') {
+            known if !known.contains('/') => {
+                Err(Diagnostic::error(span(name), "expected an action, such as \"team/notify\""))
+            }
+            known if text.eq_ignore_ascii_case("skip") => Ok((known.into(), "skip".into())),
+            known if value.get_ref().is_str() && !text.is_empty() && is_inside(text) => {
+                Ok((known.into(), text.into()))
+            }
+            _ => Err(Diagnostic::error(span(value), "expected \"skip\", or a folder within the project")),
+        }
+    };
+    table(item)?.iter().map(pair).collect()
 }
 
 fn env(source: &str, item: &Item) -> Read<Table> {

@@ -33,6 +33,14 @@ impl Address {
         self.0[url::Position::BeforeHost..].to_lowercase()
     }
 
+    /// Where it leads, given `--add-host`.
+    pub fn through(&self, hosts: &std::collections::HashMap<String, String>) -> Self {
+        let added = hosts.get(self.0.host_str().unwrap_or_default());
+        added
+            .and_then(|address| Self::parse(&format!("http://{address}{}", self.0.path())))
+            .unwrap_or(self.clone())
+    }
+
     /// `owner/name`.
     pub fn full_name(&self) -> Option<String> {
         let mut parts = self.0.path_segments()?.rev();

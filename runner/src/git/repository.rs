@@ -88,6 +88,21 @@ impl Repository {
         Ok(tags.map(|(name, object)| (name.into(), Target::commit(object))).collect())
     }
 
+    /// The paths that differ from where the histories of `other` and `revision` part.
+    pub fn changed_since(&self, other: &str, revision: &super::Revision) -> Result<Vec<String>> {
+        let fork = self.git("merge-base").args(["--end-of-options", other, &revision.sha]).text()?;
+        let commits = [fork.as_str()].into_iter().chain(revision.is_fixed.then_some(revision.sha.as_str()));
+        let mut names = self.git("diff").args(["--name-only", "--no-renames", "-z"]).args(commits).text()?;
+        if !revision.is_fixed {
+            names += &self.git("ls-files").args(["--others", "--exclude-standard", "-z"]).text()?;
+        }
+        Ok(names
+            .split_terminator('\0')
+            .filter(|name| *name != repro_envs::LOCK_FILE)
+            .map(String::from)
+            .collect())
+    }
+
     pub fn names_in(&self, commit: &str, folder: &str) -> Result<Vec<String>> {
         let paths = self.git("ls-tree").args(["-z", "--name-only", commit, &format!("{folder}/")]).text()?;
         Ok(paths.split('\0').filter_map(|path| Some(path.rsplit_once('/')?.1.into())).collect())

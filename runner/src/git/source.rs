@@ -27,7 +27,7 @@ pub struct Source<'a> {
     repository: Repository,
     /// The project's copy in the store, which holds what its branches and tags reach.
     mirror: PathBuf,
-    lease: &'a Lease<'a>,
+    pub lease: &'a Lease<'a>,
 }
 
 impl<'a> Source<'a> {

@@ -143,6 +143,15 @@ impl Upstream {
         )
     }
 
+    /// Stores the files of a commit, and holds their tree.
+    pub fn store_files(&self, commit: &str, lease: &Lease, should_stop: &dyn Fn() -> bool) -> Result<Digest> {
+        let (git_dir, folder) = (lease.directory("bare")?, lease.directory("files")?);
+        init_bare(&git_dir)?;
+        self.fetch(&git_dir, &["--depth=1".into()], &[commit.into()], lease, should_stop)?;
+        Git::own(&git_dir, Some(&folder), "read-tree").args(["--reset", "-u", commit]).bytes()?;
+        Ok(lease.absorb(&folder)?)
+    }
+
     pub(super) fn fetch(
         &self,
         git_dir: &Path,

@@ -8,25 +8,26 @@ use repro_cache::Lease;
 use repro_envs::Environment;
 use repro_model::Level;
 use repro_sandbox::Files;
-use repro_workflow::{ActionRef, Span, Spanned, Step, StepBody};
+use repro_workflow::{ActionRef, Spanned, Step, StepBody};
 
 use super::effects::Effects;
 use super::limits::Limits;
 use super::state::Variables;
 use super::{Job, Request, StepError, StepResult};
-use crate::Event;
 use crate::error::{Origin, blame};
 use crate::glob::absent_as_none;
+use crate::{Event, WorkflowFile};
 
 /// A step's `with`, by lower-case name, with values trimmed.
 #[derive(Default)]
 pub struct Inputs {
     values: IndexMap<String, String>,
     /// The step's place in the workflow, and its `env` context.
-    span: Span,
+    place: String,
     env: Variables,
-    /// The action's ref, and where it is written.
-    git_ref: Spanned<String>,
+    /// The action's ref, and the comment after it.
+    git_ref: String,
+    comment: String,
     /// The expressions in the input `key`, and its literal text, with their values.
     pub(super) key_parts: Vec<(Option<String>, String)>,
 }
@@ -38,14 +39,21 @@ impl Inputs {
         Self { values, ..Self::default() }
     }
 
-    pub(super) fn at(self, step: &Step, env: Variables, key_parts: Vec<(Option<String>, String)>) -> Self {
-        let git_ref = match &step.body {
+    pub(super) fn at(
+        self,
+        file: &WorkflowFile,
+        step: &Step,
+        env: Variables,
+        key_parts: Vec<(Option<String>, String)>,
+    ) -> Self {
+        let (git_ref, comment) = match &step.body {
             StepBody::Uses { action: Spanned { value: ActionRef::Remote { git_ref, .. }, span }, .. } => {
-                Spanned { value: git_ref.clone(), span: *span }
+                let line = file.source[span.end..].lines().next();
+                (git_ref.clone(), line.and_then(|line| line.split_once('#')).unwrap_or_default().1.into())
             }
-            _ => Spanned::default(),
+            _ => Default::default(),
         };
-        Self { span: step.span, env, git_ref, key_parts, ..self }
+        Self { place: file.place(step.span), env, git_ref, comment, key_parts, ..self }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -118,14 +126,12 @@ impl<'s, 'a> ActionStep<'s, 'a> {
 
     /// The ref after `@`.
     pub fn git_ref(&self) -> &'s str {
-        &self.inputs.git_ref.value
+        &self.inputs.git_ref
     }
 
     /// Whether the action's ref names a release before this one. For a commit, the comment after it may.
     pub fn is_before(&self, release: (u32, u32)) -> bool {
-        let line = self.job.request.cell.file().source[self.inputs.git_ref.span.end..].lines().next();
-        let comment = line.and_then(|line| line.split_once('#')).unwrap_or_default().1;
-        let names = if self.git_ref().len() == 40 { comment } else { self.git_ref() };
+        let names = if self.git_ref().len() == 40 { &self.inputs.comment } else { self.git_ref() };
         let version = names.split([' ', '=', '@', '/']).find_map(|word| {
             let mut numbers = word.trim_start_matches('v').split('.').map(|number| number.parse().ok());
             Some((numbers.next()??, numbers.next().flatten().unwrap_or(u32::MAX)))
@@ -204,7 +210,7 @@ impl<'s, 'a> ActionStep<'s, 'a> {
 
     /// Says that this step asked for `what`.
     pub fn origin(&self, what: &str) -> Origin {
-        (what.into(), self.job.request.cell.file().place(self.inputs.span))
+        (what.into(), self.inputs.place.clone())
     }
 
     /// Lets `add` add layers, and makes them part of the sandbox.
@@ -217,7 +223,11 @@ impl<'s, 'a> ActionStep<'s, 'a> {
         let added = add(&mut self.job.environment);
         self.job.request.runner.report(Event::EnvironmentReady);
         let added = added.map_err(|error| blame(error, origins))?;
-        self.job.machine.add_layers(self.job.lease, &self.job.environment.layers[before..])?;
+        self.job.machine.add_layers(
+            self.job.lease,
+            &self.job.environment.layers[before..],
+            self.job.background.is_empty(),
+        )?;
         self.job.attach_recorder()?;
         self.job.note_layers();
         Ok(added)

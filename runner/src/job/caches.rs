@@ -75,7 +75,7 @@ impl ActionStep<'_, '_> {
 
     /// Returns the key of the entry that was found.
     pub fn restore_cache(&mut self, wanted: &Wanted, lookup_only: bool) -> StepResult<Option<String>> {
-        if self.job.purpose == Purpose::Pin {
+        if self.job.purpose == Purpose::Pin || !self.may_use_cache("read")? {
             return Ok(None);
         }
         let found = match self.recorded().next() {
@@ -113,9 +113,24 @@ impl ActionStep<'_, '_> {
         Ok(restored.entry.map(|entry| (entry.key, nothing.unwrap_or(entry.tree))))
     }
 
-    pub fn save_cache(&mut self, wanted: &Wanted) -> StepResult {
+    /// `alone` is the `cache-mode` that allows this use and no other. It says so if the job's forbids it.
+    pub(super) fn may_use_cache(&mut self, alone: &str) -> StepResult<bool> {
+        let forbidding = self.request().cache_mode().filter(|mode| mode != alone && mode != "write");
+        forbidding.map_or(Ok(true), |mode| {
+            self.print(&format!("Cache not used: `cache-mode` is {mode}")).map(|()| false)
+        })
+    }
+
+    pub(super) fn may_save_cache(&mut self) -> StepResult<bool> {
         if self.job.purpose != Purpose::Run || self.request().repeat.is_some() {
-            return self.print("Cache not saved: only `repro build` saves");
+            return self.print("Cache not saved: only `repro build` saves").map(|()| false);
+        }
+        self.may_use_cache("write-only")
+    }
+
+    pub fn save_cache(&mut self, wanted: &Wanted) -> StepResult {
+        if !self.may_save_cache()? {
+            return Ok(());
         }
         let save = |cache: Cache| cache.save().map(|saved| (saved.describe(cache.request), saved));
         let (saved, request) = (self.with_cache(wanted, "saved", save)?, self.cache_request(wanted));
@@ -123,7 +138,9 @@ impl ActionStep<'_, '_> {
         self.job.inputs.entries.extend(entry.map(|entry| entry.identity()));
         match saved {
             Some((line, Saved::NothingMatched)) => self.warn(&line),
-            Some((line, Saved::New(new))) => self.warn_of_secrets(&new).and_then(|()| self.print(&line)),
+            Some((line, Saved::New(new))) => {
+                self.warn_of_secrets(&new.left_out).and_then(|()| self.print(&line))
+            }
             Some((line, Saved::Present)) => self.print(&line),
             None => Ok(()),
         }
@@ -160,7 +177,7 @@ impl ActionStep<'_, '_> {
         }
     }
 
-    fn cache_request(&mut self, wanted: &Wanted) -> CacheRequest {
+    pub(super) fn cache_request(&mut self, wanted: &Wanted) -> CacheRequest {
         let job = &mut *self.job;
         let hide = |text: &str| job.log.masker.disguise(text);
         let part = |(expression, value): &(Option<String>, String)| KeyPart {

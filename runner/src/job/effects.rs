@@ -24,6 +24,11 @@ const MAX_ANNOTATION_BYTES: usize = 4096;
 pub struct Effects {
     /// The step's position in the record.
     pub step: usize,
+    /// Tells apart the steps of its composite action, and its `pre`. The step itself has 0.
+    pub part: usize,
+    /// Names the JavaScript action whose later stages get `state`.
+    pub owner: String,
+    pub state: IndexMap<String, String>,
     /// `ACTIONS_ALLOW_UNSECURE_COMMANDS` is set.
     pub allow_unsafe: bool,
     pub debug: bool,
@@ -54,11 +59,27 @@ impl Effects {
     }
 
     fn file(&self, name: &str) -> PathBuf {
-        format!("{TEMP}/_runner_file_commands/{name}_{}", self.step).into()
+        format!("{TEMP}/_runner_file_commands/{name}_{}", self.tag()).into()
     }
 
-    pub fn command(&mut self, command: Command, log: &mut Log) -> io::Result<()> {
-        if self.echo && command.name != "add-mask" {
+    /// No other has the same.
+    pub fn tag(&self) -> String {
+        if self.part == 0 { self.step.to_string() } else { format!("{}-{}", self.step, self.part) }
+    }
+
+    /// Takes in what a part of the step has to show.
+    pub fn absorb(&mut self, part: Self) {
+        self.annotations.extend(
+            part.annotations.into_iter().take(MAX_ANNOTATIONS.saturating_sub(self.annotations.len())),
+        );
+        if let Some(summary) = part.summary {
+            let whole = self.summary.get_or_insert_default();
+            whole.extend((whole.len() < MAX_SUMMARY_BYTES).then_some(summary));
+        }
+    }
+
+    pub fn command(&mut self, command: Command, log: &mut Log, files: &Files) -> io::Result<()> {
+        if self.echo && !["add-mask", "matched"].contains(&command.name) {
             log.line(self.step, &format!("::{}::{}", command.name, command.data))?;
         }
         match command.name {
@@ -67,16 +88,25 @@ impl Effects {
             "notice" => self.annotate(Level::Notice, &command.data, Some(&command), log),
             "group" => log.line(self.step, &format!("-- {}", command.data)),
             "debug" if self.debug => log.line(self.step, &format!("debug: {}", command.data)),
-            "add-matcher" => log.line(self.step, "note: problem matchers are not supported yet"),
+            "matched" => {
+                let level = match command.property("severity").unwrap_or_default().to_lowercase().as_str() {
+                    "" | "error" => Level::Error,
+                    "warning" => Level::Warning,
+                    "notice" => Level::Notice,
+                    _ => return Ok(()),
+                };
+                self.keep(level, &command.data, Some(&command), log);
+                Ok(())
+            }
             _ => {
-                let fault = self.change(command, log).err();
+                let fault = self.change(command, log, files).err();
                 self.fault = self.fault.take().or(fault);
                 Ok(())
             }
         }
     }
 
-    fn change(&mut self, command: Command, log: &mut Log) -> Result<(), String> {
+    fn change(&mut self, command: Command, log: &mut Log, files: &Files) -> Result<(), String> {
         let name = || command.property("name").ok_or(format!("`::{}` needs `name=`", command.name));
         match command.name {
             "add-mask" => log.masker.add(&command.data),
@@ -91,7 +121,9 @@ impl Effects {
             "set-env" => self.set("env", name()?, &command.data),
             "add-path" => self.set("path", "", &command.data),
             "set-output" => self.set("output", name()?, &command.data),
-            // Only an action's own later stages read its state, and a script has none.
+            "save-state" => self.set("state", name()?, &command.data),
+            "add-matcher" => log.matchers.add(files, &command.data),
+            "remove-matcher" => log.matchers.remove(files, command.property("owner"), &command.data),
             _ => Ok(()),
         }
     }
@@ -111,6 +143,7 @@ impl Effects {
                 ));
             }
             "env" => drop(self.env.insert(name.into(), value.into())),
+            "state" => drop(self.state.insert(name.into(), value.into())),
             "path" => self.path.push(value.into()),
             _ => {}
         }
@@ -124,6 +157,12 @@ impl Effects {
         details: Option<&Command>,
         log: &mut Log,
     ) -> io::Result<()> {
+        let heading = self.keep(level, message, details, log);
+        log.line(self.step, &format!("{heading}{message}"))
+    }
+
+    /// Returns the annotation's heading.
+    fn keep(&mut self, level: Level, message: &str, details: Option<&Command>, log: &Log) -> String {
         let kept = |text: &str| {
             let text = log.masker.mask(text);
             text[..text.floor_char_boundary(MAX_ANNOTATION_BYTES)].to_owned()
@@ -132,11 +171,11 @@ impl Effects {
         let (file, line) = (property("file").map(kept), property("line").and_then(|line| line.parse().ok()));
         let annotation =
             Annotation { level, message: kept(message), title: property("title").map(kept), file, line };
-        log.line(self.step, &format!("{}{message}", annotation.heading()))?;
+        let heading = annotation.heading();
         if self.annotations.len() < MAX_ANNOTATIONS {
             self.annotations.push(annotation);
         }
-        Ok(())
+        heading
     }
 
     /// Takes in the step's files once it has ended. One that it deleted counts as empty.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use repro_cache::{Captured, Choice, Lease, Meter, Place, Screen, Stamps};
+use repro_cache::{Choice, Lease, Meter, Place, Screen, Stamps};
 use repro_envs::Progress;
 use repro_model::{Digest, RunInputs, RunRecord, Slice, Snapshot, Taken};
 use repro_recorder::Recorder;
@@ -88,7 +88,15 @@ impl Job<'_> {
 
     fn snapshot(&mut self) -> Result<Snapshot> {
         let (mut snapshot, limits) = (self.state.snapshot(&self.log.masker.screen()), self.limits);
-        (snapshot.step, snapshot.layers) = (self.record.steps.len(), self.environment.layers.len());
+        // A resumed run must start a `background` step anew.
+        let earlier = self
+            .background
+            .first()
+            .map(|first| first.effects.step)
+            .into_iter()
+            .chain(self.record.first_failure());
+        (snapshot.step, snapshot.layers) =
+            (earlier.min().unwrap_or(self.record.steps.len()), self.environment.layers.len());
         for part in self.machine.stack() {
             snapshot.stack.push(match part {
                 Part::Stored(slice) => slice,
@@ -136,6 +144,12 @@ impl Job<'_> {
                     .map(|(number, _)| number)
                     .collect(),
                 secrets: request.runner.options.secrets.names(),
+                passed_secrets: request
+                    .passed_secrets
+                    .as_ref()
+                    .map(|passed| passed.names_in(&request.runner.options.secrets)),
+                replacements: request.runner.plan.config.actions.clone(),
+                cache_mode: request.cache_mode(),
                 host: host::describe(),
                 environment: self.environment.record(),
                 resumed: request.repeat.and_then(|repeat| repeat.resumed.clone()),
@@ -242,8 +256,8 @@ impl<'a> ActionStep<'_, 'a> {
         Ok(())
     }
 
-    pub fn warn_of_secrets(&mut self, captured: &Captured) -> StepResult {
-        match captured.left_out.as_slice() {
+    pub fn warn_of_secrets(&mut self, left_out: &[String]) -> StepResult {
+        match left_out {
             [] => Ok(()),
             names => self.warn(&format!("what holds a secret is left out: {}", listed(names))),
         }

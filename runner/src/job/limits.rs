@@ -57,8 +57,13 @@ impl<'a> Limits<'a> {
         Self { interrupt, job, step: None, outlasts_cancel: false }
     }
 
+    /// A step within an action has the limits of the step that uses the action.
     pub fn for_step(self, minutes: Option<f64>, outlasts_cancel: bool) -> Self {
-        Self { step: Timeout::new(minutes), outlasts_cancel, ..self }
+        Self {
+            step: self.step.or(Timeout::new(minutes)),
+            outlasts_cancel: outlasts_cancel || self.outlasts_cancel,
+            ..self
+        }
     }
 
     pub fn stop(&self) -> Option<Stop> {

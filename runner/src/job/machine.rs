@@ -51,7 +51,11 @@ impl Observer for Runner<'_> {
     }
 }
 
-pub fn environment<'a>(request: &'a Request, lease: &'a Lease) -> Result<Environment<'a>> {
+pub fn environment<'a>(
+    request: &'a Request,
+    lease: &'a Lease,
+    spec: &repro_envs::Spec,
+) -> Result<Environment<'a>> {
     let (runner, declared) = (request.runner, &request.declared);
     let session = Session {
         lease,
@@ -67,8 +71,7 @@ pub fn environment<'a>(request: &'a Request, lease: &'a Lease) -> Result<Environ
             let count = repeat.snapshot().map_or(recorded.prepared, |snapshot| snapshot.layers);
             Ok(Environment::recorded(session, cell, request.base(), recorded, count)?)
         }
-        None => Environment::prepare(session, cell, &declared.spec)
-            .map_err(|error| blame(error, &declared.origins)),
+        None => Environment::prepare(session, cell, spec).map_err(|error| blame(error, &declared.origins)),
     }
 }
 
@@ -147,9 +150,11 @@ impl Machine {
 
     /// Starts again with what steps have changed as a layer, and the new ones above it. That would end
     /// background processes, so while there are any the new layers are copied in instead.
-    pub fn add_layers(&mut self, lease: &Lease, new: &[Layer]) -> Result<()> {
+    pub fn add_layers(&mut self, lease: &Lease, new: &[Layer], may_restart: bool) -> Result<()> {
         match &mut self.spec.root {
-            Root::Overlay { layers, upper, work } if !new.is_empty() && !self.sandbox.is_busy()? => {
+            Root::Overlay { layers, upper, work }
+                if may_restart && !new.is_empty() && !self.sandbox.is_busy()? =>
+            {
                 self.stack.push(Part::Upper(upper.clone()));
                 self.stack.extend(new.iter().map(|layer| Part::Stored(Slice::Layer(layer.id))));
                 layers.push(std::mem::replace(upper, lease.directory("upper")?));

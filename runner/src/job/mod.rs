@@ -1,16 +1,21 @@
 //! Takes one cell through its steps, and keeps its record.
 
+mod action_files;
 mod action_step;
 mod advice;
 mod artifacts;
+mod background;
 mod caches;
+mod composite;
 mod effects;
 mod installed;
+mod javascript;
 mod keep;
 mod limits;
 mod machine;
 mod network;
 mod pin;
+mod post;
 mod process;
 mod request;
 mod resume;
@@ -18,9 +23,12 @@ mod script;
 mod shell;
 mod state;
 mod step;
+mod step_error;
+mod toolkit;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -28,9 +36,10 @@ use repro_cache::Lease;
 use repro_envs::Environment;
 use repro_model::{Outcome, RootfsId, RunId, RunInputs, RunRecord, StepPins};
 use repro_recorder::Recorder;
+use repro_workflow::Diagnostic;
 use repro_workflow::expr::Status;
-use repro_workflow::{Diagnostic, StepBody};
 
+use self::action_files::Actions;
 pub use self::action_step::{ActionStep, Inputs};
 pub use self::artifacts::Available;
 use self::caches::Caches;
@@ -38,15 +47,15 @@ pub use self::caches::{Keyed, Wanted};
 use self::limits::Limits;
 use self::machine::Machine;
 pub use self::pin::pin;
-pub use self::request::{Request, step_names};
+pub use self::request::{Request, display_name, step_names, with_matrix};
 pub use self::resume::capture_sources;
 pub use self::shell::{Shell, shell};
 use self::state::State;
-use self::step::PendingPost;
-pub use self::step::{StepError, StepResult};
+pub use self::step_error::{StepError, StepResult};
+use crate::actions::Served;
 use crate::hash_files::Hashes;
 use crate::output::{Log, Masker};
-use crate::{CellResult, Error, Event, Result, actions};
+use crate::{CellResult, Error, Event, Result, WorkflowFile};
 
 /// Only a run leaves a record, entries and artifacts.
 #[derive(Clone, Copy, PartialEq)]
@@ -68,7 +77,16 @@ struct Job<'a> {
     log: Log<'a>,
     state: State,
     limits: Limits<'a>,
-    posts: Vec<PendingPost>,
+    posts: Vec<post::Pending>,
+    actions: Actions,
+    toolkit: toolkit::Toolkit,
+    /// How many parts of steps have begun.
+    parts: usize,
+    background: Vec<background::Background<'a>>,
+    /// The process of a `background` step that has just been started.
+    detached: Option<process::Running<'a>>,
+    /// While only what sets the cell up is applied: whether that includes scripts.
+    setting_up: Option<bool>,
     hashes: Hashes,
     caches: Caches,
     /// None on the host's network.
@@ -88,10 +106,13 @@ pub fn run(request: &Request) -> Result<CellResult> {
     let tolerated = tolerated.transpose().map_err(|fault| request.error(fault))?.unwrap_or(false);
     let lease = runner.store.lease()?;
     let (id, build) = (lease.begin_run()?, &request.cell.workflow.build);
-    if build.get().is_none() {
-        let number = request.repeat.is_none().then(|| runner.store.count_build(&runner.plan.project.id));
-        build.set((id.clone(), number.unwrap_or(Ok(0))?)).ok();
-    }
+    let mut counted = Ok(0);
+    build.get_or_init(|| {
+        counted =
+            if request.repeat.is_none() { runner.store.count_build(&runner.plan.project.id) } else { Ok(0) };
+        (id.clone(), *counted.as_ref().unwrap_or(&0))
+    });
+    counted?;
     let mut record = new_record(request, id);
     runner.report(Event::CellStarted(&record));
 
@@ -120,6 +141,7 @@ pub fn run(request: &Request) -> Result<CellResult> {
         record: Some(record),
         reason: None,
         failed_step,
+        fault: None,
     })
 }
 
@@ -170,7 +192,8 @@ fn with_job<T>(
         lease.read_as(&record.project, &record.cell, request.cache_scopes());
     }
     loop {
-        let mut environment = machine::environment(request, lease)?;
+        let (actions, spec) = Actions::fetch_ahead(request, lease);
+        let mut environment = machine::environment(request, lease, &spec)?;
         let pins = network::pins(request).without(|name| released.contains(name));
         let (recorder, host_files) = network::prepare(request, lease, &mut environment, &pins)?;
         let attempt = || {
@@ -183,6 +206,7 @@ fn with_job<T>(
                 recorder.as_ref(),
                 pins,
             )?;
+            job.actions = actions;
             let ended = job.enter().and_then(|()| work(&mut job));
             Result::<_>::Ok((ended, job.into_kept()))
         };
@@ -224,7 +248,8 @@ fn announce_gaps(request: &Request) -> Result<()> {
         ));
     }
     for step in body.steps.iter().filter(|step| request.why_skipped(step).is_none()) {
-        if let Some(gap) = step::unsupported(step) {
+        if let Some(Served::NeedsDocker) = request.served(step) {
+            let gap = step::needs_docker(step);
             let hint = format!(
                 "the step fails if it is reached: leave it out with --skip {}",
                 request.quoted_name(step)
@@ -235,8 +260,12 @@ fn announce_gaps(request: &Request) -> Result<()> {
     }
     let in_workflow = request.cell.workflow.model().env.iter().flat_map(|env| env.properties_of("secrets"));
     let named = in_workflow.chain(body.secrets.iter().cloned()).map(|name| name.value.to_uppercase());
-    let missing: indexmap::IndexSet<String> =
-        named.filter(|name| runner.options.secrets.get(name).is_none()).collect();
+    let missing: indexmap::IndexSet<String> = named
+        .filter(|name| {
+            request.secrets().get(name).is_none_or(str::is_empty)
+                && runner.options.secrets.get(name).is_none()
+        })
+        .collect();
     for name in missing {
         runner.report(Event::Warning(&format!("the secret {name} is empty: pass --secret {name} to set it")));
     }
@@ -264,11 +293,13 @@ impl<'a> Job<'a> {
         state.add_environment(environment.variables.clone(), &environment.path);
         let machine = Machine::start(request, lease, &environment, host_files, state.workspace())?;
         runner.report(Event::EnvironmentReady);
-        let log = Log::new(
+        let mut log = Log::new(
             masker,
             runner.reporter,
             (purpose == Purpose::Run).then(|| (runner.store, record.id.clone())),
         );
+        log.matchers.workspace = state.workspace().into();
+        let (actions, toolkit, parts, background, detached, setting_up) = Default::default();
         let limits = Limits::for_job(runner.interrupt, minutes);
         let (posts, hashes, caches, inputs, has_used_origin) = Default::default();
         Ok(Self {
@@ -282,6 +313,12 @@ impl<'a> Job<'a> {
             state,
             limits,
             posts,
+            actions,
+            toolkit,
+            parts,
+            background,
+            detached,
+            setting_up,
             hashes,
             caches,
             recorder,
@@ -305,7 +342,9 @@ impl<'a> Job<'a> {
     /// Runs the steps from where the job stands, up to that position.
     fn run_until(&mut self, end: usize) -> Result<()> {
         let steps = &self.request.body()?.steps;
-        steps.iter().take(end).skip(self.record.steps.len()).try_for_each(|step| self.step(step))
+        let mut due = steps.iter().enumerate().take(end).skip(self.record.steps.len());
+        due.clone().try_for_each(|(position, step)| self.run_pre_scripts(position, step))?;
+        due.try_for_each(|(_, step)| self.step(step))
     }
 
     fn note_layers(&mut self) {
@@ -330,6 +369,7 @@ impl<'a> Job<'a> {
     fn run_steps(&mut self) -> Result<Outcome> {
         let body = self.request.body()?;
         self.run_until(body.steps.len())?;
+        self.join_the_rest()?;
         while let Some(post) = self.posts.pop() {
             self.post_step(post)?;
         }
@@ -362,18 +402,23 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Shows a fault in the workflow's text, and returns its message.
+    /// The workflow, or the action, that the current step is written in.
+    fn file(&self) -> &Arc<WorkflowFile> {
+        self.state.scopes.last().map_or(self.request.cell.file(), |scope| &scope.file)
+    }
+
+    /// Shows a fault in that file's text, and returns its message.
     fn report_fault(&self, fault: Diagnostic) -> String {
+        self.report_fault_in(self.file(), fault)
+    }
+
+    fn report_fault_in(&self, file: &WorkflowFile, fault: Diagnostic) -> String {
         let fault = masked(fault, &self.log.masker);
-        self.request.runner.report(Event::Diagnostic(self.request.cell.file(), &fault));
+        self.request.runner.report(Event::Diagnostic(file, &fault));
         fault.message
     }
 }
 
 fn masked(diagnostic: Diagnostic, masker: &Masker) -> Diagnostic {
     Diagnostic { message: masker.mask(&diagnostic.message), ..diagnostic }
-}
-
-fn built_in(body: &StepBody) -> Option<&'static dyn actions::Action> {
-    if let StepBody::Uses { action, .. } = body { actions::find(&action.value) } else { None }
 }

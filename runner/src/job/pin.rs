@@ -1,16 +1,18 @@
 //! Pins a cell's environment, running as little of the job as that takes.
 
 use repro_model::{Outcome, RunId};
-use repro_workflow::expr::{Context, Status};
-use repro_workflow::{Step, StepBody};
+use repro_workflow::expr::Status;
+use repro_workflow::{Runs, Step, StepBody};
 
-use super::{Job, Purpose, Request, built_in, new_record, with_job};
-use crate::actions::Role;
+use super::{Job, Purpose, Request, new_record, with_job};
+use crate::actions::{Definition, Role, Served, Walk};
 use crate::{Error, Event, Result};
 
 pub fn pin(request: &Request) -> Result<()> {
     let (lease, mut record) = (request.runner.store.lease()?, new_record(request, RunId::new(0)));
-    with_job(request, &lease, &mut record, Purpose::Pin, |job| job.set_up())?;
+    with_job(request, &lease, &mut record, Purpose::Pin, |job| {
+        job.actions.first_fault().map_or_else(|| job.set_up(), Err)
+    })?;
     match record.first_failure().map(|position| &record.steps[position]) {
         _ if request.runner.interrupt.is_cancelled() => Err(Error::Interrupted),
         Some(failed) => {
@@ -25,33 +27,86 @@ pub fn pin(request: &Request) -> Result<()> {
     }
 }
 
+/// What a step, or any within its action, may do.
+#[derive(Default)]
+struct Outlook {
+    adds_layers: bool,
+    /// What it adds may depend on what earlier scripts write.
+    reads_earlier_steps: bool,
+    /// A script looks as if it installs or downloads.
+    installs: bool,
+    nodes: Vec<u32>,
+}
+
 impl Job<'_> {
+    pub(super) fn role_of(&self, step: &Step) -> Option<Role> {
+        if let Some(Served::BuiltIn(action)) = self.request.served(step) { Some(action.role()) } else { None }
+    }
+
+    fn outlook(&self, step: &Step) -> Outlook {
+        let (request, mut outlook) = (self.request, Outlook::default());
+        let mut walk = Walk {
+            request,
+            read: &mut |place| Definition::peek(request.runner, place).ok()?,
+            visit: &mut |inner, context, definition| {
+                if self.role_of(inner) == Some(Role::Layers) {
+                    outlook.adds_layers = true;
+                    outlook.reads_earlier_steps |= reads_earlier_steps(inner) || reads_earlier_steps(step);
+                }
+                if let StepBody::Run { script, .. } = &inner.body {
+                    outlook.installs |= script
+                        .text(context)
+                        .is_ok_and(|text| text.replace("\\\n", " ").lines().any(installs));
+                }
+                if let Some(Runs::Node { version, .. }) = definition.map(|definition| &definition.action.runs)
+                {
+                    outlook.nodes.push(*version);
+                }
+            },
+        };
+        walk.over(std::slice::from_ref(step));
+        outlook
+    }
+
+    /// Whether a step is among those that this job is to run.
+    pub(super) fn applies(&self, step: &Step) -> bool {
+        match (self.setting_up, self.role_of(step)) {
+            (None, _) | (_, Some(Role::Checkout | Role::Layers)) => true,
+            (_, Some(Role::Restore)) => self.purpose == Purpose::Shell,
+            (_, Some(Role::Other)) => false,
+            (Some(with_scripts), None) => match self.request.served(step) {
+                Some(Served::Files(_)) => with_scripts || self.outlook(step).adds_layers,
+                other => with_scripts && other.is_none(),
+            },
+        }
+    }
+
     /// Applies the actions that set a cell up: for a shell all, else up to the last step that has anything to
     /// pin. Scripts run before an action that may read what they write, and for the lock up to the last that installs.
     pub(super) fn set_up(&mut self) -> Result<()> {
-        let (steps, context) = (&self.request.body()?.steps, &self.request.context);
-        let all = self.purpose == Purpose::Shell;
-        let role = |step: &Step| built_in(&step.body).map(|action| action.role());
-        let adds_layers =
-            |step: &Step| role(step) == Some(Role::Layers) && !step.condition.never_holds(context);
-        let needed =
-            steps.iter().rposition(|step| adds_layers(step) && reads_earlier_steps(step)).unwrap_or(0);
-        let mut scripts_end = if all { needed } else { needed.max(self.installing_end(steps)) };
-        let end = steps.iter().rposition(adds_layers).map_or(0, |last| last + 1).max(scripts_end);
-        for (index, step) in steps[..if all { steps.len() } else { end }].iter().enumerate() {
-            let applies = match role(step) {
-                Some(Role::Checkout | Role::Layers) => true,
-                Some(Role::Restore) => all,
-                Some(Role::Other) => false,
-                None => index < scripts_end && matches!(step.body, StepBody::Run { .. }),
-            };
-            if !applies {
+        let (steps, all) = (&self.request.body()?.steps, self.purpose == Purpose::Shell);
+        let outlooks: Vec<Outlook> = steps.iter().map(|step| self.outlook(step)).collect();
+        let end_of =
+            |is_it: fn(&Outlook) -> bool| outlooks.iter().rposition(is_it).map_or(0, |last| last + 1);
+        let needed = end_of(|step| step.reads_earlier_steps);
+        let mut scripts_end = needed.max(match end_of(|step| step.installs) {
+            _ if all || self.recorder.is_none() => 0,
+            0 if self.request.runner.options.pins.moves_steps_of(&self.record.cell) => steps.len(),
+            end => end,
+        });
+        let end = if all { steps.len() } else { end_of(|step| step.adds_layers).max(scripts_end) };
+        for version in outlooks.iter().flat_map(|step| &step.nodes).filter(|_| !all) {
+            self.add_node(*version).map_err(|fault| fault.into_error())?;
+        }
+        for (index, step) in steps[..end].iter().enumerate() {
+            self.setting_up = Some(index < scripts_end);
+            if !self.applies(step) {
                 self.record.steps.push(repro_model::StepRecord::skipped(None, String::new()));
                 continue;
             }
             self.step(step)?;
             // The layers after it can be pinned all the same.
-            let is_optional = index >= needed && role(step).is_none();
+            let is_optional = index >= needed && !outlooks[index].adds_layers && self.role_of(step).is_none();
             if let Some(failed) =
                 self.record.steps.last_mut().filter(|last| is_optional && last.conclusion == Outcome::Failure)
             {
@@ -63,24 +118,6 @@ impl Job<'_> {
             }
         }
         Ok(())
-    }
-
-    /// The position after the last script that looks as if it installs or downloads.
-    fn installing_end(&self, steps: &[Step]) -> usize {
-        let (request, pins) = (self.request, &self.request.runner.options.pins);
-        let context = Context { hash_files: Some(&|_| Ok(String::new())), ..request.context.clone() };
-        let may_install = |step: &Step| {
-            let StepBody::Run { script, .. } = &step.body else { return false };
-            let may_run =
-                request.why_skipped(step).is_none() && !step.condition.never_holds(&request.context);
-            may_run && script.text(&context).is_ok_and(|text| text.replace("\\\n", " ").lines().any(installs))
-        };
-        match steps.iter().rposition(may_install) {
-            _ if self.recorder.is_none() => 0,
-            Some(last) => last + 1,
-            None if pins.moves_steps_of(&self.record.cell) => steps.len(),
-            None => 0,
-        }
     }
 }
 

@@ -4,9 +4,10 @@ use std::io::{self, PipeReader, Read};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use repro_sandbox::{Command, Exit, Process, Signal};
+use repro_sandbox::{Command, Exit, Files, Process, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::Job;
 use super::effects::Effects;
 use super::limits::{Limits, Stop};
 use super::machine::Machine;
@@ -15,6 +16,8 @@ use crate::output::{Log, Stream};
 
 /// How often timeouts and interrupts are looked at.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+/// The same while a JavaScript action may be waiting for an answer.
+const QUICK_TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 /// As on GitHub: the signals that stop a step, and when each is sent.
 const ESCALATION: [(Duration, Signal); 3] = [
     (Duration::ZERO, Signal::SIGINT),
@@ -28,81 +31,107 @@ const LINGER: Duration = Duration::from_millis(250);
 pub struct Pipe {
     reader: PipeReader,
     stream: Stream,
+    /// That of the effects that it has.
+    tag: String,
+}
+
+/// A step's process.
+pub struct Running<'a> {
+    process: Process,
+    limits: Limits<'a>,
+    /// A `cancel` step has named it.
+    pub is_cancelled: bool,
+    stopping: Option<Stopping>,
+    pub ended: Option<(Exit, Instant)>,
+}
+
+impl<'a> Job<'a> {
+    /// Starts `command` as the step that `effects` is for.
+    pub(super) fn spawn(
+        &mut self,
+        command: &Command,
+        limits: Limits<'a>,
+        effects: &Effects,
+    ) -> Result<Running<'a>> {
+        // Output and errors share a pipe, so that they stay in order.
+        let ((nothing, _), (reader, writer)) = (io::pipe()?, io::pipe()?);
+        let process =
+            self.machine.sandbox.spawn(command, [nothing.as_fd(), writer.as_fd(), writer.as_fd()])?;
+        self.machine.pipes.push(Pipe { reader, stream: Stream::new(effects.step), tag: effects.tag() });
+        Ok(Running { process, limits, is_cancelled: false, stopping: None, ended: None })
+    }
+
+    /// Waits for the process and the last of its output. Also says why it was stopped, if it was.
+    pub(super) fn wait_for(
+        &mut self,
+        mut running: Running,
+        effects: &mut Effects,
+    ) -> Result<(Exit, Option<Stop>)> {
+        let (exit, ended) = loop {
+            match running.ended {
+                Some(ended) => break ended,
+                None => self.turn(effects).and_then(|()| self.machine.watch(&mut running))?,
+            }
+        };
+        // What the process itself wrote is all read, however slow the user's terminal is.
+        let tag = effects.tag();
+        let own = |pipes: &[Pipe]| pipes.iter().position(|pipe| pipe.tag == tag);
+        let unread = own(&self.machine.pipes)
+            .map(|index| rustix::io::ioctl_fionread(&self.machine.pipes[index].reader));
+        let mut rounds = unread.transpose().map_err(io::Error::from)?.unwrap_or(0).div_ceil(CHUNK as u64);
+        while own(&self.machine.pipes).is_some() && (rounds > 0 || ended.elapsed() < LINGER) {
+            self.turn(effects)?;
+            rounds = rounds.saturating_sub(1);
+        }
+        if let Some(index) = own(&self.machine.pipes) {
+            let files = self.machine.sandbox.files();
+            self.machine.pipes[index]
+                .stream
+                .finish(&mut self.log, &mut |command, log| effects.command(command, log, files))?;
+        }
+        Ok((exit, running.stopping.map(|stopping| stopping.cause)))
+    }
+
+    /// Waits a little for output or for a process to end, and attends to all that is running.
+    pub(super) fn turn(&mut self, current: &mut Effects) -> Result<()> {
+        let Machine { pipes, sandbox, .. } = &mut self.machine;
+        let sources = pipes.iter().map(|pipe| pipe.reader.as_fd()).chain([sandbox.as_fd()]);
+        let mut sources: Vec<PollFd> =
+            sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let patience = if self.toolkit.is_offered { &QUICK_TICK } else { &TICK };
+        rustix::io::retry_on_intr(|| poll(&mut sources, Some(patience))).map_err(io::Error::from)?;
+        let ready: Vec<bool> = sources.iter().map(|source| !source.revents().is_empty()).collect();
+        for index in (0..pipes.len()).rev().filter(|index| ready[*index]) {
+            // Commands affect a step only while it runs.
+            let mut running = self.background.iter_mut().map(|step| &mut step.effects).chain([&mut *current]);
+            let mut late = Effects::new(pipes[index].stream.step);
+            let effects = running.find(|effects| effects.tag() == pipes[index].tag).unwrap_or(&mut late);
+            if !pipes[index].read(&mut self.log, effects, sandbox.files())? {
+                pipes.remove(index);
+            }
+        }
+        self.background.iter_mut().try_for_each(|step| self.machine.watch(&mut step.running))?;
+        self.serve_toolkit(current)
+    }
 }
 
 impl Machine {
-    /// Runs `command` as the step that `effects` is for. Also says why it was stopped, if it was.
-    pub fn run(
-        &mut self,
-        command: &Command,
-        limits: Limits,
-        log: &mut Log,
-        effects: &mut Effects,
-    ) -> Result<(Exit, Option<Stop>)> {
-        // Output and errors share a pipe, so that they stay in order.
-        let ((nothing, _), (reader, writer)) = (io::pipe()?, io::pipe()?);
-        let process = self.sandbox.spawn(command, [nothing.as_fd(), writer.as_fd(), writer.as_fd()])?;
-        drop(writer);
-        self.pipes.push(Pipe { reader, stream: Stream::new(effects.step) });
-
-        let mut stopping: Option<Stopping> = None;
-        let exit = loop {
-            self.pump(&TICK, log, effects)?;
-            if let Some(exit) = self.sandbox.wait(process, Duration::ZERO)? {
-                break exit;
+    /// Notes the end of the process, or sends it the signal that is due.
+    fn watch(&mut self, running: &mut Running) -> Result<()> {
+        let (process, stop) =
+            (running.process, running.limits.stop().or(running.is_cancelled.then_some(Stop::Cancelled)));
+        if running.ended.is_some() {
+            return Ok(());
+        }
+        running.ended = self.sandbox.wait(process, Duration::ZERO)?.map(|exit| (exit, Instant::now()));
+        let signal = match (running.ended, stop) {
+            (Some(_), _) => running.stopping.as_ref().map(|_| Signal::SIGKILL),
+            (None, Some(cause)) => {
+                running.stopping.get_or_insert(Stopping { cause, since: Instant::now(), sent: 0 }).next(cause)
             }
-            if let Some(stop) = limits.stop() {
-                let stopping =
-                    stopping.get_or_insert(Stopping { cause: stop, since: Instant::now(), sent: 0 });
-                self.escalate(process, stopping, stop)?;
-            }
+            (None, None) => None,
         };
-        if stopping.is_some() {
-            self.sandbox.signal(process, Signal::SIGKILL)?;
-        }
-        // What the process itself wrote is all read, however slow the user's terminal is.
-        let step = effects.step;
-        let own = |pipes: &[Pipe]| pipes.iter().position(|pipe| pipe.stream.step == step);
-        let unread = own(&self.pipes).map(|index| rustix::io::ioctl_fionread(&self.pipes[index].reader));
-        let mut rounds = unread.transpose().map_err(io::Error::from)?.unwrap_or(0).div_ceil(CHUNK as u64);
-        let ended = Instant::now();
-        while own(&self.pipes).is_some() && (rounds > 0 || ended.elapsed() < LINGER) {
-            self.pump(&TICK, log, effects)?;
-            rounds = rounds.saturating_sub(1);
-        }
-        if let Some(index) = own(&self.pipes) {
-            self.pipes[index].stream.finish(log, &mut |command, log| effects.command(command, log))?;
-        }
-        Ok((exit, stopping.map(|stopping| stopping.cause)))
-    }
-
-    fn escalate(&self, process: Process, stopping: &mut Stopping, now: Stop) -> Result<()> {
-        if now == Stop::Aborted {
-            stopping.cause = now;
-            return Ok(self.sandbox.signal(process, Signal::SIGKILL)?);
-        }
-        if let Some((_, signal)) =
-            ESCALATION.get(stopping.sent).filter(|(delay, _)| stopping.since.elapsed() >= *delay)
-        {
-            self.sandbox.signal(process, *signal)?;
-            stopping.sent += 1;
-        }
-        Ok(())
-    }
-
-    /// Waits for output or for a process to end, and reads once from each pipe that is ready.
-    fn pump(&mut self, patience: &Timespec, log: &mut Log, effects: &mut Effects) -> io::Result<()> {
-        let sources = self.pipes.iter().map(|pipe| pipe.reader.as_fd()).chain([self.sandbox.as_fd()]);
-        let mut sources: Vec<PollFd> =
-            sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut sources, Some(patience)))?;
-        let ready: Vec<bool> = sources.iter().map(|source| !source.revents().is_empty()).collect();
-        for index in (0..self.pipes.len()).rev().filter(|index| ready[*index]) {
-            if !self.pipes[index].read(log, effects)? {
-                self.pipes.remove(index);
-            }
-        }
-        Ok(())
+        Ok(signal.map_or(Ok(()), |signal| self.sandbox.signal(process, signal))?)
     }
 
     /// Keeps background processes from blocking on their output, which is lost from now on.
@@ -120,7 +149,7 @@ impl Machine {
             rustix::io::ioctl_fionbio(&pipe.reader, true)?;
             let mut effects = Effects::new(pipe.stream.step);
             for _ in 0..MAX_PIPE_BYTES / CHUNK {
-                if !pipe.read(log, &mut effects)? {
+                if !pipe.read(log, &mut effects, self.sandbox.files())? {
                     break;
                 }
             }
@@ -140,12 +169,22 @@ struct Stopping {
     sent: usize,
 }
 
+impl Stopping {
+    fn next(&mut self, now: Stop) -> Option<Signal> {
+        if now == Stop::Aborted {
+            self.cause = now;
+            return Some(Signal::SIGKILL);
+        }
+        let (_, signal) = ESCALATION.get(self.sent).filter(|(delay, _)| self.since.elapsed() >= *delay)?;
+        self.sent += 1;
+        Some(*signal)
+    }
+}
+
 impl Pipe {
-    /// Reads once, and says whether more may come. Commands affect a step only while it runs.
-    fn read(&mut self, log: &mut Log, current: &mut Effects) -> io::Result<bool> {
-        let mut late = Effects::new(self.stream.step);
-        let effects = if current.step == self.stream.step { current } else { &mut late };
-        let mut on_command = |command, log: &mut Log| effects.command(command, log);
+    /// Reads once, and says whether more may come.
+    fn read(&mut self, log: &mut Log, effects: &mut Effects, files: &Files) -> io::Result<bool> {
+        let mut on_command = |command, log: &mut Log| effects.command(command, log, files);
         let mut buffer = [0; CHUNK];
         match self.reader.read(&mut buffer) {
             Ok(count) if count > 0 => self.stream.feed(&buffer[..count], log, &mut on_command).map(|()| true),

@@ -3,13 +3,27 @@
 use repro_envs::Base;
 use repro_model::StepRecord;
 use repro_workflow::expr::Context;
-use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepsJob, Template, Value};
+use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepBody, StepsJob, Template, Value};
 
+use crate::actions::{Definition, Place, Served, served};
 use crate::config::Declared;
 use crate::git::Source;
 use crate::output::Masker;
 use crate::recorded::Repeat;
-use crate::{Error, Plan, PlannedCell, Result, Runner, github, named};
+use crate::{Error, Plan, PlannedCell, Result, Runner, Secrets, github, named};
+
+/// For the image of a service, the conda package that has its server.
+const SERVERS: [(&str, &str); 9] = [
+    ("postgres", "postgresql"),
+    ("mysql", "mysql-server"),
+    ("mariadb", "mysql-server"),
+    ("redis", "redis-server"),
+    ("mongo", "mongodb"),
+    ("memcached", "memcached"),
+    ("rabbitmq", "rabbitmq-server"),
+    ("minio", "minio-server"),
+    ("nginx", "nginx"),
+];
 
 pub struct Request<'a> {
     pub runner: &'a Runner<'a>,
@@ -19,6 +33,8 @@ pub struct Request<'a> {
     pub context: Context<'static>,
     /// What `repro.toml` says about the cell, and what its steps name.
     pub declared: Declared,
+    /// In a called workflow that does not inherit them, its secrets.
+    pub passed_secrets: Option<Secrets>,
     /// The run that this one replays or resumes.
     pub repeat: Option<&'a Repeat<'a>>,
 }
@@ -27,9 +43,13 @@ impl<'a> Request<'a> {
     pub fn new(runner: &'a Runner, source: &'a Source, cell: PlannedCell, context: &Context) -> Result<Self> {
         let context = with_matrix(context, &cell).with("runner", github::runner_context(false));
         let declared = runner.plan.config.declared(runner.plan, &cell, &context)?;
-        let mut request = Self { runner, source, cell, context, declared, repeat: None };
+        let passed_secrets = cell.workflow.passed_secrets(&runner.options.secrets)?;
+        let mut request = Self { runner, source, cell, context, declared, passed_secrets, repeat: None };
         let mut spec = std::mem::take(&mut request.declared.spec);
-        named::add_to(&mut spec, &request);
+        let is_own = |place: &Place| !matches!(place, Place::Remote { .. });
+        named::add_to(&mut spec, &request, &mut |place| {
+            is_own(place).then(|| Definition::peek(runner, place).ok()?)?
+        });
         request.declared.spec = spec;
         Ok(request)
     }
@@ -42,12 +62,64 @@ impl<'a> Request<'a> {
         match &self.cell.job().body {
             JobBody::Steps(body) => Ok(body),
             JobBody::Call(call) => {
-                let error =
-                    Diagnostic::error(call.uses.span, "calls of reusable workflows are not supported yet");
-                Err(self
-                    .error(error.hint("run the called workflow's own cells, with --input for its inputs")))
+                let error = Diagnostic::error(
+                    call.uses.span,
+                    "the cells of this workflow are known only when it runs",
+                );
+                Err(self.error(
+                    error.hint("`repro build` runs it, and `repro shell RUN` then opens any of its runs"),
+                ))
             }
         }
+    }
+
+    pub fn secrets(&self) -> &Secrets {
+        self.passed_secrets.as_ref().unwrap_or(&self.runner.options.secrets)
+    }
+
+    pub fn served(&self, step: &Step) -> Option<Served> {
+        let StepBody::Uses { action, .. } = &step.body else { return None };
+        Some(served(&action.value, &self.runner.plan.config.actions))
+    }
+
+    /// The nearest `cache-mode`: the job's, its workflow's, or a caller's.
+    pub fn cache_mode(&self) -> Option<String> {
+        let mut cells =
+            std::iter::successors(Some(&self.cell), |cell| Some(&cell.workflow.caller.as_ref()?.cell));
+        match self.repeat {
+            Some(repeat) => repeat.of.inputs.cache_mode.clone(),
+            None => cells
+                .find_map(|cell| cell.job().cache_mode.clone().or(cell.workflow.model().cache_mode.clone())),
+        }
+    }
+
+    /// The image of its container, and each service with its image. An empty image means none, which matrices use
+    /// to mix cells with and without containers.
+    fn containers(&self) -> Result<(Option<String>, Vec<(String, String)>)> {
+        let body = self.body()?;
+        let image_of = |image: &Value| {
+            Some(if image.is_scalar() { image } else { image.get("image") }.text().into_owned())
+                .filter(|image| !image.is_empty())
+        };
+        let evaluate =
+            |template: &Template| template.evaluate(&self.context).map_err(|fault| self.error(fault));
+        let own = body
+            .container
+            .as_ref()
+            .map(|container| evaluate(container.get("image").unwrap_or(container)))
+            .transpose()?;
+        let services = match body.services.as_ref().map(evaluate).transpose()? {
+            Some(Value::Object(each)) => {
+                each.iter().filter_map(|(name, service)| Some((name.into(), image_of(service)?))).collect()
+            }
+            _ => Vec::new(),
+        };
+        Ok((own.as_ref().and_then(image_of), services))
+    }
+
+    pub fn images(&self) -> Result<Vec<String>> {
+        let (own, services) = self.containers()?;
+        Ok(own.into_iter().chain(services.into_iter().map(|(_, image)| image)).collect())
     }
 
     /// Fails if the cell needs another machine, or something that is not supported.
@@ -66,20 +138,22 @@ impl<'a> Request<'a> {
         if let Some(reason) = self.cell.why_not_runnable() {
             return refuse(body.runs_on.span, format!("{} {reason}", cell.id));
         }
-        // An empty image means none, which matrices use to mix cells with and without containers.
-        let names_image =
-            |image: &Value| if image.is_scalar() { image } else { image.get("image") }.is_truthy();
-        let evaluate =
-            |template: &Template| template.evaluate(&self.context).map_err(|fault| self.error(fault));
-        if let Some(container) = &body.container
-            && names_image(&evaluate(container.get("image").unwrap_or(container))?)
-        {
+        let (own, services) = self.containers()?;
+        if let Some(container) = body.container.as_ref().filter(|_| own.is_some()) {
             return refuse(container.span, "jobs in a `container` are not supported yet".into());
         }
-        if let Some(services) = &body.services
-            && matches!(evaluate(services)?, Value::Object(each) if each.values().any(names_image))
-        {
-            return refuse(services.span, "`services` are not supported".into());
+        if let Some(((name, image), written)) = services.first().zip(body.services.as_ref()) {
+            let program =
+                image.rsplit('/').next().and_then(|last| last.split([':', '@']).next()).unwrap_or_default();
+            let remedy = match SERVERS.iter().find(|(start, _)| program.starts_with(start)) {
+                Some((_, package)) => format!("add `conda = [\"{package}\"]` under [[env]] in repro.toml"),
+                None => "add its conda-forge package to `conda` under [[env]] in repro.toml".into(),
+            };
+            let error = Diagnostic::error(
+                written.span,
+                format!("`services` are not supported, and this job has `{name}` ({image})"),
+            );
+            return Err(self.error(error.hint(format!("{remedy}, and let a step start the server instead"))));
         }
         Ok(())
     }
@@ -108,20 +182,26 @@ impl<'a> Request<'a> {
             .options
             .secrets
             .values()
+            .chain(self.passed_secrets.iter().flat_map(Secrets::values))
             .try_for_each(|secret| masker.add(secret))
             .map_err(Error::input)?;
         Ok(masker)
     }
 
     /// Why the step is left out, if it is.
-    pub fn why_skipped(&self, step: &Step) -> Option<&'static str> {
+    pub fn why_skipped(&self, step: &Step) -> Option<String> {
+        if let Some(Served::Skipped(why)) = self.served(step) {
+            return Some(why);
+        }
+        // Only the job's own steps can be named, not those within its actions.
+        self.body().ok()?.steps.element_offset(step)?;
         let declared =
             if self.repeat.is_some() { "left out of the recorded run" } else { "skipped by repro.toml" };
         let lists = [("--skip", &self.runner.options.skip), (declared, &self.declared.skip)];
         let mut lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
         lists
             .find(|(_, list)| names(&self.cell, step, &self.context).iter().any(|name| list.contains(name)))
-            .map(|(why, _)| why)
+            .map(|(why, _)| why.into())
     }
 
     /// A short way to name the step at this position that means no other, here and in its record.
@@ -164,7 +244,7 @@ impl<'a> Request<'a> {
     }
 }
 
-fn with_matrix(context: &Context, cell: &PlannedCell) -> Context<'static> {
+pub fn with_matrix(context: &Context, cell: &PlannedCell) -> Context<'static> {
     Context::new(context.values.clone())
         .with("matrix", cell.cell.matrix.clone())
         .with("strategy", cell.cell.strategy.clone())

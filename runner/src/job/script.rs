@@ -8,6 +8,7 @@ use repro_workflow::{Diagnostic, Template};
 
 use super::effects::Effects;
 use super::limits::Limits;
+use super::process::Running;
 use super::state::Variables;
 use super::{Job, StepError, StepResult};
 use crate::github::TEMP;
@@ -21,8 +22,8 @@ const SHELLS: [(&str, &str, &str); 4] = [
 ];
 const DEFAULT_SHELL: &str = "bash -e {0}";
 
-impl Job<'_> {
-    /// A setting of a `run` step: its own, else the job's default, else the workflow's.
+impl<'a> Job<'a> {
+    /// A setting of a `run` step: its own, else the job's default, else the workflow's. Actions have no defaults.
     fn run_setting(
         &self,
         name: &str,
@@ -31,7 +32,8 @@ impl Job<'_> {
     ) -> Result<Option<String>, Diagnostic> {
         let mut values = Vec::from_iter(own.map(|own| own.text(context)).transpose()?);
         let of_job = self.request.body().ok().and_then(|body| body.run_defaults.as_ref());
-        for defaults in of_job.into_iter().chain(&self.request.cell.workflow.model().run_defaults) {
+        let all = of_job.into_iter().chain(&self.request.cell.workflow.model().run_defaults);
+        for defaults in all.filter(|_| self.state.scopes.is_empty()) {
             values.extend(
                 defaults.pairs(context)?.into_iter().filter(|(key, _)| key == name).map(|(_, value)| value),
             );
@@ -53,8 +55,8 @@ impl Job<'_> {
     /// Writes the script into the sandbox, and returns the command that runs it.
     pub(super) fn script_command(
         &self,
-        script: &Template,
-        shell: Option<&Template>,
+        (script, shell): (&Template, Option<&Template>),
+        effects: &Effects,
         directory: &Path,
         context: &Context,
         env: &Variables,
@@ -67,7 +69,7 @@ impl Job<'_> {
             )));
         }
         let shell = self.run_setting("shell", shell, context)?.unwrap_or(DEFAULT_SHELL.into());
-        let (arguments, path) = invocation(&shell, &format!("{TEMP}/step-{}", self.record.steps.len()))?;
+        let (arguments, path) = invocation(&shell, &format!("{TEMP}/step-{}", effects.tag()))?;
         let mut text = script.text(context)?;
         if path.ends_with(".ps1") {
             text = format!(
@@ -83,13 +85,14 @@ impl Job<'_> {
         &mut self,
         script: &str,
         env: &Variables,
-        limits: Limits,
+        limits: Limits<'a>,
         effects: &mut Effects,
     ) -> crate::Result<Option<Vec<(String, String)>>> {
         let dump = format!("{TEMP}/variables");
         let arguments = ["bash", "-c", &format!("{script}\nenv -0 > {dump}")].map(String::from).into();
         let command = self.command(arguments, self.state.workspace(), env);
-        if self.machine.run(&command, limits, &mut self.log, effects)?.0 != Exit::Code(0) {
+        let running = self.spawn(&command, limits, effects)?;
+        if self.wait_for(running, effects)?.0 != Exit::Code(0) {
             return Ok(None);
         }
         let text = String::from_utf8_lossy(&self.machine.sandbox.files().read(dump.as_ref(), 16 << 20)?)
@@ -102,6 +105,38 @@ impl Job<'_> {
             !command.env.contains(pair) && !["_", "PWD", "OLDPWD", "SHLVL"].contains(&pair.0.as_str())
         };
         Ok(Some(pairs.filter(is_new).collect()))
+    }
+
+    pub(super) fn start_script(
+        &mut self,
+        command: &Command,
+        limits: Limits<'a>,
+        effects: &Effects,
+    ) -> StepResult<Running<'a>> {
+        effects.create_files(self.machine.sandbox.files())?;
+        Ok(self.spawn(command, limits, effects)?)
+    }
+
+    pub(super) fn end_script(&mut self, running: Running, effects: &mut Effects) -> StepResult {
+        let (exit, stop) = self.wait_for(running, effects)?;
+        effects.exit_code = Some(exit.code());
+        effects.read_files(self.machine.sandbox.files(), &mut self.log)?;
+        match (stop, exit, effects.fault.take()) {
+            (Some(_), ..) => Err(StepError::Stopped(stop)),
+            (_, _, Some(fault)) => Err(StepError::Failed(fault)),
+            (_, Exit::Code(0), _) => Ok(()),
+            _ => Err(StepError::Exited(exit)),
+        }
+    }
+
+    pub(super) fn script(
+        &mut self,
+        command: &Command,
+        limits: Limits<'a>,
+        effects: &mut Effects,
+    ) -> StepResult {
+        let running = self.start_script(command, limits, effects)?;
+        self.end_script(running, effects)
     }
 
     pub(super) fn command(&self, arguments: Vec<String>, directory: &Path, env: &Variables) -> Command {

@@ -4,9 +4,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use repro_model::RunId;
 use repro_sandbox::{Command, Sandbox};
-use repro_workflow::{ActionRef, Step, StepBody};
+use repro_workflow::{Step, StepBody};
 
-use super::{Job, Purpose, Request, built_in, new_record, with_job};
+use super::{Job, Purpose, Request, new_record, with_job};
 use crate::{Error, Event, Result, actions};
 
 /// Runs the script of the step that a shell stands at.
@@ -38,11 +38,9 @@ impl Job<'_> {
             Some(next) => self.run_until(next)?,
             None => self.set_up()?,
         }
-        let checks_out =
-            |step: &Step| built_in(&step.body).is_some_and(|action| action.role() == actions::Role::Checkout);
+        let checks_out = |step: &Step| self.role_of(step) == Some(actions::Role::Checkout);
         if next.is_none() && !steps.iter().any(checks_out) {
-            let checkout = ActionRef::Remote { name: "actions/checkout".into(), git_ref: String::new() };
-            actions::find(&checkout).map(|action| self.implicit_step("Check out", action)).transpose()?;
+            self.implicit_step("Check out", &actions::Checkout)?;
         }
         if request.runner.interrupt.is_cancelled() {
             return Err(Error::Interrupted);
@@ -57,15 +55,16 @@ impl Job<'_> {
         effects.create_files(self.machine.sandbox.files())?;
         self.recorder.inspect(|recorder| recorder.begin_step(effects.step));
         let fault = |fault| request.error(super::masked(fault, &self.log.masker));
-        let own = next.and_then(|step| step.env.as_ref());
-        let own =
-            self.with_context(&self.state.env_with(Vec::new()), |context| own.map(|env| env.pairs(context)));
-        let env = self.state.env_with(own.transpose().map_err(fault)?.unwrap_or_default());
+        let env = self
+            .state
+            .env_with(next.map(|step| self.own_env(step)).transpose().map_err(fault)?.unwrap_or_default());
         let (directory, script) = self
             .with_context(&env, |context| match next.map(|step| &step.body) {
                 Some(StepBody::Run { script, shell, working_directory }) => {
                     let directory = self.working_directory(working_directory.as_ref(), context)?;
-                    let command = self.script_command(script, shell.as_ref(), &directory, context, &env).ok();
+                    let command = self
+                        .script_command((script, shell.as_ref()), &effects, &directory, context, &env)
+                        .ok();
                     Ok((directory, command))
                 }
                 _ => Ok((self.working_directory(None, context)?, None)),

@@ -1,16 +1,19 @@
 //! The contexts and variables of a job, as its steps change them.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use repro_cache::Screen;
 use repro_envs::CA_BUNDLE;
-use repro_model::{Snapshot, StepRecord};
+use repro_model::{Outcome, Snapshot, StepRecord};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Object, Value};
 
 use super::Request;
 use super::effects::Effects;
+use crate::WorkflowFile;
+use crate::actions::Place;
 use crate::github::{self, HOME};
 
 pub type Variables = IndexMap<String, String>;
@@ -42,8 +45,26 @@ const DEFAULTS: [(&str, &str); 20] = [
     ("GIT_CONFIG_SYSTEM", "/etc/gitconfig"),
 ];
 
+/// A composite action whose steps are running.
+#[derive(Clone)]
+pub struct Scope {
+    pub place: Place,
+    pub file: Arc<WorkflowFile>,
+    /// Where the step that uses it is written.
+    pub start: usize,
+    /// What it adds to the `github` context.
+    pub github: Vec<(&'static str, String)>,
+    pub inputs: Object,
+    /// The `env` of that step.
+    pub env: Vec<(String, String)>,
+    pub steps: Object,
+    pub status: Status,
+}
+
 pub struct State {
     pub status: Status,
+    /// The innermost last.
+    pub scopes: Vec<Scope>,
     pub debug: bool,
     /// The contexts that no step changes.
     fixed: Context<'static>,
@@ -60,7 +81,7 @@ pub struct State {
 
 impl State {
     pub fn new(request: &Request) -> Result<Self, Diagnostic> {
-        let secrets = &request.runner.options.secrets;
+        let secrets = request.secrets();
         let given = |context: &str, name: &str| {
             request.context.values.get(context).map(|values| values.get(name).clone())
         };
@@ -78,6 +99,7 @@ impl State {
         let debug = debug.is_some_and(|debug| debug.text() == "true");
         let mut state = Self {
             status: Status::Success,
+            scopes: Vec::new(),
             debug,
             fixed: request
                 .context
@@ -149,22 +171,47 @@ impl State {
     }
 
     pub fn context_with(&self, env: &Variables) -> Context<'static> {
-        let status = match self.status {
-            Status::Success | Status::Skipped => "success",
-            Status::Failure => "failure",
-            Status::Cancelled => "cancelled",
-        };
-        let mut context = Context { status: self.status, ..self.fixed.clone() };
-        context.values.set("github", self.github.clone());
+        let scope = self.scopes.last();
+        let mut context = Context { status: self.own_status(), ..self.fixed.clone() };
+        context.values.set("github", self.own_github());
         context.values.set("env", env.iter().map(|(name, value)| (name, value.as_str())).collect::<Object>());
-        context.values.set("steps", self.steps.clone());
-        context.values.set("job", Object::from_iter([("status", status)]));
+        context.values.set("steps", scope.map_or(&self.steps, |scope| &scope.steps).clone());
+        context.values.set("job", Object::from_iter([("status", word(self.status))]));
+        scope.inspect(|scope| context.values.set("inputs", scope.inputs.clone()));
         context
+    }
+
+    fn own_github(&self) -> Object {
+        let mut github = self.github.clone();
+        if let Some(scope) = self.scopes.last() {
+            scope.github.iter().for_each(|(name, value)| github.set(name, value.as_str()));
+            github.set("action_status", word(scope.status));
+        }
+        github
+    }
+
+    /// That of the composite action that is running, else the job's.
+    pub fn own_status(&self) -> Status {
+        self.scopes.last().map_or(self.status, |scope| scope.status)
+    }
+
+    pub fn count(&mut self, conclusion: Outcome) {
+        let status = self.scopes.last_mut().map_or(&mut self.status, |scope| &mut scope.status);
+        *status = match (conclusion, *status) {
+            (Outcome::Cancelled, _) => Status::Cancelled,
+            (Outcome::Failure, Status::Success) => Status::Failure,
+            (_, status) => status,
+        };
     }
 
     /// The `env` context of a step that sets `own`.
     pub fn env_with(&self, own: Vec<(String, String)>) -> Variables {
-        self.env.clone().into_iter().chain(own).collect()
+        self.env
+            .clone()
+            .into_iter()
+            .chain(self.scopes.iter().flat_map(|scope| scope.env.clone()))
+            .chain(own)
+            .collect()
     }
 
     /// All the variables of a process whose `env` context is `env`.
@@ -179,7 +226,7 @@ impl State {
         all.extend(self.of_layers.clone());
         all.extend(env.clone());
         // As on GitHub, these cannot be overridden.
-        all.extend(github::variables("GITHUB", &self.github.clone().into()));
+        all.extend(github::variables("GITHUB", &self.own_github().into()));
         all.extend(
             self.fixed
                 .values
@@ -203,7 +250,18 @@ impl State {
             effects.outputs.iter().for_each(|(name, value)| outputs.set(name, value.as_str()));
             let results = [("outcome", record.outcome), ("conclusion", record.conclusion)];
             let results = results.map(|(name, result)| (name, Value::from(result.as_str())));
-            self.steps.set(id, [("outputs", outputs.into())].into_iter().chain(results).collect::<Object>());
+            self.scopes
+                .last_mut()
+                .map_or(&mut self.steps, |scope| &mut scope.steps)
+                .set(id, [("outputs", outputs.into())].into_iter().chain(results).collect::<Object>());
         }
+    }
+}
+
+fn word(status: Status) -> &'static str {
+    match status {
+        Status::Success | Status::Skipped => "success",
+        Status::Failure => "failure",
+        Status::Cancelled => "cancelled",
     }
 }

@@ -2,11 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io;
 use std::time::{Instant, SystemTime};
 
 use repro_model::{Level, Outcome, StepRecord};
-use repro_sandbox::{Command, Exit};
+use repro_sandbox::Exit;
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Step, StepBody};
 
@@ -15,103 +14,53 @@ use super::effects::Effects;
 use super::limits::{Limits, Stop};
 use super::request::display_name;
 use super::state::Variables;
-use super::{ActionStep, Job, built_in};
-use crate::actions::{Action, Post};
+use super::{ActionStep, Job, StepError, StepResult};
+use crate::actions::{Action, Served};
 use crate::{Error, Event, Result};
 
-pub type StepResult<T = ()> = Result<T, StepError>;
-
-/// Why a step did not succeed.
-#[derive(Debug)]
-pub enum StepError {
-    Exited(Exit),
-    Failed(String),
-    /// The workflow's text is at fault.
-    Workflow(Box<Diagnostic>),
-    /// It was interrupted or timed out. The limits say which.
-    Stopped(Option<Stop>),
-    /// The machine is at fault, and the run cannot go on.
-    Fatal(Error),
+/// A step that is about to do its work.
+#[derive(Clone, Copy)]
+pub struct Due<'s, 'a> {
+    pub step: &'s Step,
+    pub name: &'s str,
+    pub env: &'s Variables,
+    pub limits: Limits<'a>,
 }
 
-impl StepError {
-    pub fn failed(message: impl Into<String>) -> Self {
-        Self::Failed(message.into())
-    }
-}
-
-impl From<Diagnostic> for StepError {
-    fn from(fault: Diagnostic) -> Self {
-        Self::Workflow(fault.into())
-    }
-}
-
-impl From<Error> for StepError {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Interrupted => Self::Stopped(None),
-            Error::Input { message, hint: Some(hint) } => Self::Failed(format!("{message}: {hint}")),
-            Error::Store(repro_cache::Error::Io(cause)) if cause.kind() != io::ErrorKind::StorageFull => {
-                Self::Failed(cause.to_string())
-            }
-            Error::Input { .. } | Error::Git { .. } | Error::Sandbox(repro_sandbox::Error::Spawn { .. }) => {
-                Self::Failed(error.to_string())
-            }
-            other => Self::Fatal(other),
-        }
-    }
-}
-
-impl From<repro_cache::Error> for StepError {
-    fn from(error: repro_cache::Error) -> Self {
-        Error::from(error).into()
-    }
-}
-
-impl From<repro_envs::Error> for StepError {
-    fn from(error: repro_envs::Error) -> Self {
-        Error::from(error).into()
-    }
-}
-
-impl From<io::Error> for StepError {
-    fn from(error: io::Error) -> Self {
-        Error::from(error).into()
-    }
-}
-
-pub struct PendingPost {
-    name: String,
-    inputs: Inputs,
-    post: Post,
-}
-
-/// A step with its expressions evaluated.
-enum Work {
-    Script(Command),
-    Action(&'static dyn Action, Box<Inputs>),
-}
-
-/// What in this step cannot be run yet.
-pub fn unsupported(step: &Step) -> Option<Diagnostic> {
-    let (span, what) = match &step.body {
-        StepBody::Control(keyword) => (keyword.span, format!("a `{}` step", keyword.value)),
-        _ if step.background => (step.span, "a `background` step".into()),
-        StepBody::Uses { action, .. } if built_in(&step.body).is_none() => {
-            (action.span, format!("the action {}", action.value))
-        }
-        _ => return None,
+/// Whatever needs a Docker daemon fails with this.
+pub fn needs_docker(step: &Step) -> Diagnostic {
+    let (span, action) = match &step.body {
+        StepBody::Uses { action, .. } => (action.span, action.value.to_string()),
+        _ => (step.span, step.written_name.clone()),
     };
-    Some(Diagnostic::error(span, format!("{what} is not supported yet")))
+    Diagnostic::error(span, format!("the action {action} needs Docker, which is not supported"))
 }
 
 impl<'a> Job<'a> {
     pub(super) fn step(&mut self, step: &Step) -> Result<()> {
         let mut effects = self.begin(step.id.as_deref());
-        let (name, env) = self.with_context(&self.state.env_with(Vec::new()), |context| {
-            let own = step.env.as_ref().map(|env| env.pairs(context)).transpose();
-            (display_name(step, context), own.map(|own| self.state.env_with(own.unwrap_or_default())))
-        });
+        let record = self.attempt(step, &mut effects)?;
+        if let Some(running) = self.detached.take() {
+            self.leave_running(step, running, record, effects);
+            return Ok(());
+        }
+        if record.conclusion == Outcome::Failure {
+            self.keep_failure();
+        }
+        self.finish(record, effects);
+        Ok(())
+    }
+
+    /// The step's own `env`.
+    pub(super) fn own_env(&self, step: &Step) -> Result<Vec<(String, String)>, Diagnostic> {
+        let own = |context: &Context| step.env.as_ref().map_or(Ok(Vec::new()), |env| env.pairs(context));
+        self.with_context(&self.state.env_with(Vec::new()), own)
+    }
+
+    /// Does the work of a step of the job or of an action, if its condition holds.
+    pub(super) fn attempt(&mut self, step: &Step, effects: &mut Effects) -> Result<StepRecord> {
+        let name = self.with_context(&self.state.env_with(Vec::new()), |context| display_name(step, context));
+        let env = self.own_env(step).map(|own| self.state.env_with(own));
         let mut record = StepRecord::skipped(step.id.clone(), self.log.masker.mask(&name));
         // In a condition, `hashFiles` is the usual way to ask whether a file exists.
         let unmatched = self.hashes.unmatched.take();
@@ -121,70 +70,63 @@ impl<'a> Job<'a> {
                 step.condition.holds(&Context { status, ..context.clone() })
             })
         };
-        let runs = holds(self.state.status);
+        let runs = holds(self.state.own_status());
         if let Some(why) = self.request.why_skipped(step) {
-            record.reason = Some(why.into());
+            record.reason = Some(why);
         } else if self.limits.stop() != Some(Stop::Aborted) && runs != Ok(false) {
             let outlasts_cancel = holds(Status::Cancelled) == Ok(true);
             self.hashes.unmatched.replace(unmatched);
             effects.allow_unsafe =
                 visible.get("ACTIONS_ALLOW_UNSECURE_COMMANDS").is_some_and(|set| set == "true");
-            self.perform(&mut record, &mut effects, |job, effects| {
-                let env = runs.and(env)?;
+            self.perform(&mut record, effects, |job, effects| {
+                let env = &runs.and(env)?;
                 let minutes = job
-                    .with_context(&env, |context| step.timeout_minutes.as_ref().map(|it| it.number(context)));
+                    .with_context(env, |context| step.timeout_minutes.as_ref().map(|it| it.number(context)));
                 let limits = job.limits.for_step(minutes.transpose()?, outlasts_cancel);
-                job.work(step, &name, &env, limits, effects).map_err(|error| error.stopped_by(limits))
-            })?;
-            if record.outcome == Outcome::Failure {
-                let tolerates =
-                    |context: &Context| step.continue_on_error.as_ref().map(|flag| flag.flag(context));
-                match self.with_context(&visible, tolerates) {
-                    Some(Ok(true)) => record.conclusion = Outcome::Success,
-                    Some(Err(fault)) => drop(self.report_fault(fault)),
-                    _ => {}
-                }
-            }
-        }
-        if record.conclusion == Outcome::Failure {
-            self.keep_failure();
-        }
-        self.finish(record, effects);
-        Ok(())
-    }
-
-    pub(super) fn post_step(&mut self, PendingPost { name, inputs, post }: PendingPost) -> Result<()> {
-        let mut effects = self.begin(None);
-        let mut record = StepRecord::skipped(None, self.log.masker.mask(&format!("Post {name}")));
-        let limits = self.limits.for_step(None, !post.only_after_success);
-        if limits.stop().is_none() && (self.state.status == Status::Success || !post.only_after_success) {
-            self.perform(&mut record, &mut effects, |job, effects| {
-                (post.run)(&mut ActionStep::new(job, &inputs, effects, limits))
+                job.work(Due { step, name: &name, env, limits }, effects)
                     .map_err(|error| error.stopped_by(limits))
             })?;
+            if record.outcome == Outcome::Failure && self.tolerates(step, &visible) {
+                record.conclusion = Outcome::Success;
+            }
         }
-        self.finish(record, effects);
-        Ok(())
+        Ok(record)
+    }
+
+    pub(super) fn tolerates(&self, step: &Step, env: &Variables) -> bool {
+        let flag =
+            self.with_context(env, |context| step.continue_on_error.as_ref().map(|flag| flag.flag(context)));
+        flag.is_some_and(|flag| flag.map_err(|fault| self.report_fault(fault)) == Ok(true))
     }
 
     /// Runs an action that the workflow has no step for, with its default inputs.
     pub(super) fn implicit_step(&mut self, name: &str, action: &'static dyn Action) -> Result<()> {
         let (mut effects, mut record) = (self.begin(None), StepRecord::skipped(None, name.into()));
         self.perform(&mut record, &mut effects, |job, effects| {
-            job.action(action, Inputs::default(), name, job.limits, effects)
+            job.built_in(action, Inputs::default(), name, job.limits, effects)
         })?;
         self.finish(record, effects);
         Ok(())
     }
 
     pub(super) fn begin(&mut self, id: Option<&str>) -> Effects {
+        self.begin_part(id, self.record.steps.len(), 0)
+    }
+
+    /// The next part of the step at that position.
+    pub(super) fn begin_within(&mut self, position: usize) -> Effects {
+        self.parts += 1;
+        self.begin_part(Some(&format!("__step_{}_{}", position + 1, self.parts)), position, self.parts)
+    }
+
+    fn begin_part(&mut self, id: Option<&str>, position: usize, part: usize) -> Effects {
         if self.limits.stop().is_some() {
-            self.state.status = Status::Cancelled;
+            self.state.count(Outcome::Cancelled);
         }
         self.hashes.unmatched.take();
-        let mut effects = Effects::new(self.record.steps.len());
-        effects.debug = self.state.debug;
-        self.state.begin_step(id.unwrap_or(&format!("__step_{}", effects.step + 1)), &effects);
+        let mut effects = Effects::new(position);
+        (effects.part, effects.debug) = (part, self.state.debug);
+        self.state.begin_step(id.unwrap_or(&format!("__step_{}", position + 1)), &effects);
         effects
     }
 
@@ -198,59 +140,54 @@ impl<'a> Job<'a> {
         evaluate(&Context { hash_files: Some(&hash), ..self.state.context_with(env) })
     }
 
-    fn work(
-        &mut self,
-        step: &Step,
-        name: &str,
-        env: &Variables,
-        limits: Limits<'a>,
-        effects: &mut Effects,
-    ) -> StepResult {
-        let work =
-            self.with_context(env, |context| match (&step.body, built_in(&step.body), unsupported(step)) {
-                (StepBody::Run { script, shell, working_directory }, _, None) => {
-                    let directory = self.working_directory(working_directory.as_ref(), context)?;
-                    self.script_command(script, shell.as_ref(), &directory, context, env).map(Work::Script)
-                }
-                (StepBody::Uses { with, .. }, Some(action), None) => {
-                    let inputs = with.as_ref().map(|with| with.pairs(context)).transpose()?;
-                    let key = with.as_ref().and_then(|with| with.get("key"));
-                    let parts = key.map(|key| key.parts(context, &self.request.cell.file().source));
-                    let inputs = Inputs::new(inputs.unwrap_or_default());
-                    Ok(Work::Action(action, inputs.at(step, env.clone(), parts.unwrap_or_default()).into()))
-                }
-                (.., gap) => Err(StepError::failed(gap.map(|gap| gap.message).unwrap_or_default())),
-            })?;
+    pub(super) fn warn_of_empty_hashes(&mut self, effects: &mut Effects) -> StepResult {
         for patterns in self.hashes.unmatched.take() {
             let message = format!("hashFiles('{}') matches no file, so it is empty", patterns.join("', '"));
             effects.annotate(Level::Warning, &message, None, &mut self.log)?;
         }
-        match work {
-            Work::Script(command) => {
-                let result = self.script(&command, limits, effects);
+        Ok(())
+    }
+
+    fn work(&mut self, due: Due<'_, 'a>, effects: &mut Effects) -> StepResult {
+        let Due { step, name, env, limits } = due;
+        match (&step.body, self.request.served(step)) {
+            (StepBody::Run { script, shell, working_directory }, _) => {
+                let command = self.with_context(env, |context| {
+                    let directory = self.working_directory(working_directory.as_ref(), context)?;
+                    self.script_command((script, shell.as_ref()), effects, &directory, context, env)
+                })?;
+                self.warn_of_empty_hashes(effects)?;
+                let result = self.launch(due, &command, effects);
                 if result.is_err() {
                     self.advise_on_missing_command(effects.step)?;
                 }
                 result
             }
-            Work::Action(action, inputs) => self.action(action, *inputs, name, limits, effects),
+            (StepBody::Wait(positions), _) if self.state.scopes.is_empty() => self.join(positions),
+            (StepBody::Cancel(position), _) if self.state.scopes.is_empty() => self.cancel(*position),
+            // Within an action, no step is left running.
+            (StepBody::Wait(_) | StepBody::Cancel(_), _) => Ok(()),
+            (StepBody::Uses { with, .. }, Some(Served::BuiltIn(action))) => {
+                let inputs = self.with_context(env, |context| {
+                    let given = with.as_ref().map(|with| with.pairs(context)).transpose()?;
+                    let key = with.as_ref().and_then(|with| with.get("key"));
+                    let parts = key.map(|key| key.parts(context, &self.file().source));
+                    StepResult::Ok(Inputs::new(given.unwrap_or_default()).at(
+                        self.file(),
+                        step,
+                        env.clone(),
+                        parts.unwrap_or_default(),
+                    ))
+                })?;
+                self.warn_of_empty_hashes(effects)?;
+                self.built_in(action, inputs, name, limits, effects)
+            }
+            (_, Some(Served::Files(place))) => self.custom(due, place, effects),
+            _ => Err(needs_docker(step).into()),
         }
     }
 
-    pub(super) fn script(&mut self, command: &Command, limits: Limits, effects: &mut Effects) -> StepResult {
-        effects.create_files(self.machine.sandbox.files())?;
-        let (exit, stop) = self.machine.run(command, limits, &mut self.log, effects)?;
-        effects.exit_code = Some(exit.code());
-        effects.read_files(self.machine.sandbox.files(), &mut self.log)?;
-        match (stop, exit, effects.fault.take()) {
-            (Some(_), ..) => Err(StepError::Stopped(stop)),
-            (_, _, Some(fault)) => Err(StepError::Failed(fault)),
-            (_, Exit::Code(0), _) => Ok(()),
-            _ => Err(StepError::Exited(exit)),
-        }
-    }
-
-    fn action(
+    fn built_in(
         &mut self,
         action: &dyn Action,
         inputs: Inputs,
@@ -263,33 +200,48 @@ impl<'a> Job<'a> {
             step.warn(&format!("the input `{ignored}` is not supported, and is ignored"))?;
         }
         let post = action.run(&mut step)?;
-        self.posts.extend(post.map(|post| PendingPost { name: name.into(), inputs, post }));
+        self.posts.extend(post.map(|post| super::post::Pending::of_built_in(name, inputs, post)));
         Ok(())
     }
 
     /// Does a step's work, and writes into `record` how it went.
-    fn perform(
+    pub(super) fn perform(
         &mut self,
         record: &mut StepRecord,
         effects: &mut Effects,
         work: impl FnOnce(&mut Self, &mut Effects) -> StepResult,
     ) -> Result<()> {
+        if !self.state.scopes.is_empty() {
+            self.log
+                .line(effects.step, &format!("{}> {}", "--".repeat(self.state.scopes.len()), record.name))?;
+            let ended = work(self, effects);
+            return self.conclude(record, effects, ended);
+        }
         self.request.runner.report(Event::StepStarted(&record.name));
         self.log.forget_tail();
         // Saved as it would stand if repro were killed now.
-        self.record.steps.push(StepRecord {
-            outcome: Outcome::Cancelled,
-            conclusion: Outcome::Cancelled,
-            ..record.clone()
-        });
+        self.record.steps.push(record.ended_as(Outcome::Cancelled));
         let saved = self.log.is_kept().then(|| self.lease.save_run(self.record));
         self.record.steps.pop();
         saved.transpose()?;
 
-        let (clock, since) = (Instant::now(), SystemTime::now());
+        let (clock, since) =
+            (Instant::now(), self.background.first().map_or(SystemTime::now(), |first| first.since));
         self.recorder.inspect(|recorder| recorder.begin_step(effects.step));
         let ended = work(self, effects);
         let ended = self.settle_network(effects, since, ended.is_err()).map_err(StepError::Fatal).and(ended);
+        record.duration_ms = clock.elapsed().as_millis() as u64;
+        self.conclude(record, effects, ended)
+            .inspect_err(|_| self.record.steps.push(record.ended_as(Outcome::Failure)))
+    }
+
+    /// Fails only if the run cannot go on.
+    pub(super) fn conclude(
+        &mut self,
+        record: &mut StepRecord,
+        effects: &Effects,
+        ended: StepResult,
+    ) -> Result<()> {
         let (outcome, reason) = match ended {
             Ok(()) => (Outcome::Success, None),
             Err(StepError::Exited(Exit::Code(_))) => (Outcome::Failure, None),
@@ -298,42 +250,37 @@ impl<'a> Job<'a> {
             }
             Err(StepError::Failed(message)) => (Outcome::Failure, Some(message)),
             Err(StepError::Workflow(fault)) => (Outcome::Failure, Some(self.report_fault(*fault))),
+            Err(StepError::Fatal(Error::Workflow(file, fault))) => {
+                (Outcome::Failure, Some(self.report_fault_in(&file, *fault)))
+            }
             Err(StepError::Stopped(Some(Stop::TimedOut(minutes)))) => {
                 (Outcome::Failure, Some(format!("timed out after {minutes} minutes")))
             }
             Err(StepError::Stopped(_)) => (Outcome::Cancelled, None),
-            Err(StepError::Fatal(error)) => {
-                let (outcome, conclusion) = (Outcome::Failure, Outcome::Failure);
-                self.record.steps.push(StepRecord { outcome, conclusion, ..record.clone() });
-                return Err(error);
-            }
+            Err(StepError::Fatal(error)) => return Err(error),
         };
         if let Some(reason) = reason.map(|reason| self.log.masker.mask(&reason)) {
             let reason = &reason[..reason.floor_char_boundary(2000)];
             self.log.line(effects.step, &format!("error: {reason}"))?;
             record.reason = Some(reason.into());
         }
-        (record.outcome, record.conclusion) = (outcome, outcome);
-        (record.exit_code, record.duration_ms) = (effects.exit_code, clock.elapsed().as_millis() as u64);
+        *record = StepRecord { exit_code: effects.exit_code, ..record.ended_as(outcome) };
         Ok(())
     }
 
-    fn finish(&mut self, mut record: StepRecord, effects: Effects) {
-        self.state.end_step(&record, &effects);
-        self.state.status = match (record.conclusion, self.state.status) {
-            (Outcome::Cancelled, _) => Status::Cancelled,
-            (Outcome::Failure, Status::Success) => Status::Failure,
-            (_, status) => status,
-        };
+    /// Lets later steps see what this one did.
+    pub(super) fn pass_on(&mut self, record: &StepRecord, effects: &Effects) {
+        self.state.end_step(record, effects);
+        if let Some(staged) = self.actions.staged.get_mut(&effects.owner) {
+            staged.state.extend(effects.state.clone());
+        }
+    }
+
+    pub(super) fn finish(&mut self, mut record: StepRecord, effects: Effects) {
+        self.pass_on(&record, &effects);
+        self.state.count(record.conclusion);
         (record.annotations, record.summary) = (effects.annotations, effects.summary);
         self.request.runner.report(Event::StepFinished(&record));
         self.record.steps.push(record);
-    }
-}
-
-impl StepError {
-    /// Fills in the cause of a stop that only knows that it was asked to stop.
-    fn stopped_by(self, limits: Limits) -> Self {
-        if matches!(self, Self::Stopped(None)) { Self::Stopped(limits.stop()) } else { self }
     }
 }

@@ -2,6 +2,7 @@
 
 mod command;
 mod mask;
+mod matchers;
 mod stream;
 
 use std::io::{self, Write};
@@ -20,6 +21,7 @@ const TAIL_BYTES: usize = 16 << 10;
 /// Everything that is shown or kept goes through here, so that it is masked.
 pub struct Log<'a> {
     pub masker: Masker,
+    pub matchers: matchers::Matchers,
     reporter: &'a dyn Reporter,
     /// A shell leaves no record, and so no log files.
     run: Option<(&'a Store, RunId)>,
@@ -32,7 +34,15 @@ pub struct Log<'a> {
 
 impl<'a> Log<'a> {
     pub fn new(masker: Masker, reporter: &'a dyn Reporter, run: Option<(&'a Store, RunId)>) -> Self {
-        Self { masker, reporter, run, file: None, open_line: None, tail: Vec::new() }
+        Self {
+            masker,
+            matchers: Default::default(),
+            reporter,
+            run,
+            file: None,
+            open_line: None,
+            tail: Vec::new(),
+        }
     }
 
     /// Whether this is a run that leaves a record.

@@ -7,6 +7,8 @@ use super::{Command, Log};
 
 /// A longer line is text, whatever it starts with.
 const MAX_COMMAND_BYTES: usize = 1 << 20;
+/// How much of a line problem matchers see.
+const MAX_MATCHED_BYTES: usize = 8 << 10;
 
 pub struct Stream {
     /// The step whose log this goes to.
@@ -16,13 +18,15 @@ pub struct Stream {
     /// The line that ends a `::stop-commands::`.
     resume: Option<String>,
     held: Held,
+    /// The current line of text, while there are problem matchers.
+    line: Vec<u8>,
 }
 
 type OnCommand<'a> = &'a mut dyn FnMut(Command, &mut Log) -> io::Result<()>;
 
 impl Stream {
     pub fn new(step: usize) -> Self {
-        Self { step, candidate: Some(Vec::new()), resume: None, held: Held::default() }
+        Self { step, candidate: Some(Vec::new()), resume: None, held: Held::default(), line: Vec::new() }
     }
 
     /// Text goes to the log at once, even part of a line.
@@ -38,11 +42,11 @@ impl Stream {
             if let Some(mut start) =
                 candidate.filter(|start| !start.is_empty() || !is_blank_line && Command::may_start(line))
             {
-                self.text(&bytes[text_start..line_start], false, log)?;
+                self.text(&bytes[text_start..line_start], false, log, on_command)?;
                 text_start = end;
                 start.extend_from_slice(line);
                 if !Command::may_start(&start) || start.len() > MAX_COMMAND_BYTES {
-                    self.text(&start, false, log)?;
+                    self.text(&start, false, log, on_command)?;
                 } else if is_whole {
                     self.whole_line(&start, log, on_command)?;
                 } else {
@@ -54,7 +58,7 @@ impl Stream {
             }
             line_start = end;
         }
-        self.text(&bytes[text_start..], false, log)
+        self.text(&bytes[text_start..], false, log, on_command)
     }
 
     /// Passes on what was waiting for more.
@@ -62,7 +66,7 @@ impl Stream {
         if let Some(line) = self.candidate.replace(Vec::new()) {
             self.whole_line(&line, log, on_command)?;
         }
-        self.text(b"", true, log)
+        self.text(b"", true, log, on_command)
     }
 
     fn whole_line(&mut self, line: &[u8], log: &mut Log, on_command: OnCommand) -> io::Result<()> {
@@ -76,13 +80,25 @@ impl Stream {
                 Ok(())
             }
             Some(command) => on_command(command, log),
-            None => self.text(line, false, log),
+            None => self.text(line, false, log, on_command),
         }
     }
 
-    fn text(&mut self, bytes: &[u8], is_last: bool, log: &mut Log) -> io::Result<()> {
+    fn text(&mut self, bytes: &[u8], is_last: bool, log: &mut Log, on_command: OnCommand) -> io::Result<()> {
         let shown = log.masker.stream(&mut self.held, bytes, is_last);
-        log.write_masked(self.step, &shown)
+        log.write_masked(self.step, &shown)?;
+        if log.matchers.is_empty() {
+            return Ok(());
+        }
+        for piece in shown.split_inclusive(|byte| *byte == b'\n').chain(is_last.then_some(&b"\n"[..])) {
+            self.line.extend(piece.iter().take(MAX_MATCHED_BYTES - self.line.len()));
+            if piece.ends_with(b"\n")
+                && let Some(problem) = log.matchers.take_line(&std::mem::take(&mut self.line))
+            {
+                on_command(problem, log)?;
+            }
+        }
+        Ok(())
     }
 }
 

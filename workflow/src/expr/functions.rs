@@ -43,6 +43,10 @@ impl Function {
         NAMES.iter().map(|(_, name)| *name)
     }
 
+    pub(super) fn name(self) -> &'static str {
+        NAMES[self as usize].1
+    }
+
     pub(crate) fn named(name: &str) -> Option<Self> {
         NAMES.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|(function, _)| *function)
     }
@@ -66,7 +70,7 @@ impl Function {
             Self::Format | Self::HashFiles => ((1..=255).contains(&count), "1 to 255 arguments"),
             Self::Case => (count >= 3 && count % 2 == 1, "pairs of a condition and a value, then a default"),
         };
-        if fits { Ok(()) } else { Err(SyntaxErrorKind::Arguments { name: NAMES[self as usize].1, expected }) }
+        if fits { Ok(()) } else { Err(SyntaxErrorKind::Arguments { name: self.name(), expected }) }
     }
 
     pub(super) fn call(self, arguments: &[Expr], run: &mut Evaluation) -> Result<Value, EvalError> {

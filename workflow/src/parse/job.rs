@@ -1,6 +1,6 @@
 //! Reads one job.
 
-use super::{Reader, run_defaults, words};
+use super::{Reader, cache_mode, run_defaults, words};
 use crate::template::Kind;
 use crate::{Condition, Diagnostic, Job, JobBody, Spanned, StepsJob, Template, WorkflowCall};
 
@@ -47,6 +47,7 @@ impl Reader<'_> {
             condition: Condition::new(job.get("if")),
             strategy: field("strategy"),
             permissions: field("permissions"),
+            cache_mode: cache_mode(job),
             body,
         }
     }

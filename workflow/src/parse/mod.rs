@@ -1,11 +1,13 @@
 //! Gives a checked tree its types, and makes the checks that a grammar cannot express.
 
+mod action;
 mod graph;
 mod job;
 mod step;
 
+pub use self::action::parse_action;
 use crate::schema::Checker;
-use crate::{Diagnostic, Input, InputKind, Spanned, Template, Trigger, Value, Workflow, yaml};
+use crate::{Diagnostic, Filter, Input, InputKind, Spanned, Template, Trigger, Value, Workflow, yaml};
 
 /// A workflow, unless there are errors, and all that there is to say about its text.
 #[derive(Debug)]
@@ -60,6 +62,7 @@ impl Reader<'_> {
             env: root.get("env").cloned(),
             run_defaults: run_defaults(root),
             permissions: root.get("permissions").cloned(),
+            cache_mode: cache_mode(root),
             jobs,
             lost_zeros,
         }
@@ -77,6 +80,21 @@ impl Reader<'_> {
         };
         self.diagnostics.push(Diagnostic::error(id.span, format!("the id `{}` must {fault}", id.value)));
     }
+}
+
+fn cache_mode(parent: &Template) -> Option<String> {
+    texts(parent.get("cache-mode")).pop()
+}
+
+fn outputs(parent: &Template) -> Vec<(String, Template)> {
+    let entries = parent.get("outputs").into_iter().flat_map(Template::entries);
+    entries.filter_map(|(name, settings)| Some((name.word().value, settings.get("value")?.clone()))).collect()
+}
+
+fn filters(settings: &Template) -> Vec<Filter> {
+    let all = settings.entries().map(|(key, list)| Filter { key: key.word(), patterns: texts(Some(list)) });
+    all.filter(|filter| ["branches", "tags", "paths"].contains(&filter.key.value.trim_end_matches("-ignore")))
+        .collect()
 }
 
 fn run_defaults(parent: &Template) -> Option<Template> {
@@ -106,6 +124,8 @@ fn triggers(on: &Template) -> Vec<Trigger> {
             types: texts(settings.get("types")),
             inputs: declared(settings, "inputs"),
             secrets: declared(settings, "secrets"),
+            outputs: outputs(settings),
+            filters: filters(settings),
         })
         .filter(|trigger| !trigger.event.is_empty())
         .collect()

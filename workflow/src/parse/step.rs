@@ -2,8 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::{Reader, is_set};
+use super::{Reader, is_set, words};
 use crate::{ActionRef, Condition, Diagnostic, Spanned, Step, StepBody, Template};
+
+fn members(step: &Template) -> &[Template] {
+    step.get("parallel").map_or(&[], Template::items)
+}
 
 impl Reader<'_> {
     pub(super) fn steps(&mut self, steps: Option<&Template>, job: &Spanned<String>) -> Vec<Step> {
@@ -11,18 +15,48 @@ impl Reader<'_> {
         if steps.is_empty() {
             self.diagnostics.push(Diagnostic::warning(job.span, format!("job `{}` has no steps", job.value)));
         }
+        self.step_list(steps)
+    }
+
+    pub(super) fn step_list(&mut self, steps: &[Template]) -> Vec<Step> {
         let mut ids = HashSet::new();
-        for id in steps.iter().filter_map(|step| step.get("id")).map(Template::word) {
+        for id in steps
+            .iter()
+            .chain(steps.iter().flat_map(members))
+            .filter_map(|step| step.get("id"))
+            .map(Template::word)
+        {
             self.check_id(&id);
             if !ids.insert(id.value.to_lowercase()) {
                 self.diagnostics
                     .push(Diagnostic::error(id.span, format!("another step has the id `{}`", id.value)));
             }
         }
-        steps.iter().map(|step| self.step(step)).collect()
+        let mut read = Vec::new();
+        for step in steps {
+            for member in members(step) {
+                read.push(Step { background: true, ..self.step(member, &read) });
+            }
+            read.push(self.step(step, &read));
+        }
+        read
     }
 
-    fn step(&mut self, step: &Template) -> Step {
+    /// The position of the earlier `background` step with this id.
+    fn target(&mut self, id: Spanned<String>, earlier: &[Step]) -> usize {
+        let is_it = |step: &Step| {
+            step.background && step.id.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(&id.value))
+        };
+        earlier.iter().position(is_it).unwrap_or_else(|| {
+            let error =
+                Diagnostic::error(id.span, format!("no earlier `background` step has the id `{}`", id.value));
+            self.diagnostics
+                .push(error.suggest(&id.value, earlier.iter().filter_map(|step| step.id.as_deref())));
+            0
+        })
+    }
+
+    fn step(&mut self, step: &Template, earlier: &[Step]) -> Step {
         let field = |name| step.get(name).cloned();
         let (body, default_name) = if let Some(script) = field("run") {
             let name = format!("Run {}", self.first_line(&script));
@@ -37,12 +71,21 @@ impl Reader<'_> {
         } else if let Some(uses) = step.get("uses").map(Template::word) {
             let name = format!("Run {}", uses.value);
             (StepBody::Uses { action: self.action(uses), with: field("with") }, name)
+        } else if let Some(id) = step.get("cancel") {
+            (StepBody::Cancel(self.target(id.word(), earlier)), "Cancel".into())
+        } else if step.get("wait-all").is_some() {
+            let all = (0..earlier.len()).filter(|position| earlier[*position].background);
+            (StepBody::Wait(all.collect()), "Wait for all".into())
         } else {
-            let mut keys = step.entries().map(|(key, _)| key.word());
-            let keyword =
-                keys.find(|key| ["wait", "wait-all", "cancel", "parallel"].contains(&key.value.as_str()));
-            let keyword = keyword.expect("the grammar admits no other kind of step");
-            (StepBody::Control(keyword.clone()), keyword.value)
+            let named = words(step.get("wait")).into_iter().map(|id| self.target(id, earlier));
+            (
+                StepBody::Wait(named.chain(earlier.len() - members(step).len()..earlier.len()).collect()),
+                "Wait".into(),
+            )
+        };
+        let condition = match body {
+            StepBody::Wait(_) | StepBody::Cancel(_) => Condition::or_always(step.get("if"), step.span),
+            _ => Condition::new(step.get("if")),
         };
         let name = step.get("name").map(|name| self.first_line(name)).filter(|name| !name.is_empty());
         Step {
@@ -50,7 +93,7 @@ impl Reader<'_> {
             id: step.get("id").map(|id| id.word().value),
             name: field("name"),
             written_name: name.unwrap_or(default_name),
-            condition: Condition::new(step.get("if")),
+            condition,
             env: field("env"),
             continue_on_error: field("continue-on-error"),
             timeout_minutes: field("timeout-minutes"),

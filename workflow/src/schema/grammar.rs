@@ -46,7 +46,7 @@ pub static WORKFLOW: super::Record = record! { ["jobs"]
     "defaults": Record(&record! { [] "run": Record(&RUN_DEFAULTS) }),
     "permissions": PERMISSIONS,
     "concurrency": Within(RUN, &CONCURRENCY),
-    "cache-mode": Lenient(&Name),
+    "cache-mode": CACHE_MODE,
     "jobs": Map(&Keyed("a job needs `runs-on` or `uses`", &[("runs-on", &JOB), ("uses", &CALL)])),
 };
 
@@ -111,6 +111,7 @@ const CALL_INPUT: super::Record = record! { ["type"]
     "default": Within(RUN, &Text),
 };
 
+const CACHE_MODE: Shape = Lenient(&Word(&["read", "write", "write-only", "none"]));
 const PERMISSIONS: Shape =
     Lenient(&Either(&[Word(&["read-all", "write-all"]), Map(&Word(&["read", "write", "none"]))]));
 const CONCURRENCY: Shape = Either(&[
@@ -149,7 +150,7 @@ const JOB: super::Record = record! { []
         Name,
         Record(&record! { ["image-name"] "image-name": Name, "version": Name, "if": Condition(CELL) }),
     ])),
-    "cache-mode": Lenient(&Name),
+    "cache-mode": CACHE_MODE,
     "steps": List(&ANY_STEP),
 };
 
@@ -163,7 +164,7 @@ const CALL: super::Record = record! { []
     "secrets": Either(&[Word(&["inherit"]), Map(&Within(CELL_SECRETS, &Text))]),
     "permissions": PERMISSIONS,
     "concurrency": Within(CELL, &CONCURRENCY),
-    "cache-mode": Lenient(&Name),
+    "cache-mode": CACHE_MODE,
 };
 
 const CONTAINER: super::Record = record! { ["image"]
@@ -193,17 +194,64 @@ macro_rules! step {
     };
 }
 
+const RUN_STEP: &super::Record =
+    step! { "run": Within(STEP, &Text), "shell": Name, "working-directory": Within(STEP, &Text) };
+const USES_STEP: &super::Record = step! { "uses": Name, "with": Within(STEP, &PAIRS) };
+const NO_STEP: &str = "a step needs `run` or `uses`";
+
 const ANY_STEP: Shape = Keyed(
-    "a step needs `run` or `uses`",
+    NO_STEP,
     &[
-        (
-            "run",
-            step! { "run": Within(STEP, &Text), "shell": Name, "working-directory": Within(STEP, &Text) },
-        ),
-        ("uses", step! { "uses": Name, "with": Within(STEP, &PAIRS) }),
+        ("run", RUN_STEP),
+        ("uses", USES_STEP),
         ("wait", step! { "wait": NAMES }),
         ("wait-all", step! { "wait-all": Either(&[Flag, Nothing]) }),
         ("cancel", step! { "cancel": Name }),
-        ("parallel", step! { "parallel": Within(STEP, &List(&Any)) }),
+        (
+            "parallel",
+            &record! { [] "name": Within(STEP, &Text), "id": Name, "parallel": List(&Keyed(NO_STEP, &[("run", RUN_STEP), ("uses", USES_STEP)])) },
+        ),
     ],
 );
+
+/// An action sees no secrets but those that it is given as inputs.
+#[rustfmt::skip]
+const IN_ACTION: Scope = &[
+    "github", "inputs", "vars", "needs", "strategy", "matrix", "env", "job", "runner", "steps", "hashFiles",
+];
+
+macro_rules! action_step {
+    ([$($required:literal),*] $($name:literal: $shape:expr),* $(,)?) => {
+        &record! { [$($required),*]
+            "name": Within(IN_ACTION, &Text),
+            "id": Name,
+            "if": Condition(STEP_IF),
+            "env": Within(IN_ACTION, &PAIRS),
+            "continue-on-error": Within(IN_ACTION, &Flag),
+            $($name: Within(IN_ACTION, &$shape)),*
+        }
+    };
+}
+
+const ACTION_INPUT: super::Record = record! { []
+    "description": Ignored, "deprecationMessage": Ignored, "type": Ignored,
+    "required": Lenient(&Flag), "default": Within(IN_ACTION, &Text),
+};
+
+pub static ACTION: super::Record = record! { ["runs"]
+    "name": Ignored, "description": Ignored, "author": Ignored, "branding": Ignored,
+    "inputs": Either(&[Map(&Either(&[Record(&ACTION_INPUT), Nothing])), Nothing]),
+    "outputs": Either(&[
+        Map(&Either(&[Record(&record! { [] "description": Ignored, "value": Within(IN_ACTION, &Text) }), Nothing])),
+        Nothing,
+    ]),
+    "runs": Record(&record! { ["using"]
+        "using": Name, "main": Name, "pre": Name, "post": Name, "pre-if": Condition(STEP_IF), "post-if": Condition(STEP_IF),
+        "steps": List(&Keyed(NO_STEP, &[
+            ("run", action_step! { ["shell"] "run": Text, "shell": Name, "working-directory": Text }),
+            ("uses", action_step! { [] "uses": Name, "with": PAIRS }),
+        ])),
+        "image": Ignored, "args": Ignored, "env": Ignored, "entrypoint": Ignored, "pre-entrypoint": Ignored,
+        "post-entrypoint": Ignored,
+    }),
+};

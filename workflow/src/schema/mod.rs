@@ -16,6 +16,8 @@ const MAX_DIAGNOSTICS: usize = 100;
 /// What may stand at some place in a workflow.
 enum Shape {
     Any,
+    /// Not even looked at, such as a description that shows an expression.
+    Ignored,
     /// Any scalar.
     Text,
     /// A scalar that is not empty.
@@ -67,6 +69,10 @@ impl<'a> Checker<'a> {
         self.check(root, &Shape::Record(&grammar::WORKFLOW), Place::default())
     }
 
+    pub fn action(&mut self, root: &Node) -> Template {
+        self.check(root, &Shape::Record(&grammar::ACTION), Place::default())
+    }
+
     fn report(&mut self, place: Place, mut diagnostic: Diagnostic) {
         if place.lenient {
             diagnostic.severity = Severity::Warning;
@@ -84,6 +90,7 @@ impl<'a> Checker<'a> {
             (Shape::Within(scope, inner), _) => {
                 return self.check(node, inner, Place { scope: Some(scope), ..place });
             }
+            (Shape::Ignored, _) => Kind::Literal(Value::Null),
             (Shape::Lenient(inner), _) => return self.check(node, inner, Place { lenient: true, ..place }),
             (Shape::Condition(scope), yaml::Kind::Scalar(value)) => {
                 self.condition(value, node.span, scope, place)
@@ -216,7 +223,7 @@ impl Shape {
             (Self::Either(shapes), _) => shapes.iter().any(|shape| shape.takes(node)),
             (Self::Name, yaml::Kind::Scalar(value)) => !value.text().is_empty(),
             (Self::Word(words), yaml::Kind::Scalar(value)) => words.contains(&&*value.text()),
-            (Self::Any, _)
+            (Self::Any | Self::Ignored, _)
             | (Self::Text, yaml::Kind::Scalar(_))
             | (Self::Flag, yaml::Kind::Scalar(Value::Bool(_)))
             | (Self::Number, yaml::Kind::Scalar(Value::Number(_)))
@@ -237,7 +244,7 @@ impl Shape {
 
     fn describe(&self) -> String {
         match self {
-            Self::Any => "a value".into(),
+            Self::Any | Self::Ignored => "a value".into(),
             Self::Text | Self::Name => "text".into(),
             Self::Condition(_) => "a condition".into(),
             Self::Flag => "true or false".into(),

@@ -1,0 +1,149 @@
+//! Shows cells that run side by side: a line for each on a terminal, else their output under their ids.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, IsTerminal};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use repro_envs::Progress;
+use repro_runner::{Event, Reporter};
+
+use super::{BOLD, CYAN, Out, outcome, paint, run_summary};
+
+/// A longer line is broken.
+const MAX_LINE_BYTES: usize = 64 << 10;
+
+pub struct Board {
+    out: Out,
+    /// On a terminal.
+    bars: Option<MultiProgress>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    rows: HashMap<String, Row>,
+    /// What holds for many cells is said once.
+    said: HashSet<String>,
+}
+
+#[derive(Default)]
+struct Row {
+    bar: Option<ProgressBar>,
+    step: String,
+    /// Output that has not ended its line.
+    open: Vec<u8>,
+}
+
+impl Board {
+    pub fn new(out: Out) -> Self {
+        let is_terminal =
+            io::stderr().is_terminal() && (matches!(out, Out::Stderr) || io::stdout().is_terminal());
+        Self { out, bars: is_terminal.then(MultiProgress::new), state: Mutex::default() }
+    }
+
+    fn above_bars(&self, print: impl FnOnce()) {
+        match &self.bars {
+            Some(bars) => bars.suspend(print),
+            None => print(),
+        }
+    }
+
+    /// Says what the cell is doing now.
+    fn status(&self, cell: &str, row: &mut Row, text: &str) {
+        let Some(bars) = &self.bars else {
+            return self.out.line(format!("[{cell}] {} {}", paint(CYAN, "==>"), paint(BOLD, text)));
+        };
+        let new = || {
+            let style = ProgressStyle::with_template("{spinner} {elapsed:>4} {prefix:.bold}  {wide_msg}")
+                .expect("the template is valid");
+            let bar = bars.add(ProgressBar::new_spinner().with_style(style).with_prefix(cell.to_owned()));
+            bar.enable_steady_tick(Duration::from_millis(200));
+            bar
+        };
+        row.step = super::plain(text);
+        row.bar.get_or_insert_with(new).set_message(row.step.clone());
+    }
+
+    fn output(&self, cell: &str, row: &mut Row, bytes: &[u8]) {
+        row.open.extend_from_slice(bytes);
+        let whole = row.open.iter().rposition(|byte| *byte == b'\n').map(|last| last + 1);
+        let Some(end) = whole.or((row.open.len() > MAX_LINE_BYTES).then_some(row.open.len())) else { return };
+        let ended: Vec<u8> = row.open.drain(..end).collect();
+        let mut lines = ended.strip_suffix(b"\n").unwrap_or(&ended).split(|byte| *byte == b'\n');
+        match &row.bar {
+            Some(bar) => {
+                let last = anstream::adapter::strip_bytes(lines.next_back().unwrap_or_default()).into_vec();
+                bar.set_message(format!("{}: {}", row.step, super::plain(&String::from_utf8_lossy(&last))));
+            }
+            None => self.out.raw(
+                &lines
+                    .flat_map(|line| [b"[", cell.as_bytes(), b"] ", line, b"\n"])
+                    .collect::<Vec<_>>()
+                    .concat(),
+            ),
+        }
+    }
+}
+
+impl Reporter for Board {
+    fn report(&self, event: Event) {
+        self.report_of("repro", event);
+    }
+
+    fn report_of(&self, cell: &str, event: Event) {
+        let State { rows, said } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let row = rows.entry(cell.into()).or_default();
+        if !matches!(event, Event::Output(_) | Event::Progress(_)) && !row.open.is_empty() {
+            self.output(cell, row, b"\n");
+        }
+        let mut once = |text: &str, print: &dyn Fn()| {
+            said.insert(text.into()).then(|| self.above_bars(print)).unwrap_or_default()
+        };
+        match event {
+            Event::Diagnostic(file, fault) => {
+                once(&format!("{} {fault:?}", file.path), &|| super::diagnostic(file, fault))
+            }
+            Event::Note(text) => once(text, &|| super::note(text)),
+            Event::Warning(text) => once(text, &|| super::warning(text)),
+            Event::Progress(Progress::Note(text)) => once(&text, &|| super::note(&text)),
+            Event::Progress(Progress::Warning(text)) => once(&text, &|| super::warning(&text)),
+            Event::Progress(Progress::Task { title, .. }) => self.status(cell, row, &title),
+            Event::CellStarted(record) => self.status(cell, row, &format!("Starting run {}", record.id)),
+            Event::StepStarted(name) => self.status(cell, row, name),
+            Event::Output(bytes) => self.output(cell, row, bytes),
+            Event::EnvironmentReady => {
+                row.bar.take_if(|_| cell == "repro").iter().for_each(ProgressBar::finish_and_clear)
+            }
+            Event::Progress(Progress::Bytes(_)) | Event::StepFinished(_) => {}
+            Event::CellFinished(result) => {
+                if let Some((bars, bar)) =
+                    self.bars.as_ref().zip(rows.remove(cell).and_then(|mut row| row.bar.take()))
+                {
+                    bar.finish_and_clear();
+                    bars.remove(&bar);
+                }
+                result
+                    .fault
+                    .as_ref()
+                    .inspect(|fault| once(&fault.to_string(), &|| drop(crate::failure::show(fault))));
+                let text = match result.record.as_ref().filter(|_| self.bars.is_none()) {
+                    Some(record) => run_summary(record)
+                        .lines()
+                        .map(|line| format!("[{cell}] {line}"))
+                        .collect::<Vec<_>>()
+                        .join("\n"),
+                    None => format!("[{cell}] {}", outcome(Some(result.result))),
+                };
+                self.above_bars(|| self.out.line(text));
+            }
+        }
+    }
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}

@@ -1,0 +1,103 @@
+//! Requests for a service of the runner's own, which the job's thread answers. They are not recorded.
+
+use std::fs::File;
+use std::io::{Seek, Write};
+use std::sync::mpsc;
+
+use http_body_util::BodyExt;
+use http_body_util::channel::Channel;
+use hyper::body::Incoming;
+use hyper::{Response, StatusCode};
+use url::Url;
+
+use crate::call::{Outcome, Reply, Request};
+use crate::deliver::{describe_part, range};
+use crate::{Recorder, locked};
+
+pub const LOCAL_HOST: &str = "results.repro.internal";
+
+pub struct LocalCall {
+    request: Request,
+    /// It has no name, and goes when it is closed.
+    pub body: File,
+    reply: mpsc::Sender<LocalAnswer>,
+}
+
+pub enum LocalAnswer {
+    Json(u16, serde_json::Value),
+    Empty(u16),
+    /// With its type. A client may ask for a range of it.
+    File(File, &'static str),
+}
+
+impl LocalCall {
+    pub fn method(&self) -> &str {
+        self.request.method.as_str()
+    }
+
+    pub fn url(&self) -> &Url {
+        &self.request.url
+    }
+
+    /// Empty if it is absent.
+    pub fn header(&self, name: &str) -> &str {
+        self.request.header(name)
+    }
+
+    pub fn answer(self, answer: LocalAnswer) {
+        self.reply.send(answer).ok();
+    }
+}
+
+impl Recorder<'_> {
+    /// One whose whole body has arrived.
+    pub fn take_local_call(&self) -> Option<LocalCall> {
+        locked(&self.local_calls).pop_front()
+    }
+
+    pub(crate) fn serve_locally(
+        &self,
+        request: Request,
+        mut incoming: Incoming,
+        reply: Reply,
+    ) -> Outcome<()> {
+        let ((sender, answered), mut body) = (mpsc::channel(), self.bodies.scratch()?);
+        while let Some(frame) = self.server.wait(incoming.frame())? {
+            let Ok(frame) = frame else { return Ok(()) };
+            body.write_all(frame.data_ref().map_or(&[], |data| data))?;
+        }
+        body.rewind()?;
+        locked(&self.local_calls).push_back(LocalCall { request: request.clone(), body, reply: sender });
+        let answer = loop {
+            match answered.recv_timeout(std::time::Duration::from_millis(50)) {
+                Ok(answer) => break answer,
+                Err(mpsc::RecvTimeoutError::Timeout) if !self.server.stop.is_cancelled() => {}
+                Err(_) => return Ok(()),
+            }
+        };
+
+        let (mut out, channel) = Channel::new(2);
+        let mut response = Response::new(channel);
+        let (status, kind, text, file) = match answer {
+            LocalAnswer::Json(status, value) => (status, "application/json", value.to_string(), None),
+            LocalAnswer::Empty(status) => (status, "text/plain", String::new(), None),
+            LocalAnswer::File(file, kind) => (200, kind, String::new(), Some(file)),
+        };
+        let size =
+            file.as_ref().map_or(Ok(text.len() as u64), |file| file.metadata().map(|found| found.len()))?;
+        let part = ["x-ms-range", "range"]
+            .into_iter()
+            .find_map(|name| range(request.header(name), size))
+            .filter(|_| file.is_some());
+        *response.status_mut() = part
+            .as_ref()
+            .map_or(StatusCode::from_u16(status).unwrap_or_default(), |_| StatusCode::PARTIAL_CONTENT);
+        response.headers_mut().insert("content-type", hyper::header::HeaderValue::from_static(kind));
+        response.headers_mut().insert("content-length", size.into());
+        part.iter()
+            .for_each(|part| describe_part(response.headers_mut(), StatusCode::PARTIAL_CONTENT, part, size));
+        reply.send(response).ok();
+        self.send(&mut out, text.into());
+        file.map_or(Ok(()), |file| self.send_part(&file, part.unwrap_or(0..size), &mut out))
+    }
+}

@@ -1,0 +1,139 @@
+//! Goes through a cell's steps, and into their actions.
+
+use repro_workflow::expr::Context;
+use repro_workflow::{ActionRef, Object, Runs, Step, StepBody, Value};
+
+use super::{Planner, StepForecast, Would, how_fetched, is_unknown, verdict};
+use crate::actions::{Definition, MAX_DEPTH, Place, Served, served};
+use crate::job::{Request, display_name};
+use crate::{Error, Result};
+
+pub(super) struct Walk<'w, 'a> {
+    pub planner: &'w mut Planner<'a>,
+    pub request: &'w Request<'w>,
+    pub is_live: bool,
+    pub unsupported: Vec<String>,
+    pub within: Vec<Place>,
+}
+
+impl Walk<'_, '_> {
+    pub fn steps(&mut self, steps: &[Step], context: &Context) -> Vec<StepForecast> {
+        let forecast = |step: &Step| {
+            let workflow = &self.request.cell.workflow;
+            let is_given = |path: &[&str]| {
+                path[0] == "inputs"
+                    && path.get(1).is_none_or(|name| {
+                        *context.values.get("inputs").map_or(&Value::Null, |all| all.get(name)) == Value::Null
+                    })
+            };
+            let unknown = |path: &[&str]| {
+                is_unknown(workflow, context, path) || !self.within.is_empty() && is_given(path)
+            };
+            let (would, reason) =
+                match (verdict(step.condition.forecast(context, &unknown)), self.request.why_skipped(step)) {
+                    (own @ (Would::Skip, _), _) | (own, None) => own,
+                    (_, why) => (Would::Skip, why),
+                };
+            let inner = match &step.body {
+                StepBody::Uses { action, .. }
+                    if would < Would::Skip || reason == self.request.why_skipped(step) =>
+                {
+                    self.action(step, &action.value, context, would)
+                }
+                _ => Vec::new(),
+            };
+            let name = if step.name.as_ref().is_some_and(|name| name.reads("steps")) {
+                step.written_name.clone()
+            } else {
+                display_name(step, context)
+            };
+            StepForecast { id: step.id.clone(), name, would, reason, steps: inner }
+        };
+        steps.iter().map(forecast).collect()
+    }
+
+    fn action(
+        &mut self,
+        step: &Step,
+        action: &ActionRef,
+        context: &Context,
+        would: Would,
+    ) -> Vec<StepForecast> {
+        let (runner, mut inner) = (self.planner.runner, Vec::new());
+        let how = match served(action, &runner.plan.config.actions) {
+            Served::Skipped(why) => Ok(why),
+            _ if would == Would::Skip => return inner,
+            Served::BuiltIn(_) => Ok("built in".into()),
+            Served::NeedsDocker => Err("needs Docker".into()),
+            Served::Files(place) => self.look_into(step, place, context, &mut inner),
+        };
+        if let (ActionRef::Docker(image), true) = (action, self.is_live) {
+            self.planner.found.images.insert(image.clone(), "not supported".into());
+        }
+        let problem = how
+            .as_ref()
+            .err()
+            .map(|why| format!("{action} {why}"))
+            .filter(|problem| !self.unsupported.contains(problem));
+        self.unsupported.extend(problem);
+        let how = how.unwrap_or_else(|why| format!("not supported: it {why}"));
+        self.planner.found.actions.extend(self.is_live.then(|| (action.to_string(), how)));
+        inner
+    }
+
+    fn look_into(
+        &mut self,
+        step: &Step,
+        place: Place,
+        context: &Context,
+        inner: &mut Vec<StepForecast>,
+    ) -> Result<String, String> {
+        let runner = self.planner.runner;
+        let (whence, is_within_remote) = match &place {
+            Place::Remote { repository, git_ref, .. } => (how_fetched(runner, repository, git_ref), false),
+            Place::Replaced(folder) => (format!("replaced by {folder}"), false),
+            _ => (
+                "local".into(),
+                self.within.iter().any(|outer| matches!(outer, Place::Remote { .. }))
+                    || self.request.cell.workflow.home().is_some(),
+            ),
+        };
+        if self.within.contains(&place) || self.within.len() >= MAX_DEPTH {
+            return Err("uses itself".into());
+        }
+        let peeked = if is_within_remote { Ok(None) } else { Definition::peek(runner, &place) };
+        let invalid = |fault: Error| match fault {
+            Error::Workflow(file, fault) => format!("is invalid at {}: {fault}", file.place(fault.span)),
+            other => format!("cannot be read: {other}"),
+        };
+        let Some(definition) = peeked.map_err(invalid)? else {
+            return Ok(if matches!(place, Place::Remote { .. }) {
+                whence
+            } else {
+                format!("{whence}, and read when its step is reached")
+            });
+        };
+        let kind = match definition.action.runs {
+            Runs::Docker => return Err("needs Docker".into()),
+            Runs::Node { version, .. } => format!("JavaScript on Node {version}"),
+            Runs::Composite { .. } => "composite".into(),
+        };
+        let StepBody::Uses { with, .. } = &step.body else { return Ok(kind) };
+        let is_open = |name: &str| {
+            with.as_ref()
+                .and_then(|with| with.get(name))
+                .is_some_and(|value| ["steps", "needs", "secrets", "env"].iter().any(|it| value.reads(it)))
+        };
+        let given = with.as_ref().and_then(|with| with.pairs(context).ok()).unwrap_or_default();
+        let inputs = definition.inputs(given, context).unwrap_or_default();
+        let known: Object = inputs
+            .iter()
+            .filter(|(name, _)| !is_open(name))
+            .map(|(name, value)| (name, value.clone()))
+            .collect();
+        self.within.push(place);
+        *inner = self.steps(definition.steps(), &context.with("inputs", known));
+        self.within.pop();
+        Ok(format!("{kind}, {whence}"))
+    }
+}

@@ -1,0 +1,83 @@
+//! Whether an event's branch, tag and path filters would have started a workflow.
+
+use fancy_regex::Regex;
+use repro_workflow::{Diagnostic, Filter};
+
+use crate::Plan;
+use crate::plan::PlannedWorkflow;
+
+/// A warning at the filter that rules the event out.
+pub fn why_not_started(plan: &Plan, workflow: &PlannedWorkflow) -> Option<Diagnostic> {
+    let trigger = &workflow.trigger;
+    let filters = &workflow.model().trigger(&trigger.name)?.filters;
+    let of = |kind: &str| filters.iter().find(|filter| filter.key.value.starts_with(kind));
+    let warning = |filter: &Filter, cause: String| {
+        Some(Diagnostic::warning(filter.key.span, format!("GitHub would not start this workflow: {cause}")))
+    };
+    let (base, short) = (
+        Some(trigger.pull_request("base/ref")).filter(|base| !base.is_empty()),
+        crate::github::short_ref(&trigger.git_ref),
+    );
+    let is_tag = base.is_none() && trigger.git_ref.starts_with("refs/tags/");
+    let (own, other) = if is_tag { ("tags", "branches") } else { ("branches", "tags") };
+    match (of(own), of(other), base.unwrap_or(short)) {
+        (Some(filter), _, name) if !passes(filter, name) => {
+            return warning(filter, format!("`{name}` is not among its {own}"));
+        }
+        (None, Some(filter), _) => return warning(filter, format!("it starts only on {other}")),
+        _ => {}
+    }
+    let filter = of("paths").filter(|_| !is_tag)?;
+    let since = if base.is_some() {
+        Some(trigger.pull_request("base/sha"))
+    } else {
+        trigger.payload["before"].as_str()
+    };
+    let changed = plan.project.repository.as_ref()?.changed_since(since?, &plan.revision).ok()?;
+    (!changed.iter().any(|path| passes(filter, path)))
+        .then(|| warning(filter, "none of its paths has changed".into()))?
+}
+
+/// The last pattern that matches decides.
+fn passes(filter: &Filter, name: &str) -> bool {
+    let last = filter.patterns.iter().rfind(|pattern| matches(pattern.trim_start_matches('!'), name));
+    last.is_some_and(|pattern| !pattern.starts_with('!')) != filter.key.value.ends_with("-ignore")
+}
+
+/// `?` and `+` repeat the character before them, as in a regular expression.
+fn matches(mut pattern: &str, name: &str) -> bool {
+    let mut expression = String::from("^");
+    while let Some(first) = pattern.chars().next() {
+        let wild = [("**/", "(?:.*/)?"), ("**", ".*"), ("*", "[^/]*")]
+            .into_iter()
+            .find(|(sign, _)| pattern.starts_with(sign));
+        let (length, text) = match (wild, first, pattern[first.len_utf8()..].chars().next()) {
+            (Some((sign, text)), ..) => (sign.len(), text.into()),
+            (_, '?' | '+' | '[' | ']' | '-', _) => (1, first.to_string()),
+            (_, '\\', Some(escaped)) => {
+                (1 + escaped.len_utf8(), fancy_regex::escape(&escaped.to_string()).into())
+            }
+            _ => (first.len_utf8(), fancy_regex::escape(&first.to_string()).into()),
+        };
+        expression += &text;
+        pattern = &pattern[length..];
+    }
+    Regex::new(&(expression + "$")).and_then(|regex| regex.is_match(name)).unwrap_or(false)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn patterns_follow_githubs_rules() {
+        for (pattern, name, other) in [
+            ("feature/*", "feature/a", "feature/a/b"),
+            ("**.js", "src/a.js", "src/ajs"),
+            ("**/docs/**", "docs/a/b", "mydocs/a"),
+            ("*.jsx?", "a.js", "a.jsxx"),
+            ("v[1-2].[0-9]+", "v2.10", "v3.1"),
+            (r"c\+\+", "c++", "cc"),
+        ] {
+            assert!(super::matches(pattern, name) && !super::matches(pattern, other), "{pattern}");
+        }
+    }
+}

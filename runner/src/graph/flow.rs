@@ -1,0 +1,355 @@
+//! One run of a workflow: which of its jobs wait, go on and have ended.
+
+use std::sync::Arc;
+
+use repro_model::Outcome;
+use repro_workflow::expr::{Context, Status};
+use repro_workflow::{Diagnostic, Job, Object, Value};
+
+use super::schedule::{Schedule, Ticket};
+use crate::plan::{PlannedWorkflow, is_below};
+use crate::{Event, Interrupt, PlannedCell, Result, Runner};
+
+/// How a cell or a job ended, as the jobs that need it see it.
+#[derive(Clone)]
+pub struct Ended {
+    pub result: Outcome,
+    /// The worst result of this job and all before it.
+    upstream: Outcome,
+    pub outputs: Object,
+    /// Its cells that cannot run here, each with why.
+    pub left_out: Vec<String>,
+}
+
+impl Ended {
+    pub fn new(result: Outcome) -> Self {
+        Self { result, upstream: result, outputs: Object::default(), left_out: Vec::new() }
+    }
+
+    fn context(&self) -> Object {
+        Object::from_iter([
+            ("result", Value::from(self.result.as_str())),
+            ("outputs", self.outputs.clone().into()),
+        ])
+    }
+
+    /// What was skipped does not count, unless all was.
+    fn of_all<'a>(parts: impl Iterator<Item = &'a Self> + Clone) -> Self {
+        let results = parts.clone().map(|part| part.result).filter(|result| *result != Outcome::Skipped);
+        let outputs =
+            parts.clone().flat_map(|part| part.outputs.iter()).filter(|(_, value)| !value.text().is_empty());
+        Self {
+            outputs: outputs.map(|(name, value)| (name, value.clone())).collect(),
+            left_out: parts.flat_map(|part| part.left_out.clone()).collect(),
+            ..Self::new(worst(results).unwrap_or(Outcome::Skipped))
+        }
+    }
+}
+
+fn worst(outcomes: impl Iterator<Item = Outcome>) -> Option<Outcome> {
+    let order = [Outcome::Success, Outcome::Skipped, Outcome::Cancelled, Outcome::Failure];
+    outcomes.max_by_key(|outcome| order.iter().position(|known| known == outcome))
+}
+
+pub struct Flow {
+    workflow: Arc<PlannedWorkflow>,
+    /// In the workflow's order.
+    jobs: Vec<State>,
+    interrupt: Interrupt,
+}
+
+enum State {
+    /// Nothing asks for it. To a job that needs it, it counts as a success.
+    Unwanted,
+    Waiting,
+    Going(Going),
+    Ended(Ended),
+}
+
+struct Going {
+    contexts: Object,
+    upstream: Outcome,
+    units: Vec<Unit>,
+    fails_fast: bool,
+    at_once: usize,
+    /// Stops this job's cells alone.
+    interrupt: Interrupt,
+}
+
+enum Unit {
+    Ready(Box<PlannedCell>),
+    Running(Ticket),
+    Call(Flow),
+    Ended(Ended),
+}
+
+/// Whether the selection has this cell or job, all that is in it, or a part of it.
+pub fn is_selected(selected: &[&PlannedCell], id: &str) -> bool {
+    selected.iter().any(|cell| cell.covers(id) || is_below(cell.cell.id.as_str(), id))
+}
+
+fn id_of(workflow: &PlannedWorkflow, job: &Job) -> String {
+    format!("{}/{}", workflow.short_name, job.id.value)
+}
+
+/// For each job, whether it is wanted or, `with_needs`, needed by one that is.
+pub fn due_jobs(workflow: &PlannedWorkflow, is_wanted: impl Fn(&Job) -> bool, with_needs: bool) -> Vec<bool> {
+    let jobs = &workflow.model().jobs;
+    let (mut due, mut pending) =
+        (vec![false; jobs.len()], jobs.iter().filter(|job| is_wanted(job)).collect::<Vec<_>>());
+    while let Some(job) = pending.pop() {
+        if !std::mem::replace(&mut due[workflow.position_of(&job.id.value)], true) && with_needs {
+            pending.extend(job.needs.iter().map(|need| &jobs[workflow.position_of(&need.value)]));
+        }
+    }
+    due
+}
+
+impl PlannedWorkflow {
+    pub(super) fn position_of(&self, job: &str) -> usize {
+        self.model()
+            .jobs
+            .iter()
+            .position(|one| one.id.value.eq_ignore_ascii_case(job))
+            .expect("`needs` was checked")
+    }
+}
+
+impl Flow {
+    pub fn new(
+        workflow: &Arc<PlannedWorkflow>,
+        runner: &Runner,
+        is_wanted: impl Fn(&Job) -> bool,
+        interrupt: &Interrupt,
+    ) -> Self {
+        let due = due_jobs(workflow, is_wanted, !runner.options.no_needs);
+        let jobs =
+            due.into_iter().map(|is_due| if is_due { State::Waiting } else { State::Unwanted }).collect();
+        Self { workflow: workflow.clone(), jobs, interrupt: interrupt.clone() }
+    }
+
+    pub fn of_selected(
+        workflow: &Arc<PlannedWorkflow>,
+        runner: &Runner,
+        selected: &[&PlannedCell],
+        interrupt: &Interrupt,
+    ) -> Self {
+        Self::new(workflow, runner, |job| is_selected(selected, &id_of(workflow, job)), interrupt)
+    }
+
+    fn ended(&self, job: &str, runner: &Runner) -> Option<Ended> {
+        match &self.jobs[self.workflow.position_of(job)] {
+            State::Ended(ended) => Some(ended.clone()),
+            State::Unwanted => {
+                let given = runner
+                    .options
+                    .needs
+                    .clone()
+                    .filter(|_| self.workflow.caller.is_none())
+                    .map(Value::from)
+                    .unwrap_or_default();
+                let mut ended = Ended::new(
+                    serde_json::from_value(given.get(job).get("result").text().into())
+                        .unwrap_or(Outcome::Success),
+                );
+                if let Value::Object(outputs) = given.get(job).get("outputs") {
+                    ended.outputs = Object::clone(outputs);
+                }
+                Some(ended)
+            }
+            State::Waiting | State::Going(_) => None,
+        }
+    }
+
+    fn needs<'j>(&self, job: &'j Job, runner: &Runner) -> impl Iterator<Item = (&'j String, Ended)> {
+        job.needs.iter().filter_map(|need| Some((&need.value, self.ended(&need.value, runner)?)))
+    }
+
+    fn upstream(&self, job: &Job, runner: &Runner) -> Outcome {
+        worst(self.needs(job, runner).map(|(_, ended)| ended.upstream)).unwrap_or(Outcome::Success)
+    }
+
+    pub fn context_of(&self, job: &Job, runner: &Runner, sha: &str) -> Context<'static> {
+        let needs: Object = self.needs(job, runner).map(|(id, ended)| (id, ended.context())).collect();
+        let status = match self.upstream(job, runner) {
+            Outcome::Success => Status::Success,
+            Outcome::Skipped => Status::Skipped,
+            Outcome::Cancelled => Status::Cancelled,
+            Outcome::Failure => Status::Failure,
+        };
+        Context { status, ..runner.plan.context(&self.workflow, sha).with("needs", needs) }
+    }
+
+    /// Does all that can be done now, and says whether every job has ended.
+    pub fn advance(&mut self, schedule: &mut Schedule) -> Result<bool> {
+        let (workflow, mut next) = (self.workflow.clone(), 0);
+        while let Some(job) = workflow.model().jobs.get(next) {
+            let is_ready = || self.needs(job, schedule.runner).count() == job.needs.len();
+            if matches!(self.jobs[next], State::Waiting) && is_ready() {
+                self.jobs[next] = self.begin(job, schedule)?;
+            } else if let State::Going(going) = &mut self.jobs[next]
+                && let Some(ended) = going.advance(schedule)?
+            {
+                self.jobs[next] = State::Ended(ended);
+            } else {
+                next += 1;
+                continue;
+            }
+            // An earlier job may have waited for this one.
+            next = if matches!(self.jobs[next], State::Ended(_)) { 0 } else { next };
+        }
+        Ok(self.jobs.iter().all(|state| matches!(state, State::Unwanted | State::Ended(_))))
+    }
+
+    fn begin(&self, job: &Job, schedule: &mut Schedule) -> Result<State> {
+        let (runner, file, id) = (schedule.runner, &self.workflow.file, id_of(&self.workflow, job));
+        let (context, upstream) =
+            (self.context_of(job, runner, &schedule.source.revision.sha), self.upstream(job, runner));
+        let is_chosen = is_selected(schedule.selected, &id);
+        let end = |result| {
+            State::Ended(Ended {
+                upstream: worst([upstream, result].into_iter()).unwrap_or(result),
+                ..Ended::new(result)
+            })
+        };
+        let left_out: Vec<String> = self.needs(job, runner).flat_map(|(_, ended)| ended.left_out).collect();
+        let cells = match job
+            .condition
+            .holds(&context)
+            .map(|holds| holds || is_chosen && runner.options.force)
+        {
+            _ if self.interrupt.is_cancelled() => {
+                return schedule.pass_job(&id, Outcome::Cancelled, None).map(|()| end(Outcome::Cancelled));
+            }
+            Ok(false) => {
+                let cause = (file, why_skipped(job, upstream, &left_out, &self.workflow));
+                return schedule.pass_job(&id, Outcome::Skipped, Some(cause)).map(|()| end(Outcome::Skipped));
+            }
+            holds => holds.and_then(|_| self.workflow.cells(job, &context)),
+        };
+        let mut cells = match cells {
+            Ok(cells) => cells,
+            Err(fault) => {
+                return schedule
+                    .pass_job(&id, Outcome::Failure, Some((file, fault)))
+                    .map(|()| end(Outcome::Failure));
+            }
+        };
+        if !left_out.is_empty() {
+            let list: String = left_out.iter().map(|cell| format!("\n  {cell}")).collect();
+            runner.report(Event::Warning(&format!(
+                "job `{}` runs without these cells that it needs:{list}",
+                job.id.value
+            )));
+        }
+        cells.retain(|cell| !is_chosen || is_selected(schedule.selected, cell.cell.id.as_str()));
+        let strategy = cells.first().map(|first| first.cell.strategy.clone()).unwrap_or_default();
+        Ok(State::Going(Going {
+            contexts: context.values,
+            upstream,
+            units: cells.into_iter().map(|cell| Unit::Ready(cell.into())).collect(),
+            fails_fast: strategy.get("fail-fast").text() != "false" && !runner.options.no_fail_fast,
+            at_once: (strategy.get("max-parallel").number() as usize).max(1),
+            interrupt: self.interrupt.child(),
+        }))
+    }
+
+    /// A called workflow's end, as its caller sees it.
+    fn conclude(&self, schedule: &Schedule) -> Result<Ended> {
+        let (runner, model) = (schedule.runner, self.workflow.model());
+        let ran = self
+            .jobs
+            .iter()
+            .filter_map(|state| if let State::Ended(ended) = state { Some(ended) } else { None });
+        let jobs = model
+            .jobs
+            .iter()
+            .filter_map(|job| Some((&job.id.value, self.ended(&job.id.value, runner)?.context())));
+        let context = runner
+            .plan
+            .context(&self.workflow, &schedule.source.revision.sha)
+            .with("jobs", jobs.collect::<Object>());
+        let declared = model.trigger("workflow_call").into_iter().flat_map(|trigger| &trigger.outputs);
+        let outputs =
+            declared.map(|(name, value)| Ok((name, value.text(&context)?))).collect::<Result<Object, _>>();
+        Ok(Ended { outputs: outputs.map_err(|fault| self.workflow.file.error(fault))?, ..Ended::of_all(ran) })
+    }
+}
+
+impl Going {
+    /// Returns the job's end, once it has come.
+    fn advance(&mut self, schedule: &mut Schedule) -> Result<Option<Ended>> {
+        // What has ended counts before anything starts.
+        for may_start in [false, true] {
+            for index in 0..self.units.len() {
+                while let Some(unit) = self.next_state(index, may_start, schedule)? {
+                    if self.fails_fast
+                        && matches!(&unit, Unit::Ended(ended) if ended.result == Outcome::Failure)
+                    {
+                        self.interrupt.cancel();
+                    }
+                    self.units[index] = unit;
+                }
+            }
+        }
+        let ended =
+            self.units.iter().map(|unit| if let Unit::Ended(ended) = unit { Some(ended) } else { None });
+        let whole = ended.collect::<Option<Vec<_>>>().map(|all| Ended::of_all(all.into_iter()));
+        Ok(whole.map(|whole| Ended {
+            upstream: worst([self.upstream, whole.result].into_iter()).unwrap_or(whole.result),
+            ..whole
+        }))
+    }
+
+    fn next_state(&mut self, index: usize, may_start: bool, schedule: &mut Schedule) -> Result<Option<Unit>> {
+        let busy = self.units.iter().filter(|unit| matches!(unit, Unit::Running(_) | Unit::Call(_))).count();
+        Ok(match &mut self.units[index] {
+            Unit::Ready(cell) if self.interrupt.is_cancelled() => {
+                Some(Unit::Ended(schedule.pass(cell, Outcome::Cancelled, None)?))
+            }
+            Unit::Ready(cell) if may_start && busy < self.at_once && schedule.has_room() => {
+                let (runner, context) = (schedule.runner, Context::new(self.contexts.clone()));
+                Some(
+                    match cell.call().map(|call| runner.called(schedule.source.lease, (cell, call), &context))
+                    {
+                        None => Unit::Running(schedule.start(cell, context.values, &self.interrupt)),
+                        Some(Ok(called)) if is_selected(schedule.selected, cell.cell.id.as_str()) => {
+                            Unit::Call(Flow::of_selected(&called, runner, schedule.selected, &self.interrupt))
+                        }
+                        Some(Ok(called)) => Unit::Call(Flow::new(&called, runner, |_| true, &self.interrupt)),
+                        Some(Err(fault)) => {
+                            Unit::Ended(schedule.pass(cell, Outcome::Failure, Some(fault))?)
+                        }
+                    },
+                )
+            }
+            Unit::Running(ticket) => schedule.take(*ticket)?.map(Unit::Ended),
+            Unit::Call(flow) => {
+                flow.advance(schedule)?.then(|| flow.conclude(schedule).map(Unit::Ended)).transpose()?
+            }
+            Unit::Ready(_) | Unit::Ended(_) => None,
+        })
+    }
+}
+
+fn why_skipped(job: &Job, upstream: Outcome, left_out: &[String], workflow: &PlannedWorkflow) -> Diagnostic {
+    let (id, trigger) = (&job.id.value, &workflow.trigger);
+    match job.needs.first().filter(|_| upstream != Outcome::Success) {
+        Some(need) => {
+            let which =
+                Some(left_out.join(", ")).filter(|cells| upstream == Outcome::Skipped && !cells.is_empty());
+            let which = which.map(|cells| format!(": {cells}")).unwrap_or_default();
+            let message = format!(
+                "job `{id}` does not run, because a job before it ended as {}{which}",
+                upstream.as_str()
+            );
+            Diagnostic::error(need.span, message).hint("pass --no-needs to run it alone")
+        }
+        None => {
+            let message = format!("job `{id}` does not run on `{}` at {}", trigger.name, trigger.git_ref);
+            Diagnostic::error(job.condition.span().unwrap_or(job.id.span), message)
+                .label("this is false")
+                .hint("pass --force, or change the event with --event, --ref or --payload")
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The ways in which a step does not succeed.
+
+use std::io;
+
+use repro_sandbox::Exit;
+use repro_workflow::Diagnostic;
+
+use super::limits::{Limits, Stop};
+use crate::{Error, Result};
+
+pub type StepResult<T = ()> = Result<T, StepError>;
+
+/// Why a step did not succeed.
+#[derive(Debug)]
+pub enum StepError {
+    Exited(Exit),
+    Failed(String),
+    /// The workflow's text is at fault.
+    Workflow(Box<Diagnostic>),
+    /// It was interrupted or timed out. The limits say which.
+    Stopped(Option<Stop>),
+    /// The machine is at fault, and the run cannot go on.
+    Fatal(Error),
+}
+
+impl StepError {
+    pub fn failed(message: impl Into<String>) -> Self {
+        Self::Failed(message.into())
+    }
+
+    /// For work that is no step's.
+    pub(super) fn into_error(self) -> Error {
+        match self {
+            Self::Fatal(error) => error,
+            Self::Stopped(_) => Error::Interrupted,
+            Self::Failed(message) => Error::Machine(message),
+            Self::Workflow(fault) => Error::Machine(fault.message),
+            Self::Exited(exit) => Error::Machine(format!("a process ended with the code {}", exit.code())),
+        }
+    }
+
+    /// Fills in the cause of a stop that only knows that it was asked to stop.
+    pub(super) fn stopped_by(self, limits: Limits) -> Self {
+        if matches!(self, Self::Stopped(None)) { Self::Stopped(limits.stop()) } else { self }
+    }
+}
+
+impl From<Diagnostic> for StepError {
+    fn from(fault: Diagnostic) -> Self {
+        Self::Workflow(fault.into())
+    }
+}
+
+impl From<Error> for StepError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Interrupted => Self::Stopped(None),
+            Error::Input { message, hint: Some(hint) } => Self::Failed(format!("{message}: {hint}")),
+            Error::Store(repro_cache::Error::Io(cause)) if cause.kind() != io::ErrorKind::StorageFull => {
+                Self::Failed(cause.to_string())
+            }
+            Error::Input { .. } | Error::Git { .. } | Error::Sandbox(repro_sandbox::Error::Spawn { .. }) => {
+                Self::Failed(error.to_string())
+            }
+            other => Self::Fatal(other),
+        }
+    }
+}
+
+impl From<repro_cache::Error> for StepError {
+    fn from(error: repro_cache::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<repro_envs::Error> for StepError {
+    fn from(error: repro_envs::Error) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<io::Error> for StepError {
+    fn from(error: io::Error) -> Self {
+        Error::from(error).into()
+    }
+}

@@ -1,0 +1,196 @@
+//! Composite and JavaScript actions, local and remote.
+
+use crate::support::server::Server;
+use crate::support::{Project, Run};
+
+const CHECKOUT: &str = "- uses: actions/checkout@v4\n";
+
+fn with_checkout(steps: &str) -> Project {
+    Project::with_steps(&(CHECKOUT.to_owned() + &crate::support::indented(steps, 0)))
+}
+
+/// A repository that `project` finds as `team/tools`, while the server lives.
+fn publisher(project: &mut Project) -> (Project, Server) {
+    let tools = Project::empty();
+    std::fs::create_dir(tools.folder.path().join("team")).unwrap();
+    std::os::unix::fs::symlink(&tools.root, tools.folder.path().join("team/tools.git")).unwrap();
+    let server = Server::git(tools.folder.path().into(), None);
+    project.actions_server.clone_from(&server.url);
+    (tools, server)
+}
+
+#[test]
+fn composite_actions_nest_and_have_their_own_scopes() {
+    let project = with_checkout(
+        r#"
+        - {id: a, run: echo "v=job" >> $GITHUB_OUTPUT}
+        - {id: outer, uses: ./outer, with: {who: world}, env: {GIVEN: yes}}
+        - run: echo "> ${{ steps.outer.outputs.all }} ${{ steps.a.outputs.v }} [${{ steps.b.outcome }}] $SET [$GIVEN]"
+        - {uses: ./inner, with: {code: 3}, continue-on-error: true}
+        - {uses: ./inner, if: always()}"#,
+    );
+    let outer = r#"
+        inputs: {who: {}, greeting: {default: "hi ${{ github.job }}"}}
+        outputs: {all: {value: "${{ inputs.greeting }} ${{ inputs.who }} ${{ steps.b.outputs.v }}"}}
+        runs:
+          using: composite
+          steps:
+          - {shell: bash, run: 'echo "> [${{ steps.a.outputs.v }}] $GIVEN ${GITHUB_ACTION_PATH#$PWD}"; echo SET=set >> $GITHUB_ENV'}
+          - {id: b, uses: ./inner}
+          - {uses: codecov/codecov-action@v5}
+          - {uses: actions/upload-artifact@v4, with: {name: kept, path: outer}}"#;
+    let inner = r#"
+        inputs: {code: {default: "0"}}
+        outputs: {v: {value: "${{ steps.a.outputs.v }}"}}
+        runs:
+          using: composite
+          steps:
+          - {id: a, shell: bash, run: 'echo "v=inner[${{ inputs.who }}]" >> $GITHUB_OUTPUT; exit ${{ inputs.code }}'}
+          - {shell: bash, run: 'echo "> fine"'}
+          - {shell: bash, if: failure(), run: 'echo "> failed in a job with ${{ job.status }}"'}"#;
+    project.yaml("outer/action.yml", outer).yaml("inner/action.yaml", inner);
+    let marks = [
+        "[] yes /outer",
+        "fine",
+        "hi test world inner[] job [] set []",
+        "failed in a job with success",
+        "fine",
+    ];
+    let built = project
+        .build("--json")
+        .code(0)
+        .marks(&marks)
+        .outcomes("success success success success failure/success success");
+    assert_eq!(built.json()["cells"][0]["steps"][4]["exit_code"], 3);
+    project.repro("artifacts last").says("kept");
+    project.repro("replay last").code(0).marks(&marks).says("not run locally: it sends a report");
+}
+
+#[test]
+fn a_local_action_is_read_when_its_step_is_reached() {
+    let write = r#"mkdir made; echo '{runs: {using: composite, steps: [{shell: sh, run: echo "> made"}]}}' > made/action.yml"#;
+    Project::with_steps(&format!("- run: |\n    {write}\n- uses: ./made")).build("").code(0).marks(&["made"]);
+    Project::with_steps("- uses: ./absent")
+        .build("")
+        .code(1)
+        .says("must check the project out")
+        .says("ci.yml:6:");
+}
+
+#[test]
+fn faults_of_actions_are_shown_at_their_lines() {
+    let project = with_checkout("- {uses: ./a, with: {nmae: x}}");
+    let start = "inputs: {name: {required: true}}\nruns:\n  using: composite\n  steps:\n";
+    project
+        .write("a/action.yml", format!("{start}  - uses: ./b"))
+        .write("b/action.yml", format!("{start}\n  - uses: ./b/../a"));
+    let built = project.build("").code(1).says("the action ./b/../a uses itself").says("b/action.yml:6:11");
+    built.says("./a requires the input `name`").says("ci.yml:7:").says("did you mean `name`?");
+    project.build("--dry-run").code(0).says("uses itself");
+    project
+        .write("a/action.yml", format!("{start}  - run: x"))
+        .build("")
+        .code(1)
+        .says("a/action.yml:5:")
+        .says("shell");
+    project
+        .write("a/action.yml", "runs: {using: docker, image: Dockerfile}")
+        .build("")
+        .code(1)
+        .says("needs Docker");
+}
+
+#[test]
+fn lock_and_shell_apply_the_setup_within_a_composite_action() {
+    let project = with_checkout("- uses: ./setup\n- run: python -V");
+    let steps =
+        "[{uses: actions/setup-python@v5, with: {python-version: '3.12'}}, {shell: sh, run: exit $FAIL}]";
+    project.write("setup/action.yml", format!("runs: {{using: composite, steps: {steps}}}"));
+    project.repro("lock").code(0);
+    project.build("--locked --offline").code(0).says("Python 3.12");
+    project.repro("shell --cell test -- python -V").code(0).says("Python 3.12");
+}
+
+const STAGED: &str = "
+    inputs: {my word: {default: usual}, status: {default: '${{ job.status }}'}}
+    runs: {using: node20, pre: stage.js, main: stage.js, post: stage.js, post-if: env.KEEP != 'no'}";
+
+fn stage(release: &str) -> String {
+    format!(
+        r#"const {{STATE_count: count = 0, INPUT_MY_WORD: word, INPUT_STATUS: status, GITHUB_STATE, GITHUB_ACTION_REF}} = process.env;
+        console.log(`> {release} ${{count}} ${{word}} ${{status}} ${{GITHUB_ACTION_REF}} ${{parseInt(process.versions.node)}}`);
+        require("fs").appendFileSync(GITHUB_STATE, `count=${{+count + 1}}\n`);"#
+    )
+}
+
+#[test]
+fn a_remote_action_stays_pinned_when_its_tag_moves_and_runs_offline() {
+    let mut project = Project::with_steps(
+        "- run: echo '> first'\n- {uses: team/tools/js@v1, with: {my word: a}}\n- uses: team/tools@v1\n- run: exit 1",
+    );
+    let (tools, server) = publisher(&mut project);
+    tools.write("action.yml", "runs: {using: composite, steps: [uses: $/js]}").yaml("js/action.yml", STAGED);
+    let commit = tools.write("js/stage.js", stage("old")).commit("one");
+    tools.git("tag v1");
+    let marks = [
+        "old 0 a success v1 20",
+        "old 0 usual success v1 20",
+        "first",
+        "old 1 a success v1 20",
+        "old 1 usual success v1 20",
+        "old 2 usual failure v1 20",
+        "old 2 a failure v1 20",
+    ];
+    project.build("--locked").code(3);
+    project.repro("lock").code(0);
+    assert!(project.read("repro.lock").contains(&commit));
+    project
+        .build("--locked --json")
+        .code(1)
+        .marks(&marks)
+        .outcomes("success success success failure success success");
+
+    tools.write("js/stage.js", stage("new")).commit("two");
+    tools.git("tag -f v1");
+    project.build("").code(1).marks(&marks);
+    project.repro("bundle last -o ../red.repro").code(0);
+    project.repro("lock --update team/tools").code(0);
+    drop(server);
+    project.build("--offline").code(1).says("> new 2 a failure").never_says("> old");
+    project.build("--dry-run").says("JavaScript on Node 20, pinned at");
+    project.unprivileged("replay ../red.repro").finish().marks(&marks);
+}
+
+#[test]
+fn a_pinned_commit_is_fetched_again_into_an_empty_store_and_checked() {
+    let mut project =
+        Project::with_jobs("test: {uses: team/tools/.github/workflows/mac.yml@main}").with_own_store();
+    let (tools, _server) = publisher(&mut project);
+    let workflow =
+        |job| format!("on: workflow_call\njobs: {{{job}: {{runs-on: macos-14, steps: [run: x]}}}}");
+    tools.write(".github/workflows/mac.yml", workflow("old")).commit("one");
+    project.repro("lock").code(0);
+    tools.write(".github/workflows/mac.yml", workflow("new")).commit("two");
+    let anew =
+        |project: &Project| std::fs::remove_dir_all(&project.home).map(|()| project.build("")).unwrap();
+    anew(&project).says("ci/test/old needs macOS");
+    let lock = project.read("repro.lock");
+    let digest = lock.split("sha256:").nth(1).unwrap()[..64].to_owned();
+    anew(project.write("repro.lock", lock.replace(&digest, &"0".repeat(64))))
+        .code(3)
+        .says("has changed since it was pinned");
+}
+
+#[test]
+fn repro_toml_replaces_or_skips_any_action() {
+    let project = Project::with_steps(
+        "- uses: team/notify@v1\n- {uses: actions/cache@v4, with: {key: k}}\n- uses: pypa/gh-action-pypi-publish@release/v1",
+    );
+    project.write("repro.toml", "[actions]\n'team/notify' = 'skip'\n'actions/cache' = 'own'");
+    let own = "inputs: {key: {}}\nruns: {using: composite, steps: [{shell: sh, run: 'echo \"> ${{ inputs.key }}\"'}]}";
+    project.write("own/action.yml", own).commit("own");
+    for command in ["build --cell test --json", "build --cell test --rev HEAD --json", "replay last --json"] {
+        let ran = project.repro(command).code(0).marks(&["k"]).outcomes("skipped success skipped");
+        ran.says("skipped by repro.toml").says("not run locally: it publishes");
+    }
+}
