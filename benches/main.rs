@@ -17,12 +17,13 @@ fn main() {
     let benches: [(&str, fn()); _] = [
         ("recorder", recorder::run),
         ("cache", cache::run),
-        ("server", server::run),
         ("warm-cell", warm_cell::run),
         ("refusals", refusals::run),
         ("cold-base", cold::base),
         ("cold-conda", cold::conda),
         ("sharing", cold::sharing),
+        // Last, since a child's peak memory is never less than what this process has held.
+        ("server", server::run),
     ];
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();

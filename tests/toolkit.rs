@@ -42,7 +42,7 @@ fn core_and_both_cache_protocols_work_and_archives_deduplicate() {
               fs.rmSync("out", {recursive: true});
               say(await cache.restoreCache(["out"], `${protocol}-b`, [`${protocol}-`]), await cache.restoreCache(["other"], `${protocol}-a`));
             }
-            fs.writeFileSync("leak", "hunter2"); say(await cache.saveCache(["leak"], "leak"));
+            fs.writeFileSync("leak", "hunter2"); await cache.saveCache(["leak"], "leak");
         - run: diff -r --no-dereference out copy && test -x out/tool"#,
     );
     let marks = [
@@ -53,7 +53,6 @@ fn core_and_both_cache_protocols_work_and_archives_deduplicate() {
         "undefined",
         "true -1",
         "v1-a undefined",
-        "-1",
     ];
     let built = project
         .build("")

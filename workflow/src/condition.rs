@@ -103,9 +103,12 @@ impl Condition {
     }
 
     pub fn holds(&self, context: &Context) -> Result<bool, Diagnostic> {
-        let succeeded = context.status == Status::Success;
-        let Some(template) = &self.0 else { return Ok(succeeded) };
-        Ok((self.reads_status() || succeeded) && template.evaluate(context)?.is_truthy())
+        Ok((self.reads_status() || context.status == Status::Success) && self.holds_as_written(context)?)
+    }
+
+    /// An action's `pre-if` and `post-if` imply no `success()`.
+    pub fn holds_as_written(&self, context: &Context) -> Result<bool, Diagnostic> {
+        self.0.as_ref().map_or(Ok(true), |template| Ok(template.evaluate(context)?.is_truthy()))
     }
 
     /// Whether it is false in every run of a cell with these contexts, whatever earlier steps do.

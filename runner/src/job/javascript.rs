@@ -113,8 +113,9 @@ impl<'a> Job<'a> {
         else {
             return Ok(());
         };
-        let holds =
-            self.with_context(&self.state.env_with(Vec::new()), |context| pre.condition.holds(context));
+        let holds = self.with_context(&self.state.env_with(Vec::new()), |context| {
+            pre.condition.holds_as_written(context)
+        });
         if self.actions.staged.contains_key(&owner) || holds == Ok(false) {
             return Ok(());
         }

@@ -44,7 +44,7 @@ impl Job<'_> {
             When::AfterSuccess => Ok(status == Status::Success),
             When::Always => Ok(true),
             When::If(condition) => self.with_context(&self.state.env_with(Vec::new()), |context| {
-                condition.holds(&Context { status, ..context.clone() })
+                condition.holds_as_written(&Context { status, ..context.clone() })
             }),
         };
         let (runs, limits) =

@@ -133,7 +133,8 @@ impl<'a> Request<'a> {
             );
         }
         if cell.runs_on.is_empty() {
-            return refuse(body.runs_on.span, format!("`runs-on` is empty for {}", cell.id));
+            let advice = if body.runs_on.reads("inputs") { ": pass its input with --input" } else { "" };
+            return refuse(body.runs_on.span, format!("`runs-on` is empty for {}{advice}", cell.id));
         }
         if let Some(reason) = self.cell.why_not_runnable() {
             return refuse(body.runs_on.span, format!("{} {reason}", cell.id));

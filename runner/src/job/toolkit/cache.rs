@@ -12,8 +12,6 @@ use super::{Fields, ok, refusal, tarball, unknown};
 use crate::caching::{Restored, check_keys};
 use crate::job::{ActionStep, Keyed, Purpose, StepError, StepResult, Wanted};
 
-const TAKEN: &str = "the entry exists, or this job may not save it";
-
 impl ActionStep<'_, '_> {
     pub(super) fn cache_v1(&mut self, path: &[&str], call: &LocalCall) -> StepResult<LocalAnswer> {
         let query: HashMap<_, _> = call.url().query_pairs().collect();
@@ -31,7 +29,7 @@ impl ActionStep<'_, '_> {
             ("GET", ["caches"]) => ok(json!({"totalCount": 0, "artifactCaches": []})),
             ("POST", ["caches"]) => match self.reserve(call)? {
                 Some(number) => LocalAnswer::Json(201, json!({"cacheId": number})),
-                None => refusal(409, "already_exists", TAKEN),
+                None => refusal(409, "already_exists", "the entry exists, or this job may not save it"),
             },
             ("PATCH", ["caches", number]) => {
                 let start = call
@@ -53,7 +51,7 @@ impl ActionStep<'_, '_> {
         if method == "CreateCacheEntry" {
             let reserved =
                 self.reserve(call)?.map(|number| json!({"ok": true, "signed_upload_url": address(number)}));
-            return Ok(ok(reserved.unwrap_or(json!({"ok": false, "message": TAKEN}))));
+            return Ok(ok(reserved.unwrap_or(json!({"ok": false}))));
         }
         let fields = Fields::of(call)?;
         let named = (fields.text("key"), fields.text("version"));
