@@ -194,3 +194,16 @@ fn repro_toml_replaces_or_skips_any_action() {
         ran.says("skipped by repro.toml").says("not run locally: it publishes");
     }
 }
+
+#[test]
+fn an_action_that_fails_without_a_token_says_how_to_give_one() {
+    let project = with_checkout("- uses: ./js");
+    project.write(
+        "js/action.yml",
+        "inputs: {token: {default: '${{ github.token }}'}}\nruns: {using: node20, main: a.js}",
+    );
+    project.write("js/a.js", "process.exit(process.env.INPUT_TOKEN ? 0 : 1)");
+    project.build("--dry-run").says("empty: pass --secret GITHUB_TOKEN");
+    project.build("").code(1).says("empty without --secret GITHUB_TOKEN");
+    project.build("--secret GITHUB_TOKEN=hunter2").code(0);
+}

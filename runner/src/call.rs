@@ -17,6 +17,9 @@ use crate::{Error, Plan, PlannedCell, Result, Runner, Secrets, WorkflowFile, fet
 /// GitHub's limit.
 const MAX_DEPTH: usize = 10;
 
+/// Gives a file, by its repository, ref and path.
+type ReadRemote<'a> = &'a dyn Fn(&str, &str, &str) -> Result<Option<Vec<u8>>>;
+
 /// What a called workflow has of its call.
 pub struct Caller {
     pub cell: PlannedCell,
@@ -88,12 +91,12 @@ impl Secrets {
 }
 
 impl Plan {
-    /// The workflow that the cell calls. `read` gives the text at a remote place.
+    /// The workflow that the cell calls.
     pub(crate) fn called(
         &self,
         (cell, call): (&PlannedCell, &WorkflowCall),
         context: &Context,
-        read: &dyn Fn(&str, &str, &str) -> Result<Option<Vec<u8>>>,
+        read: ReadRemote,
     ) -> Result<Arc<PlannedWorkflow>> {
         let fault = |message: String| cell.file().error(Diagnostic::error(call.uses.span, message));
         if cell.workflow.lineage().count() > MAX_DEPTH {

@@ -99,7 +99,9 @@ impl Reporter for Board {
             self.output(cell, row, b"\n");
         }
         let mut once = |text: &str, print: &dyn Fn()| {
-            said.insert(text.into()).then(|| self.above_bars(print)).unwrap_or_default()
+            if said.insert(text.into()) {
+                self.above_bars(print);
+            }
         };
         match event {
             Event::Diagnostic(file, fault) => {

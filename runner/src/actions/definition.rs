@@ -78,6 +78,14 @@ impl Definition {
         if let Runs::Composite { steps, .. } = &self.action.runs { steps } else { &[] }
     }
 
+    /// Whether the default of an input is `github.token`.
+    pub fn takes_token(&self) -> bool {
+        let defaults = self.action.inputs.iter().filter_map(|input| input.default.as_ref());
+        defaults
+            .flat_map(|default| default.properties_of("github"))
+            .any(|name| name.value.eq_ignore_ascii_case("token"))
+    }
+
     /// Its inputs: those that the step gives, and the defaults of the others.
     pub fn inputs(&self, given: Vec<(String, String)>, context: &Context) -> Result<Object> {
         let mut inputs: Object = given.into_iter().collect();

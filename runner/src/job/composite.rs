@@ -23,7 +23,14 @@ impl<'a> Job<'a> {
         }
         match &loaded.definition.action.runs {
             Runs::Docker => Err(needs_docker(due.step).into()),
-            Runs::Node { .. } => self.javascript(due, loaded, effects),
+            Runs::Node { .. } => {
+                let lacks_token = loaded.definition.takes_token() && self.state.github("token").is_empty();
+                let ended = self.javascript(due, loaded, effects);
+                if lacks_token && matches!(ended, Err(StepError::Exited(_))) {
+                    self.log.line(effects.step, "hint: this action takes `github.token`, which is empty without --secret GITHUB_TOKEN")?;
+                }
+                ended
+            }
             Runs::Composite { steps, outputs } => {
                 if due.step.background {
                     effects.annotate(

@@ -19,6 +19,7 @@ mod post;
 mod process;
 mod request;
 mod resume;
+mod run;
 mod script;
 mod shell;
 mod state;
@@ -26,15 +27,12 @@ mod step;
 mod step_error;
 mod toolkit;
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
-use jiff::Timestamp;
 use repro_cache::Lease;
 use repro_envs::Environment;
-use repro_model::{Outcome, RootfsId, RunId, RunInputs, RunRecord, StepPins};
+use repro_model::{Outcome, RootfsId, RunInputs, RunRecord, StepPins};
 use repro_recorder::Recorder;
 use repro_workflow::Diagnostic;
 use repro_workflow::expr::Status;
@@ -49,13 +47,14 @@ use self::machine::Machine;
 pub use self::pin::pin;
 pub use self::request::{Request, display_name, step_names, with_matrix};
 pub use self::resume::capture_sources;
+pub use self::run::run;
+use self::run::{new_record, with_job};
 pub use self::shell::{Shell, shell};
 use self::state::State;
 pub use self::step_error::{StepError, StepResult};
-use crate::actions::Served;
 use crate::hash_files::Hashes;
 use crate::output::{Log, Masker};
-use crate::{CellResult, Error, Event, Result, WorkflowFile};
+use crate::{Event, Result, WorkflowFile};
 
 /// Only a run leaves a record, entries and artifacts.
 #[derive(Clone, Copy, PartialEq)]
@@ -98,178 +97,6 @@ struct Job<'a> {
     has_used_origin: bool,
     /// The entries that it saves never leave this machine.
     is_private: bool,
-}
-
-pub fn run(request: &Request) -> Result<CellResult> {
-    let (runner, clock) = (request.runner, Instant::now());
-    let tolerated = request.body()?.continue_on_error.as_ref().map(|flag| flag.flag(&request.context));
-    let tolerated = tolerated.transpose().map_err(|fault| request.error(fault))?.unwrap_or(false);
-    let lease = runner.store.lease()?;
-    let (id, build) = (lease.begin_run()?, &request.cell.workflow.build);
-    let mut counted = Ok(0);
-    build.get_or_init(|| {
-        counted =
-            if request.repeat.is_none() { runner.store.count_build(&runner.plan.project.id) } else { Ok(0) };
-        (id.clone(), *counted.as_ref().unwrap_or(&0))
-    });
-    counted?;
-    let mut record = new_record(request, id);
-    runner.report(Event::CellStarted(&record));
-
-    let ended = announce_gaps(request)
-        .and_then(|()| with_job(request, &lease, &mut record, Purpose::Run, |job| job.run_steps()));
-    let result = match &ended {
-        Ok(result) => *result,
-        Err(Error::Interrupted) => Outcome::Cancelled,
-        Err(error) => {
-            record.error = Some(request.masker()?.mask(&error.to_string()));
-            Outcome::Failure
-        }
-    };
-    (record.result, record.duration_ms) = (Some(result), clock.elapsed().as_millis() as u64);
-    let saved = lease.save_run(&record);
-    match ended {
-        Ok(_) | Err(Error::Interrupted) => saved?,
-        Err(error) => return Err(error),
-    }
-    let failed_step =
-        record.first_failure().and_then(|position| request.handle(position, &record.steps[position]));
-    Ok(CellResult {
-        cell: request.cell.cell.clone(),
-        result,
-        tolerated,
-        record: Some(record),
-        reason: None,
-        failed_step,
-        fault: None,
-    })
-}
-
-fn new_record(request: &Request, id: RunId) -> RunRecord {
-    let (cell, workflow) = (&request.cell.cell, &request.cell.workflow);
-    RunRecord {
-        format: RunRecord::FORMAT,
-        build: workflow.build.get().map_or(&id, |(first, _)| first).clone(),
-        id,
-        project: request.runner.plan.project.id.clone(),
-        workflow: workflow.file.path.clone(),
-        job: cell.job.clone(),
-        cell: cell.id.to_string(),
-        name: cell.name.clone(),
-        matrix: serde_json::to_value(&cell.matrix).unwrap_or_default(),
-        event: workflow.trigger.name.clone(),
-        git_ref: workflow.trigger.git_ref.clone(),
-        sha: request.source.revision.sha.clone(),
-        started: Timestamp::now(),
-        duration_ms: 0,
-        result: None,
-        error: None,
-        base: request.base().to_string(),
-        layers: Vec::new(),
-        rootfs: None,
-        outputs: Default::default(),
-        artifacts: Default::default(),
-        steps: Vec::new(),
-        trees: Vec::new(),
-        is_replayable: false,
-        repeats: request.repeat.map(|repeat| repeat.relation()),
-        imported: None,
-        is_foreign: request.repeat.is_some_and(|repeat| repeat.of.record.is_foreign),
-    }
-}
-
-/// Starts the cell, lets `work` run its steps, and keeps what came of that. If a step cannot install what it
-/// asks for because of some pins, all that begins again without them.
-fn with_job<T>(
-    request: &Request,
-    lease: &Lease,
-    record: &mut RunRecord,
-    purpose: Purpose,
-    mut work: impl FnMut(&mut Job) -> Result<T>,
-) -> Result<T> {
-    let (blank, mut released) = (record.clone(), BTreeSet::new());
-    if request.repeat.is_none() {
-        lease.read_as(&record.project, &record.cell, request.cache_scopes());
-    }
-    loop {
-        let (actions, spec) = Actions::fetch_ahead(request, lease);
-        let mut environment = machine::environment(request, lease, &spec)?;
-        let pins = network::pins(request).without(|name| released.contains(name));
-        let (recorder, host_files) = network::prepare(request, lease, &mut environment, &pins)?;
-        let attempt = || {
-            let mut job = Job::start(
-                request,
-                lease,
-                record,
-                purpose,
-                (environment, host_files),
-                recorder.as_ref(),
-                pins,
-            )?;
-            job.actions = actions;
-            let ended = job.enter().and_then(|()| work(&mut job));
-            Result::<_>::Ok((ended, job.into_kept()))
-        };
-        let (ended, kept) = match &recorder {
-            Some(recorder) => recorder.serve_during(attempt),
-            None => attempt(),
-        }?;
-        let kept = kept.and_then(|kept| {
-            kept.finish(request, lease, record, recorder.as_ref(), ended.is_ok().then_some(&released))
-        });
-        match ended {
-            Err(Error::Unfit(names)) => {
-                let note = format!("{}, so the cell starts again without them", Error::Unfit(names.clone()));
-                request.runner.report(Event::Note(&note));
-                released.extend(names);
-                *record = blank.clone();
-                (purpose == Purpose::Run).then(|| lease.clear_run(&record.id)).transpose()?;
-            }
-            ended => return ended.and_then(|ended| kept.map(|()| ended)),
-        }
-    }
-}
-
-/// Says before the first step what will not be as on GitHub.
-fn announce_gaps(request: &Request) -> Result<()> {
-    let (runner, body) = (request.runner, request.body()?);
-    let (labels, base) = (&request.cell.cell.runs_on, request.base());
-    if request.declared.spec.base.is_none() {
-        let ubuntu = repro_envs::Base::for_labels(labels).as_ubuntu();
-        let note = format!(
-            "{base} stands in for {}. For Ubuntu itself, put `base = \"{ubuntu}\"` under [[env]] in repro.toml",
-            labels.join(", ")
-        );
-        runner.report(Event::Note(&note));
-    }
-    if runner.options.network.is_hosts {
-        runner.report(Event::Note(
-            "on the host's network, steps are not pinned, and the run cannot be replayed",
-        ));
-    }
-    for step in body.steps.iter().filter(|step| request.why_skipped(step).is_none()) {
-        if let Some(Served::NeedsDocker) = request.served(step) {
-            let gap = step::needs_docker(step);
-            let hint = format!(
-                "the step fails if it is reached: leave it out with --skip {}",
-                request.quoted_name(step)
-            );
-            let warning = Diagnostic::warning(gap.span, gap.message).hint(hint);
-            runner.report(Event::Diagnostic(request.cell.file(), &warning));
-        }
-    }
-    let in_workflow = request.cell.workflow.model().env.iter().flat_map(|env| env.properties_of("secrets"));
-    let named = in_workflow.chain(body.secrets.iter().cloned()).map(|name| name.value.to_uppercase());
-    let missing: indexmap::IndexSet<String> = named
-        .filter(|name| {
-            request.secrets().get(name).is_none_or(str::is_empty)
-                && runner.options.secrets.get(name).is_none()
-        })
-        .collect();
-    for name in missing {
-        runner.report(Event::Warning(&format!("the secret {name} is empty: pass --secret {name} to set it")));
-    }
-    Ok(())
 }
 
 impl<'a> Job<'a> {

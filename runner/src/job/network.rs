@@ -142,8 +142,11 @@ impl Job<'_> {
             let message = format!("the pinned release of {name} is no longer in its index, nor in the store");
             return Err(Error::Moved { message, name: name.clone() });
         }
-        let new =
-            is_locked.then(|| recorder.met(&self.log.masker.screen()).beyond(&self.pins)).unwrap_or_default();
+        let new = if is_locked {
+            recorder.met(&self.log.masker.screen()).beyond(&self.pins)
+        } else {
+            StepPins::default()
+        };
         match (unfit.is_empty() || self.purpose == Purpose::Shell, is_locked) {
             (false, true) => not_locked("now asks for", unfit.iter().map(String::as_str).collect()),
             (false, false) => Err(Error::Unfit(unfit)),

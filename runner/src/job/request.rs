@@ -13,13 +13,12 @@ use crate::recorded::Repeat;
 use crate::{Error, Plan, PlannedCell, Result, Runner, Secrets, github, named};
 
 /// For the image of a service, the conda package that has its server.
-const SERVERS: [(&str, &str); 9] = [
+const SERVERS: [(&str, &str); 8] = [
     ("postgres", "postgresql"),
     ("mysql", "mysql-server"),
     ("mariadb", "mysql-server"),
     ("redis", "redis-server"),
     ("mongo", "mongodb"),
-    ("memcached", "memcached"),
     ("rabbitmq", "rabbitmq-server"),
     ("minio", "minio-server"),
     ("nginx", "nginx"),
@@ -95,7 +94,7 @@ impl<'a> Request<'a> {
 
     /// The image of its container, and each service with its image. An empty image means none, which matrices use
     /// to mix cells with and without containers.
-    fn containers(&self) -> Result<(Option<String>, Vec<(String, String)>)> {
+    fn containers(&self) -> Result<(Option<String>, Vec<[String; 2]>)> {
         let body = self.body()?;
         let image_of = |image: &Value| {
             Some(if image.is_scalar() { image } else { image.get("image") }.text().into_owned())
@@ -110,7 +109,7 @@ impl<'a> Request<'a> {
             .transpose()?;
         let services = match body.services.as_ref().map(evaluate).transpose()? {
             Some(Value::Object(each)) => {
-                each.iter().filter_map(|(name, service)| Some((name.into(), image_of(service)?))).collect()
+                each.iter().filter_map(|(name, service)| Some([name.into(), image_of(service)?])).collect()
             }
             _ => Vec::new(),
         };
@@ -119,7 +118,7 @@ impl<'a> Request<'a> {
 
     pub fn images(&self) -> Result<Vec<String>> {
         let (own, services) = self.containers()?;
-        Ok(own.into_iter().chain(services.into_iter().map(|(_, image)| image)).collect())
+        Ok(own.into_iter().chain(services.into_iter().map(|[_, image]| image)).collect())
     }
 
     /// Fails if the cell needs another machine, or something that is not supported.
@@ -143,7 +142,7 @@ impl<'a> Request<'a> {
         if let Some(container) = body.container.as_ref().filter(|_| own.is_some()) {
             return refuse(container.span, "jobs in a `container` are not supported yet".into());
         }
-        if let Some(((name, image), written)) = services.first().zip(body.services.as_ref()) {
+        if let Some(([name, image], written)) = services.first().zip(body.services.as_ref()) {
             let program =
                 image.rsplit('/').next().and_then(|last| last.split([':', '@']).next()).unwrap_or_default();
             let remedy = match SERVERS.iter().find(|(start, _)| program.starts_with(start)) {

@@ -113,6 +113,8 @@ impl Walk<'_, '_> {
                 format!("{whence}, and read when its step is reached")
             });
         };
+        let token = repro_workflow::Spanned { value: "GITHUB_TOKEN".into(), span: step.span };
+        self.planner.note_secrets((self.is_live && definition.takes_token()).then_some(token).into_iter());
         let kind = match definition.action.runs {
             Runs::Docker => return Err("needs Docker".into()),
             Runs::Node { version, .. } => format!("JavaScript on Node {version}"),
