@@ -207,3 +207,66 @@ fn an_action_that_fails_without_a_token_says_how_to_give_one() {
     project.build("").code(1).says("empty without --secret GITHUB_TOKEN");
     project.build("--secret GITHUB_TOKEN=hunter2").code(0);
 }
+
+#[test]
+fn a_post_script_runs_after_its_pre_even_if_its_step_does_not() {
+    let project = Project::with_steps("- run: exit 1\n- uses: $/js");
+    project.yaml("js/action.yml", STAGED).write("js/stage.js", stage("own"));
+    project
+        .build("--json")
+        .code(1)
+        .marks(&["own 0 usual success  20", "own 1 usual failure  20"])
+        .outcomes("failure skipped success");
+}
+
+#[test]
+fn the_lock_has_and_keeps_what_other_outputs_and_events_lead_to() {
+    let mut project = Project::with_jobs(
+        r#"
+        plan: {LINUX, outputs: {go: "true", json: "{}"}, steps: [run: 'true']}
+        other: {LINUX, needs: plan, env: {A: "${{ fromJSON(needs.plan.outputs.json).a }}"}, steps: [run: 'true']}
+        test:
+          LINUX
+          needs: plan
+          steps:
+          - {uses: actions/setup-python@v5, with: {python-version: "3.12"}, if: needs.plan.outputs.go}
+          - {uses: team/tools@main, if: needs.plan.outputs.go}
+          - {uses: team/tools@v1, if: github.ref_name == 'topic'}
+          - {uses: actions/setup-node@v4, if: github.ref_name == 'topic'}"#,
+    );
+    let (tools, _server) = publisher(&mut project);
+    tools.write("action.yml", "runs: {using: node20, main: a.js}").write("a.js", "").commit("one");
+    tools.git("tag v1");
+    project.repro("lock").code(0).says("only a build can pin ci/other");
+    project.build("--locked").code(0);
+    project.build("--ref topic").code(0);
+    let whole = project.read("repro.lock");
+    project.repro("lock").code(0);
+    assert_eq!(project.read("repro.lock"), whole);
+    let without = project.read(crate::support::WORKFLOW).replace("team/tools@v1", "team/tools@main");
+    project.write(crate::support::WORKFLOW, without).repro("lock").code(0);
+    assert!(!project.read("repro.lock").contains("tools@v1"));
+}
+
+#[test]
+fn a_resumed_run_takes_the_edits_to_the_projects_own_actions() {
+    let project = Project::with_steps("- uses: $/own");
+    project.write("own/action.yml", "runs: {using: composite, steps: [uses: $/js]}");
+    project
+        .write("js/action.yml", "runs: {using: node20, main: a.js}")
+        .write("js/a.js", "process.exit(1)")
+        .build("")
+        .code(1);
+    project.write("js/a.js", "console.log('>', require('path').basename(process.env.GITHUB_ACTION_PATH))");
+    project.repro("resume last").code(0).marks(&["own"]);
+}
+
+#[test]
+fn an_interrupt_stops_the_steps_within_an_action_by_their_own_conditions() {
+    let project = Project::with_steps("- {uses: $/own, if: always()}");
+    let steps = r#"[{shell: sh, run: 'echo "> begun"; sleep 1000'}, {shell: sh, run: 'echo "> plain"'}, {shell: sh, run: 'echo "> tidy"', if: always()}]"#;
+    project.write("own/action.yml", format!("runs: {{using: composite, steps: {steps}}}"));
+    let running = project.command("build --cell test").start();
+    running.wait_for("\n> begun").signal(rustix::process::Signal::INT);
+    running.finish().code(130).marks(&["begun", "tidy"]);
+}

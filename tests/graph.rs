@@ -140,6 +140,7 @@ fn reusable_workflows_take_inputs_and_secrets_and_give_outputs() {
         test: {LINUX, needs: [fixed, late], steps: [run: 'echo "> ${{ needs.fixed.outputs.last }} ${{ needs.late.outputs.last }}"']}"#,
     );
     project.yaml(".github/workflows/called.yml", CALLED);
+    project.repro("build --all").code(0).never_says("called/each");
     project.repro("cells").says("ci/fixed/each/2").says("fixed / each (2)");
     project.build("--secret OUTER=hunter2").code(0).marks(&[
         "1 true [***] []",
@@ -161,4 +162,18 @@ fn a_cycle_and_a_missing_input_are_shown_at_their_lines() {
     project.yaml(".github/workflows/called.yml", CALLED).build("").code(2).says("`list`").says("ci.yml:4:");
     let endless = "on: workflow_call\njobs: {again: {uses: ./.github/workflows/called.yml}}";
     project.write(".github/workflows/called.yml", endless).build("").code(2).says("nest over 10 deep");
+}
+
+#[test]
+fn a_job_that_outlasts_its_timeout_is_cancelled_but_the_run_is_not() {
+    let project = Project::with_jobs(
+        "
+        slow: {LINUX, timeout-minutes: 0.002, steps: [{run: sleep 0.5, if: always()}]}
+        plain: {LINUX, needs: slow, steps: [run: 'true']}
+        report: {LINUX, needs: slow, if: '!cancelled()', steps: [run: 'true']}",
+    );
+    assert_eq!(
+        results(&project.repro("build --all --json").code(1).says("timed out")),
+        "cancelled skipped success"
+    );
 }

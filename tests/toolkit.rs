@@ -99,3 +99,24 @@ fn artifacts_pass_between_the_toolkit_and_the_built_in_actions_and_replay() {
     project.repro("artifacts last").says("theirs").never_says("ours");
     project.repro("replay last").code(0).marks(&marks);
 }
+
+#[test]
+fn a_damaged_archive_is_a_miss_and_is_saved_anew() {
+    let project = project(
+        r#"
+        - USE
+            say(await cache.restoreCache(["out"], "k"));
+            fs.writeFileSync("out", process.env.GITHUB_SHA + "${{ vars.seed }}"); await cache.saveCache(["out"], "k");"#,
+    );
+    let seed = fastrand::u64(..);
+    let (build, content) = (
+        || project.build(&format!("--var seed={seed}")).code(0),
+        format!("{}{seed}", project.git("rev-parse HEAD")),
+    );
+    build().marks(&["undefined"]);
+    let name = repro_model::Digest::of(&content).hex();
+    let object = project.home.join("objects").join(&name[..2]).join(&name[2..]);
+    std::fs::remove_file(&object).and_then(|()| std::fs::write(&object, content.to_uppercase())).unwrap();
+    build().marks(&["undefined"]).says("is damaged, and has been dropped");
+    build().marks(&["k"]);
+}

@@ -96,6 +96,12 @@ impl Store {
         File::open(self.object_path(digest)).map_err(|error| missing(error, digest))
     }
 
+    /// The same, after it has been read once to check it.
+    pub fn open_checked(&self, digest: Digest) -> Result<File> {
+        let is_sound = Digest::of_reader(self.open_object(digest)?)?.0 == digest;
+        if is_sound { self.open_object(digest) } else { Err(Error::Damaged(digest)) }
+    }
+
     /// An object's content, checked against its digest.
     pub fn read_object(&self, digest: Digest) -> Result<Vec<u8>> {
         let bytes = fs::read(self.object_path(digest)).map_err(|error| missing(error, digest))?;

@@ -79,7 +79,12 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
         Error::Environment(Env::Lock(_)) => {
             (BAD_INPUT, Some("restore it with git, or delete it and run `repro lock`"))
         }
-        Error::Environment(Env::NotLocked(_)) => (MACHINE, Some("run `repro lock`, and commit the result")),
+        Error::Environment(Env::NotLocked(_)) => (
+            MACHINE,
+            Some(
+                "run `repro lock`, and commit the result. What that does not foresee, a build without --locked pins",
+            ),
+        ),
         Error::Environment(Env::Offline(_)) => (MACHINE, Some("build the cell once without --offline")),
         Error::Environment(Env::Download { url, .. }) if url.contains("/repodata.json") => {
             (MACHINE, Some("check the network, or replace the channels with `channels` in repro.toml"))

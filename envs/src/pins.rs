@@ -252,6 +252,20 @@ impl Pins {
         warning.map_or(Ok(()), |cause| Err(io::Error::other(cause).into()))
     }
 
+    /// Counts as used what the cell has, and `stays` wants by its role and its key.
+    pub fn keep(&self, cell: &str, stays: impl Fn(&str, &str) -> bool) {
+        let State { lock, used, .. } = &mut *self.state();
+        for (role, key) in lock
+            .cells
+            .get(cell)
+            .into_iter()
+            .flatten()
+            .filter(|(role, key)| *role != STEPS && stays(role, key))
+        {
+            used.entry(cell.into()).or_default().entry(role.clone()).or_insert_with(|| key.clone());
+        }
+    }
+
     /// Makes the entries of `cells` hold just what they have used. With `existing`, other cells that are
     /// not among those are dropped.
     pub fn tidy(&self, cells: &BTreeSet<String>, existing: Option<&dyn Fn(&str) -> bool>) -> Result<()> {

@@ -85,6 +85,18 @@ impl Package {
         Self { name, version, build, source, file, size, sha256, listed: None, installed: None }
     }
 
+    /// From the fields of its stanza in a Debian index.
+    pub fn of_stanza<'t>(
+        field: impl Fn(&str) -> Option<&'t str>,
+        source: &str,
+        listed: Option<Date>,
+    ) -> Option<Self> {
+        let [name, version, build, file, size, digest] =
+            ["Package", "Version", "Architecture", "Filename", "Size", "SHA256"].map(field);
+        let (size, digest) = (size?.parse().ok()?, Digest::from_hex(digest?).ok()?);
+        Some(Self { listed, ..Self::new(name?, version?, build?, source, file?, size, digest) })
+    }
+
     pub fn file_name(&self) -> &str {
         self.file.rsplit('/').next().unwrap_or_default()
     }

@@ -135,16 +135,6 @@ fn field<'t>(text: &'t [u8], label: &str) -> Option<&'t str> {
 }
 
 fn package(stanza: &[u8], source: &str, listed: Option<Date>) -> Option<Package> {
-    let labels = ["Package: ", "\nVersion: ", "\nArchitecture: ", "\nFilename: ", "\nSize: ", "\nSHA256: "];
-    let [name, version, build, file, size, digest] = labels.map(|label| field(stanza, label));
-    let package = Package::new(
-        name?,
-        version?,
-        build?,
-        source,
-        file?,
-        size?.parse().ok()?,
-        Digest::from_hex(digest?).ok()?,
-    );
-    Some(Package { listed, ..package })
+    let label = |name: &str| format!("{}{name}: ", if name == "Package" { "" } else { "\n" });
+    Package::of_stanza(|name| field(stanza, &label(name)), source, listed)
 }

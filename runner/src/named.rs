@@ -16,6 +16,8 @@ pub fn add_to(spec: &mut Spec, request: &Request, read: &mut dyn FnMut(&Place) -
     let mut declaring = Vec::new();
     let mut walk = Walk {
         request,
+        // The lock has no outputs to go by, and must come to the same environment.
+        open: &["needs"],
         read,
         visit: &mut |step, context, _| {
             let script = if let StepBody::Run { script, .. } = &step.body { Some(script) } else { None };

@@ -208,6 +208,16 @@ impl Plan {
             .chain(self.job_faults.iter().map(|(file, fault)| (file, fault)))
     }
 
+    /// All cells, but for those of workflows that only a call starts, unless there are no others.
+    pub fn select_all(&self) -> Vec<&PlannedCell> {
+        let is_started = |cell: &&PlannedCell| {
+            self.event.name.is_some()
+                || cell.root().model().triggers.iter().any(|on| on.event != "workflow_call")
+        };
+        let started: Vec<_> = self.cells.iter().filter(is_started).collect();
+        if started.is_empty() { self.cells.iter().collect() } else { started }
+    }
+
     /// The one cell that `selector` names.
     pub fn select_one(&self, selector: &str) -> Result<&PlannedCell> {
         match self.select(selector)?.as_slice() {

@@ -40,6 +40,8 @@ pub(crate) struct Repeat<'a> {
     /// With `resumed`: the project's files with their edits, and their place.
     pub sources: Option<(Digest, String)>,
     pub untracked: Vec<String>,
+    /// The project's files with their edits, for the actions among them.
+    pub own_actions: Option<Digest>,
 }
 
 impl Repeat<'_> {
@@ -209,6 +211,7 @@ impl Recorded {
             resumed: resumed.clone(),
             sources: sources.clone(),
             untracked: untracked.clone(),
+            own_actions: None,
         })
     }
 
@@ -231,6 +234,7 @@ impl Recorded {
             resumed: Some(resumed),
             sources: self.inputs.sources.clone(),
             untracked: self.inputs.untracked.clone(),
+            own_actions: None,
         }
     }
 }
@@ -268,6 +272,10 @@ impl Runner<'_> {
             )));
         }
         let mut repeat = recorded.at_failure(snapshot, position);
+        let own = recorded.inputs.actions.values().find(|action| action.commit.is_empty()).zip(project);
+        repeat.own_actions = own
+            .map(|(own, project)| job::capture_sources(&lease, &project.root, own.digest, screen.clone()))
+            .transpose()?;
         match (project, &mut repeat.sources, &mut repeat.resumed) {
             (Some(project), Some((tree, _)), Some(resumed)) => {
                 resumed.unedited = Some(*tree);

@@ -74,12 +74,14 @@ pub fn conclude(global: &Global, results: &[CellResult], document: &serde_json::
 }
 
 fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>> {
+    if arguments.cells.is_empty() {
+        return Ok(plan.select_all());
+    }
     let mut chosen = Vec::new();
     for selector in &arguments.cells {
         chosen.extend(if arguments.all { plan.select(selector)? } else { vec![plan.select_one(selector)?] });
     }
-    let is_chosen =
-        |cell: &&PlannedCell| chosen.is_empty() || chosen.iter().any(|one| one.cell.id == cell.cell.id);
+    let is_chosen = |cell: &&PlannedCell| chosen.iter().any(|one| one.cell.id == cell.cell.id);
     Ok(plan.cells.iter().filter(is_chosen).collect())
 }
 

@@ -86,7 +86,7 @@ fn report(global: &Global, before: &LockFile, after: &LockFile, pinned: &BTreeSe
 
 fn choose<'a>(plan: &'a Plan, selectors: &[String]) -> Result<Vec<&'a PlannedCell>> {
     if selectors.is_empty() {
-        return Ok(plan.cells.iter().collect());
+        return Ok(plan.select_all());
     }
     Ok(selectors.iter().map(|selector| plan.select(selector)).collect::<Result<Vec<_>>>()?.concat())
 }

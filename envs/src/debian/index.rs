@@ -6,7 +6,7 @@ use std::io::BufRead;
 use deb822_fast::{Deb822, Paragraph};
 use debversion::Version;
 use jiff::civil::Date;
-use repro_model::{Digest, Package as Pin};
+use repro_model::Package as Pin;
 
 use crate::{Error, Result};
 
@@ -59,20 +59,10 @@ impl Index {
 fn package(stanza: &Paragraph, source: &str, listed: Option<Date>) -> Option<Package> {
     let depends: Vec<&str> =
         ["Pre-Depends", "Depends"].into_iter().filter_map(|field| stanza.get(field)).collect();
-    let [name, version, build, file, size, digest] =
-        ["Package", "Version", "Architecture", "Filename", "Size", "SHA256"].map(|field| stanza.get(field));
-    let pin = Pin::new(
-        name?,
-        version?,
-        build?,
-        source,
-        file?,
-        size?.parse().ok()?,
-        Digest::from_hex(digest?).ok()?,
-    );
+    let pin = Pin::of_stanza(|field| stanza.get(field), source, listed)?;
     Some(Package {
-        pin: Pin { listed, ..pin },
-        version: version?.parse().ok()?,
+        version: pin.version.parse().ok()?,
+        pin,
         essential: stanza.get("Essential") == Some("yes"),
         depends: depends.join(", "),
         provides: stanza.get("Provides").unwrap_or_default().into(),

@@ -15,6 +15,7 @@ use crate::{Error, Result, Runner, WorkflowFile};
 /// GitHub's limit on actions within actions.
 pub const MAX_DEPTH: usize = 10;
 
+#[derive(Clone)]
 pub struct Definition {
     pub file: Arc<WorkflowFile>,
     pub action: ActionFile,

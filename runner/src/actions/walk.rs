@@ -8,6 +8,8 @@ use crate::job::Request;
 
 pub struct Walk<'w> {
     pub request: &'w Request<'w>,
+    /// The contexts that count as unknown in conditions.
+    pub open: &'w [&'w str],
     /// An action that this does not give is not entered.
     pub read: &'w mut dyn FnMut(&Place) -> Option<Definition>,
     /// Is given each step that may run, and its action if that was read.
@@ -24,10 +26,10 @@ impl Walk<'_> {
 
     /// `within` has the actions that led here.
     fn steps(&mut self, steps: &[Step], context: &Context, within: &mut Vec<Place>) {
-        let request = self.request;
+        let (request, known) = (self.request, context.without(self.open));
         for step in steps
             .iter()
-            .filter(|step| request.why_skipped(step).is_none() && !step.condition.never_holds(context))
+            .filter(|step| request.why_skipped(step).is_none() && !step.condition.never_holds(&known))
         {
             let (StepBody::Uses { with, .. }, Some(Served::Files(place))) =
                 (&step.body, request.served(step))

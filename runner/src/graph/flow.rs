@@ -173,8 +173,8 @@ impl Flow {
         let needs: Object = self.needs(job, runner).map(|(id, ended)| (id, ended.context())).collect();
         let status = match self.upstream(job, runner) {
             Outcome::Success => Status::Success,
-            Outcome::Skipped => Status::Skipped,
-            Outcome::Cancelled => Status::Cancelled,
+            // `cancelled()` is of the whole run, and after that no job begins.
+            Outcome::Skipped | Outcome::Cancelled => Status::Skipped,
             Outcome::Failure => Status::Failure,
         };
         Context { status, ..runner.plan.context(&self.workflow, sha).with("needs", needs) }

@@ -140,7 +140,21 @@ impl Runner<'_> {
         let lease = self.store.lease()?;
         let (source, mut pinned) = (Source::new(self.plan, &lease)?, BTreeSet::new());
         self.warn_about_config();
-        cells.iter().try_for_each(|cell| self.pin(&lease, &source, cell, &mut pinned)).map(|()| pinned)
+        for cell in cells {
+            let callers =
+                cell.workflow.lineage().filter_map(|workflow| Some(&workflow.caller.as_ref()?.cell));
+            let has_needs = callers.chain([*cell]).any(|cell| !cell.job().needs.is_empty());
+            match self.pin(&lease, &source, cell, &mut pinned) {
+                Err(cause @ (Error::Workflow(..) | Error::Machine(_))) if has_needs => {
+                    self.report(Event::Warning(&format!(
+                        "only a build can pin {}, with the outputs of the jobs that it needs: {cause}",
+                        cell.cell.id
+                    )))
+                }
+                ended => ended?,
+            }
+        }
+        Ok(pinned)
     }
 
     fn pin(

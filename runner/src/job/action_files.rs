@@ -1,6 +1,6 @@
 //! Brings the files of actions into the sandbox.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use repro_cache::{Content, Lease, Stamps, Target, Tree};
@@ -27,9 +27,12 @@ pub struct Actions {
     unfetched: HashMap<String, Error>,
     /// The JavaScript actions that have begun.
     pub staged: HashMap<String, Staged>,
+    /// Those whose `pre` has had its turn.
+    pub offered_pre: HashSet<String>,
 }
 
 /// An action whose files are in the sandbox.
+#[derive(Clone)]
 pub struct Loaded {
     pub place: Place,
     pub folder: PathBuf,
@@ -163,7 +166,12 @@ impl Job<'_> {
         let digest =
             match (repeat.map(|repeat| (repeat.of.inputs.actions.get(name), repeat.is_replay())), remote) {
                 (Some((Some(pin), _)), _) => {
-                    return Ok(lease.require(Content::Tree(pin.digest)).map(|()| pin.clone())?);
+                    let edited =
+                        repeat.and_then(|repeat| repeat.own_actions).filter(|_| pin.commit.is_empty());
+                    let digest = edited.unwrap_or(pin.digest);
+                    return Ok(lease
+                        .require(Content::Tree(digest))
+                        .map(|()| LockedAction { digest, ..pin.clone() })?);
                 }
                 (None | Some((_, false)), Some((repository, git_ref))) => {
                     return runner.fetch(lease, cell.cell.id.as_str(), &repository, &git_ref);

@@ -42,13 +42,11 @@ impl<'a> Job<'a> {
                 }
                 self.enter_scope(due.step, &loaded)?;
                 self.warn_of_empty_hashes(effects)?;
-                let outer = std::mem::replace(&mut self.limits, due.limits);
+                let outer = std::mem::replace(&mut self.limits, due.limits.for_action());
                 let ended = self.composite(steps, outputs, effects);
                 self.limits = outer;
                 self.state.scopes.pop();
-                ended.map_err(|error| {
-                    if let StepError::Workflow(fault) = error { file.error(*fault).into() } else { error }
-                })
+                ended.map_err(|error| error.written_in(file))
             }
         }
     }

@@ -19,6 +19,8 @@ use crate::{Event, Result};
 #[derive(Default)]
 pub struct Staged {
     pub state: Variables,
+    /// Its position among the job's post steps.
+    post: Option<usize>,
     /// What its `pre` has to show, and how that failed if it did.
     early: Option<(Effects, Option<String>)>,
 }
@@ -66,17 +68,14 @@ impl<'a> Job<'a> {
         let env = self.state.env_with(self.own_env(step)?);
         let inputs = self.inputs_of(step, loaded, &env)?;
         self.warn_of_empty_hashes(effects)?;
+        // As on GitHub, only a composite action sets the path.
+        let of_action = loaded.github().into_iter().filter(|(name, _)| *name != "action_path");
         let mut all = self.offer_toolkit();
         all.extend(self.state.variables(&env));
         all.extend(inputs.iter().map(|(name, value)| {
             (format!("INPUT_{}", name.replace(' ', "_").to_uppercase()), value.text().into())
         }));
-        all.extend(
-            loaded
-                .github()
-                .into_iter()
-                .map(|(name, value)| (format!("GITHUB_{}", name.to_uppercase()), value)),
-        );
+        all.extend(of_action.map(|(name, value)| (format!("GITHUB_{}", name.to_uppercase()), value)));
         let state = &self.actions.staged.entry(effects.owner.clone()).or_default().state;
         all.extend(state.iter().map(|(name, value)| (format!("STATE_{name}"), value.clone())));
         let command = self.command(vec![node, script.display().to_string()], self.state.workspace(), &env);
@@ -116,7 +115,7 @@ impl<'a> Job<'a> {
         let holds = self.with_context(&self.state.env_with(Vec::new()), |context| {
             pre.condition.holds_as_written(context)
         });
-        if self.actions.staged.contains_key(&owner) || holds == Ok(false) {
+        if !self.actions.offered_pre.insert(owner.clone()) || holds == Ok(false) {
             return Ok(());
         }
         let (mut effects, mut record) =
@@ -126,6 +125,7 @@ impl<'a> Job<'a> {
             .report(Event::StepStarted(&self.log.masker.mask(&format!("Pre {}", step.written_name))));
         self.recorder.inspect(|recorder| recorder.begin_step(position));
         effects.owner.clone_from(&owner);
+        self.leave_post(&step.written_name, step, loaded, &owner);
         let command = holds.map_err(|fault| loaded.definition.file.error(fault).into());
         let command = command.and_then(|_| self.stage(step, loaded, &pre.script, &mut effects));
         let ended = command.and_then(|command| self.script(&command, limits, &mut effects));
@@ -137,14 +137,36 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
+    /// A `post` is due once `pre` or `main` has begun. It sees the scopes of the later one.
+    fn leave_post(&mut self, name: &str, step: &Step, loaded: &Loaded, owner: &str) {
+        let Runs::Node { post: Some(post), .. } = loaded.definition.action.runs.clone() else { return };
+        let (step, loaded, scopes, own) =
+            (step.clone(), loaded.clone(), self.state.scopes.clone(), owner.to_owned());
+        let pending = Pending {
+            name: name.into(),
+            when: When::If(post.condition),
+            run: Box::new(move |job, limits, effects| {
+                (job.state.scopes, effects.owner) = (scopes, own);
+                let command = job
+                    .stage(&step, &loaded, &post.script, effects)
+                    .map_err(|error| error.written_in(job.file()));
+                job.state.scopes.clear();
+                job.script(&command?, limits, effects)
+            }),
+        };
+        match *self.actions.staged.entry(owner.into()).or_default().post.get_or_insert(self.posts.len()) {
+            position if position < self.posts.len() => self.posts[position] = pending,
+            _ => self.posts.push(pending),
+        }
+    }
+
     pub(super) fn javascript(
         &mut self,
         due: Due<'_, 'a>,
         loaded: Loaded,
         effects: &mut Effects,
     ) -> StepResult {
-        let (Runs::Node { main, pre, post, .. }, step) = (loaded.definition.action.runs.clone(), due.step)
-        else {
+        let (Runs::Node { main, pre, .. }, step) = (loaded.definition.action.runs.clone(), due.step) else {
             return Ok(());
         };
         effects.owner = self.owner(effects.step, step);
@@ -169,23 +191,7 @@ impl<'a> Job<'a> {
             .unwrap_or_default();
         effects.absorb(early);
         let command = self.stage(step, &loaded, &main, effects)?;
-        if let Some(post) = post {
-            let (step, scopes, owner) = (step.clone(), self.state.scopes.clone(), effects.owner.clone());
-            self.posts.push(Pending {
-                name: due.name.into(),
-                when: When::If(post.condition),
-                run: Box::new(move |job, limits, effects| {
-                    (job.state.scopes, effects.owner) = (scopes, owner);
-                    let command = job.stage(&step, &loaded, &post.script, effects);
-                    let file = job.file().clone();
-                    job.state.scopes.clear();
-                    let command = command.map_err(|error| {
-                        if let StepError::Workflow(fault) = error { file.error(*fault).into() } else { error }
-                    });
-                    job.script(&command?, limits, effects)
-                }),
-            });
-        }
+        self.leave_post(due.name, step, &loaded, &effects.owner);
         failure.map_or_else(|| self.launch(due, &command, effects), |failure| Err(StepError::Failed(failure)))
     }
 }

@@ -66,6 +66,12 @@ impl<'a> Limits<'a> {
         }
     }
 
+    /// Those of a composite action. A cancellation that comes while it runs stops its steps as it does a job's.
+    pub fn for_action(self) -> Self {
+        let cancellable = Self { outlasts_cancel: false, ..self };
+        if cancellable.stop().is_some() { self } else { cancellable }
+    }
+
     pub fn stop(&self) -> Option<Stop> {
         if self.interrupt.is_aborted() || self.job.is_over_by(OVERTIME) {
             Some(Stop::Aborted)

@@ -200,6 +200,9 @@ impl<'a> Job<'a> {
         while let Some(post) = self.posts.pop() {
             self.post_step(post)?;
         }
+        if self.state.status == Status::Success && self.limits.stop().is_some() {
+            self.state.status = Status::Cancelled;
+        }
         match body.outputs.as_ref().map(|outputs| outputs.pairs(&self.state.context())).transpose() {
             Ok(outputs) => self.keep_outputs(outputs.unwrap_or_default()),
             Err(fault) => {
@@ -207,7 +210,11 @@ impl<'a> Job<'a> {
                 self.state.status = Status::Failure;
             }
         }
-        self.record.error = self.record.error.take().or(self.limits.timeout_message());
+        self.record.error = self
+            .record
+            .error
+            .take()
+            .or(self.limits.timeout_message().filter(|_| self.state.status != Status::Success));
         self.machine.shut_down(&mut self.log)?;
         self.record.is_replayable = self.recorder.is_some();
         Ok(match self.state.status {

@@ -1,11 +1,13 @@
 //! Pins a cell's environment, running as little of the job as that takes.
 
-use repro_model::{Outcome, RunId};
+use std::collections::HashSet;
+
+use repro_model::{ACTION, Outcome, RunId};
 use repro_workflow::expr::Status;
 use repro_workflow::{Runs, Step, StepBody};
 
 use super::{Job, Purpose, Request, new_record, with_job};
-use crate::actions::{Definition, Role, Served, Walk};
+use crate::actions::{Definition, Place, Role, Served, Walk};
 use crate::{Error, Event, Result};
 
 pub fn pin(request: &Request) -> Result<()> {
@@ -13,6 +15,7 @@ pub fn pin(request: &Request) -> Result<()> {
     with_job(request, &lease, &mut record, Purpose::Pin, |job| {
         job.actions.first_fault().map_or_else(|| job.set_up(), Err)
     })?;
+    keep_pins_of_other_runs(request);
     match record.first_failure().map(|position| &record.steps[position]) {
         _ if request.runner.interrupt.is_cancelled() => Err(Error::Interrupted),
         Some(failed) => {
@@ -25,6 +28,29 @@ pub fn pin(request: &Request) -> Result<()> {
         }
         None => Ok(()),
     }
+}
+
+/// A build under another event, or with other inputs, may have pinned more. So may an action that only a run finds.
+fn keep_pins_of_other_runs(request: &Request) {
+    let Ok(body) = request.body() else { return };
+    let survey = |open: &[&str]| {
+        let (mut actions, mut has_unread, mut steps) = (HashSet::new(), false, 0);
+        let read = &mut |place: &Place| {
+            if let Place::Remote { repository, git_ref, .. } = place {
+                actions.insert(crate::fetch::name_of(repository, git_ref));
+            }
+            let definition = Definition::peek(request.runner, place).ok().flatten();
+            has_unread |= definition.is_none() && matches!(place, Place::Workspace(_));
+            definition
+        };
+        Walk { request, open, read, visit: &mut |_, _, _| steps += 1 }.over(&body.steps);
+        (actions, has_unread, steps)
+    };
+    let (actions, has_unread, steps) = survey(&["needs", "github", "inputs", "vars"]);
+    let has_others = steps > survey(&["needs"]).2;
+    let stays =
+        |role: &str, key: &str| has_unread || if key == ACTION { actions.contains(role) } else { has_others };
+    request.runner.options.pins.keep(request.cell.cell.id.as_str(), stays);
 }
 
 /// What a step, or any within its action, may do.
@@ -47,6 +73,7 @@ impl Job<'_> {
         let (request, mut outlook) = (self.request, Outlook::default());
         let mut walk = Walk {
             request,
+            open: &["needs"],
             read: &mut |place| Definition::peek(request.runner, place).ok()?,
             visit: &mut |inner, context, definition| {
                 if self.role_of(inner) == Some(Role::Layers) {
@@ -66,6 +93,13 @@ impl Job<'_> {
         };
         walk.over(std::slice::from_ref(step));
         outlook
+    }
+
+    /// The lock has no outputs of other jobs, so it takes a step that adds layers if those could let it run.
+    pub(super) fn is_forced(&self, step: &Step) -> bool {
+        self.purpose == Purpose::Pin
+            && step.condition.never_holds(&self.request.context)
+            && self.outlook(step).adds_layers
     }
 
     /// Whether a step is among those that this job is to run.

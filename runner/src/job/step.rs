@@ -70,7 +70,7 @@ impl<'a> Job<'a> {
                 step.condition.holds(&Context { status, ..context.clone() })
             })
         };
-        let runs = holds(self.state.own_status());
+        let runs = holds(self.state.own_status()).map(|holds| holds || self.is_forced(step));
         if let Some(why) = self.request.why_skipped(step) {
             record.reason = Some(why);
         } else if self.limits.stop() != Some(Stop::Aborted) && runs != Ok(false) {

@@ -1,12 +1,13 @@
 //! The ways in which a step does not succeed.
 
 use std::io;
+use std::sync::Arc;
 
 use repro_sandbox::Exit;
 use repro_workflow::Diagnostic;
 
 use super::limits::{Limits, Stop};
-use crate::{Error, Result};
+use crate::{Error, Result, WorkflowFile};
 
 pub type StepResult<T = ()> = Result<T, StepError>;
 
@@ -26,6 +27,11 @@ pub enum StepError {
 impl StepError {
     pub fn failed(message: impl Into<String>) -> Self {
         Self::Failed(message.into())
+    }
+
+    /// Ties a fault in the text to its file, before another becomes the current one.
+    pub(super) fn written_in(self, file: &Arc<WorkflowFile>) -> Self {
+        if let Self::Workflow(fault) = self { file.error(*fault).into() } else { self }
     }
 
     /// For work that is no step's.

@@ -38,6 +38,12 @@ impl Context<'_> {
     }
 
     #[must_use]
+    pub fn without(&self, names: &[&str]) -> Self {
+        let kept = self.values.iter().filter(|(name, _)| !names.contains(name));
+        Self { values: kept.map(|(name, value)| (name, value.clone())).collect(), ..self.clone() }
+    }
+
+    #[must_use]
     pub fn with(&self, name: &str, value: impl Into<Value>) -> Self {
         let mut context = self.clone();
         context.values.set(name, value);

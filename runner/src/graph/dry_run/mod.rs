@@ -139,7 +139,12 @@ impl Planner<'_> {
             ) {
                 _ if self.runner.options.force && is_chosen(job) => (Would::Run, None),
                 (Forecast::Never(part), Some(need)) if part == "success()" => {
-                    (Would::Skip, Some(format!("it needs `{}`, which would not run", need.value)))
+                    let is_direct = jobs[workflow.position_of(&need.value)]
+                        .needs
+                        .iter()
+                        .all(|above| runs[workflow.position_of(&above.value)] == Some(true));
+                    let which = if is_direct { "which" } else { "and a job before that" };
+                    (Would::Skip, Some(format!("it needs `{}`, {which} would not run", need.value)))
                 }
                 (forecast, _) => verdict(forecast),
             };
@@ -233,15 +238,8 @@ impl Planner<'_> {
             );
             request.check_runnable()?;
         }
-        let mut context = request.context.clone();
-        if cell.cell.origin == Origin::AwaitsNeeds {
-            context.values = context
-                .values
-                .iter()
-                .filter(|(name, _)| *name != "matrix")
-                .map(|(name, value)| (name, value.clone()))
-                .collect();
-        }
+        let context =
+            request.context.without(if cell.cell.origin == Origin::AwaitsNeeds { &["matrix"] } else { &[] });
         let envs = cell.workflow.model().env.iter().chain(&body.env);
         let known = envs.clone().flat_map(|env| {
             let is_fixed = |(name, _): &(String, String)| {

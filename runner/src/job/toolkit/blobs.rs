@@ -125,16 +125,33 @@ impl ActionStep<'_, '_> {
     }
 
     pub(super) fn download(&mut self, number: &str) -> StepResult<LocalAnswer> {
-        let (store, Blob { holds, path, .. }) = (self.lease().store(), self.blob(number)?);
-        match holds {
-            _ if path.exists() => {}
-            Holds::Entry(tree) => tarball::join(store, &store.read_tree(*tree)?, File::create(&path)?)?,
-            Holds::Artifact(tree) => zipped::pack(store, &store.read_tree(*tree)?, File::create(&path)?)?,
+        let (store, project) = (self.lease().store(), self.job.record.project.clone());
+        let Blob { holds, path, .. } = self.blob(number)?;
+        let (tree, kind) = match holds {
+            Holds::Entry(tree) => (*tree, "application/octet-stream"),
+            Holds::Artifact(tree) => (*tree, "application/zip"),
             _ => return Ok(LocalAnswer::Empty(404)),
+        };
+        if !path.exists() {
+            let (pack, unfinished) = (
+                if *holds == Holds::Entry(tree) { tarball::join } else { zipped::pack },
+                path.with_extension("new"),
+            );
+            if let Err(fault) =
+                store.read_tree(tree).and_then(|tree| pack(store, &tree, File::create(&unfinished)?))
+            {
+                let Some(entry) = store.entries(Some(&project))?.into_iter().find(|entry| entry.tree == tree)
+                else {
+                    return Err(fault.into());
+                };
+                store.drop_if_damaged(&entry, fault)?;
+                return Err(StepError::failed(format!(
+                    "the cache `{}` is damaged, and has been dropped",
+                    entry.key
+                )));
+            }
+            std::fs::rename(unfinished, &path)?;
         }
-        Ok(LocalAnswer::File(
-            File::open(&path)?,
-            if let Holds::Artifact(_) = holds { "application/zip" } else { "application/octet-stream" },
-        ))
+        Ok(LocalAnswer::File(File::open(path)?, kind))
     }
 }

@@ -86,7 +86,7 @@ pub fn split(batch: &Batch, mut file: &File, is_tarball: bool) -> Result<Tree> {
 pub fn join(store: &Store, tree: &Tree, out: File) -> Result<()> {
     let open = |path: &str| {
         let lacking = || Error::InvalidTree(format!("an action's cache entry lacks `{path}`"));
-        store.open_object(tree.object_at(path).ok_or_else(lacking)?.0)
+        store.open_checked(tree.object_at(path).ok_or_else(lacking)?.0)
     };
     let fill = |name, mut out: &mut dyn Write| {
         around_files(&mut zstd::Decoder::new(open(name)?)?, &mut out, |number, _, _, to| {

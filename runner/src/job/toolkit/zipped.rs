@@ -59,7 +59,7 @@ pub fn pack(store: &Store, tree: &Tree, out: File) -> Result<()> {
             Node::File { mode, size, digest, .. } => {
                 let options = options.unix_permissions((*mode).into()).large_file(*size >= u32::MAX.into());
                 archive.start_file(name, options).map_err(io::Error::from)?;
-                io::copy(&mut store.open_object(*digest)?, &mut archive)?;
+                io::copy(&mut store.open_checked(*digest)?, &mut archive)?;
             }
             Node::Link(target) => {
                 archive.add_symlink(name, target.to_string_lossy(), options).map_err(io::Error::from)?
