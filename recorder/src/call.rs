@@ -115,7 +115,7 @@ impl<'a> Answer<'a> {
         Self::new(StatusCode::OK, Body::Whole(blob)).with("content-type", "application/octet-stream")
     }
 
-    /// No client may keep an index, or it would not see pins change.
+    /// No client may rely on an index that it kept, or it would not see pins change.
     pub fn into_index(mut self) -> Self {
         for name in ["etag", "last-modified", "expires", "age"] {
             self.headers.remove(name);

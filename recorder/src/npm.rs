@@ -34,7 +34,13 @@ impl Recorder<'_> {
         {
             blob = self.bodies.add(document.to_string().as_bytes())?;
         }
-        Ok(Some(Answer::whole(blob).with("content-type", "application/json").into_index()))
+        // `npm --offline` needs the documents that it has seen. Online, it asks for a stale one again.
+        Ok(Some(
+            Answer::whole(blob)
+                .with("content-type", "application/json")
+                .into_index()
+                .with("cache-control", "max-age=0"),
+        ))
     }
 }
 
