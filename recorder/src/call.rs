@@ -2,8 +2,7 @@
 
 use std::io::{self, Read};
 
-use http_body_util::channel::Channel;
-use hyper::body::{Bytes, Incoming};
+use hyper::body::Incoming;
 use hyper::header::{AsHeaderName, HOST, HeaderMap, HeaderValue, IntoHeaderName};
 use hyper::{Method, Response, StatusCode};
 use repro_model::{Digest, INDEX_HEADER, Package};
@@ -13,7 +12,7 @@ use url::Url;
 use crate::Fault;
 use crate::bodies::Blob;
 
-pub type Reply = oneshot::Sender<Response<Channel<Bytes, io::Error>>>;
+pub type Reply = oneshot::Sender<Response<crate::outgoing::Outgoing>>;
 
 pub struct Call {
     pub request: Request,

@@ -7,21 +7,18 @@ use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use http_body_util::channel::{Channel, Sender};
-use hyper::body::Bytes;
 use hyper::header::HeaderMap;
 use hyper::{Method, Response, StatusCode};
 use repro_model::{Digest, Exchange, Hasher};
 
 use crate::bodies::Blob;
 use crate::call::{Answer, Body, Outcome, Refusal, Reply, Request, text};
+use crate::outgoing::{Out, outgoing};
 use crate::{Fault, Recorder};
 
 pub const PIECE: usize = 256 << 10;
 /// These may hold credentials, or describe one moment.
 const UNRECORDED: [&str; 5] = ["set-cookie", "authentication-info", "authorization", "date", "age"];
-
-type Out = Sender<Bytes, io::Error>;
 
 impl Recorder<'_> {
     pub(crate) fn deliver(
@@ -58,7 +55,7 @@ impl Recorder<'_> {
             .map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into()))
             .collect();
 
-        let (mut out, channel) = Channel::new(2);
+        let (out, channel) = outgoing();
         let mut response = Response::new(channel);
         (*response.status_mut(), *response.headers_mut()) = (status, answer.headers.clone());
         if let (Some(part), Body::Whole(blob)) = (&part, &answer.body) {
@@ -71,15 +68,15 @@ impl Recorder<'_> {
                 self.note(exchange, blob, false);
                 reply.send(response).ok();
                 let file = self.bodies.open(blob.digest).map_err(Refusal::from);
-                file.and_then(|file| self.send_part(file.file(), part.unwrap_or(0..0), &mut out))
+                file.and_then(|file| self.send_part(file.file(), part.unwrap_or(0..0), &out))
             }
-            _ => self.send_whole(request, answer, exchange, || drop(reply.send(response)), &mut out),
+            _ => self.send_whole(request, answer, exchange, || drop(reply.send(response)), &out),
         };
         if let Err(refusal) = sent {
             self.refuse(request, refusal);
             // What was sent must leave before the connection is cut.
             self.server.wait(async { tokio::time::sleep(std::time::Duration::from_millis(20)).await }).ok();
-            out.abort(io::ErrorKind::ConnectionAborted.into());
+            self.server.wait(out.send(Err(io::ErrorKind::ConnectionAborted.into()))).ok();
         }
     }
 
@@ -87,11 +84,11 @@ impl Recorder<'_> {
         self.state().exchanges.push(Exchange { body: Some((blob.digest, blob.size)), is_cut, ..exchange });
     }
 
-    pub(crate) fn send(&self, out: &mut Out, piece: Vec<u8>) -> bool {
-        piece.is_empty() || self.server.wait(out.send_data(piece.into())).is_ok_and(|sent| sent.is_ok())
+    pub(crate) fn send(&self, out: &Out, piece: Vec<u8>) -> bool {
+        piece.is_empty() || self.server.wait(out.send(Ok(piece.into()))).is_ok_and(|sent| sent.is_ok())
     }
 
-    pub(crate) fn send_part(&self, file: &std::fs::File, mut part: Range<u64>, out: &mut Out) -> Outcome<()> {
+    pub(crate) fn send_part(&self, file: &std::fs::File, mut part: Range<u64>, out: &Out) -> Outcome<()> {
         loop {
             let mut piece = vec![0; part.end.saturating_sub(part.start).min(PIECE as u64) as usize];
             file.read_exact_at(&mut piece, part.start)?;
@@ -108,7 +105,7 @@ impl Recorder<'_> {
         answer: Answer,
         exchange: Exchange,
         begin: impl FnOnce(),
-        out: &mut Out,
+        out: &Out,
     ) -> Outcome<()> {
         let Answer { status, headers, body, expected, then, is_cut } = answer;
         let (mut source, stored): (Box<dyn Read>, _) = match body {

@@ -17,6 +17,7 @@ mod guard;
 mod local;
 mod names;
 mod npm;
+mod outgoing;
 mod pypi;
 mod recording;
 mod route;

@@ -5,13 +5,13 @@ use std::io::{Seek, Write};
 use std::sync::mpsc;
 
 use http_body_util::BodyExt;
-use http_body_util::channel::Channel;
 use hyper::body::Incoming;
 use hyper::{Response, StatusCode};
 use url::Url;
 
 use crate::call::{Outcome, Reply, Request};
 use crate::deliver::{describe_part, range};
+use crate::outgoing::outgoing;
 use crate::{Recorder, locked};
 
 pub const LOCAL_HOST: &str = "results.repro.internal";
@@ -76,7 +76,7 @@ impl Recorder<'_> {
             }
         };
 
-        let (mut out, channel) = Channel::new(2);
+        let (out, channel) = outgoing();
         let mut response = Response::new(channel);
         let (status, kind, text, file) = match answer {
             LocalAnswer::Json(status, value) => (status, "application/json", value.to_string(), None),
@@ -97,7 +97,7 @@ impl Recorder<'_> {
         part.iter()
             .for_each(|part| describe_part(response.headers_mut(), StatusCode::PARTIAL_CONTENT, part, size));
         reply.send(response).ok();
-        self.send(&mut out, text.into());
-        file.map_or(Ok(()), |file| self.send_part(&file, part.unwrap_or(0..size), &mut out))
+        self.send(&out, text.into());
+        file.map_or(Ok(()), |file| self.send_part(&file, part.unwrap_or(0..size), &out))
     }
 }
