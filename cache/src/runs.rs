@@ -129,6 +129,17 @@ impl Store {
         self.run_directory(run).join(format!("{step}.log"))
     }
 
+    /// At most that many bytes. A step that printed nothing has no log.
+    pub fn end_of_log(&self, run: &RunId, step: usize, bytes: u64) -> std::io::Result<Vec<u8>> {
+        use std::io::{Read, Seek, SeekFrom};
+        let mut end = Vec::new();
+        if let Ok(mut log) = std::fs::File::open(self.log_path(run, step)) {
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(bytes)))?;
+            log.read_to_end(&mut end)?;
+        }
+        Ok(end)
+    }
+
     pub fn runs(&self, query: RunQuery) -> Result<Vec<RunRecord>> {
         let filter = if query.project.is_some() { "project = ?1" } else { "?1 IS NULL" };
         let select = format!(

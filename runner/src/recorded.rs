@@ -1,6 +1,5 @@
 //! Runs that have been: replaying, resuming, entering and comparing them, from their records alone.
 
-use std::io::{Read, Seek, SeekFrom};
 use std::sync::Arc;
 
 use repro_cache::{Lease, Store};
@@ -47,6 +46,11 @@ pub(crate) struct Repeat<'a> {
 impl Repeat<'_> {
     pub fn is_replay(&self) -> bool {
         self.is_exact
+    }
+
+    /// Whether it must do without what this store has under names, such as caches.
+    pub fn is_sealed(&self) -> bool {
+        self.is_exact || self.of.record.is_foreign
     }
 
     pub fn snapshot(&self) -> Option<&Snapshot> {
@@ -136,15 +140,8 @@ impl Recorded {
 
     /// What differs from an earlier run, the likeliest causes of a failure first.
     pub fn differences_from(&self, before: &Self, store: &Store) -> Result<Vec<Difference>> {
-        let mut complaint = Vec::new();
-        if let Some(mut log) = self
-            .record
-            .first_failure()
-            .and_then(|step| std::fs::File::open(store.log_path(&self.record.id, step)).ok())
-        {
-            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(COMPLAINT_BYTES)))?;
-            log.read_to_end(&mut complaint)?;
-        }
+        let end_of = |step| store.end_of_log(&self.record.id, step, COMPLAINT_BYTES);
+        let complaint = self.record.first_failure().map(end_of).transpose()?.unwrap_or_default();
         Ok(repro_model::differences(
             &before.side(store)?,
             &self.side(store)?,

@@ -1,7 +1,5 @@
 //! The tables that end a run.
 
-use std::io::{Read, Seek, SeekFrom};
-
 use anstyle::Style;
 use repro_cache::Store;
 use repro_model::{Outcome, RunRecord, StepRecord};
@@ -70,12 +68,8 @@ fn annotations(record: &RunRecord) -> String {
 pub fn ends_of_failures(store: &Store, results: &[CellResult]) -> impl Iterator<Item = String> {
     results.iter().filter_map(|result| {
         let record = result.record.as_ref().filter(|_| result.result == Outcome::Failure)?;
-        let (position, mut end) = (record.first_failure()?, Vec::new());
-        if let Ok(mut log) = std::fs::File::open(store.log_path(&record.id, position)) {
-            log.seek(SeekFrom::Start(log.metadata().ok()?.len().saturating_sub(4096)))
-                .and_then(|_| log.read_to_end(&mut end))
-                .ok()?;
-        }
+        let position = record.first_failure()?;
+        let end = store.end_of_log(&record.id, position, 4096).ok()?;
         let end = anstream::adapter::strip_bytes(&end).into_vec();
         let lines: Vec<String> =
             String::from_utf8_lossy(&end).lines().map(|line| format!("\n  {}", super::plain(line))).collect();

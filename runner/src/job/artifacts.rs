@@ -85,7 +85,7 @@ impl ActionStep<'_, '_> {
 
     pub fn delete_artifact(&mut self, artifact: &Available) -> StepResult {
         self.job.record.artifacts.shift_remove(&artifact.name);
-        let id = artifact.id.filter(|_| self.job.purpose == Purpose::Run && self.request().repeat.is_none());
+        let id = artifact.id.filter(|_| self.saves());
         Ok(id.map_or(Ok(()), |id| self.lease().store().drop_artifact(id))?)
     }
 

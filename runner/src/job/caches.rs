@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use repro_cache::{CacheRequest, KeyOrigin, KeyPart, Tree};
+use repro_cache::{CacheEntry, CacheRequest, KeyOrigin, KeyPart, Tree};
 use repro_model::{Digest, Taken};
 
 use super::{ActionStep, Purpose, StepError, StepResult};
@@ -84,13 +84,7 @@ impl ActionStep<'_, '_> {
                 self.print(&format!("Cache `{key}` restored from the record"))?;
                 Some((key.clone(), *tree))
             }
-            _ if self
-                .request()
-                .repeat
-                .is_some_and(|repeat| repeat.is_replay() || repeat.of.record.is_foreign) =>
-            {
-                None
-            }
+            _ if self.request().repeat.is_some_and(|repeat| repeat.is_sealed()) => None,
             _ => self.look_up(wanted, lookup_only)?,
         };
         let (own, key) = (wanted.key.whole(), found.as_ref().map(|(key, _)| key.clone()));
@@ -104,13 +98,26 @@ impl ActionStep<'_, '_> {
             return Ok(None);
         };
         self.print(&restored.describe())?;
-        if let Some(entry) = restored.entry.as_ref().filter(|_| !lookup_only) {
-            self.job.inputs.entries.insert(entry.identity());
-            // What is built on a private entry may hold what that does.
-            self.job.is_private |= entry.is_private;
-        }
+        self.note_restored(restored.entry.as_ref().filter(|_| !lookup_only));
         let nothing = lookup_only.then(|| self.lease().add_tree(&Tree::default())).transpose()?;
         Ok(restored.entry.map(|entry| (entry.key, nothing.unwrap_or(entry.tree))))
+    }
+
+    pub(super) fn note_restored(&mut self, entry: Option<&CacheEntry>) {
+        self.job.inputs.entries.extend(entry.map(CacheEntry::identity));
+        // What is built on a private entry may hold what that does.
+        self.job.is_private |= entry.is_some_and(|entry| entry.is_private);
+    }
+
+    pub(super) fn note_saved(&mut self, request: &CacheRequest) -> StepResult {
+        let entry = self.lease().store().entry_of(request)?;
+        self.job.inputs.entries.extend(entry.as_ref().map(CacheEntry::identity));
+        Ok(())
+    }
+
+    /// Whether this is a build, and repeats no earlier run.
+    pub(super) fn saves(&self) -> bool {
+        self.job.purpose == Purpose::Run && self.request().repeat.is_none()
     }
 
     /// `alone` is the `cache-mode` that allows this use and no other. It says so if the job's forbids it.
@@ -122,7 +129,7 @@ impl ActionStep<'_, '_> {
     }
 
     pub(super) fn may_save_cache(&mut self) -> StepResult<bool> {
-        if self.job.purpose != Purpose::Run || self.request().repeat.is_some() {
+        if !self.saves() {
             return self.print("Cache not saved: only `repro build` saves").map(|()| false);
         }
         self.may_use_cache("write-only")
@@ -134,8 +141,7 @@ impl ActionStep<'_, '_> {
         }
         let save = |cache: Cache| cache.save().map(|saved| (saved.describe(cache.request), saved));
         let (saved, request) = (self.with_cache(wanted, "saved", save)?, self.cache_request(wanted));
-        let entry = self.lease().store().entry_of(&request)?;
-        self.job.inputs.entries.extend(entry.map(|entry| entry.identity()));
+        self.note_saved(&request)?;
         match saved {
             Some((line, Saved::NothingMatched)) => self.warn(&line),
             Some((line, Saved::New(new))) => {

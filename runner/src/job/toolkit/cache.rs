@@ -10,7 +10,7 @@ use serde_json::json;
 use super::blobs::{Holds, address};
 use super::{Fields, ok, refusal, tarball, unknown};
 use crate::caching::{Restored, check_keys};
-use crate::job::{ActionStep, Keyed, Purpose, StepError, StepResult, Wanted};
+use crate::job::{ActionStep, Keyed, StepError, StepResult, Wanted};
 
 impl ActionStep<'_, '_> {
     pub(super) fn cache_v1(&mut self, path: &[&str], call: &LocalCall) -> StepResult<LocalAnswer> {
@@ -100,8 +100,7 @@ impl ActionStep<'_, '_> {
             let restored =
                 Restored { lookup: step.lease().store().note_lookup(&request, entry.as_ref())?, entry };
             step.print(&restored.describe())?;
-            step.job.inputs.entries.extend(restored.entry.iter().map(|entry| entry.identity()));
-            step.job.is_private |= restored.entry.as_ref().is_some_and(|entry| entry.is_private);
+            step.note_restored(restored.entry.as_ref());
             Ok(restored
                 .entry
                 .into_iter()
@@ -133,10 +132,6 @@ impl ActionStep<'_, '_> {
         .map(Some)
     }
 
-    fn saves(&self) -> bool {
-        self.job.purpose == Purpose::Run && self.request().repeat.is_none()
-    }
-
     fn commit(&mut self, number: &str, size: &str) -> StepResult {
         let blob = self.blob(number)?;
         let Holds::NewEntry { key, version, is_tarball } = blob.holds.clone() else {
@@ -158,7 +153,7 @@ impl ActionStep<'_, '_> {
         let (digest, new) = (batch.add_tree(&tree)?, repro_cache::size(batch.new_bytes()));
         batch.commit(Content::Tree(digest))?;
         lease.add_entry(&request, digest, tree.totals())?;
-        self.job.inputs.entries.extend(lease.store().entry_of(&request)?.map(|entry| entry.identity()));
+        self.note_saved(&request)?;
         self.print(&format!("Cache saved as `{}` ({}): {new} new", request.key, tree.totals()))
     }
 }

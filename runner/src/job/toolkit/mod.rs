@@ -130,7 +130,7 @@ impl ActionStep<'_, '_> {
     ) -> StepResult<Vec<Found>> {
         let question = self.job.log.masker.disguise(&question.to_string());
         let asked = self.job.inputs.lookups.get(&question).map_or(0, Vec::len);
-        let repeat = self.request().repeat.filter(|repeat| repeat.is_replay() || repeat.of.record.is_foreign);
+        let repeat = self.request().repeat.filter(|repeat| repeat.is_sealed());
         let found = match repeat
             .map(|repeat| repeat.of.inputs.lookups.get(&question).and_then(|all| all.get(asked)))
         {
