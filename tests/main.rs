@@ -16,6 +16,7 @@ mod cells;
 mod checkout;
 mod commands;
 mod config;
+mod containers;
 mod dry_run;
 mod events;
 mod glob;

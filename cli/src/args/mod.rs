@@ -1,5 +1,6 @@
 //! The command line.
 
+mod containers;
 mod recorded;
 mod storage;
 mod team;
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+pub use self::containers::{Devices, Export};
 pub use self::recorded::{RUN, Resume};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
 pub use self::team::{Scope, Serve, Storage, Token, TokenCommand, duration};
@@ -57,6 +59,8 @@ pub enum Command {
     Shell(Shell),
     /// Pin the packages of every cell in repro.lock
     Lock(Lock),
+    /// Write a cell's environment as an OCI image
+    Export(Export),
     /// List or compare the files of layers
     #[command(subcommand)]
     Layer(Layer),
@@ -85,6 +89,8 @@ pub enum Command {
         run: String,
         #[command(flatten)]
         secrets: Secrets,
+        #[command(flatten)]
+        devices: Devices,
     },
     /// Go on from a run's failed step, with the working tree's edits
     Resume(Resume),
@@ -261,6 +267,8 @@ pub struct Grants {
     /// Send the requests for NAME to that address, as plain HTTP
     #[arg(long = "add-host", value_name = "NAME=ADDRESS:PORT", value_parser = host)]
     pub hosts: Vec<(String, String)>,
+    #[command(flatten)]
+    pub devices: Devices,
 }
 
 #[derive(Args)]
@@ -361,6 +369,7 @@ impl Build {
                 .collect(),
             words("--network", &steps.network),
             words("--add-host", joined(&steps.grants.hosts)),
+            steps.grants.devices.options(),
             steps.secrets.options(),
         ]
         .concat()

@@ -5,6 +5,7 @@ mod build;
 mod cache;
 mod cells;
 mod doctor;
+mod export;
 mod layer;
 mod lock;
 mod recorded;
@@ -35,7 +36,10 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Build(arguments) => store::within_limit(|| build::run(global, arguments)),
         Command::Shell(arguments) => store::within_limit(|| shell::run(global, arguments)),
         Command::Lock(arguments) => store::within_limit(|| lock::run(global, arguments)),
-        Command::Replay { run, secrets } => store::within_limit(|| recorded::replay(global, run, secrets)),
+        Command::Export(arguments) => store::within_limit(|| export::run(global, arguments)),
+        Command::Replay { run, secrets, devices } => {
+            store::within_limit(|| recorded::replay(global, run, secrets, devices))
+        }
         Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
         Command::Diff { before, after } => recorded::diff(global, before, after),
         Command::Bundle { run, output } => recorded::bundle(global, run, output),
@@ -132,6 +136,8 @@ fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<O
             allow_writes: grants.allow_writes,
             hosts: grants.hosts.iter().cloned().collect(),
         },
+        gpus: grants.devices.gpus.clone(),
+        volumes: grants.devices.volumes.clone(),
         skip: Vec::new(),
         force: false,
         no_needs: false,

@@ -9,7 +9,7 @@ use repro_runner::{CellResult, Recorded, Reporter, Result, Runner, Verdict};
 use serde_json::json;
 
 use super::build::{conclude, suggest};
-use crate::args::{Global, Grants, Resume, Secrets};
+use crate::args::{Devices, Global, Grants, Resume, Secrets};
 use crate::failure::{Exit, SUCCESS};
 use crate::ui::{self, BOLD, GREEN, Gauge, Live, Out, YELLOW, paint, plain};
 use crate::{json, settings, signals};
@@ -48,10 +48,15 @@ pub fn with_runner<T>(
     work(&Runner { plan: &recorded.plan()?, store, options, reporter, interrupt }, &recorded)
 }
 
-pub fn replay(global: &Global, name: &str, secrets: &Secrets) -> Exit {
+pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices) -> Exit {
     let (out, granted) = (
         Out::human(global.json),
-        Granted { secrets, grants: &Grants::default(), offline: true, online: false },
+        Granted {
+            secrets,
+            grants: &Grants { devices: devices.clone(), ..Grants::default() },
+            offline: true,
+            online: false,
+        },
     );
     let (result, of, verdict) =
         with_runner(global, name, granted, &Live::new(Some(out)), |runner, recorded| {

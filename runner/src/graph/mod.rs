@@ -39,6 +39,9 @@ pub struct Options {
     /// The selection is broad, so a cell that cannot run is skipped rather than an error.
     pub all: bool,
     pub network: NetworkOptions,
+    pub gpus: Option<crate::gpus::Gpus>,
+    /// The paths of the host that containers may mount.
+    pub volumes: Vec<std::path::PathBuf>,
 }
 
 impl Options {

@@ -1,0 +1,1 @@
+//! Images, and what asks for them.

@@ -1,0 +1,1 @@
+//! Images, container jobs, Dockerfile builds and GPUs.
