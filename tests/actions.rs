@@ -97,7 +97,7 @@ fn faults_of_actions_are_shown_at_their_lines() {
         .write("a/action.yml", "runs: {using: docker, image: Dockerfile}")
         .build("")
         .code(1)
-        .says("needs Docker");
+        .says("there is no a/Dockerfile");
 }
 
 #[test]

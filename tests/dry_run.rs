@@ -80,7 +80,7 @@ fn the_plan_gives_each_cause_and_how_all_is_served() {
             - {run: x, if: github.event_name == 'push' && vars.deploy == 'yes'}
             - {uses: actions/deploy-pages@v4}
             - {run: x, if: failure()}
-          boxed: {runs-on: ubuntu-latest, container: "debian:12", steps: [run: x]}
+          boxed: {runs-on: ubuntu-latest, container: "debian:12", services: {db: postgres}, steps: [run: x]}
           after: {runs-on: ubuntu-latest, needs: boxed, steps: [run: x]}"#;
     project.yaml(WORKFLOW, workflow).commit("first");
     let plan = project.repro("build --all --dry-run --json").code(0).json();
@@ -94,7 +94,10 @@ fn the_plan_gives_each_cause_and_how_all_is_served() {
     let actions = json!({
         "actions/checkout@v4": "built in", "team/tools@v1": "fetched, and then pinned", "actions/deploy-pages@v4": "not run locally: it publishes",
     });
-    assert_eq!([&plan["actions"], &plan["images"]], [&actions, &json!({"debian:12": "not supported"})]);
+    assert_eq!(
+        [&plan["actions"], &plan["images"]],
+        [&actions, &json!({"debian:12": "pulled, and then pinned", "postgres": "not supported"})]
+    );
     assert_eq!(plan["secrets"]["PAT"], "empty: pass --secret PAT");
 
     project.build("--dry-run --ref topic").code(0).says("`topic` is not among its branches");

@@ -73,14 +73,11 @@ fn a_job_with_continue_on_error_does_not_fail_the_run() {
 #[test]
 fn jobs_that_are_not_supported_are_refused_by_name() {
     let project = Project::with_jobs(
-        "boxed: {LINUX, container: 'debian:12', steps: [run: x]}
-served: {LINUX, services: {db: {image: postgres}}, steps: [run: x]}
-after: {LINUX, needs: boxed, steps: [run: x]}
+        "served: {LINUX, services: {db: {image: postgres}}, steps: [run: x]}
+after: {LINUX, needs: served, steps: [run: x]}
 test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
     );
-    for (job, cause) in
-        [("boxed", "`container`"), ("served", "`db` (postgres)"), ("served", "conda = [\"postgresql\"]")]
-    {
+    for (job, cause) in [("served", "`db` (postgres)"), ("served", "conda = [\"postgresql\"]")] {
         project.repro(&format!("build --cell {job}")).code(2).says(cause);
     }
     project.build("").code(0);
@@ -89,9 +86,10 @@ test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
 
 #[test]
 fn an_action_that_cannot_run_is_named_first_and_fails_only_if_reached() {
-    for (action, warning, code) in
-        [("docker://alpine", "needs Docker", 1), ("team/deploy@v2", "will fail if it is reached", 3)]
-    {
+    for (action, warning, code) in [
+        ("docker/bake-action@v5", "needs a Docker daemon", 1),
+        ("team/deploy@v2", "will fail if it is reached", 3),
+    ] {
         let project = Project::with_steps(&format!(
             "- run: echo first\n- {{uses: '{action}', if: hashFiles('no') || vars.deploy}}"
         ));

@@ -72,7 +72,13 @@ impl<'a> Batch<'a> {
         Ok((added.digest, added.size))
     }
 
-    /// The same, through a buffer of [`PIECE`] bytes. `inspect` sees each piece, and may end the work.
+    /// A function that adds one file after another, through one buffer.
+    pub fn adder(&self) -> impl FnMut(&mut dyn Read) -> Result<Added> {
+        let mut buffer = vec![0; PIECE];
+        move |reader| self.add_with(reader, &mut buffer, |_| Ok(()))
+    }
+
+    /// Like [`Batch::add`], through a buffer of [`PIECE`] bytes. `inspect` sees each piece, and may end the work.
     pub(crate) fn add_with(
         &self,
         mut reader: impl Read,

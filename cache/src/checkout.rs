@@ -1,6 +1,6 @@
 //! Writes trees out as directories.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -13,7 +13,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags}
 
 use crate::error::about;
 use crate::store::{missing, room_for};
-use crate::{Content, Entry, Error, Lease, Mtime, Node, Result, Store, Tree};
+use crate::{Content, Entry, Error, LINKED, Lease, Mtime, Node, Result, Store, Tree};
 
 /// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
 pub const LAYER_MTIME: Mtime = Mtime { seconds: 315_619_200, nanoseconds: 0 };
@@ -57,10 +57,19 @@ enum Inodes {
 impl Store {
     /// Returns the room that it takes beyond the objects.
     fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<u64> {
-        let (directories, others): (Vec<&Entry>, Vec<&Entry>) =
+        let (directories, mut others): (Vec<&Entry>, Vec<&Entry>) =
             tree.entries().iter().partition(|entry| entry.node.is_directory());
         directories.iter().try_for_each(|entry| fs::create_dir(root.join(&entry.path)))?;
 
+        let (mut firsts, mut links) = (HashMap::new(), Vec::new());
+        others.retain(|entry| match entry.node {
+            Node::File { digest, mode, .. } if mode & LINKED != 0 => {
+                let first = *firsts.entry((digest, mode)).or_insert(&entry.path);
+                links.extend((*first != entry.path).then_some((first, &entry.path)));
+                *first == entry.path
+            }
+            _ => true,
+        });
         let mut seen = HashSet::new();
         let may_take = |entry: &Entry| match entry.node {
             // The object must stay readable.
@@ -73,6 +82,7 @@ impl Store {
         let write = |entry: &Entry, take| self.write_entry(entry, &root.join(&entry.path), mtime, take);
         let written = others.par_iter().zip(takes).with_min_len(64).map(|(entry, take)| write(entry, take));
         let copied = written.sum::<Result<u64>>()?;
+        links.iter().try_for_each(|(first, path)| fs::hard_link(root.join(first), root.join(path)))?;
         // Children first, since a directory's mode may shut us out.
         let folders = directories.iter().rev().map(|entry| write(entry, false)).sum::<Result<u64>>()?;
         mtime.apply(root)?;
@@ -115,7 +125,7 @@ impl Store {
 }
 
 fn set_mode(path: &Path, mode: u16) -> io::Result<()> {
-    fs::set_permissions(path, Permissions::from_mode(mode.into()))
+    fs::set_permissions(path, Permissions::from_mode((mode & !LINKED).into()))
 }
 
 impl From<jiff::Timestamp> for Mtime {

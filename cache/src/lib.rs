@@ -18,8 +18,8 @@
 //!
 //! - An object appears whole or not at all. A [`Batch`] syncs its data, renames it into place, and
 //!   syncs the directories. Only then may the index refer to it.
-//! - No inode is in two checkouts, or twice in one. A checkout takes an object's inode if nothing
-//!   else has it, and copies otherwise.
+//! - No inode is in two checkouts, or twice in one, but for an image's own hard links. A checkout
+//!   takes an object's inode if nothing else has it, and copies otherwise.
 //! - A lease lives as long as its process holds the `flock` on its directory. What a dead process or
 //!   an earlier boot left in `scratch/` is deleted by the next lease, never reused.
 //! - Collection keeps what the index or a live lease leads to. It takes the collection lock
@@ -73,5 +73,5 @@ pub use screen::Screen;
 pub use stamps::Stamps;
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};
-pub use tree::{Entry, Mtime, Node, Totals, Tree, size};
+pub use tree::{Entry, LINKED, Mtime, Node, Totals, Tree, size};
 pub use verify::Verdict;

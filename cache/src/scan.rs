@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use repro_model::Digest;
 
 use crate::checkout::OPAQUE;
-use crate::{Batch, Content, Entry, Lease, Node, Result, Tree, remove_all};
+use crate::{Batch, Content, Entry, LINKED, Lease, Mtime, Node, Result, Tree, remove_all};
 
 impl Lease<'_> {
     /// Stores `directory` as a tree without mtimes, holds it, and deletes the directory.
@@ -18,16 +18,33 @@ impl Lease<'_> {
     /// deletions and opaque directories are kept. Sockets, pipes and devices are left out.
     pub fn absorb(&self, directory: &Path) -> Result<Digest> {
         let batch = self.batch()?;
-        let entry = |(path, metadata): (PathBuf, Metadata)| {
-            let node = node(&batch, &directory.join(&path), &metadata).transpose()?;
-            Some(node.map(|node| Entry { path, mtime: None, node }))
-        };
-        let entries = list(directory)?.into_par_iter().filter_map(entry).collect::<Result<_>>()?;
+        let entries = batch.absorb(directory, false)?;
         let digest = batch.add_tree(&Tree::new(entries)?)?;
         // What is left is duplicates. Deleting them first spares syncing them.
         remove_all(directory)?;
         batch.commit(Content::Tree(digest))?;
         Ok(digest)
+    }
+}
+
+impl Batch<'_> {
+    /// Moves in the files of a directory of the lease's own. `exactly` keeps their mtimes and hard links.
+    pub fn absorb(&self, directory: &Path, exactly: bool) -> Result<Vec<Entry>> {
+        let entry = |(path, metadata): (PathBuf, Metadata)| {
+            let node = node(self, &directory.join(&path), &metadata).transpose()?;
+            let mtime = exactly
+                .then(|| Mtime { seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() as u32 });
+            Some(node.map(|mut node| {
+                if let Node::File { mode, .. } = &mut node
+                    && exactly
+                    && metadata.nlink() > 1
+                {
+                    *mode |= LINKED;
+                }
+                Entry { path, mtime, node }
+            }))
+        };
+        list(directory)?.into_par_iter().filter_map(entry).collect()
     }
 }
 

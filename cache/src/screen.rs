@@ -22,6 +22,10 @@ impl Screen {
         )
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub fn finds(&self, bytes: impl AsRef<[u8]>) -> bool {
         self.0.as_ref().is_some_and(|texts| texts.is_match(bytes.as_ref()))
     }

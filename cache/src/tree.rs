@@ -18,6 +18,9 @@ use crate::{Error, Result};
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-tree ";
 
+/// A bit of a file's mode. In a checkout, the files that have it and are otherwise equal are hard links to each other.
+pub const LINKED: u16 = 0o10000;
+
 /// Entries in depth-first order, with siblings sorted by their bytes.
 ///
 /// Every path is relative and plain, and its parent is a directory of the same tree. So writing a

@@ -95,6 +95,13 @@ fn classify(error: &Error) -> (u8, Option<&str>) {
                 "check the network, pass --secret GITHUB_TOKEN if it is private, or replace or skip an action under [actions] in repro.toml",
             ),
         ),
+        Error::NoGpus(_) => (MACHINE, Some("pass --gpus none to run without any")),
+        Error::Environment(Env::Image { .. }) => (
+            MACHINE,
+            Some(
+                "check the name, the network and the login, or give it a stand-in under [images] in repro.toml",
+            ),
+        ),
         Error::Interrupted => (INTERRUPTED, None),
         Error::Sandbox(repro_sandbox::Error::Setup { .. }) => {
             (MACHINE, Some("`repro doctor` gives the remedy"))

@@ -18,7 +18,7 @@ use crate::ui::Out;
 
 fn main() -> ExitCode {
     match repro_sandbox::run_helper() {
-        Some(Ok(())) => return ExitCode::SUCCESS,
+        Some(Ok(code)) => return code.into(),
         Some(Err(message)) => {
             Out::Stderr.line(message);
             return ExitCode::FAILURE;

@@ -2,6 +2,7 @@
 
 /// Serves Debian's archives as they stood at any moment, under `ARCHIVE/TIMESTAMP`.
 pub const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
+pub const DOCKER_HUB: &str = "index.docker.io";
 pub const GITHUB: &str = "https://github.com";
 pub const GITHUB_API: &str = "https://api.github.com";
 pub const UBUNTU: &str = if cfg!(target_arch = "aarch64") {

@@ -139,9 +139,7 @@ impl Session<'_> {
                 }
                 Err(cause) => cause,
             };
-            let passing =
-                matches!(cause, NetworkError::Connection(_) | NetworkError::Status(408 | 429 | 500..));
-            if !passing || attempt == ATTEMPTS {
+            if !cause.may_pass() || attempt == ATTEMPTS {
                 return Err(Error::Download { url: shown(url), cause });
             }
             self.pause(FIRST_PAUSE * 2u32.pow(attempt - 1))?;

@@ -1,17 +1,17 @@
 //! A cell's stack of layers, and the variables that go with it.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
-use repro_model::{LayerId, Package, RecordedEnvironment, RecordedLayer};
+use repro_model::{Image, ImageConfig, LayerId, Package, RecordedEnvironment, RecordedLayer};
 use url::Url;
 
 use crate::conda::{self, CONDA_ROOT, CondaRecipe};
 use crate::debian::{self, BaseRecipe, lists};
+use crate::image::{View, mountable};
 use crate::layer::{Recipe, identify};
 use crate::pypi::PipRecipe;
 use crate::{
-    Base, CondaSpec, Error, Gateway, Layer, Prefix, Requirements, Result, Session, Spec, Tool, host_files,
+    Base, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session, Spec, Tool,
     toolchain,
 };
 
@@ -19,9 +19,14 @@ use crate::{
 const DECLARED: &str = "/opt/conda/envs/repro";
 
 pub struct Environment<'a> {
-    pub(crate) session: Session<'a>,
+    pub session: Session<'a>,
     cell: String,
+    /// For an image, the release that it is, else the oldest.
     pub base: Base,
+    /// What it starts from, unless that is a base, and what that shows.
+    pub image: Option<(Image, View)>,
+    /// The bases that are no part of the stack.
+    aside: Vec<Layer>,
     /// From the bottom up. Setup actions add to it.
     pub layers: Vec<Layer>,
     /// apt's lists, which lie above the first layers, outside the digest.
@@ -45,12 +50,18 @@ pub struct Environment<'a> {
 
 impl<'a> Environment<'a> {
     /// Finds or builds all that `spec` declares. The session's lease holds it.
-    pub fn prepare(session: Session<'a>, cell: &str, spec: &Spec) -> Result<Self> {
+    pub fn prepare(session: Session<'a>, cell: &str, spec: &Spec, image: Option<Image>) -> Result<Self> {
+        let image = with_view(&session, image)?;
+        let spec = &image
+            .as_ref()
+            .map_or(Ok(spec.clone()), |(_, view)| spec.on_image(view, session.lease.store()))?;
         let plan = toolchain::Plan::new(spec)?;
         let mut environment = Self {
             session,
             cell: cell.into(),
             base: spec.base(),
+            image,
+            aside: Vec::new(),
             layers: Vec::new(),
             lists: Vec::new(),
             path: Vec::new(),
@@ -63,7 +74,15 @@ impl<'a> Environment<'a> {
             roles: HashMap::new(),
             recorded: Vec::new(),
         };
-        environment.add("base", &BaseRecipe(spec.base()))?;
+        match &environment.image {
+            Some((image, _)) => {
+                let layers = mountable(session.lease, &image.layers)?
+                    .into_iter()
+                    .map(|id| Layer::of_image(&session, id));
+                environment.layers = layers.collect::<Result<_>>()?;
+            }
+            None => drop(environment.add("base", &BaseRecipe(spec.base()))?),
+        }
         plan.install(&mut environment, spec)?;
         environment.system = environment.layers.len();
         for tool in &spec.tools {
@@ -82,8 +101,23 @@ impl<'a> Environment<'a> {
         recorded: &RecordedEnvironment,
         count: usize,
     ) -> Result<Self> {
-        let RecordedEnvironment { layers, system, lists, path, variables, declared, cuda, channels, .. } =
-            recorded.clone();
+        let RecordedEnvironment {
+            layers,
+            system,
+            lists,
+            path,
+            variables,
+            declared,
+            cuda,
+            channels,
+            image,
+            ..
+        } = recorded.clone();
+        let image = with_view(&session, image)?;
+        let of_image = |(_, view): &(Image, View)| {
+            Spec::default().on_image(view, session.lease.store()).map(|spec| spec.base())
+        };
+        let base = image.as_ref().map_or(Ok(base), of_image)?;
         let present = layers.get(..count).filter(|present| (1..=present.len()).contains(&system));
         let present = present.ok_or_else(|| Error::Invalid("the run's record names no base".into()))?;
         Ok(Self {
@@ -92,6 +126,8 @@ impl<'a> Environment<'a> {
             prepared: count,
             roles: HashMap::new(),
             recorded: layers,
+            image,
+            aside: Vec::new(),
             session,
             base,
             lists,
@@ -115,26 +151,84 @@ impl<'a> Environment<'a> {
             declared: self.declared.clone(),
             cuda: self.cuda.clone(),
             channels: self.channels.clone(),
+            image: self.image.as_ref().map(|(image, _)| image.clone()),
+            aside: self.aside.iter().map(Layer::record).collect(),
         }
     }
 
-    /// Gives apt its lists. With `pins`, its sources name the recorder, and it prefers those versions.
+    /// Gives apt its lists. With `pins`, its sources name the recorder, and it prefers those versions. An image
+    /// keeps its own sources.
     pub fn add_lists(&mut self, pins: Option<&[Package]>) -> Result<()> {
-        self.lists.extend(lists::for_steps(&self.session, self.base, pins.is_some())?);
-        let pins = pins.filter(|pins| !pins.is_empty());
-        self.lists.extend(pins.map(|pins| lists::pinned(&self.session, pins)).transpose()?);
+        let own = self.image.is_none().then(|| self.lists_of(self.base, pins.is_some())).transpose()?;
+        let pinned = self.pinned_lists(pins.unwrap_or_default())?;
+        self.lists.extend(own.flatten().into_iter().chain(pinned));
         Ok(())
     }
 
-    /// Where this machine finds the archives of the base, by what the lock calls them.
+    /// A base's lists, if they can be had.
+    pub fn lists_of(&self, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
+        lists::for_steps(&self.session, base, is_recorded)
+    }
+
+    /// What makes apt prefer the pins of one system.
+    pub fn pinned_lists(&self, pins: &[Package]) -> Result<Option<LayerId>> {
+        (!pins.is_empty()).then(|| lists::pinned(&self.session, pins)).transpose()
+    }
+
+    /// Where this machine finds the archives of the bases, by what the lock calls them.
     pub fn mirrors(&self) -> Result<HashMap<String, Url>> {
-        let names: &[&str] = if self.base.is_ubuntu() { &["ubuntu"] } else { &["debian", "debian-security"] };
+        let names = ["debian", "debian-security", "ubuntu"];
         names.iter().map(|name| Ok(((*name).into(), debian::root_of(&self.session, name)?))).collect()
     }
 
     /// Writes the directory that goes above the lists.
-    pub fn host_files(&self, gateway: Option<Gateway>) -> Result<PathBuf> {
-        host_files::lay_out(self.session.lease, &self.layers[0].path, gateway)
+    pub fn fittings(&self, gateway: Option<Gateway>) -> Result<Fittings> {
+        match &self.image {
+            Some((_, view)) => Fittings::of_image(self.session.lease, view.clone(), gateway),
+            None => Fittings::of_base(self.session.lease, &self.layers[0].path, gateway),
+        }
+    }
+
+    /// A base, pinned for this cell, that need not be part of the stack.
+    fn base_layer(&mut self, base: Base) -> Result<Layer> {
+        let role = base.to_string();
+        let own = self.layers.first().filter(|_| self.image.is_none() && base == self.base);
+        if let Some(known) = own.or(self.aside.iter().find(|layer| layer.role == role)) {
+            return Ok(known.clone());
+        }
+        self.find(&role, &BaseRecipe(base)).inspect(|layer| self.aside.push(layer.clone()))
+    }
+
+    /// A base in the place of an image.
+    pub fn stand_in(&mut self, base: Base) -> Result<Image> {
+        let mut config = ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
+        config.set_variable("PATH", ImageConfig::PATH);
+        Ok(Image {
+            layers: vec![self.base_layer(base)?.id],
+            config,
+            base: Some(base.to_string()),
+            ..Image::default()
+        })
+    }
+
+    fn conda_recipe<'s>(&mut self, spec: &'s CondaSpec) -> Result<CondaRecipe<'s>> {
+        let mut recipe = CondaRecipe { spec, base: self.base, workbench: None };
+        if self.image.as_ref().is_some_and(|(_, view)| !view.has_glibc()) {
+            return Err(Error::Unavailable(format!(
+                "{} needs the GNU C library, which the image lacks",
+                spec.packages.join(", ")
+            )));
+        }
+        if !self.is_recorded(&recipe) {
+            let base = if self.image.is_some() { self.base.as_debian() } else { self.base };
+            recipe.workbench = Some(self.base_layer(base)?);
+        }
+        Ok(recipe)
+    }
+
+    fn is_recorded(&self, recipe: &dyn Recipe) -> bool {
+        let key = identify(recipe).1;
+        self.recorded.iter().any(|layer| layer.key == key || self.session.pins.policy.offline)
     }
 
     pub(crate) fn add(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
@@ -164,8 +258,8 @@ impl<'a> Environment<'a> {
         if let Some(channels) = self.channels.as_ref().filter(|_| spec.is_users) {
             spec.channels.clone_from(channels);
         }
-        let layer =
-            self.add(role, &CondaRecipe { spec: &spec, base: self.base, workbench: self.layers[0].clone() })?;
+        let recipe = self.conda_recipe(&spec)?;
+        let layer = self.add(role, &recipe)?;
         Ok(Prefix { path: conda::prefix_of(&spec, &layer.packages), layer })
     }
 
@@ -175,16 +269,13 @@ impl<'a> Environment<'a> {
             return Ok(());
         }
         let spec = CondaSpec::tool("/opt/repro/uv", ["uv=0.11"]);
-        let recipe = CondaRecipe { spec: &spec, base: self.base, workbench: self.layers[0].clone() };
         let below = self.layers[..self.system].iter().chain([&prefix.layer]).cloned().collect();
         let mut pip = PipRecipe { requirements, prefix, below, uv: None };
         // A record has what uv made, and not uv itself.
-        let key = identify(&pip).1;
-        let is_recorded =
-            self.recorded.iter().any(|layer| layer.key == key || self.session.pins.policy.offline);
-        pip.uv = (PipRecipe::can_use_uv(prefix) && !is_recorded)
-            .then(|| self.find("installer", &recipe))
-            .transpose()?;
+        if PipRecipe::can_use_uv(prefix) && !self.is_recorded(&pip) {
+            let recipe = self.conda_recipe(&spec)?;
+            pip.uv = Some(self.find("installer", &recipe)?);
+        }
         self.add("pip", &pip).map(drop)
     }
 
@@ -219,4 +310,11 @@ impl<'a> Environment<'a> {
         }
         Ok(())
     }
+}
+
+fn with_view(session: &Session, image: Option<Image>) -> Result<Option<(Image, View)>> {
+    if image.as_ref().is_some_and(|image| image.layers.is_empty()) {
+        return Err(Error::Unavailable("the image has no files, so no step can run in it".into()));
+    }
+    image.map(|image| View::of(session.lease.store(), &image.layers).map(|view| (image, view))).transpose()
 }

@@ -10,6 +10,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("cannot download {url}: {cause}")]
     Download { url: String, cause: crate::NetworkError },
+    #[error("cannot pull {name}: {cause}")]
+    Image { name: String, cause: crate::NetworkError },
     #[error("{url} has the wrong digest: expected {expected}, got {found}")]
     WrongDigest { url: String, expected: Digest, found: Digest },
     #[error("cannot trust {url}: {cause}")]

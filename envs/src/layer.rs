@@ -71,6 +71,12 @@ impl Layer {
         Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs, role, key, request })
     }
 
+    /// One of an image's.
+    pub(crate) fn of_image(session: &Session, id: LayerId) -> Result<Self> {
+        let (role, (packages, key, request)) = (repro_model::IMAGE.into(), Default::default());
+        Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs: id.0, role, key, request })
+    }
+
     pub fn version_of(&self, name: &str) -> Option<&str> {
         self.packages.iter().find(|package| package.name == name).map(|package| package.version.as_str())
     }

@@ -10,9 +10,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use fs_err as fs;
 use jiff::civil::Date;
 use repro_model::{
-    ACTION, Lock, LockedAction, LockedLayer, Package, RecordedLayer, RunInputs, STEPS, StepPins,
+    ACTION, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Package, RecordedLayer, RunInputs, STEPS,
+    StepPins,
 };
 
+use crate::image::unversioned;
 use crate::{Error, Result};
 
 pub const LOCK_FILE: &str = "repro.lock";
@@ -42,10 +44,9 @@ impl Update {
     }
 }
 
-/// An action may be named without its ref.
+/// An action may be named without its ref, and an image without its tag.
 fn is_called(name: &str, given: &str) -> bool {
-    name == given
-        || name.split_once('@').is_some_and(|(repository, _)| repository.eq_ignore_ascii_case(given))
+    name == given || unversioned(name) != name && unversioned(name).eq_ignore_ascii_case(given)
 }
 
 pub struct Pins {
@@ -85,7 +86,7 @@ impl Pins {
         if let Update::Packages(names) = &policy.update {
             let is_pinned = |name: &&String| {
                 lock.packages().any(|one| one.name == **name)
-                    || lock.actions.keys().any(|one| is_called(one, name))
+                    || lock.actions.keys().chain(lock.images.keys()).any(|one| is_called(one, name))
                     || lock.steps.values().flat_map(StepPins::names).any(|one| one == *name)
             };
             if let Some(name) = names.iter().find(|name| !is_pinned(name)) {
@@ -177,12 +178,29 @@ impl Pins {
 
     /// Notes that the cell uses the action. Returns a warning if the file could not be written.
     pub fn record_action(&self, cell: &str, name: &str, action: &LockedAction) -> Result<Option<String>> {
+        self.record_use((cell, name, ACTION), |lock| _ = lock.actions.insert(name.into(), action.clone()))
+    }
+
+    pub fn image(&self, name: &str) -> Option<LockedImage> {
+        let State { lock, resolved, .. } = &*self.state();
+        lock.images.get(name).filter(|_| resolved.contains(name) || !self.policy.update.moves(name)).cloned()
+    }
+
+    pub(crate) fn record_image(&self, cell: &str, name: &str, image: &LockedImage) -> Result<Option<String>> {
+        self.record_use((cell, name, IMAGE), |lock| _ = lock.images.insert(name.into(), image.clone()))
+    }
+
+    fn record_use(
+        &self,
+        (cell, name, key): (&str, &str, &str),
+        pin: impl Fn(&mut Lock),
+    ) -> Result<Option<String>> {
         let mut state = self.state();
-        state.used.entry(cell.into()).or_default().insert(name.into(), ACTION.into());
+        state.used.entry(cell.into()).or_default().insert(name.into(), key.into());
         state.resolved.insert(name.into());
         self.change(&mut state, |lock| {
-            lock.cells.entry(cell.into()).or_default().insert(name.into(), ACTION.into());
-            lock.actions.insert(name.into(), action.clone());
+            lock.cells.entry(cell.into()).or_default().insert(name.into(), key.into());
+            pin(lock);
         })
     }
 
@@ -191,7 +209,8 @@ impl Pins {
         self.still_holding(self.state().lock.steps_of(cell))
     }
 
-    fn still_holding(&self, mut pins: StepPins) -> StepPins {
+    /// Those of `pins` that neither an update nor `--as-of` moves.
+    pub fn still_holding(&self, mut pins: StepPins) -> StepPins {
         if self.policy.as_of.is_some() {
             (pins.conda, pins.pypi) = Default::default();
         }
@@ -217,7 +236,7 @@ impl Pins {
             let (before, mut pins) = (lock.steps_of(cell), met.clone());
             // A pin that stays keeps its line.
             let stays =
-                |pin: &Package| before.apt.iter().find(|old| old.sha256 == pin.sha256).unwrap_or(pin).clone();
+                |pin: &Package| before.apt.iter().find(|old| old.is_same_pin(pin)).unwrap_or(pin).clone();
             pins.apt = pins.apt.iter().map(stays).collect();
             let mut kept = self.still_holding(before).without(is_replaced);
             kept.add(pins);
@@ -232,7 +251,12 @@ impl Pins {
             adopted.cells.entry(cell.into()).or_default().insert(name.clone(), ACTION.into());
             adopted.actions.insert(name.clone(), action.clone());
         }
-        for RecordedLayer { role, key, id, request, recipe, packages, .. } in layers.iter().cloned() {
+        for (name, image) in &inputs.images.pins {
+            adopted.cells.entry(cell.into()).or_default().insert(name.clone(), IMAGE.into());
+            adopted.images.insert(name.clone(), image.clone());
+        }
+        let of_packages = layers.iter().filter(|layer| layer.role != IMAGE).chain(&inputs.environment.aside);
+        for RecordedLayer { role, key, id, request, recipe, packages, .. } in of_packages.cloned() {
             adopted.cells.entry(cell.into()).or_default().insert(role, key.clone());
             adopted.layers.insert(key, LockedLayer { request, recipe, digest: Some(id), packages });
         }
@@ -242,6 +266,7 @@ impl Pins {
         let mut warning = self.change(&mut self.state(), |lock| {
             lock.layers.extend(adopted.layers.clone());
             lock.actions.extend(adopted.actions.clone());
+            lock.images.extend(adopted.images.clone());
             let roles = adopted.cells.values().flatten().filter(|(role, _)| *role != STEPS);
             lock.cells
                 .entry(cell.into())
@@ -252,17 +277,18 @@ impl Pins {
         warning.map_or(Ok(()), |cause| Err(io::Error::other(cause).into()))
     }
 
-    /// Counts as used what the cell has, and `stays` wants by its role and its key.
+    /// Counts as used what the cell has, and `stays` wants by its role and its key. A script may run any image, so
+    /// an image stays until the cell uses another tag of it, or an update is to move it.
     pub fn keep(&self, cell: &str, stays: impl Fn(&str, &str) -> bool) {
         let State { lock, used, .. } = &mut *self.state();
-        for (role, key) in lock
-            .cells
-            .get(cell)
-            .into_iter()
-            .flatten()
-            .filter(|(role, key)| *role != STEPS && stays(role, key))
-        {
-            used.entry(cell.into()).or_default().entry(role.clone()).or_insert_with(|| key.clone());
+        let used = used.entry(cell.into()).or_default();
+        let replaced: HashSet<String> = used.keys().map(|name| unversioned(name).into()).collect();
+        let stays = |(role, key): &(&String, &String)| match key.as_str() {
+            IMAGE => !replaced.contains(unversioned(role)) && !self.policy.update.moves(role),
+            _ => *role != STEPS && (stays(role, key) || crate::Base::named(role).is_some()),
+        };
+        for (role, key) in lock.cells.get(cell).into_iter().flatten().filter(stays) {
+            used.entry(role.clone()).or_insert_with(|| key.clone());
         }
     }
 

@@ -31,6 +31,15 @@ pub enum NetworkError {
     Connection(String),
     #[error("it is larger than {0} bytes")]
     TooLarge(u64),
+    /// Another try would fare no better.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl NetworkError {
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Connection(_) | Self::Status(408 | 429 | 500..))
+    }
 }
 
 pub trait Observer: Sync {

@@ -22,6 +22,8 @@ pub struct Sources {
     /// `None` leaves it to uv and pip.
     pub pypi: Option<String>,
     pub pypi_extra: Option<String>,
+    /// The `HOST[:PORT]` of the registry of images whose names give none.
+    pub docker_hub: String,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -43,6 +45,7 @@ impl Sources {
             debian_snapshots: address("REPRO_DEBIAN_SNAPSHOTS", defaults::DEBIAN_SNAPSHOTS)?,
             ubuntu: address("REPRO_UBUNTU_MIRROR", defaults::UBUNTU)?,
             ubuntu_keyring: variable("REPRO_UBUNTU_KEYRING").map(Into::into),
+            docker_hub: variable("REPRO_DOCKER_HUB").unwrap_or(defaults::DOCKER_HUB.into()),
             conda: conda_alias()?.as_deref().map(web_address).transpose()?,
             pypi: first(&["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"], "index-url"),
             pypi_extra: first(&["UV_EXTRA_INDEX_URL", "PIP_EXTRA_INDEX_URL"], "extra-index-url"),

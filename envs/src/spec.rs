@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::{AptSource, Base, Compiler, CudaVersion, Requirements, Tool};
+use crate::image::View;
+use crate::{AptSource, Base, Compiler, CudaVersion, Error, Requirements, Result, Tool};
 
 #[derive(Debug, Clone, Default)]
 pub struct Spec {
@@ -29,6 +30,26 @@ pub struct Spec {
 }
 
 impl Spec {
+    /// An image has what it has, whatever the steps name. What is declared for it must suit its system.
+    pub(crate) fn on_image(&self, image: &View, store: &repro_cache::Store) -> Result<Self> {
+        let base = image.base(store)?;
+        if base.is_none()
+            && (!self.apt.is_empty() || self.gcc.or(self.clang).is_some() || self.cuda.is_some())
+        {
+            return Err(Error::Unavailable(format!(
+                "`apt`, `gcc`, `clang` and `cuda` need an image of {}, and this one is of {}",
+                Base::names().collect::<Vec<_>>().join(", "),
+                image.system(store)?
+            )));
+        }
+        Ok(Self {
+            base: base.or(Some(Base::Debian11)),
+            compilers: BTreeSet::new(),
+            tools: BTreeSet::new(),
+            ..self.clone()
+        })
+    }
+
     pub fn base(&self) -> Base {
         let by_labels = Base::for_labels(&self.labels);
         self.base.unwrap_or(self.cuda.map_or(by_labels, |cuda| cuda.base_near(by_labels)))

@@ -11,7 +11,7 @@ use repro_sandbox::{Bind, Command, Exit, Files, Network, Process, Root, Sandbox,
 
 use crate::normalise::normalise;
 use crate::session::PATIENCE;
-use crate::{CA_BUNDLE, Error, Layer, Result, Session, host_files};
+use crate::{CA_BUNDLE, Error, Fittings, Layer, Result, Session};
 
 /// Where tasks start. It is no part of the layer.
 pub const INPUTS: &str = "/run/repro/inputs";
@@ -62,7 +62,7 @@ impl Task {
     }
 
     pub fn by_root(mut self) -> Self {
-        self.command.as_root = true;
+        self.command.user = Some(repro_sandbox::ROOT);
         self
     }
 
@@ -97,7 +97,7 @@ impl<'a> Workshop<'a> {
     ) -> Result<Self> {
         let mut below: Vec<PathBuf> = layers.iter().map(|layer| layer.path.clone()).chain(more).collect();
         if online {
-            below.push(host_files::lay_out(session.lease, &below[0], None)?);
+            below.push(Fittings::of_base(session.lease, &below[0], None)?.directory);
         }
         let (work, inputs) = (session.lease.directory("work")?, session.lease.directory("inputs")?);
         let root = Root::Overlay { layers: below.clone(), upper: upper.clone(), work: work.clone() };
@@ -116,13 +116,8 @@ impl<'a> Workshop<'a> {
         network: Network,
     ) -> Result<Self> {
         let tmp = session.lease.directory("tmp")?;
-        let bind = |source: &Path, target: &str| Bind {
-            source: source.into(),
-            target: target.into(),
-            writable: true,
-        };
-        let sandbox =
-            Sandbox::start(&Spec { root, binds: vec![bind(&inputs, INPUTS), bind(&tmp, "/tmp")], network })?;
+        let binds = vec![Bind::new(&inputs, INPUTS, true), Bind::new(&tmp, "/tmp", true)];
+        let sandbox = Sandbox::start(&Spec { root, binds, network, hardware: Default::default() })?;
         Ok(Self {
             session: *session,
             sandbox,

@@ -115,6 +115,7 @@ impl Side<'_> {
         });
         let actions = self.inputs.actions.iter().filter(|(_, action)| !action.commit.is_empty());
         let actions = actions.map(|(name, action)| (name.clone(), format!("{:.10}", action.commit)));
+        let images = self.inputs.images.pins.iter().map(|(name, pin)| (name.clone(), short(pin.digest)));
         let pinned: BTreeSet<Digest> = met
             .packages()
             .map(|package| package.sha256)
@@ -131,7 +132,7 @@ impl Side<'_> {
             (exchange.range.is_none() && exchange.status / 100 != 3).then(|| (exchange.url.clone(), answer))
         });
         [
-            (Aspect::Package, self.packages().into_iter().chain(actions).collect()),
+            (Aspect::Package, self.packages().into_iter().chain(actions).chain(images).collect()),
             (
                 Aspect::Download,
                 met.downloads.iter().map(|file| (file.url.clone(), short(file.sha256))).collect(),
@@ -208,6 +209,8 @@ impl Host {
             ("the processor", self.processor.clone()),
             ("the processor's features", only_here.join(" ")),
             ("the number of cores", self.cores.to_string()),
+            ("the GPU driver", self.driver.clone()),
+            ("the GPUs", self.gpus.join(", ")),
         ];
         facts
             .into_iter()

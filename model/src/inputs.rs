@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId, LockedAction, Package, StepPins, StepRecord};
+use crate::{Digest, Image, ImageInputs, LayerId, LockedAction, Package, StepPins, StepRecord};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunInputs {
@@ -61,6 +61,8 @@ pub struct RunInputs {
     pub passed_secrets: Option<BTreeMap<String, String>>,
     #[serde(default)]
     pub cache_mode: Option<String>,
+    #[serde(default)]
+    pub images: ImageInputs,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -70,6 +72,11 @@ pub struct Host {
     pub processor: String,
     pub features: BTreeSet<String>,
     pub cores: usize,
+    /// The version of NVIDIA's driver and the cards, if any were granted.
+    #[serde(default)]
+    pub driver: String,
+    #[serde(default)]
+    pub gpus: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -86,6 +93,12 @@ pub struct RecordedEnvironment {
     pub declared: Option<String>,
     pub cuda: Option<String>,
     pub channels: Option<Vec<String>>,
+    /// What the first layers are, unless that is a base.
+    #[serde(default)]
+    pub image: Option<Image>,
+    /// The bases that images were built or run on, which are no part of the stack.
+    #[serde(default)]
+    pub aside: Vec<RecordedLayer>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -165,6 +178,9 @@ pub struct Snapshot {
     pub path: Vec<String>,
     pub of_layers: IndexMap<String, String>,
     pub steps: serde_json::Value,
+    /// The images that they built.
+    #[serde(default)]
+    pub tags: BTreeMap<String, Image>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -197,7 +213,7 @@ impl RunInputs {
         trees.extend(
             self.origin.iter().flatten().chain(&self.bodies).chain(self.sources.iter().map(|(tree, _)| tree)),
         );
-        trees.extend(self.actions.values().map(|action| action.digest));
+        trees.extend(self.actions.values().map(|action| action.digest).chain(self.images.trees()));
         trees.extend(self.lookups.values().flatten().flatten().map(|found| found.tree));
         trees.extend(self.resumed.iter().filter_map(|resumed| resumed.unedited));
         for snapshot in self.failure.iter().chain(self.resumed.iter().map(|resumed| &resumed.snapshot)) {
@@ -205,6 +221,7 @@ impl RunInputs {
                 snapshot.stack.iter().map(|(Slice::Layer(LayerId(tree)) | Slice::Changes(tree))| tree),
             );
             trees.extend(&snapshot.folders);
+            trees.extend(snapshot.tags.values().flat_map(|image| &image.layers).map(|layer| layer.0));
         }
         trees
     }

@@ -2,6 +2,7 @@
 
 mod diff;
 mod digest;
+mod image;
 mod inputs;
 mod lock;
 mod record;
@@ -9,9 +10,10 @@ mod step_pins;
 
 pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
+pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};
 pub use inputs::{
     Exchange, Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
 };
-pub use lock::{ACTION, Lock, LockError, LockedAction, LockedLayer, Package, STEPS};
+pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, Package, STEPS};
 pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
 pub use step_pins::{Download, StepPins};

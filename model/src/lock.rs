@@ -7,12 +7,13 @@ use indexmap::{IndexMap, IndexSet};
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId, StepPins};
+use crate::{Digest, LayerId, LockedImage, StepPins};
 
 const FORMAT: u32 = 1;
 /// The role of a cell that names an entry of [`Lock::steps`].
 pub const STEPS: &str = "steps";
 pub const ACTION: &str = "action";
+pub const IMAGE: &str = "image";
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -30,6 +31,9 @@ pub struct Lock {
     /// By `owner/repository@ref`. A cell that uses one has that name as a role, with the key [`ACTION`].
     #[serde(default)]
     pub actions: BTreeMap<String, LockedAction>,
+    /// A cell that uses one has its name as a role, with the key [`IMAGE`].
+    #[serde(default)]
+    pub images: BTreeMap<String, LockedImage>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -69,6 +73,9 @@ pub struct Package {
     /// A short checksum of its files in the layer, which tells the package at fault if a rebuild differs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub installed: Option<String>,
+    /// The system of the image that apt installed it in, unless that was the job's own sandbox.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
 }
 
 impl Package {
@@ -82,7 +89,7 @@ impl Package {
         sha256: Digest,
     ) -> Self {
         let [name, version, build, source, file] = [name, version, build, source, file].map(String::from);
-        Self { name, version, build, source, file, size, sha256, listed: None, installed: None }
+        Self { name, version, build, source, file, size, sha256, listed: None, installed: None, system: None }
     }
 
     /// From the fields of its stanza in a Debian index.
@@ -95,6 +102,10 @@ impl Package {
             ["Package", "Version", "Architecture", "Filename", "Size", "SHA256"].map(field);
         let (size, digest) = (size?.parse().ok()?, Digest::from_hex(digest?).ok()?);
         Some(Self { listed, ..Self::new(name?, version?, build?, source, file?, size, digest) })
+    }
+
+    pub fn is_same_pin(&self, other: &Self) -> bool {
+        (self.sha256, &self.system) == (other.sha256, &other.system)
     }
 
     pub fn file_name(&self) -> &str {
@@ -177,6 +188,7 @@ impl Lock {
         joined.layers.extend(ours.layers);
         joined.steps.extend(ours.steps);
         joined.actions.extend(ours.actions);
+        joined.images.extend(ours.images);
         for (cell, roles) in ours.cells {
             joined.cells.entry(cell).or_default().extend(roles);
         }
@@ -208,7 +220,9 @@ impl Lock {
         let used: HashSet<&String> = self.cells.values().flat_map(BTreeMap::values).collect();
         self.layers.retain(|key, _| used.contains(key));
         self.steps.retain(|key, _| used.contains(key));
-        self.actions.retain(|name, _| self.cells.values().any(|roles| roles.contains_key(name)));
+        let is_role = |name: &String| self.cells.values().any(|roles| roles.contains_key(name));
+        self.actions.retain(|name, _| is_role(name));
+        self.images.retain(|name, _| is_role(name));
     }
 
     /// Layers stand in the order in which cells first use them, so a changed request keeps its place.
@@ -223,16 +237,9 @@ impl Lock {
         if let Some(day) = self.as_of {
             writeln!(out, "as-of = \"{day}\"")?;
         }
-        writeln!(out, "\n[cells]")?;
-        for (cell, roles) in &self.cells {
-            writeln!(out, "{} = {}", quoted(cell), inline(roles))?;
-        }
-        if !self.actions.is_empty() {
-            writeln!(out, "\n[actions]")?;
-            self.actions
-                .iter()
-                .try_for_each(|(name, action)| writeln!(out, "{} = {}", quoted(name), inline(action)))?;
-        }
+        write_table(out, "cells", &self.cells)?;
+        (!self.actions.is_empty()).then(|| write_table(out, "actions", &self.actions)).transpose()?;
+        (!self.images.is_empty()).then(|| write_table(out, "images", &self.images)).transpose()?;
         let order: IndexSet<&String> = self
             .cells
             .values()
@@ -265,6 +272,11 @@ impl Lock {
         }
         Ok(())
     }
+}
+
+fn write_table(out: &mut String, name: &str, rows: &BTreeMap<String, impl Serialize>) -> std::fmt::Result {
+    writeln!(out, "\n[{name}]")?;
+    rows.iter().try_for_each(|(key, value)| writeln!(out, "{} = {}", quoted(key), inline(value)))
 }
 
 fn write_list(

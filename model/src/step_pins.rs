@@ -62,10 +62,30 @@ impl StepPins {
         for (own, known) in
             [(&mut self.apt, &known.apt), (&mut self.conda, &known.conda), (&mut self.pypi, &known.pypi)]
         {
-            own.retain(|package| !known.iter().any(|other| other.sha256 == package.sha256));
+            own.retain(|package| !known.iter().any(|other| other.is_same_pin(package)));
         }
         self.downloads.retain(|file| !known.downloads.iter().any(|other| other.url == file.url));
         self
+    }
+
+    /// Whether `known` would have led to the same files: for each name that it has, it has the file here.
+    pub fn agrees_with(&self, known: &Self) -> bool {
+        let new = self.clone().beyond(known);
+        let mut managers = new.by_manager().into_iter().zip(known.by_manager());
+        let is_rival =
+            |one: &Package, other: &Package| (&one.name, &one.system) == (&other.name, &other.system);
+        let has_moved = |file: &Download| {
+            known.downloads.iter().any(|pin| pin.url == file.url && pin.sha256 != file.sha256)
+        };
+        !self.downloads.iter().any(has_moved)
+            && !managers.any(|((_, new), (_, known))| {
+                new.iter().any(|one| known.iter().any(|other| is_rival(one, other)))
+            })
+    }
+
+    /// apt's pins for the job's own sandbox, or for the images with this system.
+    pub fn apt_in(&self, system: Option<&str>) -> Vec<Package> {
+        self.apt.iter().filter(|pin| pin.system.as_deref() == system).cloned().collect()
     }
 
     /// A pin that is there already keeps its line in the lock.

@@ -5,22 +5,30 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use std::sync::Arc;
+
 use hyper::StatusCode;
 use jiff::civil::Date;
 use repro_model::{Digest, Package};
 use url::Url;
 
-use crate::Recorder;
 use crate::bodies::Blob;
 use crate::call::{Answer, Outcome, Request};
+use crate::{Recorder, locked};
 
 #[derive(Default)]
 pub struct Archives {
     /// The name in the sandbox's sources. The first part of a path there is what the lock calls the archive.
     pub host: String,
     pub mirrors: HashMap<String, Url>,
-    /// The files of apt's folder of lists, by their names there, with digest and size.
-    pub lists: HashMap<String, (Digest, u64)>,
+}
+
+#[derive(Default)]
+pub struct Lists {
+    /// The files of apt's folders of lists, by their names there.
+    files: HashMap<String, Blob>,
+    /// Their packages, by `ARCHIVE/PATH`, once any is asked for.
+    index: Option<Arc<HashMap<String, Package>>>,
 }
 
 impl Archives {
@@ -37,25 +45,38 @@ impl Archives {
 }
 
 impl Recorder<'_> {
+    /// Serves these files of a folder of lists, each with its digest and size.
+    pub fn add_lists(&self, files: impl IntoIterator<Item = (String, (Digest, u64))>) {
+        let mut lists = locked(&self.lists);
+        for (name, (digest, size)) in files {
+            if lists.files.insert(name, Blob { digest, size }) != Some(Blob { digest, size }) {
+                lists.index = None;
+            }
+        }
+    }
+
     pub(crate) fn apt(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
         let archives = &self.settings.archives;
         let Some((archive, path)) = archives.split(&request.url) else { return self.third_party(request) };
-        if let Some(&(digest, size)) =
-            archives.lists.get(&format!("{}_{archive}_{}", archives.host, path.replace('/', "_")))
-        {
-            return Ok(Some(Answer::whole(Blob { digest, size }).into_index()));
+        let name = format!("{}_{archive}_{}", archives.host, path.replace('/', "_"));
+        if let Some(list) = locked(&self.lists).files.get(&name) {
+            return Ok(Some(Answer::whole(*list).into_index()));
         }
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
         let pinned = self.settings.pins.apt.iter().find(|pin| archive == "pinned" && pin.file == path);
-        let Some(package) = pinned.or_else(|| self.apt_index().get(&format!("{archive}/{path}"))) else {
+        let Some(package) =
+            pinned.cloned().or_else(|| self.apt_index().get(&format!("{archive}/{path}")).cloned())
+        else {
             return Ok(Some(Answer::text(StatusCode::NOT_FOUND, String::new()).into_index()));
         };
         let answer = self.immutable(request, Some(package.sha256))?;
-        Ok(Some(answer.and_then(move |_| self.meet_deb(package))))
+        Ok(Some(answer.and_then(move |_| self.meet_deb(&package))))
     }
 
     fn meet_deb(&self, package: &Package) {
-        self.state().met.apt.insert(package.clone());
+        let mut state = self.state();
+        let package = Package { system: state.system.clone(), ..package.clone() };
+        state.met.apt.insert(package);
     }
 
     fn third_party(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
@@ -80,24 +101,20 @@ impl Recorder<'_> {
         ))
     }
 
-    /// The packages of the sandbox's own lists, by `ARCHIVE/PATH`.
-    fn apt_index(&self) -> &HashMap<String, Package> {
-        self.apt_index.get_or_init(|| {
+    fn apt_index(&self) -> Arc<HashMap<String, Package>> {
+        let Lists { files, index } = &mut *locked(&self.lists);
+        Arc::clone(index.get_or_insert_with(|| {
             let (archives, mut index) = (&self.settings.archives, HashMap::new());
-            let read =
-                |&(digest, size): &(Digest, u64)| self.bodies.read(Blob { digest, size }).unwrap_or_default();
-            for (name, list) in archives.lists.iter().filter(|(name, _)| name.ends_with("_Packages")) {
+            let read = |list: &Blob| self.bodies.read(*list).unwrap_or_default();
+            for (name, list) in files.iter().filter(|(name, _)| name.ends_with("_Packages")) {
                 let parts: Vec<&str> = name.split('_').collect();
                 let Some([_, archive, ..]) =
                     parts.get(..4).filter(|parts| archives.mirrors.contains_key(parts[1]))
                 else {
                     continue;
                 };
-                let release = archives
-                    .lists
-                    .get(&format!("{}_Release", parts[..4].join("_")))
-                    .map(read)
-                    .unwrap_or_default();
+                let release =
+                    files.get(&format!("{}_Release", parts[..4].join("_"))).map(read).unwrap_or_default();
                 let day = field(&release, "\nDate: ")
                     .and_then(|date| jiff::fmt::rfc2822::parse(date).ok())
                     .map(|time| time.date());
@@ -108,8 +125,8 @@ impl Recorder<'_> {
                     index.extend(package.map(|package| (format!("{archive}/{}", package.file), package)));
                 }
             }
-            index
-        })
+            index.into()
+        }))
     }
 
     /// Pins what dpkg installed from apt's own cache.
@@ -117,10 +134,14 @@ impl Recorder<'_> {
         let identity =
             |package: &Package| [&package.name, &package.version, &package.build].map(String::clone);
         let mut unseen = installed.clone();
-        self.state().met.apt.iter().for_each(|package| _ = unseen.remove(&identity(package)));
+        let state = self.state();
+        let met = state.met.apt.iter().filter(|package| package.system == state.system);
+        met.for_each(|package| _ = unseen.remove(&identity(package)));
+        drop(state);
         if !unseen.is_empty() {
+            let index = self.apt_index();
             let mut listed: Vec<&Package> =
-                self.apt_index().values().filter(|package| unseen.contains(&identity(package))).collect();
+                index.values().filter(|package| unseen.contains(&identity(package))).collect();
             listed.sort();
             for package in self.settings.pins.apt.iter().chain(listed) {
                 unseen.remove(&identity(package)).then(|| self.meet_deb(package));

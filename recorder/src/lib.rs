@@ -27,21 +27,22 @@ mod upstream;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use repro_cache::{Lease, Result, Screen};
-use repro_model::{Digest, Exchange, Package, StepPins};
+use repro_model::{Digest, Exchange, StepPins};
 
 pub use crate::apt::Archives;
 pub use crate::authority::Authority;
 use crate::bodies::Bodies;
+pub use crate::guard::is_private;
 pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
-pub use crate::server::Doors;
 use crate::server::Server;
+pub use crate::server::{Attached, Doors};
 use crate::tape::Tape;
 use crate::upstream::Upstream;
 
@@ -69,7 +70,7 @@ pub struct Recorder<'a> {
     tape: Tape,
     server: Server,
     upstream: Upstream,
-    apt_index: OnceLock<HashMap<String, Package>>,
+    lists: Mutex<apt::Lists>,
     state: Arc<Mutex<State>>,
     local_calls: Mutex<VecDeque<LocalCall>>,
 }
@@ -81,6 +82,8 @@ struct State {
     notices: IndexSet<String>,
     fault: Option<Fault>,
     met: StepPins,
+    /// That of the image which is running.
+    system: Option<String>,
     /// For each pinned name that an index was narrowed for, whether any index had the pinned file.
     narrowed: HashMap<String, bool>,
     pypi: pypi::Seen,
@@ -134,7 +137,7 @@ impl<'a> Recorder<'a> {
             tape,
             server,
             upstream: Upstream::default(),
-            apt_index: OnceLock::new(),
+            lists: Mutex::default(),
             state,
             local_calls: Mutex::default(),
         })
@@ -163,7 +166,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// Starts listening at a sandbox's gateway.
-    pub fn attach(&self, doors: Doors) -> std::io::Result<()> {
+    pub fn attach(&self, doors: Doors) -> std::io::Result<Attached> {
         self.server.attach(doors)
     }
 
@@ -178,6 +181,21 @@ impl<'a> Recorder<'a> {
         self.note_debs(&installed.debs());
         self.note_conda(installed);
         self.note_pypi(installed);
+    }
+
+    /// Says which system apt's packages are for from now on. `None` is the job's own.
+    pub fn set_system(&self, system: Option<String>) {
+        self.state().system = system;
+    }
+
+    /// Forgets what has been met so far, and returns it. So one piece of work can be told from the rest.
+    pub fn take_met(&self) -> StepPins {
+        std::mem::take(&mut self.state().met)
+    }
+
+    /// Counts these as met.
+    pub fn add_met(&self, met: StepPins) {
+        self.state().met.add(met);
     }
 
     /// What the user should hear of since the last call, such as refusals.

@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::JoinSet;
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::sync::CancellationToken;
 
@@ -34,6 +35,9 @@ pub struct Doors {
     /// Where a peer meant to connect, if not to the listener.
     pub destination: Arc<dyn Fn(SocketAddr) -> Option<SocketAddr> + Send + Sync>,
 }
+
+/// Dropping it closes the doors.
+pub struct Attached(#[expect(dead_code, reason = "held for its tasks")] JoinSet<()>);
 
 pub struct Server {
     runtime: Option<Runtime>,
@@ -78,11 +82,12 @@ impl Server {
         self.wait(locked(&self.calls).recv()).ok()?
     }
 
-    pub fn attach(&self, Doors { names, listeners, destination }: Doors) -> io::Result<()> {
+    pub fn attach(&self, Doors { names, listeners, destination }: Doors) -> io::Result<Attached> {
+        let mut tasks = JoinSet::new();
         let _context = self.runtime.as_ref().map(Runtime::enter);
         names.set_nonblocking(true)?;
         let (names, shared) = (UdpSocket::from_std(names)?, self.shared.clone());
-        tokio::spawn(async move {
+        tasks.spawn(async move {
             let mut query = [0; 1500];
             while let Ok((length, peer)) = names.recv_from(&mut query).await {
                 if let Some(answer) = shared.names.answer(&query[..length]) {
@@ -94,7 +99,7 @@ impl Server {
             listener.set_nonblocking(true)?;
             let (own, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
             let (shared, destination) = (self.shared.clone(), destination.clone());
-            tokio::spawn(async move {
+            tasks.spawn(async move {
                 loop {
                     let Ok((stream, peer)) = listener.accept().await else {
                         tokio::time::sleep(Duration::from_millis(50)).await;
@@ -106,7 +111,7 @@ impl Server {
                 }
             });
         }
-        Ok(())
+        Ok(Attached(tasks))
     }
 }
 

@@ -22,6 +22,9 @@ pub enum Error {
     /// The environment or the machine is at fault, in a way that has no remedy of its own.
     #[error("{0}")]
     Machine(String),
+    /// GPUs are asked for, and cannot be had.
+    #[error("{0}")]
+    NoGpus(String),
     #[error("cannot fetch {repository}: {cause}")]
     Unfetched { repository: String, cause: String },
     /// What a pin names is no longer to be had. `name` is what `repro lock --update` takes.

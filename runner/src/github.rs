@@ -8,6 +8,8 @@ use crate::trigger::Trigger;
 
 pub const ACTOR: &str = "repro";
 pub const HOME: &str = "/home/runner";
+/// In a container. It leads to [`HOME`].
+pub const CONTAINER_HOME: &str = "/github/home";
 pub const TEMP: &str = "/home/runner/work/_temp";
 pub const EVENT_PATH: &str = "/home/runner/work/_temp/_github_workflow/event.json";
 

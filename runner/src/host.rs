@@ -4,7 +4,10 @@ use std::io::{BufRead, BufReader};
 
 use repro_model::Host;
 
-pub fn describe() -> Host {
+use crate::gpus::Driver;
+
+/// `granted` has the GPUs that the run may use.
+pub fn describe(granted: Option<&Driver>) -> Host {
     // The first processor stands for all.
     let lines =
         std::fs::File::open("/proc/cpuinfo").into_iter().flat_map(|file| BufReader::new(file).lines());
@@ -19,5 +22,7 @@ pub fn describe() -> Host {
         processor: field(["model name", "CPU part"]).into(),
         features: field(["flags", "Features"]).split_whitespace().map(String::from).collect(),
         cores: std::thread::available_parallelism().map_or(0, usize::from),
+        driver: granted.map(|driver| driver.version.clone()).unwrap_or_default(),
+        gpus: granted.iter().flat_map(|driver| &driver.cards).map(|card| card.model.clone()).collect(),
     }
 }

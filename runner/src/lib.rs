@@ -7,7 +7,7 @@ mod actions;
 mod caching;
 mod call;
 mod config;
-pub mod containers;
+mod containers;
 mod error;
 mod events;
 mod fetch;

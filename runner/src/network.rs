@@ -9,6 +9,8 @@ use repro_envs::{Network, NetworkError};
 use reqwest::blocking::Client;
 use url::Url;
 
+pub const USER_AGENT: &str = concat!("repro/", env!("CARGO_PKG_VERSION"));
+
 /// The client starts at the first request, so a warm run never pays for it.
 pub static HTTP: Http = Http(OnceLock::new());
 
@@ -30,7 +32,7 @@ impl Network for Http {
 
 fn client() -> Result<Client, String> {
     Client::builder()
-        .user_agent(concat!("repro/", env!("CARGO_PKG_VERSION")))
+        .user_agent(USER_AGENT)
         .connect_timeout(Duration::from_secs(10))
         // For each read, not for the whole body.
         .timeout(Duration::from_secs(60))
@@ -38,6 +40,6 @@ fn client() -> Result<Client, String> {
         .map_err(|error| root_cause(&error))
 }
 
-fn root_cause(error: &dyn Error) -> String {
+pub fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

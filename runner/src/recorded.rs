@@ -12,6 +12,7 @@ use repro_workflow::{Object, Value, cells_of};
 
 use crate::config::{Config, Declared};
 use crate::git::{Edits, Revision, Source};
+use crate::gpus::{Gpus, grant};
 use crate::job::{self, Request, Shell};
 use crate::plan::PlannedWorkflow;
 use crate::trigger::Trigger;
@@ -160,7 +161,7 @@ impl Recorded {
         Ok(Side { record: &self.record, inputs: &self.inputs, files: tree.source_facts() })
     }
 
-    pub fn verdict_on(&self, replay: &RunRecord) -> Verdict {
+    pub fn verdict_on(&self, replay: &RunRecord, gpus: Option<&Gpus>) -> Verdict {
         let own = &self.record;
         let ended = |step: Option<&StepRecord>| match step {
             Some(StepRecord { outcome: Outcome::Failure, exit_code: Some(code), .. }) => {
@@ -188,7 +189,7 @@ impl Recorded {
                 .filter(|name| own.artifacts.get(*name) != replay.artifacts.get(*name))
                 .cloned()
                 .collect(),
-            host: self.inputs.host.differences(&host::describe()),
+            host: self.inputs.host.differences(&host::describe(grant(gpus, None).ok().flatten().as_ref())),
         }
     }
 
@@ -333,10 +334,10 @@ impl Runner<'_> {
         let source = &Source::recorded(self.plan, &lease, inputs.origin.map(|[_, objects]| objects))?;
         let mut declared = Declared { vars: inputs.variables.clone(), ..Declared::default() };
         declared.skip = inputs.skipped.iter().map(usize::to_string).collect();
-        declared.spec.base = Some(
-            Base::named(&record.base)
-                .ok_or_else(|| Error::input(format!("`{}` is no known base", record.base)))?,
-        );
+        declared.spec.base = Base::named(&record.base);
+        if declared.spec.base.is_none() && inputs.environment.image.is_none() {
+            return Err(Error::input(format!("`{}` is no known base", record.base)));
+        }
         let (cell, context) = (self.plan.cells[0].clone(), repeat.of.context());
         let given = &self.options.secrets;
         let passed = |(name, original): (&String, &String)| {
@@ -344,6 +345,9 @@ impl Runner<'_> {
         };
         let passed_secrets =
             inputs.passed_secrets.as_ref().map(|names| given.passing(names.iter().filter_map(passed)));
-        work(&Request { runner: self, source, cell, context, declared, passed_secrets, repeat: Some(repeat) })
+        let (repeat, container) = (Some(repeat), None);
+        let request =
+            Request { runner: self, source, cell, context, declared, passed_secrets, container, repeat };
+        work(&Request { container: request.read_container()?, ..request })
     }
 }

@@ -15,7 +15,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Channel, Reply, Request};
-use crate::{Command, Error, Files, Gateway, Spec, runtime};
+use crate::{Command, Desk, Error, Files, Gateway, Spec, runtime};
 
 /// Dropping it ends every process inside, and returns once they are gone.
 pub struct Sandbox {
@@ -24,8 +24,11 @@ pub struct Sandbox {
     channel: Channel,
     launcher: Launcher,
     exits: HashMap<i32, Exit>,
+    is_stopped: bool,
     /// For the caller to take and serve.
     pub gateway: Option<Gateway>,
+    /// For the caller to attend, or to drop.
+    pub desk: Option<Desk>,
 }
 
 struct Launcher(Child);
@@ -77,10 +80,18 @@ impl Sandbox {
         let channel = Channel(ours);
         channel.send(spec, &[])?;
         match channel.receive()? {
-            (Reply::Ready, mut descriptors) if !descriptors.is_empty() => {
-                let root = descriptors.remove(0);
+            (Reply::Ready, mut descriptors) if descriptors.len() >= 2 => {
+                let (root, desk) = (descriptors.remove(0), Some(Desk(descriptors.remove(0).into())));
                 let gateway = Gateway::from_descriptors(descriptors);
-                Ok(Self { files: Files::from(root), channel, launcher, exits: HashMap::new(), gateway })
+                Ok(Self {
+                    files: Files::from(root),
+                    channel,
+                    launcher,
+                    exits: HashMap::new(),
+                    is_stopped: false,
+                    gateway,
+                    desk,
+                })
             }
             (Reply::Failed(failure), _) => Err(Error::Setup { stage: failure.stage, cause: failure.cause }),
             (other, _) => Err(unexpected(&other)),
@@ -94,6 +105,11 @@ impl Sandbox {
         }
         self.channel.0.shutdown(std::net::Shutdown::Both).ok();
         self.launcher.0.wait().ok();
+        self.is_stopped = true;
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
     }
 
     /// The filesystem as commands see it.

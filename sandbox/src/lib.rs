@@ -14,6 +14,7 @@
 
 #![allow(unsafe_code)]
 
+mod desk;
 mod error;
 mod files;
 mod gateway;
@@ -28,25 +29,27 @@ mod sys;
 
 use std::ffi::OsString;
 
+pub use desk::{Answer, Caller, Desk, Question};
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
 pub use gateway::{Destinations, GATEWAY, Gateway};
 pub use host::{Exit, Process, Sandbox, Signal, Stdio};
 pub use probe::probe;
-pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, SUDO};
-pub use spec::{Bind, Command, HOSTNAME, Network, Root, Spec, USER_ID};
+pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, DOCKER, SUDO};
+pub use spec::{Bind, Command, HOSTNAME, Hardware, Network, ROOT, Root, Spec, USER_ID};
 
-/// Runs the launcher or the sandbox's `sudo`, if that is what the arguments ask for.
+/// Runs the launcher, or the sandbox's `sudo` or `docker`, if that is what the arguments ask for.
 ///
-/// `None` means that this is an ordinary start. An error is a message for standard error.
-pub fn run_helper() -> Option<Result<(), String>> {
+/// `None` means that this is an ordinary start. Otherwise it is an exit code, or a message for standard error.
+pub fn run_helper() -> Option<Result<u8, String>> {
     let mut arguments = std::env::args_os().skip(1);
     let role = arguments.next()?;
     let arguments: Vec<OsString> = arguments.collect();
     Some(match role.to_str()? {
-        runtime::LAUNCHER => stage::launch().map_err(|error| error.to_string()),
-        runtime::AS_SUDO => sudo::run(arguments).map_err(|error| format!("sudo: {error}")),
-        runtime::AS_ROOT => sudo::run_as_root(&arguments).map_err(|error| error.to_string()),
+        runtime::LAUNCHER => stage::launch().map(|()| 0).map_err(|error| error.to_string()),
+        runtime::AS_SUDO => sudo::run(arguments).map(|()| 0).map_err(|error| format!("sudo: {error}")),
+        runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
+        runtime::AS_DOCKER => desk::ask(&arguments).map_err(|error| format!("docker: {error}")),
         _ => return None,
     })
 }

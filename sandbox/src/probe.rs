@@ -14,10 +14,15 @@ pub fn probe(scratch: &Path) -> Result<(), Error> {
     let [layer, upper, work] = ["layer", "upper", "work"].map(|name| scratch.join(name));
     [&layer, &upper, &work].into_iter().try_for_each(std::fs::create_dir)?;
     let root = Root::Overlay { layers: vec![layer], upper, work };
-    let mut sandbox = Sandbox::start(&Spec { root, binds: Vec::new(), network: Network::None })?;
+    let mut sandbox = Sandbox::start(&Spec {
+        root,
+        binds: Vec::new(),
+        network: Network::None,
+        hardware: Default::default(),
+    })?;
 
     let (mut reader, writer) = io::pipe()?;
-    let command = Command { directory: "/".into(), as_root: true, ..Command::default() };
+    let command = Command { directory: "/".into(), user: Some(crate::ROOT), ..Command::default() };
     let process = sandbox.spawn(&command, [reader.as_fd(), writer.as_fd(), writer.as_fd()])?;
     drop(writer);
     let mut complaint = String::new();

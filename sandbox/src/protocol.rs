@@ -29,14 +29,16 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// Comes with the sandbox's root directory, then the descriptors of any gateway.
+    /// Comes with the sandbox's root directory and its desk, then the descriptors of any gateway.
     Ready,
     Failed(Failure),
     Spawned(Result<i32, String>),
     Exited(i32, Exit),
 }
 
-const MAX_DESCRIPTORS: usize = 5;
+const MAX_DESCRIPTORS: usize = 6;
+/// Far more than the arguments and variables of a process can hold.
+const MAX_BYTES: usize = 64 << 20;
 
 /// A message is its length, which descriptors travel with, then its body.
 pub struct Channel(pub UnixStream);
@@ -74,7 +76,8 @@ impl Channel {
             }
         }
         (&self.0).read_exact(&mut length[first.bytes..])?;
-        let mut body = vec![0; usize::from_ne_bytes(length)];
+        let length = Some(usize::from_ne_bytes(length)).filter(|length| *length <= MAX_BYTES);
+        let mut body = vec![0; length.ok_or_else(|| io::Error::other("a message is larger than 64 MiB"))?];
         (&self.0).read_exact(&mut body)?;
         Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, descriptors))
     }

@@ -1,4 +1,4 @@
-//! Makes this program runnable inside the sandbox, where it serves as `sudo`.
+//! Makes this program runnable inside the sandbox, where it serves as `sudo` and as `docker`.
 //!
 //! The sandbox's C library may be older than the host's, or missing. So the program, its loader and
 //! its libraries are bound read-only under [`DIRECTORY`], and the loader is called by name.
@@ -11,13 +11,17 @@ use crate::sys;
 pub const DIRECTORY: &str = "/run/repro";
 /// A script that a root filesystem links `sudo` to.
 pub const SUDO: &str = "/run/repro/sudo";
+pub const DOCKER: &str = "/run/repro/docker";
 const PROGRAM: &str = "/run/repro/helper";
 const LIBRARIES: &str = "/run/repro/lib";
 
 /// The first arguments that select a helper.
 pub const LAUNCHER: &str = "__sandbox";
 pub const AS_SUDO: &str = "__sudo";
-pub const AS_ROOT: &str = "__root";
+pub const AS_USER: &str = "__user";
+pub const AS_DOCKER: &str = "__docker";
+/// Before the name of a variable that would steer the loader of [`AS_USER`], and is meant for its command.
+pub const SHIELD: &str = "REPRO_SHIELDED_";
 
 pub struct Runtime {
     /// Files of the host, and where the sandbox sees each.
@@ -41,9 +45,9 @@ impl Runtime {
         Ok(Self { files, invocation })
     }
 
-    /// The content of [`SUDO`]. Like any set-user-id program, it drops what steers the loader.
-    pub fn sudo_script(&self) -> String {
+    /// A script that starts a helper. Like any set-user-id program, it drops what steers the loader.
+    pub fn script(&self, role: &str) -> String {
         let invocation = self.invocation.join(" ");
-        format!("#!/bin/sh\nunset LD_PRELOAD LD_LIBRARY_PATH LD_AUDIT\nexec {invocation} {AS_SUDO} \"$@\"\n")
+        format!("#!/bin/sh\nunset LD_PRELOAD LD_LIBRARY_PATH LD_AUDIT\nexec {invocation} {role} \"$@\"\n")
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The uid and gid of commands. Every file of the host's user appears to have this owner.
 pub const USER_ID: u32 = 1001;
+pub const ROOT: (u32, u32) = (0, 0);
 pub const HOSTNAME: &str = "runner";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -13,6 +14,16 @@ pub struct Spec {
     pub root: Root,
     pub binds: Vec<Bind>,
     pub network: Network,
+    pub hardware: Hardware,
+}
+
+/// What a sandbox has of the machine, beyond the processors.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Hardware {
+    /// Device nodes of the host, and where the sandbox sees each. With any, it can read all of `/sys`.
+    pub devices: Vec<(PathBuf, PathBuf)>,
+    /// The size of `/dev/shm`, in bytes.
+    pub shared_memory: Option<u64>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -24,12 +35,20 @@ pub enum Root {
     Directory(PathBuf),
 }
 
-/// A directory of the host that the sandbox sees at `target`.
+/// A directory or a file of the host that the sandbox sees at `target`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Bind {
     pub source: PathBuf,
     pub target: PathBuf,
     pub writable: bool,
+    /// Only this path of `source`, which no link leads out of.
+    pub within: Option<PathBuf>,
+}
+
+impl Bind {
+    pub fn new(source: impl Into<PathBuf>, target: impl Into<PathBuf>, writable: bool) -> Self {
+        Self { source: source.into(), target: target.into(), writable, within: None }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,8 +67,8 @@ pub struct Command {
     /// All of the command's variables.
     pub env: Vec<(String, String)>,
     pub directory: String,
-    /// Run as `sudo` would, but with `env` as it is.
-    pub as_root: bool,
+    /// Run with this uid and gid as `sudo` would, but with `env` as it is.
+    pub user: Option<(u32, u32)>,
     /// Make standard input, which must be a terminal, the controlling one.
     pub terminal: bool,
 }

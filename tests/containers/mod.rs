@@ -1,1 +1,11 @@
 //! Images, container jobs, Dockerfile builds and GPUs.
+
+mod actions;
+mod buildah;
+mod builds;
+mod command;
+mod export;
+mod gpus;
+mod jobs;
+mod layers;
+mod registry;

@@ -1,6 +1,7 @@
 //! A throwaway project, and ways to run `repro` in it.
 
 pub mod files;
+pub mod images;
 pub mod packages;
 mod process;
 pub mod server;
@@ -173,6 +174,9 @@ impl Project {
         // Nothing listens there.
         command
             .env("REPRO_DEBIAN_SNAPSHOTS", "http://127.0.0.1:9")
+            .env("REPRO_DOCKER_HUB", "127.0.0.1:9")
+            .env("DOCKER_CONFIG", self.folder.path())
+            .env("REPRO_DRIVER_ROOT", self.folder.path().join("driver"))
             .env("REPRO_ACTIONS_SERVER", &self.actions_server)
             .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR").env_remove("REPRO_REMOTE");

@@ -149,10 +149,32 @@ pub struct ActionFile {
 pub enum Runs {
     Composite { steps: Vec<Step>, outputs: Vec<(String, Template)> },
     Node { version: u32, main: String, pre: Option<Hook>, post: Option<Hook> },
-    Docker,
+    Docker(Box<DockerAction>),
 }
 
-/// A JavaScript action's `pre` or `post`.
+#[derive(Debug, Clone, Default)]
+pub struct DockerAction {
+    /// `docker://NAME`, or the path of a Dockerfile.
+    pub image: String,
+    pub entrypoint: Option<String>,
+    pub args: Option<Template>,
+    pub env: Option<Template>,
+    pub pre: Option<Hook>,
+    pub post: Option<Hook>,
+}
+
+impl Runs {
+    /// Its `pre` and its `post`.
+    pub fn hooks(&self) -> [Option<&Hook>; 2] {
+        match self {
+            Self::Composite { .. } => [None; 2],
+            Self::Node { pre, post, .. } => [pre.as_ref(), post.as_ref()],
+            Self::Docker(action) => [action.pre.as_ref(), action.post.as_ref()],
+        }
+    }
+}
+
+/// A script or an entry point that runs before the job's steps, or after them.
 #[derive(Debug, Clone)]
 pub struct Hook {
     pub script: String,

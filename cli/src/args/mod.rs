@@ -281,7 +281,7 @@ pub struct Secrets {
     pub files: Vec<PathBuf>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "The commit and the event")]
 pub struct Situation {
     /// Use this commit instead of the working tree

@@ -5,6 +5,7 @@ use std::process::Command;
 use anstyle::Style;
 use indicatif::HumanBytes;
 use repro_cache::Store;
+use repro_runner::gpus::{Driver, oldest_driver_for};
 use repro_sandbox::Stage;
 use serde::Serialize;
 use serde_json::json;
@@ -45,6 +46,7 @@ pub fn run(global: &Global) -> Exit {
     let store = settings::store();
     let mut checks = vec![linux(), git(), storage(&store)];
     checks.extend(sandbox(store.as_ref().ok())?);
+    checks.extend(gpus(global));
     let ok = checks.iter().all(|check| check.ok == Some(true));
     if global.json {
         Out::Stdout.json(&json!({"ok": ok, "checks": checks}));
@@ -101,6 +103,28 @@ fn storage(store: &repro_runner::Result<Store>) -> Check {
         }
         Err(error) => Check::new("store", false, error, &remedy),
     }
+}
+
+/// A machine without GPUs is fine. With some, their driver must run the CUDA of each of the project's cells.
+fn gpus(global: &Global) -> Vec<Check> {
+    let driver = match Driver::find() {
+        Ok(Some(driver)) => driver,
+        Ok(None) => return vec![Check::new("GPUs", true, "none", "")],
+        Err(fault) => {
+            return vec![Check::new("GPUs", false, fault, "install NVIDIA's driver, and run `sudo ldconfig`")];
+        }
+    };
+    let cards: Vec<&str> = driver.cards.iter().map(|card| card.model.as_str()).collect();
+    let own = Check::new("GPUs", true, format!("{}, driver {}", cards.join(", "), driver.version), "");
+    let wanted =
+        super::plan(global, &Default::default()).map(|plan| plan.cuda_versions()).unwrap_or_default();
+    let check = |(major, cell): (u32, String)| {
+        let oldest @ (first, second) = oldest_driver_for(major)?;
+        let detail = format!("{cell} needs driver {first}.{second} or later");
+        let remedy = "upgrade the driver, or give the cell an older CUDA. It compiles all the same";
+        Some(Check::new(format!("CUDA {major}"), version(&driver.version) >= Some(oldest), detail, remedy))
+    };
+    [own].into_iter().chain(wanted.into_iter().filter_map(check)).collect()
 }
 
 /// Starts a real sandbox on the store's filesystem.

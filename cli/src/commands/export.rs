@@ -1,10 +1,25 @@
 //! `repro export`
 
-use repro_runner::Error;
+use repro_runner::{Options, Runner};
+use serde_json::json;
 
 use crate::args::{Export, Global};
-use crate::failure::Exit;
+use crate::failure::{Exit, SUCCESS};
+use crate::ui::{self, Live, plain};
+use crate::{settings, signals};
 
-pub fn run(_: &Global, _: &Export) -> Exit {
-    Err(Error::input("`repro export` is not supported yet").into())
+pub fn run(global: &Global, Export { cell, output, tag, steps, situation }: &Export) -> Exit {
+    let plan = &super::plan(global, situation)?;
+    let cell = super::select(plan, |plan| plan.select_one(cell))?;
+    let options = &Options { force: true, ..super::run_options(plan, steps)? };
+    let store = &settings::shared_store(global, &plan.project.id, steps.offline)?;
+    let runner = Runner { plan, store, options, reporter: &Live::new(None), interrupt: signals::watch()? };
+    let digest = runner.export(cell, output, tag)?;
+    let document = json!({"cell": cell.cell.id.as_str(), "path": output, "tag": tag, "digest": digest});
+    ui::answer(
+        global.json,
+        &document,
+        &plain(&format!("{} is oci:{}:{tag} ({digest})", cell.cell.id, output.display())),
+    );
+    Ok(SUCCESS)
 }

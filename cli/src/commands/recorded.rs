@@ -61,7 +61,8 @@ pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices)
     let (result, of, verdict) =
         with_runner(global, name, granted, &Live::new(Some(out)), |runner, recorded| {
             let result = runner.replay(recorded)?;
-            let verdict = result.record.as_ref().map(|replay| recorded.verdict_on(replay));
+            let verdict =
+                result.record.as_ref().map(|replay| recorded.verdict_on(replay, devices.gpus.as_ref()));
             Ok((result, recorded.record.id.clone(), verdict))
         })?;
     let Verdict { steps, artifacts, host } = verdict.unwrap_or_default();

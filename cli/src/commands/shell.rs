@@ -20,7 +20,9 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     let session = |mut shell: repro_runner::Shell, name: &str| {
         shell.command.arguments.clone_from(&arguments.command);
         if arguments.command.is_empty() {
-            shell.command.arguments = vec!["bash".into(), "--login".into()];
+            let has_bash = shell.sandbox.files().metadata("/bin/bash".as_ref()).is_ok();
+            shell.command.arguments =
+                (if has_bash { ["bash", "--login"] } else { ["sh", "-i"] }).map(String::from).into();
             if terminal::is_interactive() {
                 let script = if shell.has_script { " `repro-step` runs the step's script." } else { "" };
                 ui::note(&format!("you are in {name}.{script} Changes here are lost when you exit"));

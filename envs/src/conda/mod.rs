@@ -91,8 +91,8 @@ pub fn prefix_of(spec: &CondaSpec, packages: &[Package]) -> String {
 pub struct CondaRecipe<'a> {
     pub spec: &'a CondaSpec,
     pub base: Base,
-    /// The base layer, on which link scripts run. The result holds nothing of it.
-    pub workbench: Layer,
+    /// The base layer, on which link scripts run. The result holds nothing of it, and a recorded one needs none.
+    pub workbench: Option<Layer>,
 }
 
 impl Recipe for CondaRecipe<'_> {
@@ -117,6 +117,12 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
-        install::install(session, &prefix_of(self.spec, packages), packages, &self.workbench)
+        let absent = || crate::Error::Offline("the base that conda packages are installed on".into());
+        install::install(
+            session,
+            &prefix_of(self.spec, packages),
+            packages,
+            self.workbench.as_ref().ok_or_else(absent)?,
+        )
     }
 }

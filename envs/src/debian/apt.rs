@@ -8,7 +8,7 @@ use repro_model::{Digest, LayerId, Package};
 use super::suite::{Fetched, Suite};
 use super::{AptSource, Base, deb, download, lists};
 use crate::layer::Recipe;
-use crate::workshop::{Task, Workshop};
+use crate::workshop::{INPUTS, Task, Workshop};
 use crate::{Error, Layer, Result, Session};
 
 pub struct AptRecipe<'a> {
@@ -24,9 +24,15 @@ pub struct AptRecipe<'a> {
 /// Defines the shell function `stand_in`.
 pub const STAND_IN: &str = include_str!("files/stand-in.sh");
 
+/// An image lacks the settings that a base has.
+fn for_apt(task: Task) -> Task {
+    task.by_root().env("APT_CONFIG", format!("{INPUTS}/apt.conf"))
+}
+
 impl AptRecipe<'_> {
     fn workshop<'s>(&self, session: &Session<'s>, lists: Option<PathBuf>) -> Result<Workshop<'s>> {
         let mut workshop = Workshop::on(session, self.below, lists, false)?;
+        workshop.write("apt.conf", include_str!("files/apt.conf"))?;
         if let Some(provided) = &self.provided {
             let script = format!("{STAND_IN}\nstand_in repro-provided \"$1\"");
             workshop.run(Task::script("Preparing apt", &script, [provided]).by_root())?;
@@ -61,7 +67,7 @@ impl Recipe for AptRecipe<'_> {
             let stanzas = preferred.iter().map(|package| deb::stanza(session.lease.store(), package));
             workshop.write("Packages", stanzas.collect::<Result<String>>()?)?;
             let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), &self.packages);
-            let output = match workshop.attempt(task.by_root())? {
+            let output = match workshop.attempt(for_apt(task))? {
                 Ok(output) => {
                     return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
                 }
@@ -80,7 +86,7 @@ impl Recipe for AptRecipe<'_> {
         deb::write_all(session, packages, workshop.inputs())?;
         let files = packages.iter().map(|package| format!("./{}.deb", package.name));
         let install = r#"apt-get install --no-install-recommends --allow-downgrades "$@""#;
-        workshop.run(Task::script("Installing apt packages", install, files).by_root())?;
+        workshop.run(for_apt(Task::script("Installing apt packages", install, files)))?;
         workshop.into_layer()
     }
 }

@@ -87,6 +87,11 @@ impl Base {
         }
     }
 
+    /// The Debian release that stands in for this one, or is it.
+    pub(crate) fn as_debian(self) -> Self {
+        RELEASES[self as usize % 3].0
+    }
+
     pub fn is_ubuntu(self) -> bool {
         self == self.as_ubuntu()
     }

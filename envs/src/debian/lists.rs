@@ -101,10 +101,15 @@ pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
     let stanzas =
         at_hand.iter().map(|pin| deb::stanza(session.lease.store(), pin)).collect::<Result<String>>()?;
     let description = "Origin: repro\nSuite: pinned\nDate: Wed, 02 Jan 1980 00:00:00 +0000\n";
+    // The recorder serves those of every system at once.
+    let system = pins
+        .first()
+        .and_then(|pin| pin.system.as_ref())
+        .map(|system| format!("-{:.8}", Digest::of(system).hex()));
     let line = add_suite(
         &batch,
         &mut files,
-        ["pinned", "pinned", description],
+        ["pinned", &format!("pinned{}", system.unwrap_or_default()), description],
         &[("main", batch.add(stanzas.as_bytes())?)],
     )?;
     // A file's name, from which a third party's pin is made, lacks the version's epoch.

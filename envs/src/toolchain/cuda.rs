@@ -25,7 +25,7 @@ const CLASHING_GLIBC: u32 = 41;
 /// `X.Y`, or `X` for the newest of that line.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct CudaVersion {
-    major: u32,
+    pub major: u32,
     minor: Option<u32>,
 }
 

@@ -72,9 +72,8 @@ impl Action for Checkout {
                 ))?;
                 finish(step, &staged, &destination, is_own, (*tree, git_ref, commit))?;
                 // What a record holds is not for the host's git to read.
-                let refresh =
-                    r#"cd ~/"$1"; git update-index -q --ignore-submodules --refresh > /dev/null || true"#;
-                return step.run(refresh, &[&destination.to_string_lossy()]).map(|()| None);
+                let refresh = r#"cd ~/"$1"; git update-index -q --ignore-submodules --refresh > /dev/null 2>&1 || true"#;
+                return step.run_by("sh", refresh, &[&destination.to_string_lossy()]).map(|()| None);
             }
             _ if is_own && request.repeat.is_some() => {
                 return Err(StepError::failed("the run's record has no checkout for this step"));

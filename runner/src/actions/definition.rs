@@ -116,7 +116,13 @@ impl Definition {
                 && input.default.is_none()
                 && !given.iter().any(|key| key.value.eq_ignore_ascii_case(&input.name.value))
         });
-        let unknown = given.iter().filter(|key| !names().any(|name| name.eq_ignore_ascii_case(&key.value)));
+        let is_dockers = |key: &str| {
+            matches!(self.action.runs, Runs::Docker(_))
+                && ["args", "entrypoint"].contains(&&*key.to_lowercase())
+        };
+        let unknown = given.iter().filter(|key| {
+            !is_dockers(&key.value) && !names().any(|name| name.eq_ignore_ascii_case(&key.value))
+        });
         (lacking.map(|input| {
             warning(action.span, format!("requires the input `{}`, which is not given", input.name.value))
         }))

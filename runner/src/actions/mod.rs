@@ -1,11 +1,13 @@
 //! The actions that are built in, and how the others are served.
 
+mod build_push;
 mod cache;
 mod ccache;
 mod checkout;
 mod conda_environment;
 mod cuda_toolkit;
 mod definition;
+mod docker_setup;
 mod download_artifact;
 mod get_cmake;
 mod merge_artifacts;
@@ -21,13 +23,14 @@ mod version;
 mod walk;
 
 use repro_envs::Spec;
+use repro_envs::image::ImageName;
 
 pub use self::checkout::Checkout;
 pub use self::definition::{Definition, MAX_DEPTH, plain_path};
 pub use self::served::{Place, Served, served};
 pub use self::upload_artifact::check_name;
 pub use self::walk::Walk;
-use crate::job::{ActionStep, Inputs, StepResult};
+use crate::job::{ActionStep, Inputs, Request, StepResult};
 
 pub trait Action: Sync {
     /// The inputs that the action honours, or that make no difference here. Others get a warning.
@@ -40,6 +43,11 @@ pub trait Action: Sync {
     /// Changes what the cell starts with, given the inputs that are known before any step.
     fn declare(&self, _inputs: &Inputs, _spec: &mut Spec) {}
 
+    /// The images that the step would need and those that it would make, or why it would fail.
+    fn images(&self, _inputs: &Inputs, _request: &Request) -> Result<[Vec<ImageName>; 2], String> {
+        Ok(Default::default())
+    }
+
     /// Does the step's work, and may leave some for the end of the job.
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>>;
 }
@@ -51,6 +59,8 @@ pub enum Role {
     /// It has something to pin.
     Layers,
     Restore,
+    /// It counts as a script that installs.
+    Images,
     Other,
 }
 
@@ -74,6 +84,10 @@ const BUILT_IN: &[(&str, &dyn Action)] = &[
     ("actions/upload-artifact/merge", &merge_artifacts::MergeArtifacts),
     ("astral-sh/setup-uv", &setup_uv::SetupUv),
     ("conda-incubator/setup-miniconda", &setup_miniconda::SetupMiniconda),
+    ("docker/build-push-action", &build_push::BuildPush),
+    ("docker/login-action", &docker_setup::Login),
+    ("docker/setup-buildx-action", &docker_setup::SetupBuildx),
+    ("docker/setup-qemu-action", &docker_setup::SetupQemu),
     ("goanpeca/setup-miniconda", &setup_miniconda::SetupMiniconda),
     ("hendrikmuhs/ccache-action", &ccache::Ccache),
     ("Jimver/cuda-toolkit", &cuda_toolkit::CudaToolkit),

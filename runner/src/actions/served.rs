@@ -14,7 +14,7 @@ const SKIPPED: &[(&str, &[&str])] = &[
         "JS-DevTools/npm-publish", "actions/attest", "actions/attest-build-provenance", "sigstore/gh-action-sigstore-python",
         "actions/configure-pages", "actions/upload-pages-artifact", "actions/deploy-pages", "peaceiris/actions-gh-pages",
         "JamesIves/github-pages-deploy-action", "crazy-max/ghaction-github-pages", "cloudflare/wrangler-action",
-        "docker/login-action", "stefanzweifel/git-auto-commit-action", "EndBug/add-and-commit", "dmnemec/copy_file_to_another_repo_action",
+        "stefanzweifel/git-auto-commit-action", "EndBug/add-and-commit", "dmnemec/copy_file_to_another_repo_action",
         "ad-m/github-push-action",
     ]),
     ("it sends a report to a service", &[
@@ -43,20 +43,15 @@ const SKIPPED: &[(&str, &[&str])] = &[
 ];
 
 /// These drive a Docker daemon.
-const OF_DOCKER: [&str; 7] = [
-    "docker/bake-action",
-    "docker/build-push-action",
-    "docker/setup-buildx-action",
-    "docker/setup-qemu-action",
-    "uraimo/run-on-arch-action",
-    "addnab/docker-run-action",
-    "google/oss-fuzz",
-];
+const OF_DOCKER: [&str; 4] =
+    ["docker/bake-action", "uraimo/run-on-arch-action", "addnab/docker-run-action", "google/oss-fuzz"];
 
 pub enum Served {
     BuiltIn(&'static dyn Action),
     Skipped(String),
     NeedsDocker,
+    /// `docker://NAME`.
+    Image(String),
     Files(Place),
 }
 
@@ -107,7 +102,7 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
             Served::Files(Place::Beside(folder.into()))
         }
         (_, ActionRef::Local(path)) => Served::Files(Place::Workspace(path.replace('\\', "/"))),
-        (_, ActionRef::Docker(_)) => Served::NeedsDocker,
+        (_, ActionRef::Docker(image)) => Served::Image(image.clone()),
         _ if let Some((_, action)) = BUILT_IN.iter().find(|(name, _)| is_it(name)) => {
             Served::BuiltIn(*action)
         }

@@ -5,10 +5,11 @@ mod read;
 use std::path::Path;
 use std::sync::Arc;
 
-use repro_envs::{AptSource, Base, CudaVersion, Spec};
+use repro_envs::{AptSource, CudaVersion, Spec};
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, Span, Template, Value};
 
+use crate::containers::ImageSource;
 use crate::error::Origin;
 use crate::git::Revision;
 use crate::glob::absent_as_none;
@@ -21,11 +22,13 @@ pub struct Config {
     tables: Vec<Table>,
     /// `[actions]`: names, each with a folder or `skip`.
     pub actions: Vec<(String, String)>,
+    /// `[images]`: names or patterns, each with its stand-in.
+    pub images: Vec<(String, ImageSource)>,
 }
 
 /// One `[[env]]`.
 #[derive(Default)]
-struct Table {
+pub struct Table {
     when: Option<Template>,
     /// Each key's values, a list's one by one.
     values: Vec<(Key, Template)>,
@@ -53,9 +56,20 @@ enum Key {
 #[derive(Default)]
 pub struct Declared {
     pub spec: Spec,
+    /// What it starts from instead of a base.
+    pub image: Option<ImageSource>,
     pub skip: Vec<String>,
     pub vars: Vec<(String, String)>,
     pub origins: Vec<Origin>,
+}
+
+impl Declared {
+    pub fn start_from(&mut self, source: ImageSource) {
+        (self.spec.base, self.image) = match source {
+            ImageSource::Base(base) => (Some(base), None),
+            image => (None, Some(image)),
+        };
+    }
 }
 
 impl Config {
@@ -66,7 +80,7 @@ impl Config {
             workflow: None,
             diagnostics: Vec::new(),
         };
-        Self { file: file.into(), tables: Vec::new(), actions }
+        Self { file: file.into(), tables: Vec::new(), actions, images: Vec::new() }
     }
 
     pub fn read(project: &Project, revision: &Revision) -> Result<Self> {
@@ -75,8 +89,8 @@ impl Config {
         let mut diagnostics = Vec::new();
         let tables = read::tables(&source, &mut diagnostics);
         let file = Arc::new(WorkflowFile { path: FILE.into(), source, workflow: None, diagnostics });
-        let (tables, actions) = tables.map_err(|fault| file.error(fault))?;
-        Ok(Self { tables, actions, file })
+        let read::Contents { tables, actions, images } = tables.map_err(|fault| file.error(fault))?;
+        Ok(Self { tables, actions, images, file })
     }
 
     pub fn declared(&self, plan: &Plan, cell: &PlannedCell, context: &Context) -> Result<Declared> {
@@ -122,15 +136,8 @@ impl Config {
         Ok(declared)
     }
 
-    fn apply(
-        &self,
-        Declared { spec, skip, origins, .. }: &mut Declared,
-        plan: &Plan,
-        key: Key,
-        value: String,
-        span: Span,
-    ) -> Result<()> {
-        let place = self.file.place(span);
+    fn apply(&self, declared: &mut Declared, plan: &Plan, key: Key, value: String, span: Span) -> Result<()> {
+        let (Declared { spec, skip, origins, .. }, place) = (&mut *declared, self.file.place(span));
         let fault = |expected: &str| Diagnostic::error(span, format!("expected {expected}, found `{value}`"));
         let refuse = |expected: &str| self.file.error(fault(expected));
         let major = || {
@@ -148,19 +155,8 @@ impl Config {
             _ => {}
         }
         match key {
-            Key::Base if value.starts_with("oci:") => {
-                return Err(self
-                    .file
-                    .error(Diagnostic::error(span, "images as bases are not supported yet")));
-            }
             Key::Base => {
-                let unknown = || {
-                    self.file.error(
-                        fault("a base")
-                            .hint(format!("the bases are {}", Base::names().collect::<Vec<_>>().join(", "))),
-                    )
-                };
-                spec.base = Some(Base::named(&value).ok_or_else(unknown)?);
+                declared.start_from(read::source(&value, span).map_err(|fault| self.file.error(fault))?)
             }
             Key::Gcc => spec.gcc = Some(major()?),
             Key::Clang => spec.clang = Some(major()?),

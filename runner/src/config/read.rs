@@ -6,6 +6,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::{Key, Table};
+use crate::containers::{ImageSource, parse_name};
 
 const SCOPE: Scope = &["matrix", "github"];
 
@@ -24,11 +25,18 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("skip", Key::Skip, true),
 ];
 const OTHER_KEYS: [&str; 3] = ["when", "apt-sources", "vars"];
-const NOT_YET: [&str; 2] = ["step", "images"];
+const NOT_YET: [&str; 1] = ["step"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 type Replacements = Vec<(String, String)>;
 type Read<T> = Result<T, Diagnostic>;
+
+#[derive(Default)]
+pub struct Contents {
+    pub tables: Vec<Table>,
+    pub actions: Replacements,
+    pub images: Vec<(String, ImageSource)>,
+}
 
 pub fn name_of(key: Key) -> &'static str {
     KEYS[key as usize].0
@@ -43,7 +51,7 @@ fn unknown<'a>(key: &Spanned<impl AsRef<str>>, known: impl IntoIterator<Item = &
     Diagnostic::error(span(key), format!("unknown key `{name}`")).suggest(name, known)
 }
 
-pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<(Vec<Table>, Replacements)> {
+pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Contents> {
     let root = DeTable::parse(source).map_err(|error| {
         let place = error.span().unwrap_or_default();
         Diagnostic::error(
@@ -51,15 +59,16 @@ pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<(Vec<Table>,
             format!("invalid TOML: {}", error.message()),
         )
     })?;
-    let (mut tables, mut actions) = Default::default();
+    let mut found = Contents::default();
     for (key, value) in root.get_ref() {
         match key.get_ref().as_ref() {
             "env" => {
                 let all =
                     list(value).map_err(|fault| fault.hint("write [[env]], with two pairs of brackets"))?;
-                tables = all.iter().map(|item| env(source, item)).collect::<Read<_>>()?;
+                found.tables = all.iter().map(|item| env(source, item)).collect::<Read<_>>()?;
             }
-            "actions" => actions = replacements(source, value)?,
+            "actions" => found.actions = replacements(source, value)?,
+            "images" => found.images = stand_ins(source, value)?,
             name if NOT_YET.contains(&name) => {
                 warnings.push(Diagnostic::warning(
                     span(key),
@@ -69,10 +78,22 @@ pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<(Vec<Table>,
             name if KEYS.iter().any(|(known, ..)| *known == name) => {
                 return Err(unknown(key, []).hint("put it under [[env]]"));
             }
-            _ => return Err(unknown(key, NOT_YET.into_iter().chain(["env", "actions"]))),
+            _ => return Err(unknown(key, NOT_YET.into_iter().chain(["env", "actions", "images"]))),
         }
     }
-    Ok((tables, actions))
+    Ok(found)
+}
+
+pub fn source(text: &str, span: Span) -> Read<ImageSource> {
+    ImageSource::parse(text).map_err(|message| Diagnostic::error(span, message).hint(ImageSource::hint()))
+}
+
+fn stand_ins(text: &str, item: &Item) -> Read<Vec<(String, ImageSource)>> {
+    let pair = |(name, value): (&Spanned<std::borrow::Cow<str>>, &Item)| match parse_name(name.get_ref()) {
+        Err(fault) if !name.get_ref().contains('*') => Err(Diagnostic::error(span(name), fault.to_string())),
+        _ => Ok((name.get_ref().to_string(), source(scalar(text, value)?, span(value))?)),
+    };
+    table(item)?.iter().map(pair).collect()
 }
 
 fn replacements(source: &str, item: &Item) -> Read<Replacements> {

@@ -138,6 +138,33 @@ impl Runner<'_> {
         job::shell(&request, before.map(|name| request.position_of(name)).transpose()?, session)
     }
 
+    /// Adds the cell's environment to the OCI layout in `folder`, and returns the digest of its manifest.
+    pub fn export(
+        &self,
+        cell: &PlannedCell,
+        folder: &std::path::Path,
+        tag: &str,
+    ) -> Result<repro_model::Digest> {
+        crate::containers::parse_name(&format!("image:{tag}"))
+            .ok()
+            .filter(|name| name.version() == tag)
+            .ok_or_else(|| {
+                Error::input(format!(
+                    "`{tag}` is no tag: one has at most 128 letters, digits, `_`, `.` and `-`"
+                ))
+            })?;
+        self.vet(&[cell])?;
+        let lease = self.store.lease()?;
+        let source = Source::new(self.plan, &lease)?;
+        let context = Flow::new(&cell.workflow, self, |_| false, self.interrupt).context_of(
+            cell.job(),
+            self,
+            &source.revision.sha,
+        );
+        let request = Request::new(self, &source, cell.clone(), &context)?;
+        request.check_runnable().and_then(|()| job::export(&request, folder, tag))
+    }
+
     /// Pins the environments of those of `cells` that can run here, and returns their ids.
     pub fn lock(&self, cells: &[&PlannedCell]) -> Result<BTreeSet<String>> {
         let lease = self.store.lease()?;

@@ -8,7 +8,7 @@ use repro_envs::Spec;
 use repro_model::LockedAction;
 use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Step, StepBody};
 
-use super::javascript::Staged;
+use super::staged::Staged;
 use super::{Job, Request, StepError, StepResult, capture_sources};
 use crate::actions::{Definition, MAX_DEPTH, Place, plain_path};
 use crate::caching::new_place;
@@ -20,6 +20,8 @@ const FOLDER: &str = "/home/runner/work/_actions";
 /// In a record, the names of the project's files, and of those of the repository that the workflow is in.
 const PROJECT: &str = ".";
 const HOME_OF_WORKFLOW: &str = "$";
+/// The same files, as the context of an image.
+const CONTEXT: &str = "context";
 
 #[derive(Default)]
 pub struct Actions {
@@ -125,7 +127,7 @@ impl Job<'_> {
         match Definition::read(&shown, read)? {
             Some(definition) => Ok(Loaded { place, folder, definition }),
             None if files.metadata(&folder.join("Dockerfile")).is_ok() => {
-                Err(super::step::needs_docker(step).into())
+                Ok(self.docker_action(place, folder, "Dockerfile".into()))
             }
             None if matches!(place, Place::Workspace(_)) && files.metadata(&folder).is_err() => {
                 Err(fault("is not in the workspace")
@@ -159,6 +161,13 @@ impl Job<'_> {
             self.inputs.actions.insert(name.into(), pin);
         }
         Ok(folder)
+    }
+
+    /// The project's files, whatever steps have done to their checkout.
+    pub(super) fn sources(&mut self) -> Result<Tree> {
+        let pin =
+            self.inputs.actions.get(CONTEXT).cloned().map_or_else(|| self.files_of(CONTEXT, None), Ok)?;
+        Ok(self.lease.store().read_tree(self.inputs.actions.entry(CONTEXT.into()).or_insert(pin).digest)?)
     }
 
     fn files_of(&self, name: &str, remote: Option<(String, String)>) -> Result<LockedAction> {

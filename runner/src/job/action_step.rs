@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use repro_cache::Lease;
 use repro_envs::Environment;
-use repro_model::Level;
+use repro_model::{Digest, Level};
 use repro_sandbox::Files;
 use repro_workflow::{ActionRef, Spanned, Step, StepBody};
 
@@ -14,6 +14,7 @@ use super::effects::Effects;
 use super::limits::Limits;
 use super::state::Variables;
 use super::{Job, Request, StepError, StepResult};
+use crate::containers::{Build, Login};
 use crate::error::{Origin, blame};
 use crate::glob::absent_as_none;
 use crate::{Event, WorkflowFile};
@@ -235,10 +236,23 @@ impl<'s, 'a> ActionStep<'s, 'a> {
 
     /// Runs a bash script with arguments in the workspace, as part of this step.
     pub fn run(&mut self, script: &str, arguments: &[&str]) -> StepResult {
+        self.run_by("bash", script, arguments)
+    }
+
+    pub fn run_by(&mut self, shell: &str, script: &str, arguments: &[&str]) -> StepResult {
         let arguments =
-            ["bash", "-ec", script, "action"].iter().chain(arguments).map(|word| (*word).into()).collect();
+            [shell, "-ec", script, "action"].iter().chain(arguments).map(|word| (*word).into()).collect();
         let command = self.job.command(arguments, self.workspace(), &self.inputs.env);
-        self.job.script(&command, self.limits, self.effects)
+        self.job.script(&command.into(), self.limits, self.effects)
+    }
+
+    /// Returns the image's id and its digest.
+    pub fn build_image(&mut self, build: Build) -> StepResult<[Digest; 2]> {
+        self.job.build_image(build, self.limits, self.effects.step)
+    }
+
+    pub fn log_in(&mut self, registry: &str, login: Login) {
+        self.job.images.log_in(registry, login);
     }
 
     /// Passes on to later steps the variables that a bash script sets.

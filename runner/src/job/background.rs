@@ -3,11 +3,10 @@
 use std::time::{Instant, SystemTime};
 
 use repro_model::{Outcome, StepRecord};
-use repro_sandbox::Command;
 use repro_workflow::Step;
 
 use super::effects::Effects;
-use super::process::Running;
+use super::process::{Launch, Running};
 use super::step::Due;
 use super::{Job, StepError, StepResult};
 use crate::{Event, Result};
@@ -26,17 +25,12 @@ pub struct Background<'a> {
 
 impl<'a> Job<'a> {
     /// Runs the step's process, or only starts it if it is for the background.
-    pub(super) fn launch(
-        &mut self,
-        due: Due<'_, 'a>,
-        command: &Command,
-        effects: &mut Effects,
-    ) -> StepResult {
+    pub(super) fn launch(&mut self, due: Due<'_, 'a>, command: &Launch, effects: &mut Effects) -> StepResult {
         if !due.step.background || !self.state.scopes.is_empty() {
             return self.script(command, due.limits, effects);
         }
         while self.background.iter().filter(|step| step.running.ended.is_none()).count() >= MAX_AT_ONCE {
-            self.turn(effects)?;
+            self.turn(effects, due.limits)?;
         }
         self.detached = Some(self.start_script(command, due.limits, effects)?);
         Ok(())

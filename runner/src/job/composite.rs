@@ -7,7 +7,7 @@ use repro_workflow::{Object, Runs, Step, StepBody, Template};
 use super::action_files::Loaded;
 use super::effects::Effects;
 use super::state::{Scope, Variables};
-use super::step::{Due, needs_docker};
+use super::step::Due;
 use super::{Job, StepError, StepResult};
 use crate::Event;
 use crate::actions::Place;
@@ -22,10 +22,9 @@ impl<'a> Job<'a> {
             self.request.runner.report(Event::Diagnostic(self.file(), &doubt));
         }
         match &loaded.definition.action.runs {
-            Runs::Docker => Err(needs_docker(due.step).into()),
-            Runs::Node { .. } => {
+            Runs::Node { .. } | Runs::Docker(_) => {
                 let lacks_token = loaded.definition.takes_token() && self.state.github("token").is_empty();
-                let ended = self.javascript(due, loaded, effects);
+                let ended = self.staged(due, loaded, effects);
                 if lacks_token && matches!(ended, Err(StepError::Exited(_))) {
                     self.log.line(effects.step, "hint: this action takes `github.token`, which is empty without --secret GITHUB_TOKEN")?;
                 }

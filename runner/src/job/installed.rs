@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use repro_cache::Store;
 use repro_envs::Layer;
+use repro_envs::image::View;
 use repro_recorder::{Distribution, Installed};
 use repro_sandbox::Files;
-
-use super::machine::{Machine, Part};
 
 const DPKG_STATUS: &str = "/var/lib/dpkg/status";
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -17,8 +17,12 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 const TICK: Duration = Duration::from_millis(10);
 
 pub struct Changes<'a> {
-    pub machine: &'a Machine,
+    pub files: &'a Files,
+    /// Where the host has all that the sandbox can write.
+    pub folders: Vec<PathBuf>,
+    /// What these have was there before.
     pub layers: &'a [Layer],
+    pub image: Option<(&'a View, &'a Store)>,
     pub since: SystemTime,
 }
 
@@ -30,21 +34,19 @@ impl Changes<'_> {
 
     /// Reads each new file that lies in a folder whose name ends so.
     fn find<T>(&self, folder_end: &str, read: impl Fn(&Files, &Path) -> Option<T>) -> Vec<T> {
-        let upper =
-            if let Some(Part::Upper(upper)) = self.machine.stack().pop() { Some(upper) } else { None };
         let mut found = Vec::new();
-        for root in self.machine.folders().map(|bind| bind.source.clone()).chain(upper) {
-            let Ok(files) = Files::under(&root) else { continue };
+        for root in &self.folders {
+            let Ok(files) = Files::under(root) else { continue };
             let may_hold = |entry: &walkdir::DirEntry| {
                 entry.file_name() != ".git" && entry.file_name() != "node_modules"
             };
-            for entry in walkdir::WalkDir::new(&root).into_iter().filter_entry(may_hold).flatten() {
+            for entry in walkdir::WalkDir::new(root).into_iter().filter_entry(may_hold).flatten() {
                 let is_wanted = entry
                     .path()
                     .parent()
                     .is_some_and(|folder| folder.to_string_lossy().ends_with(folder_end));
                 if is_wanted && entry.metadata().is_ok_and(|found| self.is_new(&found)) {
-                    found.extend(entry.path().strip_prefix(&root).ok().and_then(|path| read(&files, path)));
+                    found.extend(entry.path().strip_prefix(root).ok().and_then(|path| read(&files, path)));
                 }
             }
         }
@@ -81,7 +83,7 @@ impl Installed for Changes<'_> {
     }
 
     fn debs(&self) -> BTreeSet<[String; 3]> {
-        let (files, path) = (self.machine.sandbox.files(), Path::new(DPKG_STATUS));
+        let (files, path) = (self.files, Path::new(DPKG_STATUS));
         let status = files.metadata(path).is_ok_and(|found| self.is_new(&found)).then(|| text(files, path));
         let status = status.flatten().unwrap_or_default();
         let identity = |stanza: &str| {
@@ -89,8 +91,14 @@ impl Installed for Changes<'_> {
             field("Status: ").filter(|status| status.ends_with(" installed"))?;
             Some([field("Package: ")?, field("Version: ")?, field("Architecture: ")?])
         };
-        let is_new = |[name, version, _]: &[String; 3]| {
-            !self.layers.iter().any(|layer| layer.version_of(name) == Some(version))
+        let of_image = self
+            .image
+            .filter(|_| !status.is_empty())
+            .and_then(|(view, store)| view.text(store, DPKG_STATUS).ok());
+        let of_image: BTreeSet<_> = of_image.unwrap_or_default().split("\n\n").filter_map(identity).collect();
+        let is_new = |package @ [name, version, _]: &[String; 3]| {
+            !of_image.contains(package)
+                && !self.layers.iter().any(|layer| layer.version_of(name) == Some(version))
         };
         status.split("\n\n").filter_map(identity).filter(is_new).collect()
     }

@@ -26,7 +26,7 @@ pub struct Kept {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Folder {
+pub enum Folder {
     /// Its files' times mean nothing.
     Timeless,
     Plain,
@@ -51,7 +51,13 @@ fn listed(names: &[String]) -> String {
 
 impl Job<'_> {
     /// Stores a folder of the host. `shown` is where steps see it.
-    fn capture(&mut self, folder: &Path, shown: &Path, kind: Folder, meter: &dyn Meter) -> Result<Digest> {
+    pub(super) fn capture(
+        &mut self,
+        folder: &Path,
+        shown: &Path,
+        kind: Folder,
+        meter: &dyn Meter,
+    ) -> Result<Digest> {
         let mut capture = self.lease.capture(Stamps::default(), meter)?;
         (capture.screen, capture.is_lenient) = (self.log.masker.screen(), true);
         (capture.with_mtimes, capture.is_overlay) = (kind != Folder::Timeless, kind == Folder::Upper);
@@ -97,6 +103,7 @@ impl Job<'_> {
             .chain(self.record.first_failure());
         (snapshot.step, snapshot.layers) =
             (earlier.min().unwrap_or(self.record.steps.len()), self.environment.layers.len());
+        snapshot.tags = self.images.tags_without_secrets(&self.log.masker.screen());
         for part in self.machine.stack() {
             snapshot.stack.push(match part {
                 Part::Stored(slice) => slice,
@@ -150,8 +157,9 @@ impl Job<'_> {
                     .map(|passed| passed.names_in(&request.runner.options.secrets)),
                 replacements: request.runner.plan.config.actions.clone(),
                 cache_mode: request.cache_mode(),
-                host: host::describe(),
+                host: host::describe(self.gpus.as_ref()),
                 environment: self.environment.record(),
+                images: self.images.inputs,
                 resumed: request.repeat.and_then(|repeat| repeat.resumed.clone()),
                 origin,
                 untracked: request
@@ -188,7 +196,8 @@ impl Kept {
             let recording = recorder.finish(&screen)?;
             (inputs.exchanges, inputs.bodies) = (recording.exchanges, recording.bodies);
             inputs.left_out.extend(recording.left_out);
-            if let Some(released) = released.filter(|_| purpose != Purpose::Shell && request.repeat.is_none())
+            if let Some(released) = released
+                .filter(|_| matches!(purpose, Purpose::Run | Purpose::Pin) && request.repeat.is_none())
             {
                 let warning = runner.options.pins.record_steps(&record.cell, &inputs.met, released)?;
                 warning.inspect(|warning| runner.report(Event::Warning(warning)));

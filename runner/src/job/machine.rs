@@ -7,16 +7,20 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use fs_err::os::unix::fs::OpenOptionsExt;
-use repro_cache::{Entry, LAYER_MTIME, Lease, Node, remove_all};
-use repro_envs::{Environment, Layer, Observer, Progress, Session};
+use repro_cache::{Entry, LAYER_MTIME, Lease, Node, Tree, remove_all};
+use repro_envs::image::{Lookup, View};
+use repro_envs::{Environment, Fittings, Layer, Observer, Progress, Session};
 use repro_model::Slice;
-use repro_sandbox::{Bind, Files, Network, Root, Sandbox, Spec};
+use repro_recorder::Attached;
+use repro_sandbox::{Bind, DOCKER, Files, Hardware, Root, Sandbox, Spec};
 
 use super::Request;
 use super::process::Pipe;
+use crate::containers::Shelf;
 use crate::error::blame;
 use crate::git::{OBJECTS_MOUNT, ORIGIN_MOUNT};
-use crate::github::{EVENT_PATH, HOME};
+use crate::github::{CONTAINER_HOME, EVENT_PATH, HOME};
+use crate::gpus::Driver;
 use crate::network::HTTP;
 use crate::recorded::Repeat;
 use crate::{Event, Result, Runner};
@@ -24,6 +28,12 @@ use crate::{Event, Result, Runner};
 pub struct Machine {
     pub sandbox: Sandbox,
     spec: Spec,
+    /// Keeps the recorder listening in it.
+    pub attached: Option<Attached>,
+    /// Who steps run as, if not the runner.
+    pub user: Option<(u32, u32)>,
+    /// Whether scripts get bash unless they name a shell.
+    pub prefers_bash: bool,
     /// The home folder as the host has it, where files can be moved in from the store's filesystem.
     pub home: Files,
     /// What the sandbox sees, read-only, as the workspace's `origin`.
@@ -55,6 +65,7 @@ pub fn environment<'a>(
     request: &'a Request,
     lease: &'a Lease,
     spec: &repro_envs::Spec,
+    images: &mut Shelf,
 ) -> Result<Environment<'a>> {
     let (runner, declared) = (request.runner, &request.declared);
     let session = Session {
@@ -71,7 +82,16 @@ pub fn environment<'a>(
             let count = repeat.snapshot().map_or(recorded.prepared, |snapshot| snapshot.layers);
             Ok(Environment::recorded(session, cell, request.base(), recorded, count)?)
         }
-        None => Environment::prepare(session, cell, spec).map_err(|error| blame(error, &declared.origins)),
+        None => {
+            if let Some((container, login)) =
+                request.container.as_ref().and_then(|own| Some((own, own.login.clone()?)))
+            {
+                images.log_in(container.image.registry().unwrap_or_default(), login);
+            }
+            let image = declared.image.as_ref().map(|source| images.obtain(&session, source)).transpose()?;
+            Environment::prepare(session, cell, spec, image.flatten())
+                .map_err(|error| blame(error, &declared.origins))
+        }
     }
 }
 
@@ -80,7 +100,8 @@ impl Machine {
         request: &Request,
         lease: &Lease,
         environment: &Environment,
-        host_files: PathBuf,
+        mut fittings: Fittings,
+        gpus: Option<&Driver>,
         workspace: &Path,
     ) -> Result<Self> {
         // These are plain directories, because an overlay cannot rename a directory of a lower layer.
@@ -91,12 +112,25 @@ impl Machine {
         let of_origin =
             request.repeat.and_then(|repeat| Some((&repeat.of.inputs.origin.as_ref()?[0], &origin)));
         kept.chain(of_origin).try_for_each(|(tree, folder)| lease.copy_tree(*tree, folder, LAYER_MTIME))?;
+        // The mounts would hide what an image has there.
+        for (folder, path) in [(&home, HOME), (&tmp, "/tmp")].into_iter().filter(|_| snapshot.is_none()) {
+            let own = fittings.view.within(&fittings.view.resolve(path.as_ref())?);
+            if !own.is_empty() {
+                lease.copy_tree(lease.add_tree(&Tree::new(own)?)?, folder, LAYER_MTIME)?;
+            }
+        }
         fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
-        let bind = |source: &Path, target: &str, writable| Bind {
-            source: source.into(),
-            target: target.into(),
-            writable,
-        };
+        let user = fit(request, environment, &mut fittings)?;
+        let prefers_bash = request.container.is_none()
+            && (environment.image.is_none() || fittings.view.find("/bin/bash").is_some());
+        let mut binds = vec![
+            Bind::new(&home, HOME, true),
+            Bind::new(&tmp, "/tmp", true),
+            Bind::new(&origin, ORIGIN_MOUNT, false),
+            Bind::new(request.source.mirror_objects(), OBJECTS_MOUNT, false),
+        ];
+        binds.extend(super::volumes::of_container(request, lease)?);
+        binds.extend(gpus.map(|driver| driver.fit(&mut fittings)).transpose()?.into_iter().flatten());
         let fresh = || {
             environment
                 .layers
@@ -115,16 +149,18 @@ impl Machine {
             }
         };
         let mut layers = stack.iter().map(folder).collect::<Result<Vec<_>, _>>()?;
-        layers.insert(stack.iter().take_while(|slice| matches!(slice, Slice::Layer(_))).count(), host_files);
+        layers.insert(
+            stack.iter().take_while(|slice| matches!(slice, Slice::Layer(_))).count(),
+            fittings.directory,
+        );
         let spec = Spec {
             root: Root::Overlay { layers, upper: lease.directory("upper")?, work: lease.directory("work")? },
-            binds: vec![
-                bind(&home, HOME, true),
-                bind(&tmp, "/tmp", true),
-                bind(&origin, ORIGIN_MOUNT, false),
-                bind(&request.source.mirror_objects(), OBJECTS_MOUNT, false),
-            ],
-            network: if request.runner.options.network.is_hosts { Network::Host } else { Network::Gateway },
+            binds,
+            network: request.network(),
+            hardware: Hardware {
+                devices: gpus.map(Driver::device_nodes).unwrap_or_default(),
+                shared_memory: request.container.as_ref().and_then(|container| container.shared_memory),
+            },
         };
         let sandbox = Sandbox::start(&spec)?;
         sandbox.files().create_directory(workspace)?;
@@ -133,7 +169,17 @@ impl Machine {
             format!("{:#}\n", request.cell.workflow.trigger.payload).as_bytes(),
         )?;
         let stack = stack.into_iter().map(Part::Stored).collect();
-        Ok(Self { sandbox, spec, home: Files::under(&home)?, origin, pipes: Vec::new(), stack })
+        Ok(Self {
+            sandbox,
+            spec,
+            attached: None,
+            user,
+            prefers_bash,
+            home: Files::under(&home)?,
+            origin,
+            pipes: Vec::new(),
+            stack,
+        })
     }
 
     /// The root filesystem, from the bottom up.
@@ -145,7 +191,7 @@ impl Machine {
 
     /// The home folder and `/tmp`.
     pub fn folders(&self) -> impl Iterator<Item = &Bind> {
-        self.spec.binds.iter().filter(|bind| bind.writable)
+        self.spec.binds.iter().take(2)
     }
 
     /// Starts again with what steps have changed as a layer, and the new ones above it. That would end
@@ -167,6 +213,23 @@ impl Machine {
             _ => new.iter().try_for_each(|layer| copy_in(lease, layer, self.sandbox.files())),
         }
     }
+}
+
+/// Makes the root filesystem a runner's or a container's, and returns who steps run as in a container.
+fn fit(request: &Request, environment: &Environment, fittings: &mut Fittings) -> Result<Option<(u32, u32)>> {
+    let (store, image) = (environment.session.lease.store(), environment.image.as_ref());
+    let Some(container) = &request.container else {
+        image.map(|_| fittings.add_runner(store, HOME)).transpose()?;
+        return Ok(fittings.link("/usr/local/bin/docker", DOCKER).map(|()| None)?);
+    };
+    fittings.link(CONTAINER_HOME, HOME)?;
+    fittings.link("/__w", format!("{HOME}/work"))?;
+    let Some(user) = container.user.as_ref().or(image.and_then(|(image, _)| image.config.user.as_ref()))
+    else {
+        return Ok(Some(repro_sandbox::ROOT));
+    };
+    let layers: Vec<_> = environment.layers.iter().map(|layer| layer.id).collect();
+    Ok(Some(View::of(store, &layers)?.user(store, user)?.ids))
 }
 
 fn copy_in(lease: &Lease, layer: &Layer, files: &Files) -> Result<()> {

@@ -5,9 +5,17 @@ mod action_step;
 mod advice;
 mod artifacts;
 mod background;
+mod baseline;
 mod caches;
 mod composite;
+mod docker_action;
+mod docker_command;
 mod effects;
+mod export;
+mod guest;
+mod image_build;
+mod image_engine;
+mod image_output;
 mod installed;
 mod javascript;
 mod keep;
@@ -22,16 +30,17 @@ mod resume;
 mod run;
 mod script;
 mod shell;
+mod staged;
 mod state;
 mod step;
 mod step_error;
 mod toolkit;
+mod volumes;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use repro_cache::Lease;
-use repro_envs::Environment;
+use repro_envs::{Environment, Fittings};
 use repro_model::{Outcome, RootfsId, RunInputs, RunRecord, StepPins};
 use repro_recorder::Recorder;
 use repro_workflow::Diagnostic;
@@ -42,6 +51,7 @@ pub use self::action_step::{ActionStep, Inputs};
 pub use self::artifacts::Available;
 use self::caches::Caches;
 pub use self::caches::{Keyed, Wanted};
+pub use self::export::export;
 use self::limits::Limits;
 use self::machine::Machine;
 pub use self::pin::pin;
@@ -52,6 +62,8 @@ use self::run::{new_record, with_job};
 pub use self::shell::{Shell, shell};
 use self::state::State;
 pub use self::step_error::{StepError, StepResult};
+use crate::containers::Shelf;
+use crate::gpus::Driver;
 use crate::hash_files::Hashes;
 use crate::output::{Log, Masker};
 use crate::{Event, Result, WorkflowFile};
@@ -63,6 +75,17 @@ enum Purpose {
     Shell,
     /// Nothing is restored either, so the steps that a miss leads to are pinned.
     Pin,
+    Export,
+}
+
+/// What is made ready before a job's sandbox starts.
+struct Parts<'a> {
+    environment: Environment<'a>,
+    fittings: Fittings,
+    images: Shelf<'a>,
+    actions: Actions,
+    pins: StepPins,
+    gpus: Option<Driver>,
 }
 
 /// A cell whose sandbox is running.
@@ -79,6 +102,9 @@ struct Job<'a> {
     posts: Vec<post::Pending>,
     actions: Actions,
     toolkit: toolkit::Toolkit,
+    images: Shelf<'a>,
+    guests: guest::Guests<'a>,
+    gpus: Option<Driver>,
     /// How many parts of steps have begun.
     parts: usize,
     background: Vec<background::Background<'a>>,
@@ -105,20 +131,20 @@ impl<'a> Job<'a> {
         lease: &'a Lease,
         record: &'a mut RunRecord,
         purpose: Purpose,
-        (environment, host_files): (Environment<'a>, PathBuf),
+        Parts { environment, fittings, images, actions, pins, gpus }: Parts<'a>,
         recorder: Option<&'a Recorder<'a>>,
-        pins: StepPins,
     ) -> Result<Self> {
         let runner = request.runner;
         let masker = request.masker()?;
         let fault = |diagnostic| request.error(masked(diagnostic, &masker));
-        let mut state = State::new(request).map_err(fault)?;
+        let mut state = State::new(request, &environment).map_err(fault)?;
         let minutes =
             request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
         let minutes = minutes.transpose().map_err(fault)?;
 
         state.add_environment(environment.variables.clone(), &environment.path);
-        let machine = Machine::start(request, lease, &environment, host_files, state.workspace())?;
+        let machine =
+            Machine::start(request, lease, &environment, fittings, gpus.as_ref(), state.workspace())?;
         runner.report(Event::EnvironmentReady);
         let mut log = Log::new(
             masker,
@@ -126,7 +152,7 @@ impl<'a> Job<'a> {
             (purpose == Purpose::Run).then(|| (runner.store, record.id.clone())),
         );
         log.matchers.workspace = state.workspace().into();
-        let (actions, toolkit, parts, background, detached, setting_up) = Default::default();
+        let (guests, toolkit, parts, background, detached, setting_up) = Default::default();
         let limits = Limits::for_job(runner.interrupt, minutes);
         let (posts, hashes, caches, inputs, has_used_origin) = Default::default();
         Ok(Self {
@@ -142,6 +168,9 @@ impl<'a> Job<'a> {
             posts,
             actions,
             toolkit,
+            images,
+            guests,
+            gpus,
             parts,
             background,
             detached,
@@ -215,6 +244,7 @@ impl<'a> Job<'a> {
             .error
             .take()
             .or(self.limits.timeout_message().filter(|_| self.state.status != Status::Success));
+        self.guests = Default::default();
         self.machine.shut_down(&mut self.log)?;
         self.record.is_replayable = self.recorder.is_some();
         Ok(match self.state.status {

@@ -1,18 +1,19 @@
 //! A job's recorder: how it is set up, and what it means for each step.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use repro_cache::{Lease, Node};
-use repro_envs::{APT_HOST, APT_LISTS, Environment, Gateway};
-use repro_model::{Level, StepPins};
-use repro_recorder::{Archives, Authority, Doors, Fault, Recorder, Settings};
-use repro_sandbox::GATEWAY;
+use repro_envs::{APT_HOST, APT_LISTS, Environment, Fittings, Gateway};
+use repro_model::{LayerId, Level, StepPins};
+use repro_recorder::{Archives, Attached, Authority, Doors, Fault, Recorder, Settings};
+use repro_sandbox::{GATEWAY, Sandbox};
 
 use super::effects::Effects;
 use super::installed::Changes;
+use super::machine::Part;
 use super::{Job, Purpose, Request};
 use crate::recorded::Repeat;
 use crate::{Error, Result};
@@ -37,29 +38,22 @@ pub fn pins(request: &Request) -> StepPins {
     }
 }
 
-/// Gives the environment its lists. Returns the recorder, and the directory of files that lead to it.
+/// Gives the environment its lists. Returns the recorder, and the files that lead to it.
 pub fn prepare<'a>(
     request: &Request,
     lease: &'a Lease<'a>,
     environment: &mut Environment,
     pins: &StepPins,
-) -> Result<(Option<Recorder<'a>>, PathBuf)> {
+) -> Result<(Option<Recorder<'a>>, Fittings)> {
     let (options, policy) = (request.runner.options, &request.runner.options.pins.policy);
     if options.network.is_hosts {
         environment.add_lists(None)?;
-        return Ok((None, environment.host_files(None)?));
+        return Ok((None, environment.fittings(None)?));
     }
     if request.repeat.is_none() {
-        environment.add_lists(Some(&Vec::from_iter(pins.apt.clone())))?;
+        environment.add_lists(Some(&pins.apt_in(None)))?;
     }
-    let mut archives =
-        Archives { host: APT_HOST.into(), mirrors: environment.mirrors()?, ..Archives::default() };
-    for tree in &environment.lists {
-        archives.lists.extend(lease.store().read_tree(tree.0)?.entries().iter().filter_map(|entry| {
-            let Node::File { digest, size, .. } = entry.node else { return None };
-            Some((entry.path.strip_prefix(APT_LISTS).ok().and_then(Path::to_str)?.into(), (digest, size)))
-        }));
-    }
+    let archives = Archives { host: APT_HOST.into(), mirrors: environment.mirrors()? };
     let mut pins = pins.clone();
     // The tape has all that a replay may fetch.
     if request.repeat.is_some_and(Repeat::is_replay) {
@@ -76,23 +70,42 @@ pub fn prepare<'a>(
         pins,
         archives,
     };
-    let authority = Authority::of_store(lease)?;
-    let files =
-        environment.host_files(Some(Gateway { address: GATEWAY, authority: &authority.certificate }))?;
-    Ok((Some(Recorder::new(lease, settings, authority, GATEWAY)?), files))
+    let recorder = Recorder::new(lease, settings, Authority::of_store(lease)?, GATEWAY)?;
+    environment.lists.iter().try_for_each(|lists| serve_lists(&recorder, lease, *lists))?;
+    let fittings = environment.fittings(Some(gateway(&recorder)))?;
+    Ok((Some(recorder), fittings))
+}
+
+pub fn gateway<'r>(recorder: &'r Recorder) -> Gateway<'r> {
+    Gateway { address: GATEWAY, authority: recorder.certificate() }
+}
+
+pub fn serve_lists(recorder: &Recorder, lease: &Lease, lists: LayerId) -> Result<()> {
+    recorder.add_lists(lease.store().read_tree(lists.0)?.entries().iter().filter_map(|entry| {
+        let Node::File { digest, size, .. } = entry.node else { return None };
+        Some((entry.path.strip_prefix(APT_LISTS).ok().and_then(Path::to_str)?.into(), (digest, size)))
+    }));
+    Ok(())
+}
+
+/// Lets the recorder serve a sandbox that has just started.
+pub fn attach(recorder: Option<&Recorder>, sandbox: &mut Sandbox) -> Result<Option<Attached>> {
+    let Some((recorder, gateway)) = recorder.zip(sandbox.gateway.take()) else { return Ok(None) };
+    let repro_sandbox::Gateway { names, listeners, destinations } = gateway;
+    Ok(Some(recorder.attach(Doors {
+        names,
+        listeners,
+        destination: Arc::new(move |peer| destinations.take(peer)),
+    })?))
 }
 
 impl Job<'_> {
     /// Call it after each start of the sandbox.
     pub(super) fn attach_recorder(&mut self) -> Result<()> {
-        if let Some((recorder, gateway)) = self.recorder.zip(self.machine.sandbox.gateway.take()) {
-            let repro_sandbox::Gateway { names, listeners, destinations } = gateway;
-            recorder.attach(Doors {
-                names,
-                listeners,
-                destination: Arc::new(move |peer| destinations.take(peer)),
-            })?;
-        }
+        self.machine.attached =
+            attach(self.recorder, &mut self.machine.sandbox)?.or(self.machine.attached.take());
+        // As on GitHub, a container's steps have no Docker.
+        self.machine.sandbox.desk.take_if(|_| self.request.container.is_some());
         Ok(())
     }
 
@@ -106,7 +119,15 @@ impl Job<'_> {
         let Some(recorder) = self.recorder else { return Ok(()) };
         let (complaint, is_live) = (self.log.tail(), !self.request.repeat.is_some_and(Repeat::is_replay));
         if is_live {
-            recorder.end_step(&Changes { machine: &self.machine, layers: &self.environment.layers, since });
+            let upper =
+                if let Some(Part::Upper(upper)) = self.machine.stack().pop() { Some(upper) } else { None };
+            recorder.end_step(&Changes {
+                files: self.machine.sandbox.files(),
+                folders: self.machine.folders().map(|bind| bind.source.clone()).chain(upper).collect(),
+                layers: &self.environment.layers,
+                image: self.environment.image.as_ref().map(|(_, view)| (view, self.lease.store())),
+                since,
+            });
         }
         for notice in recorder.take_notices() {
             effects.annotate(Level::Warning, &notice, None, &mut self.log)?;

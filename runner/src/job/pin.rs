@@ -59,7 +59,7 @@ struct Outlook {
     adds_layers: bool,
     /// What it adds may depend on what earlier scripts write.
     reads_earlier_steps: bool,
-    /// A script looks as if it installs or downloads.
+    /// A script looks as if it installs or downloads, or a step needs an image.
     installs: bool,
     nodes: Vec<u32>,
 }
@@ -85,6 +85,9 @@ impl Job<'_> {
                         .text(context)
                         .is_ok_and(|text| text.replace("\\\n", " ").lines().any(installs));
                 }
+                let runs_image = matches!(definition.map(|it| &it.action.runs), Some(Runs::Docker(_)))
+                    || matches!(request.served(inner), Some(Served::Image(_)));
+                outlook.installs |= runs_image || self.role_of(inner) == Some(Role::Images);
                 if let Some(Runs::Node { version, .. }) = definition.map(|definition| &definition.action.runs)
                 {
                     outlook.nodes.push(*version);
@@ -108,9 +111,10 @@ impl Job<'_> {
             (None, _) | (_, Some(Role::Checkout | Role::Layers)) => true,
             (_, Some(Role::Restore)) => self.purpose == Purpose::Shell,
             (_, Some(Role::Other)) => false,
+            (Some(with_scripts), Some(Role::Images)) => with_scripts,
             (Some(with_scripts), None) => match self.request.served(step) {
                 Some(Served::Files(_)) => with_scripts || self.outlook(step).adds_layers,
-                other => with_scripts && other.is_none(),
+                other => with_scripts && matches!(other, None | Some(Served::Image(_))),
             },
         }
     }
@@ -118,7 +122,7 @@ impl Job<'_> {
     /// Applies the actions that set a cell up: for a shell all, else up to the last step that has anything to
     /// pin. Scripts run before an action that may read what they write, and for the lock up to the last that installs.
     pub(super) fn set_up(&mut self) -> Result<()> {
-        let (steps, all) = (&self.request.body()?.steps, self.purpose == Purpose::Shell);
+        let (steps, all) = (&self.request.body()?.steps, self.purpose != Purpose::Pin);
         let outlooks: Vec<Outlook> = steps.iter().map(|step| self.outlook(step)).collect();
         let end_of =
             |is_it: fn(&Outlook) -> bool| outlooks.iter().rposition(is_it).map_or(0, |last| last + 1);
@@ -161,6 +165,7 @@ fn installs(line: &str) -> bool {
     let has_manager = has(&["apt", "apt-get", "pip", "pip3", "pipx", "uv", "conda", "mamba", "micromamba"]);
     !line.trim_start().starts_with('#')
         && (has(&["curl", "wget"])
+            || has(&["docker"]) && has(&["build", "run"])
             || has_manager && has(&["install", "create", "update", "sync", "download"]))
 }
 

@@ -1,14 +1,16 @@
 //! Runs a step's process, and passes on what it and any background processes print.
 
 use std::io::{self, PipeReader, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use repro_sandbox::{Command, Exit, Files, Process, Signal};
+use repro_sandbox::{Command, Exit, Files, Process, Sandbox, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Job;
+use super::background::Background;
 use super::effects::Effects;
+use super::guest::GuestId;
 use super::limits::{Limits, Stop};
 use super::machine::Machine;
 use crate::Result;
@@ -35,9 +37,22 @@ pub struct Pipe {
     tag: String,
 }
 
+/// A command, for the job's own sandbox or for a guest.
+pub struct Launch {
+    pub command: Command,
+    pub guest: Option<GuestId>,
+}
+
+impl From<Command> for Launch {
+    fn from(command: Command) -> Self {
+        Self { command, guest: None }
+    }
+}
+
 /// A step's process.
 pub struct Running<'a> {
     process: Process,
+    pub guest: Option<GuestId>,
     limits: Limits<'a>,
     /// A `cancel` step has named it.
     pub is_cancelled: bool,
@@ -46,31 +61,53 @@ pub struct Running<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// Starts `command` as the step that `effects` is for.
+    /// Starts it as the step that `effects` is for.
     pub(super) fn spawn(
         &mut self,
-        command: &Command,
+        launch: &Launch,
         limits: Limits<'a>,
         effects: &Effects,
     ) -> Result<Running<'a>> {
         // Output and errors share a pipe, so that they stay in order.
         let ((nothing, _), (reader, writer)) = (io::pipe()?, io::pipe()?);
-        let process =
-            self.machine.sandbox.spawn(command, [nothing.as_fd(), writer.as_fd(), writer.as_fd()])?;
+        let running = self.spawn_with(launch, limits, [nothing.as_fd(), writer.as_fd(), writer.as_fd()])?;
         self.machine.pipes.push(Pipe { reader, stream: Stream::new(effects.step), tag: effects.tag() });
-        Ok(Running { process, limits, is_cancelled: false, stopping: None, ended: None })
+        Ok(running)
+    }
+
+    pub(super) fn spawn_with(
+        &mut self,
+        launch: &Launch,
+        limits: Limits<'a>,
+        stdio: [BorrowedFd; 3],
+    ) -> Result<Running<'a>> {
+        let Launch { command, guest } = launch;
+        let process = self.guests.sandbox(*guest).unwrap_or(&mut self.machine.sandbox).spawn(command, stdio);
+        guest.filter(|_| process.is_err()).map(|guest| self.dismiss(guest)).transpose()?;
+        Ok(Running {
+            process: process?,
+            guest: *guest,
+            limits,
+            is_cancelled: false,
+            stopping: None,
+            ended: None,
+        })
+    }
+
+    pub(super) fn watch(&mut self, running: &mut Running) -> Result<()> {
+        running.watch(self.guests.sandbox(running.guest).unwrap_or(&mut self.machine.sandbox))
     }
 
     /// Waits for the process and the last of its output. Also says why it was stopped, if it was.
     pub(super) fn wait_for(
         &mut self,
-        mut running: Running,
+        mut running: Running<'a>,
         effects: &mut Effects,
     ) -> Result<(Exit, Option<Stop>)> {
         let (exit, ended) = loop {
             match running.ended {
                 Some(ended) => break ended,
-                None => self.turn(effects).and_then(|()| self.machine.watch(&mut running))?,
+                None => self.turn(effects, running.limits).and_then(|()| self.watch(&mut running))?,
             }
         };
         // What the process itself wrote is all read, however slow the user's terminal is.
@@ -80,7 +117,7 @@ impl<'a> Job<'a> {
             .map(|index| rustix::io::ioctl_fionread(&self.machine.pipes[index].reader));
         let mut rounds = unread.transpose().map_err(io::Error::from)?.unwrap_or(0).div_ceil(CHUNK as u64);
         while own(&self.machine.pipes).is_some() && (rounds > 0 || ended.elapsed() < LINGER) {
-            self.turn(effects)?;
+            self.turn(effects, running.limits)?;
             rounds = rounds.saturating_sub(1);
         }
         if let Some(index) = own(&self.machine.pipes) {
@@ -93,9 +130,12 @@ impl<'a> Job<'a> {
     }
 
     /// Waits a little for output or for a process to end, and attends to all that is running.
-    pub(super) fn turn(&mut self, current: &mut Effects) -> Result<()> {
+    pub(super) fn turn(&mut self, current: &mut Effects, limits: Limits<'a>) -> Result<()> {
         let Machine { pipes, sandbox, .. } = &mut self.machine;
-        let sources = pipes.iter().map(|pipe| pipe.reader.as_fd()).chain([sandbox.as_fd()]);
+        // While a step's `docker build` is served, that step is not watched, and other callers wait.
+        let own = [sandbox.as_fd()].into_iter().chain(sandbox.desk.as_ref().map(AsFd::as_fd));
+        let news = own.filter(|_| !self.guests.is_serving).chain(self.guests.sources());
+        let sources = pipes.iter().map(|pipe| pipe.reader.as_fd()).chain(news);
         let mut sources: Vec<PollFd> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let patience = if self.toolkit.is_offered { &QUICK_TICK } else { &TICK };
@@ -110,30 +150,39 @@ impl<'a> Job<'a> {
                 pipes.remove(index);
             }
         }
-        self.background.iter_mut().try_for_each(|step| self.machine.watch(&mut step.running))?;
+        for Background { running, .. } in &mut self.background {
+            running.watch(self.guests.sandbox(running.guest).unwrap_or(&mut self.machine.sandbox))?;
+        }
+        self.serve_docker(current.step, limits)?;
         self.serve_toolkit(current)
     }
 }
 
-impl Machine {
+impl Running<'_> {
     /// Notes the end of the process, or sends it the signal that is due.
-    fn watch(&mut self, running: &mut Running) -> Result<()> {
-        let (process, stop) =
-            (running.process, running.limits.stop().or(running.is_cancelled.then_some(Stop::Cancelled)));
-        if running.ended.is_some() {
+    fn watch(&mut self, sandbox: &mut Sandbox) -> Result<()> {
+        let stop = self.limits.stop().or(self.is_cancelled.then_some(Stop::Cancelled));
+        if self.ended.is_some() {
             return Ok(());
         }
-        running.ended = self.sandbox.wait(process, Duration::ZERO)?.map(|exit| (exit, Instant::now()));
-        let signal = match (running.ended, stop) {
-            (Some(_), _) => running.stopping.as_ref().map(|_| Signal::SIGKILL),
+        self.ended = sandbox.wait(self.process, Duration::ZERO)?.map(|exit| (exit, Instant::now()));
+        let signal = match (self.ended, stop) {
+            // Nothing in a container outlives its command.
+            (Some(_), _) if self.guest.is_some() => {
+                sandbox.stop();
+                None
+            }
+            (Some(_), _) => self.stopping.as_ref().map(|_| Signal::SIGKILL),
             (None, Some(cause)) => {
-                running.stopping.get_or_insert(Stopping { cause, since: Instant::now(), sent: 0 }).next(cause)
+                self.stopping.get_or_insert(Stopping { cause, since: Instant::now(), sent: 0 }).next(cause)
             }
             (None, None) => None,
         };
-        Ok(signal.map_or(Ok(()), |signal| self.sandbox.signal(process, signal))?)
+        Ok(signal.map_or(Ok(()), |signal| sandbox.signal(self.process, signal))?)
     }
+}
 
+impl Machine {
     /// Keeps background processes from blocking on their output, which is lost from now on.
     pub fn discard_output(&mut self) {
         for mut pipe in self.pipes.drain(..) {

@@ -2,12 +2,15 @@
 
 use repro_envs::Base;
 use repro_model::StepRecord;
+use repro_sandbox::Network;
 use repro_workflow::expr::Context;
-use repro_workflow::{Diagnostic, JobBody, Origin, Step, StepBody, StepsJob, Template, Value};
+use repro_workflow::{Diagnostic, JobBody, Object, Origin, Step, StepBody, StepsJob, Value};
 
 use crate::actions::{Definition, Place, Served, served};
 use crate::config::Declared;
+use crate::containers::{Container, ImageSource};
 use crate::git::Source;
+use crate::gpus::{Driver, grant};
 use crate::output::Masker;
 use crate::recorded::Repeat;
 use crate::{Error, Plan, PlannedCell, Result, Runner, Secrets, github, named};
@@ -34,6 +37,7 @@ pub struct Request<'a> {
     pub declared: Declared,
     /// In a called workflow that does not inherit them, its secrets.
     pub passed_secrets: Option<Secrets>,
+    pub container: Option<Container>,
     /// The run that this one replays or resumes.
     pub repeat: Option<&'a Repeat<'a>>,
 }
@@ -43,7 +47,13 @@ impl<'a> Request<'a> {
         let context = with_matrix(context, &cell).with("runner", github::runner_context(false));
         let declared = runner.plan.config.declared(runner.plan, &cell, &context)?;
         let passed_secrets = cell.workflow.passed_secrets(&runner.options.secrets)?;
-        let mut request = Self { runner, source, cell, context, declared, passed_secrets, repeat: None };
+        let mut request =
+            Self { runner, source, cell, context, declared, passed_secrets, container: None, repeat: None };
+        request.container = request.read_container()?;
+        if let Some(Container { image, .. }) = &request.container {
+            let stand_in = ImageSource::stand_in(&runner.plan.config.images, image).cloned();
+            request.declared.start_from(stand_in.unwrap_or(ImageSource::Registry(image.clone())));
+        }
         let mut spec = std::mem::take(&mut request.declared.spec);
         let is_own = |place: &Place| !matches!(place, Place::Remote { .. });
         named::add_to(&mut spec, &request, &mut |place| {
@@ -92,33 +102,39 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The image of its container, and each service with its image. An empty image means none, which matrices use
-    /// to mix cells with and without containers.
-    fn containers(&self) -> Result<(Option<String>, Vec<[String; 2]>)> {
-        let body = self.body()?;
-        let image_of = |image: &Value| {
-            Some(if image.is_scalar() { image } else { image.get("image") }.text().into_owned())
-                .filter(|image| !image.is_empty())
+    pub fn read_container(&self) -> Result<Option<Container>> {
+        let Some((body, written)) = self.body().ok().and_then(|body| Some((body, body.container.as_ref()?)))
+        else {
+            return Ok(None);
         };
-        let evaluate =
-            |template: &Template| template.evaluate(&self.context).map_err(|fault| self.error(fault));
-        let own = body
-            .container
-            .as_ref()
-            .map(|container| evaluate(container.get("image").unwrap_or(container)))
-            .transpose()?;
-        let services = match body.services.as_ref().map(evaluate).transpose()? {
-            Some(Value::Object(each)) => {
-                each.iter().filter_map(|(name, service)| Some([name.into(), image_of(service)?])).collect()
-            }
-            _ => Vec::new(),
-        };
-        Ok((own.as_ref().and_then(image_of), services))
+        let context = self.context.with("secrets", self.secrets().context());
+        let env = self.cell.workflow.model().env.iter().chain(&body.env);
+        let env: Object = env.flat_map(|env| env.pairs(&context).unwrap_or_default()).collect();
+        let value = written.evaluate(&context.with("env", env)).map_err(|fault| self.error(fault))?;
+        let masker = self.masker()?;
+        Container::read(&value)
+            .map_err(|fault| self.error(Diagnostic::error(written.span, masker.mask(&fault))))
     }
 
-    pub fn images(&self) -> Result<Vec<String>> {
-        let (own, services) = self.containers()?;
-        Ok(own.into_iter().chain(services.into_iter().map(|[_, image]| image)).collect())
+    /// Each service with its image.
+    pub fn services(&self) -> Result<Vec<[String; 2]>> {
+        let services = self.body()?.services.as_ref().map(|services| services.evaluate(&self.context));
+        Ok(match services.transpose().map_err(|fault| self.error(fault))? {
+            Some(Value::Object(each)) => each
+                .iter()
+                .filter_map(|(name, service)| Some([name.into(), Container::image_of(service)?]))
+                .collect(),
+            _ => Vec::new(),
+        })
+    }
+
+    /// The GPUs that the cell gets. One that is repeated asks for them if it had any.
+    pub fn gpus(&self) -> Result<Option<Driver>> {
+        let asks = match self.repeat {
+            Some(repeat) => !repeat.of.inputs.host.gpus.is_empty(),
+            None => self.container.as_ref().is_some_and(|container| container.wants_gpus),
+        };
+        grant(self.runner.options.gpus.as_ref(), asks.then_some(self.cell.cell.id.as_str()))
     }
 
     /// Fails if the cell needs another machine, or something that is not supported.
@@ -138,10 +154,7 @@ impl<'a> Request<'a> {
         if let Some(reason) = self.cell.why_not_runnable() {
             return refuse(body.runs_on.span, format!("{} {reason}", cell.id));
         }
-        let (own, services) = self.containers()?;
-        if let Some(container) = body.container.as_ref().filter(|_| own.is_some()) {
-            return refuse(container.span, "jobs in a `container` are not supported yet".into());
-        }
+        let services = self.services()?;
         if let Some(([name, image], written)) = services.first().zip(body.services.as_ref()) {
             let program =
                 image.rsplit('/').next().and_then(|last| last.split([':', '@']).next()).unwrap_or_default();
@@ -160,6 +173,16 @@ impl<'a> Request<'a> {
 
     pub fn base(&self) -> Base {
         self.declared.spec.base()
+    }
+
+    pub fn network(&self) -> Network {
+        if self.runner.options.network.is_hosts { Network::Host } else { Network::Gateway }
+    }
+
+    /// What it starts from, as `base` is written.
+    pub fn start(&self) -> String {
+        let own = || self.declared.image.as_ref().map_or(self.base().to_string(), ToString::to_string);
+        self.repeat.map_or_else(own, |repeat| repeat.of.record.base.clone())
     }
 
     /// The refs whose caches the cell may read, in order.

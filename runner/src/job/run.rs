@@ -9,8 +9,9 @@ use repro_model::{Outcome, RunId, RunRecord};
 use repro_workflow::Diagnostic;
 
 use super::action_files::Actions;
-use super::{Job, Purpose, Request, machine, network, step};
+use super::{Job, Parts, Purpose, Request, machine, network, step};
 use crate::actions::Served;
+use crate::containers::{ImageSource, Shelf};
 use crate::{CellResult, Error, Event, Result};
 
 pub fn run(request: &Request) -> Result<CellResult> {
@@ -77,7 +78,7 @@ pub(super) fn new_record(request: &Request, id: RunId) -> RunRecord {
         duration_ms: 0,
         result: None,
         error: None,
-        base: request.base().to_string(),
+        base: request.start(),
         layers: Vec::new(),
         rootfs: None,
         outputs: Default::default(),
@@ -100,26 +101,20 @@ pub(super) fn with_job<T>(
     purpose: Purpose,
     mut work: impl FnMut(&mut Job) -> Result<T>,
 ) -> Result<T> {
+    let gpus = if matches!(purpose, Purpose::Pin | Purpose::Export) { None } else { request.gpus()? };
     let (blank, mut released) = (record.clone(), BTreeSet::new());
     if request.repeat.is_none() {
         lease.read_as(&record.project, &record.cell, request.cache_scopes());
     }
     loop {
         let (actions, spec) = Actions::fetch_ahead(request, lease);
-        let mut environment = machine::environment(request, lease, &spec)?;
+        let mut images = Shelf::new(request);
+        let mut environment = machine::environment(request, lease, &spec, &mut images)?;
         let pins = network::pins(request).without(|name| released.contains(name));
-        let (recorder, host_files) = network::prepare(request, lease, &mut environment, &pins)?;
+        let (recorder, fittings) = network::prepare(request, lease, &mut environment, &pins)?;
         let attempt = || {
-            let mut job = Job::start(
-                request,
-                lease,
-                record,
-                purpose,
-                (environment, host_files),
-                recorder.as_ref(),
-                pins,
-            )?;
-            job.actions = actions;
+            let parts = Parts { environment, fittings, images, actions, pins, gpus: gpus.clone() };
+            let mut job = Job::start(request, lease, record, purpose, parts, recorder.as_ref())?;
             let ended = job.enter().and_then(|()| work(&mut job));
             Result::<_>::Ok((ended, job.into_kept()))
         };
@@ -147,7 +142,21 @@ pub(super) fn with_job<T>(
 fn announce_gaps(request: &Request) -> Result<()> {
     let (runner, body) = (request.runner, request.body()?);
     let (labels, base) = (&request.cell.cell.runs_on, request.base());
-    if request.declared.spec.base.is_none() {
+    if let Some((container, written)) = request.container.as_ref().zip(body.container.as_ref()) {
+        if let Some(source) = ImageSource::stand_in(&runner.plan.config.images, &container.image) {
+            runner.report(Event::Note(&format!(
+                "{source} stands in for {}, as repro.toml says",
+                container.image
+            )));
+        }
+        for option in &container.ignored {
+            let span =
+                written.get(if option == "ports" { "ports" } else { "options" }).unwrap_or(written).span;
+            let warning = Diagnostic::warning(span, format!("`{option}` is not supported, and is ignored"));
+            runner
+                .report(Event::Diagnostic(request.cell.file(), &super::masked(warning, &request.masker()?)));
+        }
+    } else if request.declared.spec.base.is_none() && request.start() == base.to_string() {
         let ubuntu = repro_envs::Base::for_labels(labels).as_ubuntu();
         let note = format!(
             "{base} stands in for {}. For Ubuntu itself, put `base = \"{ubuntu}\"` under [[env]] in repro.toml",

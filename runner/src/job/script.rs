@@ -8,7 +8,7 @@ use repro_workflow::{Diagnostic, Template};
 
 use super::effects::Effects;
 use super::limits::Limits;
-use super::process::Running;
+use super::process::{Launch, Running};
 use super::state::Variables;
 use super::{Job, StepError, StepResult};
 use crate::github::TEMP;
@@ -20,7 +20,6 @@ const SHELLS: [(&str, &str, &str); 4] = [
     ("python", "{0}", ".py"),
     ("pwsh", "-command \". '{0}'\"", ".ps1"),
 ];
-const DEFAULT_SHELL: &str = "bash -e {0}";
 
 impl<'a> Job<'a> {
     /// A setting of a `run` step: its own, else the job's default, else the workflow's. Actions have no defaults.
@@ -68,7 +67,8 @@ impl<'a> Job<'a> {
                 directory.display()
             )));
         }
-        let shell = self.run_setting("shell", shell, context)?.unwrap_or(DEFAULT_SHELL.into());
+        let default = if self.machine.prefers_bash { "bash -e {0}" } else { "sh -e {0}" };
+        let shell = self.run_setting("shell", shell, context)?.unwrap_or(default.into());
         let (arguments, path) = invocation(&shell, &format!("{TEMP}/step-{}", effects.tag()))?;
         let mut text = script.text(context)?;
         if path.ends_with(".ps1") {
@@ -91,7 +91,7 @@ impl<'a> Job<'a> {
         let dump = format!("{TEMP}/variables");
         let arguments = ["bash", "-c", &format!("{script}\nenv -0 > {dump}")].map(String::from).into();
         let command = self.command(arguments, self.state.workspace(), env);
-        let running = self.spawn(&command, limits, effects)?;
+        let running = self.spawn(&command.clone().into(), limits, effects)?;
         if self.wait_for(running, effects)?.0 != Exit::Code(0) {
             return Ok(None);
         }
@@ -109,7 +109,7 @@ impl<'a> Job<'a> {
 
     pub(super) fn start_script(
         &mut self,
-        command: &Command,
+        command: &Launch,
         limits: Limits<'a>,
         effects: &Effects,
     ) -> StepResult<Running<'a>> {
@@ -117,8 +117,10 @@ impl<'a> Job<'a> {
         Ok(self.spawn(command, limits, effects)?)
     }
 
-    pub(super) fn end_script(&mut self, running: Running, effects: &mut Effects) -> StepResult {
+    pub(super) fn end_script(&mut self, running: Running<'a>, effects: &mut Effects) -> StepResult {
+        let guest = running.guest;
         let (exit, stop) = self.wait_for(running, effects)?;
+        guest.map(|guest| self.dismiss(guest)).transpose()?;
         effects.exit_code = Some(exit.code());
         effects.read_files(self.machine.sandbox.files(), &mut self.log)?;
         match (stop, exit, effects.fault.take()) {
@@ -131,7 +133,7 @@ impl<'a> Job<'a> {
 
     pub(super) fn script(
         &mut self,
-        command: &Command,
+        command: &Launch,
         limits: Limits<'a>,
         effects: &mut Effects,
     ) -> StepResult {
@@ -141,7 +143,13 @@ impl<'a> Job<'a> {
 
     pub(super) fn command(&self, arguments: Vec<String>, directory: &Path, env: &Variables) -> Command {
         let env = self.state.variables(env).into_iter().collect();
-        Command { arguments, env, directory: directory.to_string_lossy().into(), ..Command::default() }
+        Command {
+            arguments,
+            env,
+            directory: directory.to_string_lossy().into(),
+            user: self.machine.user,
+            terminal: false,
+        }
     }
 }
 

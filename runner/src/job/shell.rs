@@ -82,6 +82,8 @@ impl Job<'_> {
         let command =
             self.command(Vec::new(), if exists { &directory } else { self.state.workspace() }, &env);
         self.machine.discard_output();
+        // No one would attend it.
+        self.machine.sandbox.desk = None;
         Ok(Shell { sandbox: &mut self.machine.sandbox, command, has_script: script.is_some() })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use repro_cache::Screen;
-use repro_envs::CA_BUNDLE;
+use repro_envs::Environment;
 use repro_model::{Outcome, Snapshot, StepRecord};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Object, Value};
@@ -14,36 +14,9 @@ use super::Request;
 use super::effects::Effects;
 use crate::WorkflowFile;
 use crate::actions::Place;
-use crate::github::{self, HOME};
+use crate::github;
 
 pub type Variables = IndexMap<String, String>;
-
-/// What every step starts from. Nothing of the host's environment is here.
-const DEFAULTS: [(&str, &str); 20] = [
-    ("PATH", "/home/runner/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"),
-    ("HOME", HOME),
-    ("USER", "runner"),
-    ("LOGNAME", "runner"),
-    ("SHELL", "/bin/bash"),
-    ("LANG", "C.UTF-8"),
-    ("TZ", "UTC"),
-    ("CI", "true"),
-    ("GITHUB_ACTIONS", "true"),
-    ("DEBIAN_FRONTEND", "noninteractive"),
-    ("AGENT_TOOLSDIRECTORY", "/opt/hostedtoolcache"),
-    // There is no FUSE.
-    ("APPIMAGE_EXTRACT_AND_RUN", "1"),
-    // Some tools bring their own CAs, and would not trust the recorder's.
-    ("SSL_CERT_FILE", CA_BUNDLE),
-    ("REQUESTS_CA_BUNDLE", CA_BUNDLE),
-    ("NODE_EXTRA_CA_CERTS", CA_BUNDLE),
-    ("PIP_CERT", CA_BUNDLE),
-    ("CURL_CA_BUNDLE", CA_BUNDLE),
-    ("GIT_SSL_CAINFO", CA_BUNDLE),
-    ("CARGO_HTTP_CAINFO", CA_BUNDLE),
-    // A git from conda would look in its own prefix.
-    ("GIT_CONFIG_SYSTEM", "/etc/gitconfig"),
-];
 
 /// A composite action whose steps are running.
 #[derive(Clone)]
@@ -71,6 +44,7 @@ pub struct State {
     github: Object,
     workspace: PathBuf,
     commit_time: i64,
+    baseline: Variables,
     env: Variables,
     /// What `GITHUB_PATH` added, the latest first.
     path: Vec<String>,
@@ -80,7 +54,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(request: &Request) -> Result<Self, Diagnostic> {
+    pub fn new(request: &Request, environment: &Environment) -> Result<Self, Diagnostic> {
         let secrets = request.secrets();
         let given = |context: &str, name: &str| {
             request.context.values.get(context).map(|values| values.get(name).clone())
@@ -108,6 +82,7 @@ impl State {
             github,
             workspace: given("github", "workspace").unwrap_or_default().text().as_ref().into(),
             commit_time: request.source.revision.commit_time,
+            baseline: super::baseline::of(request, environment),
             env: Variables::new(),
             path: Vec::new(),
             of_layers: Variables::new(),
@@ -216,15 +191,25 @@ impl State {
 
     /// All the variables of a process whose `env` context is `env`.
     pub fn variables(&self, env: &Variables) -> Variables {
-        let mut all: Variables =
-            DEFAULTS.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        let mut all = self
+            .variables_above(self.baseline.clone(), self.of_layers.clone().into_iter().chain(env.clone()));
+        all["PATH"] =
+            self.path.iter().chain([&all["PATH"]]).map(String::as_str).collect::<Vec<_>>().join(":");
+        all
+    }
+
+    /// Adds `own` and what describes the run.
+    pub fn variables_above(
+        &self,
+        mut all: Variables,
+        own: impl IntoIterator<Item = (String, String)>,
+    ) -> Variables {
         all.insert("SOURCE_DATE_EPOCH".into(), self.commit_time.to_string());
         all.insert(
             "RUNNER_WORKSPACE".into(),
             self.workspace.parent().unwrap_or(&self.workspace).to_string_lossy().into(),
         );
-        all.extend(self.of_layers.clone());
-        all.extend(env.clone());
+        all.extend(own);
         // As on GitHub, these cannot be overridden.
         all.extend(github::variables("GITHUB", &self.own_github().into()));
         all.extend(
@@ -234,8 +219,6 @@ impl State {
                 .into_iter()
                 .flat_map(|runner| github::variables("RUNNER", runner)),
         );
-        all["PATH"] =
-            self.path.iter().chain([&all["PATH"]]).map(String::as_str).collect::<Vec<_>>().join(":");
         all
     }
 

@@ -15,7 +15,7 @@ use super::limits::{Limits, Stop};
 use super::request::display_name;
 use super::state::Variables;
 use super::{ActionStep, Job, StepError, StepResult};
-use crate::actions::{Action, Served};
+use crate::actions::{Action, Place, Served};
 use crate::{Error, Event, Result};
 
 /// A step that is about to do its work.
@@ -33,7 +33,7 @@ pub fn needs_docker(step: &Step) -> Diagnostic {
         StepBody::Uses { action, .. } => (action.span, action.value.to_string()),
         _ => (step.span, step.written_name.clone()),
     };
-    Diagnostic::error(span, format!("the action {action} needs Docker, which is not supported"))
+    Diagnostic::error(span, format!("the action {action} needs a Docker daemon, and there is none"))
 }
 
 impl<'a> Job<'a> {
@@ -157,7 +157,7 @@ impl<'a> Job<'a> {
                     self.script_command((script, shell.as_ref()), effects, &directory, context, env)
                 })?;
                 self.warn_of_empty_hashes(effects)?;
-                let result = self.launch(due, &command, effects);
+                let result = self.launch(due, &command.into(), effects);
                 if result.is_err() {
                     self.advise_on_missing_command(effects.step)?;
                 }
@@ -183,6 +183,14 @@ impl<'a> Job<'a> {
                 self.built_in(action, inputs, name, limits, effects)
             }
             (_, Some(Served::Files(place))) => self.custom(due, place, effects),
+            (_, Some(Served::Image(image))) => {
+                let loaded = self.docker_action(
+                    Place::Workspace(".".into()),
+                    self.state.workspace().into(),
+                    format!("docker://{image}"),
+                );
+                self.staged(due, loaded, effects)
+            }
             _ => Err(needs_docker(step).into()),
         }
     }

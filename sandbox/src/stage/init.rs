@@ -35,7 +35,7 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     let child_signal = SigSet::from(Signal::SIGCHLD);
     child_signal.thread_block()?;
     let children = SignalFd::with_flags(&child_signal, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
-    let mut handed: Vec<OwnedFd> = vec![File::open("/")?.into()];
+    let mut handed: Vec<OwnedFd> = vec![File::open("/")?.into(), crate::desk::open()?];
     match (spec.network == Network::Gateway).then(gateway::open).transpose().during(Stage::NetworkNamespace) {
         Ok(sockets) => handed.extend(sockets.into_iter().flatten()),
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
@@ -84,9 +84,12 @@ impl Init<'_> {
     }
 
     fn spawn(&self, command: Command, stdio: Vec<OwnedFd>) -> io::Result<i32> {
-        let Command { mut arguments, env, directory, as_root, terminal } = command;
-        if as_root {
-            arguments.splice(..0, self.runtime.invocation.iter().cloned().chain([runtime::AS_ROOT.into()]));
+        let Command { mut arguments, mut env, directory, user, terminal } = command;
+        if let Some((uid, gid)) = user {
+            let helper = [runtime::AS_USER.into(), uid.to_string(), gid.to_string()];
+            arguments.splice(..0, self.runtime.invocation.iter().cloned().chain(helper));
+            let of_loader = env.iter_mut().filter(|(name, _)| name.starts_with("LD_"));
+            of_loader.for_each(|(name, _)| name.insert_str(0, runtime::SHIELD));
         }
         let (program, arguments) = arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let [input, output, error] = stdio.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType};
+use rustix::fs::{CWD, FileType, OFlags};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags as Flags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
     fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree, unmount,
@@ -19,7 +19,7 @@ use rustix::process::{fchdir, pivot_root};
 use crate::error::{During, Failure};
 use crate::files::about;
 use crate::runtime::{self, Runtime};
-use crate::{Root, Spec, Stage, USER_ID, sys};
+use crate::{Files, Hardware, Root, Spec, Stage, USER_ID, sys};
 
 const WRITABLE: Flags = Flags::MOUNT_ATTR_NOSUID.union(Flags::MOUNT_ATTR_NODEV);
 const READ_ONLY: Flags = WRITABLE.union(Flags::MOUNT_ATTR_RDONLY);
@@ -44,13 +44,15 @@ pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<(), Failure> {
     };
     let binds = binds(spec, runtime).during(Stage::Binds)?;
     let proc = filesystem("proc", &[], WRITABLE | Flags::MOUNT_ATTR_NOEXEC).during(Stage::Proc)?;
-    let devices = devices().during(Stage::Devices)?;
+    let devices = devices(&spec.hardware).during(Stage::Devices)?;
     change_root(&root).during(Stage::PivotRoot)?;
 
     binds.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Binds)?;
-    fs::write(runtime::SUDO, runtime.sudo_script())
-        .and_then(|()| fs::set_permissions(runtime::SUDO, Permissions::from_mode(0o755)))
-        .during(Stage::Binds)?;
+    for (path, role) in [(runtime::SUDO, runtime::AS_SUDO), (runtime::DOCKER, runtime::AS_DOCKER)] {
+        fs::write(path, runtime.script(role))
+            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
+            .during(Stage::Binds)?;
+    }
     attach(&proc, "/proc".as_ref()).and_then(|()| protect_proc()).during(Stage::Proc)?;
     devices.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Devices)?;
     DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).during(Stage::Devices)
@@ -83,20 +85,30 @@ fn binds(spec: &Spec, runtime: &Runtime) -> io::Result<Vec<(OwnedFd, PathBuf)>> 
     for (source, target) in &runtime.files {
         mounts.push((bind(source, READ_ONLY)?, target.clone()));
     }
-    if Path::new(HARDWARE).exists() {
-        mounts.push((bind(HARDWARE.as_ref(), READ_ONLY)?, HARDWARE.into()));
+    let hardware = Path::new(if spec.hardware.devices.is_empty() { HARDWARE } else { "/sys" });
+    if hardware.exists() {
+        mounts.push((bind(hardware, READ_ONLY)?, hardware.into()));
     }
     for granted in &spec.binds {
         let flags = if granted.writable { WRITABLE } else { READ_ONLY };
-        mounts.push((bind(&granted.source, flags)?, granted.target.clone()));
+        let part = |path: &PathBuf| Files::under(&granted.source)?.resolve(path, OFlags::PATH);
+        let part = granted.within.as_ref().map(part).transpose()?;
+        let source = part
+            .as_ref()
+            .map_or(granted.source.clone(), |part| format!("/proc/self/fd/{}", part.as_raw_fd()).into());
+        mounts.push((bind(&source, flags)?, granted.target.clone()));
     }
     Ok(mounts)
 }
 
-fn devices() -> io::Result<Vec<(OwnedFd, PathBuf)>> {
+fn devices(hardware: &Hardware) -> io::Result<Vec<(OwnedFd, PathBuf)>> {
     let terminals = filesystem("devpts", &[("ptmxmode", "666"), ("mode", "620")], Flags::MOUNT_ATTR_NOSUID)?;
     let mut mounts = vec![(tmpfs("755")?, "/dev".into()), (terminals, "/dev/pts".into())];
-    mounts.push((tmpfs("1777")?, "/dev/shm".into()));
+    let size = hardware.shared_memory.map_or("50%".into(), |bytes| bytes.to_string());
+    mounts.push((filesystem("tmpfs", &[("mode", "1777"), ("size", &size)], WRITABLE)?, "/dev/shm".into()));
+    for (source, target) in &hardware.devices {
+        mounts.push((bind(source, DEVICE)?, target.clone()));
+    }
     for device in DEVICES {
         mounts.push((bind(device.as_ref(), DEVICE)?, device.into()));
     }

@@ -19,12 +19,20 @@ use crate::stage::enter_user_namespace;
 
 const SECURE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Runs a command as root with its variables as they are. With no command, only tries to become root.
-pub fn run_as_root(command: &[OsString]) -> io::Result<()> {
-    become_user(0, 0)?;
-    command
-        .split_first()
-        .map_or(Ok(()), |(program, arguments)| Err(exec(Command::new(program).args(arguments))))
+/// Takes a uid, a gid and a command, which runs with its variables as they are. With no command, only tries the ids.
+pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
+    let id = |index: usize| {
+        arguments.get(index).and_then(|id| id.to_str()?.parse().ok()).ok_or(io::ErrorKind::InvalidInput)
+    };
+    become_user(id(0)?, id(1)?)?;
+    let [_, _, program, arguments @ ..] = arguments else { return Ok(()) };
+    let mut command = Command::new(program);
+    for (name, value) in env::vars_os() {
+        if let Some(own) = name.to_str().and_then(|name| name.strip_prefix(crate::runtime::SHIELD)) {
+            command.env_remove(&name).env(own, value);
+        }
+    }
+    Err(exec(command.args(arguments)))
 }
 
 pub fn run(arguments: Vec<OsString>) -> io::Result<()> {
@@ -56,7 +64,7 @@ fn exec(command: &mut Command) -> io::Error {
 }
 
 fn become_user(uid: u32, gid: u32) -> io::Result<()> {
-    if geteuid().as_raw() == uid {
+    if (geteuid().as_raw(), getegid().as_raw()) == (uid, gid) {
         return Ok(());
     }
     enter_user_namespace(uid, gid)

@@ -2,7 +2,7 @@
 
 use super::{Reader, input, outputs};
 use crate::schema::Checker;
-use crate::{ActionFile, Condition, Diagnostic, Hook, Runs, Spanned, Template, yaml};
+use crate::{ActionFile, Condition, Diagnostic, DockerAction, Hook, Runs, Spanned, Template, yaml};
 
 /// An action, unless there are errors, and all that there is to say about its text.
 pub fn parse_action(source: &str) -> (Option<ActionFile>, Vec<Diagnostic>) {
@@ -28,20 +28,27 @@ impl Reader<'_> {
             runs.get(name)
                 .ok_or_else(|| Diagnostic::error(span, format!("a `{using}` action needs `{name}`")))
         };
-        let hook = |name: &str| {
+        let hook = |name: &str, suffix: &str| {
             let condition = Condition::or_always(runs.get(&format!("{name}-if")), span);
-            runs.get(name).map(|script| Hook { script: script.word().value, condition })
+            runs.get(&format!("{name}{suffix}")).map(|script| Hook { script: script.word().value, condition })
         };
         match using.to_lowercase().as_str() {
             "composite" => {
                 Ok(Runs::Composite { steps: self.step_list(field("steps")?.items()), outputs: outputs(root) })
             }
-            "docker" => Ok(Runs::Docker),
+            "docker" => Ok(Runs::Docker(Box::new(DockerAction {
+                image: field("image")?.word().value,
+                entrypoint: runs.get("entrypoint").map(|program| program.word().value),
+                args: runs.get("args").cloned(),
+                env: runs.get("env").cloned(),
+                pre: hook("pre", "-entrypoint"),
+                post: hook("post", "-entrypoint"),
+            }))),
             other if let Some(Ok(version)) = other.strip_prefix("node").map(str::parse) => Ok(Runs::Node {
                 version,
                 main: field("main")?.word().value,
-                pre: hook("pre"),
-                post: hook("post"),
+                pre: hook("pre", ""),
+                post: hook("post", ""),
             }),
             _ => Err(Diagnostic::error(
                 span,

@@ -251,7 +251,7 @@ pub static ACTION: super::Record = record! { ["runs"]
             ("run", action_step! { ["shell"] "run": Text, "shell": Name, "working-directory": Text }),
             ("uses", action_step! { [] "uses": Name, "with": PAIRS }),
         ])),
-        "image": Ignored, "args": Ignored, "env": Ignored, "entrypoint": Ignored, "pre-entrypoint": Ignored,
-        "post-entrypoint": Ignored,
+        "image": Name, "entrypoint": Name, "pre-entrypoint": Name, "post-entrypoint": Name,
+        "args": Within(IN_ACTION, &Either(&[List(&Text), Nothing])), "env": Within(IN_ACTION, &PAIRS),
     }),
 };

@@ -17,7 +17,7 @@ use crate::actions::Place;
 use crate::git::Source;
 use crate::job::Request;
 use crate::plan::PlannedWorkflow;
-use crate::{Event, PlannedCell, Result, Runner, fetch};
+use crate::{Event, PlannedCell, Result, Runner, containers, fetch};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -229,13 +229,12 @@ impl Planner<'_> {
         if cell.cell.runs_on.is_empty() && may_wait {
             open("its matrix or its machine comes from the jobs that it needs");
         } else {
-            self.found.images.extend(
-                request
-                    .images()?
-                    .into_iter()
-                    .filter(|_| is_live)
-                    .map(|image| (image, "not supported".into())),
-            );
+            let own = request
+                .container
+                .iter()
+                .map(|own| (own.image.to_string(), containers::describe(runner, &own.image)));
+            let services = request.services()?.into_iter().map(|[_, image]| (image, "not supported".into()));
+            self.found.images.extend(own.chain(services).filter(|_| is_live));
             request.check_runnable()?;
         }
         let context =
@@ -253,8 +252,14 @@ impl Planner<'_> {
                 envs.flat_map(|env| env.properties_of("secrets")).chain(body.secrets.iter().cloned()),
             );
         }
-        let mut walk =
-            Walk { planner: self, request: &request, is_live, unsupported: Vec::new(), within: Vec::new() };
+        let mut walk = Walk {
+            planner: self,
+            request: &request,
+            is_live,
+            unsupported: Vec::new(),
+            within: Vec::new(),
+            built: Vec::new(),
+        };
         (forecast.steps, forecast.unsupported) = (walk.steps(&body.steps, &context), walk.unsupported);
         Ok(None)
     }

@@ -1,11 +1,13 @@
 //! Goes through a cell's steps, and into their actions.
 
+use repro_envs::image::ImageName;
 use repro_workflow::expr::Context;
 use repro_workflow::{ActionRef, Object, Runs, Step, StepBody, Value};
 
 use super::{Planner, StepForecast, Would, how_fetched, is_unknown, verdict};
 use crate::actions::{Definition, MAX_DEPTH, Place, Served, served};
-use crate::job::{Request, display_name};
+use crate::containers::{describe, parse_name};
+use crate::job::{Inputs, Request, display_name};
 use crate::{Error, Result};
 
 pub(super) struct Walk<'w, 'a> {
@@ -14,6 +16,8 @@ pub(super) struct Walk<'w, 'a> {
     pub is_live: bool,
     pub unsupported: Vec<String>,
     pub within: Vec<Place>,
+    /// The tags of the images that the steps so far would build.
+    pub built: Vec<ImageName>,
 }
 
 impl Walk<'_, '_> {
@@ -63,13 +67,19 @@ impl Walk<'_, '_> {
         let how = match served(action, &runner.plan.config.actions) {
             Served::Skipped(why) => Ok(why),
             _ if would == Would::Skip => return inner,
-            Served::BuiltIn(_) => Ok("built in".into()),
-            Served::NeedsDocker => Err("needs Docker".into()),
+            Served::BuiltIn(built_in) => {
+                let with = if let StepBody::Uses { with, .. } = &step.body { with.as_ref() } else { None };
+                let inputs = Inputs::new(with.and_then(|with| with.pairs(context).ok()).unwrap_or_default());
+                built_in.images(&inputs, self.request).map(|[needed, built]| {
+                    needed.iter().for_each(|name| self.note_image(name));
+                    self.built.extend(built);
+                    "built in".into()
+                })
+            }
+            Served::NeedsDocker => Err("needs a Docker daemon".into()),
+            Served::Image(name) => self.note_written_image(&name).map(|()| "run in its image".into()),
             Served::Files(place) => self.look_into(step, place, context, &mut inner),
         };
-        if let (ActionRef::Docker(image), true) = (action, self.is_live) {
-            self.planner.found.images.insert(image.clone(), "not supported".into());
-        }
         let problem = how
             .as_ref()
             .err()
@@ -79,6 +89,19 @@ impl Walk<'_, '_> {
         let how = how.unwrap_or_else(|why| format!("not supported: it {why}"));
         self.planner.found.actions.extend(self.is_live.then(|| (action.to_string(), how)));
         inner
+    }
+
+    fn note_image(&mut self, name: &ImageName) {
+        let how = if self.built.contains(name) {
+            "built by an earlier step".into()
+        } else {
+            describe(self.planner.runner, name)
+        };
+        self.planner.found.images.extend(self.is_live.then(|| (name.to_string(), how)));
+    }
+
+    fn note_written_image(&mut self, name: &str) -> Result<(), String> {
+        parse_name(name).map(|name| self.note_image(&name)).map_err(|fault| format!("cannot run: {fault}"))
     }
 
     fn look_into(
@@ -115,8 +138,15 @@ impl Walk<'_, '_> {
         };
         let token = repro_workflow::Spanned { value: "GITHUB_TOKEN".into(), span: step.span };
         self.planner.note_secrets((self.is_live && definition.takes_token()).then_some(token).into_iter());
-        let kind = match definition.action.runs {
-            Runs::Docker => return Err("needs Docker".into()),
+        let kind = match &definition.action.runs {
+            Runs::Docker(action) => {
+                action
+                    .image
+                    .strip_prefix("docker://")
+                    .map(|name| self.note_written_image(name))
+                    .transpose()?;
+                "Docker".into()
+            }
             Runs::Node { version, .. } => format!("JavaScript on Node {version}"),
             Runs::Composite { .. } => "composite".into(),
         };

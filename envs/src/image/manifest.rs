@@ -1,0 +1,129 @@
+//! From an image's index or manifest to its configuration and the list of its layers.
+
+use std::io::Read;
+
+use repro_model::{Digest, ImageConfig};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::debian::ARCHITECTURE;
+use crate::{Error, NetworkError, Result};
+
+pub const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
+const MAX_LAYERS: usize = 500;
+const MAX_NESTING: usize = 4;
+
+/// One repository of a registry, or one file of images.
+pub trait Repository: Sync {
+    /// The manifest or index that has this tag or digest.
+    fn manifest(&self, version: &str) -> Result<Vec<u8>, NetworkError>;
+
+    fn blob(&self, digest: Digest) -> Result<Box<dyn Read + Send>, NetworkError>;
+}
+
+/// Only what is needed of the OCI's and Docker's formats, which agree in it.
+#[derive(Deserialize)]
+struct Manifest {
+    manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Deserialize)]
+pub struct Descriptor {
+    pub digest: Digest,
+    pub size: u64,
+    platform: Option<Platform>,
+}
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+struct Platform {
+    os: String,
+    architecture: String,
+}
+
+#[derive(Deserialize)]
+struct Configuration {
+    #[serde(flatten)]
+    platform: Platform,
+    author: Option<String>,
+    config: Option<ImageConfig>,
+}
+
+pub struct Listing {
+    pub config: ImageConfig,
+    pub author: Option<String>,
+    pub layers: Vec<Descriptor>,
+}
+
+impl Platform {
+    fn fits(&self) -> bool {
+        ["linux", ""].contains(&self.os.as_str()) && [ARCHITECTURE, ""].contains(&self.architecture.as_str())
+    }
+}
+
+/// An image in a repository. `shown` is its name.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub repository: &'a dyn Repository,
+    pub shown: &'a str,
+}
+
+impl Source<'_> {
+    pub fn failed(&self, cause: NetworkError) -> Error {
+        Error::Image { name: self.shown.into(), cause }
+    }
+
+    pub fn check(&self, expected: Digest, found: Digest) -> Result<()> {
+        let wrong = || Error::WrongDigest { url: format!("a part of {}", self.shown), expected, found };
+        (expected == found).then_some(()).ok_or_else(wrong)
+    }
+
+    fn unusable(&self, why: impl std::fmt::Display) -> Error {
+        Error::Unavailable(format!("the image {} cannot be used: {why}", self.shown))
+    }
+
+    fn parse<T: DeserializeOwned>(&self, bytes: &[u8]) -> Result<T> {
+        serde_json::from_slice(bytes)
+            .map_err(|cause| self.unusable(format!("its description is malformed: {cause}")))
+    }
+
+    pub fn manifest(&self, version: &str) -> Result<Vec<u8>> {
+        let bytes = self.repository.manifest(version).map_err(|cause| self.failed(cause))?;
+        version.parse().map_or(Ok(()), |expected| self.check(expected, Digest::of(&bytes))).map(|()| bytes)
+    }
+
+    /// Follows indexes to the image for this machine.
+    pub fn listing(&self, top: &[u8]) -> Result<Listing> {
+        let (mut manifest, wanted): (Manifest, _) = (self.parse(top)?, format!("linux/{ARCHITECTURE}"));
+        for _ in 0..MAX_NESTING {
+            let Some(choices) = manifest.manifests.take() else { break };
+            let chosen = choices.iter().find(|choice| choice.platform.as_ref().is_none_or(Platform::fits));
+            let offered =
+                choices.iter().filter_map(|choice| choice.platform.as_ref()).filter(|it| it.os != "unknown");
+            let offered: Vec<String> = offered.map(|it| format!("{}/{}", it.os, it.architecture)).collect();
+            let chosen = chosen
+                .ok_or_else(|| self.unusable(format!("it is for {}, not {wanted}", offered.join(", "))))?;
+            manifest = self.parse(&self.manifest(&chosen.digest.to_string())?)?;
+        }
+        let digest = manifest.config.ok_or_else(|| self.unusable("its manifest is of no known kind"))?.digest;
+        let (blob, mut bytes) =
+            (self.repository.blob(digest).map_err(|cause| self.failed(cause))?, Vec::new());
+        blob.take(MAX_DOCUMENT_BYTES)
+            .read_to_end(&mut bytes)
+            .map_err(|cause| self.failed(NetworkError::Connection(cause.to_string())))?;
+        self.check(digest, Digest::of(&bytes))?;
+        let (Configuration { platform, author, config }, layers) =
+            (self.parse(&bytes)?, manifest.layers.unwrap_or_default());
+        if !platform.fits() {
+            return Err(
+                self.unusable(format!("it is for {}/{}, not {wanted}", platform.os, platform.architecture))
+            );
+        }
+        if layers.len() > MAX_LAYERS {
+            return Err(self.unusable(format!("it has more than {MAX_LAYERS} layers")));
+        }
+        Ok(Listing { config: config.unwrap_or_default(), author, layers })
+    }
+}

@@ -1,0 +1,58 @@
+//! What an image says of itself: its system, and its users.
+
+use repro_cache::Store;
+
+use super::{Lookup, View};
+use crate::{Base, Error, Result};
+
+/// Who a command runs as.
+pub struct User {
+    pub ids: (u32, u32),
+    pub home: String,
+}
+
+impl View {
+    /// Such as `debian:12` or `alpine:3.20.1`.
+    pub fn system(&self, store: &Store) -> Result<String> {
+        let text = self.text(store, "/etc/os-release")?;
+        let field = |name| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(name))
+                .map(|value| value.trim().trim_matches(['"', '\'']))
+        };
+        Ok(field("ID=").unwrap_or("linux").to_owned()
+            + &field("VERSION_ID=").map(|version| format!(":{version}")).unwrap_or_default())
+    }
+
+    /// The release that it is, if repro has that as a base.
+    pub fn base(&self, store: &Store) -> Result<Option<Base>> {
+        Ok(Base::named(&self.system(store)?))
+    }
+
+    pub fn has_glibc(&self) -> bool {
+        ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1"]
+            .iter()
+            .any(|loader| self.find(loader).is_some())
+    }
+
+    /// Reads `USER[:GROUP]`, where each is a name or a number. An empty one is root.
+    pub fn user(&self, store: &Store, given: &str) -> Result<User> {
+        let (user, group) = given.split_once(':').unwrap_or((given, ""));
+        let find = |file: &str, wanted: &str| -> Result<(u32, Vec<String>)> {
+            let text = self.text(store, file)?;
+            let mut rows = text.lines().map(|line| line.split(':').map(String::from).collect::<Vec<_>>());
+            let row =
+                rows.find(|row| row.len() > 2 && (row[0] == wanted || row[2] == wanted)).unwrap_or_default();
+            let id =
+                row.get(2).map_or(wanted, String::as_str).parse().ok().or((wanted == "root").then_some(0));
+            Ok((id.ok_or_else(|| Error::Invalid(format!("the image's {file} has no `{wanted}`")))?, row))
+        };
+        let (uid, row) = find("/etc/passwd", if user.is_empty() { "0" } else { user })?;
+        let own_group = row.get(3).and_then(|gid| gid.parse().ok()).unwrap_or(0);
+        let gid = if group.is_empty() { own_group } else { find("/etc/group", group)?.0 };
+        Ok(User {
+            ids: (uid, gid),
+            home: row.get(5).cloned().unwrap_or(if uid == 0 { "/root" } else { "/" }.into()),
+        })
+    }
+}

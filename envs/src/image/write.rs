@@ -1,0 +1,200 @@
+//! Writes images in the OCI's format. The same image gives the same bytes.
+
+use std::collections::HashMap;
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use oci_spec::image::MediaType;
+use rayon::prelude::*;
+use repro_cache::{Entry, LAYER_MTIME, LINKED, Meter, Node, Store};
+use repro_model::{Digest, Hasher, Image, LayerId};
+use serde_json::{Value, json};
+use tar::{EntryType, Header};
+
+use super::archive::{OPAQUE_WHITEOUT, WHITEOUT};
+use crate::debian::ARCHITECTURE;
+use crate::{Error, Result};
+
+pub(super) const REF_NAME: &str = "org.opencontainers.image.ref.name";
+const CREATED: &str = "1980-01-02T00:00:00Z";
+
+/// A folder in the OCI's image layout.
+pub struct Layout(PathBuf);
+
+/// An image whose blobs are in a layout.
+pub struct Written {
+    pub manifest: (Digest, u64),
+    /// Its digest is what Docker calls the image's id.
+    pub config: (Digest, u64),
+    pub layers: Vec<(Digest, u64)>,
+}
+
+struct Hashing<W>(W, Hasher);
+
+impl<W: Write> Write for Hashing<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|count| self.1.update(&bytes[..*count]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// Writes a tar archive in which root owns everything.
+pub fn write_tar(store: &Store, entries: &[Entry], out: impl Write, meter: &dyn Meter) -> Result<()> {
+    let (mut tar, mut firsts) = (tar::Builder::new(out), HashMap::new());
+    for Entry { path, mtime, node } in entries {
+        let header = |kind, mode: u16, size| {
+            let mut header = Header::new_gnu();
+            header.set_entry_type(kind);
+            header.set_mode((mode & !LINKED).into());
+            header.set_size(size);
+            header.set_uid(0);
+            header.set_gid(0);
+            header.set_mtime(mtime.unwrap_or(LAYER_MTIME).seconds.max(0).cast_unsigned());
+            header
+        };
+        let mut mark =
+            |path: PathBuf, kind, mode| tar.append_data(&mut header(kind, mode, 0), path, io::empty());
+        match *node {
+            _ if meter.should_stop() => return Err(Error::Interrupted),
+            Node::Directory { mode, opaque } => {
+                mark(path.join(""), EntryType::Directory, mode)?;
+                opaque.then(|| mark(path.join(OPAQUE_WHITEOUT), EntryType::Regular, 0)).transpose()?;
+            }
+            Node::Deleted => {
+                let name =
+                    [WHITEOUT.as_ref(), path.file_name().unwrap_or_default()].join(std::ffi::OsStr::new(""));
+                mark(path.with_file_name(name), EntryType::Regular, 0)?;
+            }
+            Node::Link(ref target) => {
+                tar.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)?
+            }
+            Node::File { mode, size, digest, .. } => {
+                match (mode & LINKED != 0)
+                    .then(|| *firsts.entry((digest, mode)).or_insert(path))
+                    .filter(|first| *first != path)
+                {
+                    Some(first) => tar.append_link(&mut header(EntryType::Link, mode, 0), path, first)?,
+                    None => tar.append_data(
+                        &mut header(EntryType::Regular, mode, size),
+                        path,
+                        store.open_object(digest)?,
+                    )?,
+                }
+            }
+        }
+    }
+    Ok(tar.into_inner()?.flush()?)
+}
+
+fn describe(kind: MediaType, (digest, size): (Digest, u64)) -> Value {
+    json!({"mediaType": kind, "digest": digest, "size": size})
+}
+
+impl Layout {
+    /// The folder must be a layout already, or hold nothing.
+    pub fn at(folder: &Path) -> Result<Self> {
+        let unusable = |cause: &dyn std::fmt::Display| {
+            Error::Invalid(format!("{} cannot take an image: {cause}", folder.display()))
+        };
+        std::fs::create_dir_all(folder).map_err(|cause| unusable(&cause))?;
+        if !folder.join("oci-layout").exists() && fs::read_dir(folder)?.next().is_some() {
+            return Err(unusable(&"it has other files, and is no OCI layout"));
+        }
+        std::fs::write(folder.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#)
+            .map_err(|cause| unusable(&cause))?;
+        fs::create_dir_all(folder.join("blobs/sha256"))?;
+        Ok(Self(folder.into()))
+    }
+
+    pub fn blob(&self, digest: Digest) -> PathBuf {
+        self.0.join("blobs/sha256").join(digest.hex())
+    }
+
+    /// A file appears whole, under the name that its digest gives, or not at all.
+    fn put(
+        &self,
+        name: Option<&str>,
+        fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+    ) -> Result<(Digest, u64)> {
+        let file = tempfile::Builder::new()
+            .permissions(std::fs::Permissions::from_mode(0o644))
+            .tempfile_in(&self.0)?;
+        let mut out = Hashing(BufWriter::with_capacity(256 << 10, file), Hasher::default());
+        fill(&mut out)?;
+        let (digest, file) = (out.1.finish(), out.0.into_inner().map_err(io::Error::from)?);
+        let file = file
+            .persist(name.map_or(self.blob(digest), |name| self.0.join(name)))
+            .map_err(io::Error::from)?;
+        Ok((digest, file.metadata()?.len()))
+    }
+
+    fn put_json(&self, name: Option<&str>, value: &Value) -> Result<(Digest, u64)> {
+        self.put(name, |out| Ok(out.write_all(value.to_string().as_bytes())?))
+    }
+
+    /// Returns the blob, and the digest of the plain archive.
+    fn put_layer(&self, store: &Store, layer: LayerId, meter: &dyn Meter) -> Result<((Digest, u64), Digest)> {
+        let mut plain = layer.0;
+        let blob = self.put(None, |out| {
+            let mut packing =
+                Hashing(flate2::write::GzEncoder::new(out, flate2::Compression::new(2)), Hasher::default());
+            write_tar(
+                store,
+                store.read_tree(layer.0)?.entries(),
+                BufWriter::with_capacity(256 << 10, &mut packing),
+                meter,
+            )?;
+            plain = packing.1.finish();
+            Ok(packing.0.finish().map(drop)?)
+        })?;
+        Ok((blob, plain))
+    }
+
+    pub fn add(&self, store: &Store, image: &Image, meter: &dyn Meter) -> Result<Written> {
+        let layers = image.layers.par_iter().map(|layer| self.put_layer(store, *layer, meter));
+        let (layers, plain): (Vec<_>, Vec<_>) = layers.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        let mut config = json!({
+            "created": CREATED, "architecture": ARCHITECTURE, "os": "linux", "config": image.config,
+            "rootfs": {"type": "layers", "diff_ids": plain},
+            "history": vec![json!({"created": CREATED, "created_by": "repro"}); plain.len()],
+        });
+        image.author.iter().for_each(|author| config["author"] = json!(author));
+        let config = self.put_json(None, &config)?;
+        let manifest = json!({
+            "schemaVersion": 2, "mediaType": MediaType::ImageManifest, "config": describe(MediaType::ImageConfig, config),
+            "layers": layers.iter().map(|blob| describe(MediaType::ImageLayerGzip, *blob)).collect::<Vec<_>>(),
+        });
+        Ok(Written { manifest: self.put_json(None, &manifest)?, config, layers })
+    }
+
+    /// Gives the image these names, and takes them from any other.
+    pub fn tag(&self, image: &Written, names: &[String]) -> Result<()> {
+        let guard = fs::File::open(&self.0)?;
+        guard.file().lock()?;
+        let damaged = |cause| Error::Invalid(format!("{}/index.json is damaged: {cause}", self.0.display()));
+        let index =
+            fs::read(self.0.join("index.json")).map_or(Ok(Value::Null), |text| serde_json::from_slice(&text));
+        let mut all = index.map_err(damaged)?["manifests"].as_array().cloned().unwrap_or_default();
+        all.retain(|other| !names.iter().any(|name| other["annotations"][REF_NAME] == *name));
+        all.extend(names.iter().map(|name| {
+            let mut own = describe(MediaType::ImageManifest, image.manifest);
+            own["annotations"] = json!({REF_NAME: name});
+            own
+        }));
+        let index = json!({"schemaVersion": 2, "mediaType": MediaType::ImageIndex, "manifests": all});
+        self.put_json(Some("index.json"), &index).map(drop)
+    }
+
+    /// Adds the file by which `docker load` reads an archive of this layout.
+    pub fn describe_for_docker(&self, image: &Written, names: &[String]) -> Result<()> {
+        let path = |(digest, _): &(Digest, u64)| format!("blobs/sha256/{}", digest.hex());
+        let layers: Vec<String> = image.layers.iter().map(path).collect();
+        let saved = json!([{"Config": path(&image.config), "RepoTags": names, "Layers": layers}]);
+        self.put_json(Some("manifest.json"), &saved).map(drop)
+    }
+}

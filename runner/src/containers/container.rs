@@ -1,0 +1,148 @@
+//! A job's `container`.
+
+use std::path::PathBuf;
+
+use repro_envs::image::ImageName;
+use repro_workflow::Value;
+
+use super::{Login, parse_name};
+use crate::actions::plain_path;
+
+#[derive(Clone)]
+pub struct Container {
+    pub image: ImageName,
+    pub login: Option<Login>,
+    pub env: Vec<(String, String)>,
+    pub volumes: Vec<Volume>,
+    pub wants_gpus: bool,
+    pub shared_memory: Option<u64>,
+    pub user: Option<String>,
+    /// The options that have no effect.
+    pub ignored: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Volume {
+    /// An absolute path, or a name. Without either, it is a folder of its own.
+    pub source: Option<String>,
+    pub target: PathBuf,
+    pub is_writable: bool,
+}
+
+impl Volume {
+    /// Reads `[SOURCE:]TARGET[:OPTIONS]`.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let (source, target, options) = match text.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [source, target, options] => (Some(source), target, options),
+            [source, target] => (Some(source), target, ""),
+            _ => (None, text, ""),
+        };
+        let target = plain_path(target.as_ref()).filter(|path| path.is_absolute() && path.parent().is_some());
+        let target =
+            target.ok_or(format!("the volume `{text}` needs an absolute path other than / as its target"))?;
+        Ok(Self {
+            source: source.map(Into::into),
+            target,
+            is_writable: !options.split(',').any(|it| it == "ro"),
+        })
+    }
+}
+
+/// Reads such as `512m` or `1.5GB`. As with Docker, the units are powers of 1024.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let lower = text.to_lowercase();
+    let number = lower.trim_end_matches(char::is_alphabetic);
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|unit| lower[number.len()..].trim_end_matches(['b', 'i']) == *unit);
+    let bytes =
+        number.parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024f64.powi(power as i32));
+    bytes
+        .filter(|bytes| *bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or(format!("`{text}` is no size such as 512m"))
+}
+
+impl Container {
+    /// An empty image means none, which matrices use to mix cells with and without containers.
+    pub fn image_of(value: &Value) -> Option<String> {
+        Some(if value.is_scalar() { value } else { value.get("image") }.text().into_owned())
+            .filter(|image| !image.is_empty())
+    }
+
+    pub fn read(value: &Value) -> Result<Option<Self>, String> {
+        let Some(image) = Self::image_of(value) else { return Ok(None) };
+        let [user, password] =
+            ["username", "password"].map(|key| value.get("credentials").get(key).text().into_owned());
+        let volumes =
+            value.get("volumes").leaves().into_iter().map(Value::text).filter(|text| !text.is_empty());
+        let mut container = Self {
+            image: parse_name(&image).map_err(|fault| fault.to_string())?,
+            login: (!password.is_empty()).then_some((user, password)),
+            env: match value.get("env") {
+                Value::Object(env) => {
+                    env.iter().map(|(name, value)| (name.into(), value.text().into())).collect()
+                }
+                _ => Vec::new(),
+            },
+            volumes: volumes.map(|text| Volume::parse(&text)).collect::<Result<_, _>>()?,
+            wants_gpus: false,
+            shared_memory: None,
+            user: None,
+            ignored: Vec::new(),
+        };
+        container.ignored.extend(
+            (!value.get("ports").leaves().iter().all(|port| port.text().is_empty())).then(|| "ports".into()),
+        );
+        container.take_options(&value.get("options").text()).map(|()| Some(container))
+    }
+
+    fn take_options(&mut self, options: &str) -> Result<(), String> {
+        let mut words =
+            shlex::split(options).ok_or("a quote in `options` is not closed")?.into_iter().peekable();
+        while let Some(word) = words.next() {
+            let (name, attached) =
+                word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value.to_owned())));
+            let value = attached.or_else(|| words.next_if(|next| !next.starts_with('-')));
+            let value = value.ok_or(format!("the option `{name}` needs a value"));
+            match name {
+                "--gpus" => self.wants_gpus = value.map(|_| true)?,
+                "--shm-size" => self.shared_memory = Some(parse_size(&value?)?),
+                "--user" | "-u" => self.user = Some(value?),
+                _ => self.ignored.push(name.into()),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn with_options(options: &str) -> Result<Container, String> {
+        Container::read(&json!({"image": "ci", "options": options}).into()).map(Option::unwrap)
+    }
+
+    #[test]
+    fn options_are_read_in_both_spellings_and_others_are_listed() {
+        let found =
+            with_options("--privileged --gpus '\"device=0\"' --cpus 2 --shm-size=1.5GB -u 7:8 --ipc=host")
+                .unwrap();
+        assert_eq!(
+            (found.wants_gpus, found.shared_memory, found.user.as_deref()),
+            (true, Some(3 << 29), Some("7:8"))
+        );
+        assert_eq!(found.ignored, ["--privileged", "--cpus", "--ipc"]);
+    }
+
+    #[test]
+    fn a_bad_option_is_named() {
+        let fault = |options| with_options(options).err().unwrap();
+        assert_eq!(fault("--shm-size much"), "`much` is no size such as 512m");
+        assert_eq!(fault("--user --gpus all"), "the option `--user` needs a value");
+        assert!(["/a:b", "/a:/", "/a:/b/../.."].iter().all(|text| Volume::parse(text).is_err()));
+    }
+}

@@ -1,0 +1,144 @@
+//! GPUs. Discovery runs on a driver of fixtures, and a kernel only where there is a card.
+
+use std::path::Path;
+
+use crate::support::{Project, Run};
+
+const JOB: &str = r#"
+    container: {image: cuda, options: --gpus all}
+    steps:
+    - run: |
+        echo 'int cuInit(int); int main() { return cuInit(0); }' > main.c
+        cc main.c -lcuda 2> /dev/null && ./a.out || status=$?
+        echo ">" $(ls /dev | grep nvidia) $status $(nvidia-smi 2> /dev/null)"#;
+
+/// Two cards, whose minor numbers are not in the order of the bus, and a `libcuda` whose `cuInit` gives 42.
+fn with_driver(project: Project, version: &str) -> Project {
+    for (bus, minor, model) in [("01", 1, "First Card"), ("02", 0, "Second Card")] {
+        let information = format!("Model: \t\t {model}\nIRQ: 1\nDevice Minor: \t {minor}\n");
+        project.write(&format!("../driver/proc/driver/nvidia/gpus/0000:{bus}:00.0/information"), information);
+    }
+    project
+        .write("../driver/usr/bin/nvidia-smi", "#!/bin/sh\necho smi")
+        .write("../driver/etc/ld.so.conf", "/opt/nvidia\n");
+    project.sh(&format!(
+        "cd ../driver; mkdir -p dev opt/nvidia; chmod +x usr/bin/nvidia-smi
+         for node in nvidia0 nvidia1 nvidiactl nvidia-uvm; do ln -s /dev/null dev/$node; done
+         echo 'int cuInit(int flags) {{ return 42; }}' | cc -x c -shared -fPIC -Wl,-soname,libcuda.so.1 -o opt/nvidia/libcuda.so.{version} -
+         ln -s libcuda.so.1 opt/nvidia/libcuda.so; /sbin/ldconfig -r ."
+    ));
+    project
+}
+
+fn asking() -> Project {
+    let project = Project::with_job(JOB);
+    project.stand_in("cuda", "debian:12");
+    project
+}
+
+#[test]
+fn without_a_card_the_cell_stops_before_its_first_step() {
+    let project = asking();
+    project.build("").code(3).says("this machine has none").says("--gpus none").never_says("==>");
+    project.build("--gpus all").code(3).says("this machine has none");
+    project.build("--gpus none").code(0).marks(&["1"]);
+    project.repro("replay last").code(0).marks(&["1"]);
+    project.repro("lock").code(0);
+}
+
+#[test]
+fn the_loaders_cache_gives_the_driver_which_is_recorded_and_no_part_of_the_digest() {
+    let project = with_driver(asking(), "550.54.15");
+    project.build("").code(3).says("which only --gpus all or --gpus N grants");
+    project.build("--gpus 2").code(3).says("has no GPU 2, only 0, 1");
+    let without = project.build("--gpus none --json").code(0).marks(&["1"]);
+    project.build("--gpus 0").code(0).marks(&["nvidia-uvm nvidia1 nvidiactl 42 smi"]);
+    let with =
+        project.build("--gpus all --json").code(0).marks(&["nvidia-uvm nvidia0 nvidia1 nvidiactl 42 smi"]);
+    assert_eq!(with.json()["cells"][0]["rootfs"], without.json()["cells"][0]["rootfs"]);
+    project
+        .repro(&format!("diff {} {}", without.run(), with.run()))
+        .code(0)
+        .says("550.54.15")
+        .says("First Card, Second Card");
+    project.repro("replay last").code(3).says("--gpus");
+    project.repro("replay last --gpus all").code(0).says("42 smi").never_says("host:");
+
+    let plain =
+        with_driver(Project::with_script("echo \">\" $(ls /dev | grep -c nvidia || true)"), "550.54.15");
+    plain.build("").code(0).marks(&["0"]);
+    plain.build("--gpus 1").code(0).marks(&["3"]);
+}
+
+#[test]
+fn a_cdi_specification_goes_before_the_loaders_cache() {
+    let project = with_driver(asking(), "550.54.15");
+    let specification = r#"
+        cdiVersion: 0.5.0
+        kind: nvidia.com/gpu
+        devices:
+        - {name: "0", containerEdits: {deviceNodes: [{path: /dev/nvidia7, hostPath: /dev/nvidia0}]}}
+        - {name: all, containerEdits: {deviceNodes: [{path: /dev/nvidia0}, {path: /dev/nvidia1}]}}
+        containerEdits:
+          deviceNodes: [{path: /dev/nvidiactl}, {path: /dev/nvidia-absent}]
+          hooks: [{hookName: createContainer, path: /usr/bin/nvidia-ctk}]
+          mounts: [{hostPath: /opt/nvidia/libcuda.so.550.54.15, containerPath: /usr/lib64/libcuda.so.550.54.15}]"#;
+    project
+        .yaml("../driver/etc/cdi/nvidia.yaml", specification)
+        .build("--gpus all")
+        .code(0)
+        .marks(&["nvidia7 nvidiactl 42"]);
+    project
+        .write("../driver/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\ndevices: 3")
+        .build("--gpus all")
+        .code(3)
+        .says("nvidia.yaml");
+}
+
+#[test]
+fn doctor_compares_the_driver_with_each_cells_cuda() {
+    let project = with_driver(
+        Project::with_job("container: nvidia/cuda:11.8.0-devel-ubuntu22.04\nsteps: [run: x]"),
+        "470.82.01",
+    );
+    project
+        .repro("doctor")
+        .code(0)
+        .says("First Card, Second Card, driver 470.82.01")
+        .says("needs driver 450.80");
+    project
+        .declare("cuda = '12.4'")
+        .repro("doctor")
+        .code(1)
+        .says("ci/test needs driver 525.60 or later")
+        .says("upgrade the driver");
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU, and downloads the CUDA toolkit"]
+fn a_kernel_gives_the_right_result() {
+    let Some(_) =
+        crate::support::shared::or_skip(Path::new("/dev/nvidiactl").exists().then(Default::default), "a GPU")
+    else {
+        return;
+    };
+    let project = Project::with_script("nvcc -arch=native square.cu; ./a.out");
+    let source = r#"
+        #include <cstdio>
+        __global__ void add_squares(int *sum) { atomicAdd(sum, threadIdx.x * threadIdx.x); }
+        int main() {
+            int *sum;
+            if (cudaMallocManaged(&sum, sizeof *sum) != cudaSuccess) return 1;
+            *sum = 0;
+            add_squares<<<1, 100>>>(sum);
+            if (cudaDeviceSynchronize() != cudaSuccess) return 2;
+            printf("> %d\n", *sum);
+        }"#;
+    project.yaml("square.cu", source).declare("cuda = '12.6'");
+    project
+        .command("build --cell test --gpus all")
+        .env_remove("REPRO_DRIVER_ROOT")
+        .finish()
+        .code(0)
+        .marks(&["328350"]);
+}
