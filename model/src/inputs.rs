@@ -203,9 +203,10 @@ pub struct Resumed {
 impl RunInputs {
     /// Every tree that this names.
     pub fn trees(&self) -> BTreeSet<Digest> {
-        let RecordedEnvironment { layers, lists, .. } = &self.environment;
+        let RecordedEnvironment { layers, lists, image, .. } = &self.environment;
         let mut trees: BTreeSet<Digest> =
             layers.iter().map(|layer| &layer.id).chain(lists).map(|id| id.0).collect();
+        trees.extend(image.iter().flat_map(|image| &image.layers).map(|layer| layer.0));
         trees.extend(self.taken.values().flatten().filter_map(|taken| match taken {
             Taken::Checkout { tree, .. } | Taken::Artifact { tree, .. } => Some(*tree),
             Taken::Cache { found } => found.as_ref().map(|(_, tree)| *tree),

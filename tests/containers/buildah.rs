@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::support::images::{Layout, has, skopeo, unpack};
 use crate::support::{Project, Run};
 
-/// Debian 12's buildah has no here-documents, which `builds` tests.
+/// Debian 12's buildah has no here-documents, which `builds` tests. Unlike Docker, it ignores `SHELL` for `CMD`.
 const DOCKERFILES: [&str; 5] = [
     r#"ARG BASE=box
        FROM $BASE
@@ -26,9 +26,9 @@ const DOCKERFILES: [&str; 5] = [
        STOPSIGNAL SIGINT
        WORKDIR /srv
        WORKDIR app
-       RUN echo "$GIVEN $UNSET $A $D $PWD" > facts
-       SHELL ["/bin/sh", "-ec"]
        CMD echo $A
+       SHELL ["/bin/sh", "-ec"]
+       RUN echo "$GIVEN $UNSET $A $D $PWD $-" > facts
        USER builder:staff"#,
     r#"FROM box
        COPY dir /plain
@@ -133,13 +133,14 @@ fn files_and_configuration_are_those_that_buildah_gives() {
             .finish()
             .code(0)
     };
-    let id = buildah(&format!("pull -q {}", base.name())).stdout;
-    buildah(&format!("tag {} box", id.trim()));
+    skopeo(&format!("copy {} docker-archive:{}.tar:box:latest", base.name(), base.0.display()));
+    buildah("pull docker-archive:../box.tar");
     for (number, text) in DOCKERFILES.iter().enumerate() {
         let [ours, theirs] =
             [format!("ours/{number}"), format!("theirs-{number}")].map(|name| project.layout(&name));
-        let options = "--isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
-        buildah(&format!("build {options} -f {number}.Dockerfile -t {} .", theirs.name()));
+        let options = "--layers --format docker --isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
+        buildah(&format!("build {options} -f {number}.Dockerfile -t built ."));
+        buildah(&format!("push built {}", theirs.name()));
         assert_eq!(configuration(&ours), configuration(&theirs), "{text}");
         let [ours, theirs] = [ours, theirs].map(|layout| files(&unpack(&layout)));
         let beyond = |own: &[String], other: &[String]| {

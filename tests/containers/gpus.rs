@@ -25,7 +25,7 @@ fn with_driver(project: Project, version: &str) -> Project {
         "cd ../driver; mkdir -p dev opt/nvidia; chmod +x usr/bin/nvidia-smi
          for node in nvidia0 nvidia1 nvidiactl nvidia-uvm; do ln -s /dev/null dev/$node; done
          echo 'int cuInit(int flags) {{ return 42; }}' | cc -x c -shared -fPIC -Wl,-soname,libcuda.so.1 -o opt/nvidia/libcuda.so.{version} -
-         ln -s libcuda.so.1 opt/nvidia/libcuda.so; /sbin/ldconfig -r ."
+         /sbin/ldconfig -r ."
     ));
     project
 }

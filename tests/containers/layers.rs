@@ -21,7 +21,7 @@ fn whiteouts_links_and_the_configuration_hold_in_a_layout_and_in_archives() {
         return;
     }
     let project = running(
-        r#"echo ">" $(cd /a; find . | sort) $(stat -c %h /a/two) $(cat /real/late /tmp/kept) $GREETING $(id -u)"#,
+        r#"echo ">" $(cd /a; find . | sort) $(stat -c %i /a/one /a/two | uniq | wc -l) $(cat /real/late /tmp/kept) $GREETING $(id -u)"#,
     );
     let lower = layer(&[
         "a/gone=1",
@@ -35,7 +35,7 @@ fn whiteouts_links_and_the_configuration_hold_in_a_layout_and_in_archives() {
     let upper = layer(&["a/.wh.gone=", "a/emptied/new=1", "a/emptied/.wh..wh..opq=", "alias/late=late "]);
     let layout =
         project.image("image", &[&lower, &upper], json!({"Env": ["GREETING=hello"], "User": "builder"}));
-    let expected = [". ./emptied ./emptied/new ./one ./two 2 late kept hello 1234"];
+    let expected = [". ./emptied ./emptied/new ./one ./two 1 late kept hello 1234"];
     project.stand_in("box", &layout.name()).build("").code(0).marks(&expected);
 
     for kind in ["oci-archive", "docker-archive"] {

@@ -87,15 +87,15 @@ impl Layout {
         self.0.join("blobs/sha256").join(digest.hex())
     }
 
-    /// The first layer gets gzip, and the others zstd. Returns the manifest's descriptor.
+    /// The last of two layers gets zstd, and all others gzip. Returns the manifest's descriptor.
     pub fn image(&self, layers: &[&[u8]], config: Value, architecture: &str) -> Value {
-        let pack = |(index, plain): (usize, &&[u8])| match index {
-            0 => {
+        let pack = |(index, plain): (usize, &&[u8])| match (index, layers.len()) {
+            (1, 2) => self.put("layer.v1.tar+zstd", &zstd::encode_all(*plain, 1).unwrap()),
+            _ => {
                 let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
                 gzip.write_all(plain).unwrap();
                 self.put("layer.v1.tar+gzip", &gzip.finish().unwrap())
             }
-            _ => self.put("layer.v1.tar+zstd", &zstd::encode_all(*plain, 1).unwrap()),
         };
         let rootfs = json!({"type": "layers", "diff_ids": layers.iter().map(Digest::of).collect::<Vec<_>>()});
         let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs});

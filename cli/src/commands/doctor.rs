@@ -111,7 +111,12 @@ fn gpus(global: &Global) -> Vec<Check> {
         Ok(Some(driver)) => driver,
         Ok(None) => return vec![Check::new("GPUs", true, "none", "")],
         Err(fault) => {
-            return vec![Check::new("GPUs", false, fault, "install NVIDIA's driver, and run `sudo ldconfig`")];
+            return vec![Check::new(
+                "GPUs",
+                false,
+                fault,
+                "install NVIDIA's driver, and run `sudo ldconfig`",
+            )];
         }
     };
     let cards: Vec<&str> = driver.cards.iter().map(|card| card.model.as_str()).collect();

@@ -76,12 +76,18 @@ fn wait<T>(interrupt: &Interrupt, work: impl Future<Output = T>) -> Answer<T> {
 }
 
 fn explain(fault: Fault) -> NetworkError {
-    match fault {
-        Fault::RequestError(cause) => NetworkError::Connection(root_cause(&cause)),
-        Fault::ServerError { code, .. } => NetworkError::Status(code),
-        Fault::UnauthorizedError { .. } | Fault::AuthenticationFailure(_) => NetworkError::Refused(
-            "the registry refuses access: the image is private, or the login is wrong".into(),
+    let by_status = |status| match status {
+        401 | 403 => NetworkError::Refused(
+            "the registry refuses access: the login is missing or wrong, or the name is".into(),
         ),
+        other => NetworkError::Status(other),
+    };
+    match fault {
+        Fault::RequestError(cause) => cause
+            .status()
+            .map_or(NetworkError::Connection(root_cause(&cause)), |status| by_status(status.as_u16())),
+        Fault::ServerError { code, .. } => by_status(code),
+        Fault::UnauthorizedError { .. } | Fault::AuthenticationFailure(_) => by_status(401),
         Fault::RegistryError { envelope, .. } => {
             let said: Vec<String> = envelope.errors.into_iter().map(|error| error.message).collect();
             NetworkError::Refused(format!("the registry says: {:.300}", said.join(", ")))

@@ -77,6 +77,8 @@ impl Driver {
             ));
         };
         driver.version = name_of(library).trim_start_matches("libcuda.so.").into();
+        // The linker looks for this name, which not every host has.
+        driver.files.insert("libcuda.so".into(), library.clone());
         Ok(Some(driver))
     }
 }

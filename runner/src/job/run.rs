@@ -18,6 +18,8 @@ pub fn run(request: &Request) -> Result<CellResult> {
     let (runner, clock) = (request.runner, Instant::now());
     let tolerated = request.body()?.continue_on_error.as_ref().map(|flag| flag.flag(&request.context));
     let tolerated = tolerated.transpose().map_err(|fault| request.error(fault))?.unwrap_or(false);
+    // A run that cannot begin would become `last`, in the place of one that is to be repeated.
+    request.gpus()?;
     let lease = runner.store.lease()?;
     let (id, build) = (lease.begin_run()?, &request.cell.workflow.build);
     let mut counted = Ok(0);
