@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::measure::{Sample, compare, once};
-use crate::repro;
+use crate::{repro, scale};
 
 pub const FILES: usize = 30_000;
 /// What `actions/cache` runs.
@@ -31,46 +31,56 @@ pub fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
 }
 
 pub fn run() {
-    let scratch = tempfile::tempdir().unwrap();
+    let (scratch, files) = (tempfile::tempdir().unwrap(), FILES * scale());
     let work = &scratch.path().join("work");
-    write(work, 0..FILES, 0);
+    write(work, 0..files, 0);
     let counter = std::cell::Cell::new(0);
     let next = || counter.replace(counter.get() + 1);
-    // Nothing is deleted before the end, since that would slow the next contender. None waits for another's writes.
-    let set_aside =
-        |path: &str| fs::rename(scratch.path().join(path), scratch.path().join(next().to_string())).ok();
+    // Deleting slows the next contender, so it waits for the end unless room is short. None waits for another's writes.
+    let set_aside = |path: &str| match scale() {
+        1 => fs::rename(scratch.path().join(path), scratch.path().join(next().to_string())).ok(),
+        _ => repro_cache::remove_all(&scratch.path().join(path)).ok(),
+    };
     let time = |command: &mut Command, expected: &str| -> Sample {
         rustix::fs::sync();
         once(command.current_dir(work).env("REPRO_HOME", scratch.path().join("store")), 0, expected)
     };
     let tar = |arguments: &str| time(Command::new("tar").args(arguments.split(' ')), "");
-    let ours =
-        |arguments: &str, expected| time(&mut repro(work, &format!("cache {arguments} out")), expected);
+    let ours = |arguments: &str| repro(work, &format!("cache {arguments} out"));
 
-    println!("First save\n");
     let mut first = || {
         set_aside("store");
-        ours("save --key first", "30000 hashed")
+        time(&mut ours("save --key first"), &format!("{files} hashed"))
     };
-    compare(5, &mut [("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &mut first)]);
+    let title = format!("Save {} GB in {files} files", scale());
+    compare(&title, 5, &mut [("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &mut first)]);
 
-    println!("A save after 1% of the files changed\n");
     let mut again = || {
-        write(work, (0..FILES).step_by(100), next());
-        ours(&format!("save --key {}", next()), " 300 hashed")
+        write(work, (0..files).step_by(100), next() + 1);
+        time(&mut ours(&format!("save --key {}", next())), &format!(" {} hashed", files / 100))
     };
-    compare(5, &mut [("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &mut again)]);
+    compare(
+        "Save them after 1% changed",
+        5,
+        &mut [("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &mut again)],
+    );
 
-    println!("First restore\n");
     let afresh = |restore: &dyn Fn() -> Sample| {
         set_aside("work/out");
         let sample = restore();
-        assert_eq!(walkdir::WalkDir::new(work.join("out")).min_depth(2).into_iter().count(), FILES);
+        assert_eq!(walkdir::WalkDir::new(work.join("out")).min_depth(2).into_iter().count(), files);
         sample
     };
-    let mut restore = || afresh(&|| ours("restore --key first", "Cache hit"));
+    let mut peer = || afresh(&|| tar(UNPACK));
+    // With no spare made, each restore is a first one.
+    let mut restore =
+        || afresh(&|| time(ours("restore --key first").env("REPRO_NO_BACKGROUND", "1"), "Cache hit"));
+    compare("Restore them", 5, &mut [("tar and zstd", &mut peer), ("`repro cache restore`", &mut restore)]);
+    let mut later = || afresh(&|| time(&mut ours("restore --key first"), "Cache hit"));
+    later();
     compare(
-        5,
-        &mut [("tar and zstd", &mut || afresh(&|| tar(UNPACK))), ("`repro cache restore`", &mut restore)],
+        "Restore them in a later run",
+        3,
+        &mut [("tar and zstd", &mut peer), ("`repro cache restore`", &mut later)],
     );
 }

@@ -24,7 +24,7 @@ pub fn build(project: &Path, store: &Path, arguments: &str, expected: &str) -> S
 }
 
 /// A folder that is deleted even where a peer has left it without permissions.
-fn in_scratch(work: impl FnOnce(&Path) -> Sample) -> Sample {
+pub fn in_scratch(work: impl FnOnce(&Path) -> Sample) -> Sample {
     let folder = tempfile::tempdir().unwrap();
     let sample = work(folder.path());
     repro_cache::remove_all(folder.path()).unwrap();
@@ -63,7 +63,7 @@ pub fn base() {
         })
     };
     let mut ours = || in_scratch(|store| build(project.path(), store, "build --cell test", "Free Software"));
-    compare(ROUNDS, &mut [("mmdebstrap", &mut peer), ("`repro build`", &mut ours)]);
+    compare("The Debian base, cold", ROUNDS, &mut [("mmdebstrap", &mut peer), ("`repro build`", &mut ours)]);
 }
 
 const IMPORT: &str = "import numpy; print('answer', numpy.arange(7).sum() * 2)";
@@ -91,7 +91,11 @@ pub fn conda() {
     };
     let mut ours =
         || in_copy_of(base.path(), |store| build(project.path(), store, "build --cell test", "answer 42"));
-    compare(ROUNDS, &mut [("micromamba", &mut peer), ("`repro build`", &mut ours)]);
+    compare(
+        "A conda environment, cold",
+        ROUNDS,
+        &mut [("micromamba", &mut peer), ("`repro build`", &mut ours)],
+    );
 }
 
 /// What two cells that differ only in numpy add to the store.
@@ -119,7 +123,7 @@ pub fn sharing() {
             .collect();
         [sizes[0], sizes[1]]
     };
-    println!("| Cell | Objects, with package files | Checkout, beyond the objects |\n|---|---|---|");
+    println!("\n| Cell | Objects, with package files | Checkout, beyond the objects |\n|---|---|---|");
     for numpy in ["2.2", "2.3"] {
         let before = used();
         build(project.path(), store.path(), &format!("build --cell numpy={numpy}"), "answer 42");

@@ -1,10 +1,16 @@
-//! Times `repro` beside its peers. `cargo bench --bench benches [-- NAME]` runs all, or one.
+//! Times `repro` beside its peers. `cargo bench --bench benches [-- NAME...]` runs all, or some. With `--large`,
+//! those that have a size run at ten times that.
 
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
 mod cache;
+mod chart;
+mod checkout;
 mod cold;
+mod compile;
+mod image;
 mod measure;
+mod peers;
 mod recorder;
 mod refusals;
 mod server;
@@ -15,12 +21,19 @@ use std::process::Command;
 
 fn main() {
     let benches: [(&str, fn()); _] = [
-        ("recorder", recorder::run),
-        ("cache", cache::run),
+        ("enter", warm_cell::enter),
         ("warm-cell", warm_cell::run),
-        ("refusals", refusals::run),
+        ("crowded", warm_cell::crowded),
+        ("ready", warm_cell::ready),
+        ("stored", recorder::stored),
+        ("cache", cache::run),
+        ("checkout", checkout::run),
+        ("compile", compile::run),
+        ("recorder", recorder::run),
         ("cold-base", cold::base),
         ("cold-conda", cold::conda),
+        ("image", image::run),
+        ("refusals", refusals::run),
         ("sharing", cold::sharing),
         // Last, since a child's peak memory is never less than what this process has held.
         ("server", server::run),
@@ -28,12 +41,20 @@ fn main() {
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     assert!(wanted.iter().all(|name| benches.iter().any(|(known, _)| known == name)), "no such benchmark");
-    for (name, run) in
+    peers::from_debian("zstd mmdebstrap skopeo umoci docker-registry nginx");
+    println!("{}", measure::HEADING);
+    for (_, run) in
         benches.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|one| one == name))
     {
-        println!("\n## {name}\n");
         run();
     }
+    let chart = kept().join("performance.svg");
+    std::fs::write(&chart, chart::draw(&measure::RESULTS.lock().unwrap())).unwrap();
+    println!("\nThe chart is {}", chart.display());
+}
+
+fn scale() -> usize {
+    if std::env::args().any(|argument| argument == "--large") { 10 } else { 1 }
 }
 
 /// Kept between runs, for the store and for peers.
@@ -52,7 +73,11 @@ fn project(workflow: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::create_dir_all(folder.path().join(".github/workflows")).unwrap();
     std::fs::write(folder.path().join(".github/workflows/ci.yml"), workflow).unwrap();
-    let script = "git init -qb main && git add -A && git -c user.name=Bench -c user.email=bench@localhost commit -qm first";
-    measure::once(Command::new("sh").args(["-c", script]).current_dir(&folder), 0, "");
+    commit(folder.path());
     folder
+}
+
+fn commit(project: &Path) {
+    let script = "git init -qb main && git add -A && git -c gc.auto=0 -c user.name=Bench -c user.email=bench@localhost commit -qm next";
+    measure::once(&mut measure::shell(project, script), 0, "");
 }

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use wait4::Wait4;
@@ -9,38 +10,75 @@ use wait4::Wait4;
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub milliseconds: f64,
+    /// How long `repro` went on working after it had ended.
+    pub background: f64,
     pub peak_megabytes: f64,
 }
+
+/// Each comparison's title, and how many times quicker its second contender was.
+pub static RESULTS: Mutex<Vec<(String, f64)>> = Mutex::new(Vec::new());
 
 /// Runs the command, which must exit with `code` and print `expected`.
 pub fn once(command: &mut Command, code: i32, expected: &str) -> Sample {
     let mut log = tempfile::tempfile().unwrap();
     command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
     let start = Instant::now();
+    let elapsed = || start.elapsed().as_secs_f64() * 1000.0;
     let ended = command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")).wait4().unwrap();
-    let milliseconds = start.elapsed().as_secs_f64() * 1000.0;
+    let milliseconds = elapsed();
+    let store = command.get_envs().find(|(name, _)| *name == "REPRO_HOME").and_then(|(_, value)| value);
+    let scratch =
+        store.into_iter().flat_map(|store| std::path::Path::new(store).join("scratch").read_dir()).flatten();
+    let background = if scratch.count() == 0 {
+        0.0
+    } else {
+        repro_cache::Store::open(store.unwrap().as_ref()).unwrap().await_tidying().unwrap();
+        elapsed() - milliseconds
+    };
     let mut printed = String::new();
     log.rewind().and_then(|()| log.read_to_string(&mut printed)).unwrap();
     assert!(ended.status.code() == Some(code) && printed.contains(expected), "{command:?}:\n{printed}");
-    Sample { milliseconds, peak_megabytes: ended.rusage.maxrss as f64 / 1e6 }
+    Sample { milliseconds, background, peak_megabytes: ended.rusage.maxrss as f64 / 1e6 }
+}
+
+pub fn shell(folder: impl AsRef<std::path::Path>, script: &str) -> Command {
+    let mut command = Command::new("bash");
+    command.args(["-ec", script]).current_dir(folder);
+    command
 }
 
 pub type Contender<'a> = (&'a str, &'a mut dyn FnMut() -> Sample);
 
-/// Alternates the contenders, and prints a row for each. Ratios are to the first one's median.
-pub fn compare(rounds: usize, contenders: &mut [Contender]) {
+pub const HEADING: &str = "| Work | By | Median | Fastest to slowest | Times quicker | Afterwards | Peak memory |\n|---|---|---|---|---|---|---|";
+
+/// Alternates the contenders, and prints a row for each. The first is the peer.
+pub fn compare(title: &str, rounds: usize, contenders: &mut [Contender]) {
+    let rounds = if crate::scale() > 1 && rounds < 10 { 1 } else { rounds };
     let mut samples = vec![Vec::new(); contenders.len()];
     for _ in 0..rounds {
         contenders.iter_mut().zip(&mut samples).for_each(|((_, run), samples)| samples.push(run()));
     }
-    println!("| | Median | Fastest to slowest | Ratio | Peak memory |\n|---|---|---|---|---|");
-    let mut first = None;
-    for ((name, _), mut samples) in contenders.iter().zip(samples) {
-        samples.sort_by(|left, right| left.milliseconds.total_cmp(&right.milliseconds));
-        let [fastest, median, slowest] = [0, rounds / 2, rounds - 1].map(|rank| samples[rank].milliseconds);
-        let ratio = median / *first.get_or_insert(median);
-        let peak = samples.iter().map(|sample| sample.peak_megabytes).fold(0.0, f64::max);
-        println!("| {name} | {median:.0} ms | {fastest:.0} to {slowest:.0} ms | {ratio:.2} | {peak:.0} MB |");
+    let time = |milliseconds: f64| match milliseconds {
+        0.0 => String::new(),
+        ..1000.0 => format!("{milliseconds:.0} ms"),
+        _ => format!("{:.2} s", milliseconds / 1000.0),
+    };
+    let mut peer = None;
+    for (position, ((name, _), samples)) in contenders.iter().zip(samples).enumerate() {
+        let ranked = |value: fn(&Sample) -> f64| {
+            let mut all: Vec<f64> = samples.iter().map(value).collect();
+            all.sort_by(f64::total_cmp);
+            [0, rounds / 2, rounds - 1].map(|rank| all[rank])
+        };
+        let (times, peak) = (ranked(|sample| sample.milliseconds), ranked(|sample| sample.peak_megabytes)[2]);
+        let ratio = *peer.get_or_insert(times[1]) / times[1];
+        let ([fastest, median, slowest], after) =
+            (times.map(time), time(ranked(|sample| sample.background)[1]));
+        let (work, quicker) =
+            if position == 0 { (title, String::new()) } else { ("", format!("{ratio:.2}")) };
+        println!(
+            "| {work} | {name} | {median} | {fastest} to {slowest} | {quicker} | {after} | {peak:.0} MB |"
+        );
+        RESULTS.lock().unwrap().extend((position == 1).then(|| (title.into(), ratio)));
     }
-    println!();
 }

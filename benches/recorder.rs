@@ -1,27 +1,50 @@
-//! An install through the recorder, beside the same on the host's network.
+//! A step that installs with apt and pip: through the recorder, and from its stored result.
 
 use std::path::Path;
 
-use crate::cold::{build, in_copy_of, store_with_base, workflow};
+use crate::cold::{build, in_copy_of, store_with_base};
 use crate::measure::{compare, once};
 use crate::{project, repro};
 
-const SCRIPT: &str = r#"pip install -q numpy scipy pandas && sudo apt-get install -qq libboost-dev && python -c 'import pandas; print("answer", 42)'"#;
+const WORKFLOW: &str = r#"
+on: push
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pip install -q numpy scipy pandas && sudo apt-get install -qq libboost-dev
+      - run: test -d /usr/include/boost && python -c 'import numpy; print("answer", 42)'
+"#;
 
 pub fn run() {
-    let (project, base, warm) = (project(&workflow("", SCRIPT)), store_with_base(), store_with_base());
-    let (recorded, on_host) = ("build --cell test", "build --cell test --network host");
-    let cold = |store: &Path, arguments| build(project.path(), store, arguments, "answer 42");
-    let mut pinned = || {
-        cold(warm.path(), recorded);
-        once(repro(project.path(), recorded).env("REPRO_HOME", warm.path()), 0, "answer 42")
+    let (project, base) = (project(WORKFLOW), store_with_base());
+    let cold = |arguments| {
+        in_copy_of(base.path(), |store: &Path| build(project.path(), store, arguments, "answer 42"))
     };
     compare(
-        5,
+        "A cold install with apt and pip",
+        3,
         &mut [
-            ("`--network host`", &mut || in_copy_of(base.path(), |store| cold(store, on_host))),
-            ("The recorder, cold", &mut || in_copy_of(base.path(), |store| cold(store, recorded))),
-            ("The recorder, warm", &mut pinned),
+            ("`--network host`", &mut || cold("build --cell test --network host")),
+            ("The recorder, storing the step", &mut || cold("build --cell test")),
+        ],
+    );
+}
+
+pub fn stored() {
+    let (project, edits) = (project(WORKFLOW), std::cell::Cell::new(0));
+    let build = |options: &str, expected| {
+        std::fs::write(project.path().join("main.c"), edits.replace(edits.get() + 1).to_string()).unwrap();
+        once(&mut repro(project.path(), &format!("build --cell test{options}")), 0, expected)
+    };
+    build("", "answer 42");
+    compare(
+        "A warm cell with that install, after an edit",
+        3,
+        &mut [
+            ("`--no-step-cache`", &mut || build(" --no-step-cache", "answer 42")),
+            ("`repro build`", &mut || build("", "cached, saved")),
         ],
     );
 }

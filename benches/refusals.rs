@@ -7,7 +7,7 @@ use crate::measure::once;
 use crate::{project, repro};
 
 pub fn run() {
-    println!("| Workflow | Time | Peak memory |\n|---|---|---|");
+    println!("\n| Workflow | Time | Peak memory |\n|---|---|---|");
     for (name, workflow, message) in hostile::workflows() {
         let sample = once(&mut repro(project(&workflow).path(), "cells"), 2, message);
         println!("| {name} | {:.0} ms | {:.0} MB |", sample.milliseconds, sample.peak_megabytes);

@@ -37,7 +37,11 @@ fn faults_point_at_their_line() {
     ] {
         project.declare(keys).build("").code(2).says(message).says("repro.toml:2");
     }
-    project.write("repro.toml", "[[step]]\nname = 'b'").build("").code(0).says("`step` is not supported yet");
+    project
+        .write("repro.toml", "[[step]]\nname = 'b'\ninputs = []")
+        .build("")
+        .code(0)
+        .says("has the id or name `b`");
 }
 
 #[test]

@@ -135,6 +135,10 @@ impl Capture<'_> {
 
     /// Publishes the tree. Directories that were not chosen, but hold what was, are in it without mtimes.
     pub fn finish(self) -> Result<Captured> {
+        self.finish_with_tree().map(|(captured, _)| captured)
+    }
+
+    pub fn finish_with_tree(self) -> Result<(Captured, Tree)> {
         let Self {
             batch,
             known,
@@ -147,10 +151,12 @@ impl Capture<'_> {
         drop(known);
         let whole = Tree::with_parents(entries)?;
         let (tree, totals) = (batch.add_tree(&whole)?, whole.totals());
-        drop(whole);
         let new_bytes = batch.new_bytes();
         batch.commit(Content::Tree(tree))?;
-        Ok(Captured { tree, totals, hashed, new_bytes, special, left_out, stamps: Stamps::new(stamps) })
+        Ok((
+            Captured { tree, totals, hashed, new_bytes, special, left_out, stamps: Stamps::new(stamps) },
+            whole,
+        ))
     }
 }
 

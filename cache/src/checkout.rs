@@ -44,7 +44,7 @@ impl Lease<'_> {
     /// Copies a tree that the lease holds into an empty directory that nothing else is using.
     /// Entries without an mtime get `mtime`.
     pub fn copy_tree(&self, tree: Digest, directory: &Path, mtime: Mtime) -> Result<()> {
-        self.store.write_tree(&self.store.read_tree(tree)?, directory, mtime, Inodes::Copy).map(drop)
+        self.store.copy(&self.store.read_tree(tree)?, directory, mtime)
     }
 }
 
@@ -55,6 +55,10 @@ enum Inodes {
 }
 
 impl Store {
+    pub(crate) fn copy(&self, tree: &Tree, directory: &Path, mtime: Mtime) -> Result<()> {
+        self.write_tree(tree, directory, mtime, Inodes::Copy).map(drop)
+    }
+
     /// Returns the room that it takes beyond the objects.
     fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<u64> {
         let (directories, mut others): (Vec<&Entry>, Vec<&Entry>) =

@@ -28,6 +28,7 @@ impl Store {
     /// Brings the store down to `max_bytes`, as far as running cells let it. It waits for any process that
     /// is in the middle of adding content.
     pub fn collect(&self, max_bytes: u64) -> Result<Collected> {
+        self.await_tidying()?;
         let _lock = self.hold_still()?;
         self.collect_now(max_bytes, None)
     }

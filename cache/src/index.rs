@@ -103,6 +103,14 @@ impl Index {
         if bytes == 0 { Ok(()) } else { self.count("size", bytes).map(drop) }
     }
 
+    pub fn count_shrinking(&self, bytes: u64) -> Result<()> {
+        self.execute(
+            "UPDATE counters SET value = max(0, value - ?) WHERE name = 'size'",
+            [bytes.cast_signed()],
+        )
+        .map(drop)
+    }
+
     pub fn estimated_size(&self) -> Result<u64> {
         let found = self.rows("SELECT value FROM counters WHERE name = 'size'", [], |row| amount(row, 0))?;
         Ok(found.first().copied().unwrap_or(0))

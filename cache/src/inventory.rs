@@ -112,7 +112,9 @@ impl Store {
         for folder in fs::read_dir(self.root().join("cache"))? {
             let folder = folder?;
             let name = folder.file_name().to_string_lossy().into_owned();
-            let used = folder.metadata()?.modified()?.try_into().unwrap_or_default();
+            // A spare goes before anything else.
+            let used = Some(folder.metadata()?.modified()?).filter(|_| !name.starts_with("spare-"));
+            let used = used.and_then(|time| time.try_into().ok()).unwrap_or_default();
             let is_busy = leased.folders.contains(&name);
             items.push(Item {
                 folder: Some(folder.path()),

@@ -29,13 +29,15 @@ impl Content {
     }
 }
 
-/// While it lives, collection spares what it holds. Dropping it deletes its directory.
+/// While it lives, collection spares what it holds. Dropping it has its directory deleted.
 pub struct Lease<'a> {
     pub(crate) store: &'a Store,
     directory: PathBuf,
     held: File,
     pub(crate) names: Names,
-    _lock: File,
+    /// The spares to make when it ends.
+    pub(crate) wishes: std::sync::Mutex<Vec<(PathBuf, Digest)>>,
+    lock: File,
 }
 
 impl Store {
@@ -49,7 +51,14 @@ impl Store {
             lock.file().lock()?;
             if lock.metadata()?.nlink() > 0 && directory.exists() {
                 let held = fs::OpenOptions::new().create(true).append(true).open(directory.join(HELD))?;
-                return Ok(Lease { store: self, directory, held, names: Names::default(), _lock: lock });
+                return Ok(Lease {
+                    store: self,
+                    directory,
+                    held,
+                    names: Names::default(),
+                    wishes: Default::default(),
+                    lock,
+                });
             }
         }
     }
@@ -66,6 +75,10 @@ impl Store {
             }
         }
         Ok(live)
+    }
+
+    pub(crate) fn kept_path(&self, kind: &str, identity: impl AsRef<[u8]>) -> PathBuf {
+        self.root().join(format!("cache/{kind}-{}", &Digest::of(identity).hex()[..24]))
     }
 
     pub(crate) fn is_lease_live(&self, name: &str) -> bool {
@@ -139,9 +152,9 @@ impl<'a> Lease<'a> {
     /// evicted. Equal kinds and identities give the same folder.
     pub fn kept_directory(&self, kind: &str, identity: impl AsRef<[u8]>) -> Result<PathBuf> {
         let _deferred = self.store.defer_collection()?;
-        let name = format!("{kind}-{}", &Digest::of(identity).hex()[..24]);
-        (&self.held).write_all(format!("folder {name}\n").as_bytes())?;
-        let path = self.store.root().join("cache").join(name);
+        let path = self.store.kept_path(kind, identity);
+        (&self.held)
+            .write_all(format!("folder {}\n", path.file_name().unwrap_or_default().display()).as_bytes())?;
         fs::create_dir_all(&path)?;
         File::open(&path)?.file().set_modified(SystemTime::now())?;
         Ok(path)
@@ -170,6 +183,7 @@ impl<'a> Lease<'a> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        remove_all(&self.directory).ok();
+        let wishes = self.wishes.get_mut().map(std::mem::take).unwrap_or_default();
+        self.store.end_lease(&self.directory, &self.lock, &wishes);
     }
 }

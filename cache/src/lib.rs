@@ -8,7 +8,7 @@
 //! | `objects/ab/cd…` | File contents and encoded [`Tree`]s, named by SHA-256, uncompressed. |
 //! | `layers/DIGEST/` | Trees checked out for overlay mounts. They can be made again. |
 //! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
-//! | `cache/NAME/` | Folders that can be made again, such as git mirrors and [`Stamps`]. |
+//! | `cache/NAME/` | Folders that can be made again, such as git mirrors, [`Stamps`] and spare copies of trees. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
 //! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
@@ -46,16 +46,18 @@ mod restore;
 mod runs;
 mod scan;
 mod screen;
+mod spare;
 mod sparse;
 mod stamps;
 mod stats;
 mod store;
+mod tidy;
 mod tree;
 mod verify;
 
 pub use artifacts::{Artifact, IfPresent};
 pub use batch::{Added, Batch, NewObject};
-pub use capture::{Capture, Captured, Choice};
+pub use capture::{Capture, Captured, Choice, Select};
 pub use checkout::{LAYER_MTIME, OPAQUE};
 pub use collect::Collected;
 pub use entries::{CacheEntry, CacheRequest, Loss, check_keys};
@@ -70,8 +72,9 @@ pub use remove::remove_all;
 pub use restore::Target;
 pub use runs::RunQuery;
 pub use screen::Screen;
-pub use stamps::Stamps;
+pub use stamps::{Stamps, let_settle};
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};
+pub use tidy::{TIDY, tidy};
 pub use tree::{Entry, LINKED, Mtime, Node, Totals, Tree, size};
 pub use verify::Verdict;

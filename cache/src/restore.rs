@@ -52,8 +52,20 @@ impl Lease<'_> {
         known: &Stamps,
         meter: &dyn Meter,
     ) -> Result<Stamps> {
+        self.store.restore(tree, targets, known, meter)
+    }
+}
+
+impl Store {
+    pub(crate) fn restore(
+        &self,
+        tree: &Tree,
+        targets: &[Target],
+        known: &Stamps,
+        meter: &dyn Meter,
+    ) -> Result<Stamps> {
         meter.begin(tree.totals());
-        let work = Restore { store: self.store, entries: tree.entries(), targets, known, meter };
+        let work = Restore { store: self, entries: tree.entries(), targets, known, meter };
         let mut done = vec![Done::Nothing; work.entries.len()];
         let written = work.write(&mut done).and_then(|stamps| work.commit(&mut done, stamps));
         written.inspect_err(|_| work.take_back(&done))

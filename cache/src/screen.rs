@@ -15,6 +15,27 @@ pub(crate) struct Scan<'a> {
     end: Vec<u8>,
 }
 
+impl crate::Store {
+    /// The first path of the tree in whose name, content or target the screen finds something.
+    pub fn first_secret_in(
+        &self,
+        tree: repro_model::Digest,
+        screen: &Screen,
+    ) -> crate::Result<Option<std::path::PathBuf>> {
+        for crate::Entry { path, node, .. } in
+            (!screen.is_empty()).then(|| self.read_tree(tree)).transpose()?.unwrap_or_default().entries()
+        {
+            let content = node.object().map(|(digest, _)| self.open_object(digest)).transpose()?;
+            if screen.finds(format!("{path:?} {node:?}"))
+                || content.map_or(Ok(false), |file| screen.finds_in(file))?
+            {
+                return Ok(Some(path.clone()));
+            }
+        }
+        Ok(None)
+    }
+}
+
 impl Screen {
     pub fn new(texts: &[&str]) -> Self {
         Self(

@@ -24,6 +24,7 @@ pub struct Store {
     pub(crate) objects: OwnedFd,
     pub(crate) index: Index,
     remote: Option<Remote>,
+    pub(crate) tidies_later: bool,
 }
 
 /// Released when dropped, or when its process dies.
@@ -37,6 +38,11 @@ impl Store {
         if !marker.exists() {
             create(&root, &marker)?;
         }
+        Self::existing(&root)
+    }
+
+    pub(crate) fn existing(root: &Path) -> Result<Self> {
+        let (root, marker) = (root.to_owned(), root.join("format"));
         let text = fs::read_to_string(&marker)?;
         match text.trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
             Some(FORMAT) => Ok(Self {
@@ -44,6 +50,7 @@ impl Store {
                 objects: File::open(root.join("objects"))?.into_parts().0.into(),
                 root,
                 remote: None,
+                tidies_later: false,
             }),
             Some(found) if found > FORMAT => Err(Error::NewerFormat {
                 what: format!("the store at {}", root.display()),
@@ -57,6 +64,11 @@ impl Store {
     /// What the store lacks is then looked for on that server.
     pub fn with_remote(self, remote: Option<Remote>) -> Self {
         Self { remote, ..self }
+    }
+
+    /// Leaves slow work to another process of this program, which must then call [`crate::tidy`].
+    pub fn tidying_later(self, tidies_later: bool) -> Self {
+        Self { tidies_later, ..self }
     }
 
     pub fn remote(&self) -> Option<&Remote> {

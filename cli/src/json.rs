@@ -36,7 +36,8 @@ pub fn run(record: &RunRecord) -> Value {
 fn step(step: &StepRecord) -> Value {
     json!({
         "id": step.id, "name": step.name, "outcome": step.outcome, "conclusion": step.conclusion,
-        "exit_code": step.exit_code, "duration_ms": step.duration_ms, "cached": false, "reason": step.reason,
+        "exit_code": step.exit_code, "duration_ms": step.duration_ms, "cached": step.saved_ms.is_some(),
+        "saved_ms": step.saved_ms, "reason": step.reason,
         "annotations": step.annotations, "summary": step.summary,
     })
 }

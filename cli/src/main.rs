@@ -27,6 +27,12 @@ fn main() -> ExitCode {
     }
     // What is written for a sandbox must not depend on the user's umask. The store's folders are private.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+    if let Some((_, rest)) = Vec::from_iter(std::env::args_os().skip(1))
+        .split_first()
+        .filter(|(first, _)| *first == repro_cache::TIDY)
+    {
+        return repro_cache::tidy(rest).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let arguments = Arguments::parse();
     let code = commands::run(&arguments).unwrap_or_else(|failure| failure.report(arguments.global.json));
     let fault =

@@ -26,7 +26,7 @@ pub fn home() -> Result<PathBuf> {
 }
 
 pub fn store() -> Result<Store> {
-    Ok(Store::open(&home()?)?)
+    Ok(Store::open(&home()?)?.tidying_later(variable("REPRO_NO_BACKGROUND").is_none()))
 }
 
 /// The size that the store is kept within.

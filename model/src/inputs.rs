@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Image, ImageInputs, LayerId, LockedAction, Package, StepPins, StepRecord};
+use crate::{Digest, Image, ImageInputs, LayerId, LockedAction, Package, StepPins, StepRecord, StoredStep};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunInputs {
@@ -63,6 +63,9 @@ pub struct RunInputs {
     pub cache_mode: Option<String>,
     #[serde(default)]
     pub images: ImageInputs,
+    /// The results that it took instead of running those steps. Their recordings are among `exchanges`.
+    #[serde(default)]
+    pub reused: BTreeMap<String, StoredStep>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -207,6 +210,7 @@ impl RunInputs {
         let mut trees: BTreeSet<Digest> =
             layers.iter().map(|layer| &layer.id).chain(lists).map(|id| id.0).collect();
         trees.extend(image.iter().flat_map(|image| &image.layers).map(|layer| layer.0));
+        trees.extend(self.reused.values().flat_map(StoredStep::trees));
         trees.extend(self.taken.values().flatten().filter_map(|taken| match taken {
             Taken::Checkout { tree, .. } | Taken::Artifact { tree, .. } => Some(*tree),
             Taken::Cache { found } => found.as_ref().map(|(_, tree)| *tree),

@@ -7,6 +7,7 @@ mod inputs;
 mod lock;
 mod record;
 mod step_pins;
+mod stored_step;
 
 pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
@@ -17,3 +18,4 @@ pub use inputs::{
 pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, Package, STEPS};
 pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
 pub use step_pins::{Download, StepPins};
+pub use stored_step::StoredStep;

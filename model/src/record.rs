@@ -129,6 +129,9 @@ pub struct StepRecord {
     pub annotations: Vec<Annotation>,
     /// What the step wrote to `GITHUB_STEP_SUMMARY`.
     pub summary: Option<String>,
+    /// Its stored result was taken, which had taken this long to make.
+    #[serde(default)]
+    pub saved_ms: Option<u64>,
 }
 
 impl StepRecord {
@@ -143,6 +146,7 @@ impl StepRecord {
             reason: None,
             annotations: Vec::new(),
             summary: None,
+            saved_ms: None,
         }
     }
 

@@ -116,12 +116,7 @@ impl<'a> Bodies<'a> {
             let path = self.folder.join(digest.hex());
             path.exists().then(|| batch.adopt_known(&path, *digest, *size)).transpose()?;
         }
-        let entry = |&Blob { digest, size }| Entry {
-            path: digest.hex().into(),
-            mtime: None,
-            node: Node::File { mode: 0o644, size, digest, crc: None },
-        };
-        let tree = batch.add_tree(&Tree::new(recorded.iter().map(entry).collect())?)?;
+        let tree = batch.add_tree(&tree_of_bodies(recorded.iter().map(|blob| (blob.digest, blob.size)))?)?;
         batch.commit(Content::Tree(tree))?;
         for (name, blob) in names {
             if self.lease.hold(Content::Object(blob.digest))? {
@@ -131,6 +126,16 @@ impl<'a> Bodies<'a> {
         }
         Ok(Some(tree))
     }
+}
+
+/// What keeps bodies with these digests and sizes in the store.
+pub fn tree_of_bodies(bodies: impl Iterator<Item = (Digest, u64)>) -> Result<Tree> {
+    let entry = |(digest, size): (Digest, u64)| Entry {
+        path: digest.hex().into(),
+        mtime: None,
+        node: Node::File { mode: 0o644, size, digest, crc: None },
+    };
+    Tree::new(std::collections::BTreeSet::from_iter(bodies).into_iter().map(entry).collect())
 }
 
 impl Draft<'_> {

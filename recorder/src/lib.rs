@@ -37,6 +37,7 @@ use repro_model::{Digest, Exchange, StepPins};
 pub use crate::apt::Archives;
 pub use crate::authority::Authority;
 use crate::bodies::Bodies;
+pub use crate::bodies::tree_of_bodies;
 pub use crate::guard::is_private;
 pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
 pub use crate::pypi::Distribution;
@@ -196,6 +197,28 @@ impl<'a> Recorder<'a> {
     /// Counts these as met.
     pub fn add_met(&self, met: StepPins) {
         self.state().met.add(met);
+    }
+
+    /// How many requests have been answered.
+    pub fn answered(&self) -> usize {
+        self.state().exchanges.len()
+    }
+
+    /// Whether an answer from that one on was cut short, or a server's fault, or anything was refused.
+    pub fn had_trouble_since(&self, first: usize) -> bool {
+        let state = self.state();
+        let is_trouble = |exchange: &Exchange| {
+            exchange.is_cut || matches!(exchange.status, 401 | 403 | 407 | 408 | 429 | 500..)
+        };
+        !state.notices.is_empty()
+            || state.fault.is_some()
+            || state.exchanges.iter().skip(first).any(is_trouble)
+    }
+
+    /// Counts these as the current step's. The lease must hold their bodies.
+    pub fn add_exchanges(&self, exchanges: Vec<Exchange>) {
+        let State { step, exchanges: all, .. } = &mut *self.state();
+        all.extend(exchanges.into_iter().map(|exchange| Exchange { step: *step, ..exchange }));
     }
 
     /// What the user should hear of since the last call, such as refusals.

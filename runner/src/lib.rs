@@ -18,6 +18,7 @@ pub mod gpus;
 mod graph;
 mod hash_files;
 mod host;
+mod installs;
 mod job;
 mod named;
 mod network;

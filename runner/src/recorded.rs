@@ -220,6 +220,7 @@ impl Recorded {
                 Some(format!("as in run {}", self.record.id)).filter(|_| step.outcome != Outcome::Skipped);
             StepRecord {
                 duration_ms: 0,
+                saved_ms: None,
                 annotations: Vec::new(),
                 reason: reason.or(step.reason.clone()),
                 ..step.clone()

@@ -250,6 +250,9 @@ pub struct Steps {
     /// Leave out a step, by id, name or number
     #[arg(long, value_name = "STEP")]
     pub skip: Vec<String>,
+    /// Run every step, even one whose result is stored
+    #[arg(long)]
+    pub no_step_cache: bool,
     /// With `host`, steps share the host's network, and nothing is recorded or pinned
     #[arg(long, value_name = "KIND", value_parser = ["recorded", "host"], conflicts_with = "offline")]
     pub network: Option<String>,
@@ -362,11 +365,15 @@ impl Build {
             words("--var", joined(&situation.vars)),
             words("--skip", &steps.skip),
             words("--as-of", steps.as_of.map(|day| day.to_string())),
-            [(steps.offline, "--offline"), (self.no_needs, "--no-needs")]
-                .iter()
-                .filter(|(set, _)| *set)
-                .map(|(_, flag)| (*flag).into())
-                .collect(),
+            [
+                (steps.offline, "--offline"),
+                (steps.no_step_cache, "--no-step-cache"),
+                (self.no_needs, "--no-needs"),
+            ]
+            .iter()
+            .filter(|(set, _)| *set)
+            .map(|(_, flag)| (*flag).into())
+            .collect(),
             words("--network", &steps.network),
             words("--add-host", joined(&steps.grants.hosts)),
             steps.grants.devices.options(),

@@ -111,6 +111,7 @@ fn run_options(plan: &Plan, steps: &Steps) -> Result<Options> {
 fn options(steps: &Steps, pins: Pins) -> Result<Options> {
     let mut options = basic_options(&steps.secrets, &steps.grants, pins)?;
     (options.skip, options.network.is_hosts) = (steps.skip.clone(), steps.network.as_deref() == Some("host"));
+    options.no_step_cache = steps.no_step_cache;
     Ok(options)
 }
 
@@ -139,6 +140,7 @@ fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<O
         gpus: grants.devices.gpus.clone(),
         volumes: grants.devices.volumes.clone(),
         skip: Vec::new(),
+        no_step_cache: false,
         force: false,
         no_needs: false,
         needs: None,

@@ -9,7 +9,8 @@ use crate::settings;
 use crate::ui::{self, Gauge, plain};
 
 pub fn run(global: &Global, command: &Store) -> Exit {
-    let store = settings::store()?;
+    let store = settings::store()?.tidying_later(false);
+    store.await_tidying()?;
     match command {
         Store::Stats => {
             let stats = store.stats()?;

@@ -82,8 +82,13 @@ fn step_row(step: &StepRecord) -> Vec<String> {
     let code = step.exit_code.filter(|code| *code != 0 && step.outcome == Outcome::Failure);
     let cause = step.reason.as_ref().and_then(|reason| reason.lines().next()).map(String::from);
     let tolerated = (step.outcome != step.conclusion).then(|| "continue-on-error".into());
-    let notes: Vec<String> =
-        cause.or(code.map(|code| format!("exit code {code}"))).into_iter().chain(tolerated).collect();
+    let saved = step.saved_ms.map(|saved| format!("cached, saved {}", duration(saved)));
+    let notes: Vec<String> = cause
+        .or(code.map(|code| format!("exit code {code}")))
+        .into_iter()
+        .chain(tolerated)
+        .chain(saved)
+        .collect();
     let time = if step.outcome == Outcome::Skipped { String::new() } else { duration(step.duration_ms) };
     vec![
         outcome(Some(step.outcome)),

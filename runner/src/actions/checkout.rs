@@ -124,10 +124,19 @@ impl Action for Checkout {
             should_stop: &should_stop,
             has_server: !is_own || origin.is_some(),
         };
-        let staged = lease.directory("checkout")?;
-        cloner.clone(&upstream, &wanted, &address, is_own.then_some(ORIGIN_MOUNT), &staged)?;
-        let tree = step.keep_folder(&staged, &Path::new(HOME).join(&destination))?;
-        cloner.refresh()?;
+        // The store must not get a file that holds a secret.
+        let is_storable = is_own && step.screen().is_empty();
+        let stored =
+            is_storable.then(|| cloner.through_store(&upstream, &wanted, &address, &source.edits, &limits));
+        let (staged, tree) = match stored.transpose()?.flatten() {
+            Some(stored) => stored,
+            None => {
+                let staged = lease.directory("checkout")?;
+                cloner.clone(&upstream, &wanted, &address, is_own.then_some(ORIGIN_MOUNT), &staged)?;
+                let tree = step.keep_folder(&staged, &Path::new(HOME).join(&destination))?;
+                cloner.refresh().map(|()| (staged, tree))?
+            }
+        };
         match is_own.then(|| source.write_origin(&upstream, step.origin_directory(), &should_stop)) {
             Some(Err(error @ Error::Git { .. })) => {
                 step.warn(&format!("steps cannot fetch from `origin`: {error}"))?

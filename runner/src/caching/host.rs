@@ -68,6 +68,7 @@ impl HostCache {
         work(Cache {
             lease,
             files,
+            near: None,
             request,
             glob,
             stamps,

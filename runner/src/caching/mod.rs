@@ -8,11 +8,12 @@ mod host;
 use std::path::{Path, PathBuf};
 
 use repro_cache::{
-    CacheEntry, CacheRequest, Captured, Choice, Lease, Lookup, Meter, Place, Screen, Stamps, Target, joined,
+    CacheEntry, CacheRequest, Captured, Choice, Entry, Lease, Lookup, Meter, Node, Place, Screen, Stamps,
+    Target, joined,
 };
 use repro_model::Digest;
 use repro_sandbox::Files;
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags};
 
 pub use self::host::HostCache;
 use crate::glob::{self, Glob, Root, absent_as_none};
@@ -22,6 +23,8 @@ use crate::{Error, Result};
 pub struct Cache<'a> {
     pub lease: &'a Lease<'a>,
     pub files: &'a Files,
+    /// A folder of `files` as the host has it, and its path there. Only within it can files be moved in.
+    pub near: Option<(&'a Files, &'a Path)>,
     pub request: &'a CacheRequest,
     pub glob: &'a Glob,
     /// The file that remembers what was last saved from these paths, or restored to them.
@@ -100,15 +103,51 @@ impl Cache<'_> {
         }
     }
 
-    pub fn write(&self, tree: Digest) -> repro_cache::Result<()> {
-        let tree = self.lease.store().read_tree(tree)?;
+    fn usage(&self) -> String {
+        format!("cache {} {:?}", self.request.project, self.request.paths)
+    }
+
+    /// The same place, reached on the host's own mount if it can be.
+    fn near(&self, place: Place) -> Place {
+        let identity = |place: &Place| {
+            rustix::fs::fstat(&place.directory).ok().map(|found| (found.st_dev, found.st_ino))
+        };
+        let near = self.near.and_then(|(files, top)| {
+            existing_place(files, place.shown.strip_prefix(top).ok()?, place.name == ".").ok()?
+        });
+        match near.filter(|near| near.name == place.name && identity(near) == identity(&place)) {
+            Some(near) => Place { shown: place.shown, ..near },
+            None => place,
+        }
+    }
+
+    pub fn write(&self, digest: Digest) -> repro_cache::Result<()> {
+        let tree = self.lease.store().read_tree(digest)?;
         // All are opened before anything is written, so that no link of the tree can move one.
         let mut targets = Vec::new();
         for Root { index, path, is_passed_through } in self.glob.all_roots() {
             let top = PathBuf::from(index.to_string());
             if let Some(found) = tree.get(&top) {
                 let place = new_place(self.files, &path, is_passed_through && found.node.is_directory())?;
-                targets.push(Target { top, place });
+                targets.push(Target { top, place: self.near(place) });
+            }
+        }
+        // A folder that cannot be written cannot be moved.
+        let is_locked = |entry: &Entry| {
+            matches!(entry.node, Node::Directory { mode, .. } if mode & 0o700 != 0o700)
+                && entry.path.iter().count() <= 2
+        };
+        let is_file_on_folder = |Target { top, place }: &Target| {
+            tree.get(top).is_some_and(|entry| !entry.node.is_directory())
+                && rustix::fs::statat(&place.directory, &place.name, AtFlags::SYMLINK_NOFOLLOW).is_ok()
+        };
+        if self.lease.could_move_to(&targets)
+            && !targets.iter().any(is_file_on_folder)
+            && !tree.entries().iter().any(is_locked)
+        {
+            self.lease.wish_spare(&self.usage(), digest, tree.totals())?;
+            if let Some(spare) = self.lease.take_spare(&self.usage(), Some(digest))? {
+                return spare.move_to(&tree, &targets, &self.stamps);
             }
         }
         self.lease.restore(&tree, &targets, &Stamps::load(&self.stamps), self.meter)?.keep(&self.stamps);
@@ -136,6 +175,13 @@ impl Cache<'_> {
         }
         let captured = capture.finish()?;
         captured.stamps.keep(&self.stamps);
+        // A job's next run starts with nothing, and restores what this one saves.
+        let is_near =
+            |(_, top): (&Files, &Path)| self.glob.roots().iter().all(|root| root.path.starts_with(top));
+        self.near
+            .is_some_and(is_near)
+            .then(|| self.lease.wish_spare(&self.usage(), captured.tree, captured.totals))
+            .transpose()?;
         Ok(if self.lease.add_entry(self.request, captured.tree, captured.totals)? {
             Saved::New(captured)
         } else {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use repro_envs::{AptSource, CudaVersion, Spec};
 use repro_workflow::expr::Context;
-use repro_workflow::{Diagnostic, Span, Template, Value};
+use repro_workflow::{Diagnostic, JobBody, Span, Step, StepBody, Template, Value};
 
 use crate::containers::ImageSource;
 use crate::error::Origin;
@@ -24,6 +24,22 @@ pub struct Config {
     pub actions: Vec<(String, String)>,
     /// `[images]`: names or patterns, each with its stand-in.
     pub images: Vec<(String, ImageSource)>,
+    steps: Vec<DeclaredStep>,
+}
+
+/// One `[[step]]`.
+pub struct DeclaredStep {
+    name: String,
+    span: Span,
+    /// One pattern a line.
+    pub inputs: String,
+}
+
+impl DeclaredStep {
+    fn is_about(&self, step: &Step) -> bool {
+        matches!(step.body, StepBody::Run { .. })
+            && (step.id.as_ref() == Some(&self.name) || step.written_name == self.name)
+    }
 }
 
 /// One `[[env]]`.
@@ -80,17 +96,37 @@ impl Config {
             workflow: None,
             diagnostics: Vec::new(),
         };
-        Self { file: file.into(), tables: Vec::new(), actions, images: Vec::new() }
+        Self { file: file.into(), tables: Vec::new(), actions, images: Vec::new(), steps: Vec::new() }
     }
 
     pub fn read(project: &Project, revision: &Revision) -> Result<Self> {
         let bytes = absent_as_none(project.file(FILE.as_ref(), revision))?.unwrap_or_default();
         let source = crate::project::decode(bytes.as_slice(), FILE.as_ref(), repro_workflow::MAX_FILE_BYTES)?;
-        let mut diagnostics = Vec::new();
-        let tables = read::tables(&source, &mut diagnostics);
-        let file = Arc::new(WorkflowFile { path: FILE.into(), source, workflow: None, diagnostics });
-        let read::Contents { tables, actions, images } = tables.map_err(|fault| file.error(fault))?;
-        Ok(Self { tables, actions, images, file })
+        let tables = read::tables(&source);
+        let file =
+            Arc::new(WorkflowFile { path: FILE.into(), source, workflow: None, diagnostics: Vec::new() });
+        let read::Contents { tables, actions, images, steps } = tables.map_err(|fault| file.error(fault))?;
+        Ok(Self { tables, actions, images, steps, file })
+    }
+
+    pub fn step(&self, step: &Step) -> Option<&DeclaredStep> {
+        self.steps.iter().find(|declared| declared.is_about(step))
+    }
+
+    /// A warning for each `[[step]]` that is about no script of the plan's workflows.
+    pub fn unused_steps(&self, plan: &Plan) -> impl Iterator<Item = Diagnostic> {
+        let steps = plan.cells.iter().flat_map(|cell| match &cell.job().body {
+            JobBody::Steps(body) => body.steps.as_slice(),
+            JobBody::Call(_) => &[],
+        });
+        self.steps.iter().filter(move |declared| !steps.clone().any(|step| declared.is_about(step))).map(
+            |declared| {
+                Diagnostic::warning(
+                    declared.span,
+                    format!("no `run` step of these workflows has the id or name `{}`", declared.name),
+                )
+            },
+        )
     }
 
     pub fn declared(&self, plan: &Plan, cell: &PlannedCell, context: &Context) -> Result<Declared> {

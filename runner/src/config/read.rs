@@ -5,7 +5,7 @@ use repro_workflow::{Diagnostic, Span, Template};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Key, Table};
+use super::{DeclaredStep, Key, Table};
 use crate::containers::{ImageSource, parse_name};
 
 const SCOPE: Scope = &["matrix", "github"];
@@ -25,7 +25,6 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("skip", Key::Skip, true),
 ];
 const OTHER_KEYS: [&str; 3] = ["when", "apt-sources", "vars"];
-const NOT_YET: [&str; 1] = ["step"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 type Replacements = Vec<(String, String)>;
@@ -36,6 +35,7 @@ pub struct Contents {
     pub tables: Vec<Table>,
     pub actions: Replacements,
     pub images: Vec<(String, ImageSource)>,
+    pub steps: Vec<DeclaredStep>,
 }
 
 pub fn name_of(key: Key) -> &'static str {
@@ -51,7 +51,7 @@ fn unknown<'a>(key: &Spanned<impl AsRef<str>>, known: impl IntoIterator<Item = &
     Diagnostic::error(span(key), format!("unknown key `{name}`")).suggest(name, known)
 }
 
-pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Contents> {
+pub fn tables(source: &str) -> Read<Contents> {
     let root = DeTable::parse(source).map_err(|error| {
         let place = error.span().unwrap_or_default();
         Diagnostic::error(
@@ -69,16 +69,15 @@ pub fn tables(source: &str, warnings: &mut Vec<Diagnostic>) -> Read<Contents> {
             }
             "actions" => found.actions = replacements(source, value)?,
             "images" => found.images = stand_ins(source, value)?,
-            name if NOT_YET.contains(&name) => {
-                warnings.push(Diagnostic::warning(
-                    span(key),
-                    format!("`{name}` is not supported yet, and is ignored"),
-                ));
+            "step" => {
+                let all =
+                    list(value).map_err(|fault| fault.hint("write [[step]], with two pairs of brackets"))?;
+                found.steps = all.iter().map(|item| step(source, item)).collect::<Read<_>>()?;
             }
             name if KEYS.iter().any(|(known, ..)| *known == name) => {
                 return Err(unknown(key, []).hint("put it under [[env]]"));
             }
-            _ => return Err(unknown(key, NOT_YET.into_iter().chain(["env", "actions", "images"]))),
+            _ => return Err(unknown(key, ["env", "actions", "images", "step"])),
         }
     }
     Ok(found)
@@ -94,6 +93,27 @@ fn stand_ins(text: &str, item: &Item) -> Read<Vec<(String, ImageSource)>> {
         _ => Ok((name.get_ref().to_string(), source(scalar(text, value)?, span(value))?)),
     };
     table(item)?.iter().map(pair).collect()
+}
+
+/// The fields of a table that has just these two.
+fn both<'a, 'i>(item: &'a Item<'i>, names: [&str; 2], what: &str) -> Read<[&'a Item<'i>; 2]> {
+    let fields = table(item)?;
+    if let Some(key) = fields.keys().find(|key| !names.contains(&key.get_ref().as_ref())) {
+        return Err(unknown(key, names));
+    }
+    let [first, second] = names.map(|name| {
+        fields.get(name).ok_or_else(|| Diagnostic::error(span(item), format!("{what} needs `{name}`")))
+    });
+    Ok([first?, second?])
+}
+
+fn step(source: &str, item: &Item) -> Read<DeclaredStep> {
+    let [name, inputs] = both(item, ["name", "inputs"], "a [[step]]")?;
+    let patterns =
+        list(inputs)?.iter().map(|pattern| scalar(source, pattern)).collect::<Read<Vec<_>>>()?.join("\n");
+    crate::glob::Glob::new(&patterns, "/".as_ref(), "/".as_ref())
+        .map_err(|fault| Diagnostic::error(span(inputs), fault))?;
+    Ok(DeclaredStep { name: scalar(source, name)?.into(), span: span(name), inputs: patterns })
 }
 
 fn replacements(source: &str, item: &Item) -> Read<Replacements> {
@@ -138,18 +158,8 @@ fn env(source: &str, item: &Item) -> Read<Table> {
             }
             ("apt-sources", _) => {
                 for item in list(value)? {
-                    let fields = table(item)?;
-                    if let Some(key) =
-                        fields.keys().find(|key| !["line", "key"].contains(&key.get_ref().as_ref()))
-                    {
-                        return Err(unknown(key, ["line", "key"]));
-                    }
-                    let field = |name: &str| {
-                        text(fields.get(name).ok_or_else(|| {
-                            Diagnostic::error(span(item), format!("an apt source needs `{name}`"))
-                        })?)
-                    };
-                    found.apt_sources.push([field("line")?, field("key")?]);
+                    let [line, key] = both(item, ["line", "key"], "an apt source")?;
+                    found.apt_sources.push([text(line)?, text(key)?]);
                 }
             }
             _ => return Err(unknown(key, KEYS.iter().map(|(known, ..)| *known).chain(OTHER_KEYS))),

@@ -50,14 +50,7 @@ impl Cloner<'_> {
         let git_dir = folder.join(".git");
         fs::create_dir(&git_dir)?;
         self.history(upstream, wanted, &git_dir)?;
-        let mut config = Config::new(address, local_origin);
-        if let Some(branch) = wanted.name.as_ref().and_then(|name| name.strip_prefix("refs/heads/")) {
-            config.section(
-                "branch",
-                branch,
-                &[("remote", "origin"), ("merge", &format!("refs/heads/{branch}"))],
-            );
-        }
+        let mut config = Config::new(address, local_origin, wanted);
         config.write(&git_dir)?;
 
         let git = |name| Git::own(&git_dir, Some(folder), name).until(self.should_stop);
@@ -87,6 +80,10 @@ impl Cloner<'_> {
         if upstream.repository().is_none() {
             return self.fetch(upstream, wanted, git_dir);
         }
+        Ok(self.lease.copy_tree(self.stored_history(upstream, wanted)?, git_dir, self.mtime)?)
+    }
+
+    pub(super) fn stored_history(&self, upstream: &Upstream, wanted: &Wanted) -> Result<Digest> {
         let others =
             if self.depth == 0 || self.tags { upstream.state()?.hex() } else { upstream.shallow()? };
         let (name, object) = (wanted.name.as_deref().unwrap_or_default(), &wanted.target.object);
@@ -104,7 +101,7 @@ impl Cloner<'_> {
                 tree
             }
         };
-        Ok(self.lease.copy_tree(tree, git_dir, self.mtime)?)
+        Ok(tree)
     }
 
     /// Asks for the refs that `actions/checkout` does.
@@ -141,7 +138,7 @@ impl Cloner<'_> {
             fs::write(git_dir.join("HEAD"), format!("{}\n", wanted.target.commit))?;
         }
         git("pack-refs").args(["--all"]).bytes()?;
-        git("read-tree").args(["HEAD"]).bytes()?;
+        git("read-tree").setting("index.version", "2").args(["HEAD"]).bytes()?;
         Ok(["hooks", "info"].iter().try_for_each(|name| fs::create_dir_all(git_dir.join(name)))?)
     }
 }
@@ -150,7 +147,7 @@ impl Cloner<'_> {
 pub(super) struct Config(String);
 
 impl Config {
-    fn new(address: &Address, local_origin: Option<&str>) -> Self {
+    pub fn new(address: &Address, local_origin: Option<&str>, wanted: &Wanted) -> Self {
         // The index is written outside the sandbox, where files have another owner.
         let core = "[core]\n\trepositoryformatversion = 0\n\tbare = false\n\tcheckStat = minimal\n\ttrustctime = false\n";
         let mut config = Self(format!("{core}[gc]\n\tauto = 0\n"));
@@ -165,7 +162,18 @@ impl Config {
             let noting = format!("touch {ORIGIN_USED} 2> /dev/null; git upload-pack");
             config.section("remote", "origin", &[("uploadpack", &noting)]);
         }
+        if let Some(branch) = wanted.name.as_ref().and_then(|name| name.strip_prefix("refs/heads/")) {
+            config.section(
+                "branch",
+                branch,
+                &[("remote", "origin"), ("merge", &format!("refs/heads/{branch}"))],
+            );
+        }
         config
+    }
+
+    pub fn text(&self) -> &str {
+        &self.0
     }
 
     pub fn section(&mut self, section: &str, name: &str, values: &[(&str, &str)]) {

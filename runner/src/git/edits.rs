@@ -1,6 +1,9 @@
 //! How a working tree differs from its commit.
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use repro_cache::Lease;
 use repro_envs::LOCK_FILE;
@@ -13,6 +16,15 @@ use crate::Result;
 pub struct Edits {
     pub is_any: bool,
     pub untracked: Vec<String>,
+    /// Unless files are staged to be added or removed.
+    pub tracked: Option<Tracked>,
+}
+
+pub struct Tracked {
+    /// Those that may differ from the commit.
+    pub edited: HashSet<PathBuf>,
+    /// So may any whose mtime, in seconds, is this or later.
+    pub since: i64,
 }
 
 impl Edits {
@@ -22,20 +34,34 @@ impl Edits {
             return Ok(Self {
                 is_any: true,
                 untracked: files.iter().map(|path| path.display().to_string()).collect(),
+                tracked: None,
             });
         };
-        let options = [
-            "--porcelain",
-            "-z",
-            "--no-renames",
-            "--untracked-files=all",
-            "--",
-            ".",
-            &format!(":!{LOCK_FILE}"),
-        ];
-        let status = repository.git("status").args(options).current_dir(project).text()?;
-        let untracked =
-            status.split('\0').filter_map(|line| line.strip_prefix("?? ")).map(String::from).collect();
-        Ok(Self { is_any: !status.is_empty(), untracked })
+        let since = jiff::Timestamp::now().as_second() - 2;
+        let options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", "."];
+        let status = repository.git("status").args(options).current_dir(project).bytes()?;
+        let all: Vec<(&[u8], PathBuf)> = status
+            .split(|byte| *byte == 0)
+            .filter_map(|line| Some((line.get(..2)?, OsStr::from_bytes(line.get(3..)?).into())))
+            .collect();
+        let lock = repository
+            .work_tree
+            .as_ref()
+            .and_then(|root| project.strip_prefix(root).ok())
+            .unwrap_or("".as_ref())
+            .join(LOCK_FILE);
+        let counted = || all.iter().filter(|(_, path)| *path != lock);
+        let is_plain = all
+            .iter()
+            .all(|(state, _)| matches!(state, [b' ' | b'M' | b'T', b' ' | b'M' | b'T' | b'D'] | [b'?', _]));
+        Ok(Self {
+            is_any: counted().next().is_some(),
+            untracked: counted()
+                .filter(|(state, _)| state.starts_with(b"?"))
+                .map(|(_, path)| path.display().to_string())
+                .collect(),
+            tracked: is_plain
+                .then(|| Tracked { edited: all.iter().map(|(_, path)| path.clone()).collect(), since }),
+        })
     }
 }

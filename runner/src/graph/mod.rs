@@ -36,6 +36,7 @@ pub struct Options {
     pub actions_server: String,
     /// Ids or names of steps to leave out.
     pub skip: Vec<String>,
+    pub no_step_cache: bool,
     /// The selection is broad, so a cell that cannot run is skipped rather than an error.
     pub all: bool,
     pub network: NetworkOptions,
@@ -226,7 +227,10 @@ impl Runner<'_> {
 
     fn warn_about_config(&self) {
         let file = &self.plan.config.file;
-        file.diagnostics.iter().for_each(|doubt| self.report(Event::Diagnostic(file, doubt)));
+        self.plan
+            .config
+            .unused_steps(self.plan)
+            .for_each(|doubt| self.report(Event::Diagnostic(file, &doubt)));
     }
 
     /// Makes the checks that need nothing to have run, and says what is doubtful in the workflows.

@@ -169,6 +169,7 @@ impl ActionStep<'_, '_> {
         match work(Cache {
             lease,
             files: self.files(),
+            near: Some((self.home(), HOME.as_ref())),
             request,
             glob,
             stamps,

@@ -63,7 +63,7 @@ impl<'a> Job<'a> {
         }
         let desk = self.machine.sandbox.desk.as_ref().filter(|_| !self.guests.is_serving);
         let Some((question, caller)) = desk.and_then(|desk| desk.next()) else { return Ok(()) };
-        self.guests.is_serving = true;
+        (self.guests.is_serving, self.guests.served) = (true, self.guests.served + 1);
         let (failure, done) = match Docker::read(&question.arguments) {
             Ok(Docker::Run(run)) => match self.docker_run(run, &question, &caller, limits, step) {
                 Ok(running) => {

@@ -38,6 +38,8 @@ pub struct Effects {
     pub annotations: Vec<Annotation>,
     pub summary: Option<String>,
     pub exit_code: Option<i32>,
+    /// How long it took when it ran, if its stored result was taken.
+    pub saved_ms: Option<u64>,
     /// Why the step fails, whatever its exit code.
     pub fault: Option<String>,
     echo: bool,

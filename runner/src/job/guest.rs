@@ -33,6 +33,8 @@ pub struct Guests<'a> {
     pub volumes: volumes::Named,
     /// Those that a step's `docker run` waits for.
     pub calls: Vec<Call<'a>>,
+    /// How many calls of `docker` have been taken.
+    pub served: usize,
     /// A step's `docker` is being answered.
     pub is_serving: bool,
 }

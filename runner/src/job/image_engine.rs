@@ -111,19 +111,11 @@ impl Builder<'_, '_> {
 
     /// Whether later builds may have the layer.
     fn may_keep(&mut self, layer: Digest) -> StepResult<bool> {
-        let (store, screen) = (self.lease().store(), self.job.log.masker.screen());
-        for Entry { path, node, .. } in
-            (!screen.is_empty()).then(|| store.read_tree(layer)).transpose()?.iter().flat_map(Tree::entries)
-        {
-            let content = node.object().map(|(digest, _)| store.open_object(digest)).transpose()?;
-            if screen.finds(format!("{path:?} {node:?}"))
-                || content.map_or(Ok(false), |file| screen.finds_in(file))?
-            {
-                self.job.images.tainted.insert(LayerId(layer));
-                return self
-                    .say(&format!("/{} holds a secret, so this layer is not kept", path.display()))
-                    .map(|()| false);
-            }
+        if let Some(path) = self.lease().store().first_secret_in(layer, &self.job.log.masker.screen())? {
+            self.job.images.tainted.insert(LayerId(layer));
+            return self
+                .say(&format!("/{} holds a secret, so this layer is not kept", path.display()))
+                .map(|()| false);
         }
         Ok(!self.is_sealed())
     }
@@ -250,7 +242,7 @@ impl Builder<'_, '_> {
 }
 
 /// Whether it is one of apt's files that would lead to the recorder, which no other machine has.
-fn is_recorders(path: &Path) -> bool {
+pub fn is_recorders(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     path.starts_with(repro_envs::APT_LISTS) && name.starts_with(repro_envs::APT_HOST)
         || path.starts_with("etc/apt") && name.starts_with("repro-pins")

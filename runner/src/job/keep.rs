@@ -10,6 +10,7 @@ use repro_recorder::Recorder;
 use serde_json::{Value, json};
 
 use super::machine::Part;
+use super::stored::Unnamed;
 use super::{ActionStep, Job, Purpose, Request, StepResult};
 use crate::git::ORIGIN_USED;
 use crate::recorded::Repeat;
@@ -23,6 +24,8 @@ pub struct Kept {
     purpose: Purpose,
     inputs: RunInputs,
     screen: Screen,
+    /// The results of its steps, and how much its masker knew.
+    stored: (Vec<Unnamed>, usize),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +47,7 @@ pub fn masked(value: Value, screen: &Screen) -> Value {
     }
 }
 
-fn listed(names: &[String]) -> String {
+pub fn listed(names: &[String]) -> String {
     let more = (names.len() > NAMED).then(|| format!("and {} more", names.len() - NAMED));
     names.iter().take(NAMED).cloned().chain(more).collect::<Vec<_>>().join(", ")
 }
@@ -171,7 +174,12 @@ impl Job<'_> {
                 ..self.inputs
             };
         }
-        Ok(Kept { purpose: self.purpose, inputs: self.inputs, screen })
+        Ok(Kept {
+            purpose: self.purpose,
+            inputs: self.inputs,
+            screen,
+            stored: (self.stored.unnamed, self.log.masker.size()),
+        })
     }
 }
 
@@ -185,7 +193,7 @@ impl Kept {
         recorder: Option<&Recorder>,
         released: Option<&BTreeSet<String>>,
     ) -> Result<()> {
-        let (Self { purpose, mut inputs, screen }, runner) = (self, request.runner);
+        let (Self { purpose, mut inputs, screen, stored: (results, known) }, runner) = (self, request.runner);
         if let Some(recorder) = recorder {
             recorder
                 .take_notices()
@@ -194,6 +202,9 @@ impl Kept {
             inputs.met = request.repeat.map(|repeat| repeat.of.inputs.met.clone()).unwrap_or_default();
             inputs.met.add(recorder.met(&screen));
             let recording = recorder.finish(&screen)?;
+            results
+                .into_iter()
+                .try_for_each(|result| result.publish(lease, &recording.exchanges, (&screen, known)))?;
             (inputs.exchanges, inputs.bodies) = (recording.exchanges, recording.bodies);
             inputs.left_out.extend(recording.left_out);
             if let Some(released) = released
@@ -235,6 +246,9 @@ impl<'a> ActionStep<'_, 'a> {
     }
 
     pub fn take(&mut self, taken: Taken) {
+        if matches!(taken, Taken::Checkout { .. }) {
+            self.job.stored.checked_out = Some(jiff::Timestamp::now().into());
+        }
         self.job.inputs.taken.entry(self.effects.step).or_default().push(taken);
     }
 

@@ -10,7 +10,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 use repro_cache::{Entry, LAYER_MTIME, Lease, Node, Tree, remove_all};
 use repro_envs::image::{Lookup, View};
 use repro_envs::{Environment, Fittings, Layer, Observer, Progress, Session};
-use repro_model::Slice;
+use repro_model::{LayerId, Slice};
 use repro_recorder::Attached;
 use repro_sandbox::{Bind, DOCKER, Files, Hardware, Root, Sandbox, Spec};
 
@@ -182,11 +182,15 @@ impl Machine {
         })
     }
 
+    /// Where changes to the root filesystem land.
+    pub fn upper(&self) -> &Path {
+        let (Root::Overlay { upper, .. } | Root::Directory(upper)) = &self.spec.root;
+        upper
+    }
+
     /// The root filesystem, from the bottom up.
     pub fn stack(&self) -> Vec<Part> {
-        let upper =
-            if let Root::Overlay { upper, .. } = &self.spec.root { Some(upper.clone()) } else { None };
-        self.stack.iter().cloned().chain(upper.map(Part::Upper)).collect()
+        self.stack.iter().cloned().chain([Part::Upper(self.upper().into())]).collect()
     }
 
     /// The home folder and `/tmp`.
@@ -194,24 +198,31 @@ impl Machine {
         self.spec.binds.iter().take(2)
     }
 
-    /// Starts again with what steps have changed as a layer, and the new ones above it. That would end
-    /// background processes, so while there are any the new layers are copied in instead.
-    pub fn add_layers(&mut self, lease: &Lease, new: &[Layer], may_restart: bool) -> Result<()> {
-        match &mut self.spec.root {
-            Root::Overlay { layers, upper, work }
-                if may_restart && !new.is_empty() && !self.sandbox.is_busy()? =>
-            {
-                self.stack.push(Part::Upper(upper.clone()));
-                self.stack.extend(new.iter().map(|layer| Part::Stored(Slice::Layer(layer.id))));
-                layers.push(std::mem::replace(upper, lease.directory("upper")?));
-                layers.extend(new.iter().map(|layer| layer.path.clone()));
-                *work = lease.directory("work")?;
-                self.sandbox.stop();
-                self.sandbox = Sandbox::start(&self.spec)?;
-                Ok(())
-            }
-            _ => new.iter().try_for_each(|layer| copy_in(lease, layer, self.sandbox.files())),
+    /// Starts again with what steps have changed as a layer, and the new ones above it.
+    pub fn restart(
+        &mut self,
+        lease: &Lease,
+        new: impl IntoIterator<Item = (LayerId, PathBuf)>,
+    ) -> Result<()> {
+        let Root::Overlay { layers, upper, work } = &mut self.spec.root else { return Ok(()) };
+        self.stack.push(Part::Upper(upper.clone()));
+        layers.push(std::mem::replace(upper, lease.directory("upper")?));
+        for (id, path) in new {
+            self.stack.push(Part::Stored(Slice::Layer(id)));
+            layers.push(path);
         }
+        *work = lease.directory("work")?;
+        self.sandbox.stop();
+        self.sandbox = Sandbox::start(&self.spec)?;
+        Ok(())
+    }
+
+    /// A restart would end background processes, so while there are any the layers are copied in instead.
+    pub fn add_layers(&mut self, lease: &Lease, new: &[Layer], may_restart: bool) -> Result<()> {
+        if may_restart && !new.is_empty() && !self.sandbox.is_busy()? {
+            return self.restart(lease, new.iter().map(|layer| (layer.id, layer.path.clone())));
+        }
+        new.iter().try_for_each(|layer| copy_in(lease, layer, self.sandbox.files()))
     }
 }
 

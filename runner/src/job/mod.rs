@@ -34,6 +34,7 @@ mod staged;
 mod state;
 mod step;
 mod step_error;
+mod stored;
 mod toolkit;
 mod volumes;
 
@@ -114,6 +115,7 @@ struct Job<'a> {
     setting_up: Option<bool>,
     hashes: Hashes,
     caches: Caches,
+    stored: stored::Stored,
     /// None on the host's network.
     recorder: Option<&'a Recorder<'a>>,
     /// What its steps are held to.
@@ -154,7 +156,7 @@ impl<'a> Job<'a> {
         log.matchers.workspace = state.workspace().into();
         let (guests, toolkit, parts, background, detached, setting_up) = Default::default();
         let limits = Limits::for_job(runner.interrupt, minutes);
-        let (posts, hashes, caches, inputs, has_used_origin) = Default::default();
+        let (posts, hashes, caches, stored, inputs, has_used_origin) = Default::default();
         Ok(Self {
             request,
             purpose,
@@ -177,6 +179,7 @@ impl<'a> Job<'a> {
             setting_up,
             hashes,
             caches,
+            stored,
             recorder,
             pins,
             inputs,

@@ -13,7 +13,6 @@ use repro_sandbox::{GATEWAY, Sandbox};
 
 use super::effects::Effects;
 use super::installed::Changes;
-use super::machine::Part;
 use super::{Job, Purpose, Request};
 use crate::recorded::Repeat;
 use crate::{Error, Result};
@@ -109,6 +108,26 @@ impl Job<'_> {
         Ok(())
     }
 
+    /// Has the recorder work out what has been installed since then.
+    pub(super) fn note_installed(&self, since: SystemTime) {
+        let Some(recorder) = self.recorder.filter(|_| !self.request.repeat.is_some_and(Repeat::is_replay))
+        else {
+            return;
+        };
+        recorder.end_step(&Changes {
+            files: self.machine.sandbox.files(),
+            folders: self
+                .machine
+                .folders()
+                .map(|bind| bind.source.clone())
+                .chain([self.machine.upper().into()])
+                .collect(),
+            layers: &self.environment.layers,
+            image: self.environment.image.as_ref().map(|(_, view)| (view, self.lease.store())),
+            since,
+        });
+    }
+
     /// After a step that began at `since`: tells of refusals, and judges what it installed.
     pub(super) fn settle_network(
         &mut self,
@@ -117,18 +136,8 @@ impl Job<'_> {
         has_failed: bool,
     ) -> Result<()> {
         let Some(recorder) = self.recorder else { return Ok(()) };
-        let (complaint, is_live) = (self.log.tail(), !self.request.repeat.is_some_and(Repeat::is_replay));
-        if is_live {
-            let upper =
-                if let Some(Part::Upper(upper)) = self.machine.stack().pop() { Some(upper) } else { None };
-            recorder.end_step(&Changes {
-                files: self.machine.sandbox.files(),
-                folders: self.machine.folders().map(|bind| bind.source.clone()).chain(upper).collect(),
-                layers: &self.environment.layers,
-                image: self.environment.image.as_ref().map(|(_, view)| (view, self.lease.store())),
-                since,
-            });
-        }
+        let complaint = self.log.tail();
+        self.note_installed(since);
         for notice in recorder.take_notices() {
             effects.annotate(Level::Warning, &notice, None, &mut self.log)?;
         }

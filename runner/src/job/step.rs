@@ -157,7 +157,8 @@ impl<'a> Job<'a> {
                     self.script_command((script, shell.as_ref()), effects, &directory, context, env)
                 })?;
                 self.warn_of_empty_hashes(effects)?;
-                let result = self.launch(due, &command.into(), effects);
+                let text = self.with_context(env, |context| script.text(context))?;
+                let result = self.run_or_reuse(due, command, &text, effects);
                 if result.is_err() {
                     self.advise_on_missing_command(effects.step)?;
                 }
@@ -235,6 +236,7 @@ impl<'a> Job<'a> {
 
         let (clock, since) =
             (Instant::now(), self.background.first().map_or(SystemTime::now(), |first| first.since));
+        self.stored.step_began = Some(since);
         self.recorder.inspect(|recorder| recorder.begin_step(effects.step));
         let ended = work(self, effects);
         let ended = self.settle_network(effects, since, ended.is_err()).map_err(StepError::Fatal).and(ended);
@@ -272,7 +274,11 @@ impl<'a> Job<'a> {
             self.log.line(effects.step, &format!("error: {reason}"))?;
             record.reason = Some(reason.into());
         }
-        *record = StepRecord { exit_code: effects.exit_code, ..record.ended_as(outcome) };
+        *record = StepRecord {
+            exit_code: effects.exit_code,
+            saved_ms: effects.saved_ms,
+            ..record.ended_as(outcome)
+        };
         Ok(())
     }
 

@@ -36,6 +36,11 @@ pub struct Held {
 }
 
 impl Masker {
+    /// It grows with each new secret.
+    pub fn size(&self) -> usize {
+        self.bytes
+    }
+
     /// Hides each line of `secret`, and its base64, URL and JSON forms.
     pub fn add(&mut self, secret: &str) -> Result<(), String> {
         if self.forms.len() > MAX_FORMS || self.bytes > MAX_BYTES {

@@ -57,6 +57,10 @@ fn regex<'de, D: serde::Deserializer<'de>>(text: D) -> Result<Regex, D::Error> {
 }
 
 impl Matchers {
+    pub fn count(&self) -> usize {
+        self.active.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.active.is_empty()
     }

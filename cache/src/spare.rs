@@ -1,0 +1,199 @@
+//! Copies of trees that are made ahead, so that the next run only moves one into place.
+//!
+//! Each use, such as a project's checkout or the paths of a cache, has a kept directory for one spare. That lies under its
+//! tree's digest, with `files` and their `stamps`. It was checked as it was copied, and synced before it got that name. No
+//! step has seen it.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use fs_err::{self as fs, File};
+use rayon::prelude::*;
+use repro_model::Digest;
+use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags};
+
+use crate::error::about;
+use crate::store::room_for;
+use crate::{
+    Content, Entry, Lease, Meter, Mtime, Node, Place, Result, Stamps, Store, Target, Totals, Tree, remove_all,
+};
+
+/// Less than both is copied about as quickly as a spare is found.
+const WORTHWHILE: Totals = Totals { files: 1000, bytes: 32 << 20 };
+
+/// A spare that a lease has taken.
+pub struct Spare {
+    pub tree: Digest,
+    folder: PathBuf,
+}
+
+fn whole(folder: &Path) -> Result<Target> {
+    let place = Place {
+        directory: File::open(folder)?.into_parts().0.into(),
+        name: ".".into(),
+        shown: folder.into(),
+    };
+    Ok(Target { top: PathBuf::new(), place })
+}
+
+impl Store {
+    /// `scratch` is the folder of a lease that holds the tree.
+    pub(crate) fn make_spare(&self, place: &Path, digest: Digest, scratch: &Path) -> Result<()> {
+        let (_alone, tree) = (self.lock(&place.to_string_lossy())?, self.read_tree(digest)?);
+        let room = tree
+            .entries()
+            .iter()
+            .map(|entry| room_for(entry.node.object().map_or(1, |(_, size)| size)))
+            .sum::<u64>();
+        let disk = rustix::fs::statvfs(place).map_err(about(place))?;
+        if place.join(digest.hex()).exists() || disk.f_bavail * disk.f_frsize < 4 * room {
+            return Ok(());
+        }
+        for old in fs::read_dir(place)? {
+            let (old, aside) = (old?.path(), scratch.join(format!("old-{:x}", fastrand::u64(..))));
+            fs::rename(old, aside).ok();
+        }
+        let staged = scratch.join(format!("spare-{:x}", fastrand::u64(..)));
+        fs::create_dir(&staged).and_then(|()| fs::create_dir(staged.join("files")))?;
+        self.restore(&tree, &[whole(&staged.join("files"))?], &Stamps::default(), &())?
+            .keep(&staged.join("stamps"));
+        rustix::fs::syncfs(File::open(&staged)?).map_err(about(&staged))?;
+        fs::write(staged.join("room"), room.to_string())?;
+        fs::rename(staged, place.join(digest.hex()))?;
+        self.index.count_growth(room)
+    }
+}
+
+impl Lease<'_> {
+    /// Has a spare of a tree that the lease holds made for this use once the lease ends, instead of any other.
+    pub fn wish_spare(&self, usage: &str, tree: Digest, totals: Totals) -> Result<()> {
+        if self.store.tidies_later && (totals.files >= WORTHWHILE.files || totals.bytes >= WORTHWHILE.bytes) {
+            let place = self.kept_directory("spare", usage)?;
+            let mut wishes = self.wishes.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            wishes.retain(|(other, _)| *other != place);
+            wishes.push((place, tree));
+        }
+        Ok(())
+    }
+
+    /// The spare for this use, if there is one, and it is of `tree` where that is given.
+    pub fn take_spare(&self, usage: &str, tree: Option<Digest>) -> Result<Option<Spare>> {
+        let found =
+            std::fs::read_dir(self.store.kept_path("spare", usage)).into_iter().flatten().flatten().find_map(
+                |entry| {
+                    let own = Digest::from_hex(&entry.file_name().to_string_lossy()).ok()?;
+                    tree.is_none_or(|wanted| wanted == own).then_some((own, entry.path()))
+                },
+            );
+        let Some((tree, path)) = found else { return Ok(None) };
+        let folder = self.directory("spare")?;
+        // Another run may be first.
+        if !self.hold(Content::Tree(tree))? || fs::rename(path, &folder).is_err() {
+            return Ok(None);
+        }
+        let room = fs::read_to_string(folder.join("room")).ok().and_then(|text| text.parse().ok());
+        self.store.index.count_shrinking(room.unwrap_or(0))?;
+        Ok(Some(Spare { tree, folder }))
+    }
+
+    /// Whether a spare could be moved to these places: they are free, and on the store's own mount.
+    pub fn could_move_to(&self, targets: &[Target]) -> bool {
+        let mount = |folder: &dyn AsFd| {
+            rustix::fs::statx(folder.as_fd(), "", AtFlags::EMPTY_PATH, rustix::fs::StatxFlags::MNT_ID)
+                .ok()
+                .map(|found| found.stx_mnt_id)
+        };
+        let is_free =
+            |place: &Place| match place.open(place.name.as_ref(), OFlags::RDONLY | OFlags::DIRECTORY) {
+                Ok(folder) => {
+                    mount(&folder) == mount(&place.directory)
+                        && rustix::fs::Dir::new(folder).is_ok_and(|names| names.take(3).count() == 2)
+                }
+                Err(error) => error == rustix::io::Errno::NOENT,
+            };
+        let is_apart = |one: &Target| {
+            targets.iter().filter(|other| other.place.shown.starts_with(&one.place.shown)).count() == 1
+        };
+        targets.iter().all(|target| {
+            is_apart(target)
+                && mount(&target.place.directory) == mount(&self.store.objects)
+                && is_free(&target.place)
+        })
+    }
+
+    /// A new folder with the tree's files, all of which have this time. It is made from the spare for this use, whatever
+    /// tree that is of.
+    pub fn lay_out(
+        &self,
+        usage: &str,
+        (digest, tree): (Digest, &Tree),
+        mtime: Mtime,
+        meter: &dyn Meter,
+    ) -> Result<PathBuf> {
+        self.wish_spare(usage, digest, tree.totals())?;
+        let Some(spare) = self.take_spare(usage, None)? else {
+            let folder = self.directory("files")?;
+            return self.store.copy(tree, &folder, mtime).map(|()| folder);
+        };
+        let folder = spare.folder.join("files");
+        if spare.tree != digest {
+            let old = self.store.read_tree(spare.tree)?;
+            let beyond = |own: &Tree, other: &Tree| -> Vec<Entry> {
+                own.entries()
+                    .par_iter()
+                    .filter(|entry| other.get(&entry.path).is_none_or(|same| same.node != entry.node))
+                    .cloned()
+                    .collect()
+            };
+            let is_mode_only = |entry: &Entry| {
+                entry.node.is_directory() && tree.get(&entry.path).is_some_and(|new| new.node.is_directory())
+            };
+            beyond(&old, tree)
+                .iter()
+                .rev()
+                .filter(|entry| !is_mode_only(entry))
+                .try_for_each(|entry| remove_all(&folder.join(&entry.path)))?;
+            self.restore(
+                &Tree::with_parents(beyond(tree, &old))?,
+                &[whole(&folder)?],
+                &Stamps::default(),
+                meter,
+            )?;
+        }
+        let (top, times): (OwnedFd, _) = (whole(&folder)?.place.directory, mtime.timestamps());
+        let touch = |entry: &Entry| {
+            rustix::fs::utimensat(&top, &entry.path, &times, AtFlags::SYMLINK_NOFOLLOW)
+                .map_err(about(&folder))
+        };
+        tree.entries().par_iter().with_min_len(256).try_for_each(touch)?;
+        Ok(folder)
+    }
+}
+
+impl Spare {
+    /// Moves the files to places that [`Lease::could_move_to`] accepts, and their stamps to that file.
+    pub fn move_to(self, tree: &Tree, targets: &[Target], stamps: &Path) -> Result<()> {
+        for Target { top, place } in targets {
+            let (from, flags) = (self.folder.join("files").join(top), RenameFlags::NOREPLACE);
+            let fault = place.about("".as_ref());
+            // A folder that is there already stays, since a process may stand in it.
+            let Ok(folder) = place.open(place.name.as_ref(), OFlags::RDONLY | OFlags::DIRECTORY) else {
+                rustix::fs::renameat_with(CWD, &from, &place.directory, &place.name, flags).map_err(fault)?;
+                continue;
+            };
+            for name in fs::read_dir(&from)?
+                .map(|entry| entry.map(|entry| entry.file_name()))
+                .collect::<Result<Vec<_>, _>>()?
+            {
+                rustix::fs::renameat_with(CWD, from.join(&name), &folder, name, flags).map_err(&fault)?;
+            }
+            if let Some(Entry { mtime: Some(mtime), node: Node::Directory { mode, .. }, .. }) = tree.get(top)
+            {
+                rustix::fs::futimens(&folder, &mtime.timestamps())
+                    .and_then(|()| rustix::fs::fchmod(&folder, u32::from(*mode).into()))
+                    .ok();
+            }
+        }
+        Ok(fs::rename(self.folder.join("stamps"), stamps)?)
+    }
+}

@@ -1,0 +1,183 @@
+//! Takes down what a step did to the files, and does it again.
+
+use std::collections::HashSet;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use jiff::{SignedDuration, Timestamp};
+use repro_cache::{Choice, Mtime, Select, Stamps, Target, Tree, let_settle, remove_all};
+use repro_envs::{APT_LISTS, CA_BUNDLE};
+use repro_model::{Digest, LayerId, StoredStep};
+use repro_sandbox::Files;
+
+use super::is_recorders;
+use super::key::{Key, is_runners};
+use super::survey::{Seen, compare, survey};
+use crate::caching::new_place;
+use crate::job::effects::Effects;
+use crate::job::limits::Limits;
+use crate::job::{Job, StepError, StepResult};
+
+/// The home folder and `/tmp`.
+pub struct Before(Vec<Vec<(PathBuf, Seen)>>);
+
+impl Job<'_> {
+    fn listing(&self) -> std::io::Result<Vec<Vec<(PathBuf, Seen)>>> {
+        self.machine
+            .folders()
+            .map(|bind| survey(&bind.source, &bind.target, &|path, _| !is_runners(path)))
+            .collect()
+    }
+
+    /// Makes all that changes from now on tell itself apart.
+    pub(super) fn mark(&mut self) -> StepResult<Before> {
+        let before = Before(self.listing()?);
+        if self.machine.upper().read_dir()?.next().is_some() {
+            self.restart(None)?;
+        }
+        let_settle();
+        Ok(before)
+    }
+
+    /// What has been written so far lies below from now on, and `layer` above that.
+    pub(super) fn restart(&mut self, layer: Option<Digest>) -> StepResult {
+        let layer = layer
+            .map(|tree| self.lease.checkout(LayerId(tree)).map(|path| (LayerId(tree), path)))
+            .transpose()?;
+        self.note_origin_use();
+        self.machine.restart(self.lease, layer)?;
+        Ok(self.attach_recorder()?)
+    }
+
+    fn store(&self, folder: &Path, is_overlay: bool, select: Select, limits: Limits) -> StepResult<Digest> {
+        let mut capture = self.lease.capture(Stamps::default(), &limits)?;
+        (capture.screen, capture.is_overlay) = (self.log.masker.screen(), is_overlay);
+        capture.add(&new_place(&Files::under(folder)?, "".as_ref(), true)?, "".as_ref(), select)?;
+        if capture.has_left_out() {
+            return Err(StepError::failed("a file of it holds a secret"));
+        }
+        let captured = capture.finish()?;
+        (captured.special == 0)
+            .then_some(captured.tree)
+            .ok_or(StepError::failed("it left a socket or a pipe"))
+    }
+
+    /// A failure says why the result cannot be stored.
+    pub(super) fn take_down(
+        &self,
+        before: Before,
+        key: Key,
+        effects: &Effects,
+        limits: Limits,
+    ) -> StepResult<StoredStep> {
+        let (mut folders, mut deleted, is_source) =
+            ([Digest([0; 32]); 2], <[Vec<String>; 2]>::default(), self.is_source());
+        for (index, ((bind, before), after)) in
+            self.machine.folders().zip(before.0).zip(self.listing()?).enumerate()
+        {
+            let (mut changed, gone) = compare(before, after);
+            // git rewrites its index even to read.
+            changed.retain(|path, _| !path.ends_with(".git") && !path.ends_with(".git/index"));
+            let earlier = changed.iter().filter_map(|(path, old)| Some((path, old.as_ref()?))).chain(&gone);
+            let is_unknown = |(path, old): &(&PathBuf, &Seen)| {
+                is_source(path, old) && !old.kind().is_dir() && !key.sources.contains(*path)
+            };
+            let of_git = changed
+                .keys()
+                .chain(gone.keys())
+                .find(|path| path.starts_with(self.state.workspace().join(".git")));
+            if let Some(path) = earlier.clone().find(is_unknown).map(|(path, _)| path).or(of_git) {
+                return Err(StepError::failed(format!(
+                    "it changed {}, which is not among its inputs",
+                    path.display()
+                )));
+            }
+            // A later checkout may have more in such a folder.
+            if let Some((path, _)) = gone.iter().find(|(path, old)| {
+                is_source(path, old) && old.kind().is_dir() && !key.sources.contains(*path)
+            }) {
+                return Err(StepError::failed(format!(
+                    "it deleted {}, which is not among its inputs",
+                    path.display()
+                )));
+            }
+            let within = |path: &PathBuf| path.strip_prefix(&bind.target).unwrap_or(path).to_owned();
+            let highest =
+                gone.keys().filter(|path| path.parent().is_none_or(|parent| !gone.contains_key(parent)));
+            let names =
+                highest.map(|path| within(path).into_os_string().into_string().ok()).collect::<Option<_>>();
+            deleted[index] = names.ok_or(StepError::failed("it deleted a file whose name is not UTF-8"))?;
+            let changed: HashSet<PathBuf> = changed.keys().map(within).collect();
+            let above: HashSet<&Path> = changed.iter().flat_map(|path| path.ancestors().skip(1)).collect();
+            let select =
+                |path: &Path, _| Choice { keep: changed.contains(path), descend: above.contains(path) };
+            folders[index] = self.store(&bind.source, false, &select, limits)?;
+        }
+        let select = |path: &Path, _| Choice { keep: !is_recorders(path), descend: true };
+        let root = self.store(self.machine.upper(), true, &select, limits)?;
+        let is_index = |entry: &repro_cache::Entry| {
+            entry.path.starts_with(APT_LISTS) && entry.node.object().is_some_and(|(_, size)| size > 0)
+        };
+        let has_index = self.lease.store().read_tree(root)?.entries().iter().any(is_index);
+        Ok(StoredStep {
+            key: key.facts,
+            met: Default::default(),
+            duration_ms: 0,
+            expires: has_index.then(|| Timestamp::now() + SignedDuration::from_hours(24)),
+            root,
+            folders,
+            deleted,
+            is_renewed: false,
+            env: effects.env.clone(),
+            path: effects.path.clone(),
+            outputs: effects.outputs.clone(),
+            annotations: effects.annotations.clone(),
+            summary: effects.summary.clone(),
+            exchanges: Vec::new(),
+            bodies: None,
+        })
+    }
+
+    pub(super) fn redo(&mut self, stored: &StoredStep, limits: Limits) -> StepResult {
+        for ((bind, tree), deleted) in self.machine.folders().zip(stored.folders).zip(&stored.deleted) {
+            let files = Files::under(&bind.source)?;
+            for path in deleted {
+                let (parent, name) = files.parent_of(path.as_ref())?;
+                remove_all(&Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name))?;
+            }
+            let tree = self.lease.store().read_tree(tree)?;
+            let target = Target { top: PathBuf::new(), place: new_place(&files, "".as_ref(), true)? };
+            if !tree.entries().is_empty() {
+                self.lease.restore(
+                    &if stored.is_renewed { renewed(&tree)? } else { tree },
+                    &[target],
+                    &Stamps::default(),
+                    &limits,
+                )?;
+            }
+        }
+        self.restart(Some(stored.root))?;
+        // If it rebuilt the list of CAs, that has the authority of the store that it ran in.
+        let files = self.machine.sandbox.files();
+        if let (Ok(listed), Some(recorder)) = (files.read(CA_BUNDLE.as_ref(), 16 << 20), self.recorder)
+            && self.environment.image.is_none()
+            && memchr::memmem::find(&listed, recorder.certificate().as_bytes()).is_none()
+        {
+            files.write(CA_BUNDLE.as_ref(), &[&listed, recorder.certificate().as_bytes()].concat())?;
+        }
+        Ok(())
+    }
+}
+
+/// The same files with times from just now, in their old order. So make finds them newer than the checkout. Python's
+/// bytecode holds the times of its sources, so those stay.
+fn renewed(tree: &Tree) -> StepResult<Tree> {
+    let (now, mut entries) = (Timestamp::now(), tree.entries().to_vec());
+    let times: std::collections::BTreeSet<Mtime> = entries.iter().filter_map(|entry| entry.mtime).collect();
+    let times = Vec::from_iter(times);
+    for entry in entries.iter_mut().filter(|entry| entry.path.extension().is_none_or(|kind| kind != "py")) {
+        let later = entry.mtime.map(|mtime| times.len() - times.partition_point(|other| *other <= mtime));
+        entry.mtime = later.map(|later| (now - SignedDuration::from_nanos(later as i64)).into());
+    }
+    Ok(Tree::new(entries)?)
+}

@@ -1,0 +1,70 @@
+//! What is made ready after a run for the next one, and deleted after it.
+
+use std::fs;
+
+use crate::support::files::{fill, snapshot};
+use crate::support::{Project, Run};
+
+/// Waits for the work that earlier commands left, and counts the spares.
+fn spares(project: &Project) -> usize {
+    project.repro("store stats").code(0);
+    assert_eq!(fs::read_dir(project.home.join("scratch")).unwrap().count(), 0);
+    let kept = fs::read_dir(project.home.join("cache")).unwrap().flatten();
+    kept.filter(|kept| kept.file_name().to_string_lossy().starts_with("spare-"))
+        .map(|kept| fs::read_dir(kept.path()).unwrap().count())
+        .sum()
+}
+
+#[test]
+fn a_second_restore_moves_a_spare_that_equals_a_copy() {
+    let project = Project::empty().with_own_store();
+    let out = project.root.join("out");
+    fill(&out, 0..1100, 50, 1);
+    let original = snapshot(&out);
+    project.sh("$REPRO cache save --key k out; rm -r out");
+    assert_eq!(spares(&project), 0);
+    project.command("cache restore --key k out").env("REPRO_NO_BACKGROUND", "1").finish().code(0);
+    assert_eq!(spares(&project), 0);
+    for clear in ["rm -r out", "echo spoilt > out/0/0; rm -r out", "rm -r out; mkdir out"] {
+        project.sh(clear);
+        let inodes = project.sh("stat -c %i $REPRO_HOME/cache/spare-*/*/files/0/0/0 || true").stdout;
+        project.sh("$REPRO cache restore --key k out; stat -c %i out/0/0").says(&inodes);
+        assert_eq!((spares(&project), snapshot(&out) == original), (1, true), "{clear}");
+    }
+    project.repro("cache save --key other out").code(0).says(": 0 hashed");
+    project.repro("store gc --max-size 6MB").code(0);
+    assert_eq!(
+        (spares(&project), project.repro("cache list --json").json().as_array().unwrap().len()),
+        (0, 2)
+    );
+}
+
+#[test]
+fn a_large_checkout_and_a_cache_follow_edits_and_git_sees_them() {
+    let project = Project::with_steps(
+        r#"
+        - uses: actions/checkout@v4
+        - {uses: actions/cache@v4, with: {key: k, path: build}}
+        - run: |
+            echo ">" $(git diff-files --name-only) / $(git status --porcelain) / $(cat files/0/1 | wc -c) $(ls build | wc -l)
+            [ -z "$(find . -type f ! -path './.git/*' ! -path './build/*' ! -newermt '-2 minutes')" ]
+            git fsck --no-progress; cp -r files/. build; echo spoilt > files/0/2; mv build moved; mv moved build"#,
+    );
+    fill(&project.root.join("files"), 0..1100, 50, 1);
+    project
+        .write(".gitignore", "build\nrepro.lock")
+        .sh("find files -type f | xargs touch -d 2020-01-01; mkdir -p build");
+    project.commit("files");
+    let build = |expected: &str| {
+        project.build("").code(0).marks(&[expected]);
+        repro_cache::Store::open(&project.home).unwrap().await_tidying().unwrap();
+    };
+    build("/ / 50 0");
+    build("/ / 50 11");
+    project.sh("echo edit > files/0/1; rm -r files/1/100; chmod +x files/0/3; rm files/0/4; mkdir files/0/4; touch files/0/4/new");
+    build(
+        "files/0/1 files/0/3 files/0/4 files/1/100 / M files/0/1 M files/0/3 D files/0/4 D files/1/100 / 5 11",
+    );
+    project.git("checkout -f");
+    build("/ / 50 11");
+}
