@@ -48,7 +48,7 @@ fn a_large_checkout_and_a_cache_follow_edits_and_git_sees_them() {
         - run: |
             echo ">" $(git diff-files --name-only) / $(git status --porcelain) / $(cat files/0/1 | wc -c) $(ls build | wc -l)
             [ -z "$(find . -type f ! -path './.git/*' ! -path './build/*' ! -newermt '-2 minutes')" ]
-            git fsck --no-progress; cp -r files/. build; echo spoilt > files/0/2; mv build moved; mv moved build"#,
+            git fsck --no-progress; [ -e build/0 ] || cp -r files/. build; echo spoilt > files/0/2; mv build moved; mv moved build"#,
     );
     fill(&project.root.join("files"), 0..1100, 50, 1);
     project

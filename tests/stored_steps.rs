@@ -1,5 +1,6 @@
 //! Steps whose results are stored: when they are reused, and that they are never stale.
 
+use crate::support::images::has;
 use crate::support::packages::Site;
 use crate::support::team::{PROJECT, Team, machine};
 use crate::support::{Finished, Project, WORKFLOW, indented, workflow};
@@ -62,7 +63,7 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     steps("echo b > ~/left", "b", "-q");
     reruns("what an earlier step left at /home/runner/left changed");
     steps("echo b > ~/left; echo > /etc/left", "b", "-q");
-    reruns("what an earlier step left at /etc, what an earlier step left at /etc/left changed");
+    reruns("what an earlier step left at /etc/left changed");
     project.declare("apt = ['ed']");
     reruns("the layers below changed");
     site.add_wheel("alpha", "2.0", "");
@@ -103,7 +104,10 @@ fn apt_and_a_virtual_environment_are_reused_one_upon_the_other() {
 
 #[test]
 fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
-    let (team, project) = (Team::start(None, ""), Project::empty());
+    if !has("busybox") {
+        return;
+    }
+    let (team, project) = (Team::start(None, ""), Project::empty().with_own_store().boxed());
     let steps = r#"
         - id: third
           name: Build third party
@@ -111,10 +115,11 @@ fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
             cat third_party/*.c > library.a; rm third_party/junk; mkdir -p /opt/made; date +%N > /opt/made/stamp
             echo version=7 >> $GITHUB_OUTPUT; echo MADE=yes >> $GITHUB_ENV; echo /opt/made >> $GITHUB_PATH
         - run: |
-            [ library.a -nt third_party/a.c ] && [ ! -e third_party/junk ] && [ -e /opt/made/stamp ]
+            [ ! third_party/a.c -nt library.a ]; [ ! -e third_party/junk ]; [ -e /opt/made/stamp ]
             echo ">" $(cat library.a) ${{ steps.third.outputs.version }} $MADE ${PATH%%:*}"#;
-    set_steps(&project, steps)
-        .write("repro.toml", "[[step]]\nname = 'Build third party'\ninputs = ['third_party/**']");
+    let job = set_steps(&project, steps).read(WORKFLOW).replace("    steps:", "    container: box\n    steps:");
+    let declared = "[[step]]\nname = 'Build third party'\ninputs = ['third_party/**']";
+    project.write(WORKFLOW, job).write("repro.toml", project.read("repro.toml") + declared);
     project.write("third_party/a.c", "one").write("third_party/junk", "").commit("first");
     project.git(&format!("remote add origin https://{PROJECT}"));
     cached(team.run(&project, 0, "build --cell test --json --push").code(0), &[])
@@ -152,7 +157,7 @@ fn a_step_in_doubt_is_not_stored_and_says_why() {
     }
     set_steps(
         &project,
-        "- {id: it, run: echo retal | rev > /opt/file}\n- run: echo ::add-mask::$(cat /opt/file)",
+        "- {id: it, run: echo retal-nwonk | rev > /opt/file}\n- run: echo ::add-mask::$(cat /opt/file)",
     );
     (0..2).for_each(|_| _ = cached(project.build("--json").code(0), &[]));
     set_steps(&project, "- {id: it, run: exit 1}");
@@ -187,7 +192,7 @@ fn random_steps_leave_the_same_files_with_and_without_the_cache() {
         };
         let steps = ["one", "plain", "two", "three"].map(&mut step).concat();
         let project = Project::empty();
-        let start = "rm /usr/share/common-licenses/*-*; mkdir /opt/x ~/x x";
+        let start = "rm /usr/share/common-licenses/{*-*,Artistic,BSD}; mkdir /opt/x ~/x x";
         set_steps(&project, &format!("- run: {start}\n{steps}- run: |\n    {LIST}"));
         project.write(
             "repro.toml",

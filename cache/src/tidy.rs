@@ -83,7 +83,7 @@ pub fn tidy(arguments: &[OsString]) -> Result<()> {
     if folder.parent() != Some(&store.root().join("scratch")) {
         return Ok(());
     }
-    rustix::process::nice(19).ok();
+    rustix::process::nice(10).ok();
     for [place, tree] in wishes.as_chunks().0 {
         // Without a spare, the next run only copies.
         tree.to_string_lossy().parse().map(|tree| store.make_spare(place.as_ref(), tree, folder)).ok();

@@ -55,7 +55,7 @@ const DOCKERFILES: [&str; 5] = [
        FROM first
        COPY --from=1 / /copied/
        COPY --from=box /etc/group /group
-       RUN --mount=type=bind,from=files,target=/tmp cp /tmp/from-first/file /bound
+       RUN --mount=type=bind,from=files,target=/mnt cp /mnt/from-first/file /bound
        ENTRYPOINT ["own"]"#,
     "# escape=`\nFROM box\nENV PLACE=c:\\dir `\n  NEXT=1\nrun echo \"$PLACE\" `\n  > /place",
 ];
@@ -138,7 +138,7 @@ fn files_and_configuration_are_those_that_buildah_gives() {
     for (number, text) in DOCKERFILES.iter().enumerate() {
         let [ours, theirs] =
             [format!("ours/{number}"), format!("theirs-{number}")].map(|name| project.layout(&name));
-        let options = "--layers --format docker --isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
+        let options = "--format docker --isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
         buildah(&format!("build {options} -f {number}.Dockerfile -t built ."));
         buildah(&format!("push built {}", theirs.name()));
         assert_eq!(configuration(&ours), configuration(&theirs), "{text}");

@@ -98,7 +98,7 @@ impl Layout {
             }
         };
         let rootfs = json!({"type": "layers", "diff_ids": layers.iter().map(Digest::of).collect::<Vec<_>>()});
-        let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs});
+        let config = json!({"os": "linux", "architecture": architecture, "config": config, "rootfs": rootfs, "history": vec![json!({}); layers.len()]});
         let mut own = self.manifest(&config, layers.iter().enumerate().map(pack).collect());
         own["platform"] = json!({"os": "linux", "architecture": architecture});
         own

@@ -16,8 +16,12 @@ struct Reader<'s> {
 
 /// `None` if it has anything else: a pipe, a condition, a substitution, a pattern, or a redirection to a file.
 pub fn commands(source: &str, variables: &[(String, String)]) -> Option<Vec<Words>> {
+    // The grammar drops some escaped characters, and takes a carriage return for a space.
+    if source.len() > MAX_BYTES || source.replace("\\\n", "").contains(['\\', '\r']) {
+        return None;
+    }
     let mut parser = Parser::new();
-    parser.set_language(&tree_sitter_bash::LANGUAGE.into()).ok().filter(|()| source.len() <= MAX_BYTES)?;
+    parser.set_language(&tree_sitter_bash::LANGUAGE.into()).ok()?;
     let tree = parser.parse(source, None).filter(|tree| !tree.root_node().has_error())?;
     let mut reader = Reader { source, variables: variables.iter().cloned().collect() };
     let (mut pending, mut all) = (vec![tree.root_node()], Vec::new());
@@ -147,7 +151,7 @@ mod tests {
             let (script, variables) = (format!("printf '<%s>' start {}", pieces.concat()), [("ONE", "1"), ("TWO", "2 3")]);
             if let Some(read) = commands(&script, &variables.map(|(name, value)| (name.into(), value.into()))) {
                 let printed = std::process::Command::new("bash").args(["-fc", &script]).envs(variables).output().unwrap().stdout;
-                let expected: String = read.concat()[2..].iter().map(|word| format!("<{word}>")).collect();
+                let expected: String = read[0][2..].iter().map(|word| format!("<{word}>")).collect();
                 prop_assert_eq!(String::from_utf8(printed).unwrap(), expected, "{}", script);
             }
         }

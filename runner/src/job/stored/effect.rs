@@ -92,15 +92,6 @@ impl Job<'_> {
                     path.display()
                 )));
             }
-            // A later checkout may have more in such a folder.
-            if let Some((path, _)) = gone.iter().find(|(path, old)| {
-                is_source(path, old) && old.kind().is_dir() && !key.sources.contains(*path)
-            }) {
-                return Err(StepError::failed(format!(
-                    "it deleted {}, which is not among its inputs",
-                    path.display()
-                )));
-            }
             let within = |path: &PathBuf| path.strip_prefix(&bind.target).unwrap_or(path).to_owned();
             let highest =
                 gone.keys().filter(|path| path.parent().is_none_or(|parent| !gone.contains_key(parent)));

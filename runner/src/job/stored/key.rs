@@ -93,7 +93,7 @@ impl Job<'_> {
         let (mtime, checked_out) = (self.record.started.into(), self.stored.checked_out);
         let (workspace, actions) = (self.state.workspace().to_owned(), Path::new(HOME).join("work/_actions"));
         move |path, seen| {
-            let is_untouched = seen.kind().is_dir() || seen.mtime == mtime && Some(seen.ctime) <= checked_out;
+            let is_untouched = seen.mtime == mtime && Some(seen.ctime) <= checked_out;
             is_untouched && path.as_os_str().as_bytes().starts_with(workspace.as_os_str().as_bytes())
                 || path.starts_with(&actions)
         }
@@ -158,7 +158,12 @@ impl Job<'_> {
             Ground::Declared(inputs) => inputs.test(path, seen.kind().is_dir()).0,
             Ground::Installs(_) => named.iter().any(|start| path.starts_with(start)),
         };
-        files.retain(|(path, seen, _)| !is_source(path, seen) || is_input(path, seen));
+        let mut holding = HashSet::new();
+        for (path, ..) in files.iter().filter(|(path, seen, _)| is_source(path, seen)) {
+            path.ancestors().skip(1).take_while(|above| !holding.contains(above.as_os_str()) && holding.insert(above.as_os_str().to_owned())).count();
+        }
+        // A folder of the checkout is none of an earlier step's making, whatever that has put into it.
+        files.retain(|(path, seen, _)| !holding.contains(path.as_os_str()) && (!is_source(path, seen) || is_input(path, seen)));
         if files.iter().map(|(_, seen, _)| seen.size).sum::<u64>() > MAX_BYTES {
             return Err(io::Error::other("its inputs and what earlier steps left are over 2 GiB"));
         }

@@ -260,7 +260,10 @@ impl<'a> Job<'a> {
             let cause = match changed.is_empty() {
                 false => format!("{} changed", super::keep::listed(&changed)),
                 true if is_old => "the package lists that it fetched are over a day old".into(),
-                true if hold(lease, &stored, offer)? => return Ok(Ok(stored)),
+                true if hold(lease, &stored, offer)? => {
+                    names[..2].iter().try_for_each(|name| lease.set_name(name, content))?;
+                    return Ok(Ok(stored));
+                }
                 true => "its result has left the store".into(),
             };
             why.get_or_insert(cause);
