@@ -7,6 +7,7 @@ use std::sync::Mutex;
 
 use rustix::process::Signal;
 
+use crate::support::files::await_empty_scratch;
 use crate::support::server::Server;
 use crate::support::{Project, Run, WORKFLOW, workflow};
 
@@ -35,7 +36,7 @@ fn an_ordinary_user_builds_the_example_from_an_empty_store_and_a_flaky_mirror() 
     drop(mirror);
     again.finish().code(0).never_says("Fetching").says("100% tests passed");
     doctor.finish().code(0);
-    assert_eq!(fs::read_dir(project.folder.path().join("own-store/scratch")).unwrap().count(), 0);
+    await_empty_scratch(&project.folder.path().join("own-store"));
 }
 
 #[test]
@@ -74,9 +75,8 @@ fn ctrl_c_during_the_bootstrap_leaves_nothing_but_the_downloads() {
     let running = project.command("build --cell test").start();
     running.wait_for("Unpacking packages").signal(Signal::INT);
     running.finish().code(130);
-    for folder in ["scratch", "layers"] {
-        assert_eq!(fs::read_dir(project.home.join(folder)).unwrap().count(), 0);
-    }
+    await_empty_scratch(&project.home);
+    assert_eq!(fs::read_dir(project.home.join("layers")).unwrap().count(), 0);
     let mirror =
         Server::mirror(|path, real| if path.ends_with("InRelease") { real(path) } else { (404, Vec::new()) });
     through(&mut project.command("build --cell test"), &mirror).start().wait_for("Unpacking packages");

@@ -17,6 +17,7 @@ fn waiting(marker: &str, later: &str) -> (Project, Running) {
 }
 
 fn has_files(project: &Project, marker: &str) -> bool {
+    repro_cache::Store::open(&project.home).unwrap().await_tidying().unwrap();
     let leases = fs::read_dir(project.home.join("scratch")).unwrap().flatten();
     leases
         .flat_map(|lease| fs::read_dir(lease.path()))

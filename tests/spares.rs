@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use crate::support::files::{fill, snapshot};
+use crate::support::files::{await_empty_scratch, fill, snapshot};
 use crate::support::{Project, Run};
 
 /// Waits for the work that earlier commands left, and counts the spares.
 fn spares(project: &Project) -> usize {
     project.repro("store stats").code(0);
-    assert_eq!(fs::read_dir(project.home.join("scratch")).unwrap().count(), 0);
+    await_empty_scratch(&project.home);
     let kept = fs::read_dir(project.home.join("cache")).unwrap().flatten();
     kept.filter(|kept| kept.file_name().to_string_lossy().starts_with("spare-"))
         .map(|kept| fs::read_dir(kept.path()).unwrap().count())

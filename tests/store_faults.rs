@@ -41,7 +41,7 @@ fn a_kill_at_any_moment_leaves_each_entry_whole_or_absent() {
         assert!(snapshot(&folder) == saved[key.trim_end_matches('.').parse::<usize>().unwrap()], "{key}");
     }
     project.repro("cache save --key last out").code(0);
-    assert_eq!(fs::read_dir(project.home.join("scratch")).unwrap().count(), 0);
+    crate::support::files::await_empty_scratch(&project.home);
 }
 
 #[test]

@@ -117,7 +117,8 @@ fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
         - run: |
             [ ! third_party/a.c -nt library.a ]; [ ! -e third_party/junk ]; [ -e /opt/made/stamp ]
             echo ">" $(cat library.a) ${{ steps.third.outputs.version }} $MADE ${PATH%%:*}"#;
-    let job = set_steps(&project, steps).read(WORKFLOW).replace("    steps:", "    container: box\n    steps:");
+    let job =
+        set_steps(&project, steps).read(WORKFLOW).replace("    steps:", "    container: box\n    steps:");
     let declared = "[[step]]\nname = 'Build third party'\ninputs = ['third_party/**']";
     project.write(WORKFLOW, job).write("repro.toml", project.read("repro.toml") + declared);
     project.write("third_party/a.c", "one").write("third_party/junk", "").commit("first");

@@ -52,7 +52,8 @@ pub struct Added {
 impl Lease<'_> {
     pub fn batch(&self) -> Result<Batch<'_>> {
         let _deferred = self.store.defer_collection()?;
-        let staging = self.directory("batch")?;
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let staging = idle.map_or_else(|| self.directory("batch"), Ok)?;
         let directory = fs::File::open(&staging)?.into_parts().0.into();
         Ok(Batch { lease: self, staging, directory, next: 0.into(), contents: Mutex::default(), _deferred })
     }
@@ -105,7 +106,8 @@ impl<'a> Batch<'a> {
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
         let mut out = io::BufWriter::with_capacity(PIECE, self.object());
         tree.write_to(&mut out)?;
-        Ok(out.into_inner().map_err(io::Error::from)?.finish()?.digest)
+        let (object, rest) = out.into_parts();
+        Ok(object.finish_with(&rest.unwrap_or_else(io::WriterPanicked::into_inner))?.digest)
     }
 
     /// Adds a file of the lease's own by moving it, if its content is new.
@@ -180,7 +182,16 @@ impl<'a> Batch<'a> {
 
 impl Drop for Batch<'_> {
     fn drop(&mut self) {
-        remove_all(&self.staging).ok();
+        // Deleting even an empty folder may wait for the disk, so the next batch gets it.
+        if std::fs::read_dir(&self.staging).is_ok_and(|mut left| left.next().is_none()) {
+            self.lease
+                .idle
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .push(std::mem::take(&mut self.staging));
+        } else {
+            remove_all(&self.staging).ok();
+        }
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Lease<'a> {
     pub(crate) names: Names,
     /// The spares to make when it ends.
     pub(crate) wishes: std::sync::Mutex<Vec<(PathBuf, Digest)>>,
+    /// Empty folders that batches have left.
+    pub(crate) idle: std::sync::Mutex<Vec<PathBuf>>,
     lock: File,
 }
 
@@ -57,6 +59,7 @@ impl Store {
                     held,
                     names: Names::default(),
                     wishes: Default::default(),
+                    idle: Default::default(),
                     lock,
                 });
             }

@@ -134,7 +134,9 @@ impl Stamps {
     /// Stamps only save time, so a failure to write them is no error.
     pub fn keep(&self, path: &Path) {
         let write = || {
-            let mut file = BufWriter::new(File::create(path)?);
+            // Cutting a file that has content would have some filesystems write the new one out at once.
+            std::fs::remove_file(path).ok();
+            let mut file = BufWriter::with_capacity(64 << 10, File::create(path)?);
             file.write_all(HEADER)?;
             self.0.iter().try_for_each(|stamp| file.write_all(&stamp.0))?;
             file.write_all(&self.crc()).and_then(|()| file.flush())

@@ -1,4 +1,4 @@
-//! Work that no one need wait for: deleting a large working space, and making [spares](crate::spare).
+//! Work that no one need wait for: deleting a working space, and making [spares](crate::spare).
 //!
 //! A lease that ends hands its folder and its lock to another process. If that dies, the next lease deletes the folder.
 
@@ -20,7 +20,7 @@ pub const TIDY: &str = "__tidy";
 const ENDED: &str = "ended";
 
 /// So little is deleted sooner than a process starts.
-const FEW_FILES: usize = 300;
+const FEW_FILES: usize = 10;
 const FEW_BYTES: u64 = 32 << 20;
 
 fn is_small(folder: &Path) -> bool {
@@ -79,14 +79,21 @@ impl Store {
 /// Takes the arguments after [`TIDY`]. Its standard input is the lease's lock.
 pub fn tidy(arguments: &[OsString]) -> Result<()> {
     let [root, folder, wishes @ ..] = arguments else { return Ok(()) };
-    let (store, folder) = (Store::existing(root.as_ref())?, Path::new(folder));
-    if folder.parent() != Some(&store.root().join("scratch")) {
+    let (root, folder) = (Path::new(root), Path::new(folder));
+    if folder.parent() != Some(&root.join("scratch")) || !folder.join(ENDED).exists() {
         return Ok(());
     }
     rustix::process::nice(10).ok();
     for [place, tree] in wishes.as_chunks().0 {
         // Without a spare, the next run only copies.
-        tree.to_string_lossy().parse().map(|tree| store.make_spare(place.as_ref(), tree, folder)).ok();
+        tree.to_string_lossy()
+            .parse()
+            .map(|tree| Store::existing(root)?.make_spare(place.as_ref(), tree, folder))
+            .ok();
+    }
+    // The mark goes last, since those who wait go by it.
+    for entry in fs::read_dir(folder)?.flatten().filter(|entry| entry.file_name() != ENDED) {
+        remove_all(&entry.path())?;
     }
     Ok(remove_all(folder)?)
 }

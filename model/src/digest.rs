@@ -17,7 +17,12 @@ pub struct InvalidDigest(String);
 
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
-        Self(Sha256::digest(bytes).into())
+        if bytes.as_ref().len() < 4096 {
+            return Self(Sha256::digest(bytes).into());
+        }
+        let mut hasher = Hasher::default();
+        hasher.update(bytes.as_ref());
+        hasher.finish()
     }
 
     /// The digest and the length of all that `reader` gives.

@@ -138,7 +138,8 @@ fn files_and_configuration_are_those_that_buildah_gives() {
     for (number, text) in DOCKERFILES.iter().enumerate() {
         let [ours, theirs] =
             [format!("ours/{number}"), format!("theirs-{number}")].map(|name| project.layout(&name));
-        let options = "--format docker --isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
+        let options =
+            "--format docker --isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
         buildah(&format!("build {options} -f {number}.Dockerfile -t built ."));
         buildah(&format!("push built {}", theirs.name()));
         assert_eq!(configuration(&ours), configuration(&theirs), "{text}");

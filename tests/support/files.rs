@@ -27,3 +27,9 @@ pub fn snapshot(folder: &Path) -> Vec<(PathBuf, String)> {
     };
     walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().map(describe).collect()
 }
+
+/// Returns once the store has no working space left, which another process deletes after a command.
+#[track_caller]
+pub fn await_empty_scratch(store: &Path) {
+    super::wait_until(|| fs::read_dir(store.join("scratch")).unwrap().count() == 0);
+}

@@ -17,7 +17,7 @@ pub struct Git<'a> {
     name: &'static str,
     input: Vec<u8>,
     settings: usize,
-    should_stop: &'a dyn Fn() -> bool,
+    should_stop: Option<&'a dyn Fn() -> bool>,
 }
 
 impl<'a> Git<'a> {
@@ -35,7 +35,7 @@ impl<'a> Git<'a> {
         command.envs([("GIT_TERMINAL_PROMPT", "0"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_OPTIONAL_LOCKS", "0")]);
         command.env("GIT_DIR", git_dir).current_dir(work_tree.unwrap_or(Path::new("/")));
         command.envs(work_tree.map(|path| ("GIT_WORK_TREE", path))).arg(name);
-        Self { command, name, input: Vec::new(), settings: 0, should_stop: &|| false }
+        Self { command, name, input: Vec::new(), settings: 0, should_stop: None }
             .setting("core.fsmonitor", "false")
     }
 
@@ -80,7 +80,7 @@ impl<'a> Git<'a> {
 
     /// Ends the command, with [`Error::Interrupted`], once this is true.
     pub fn until(self, should_stop: &'a dyn Fn() -> bool) -> Self {
-        Self { should_stop, ..self }
+        Self { should_stop: Some(should_stop), ..self }
     }
 
     pub fn bytes(self) -> Result<Vec<u8>> {
@@ -112,13 +112,17 @@ impl<'a> Git<'a> {
         let (group, stdin) = (Pid::from_child(&child), child.stdin.take());
         let (sender, receiver) = mpsc::channel();
         let output = std::thread::scope(|scope| {
+            if self.input.is_empty() && self.should_stop.is_none() {
+                drop(stdin);
+                return Ok(child.wait_with_output()?);
+            }
             scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(&self.input)));
             scope.spawn(move || sender.send(child.wait_with_output()));
             loop {
                 if let Ok(output) = receiver.recv_timeout(Duration::from_millis(50)) {
                     return output.map_err(Error::from);
                 }
-                if (self.should_stop)() {
+                if self.should_stop.is_some_and(|should_stop| should_stop()) {
                     kill_process_group(group, Signal::TERM).ok();
                     return Err(Error::Interrupted);
                 }

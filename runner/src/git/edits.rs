@@ -1,7 +1,7 @@
 //! How a working tree differs from its commit.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -22,9 +22,11 @@ pub struct Edits {
 
 pub struct Tracked {
     /// Those that may differ from the commit.
-    pub edited: HashSet<PathBuf>,
+    pub edited: HashSet<OsString>,
     /// So may any whose mtime, in seconds, is this or later.
     pub since: i64,
+    /// The other files that a checkout gets.
+    pub untracked: Vec<PathBuf>,
 }
 
 impl Edits {
@@ -54,14 +56,20 @@ impl Edits {
         let is_plain = all
             .iter()
             .all(|(state, _)| matches!(state, [b' ' | b'M' | b'T', b' ' | b'M' | b'T' | b'D'] | [b'?', _]));
+        let untracked = || counted().filter(|(state, _)| state.starts_with(b"?")).map(|(_, path)| path);
+        let tracked = || Tracked {
+            edited: all.iter().map(|(_, path)| path.into()).collect(),
+            since,
+            // A final slash marks another repository.
+            untracked: untracked()
+                .filter(|path| !path.as_os_str().as_bytes().ends_with(b"/"))
+                .cloned()
+                .collect(),
+        };
         Ok(Self {
             is_any: counted().next().is_some(),
-            untracked: counted()
-                .filter(|(state, _)| state.starts_with(b"?"))
-                .map(|(_, path)| path.display().to_string())
-                .collect(),
-            tracked: is_plain
-                .then(|| Tracked { edited: all.iter().map(|(_, path)| path.clone()).collect(), since }),
+            untracked: untracked().map(|path| path.display().to_string()).collect(),
+            tracked: is_plain.then(tracked),
         })
     }
 }

@@ -1,18 +1,25 @@
-//! Gives git's index the times of a checkout's files, which `git update-index --refresh` would read them all for.
-//!
-//! The checkout's configuration has git compare only the size and the whole seconds of the mtime.
+//! git's index, as `git read-tree` writes it. A checkout gives it its files' times, which `git update-index --refresh`
+//! would read them all for. Its configuration has git compare only the size and the whole seconds of the mtime.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY as SHA1, digest};
 
 /// The offsets in an entry of version 2.
 const MTIME: usize = 8;
+const MODE: usize = 24;
 const SIZE: usize = 36;
 const OBJECT: usize = 40;
 const NAME: usize = 62;
+const ID_BYTES: usize = 20;
+
+pub struct Entry<'i> {
+    start: usize,
+    pub path: &'i OsStr,
+    pub object: &'i [u8],
+    pub is_submodule: bool,
+}
 
 /// The id that git gives a file with this content.
 pub fn object_id(size: u64, mut content: impl std::io::Read) -> std::io::Result<Vec<u8>> {
@@ -24,27 +31,31 @@ pub fn object_id(size: u64, mut content: impl std::io::Read) -> std::io::Result<
     Ok(hash.finish().as_ref().into())
 }
 
-/// `size_if_same` is given each path and its object's id. Other entries stay as they are, and so count as changed.
-/// `None` if the index is not as `git read-tree` writes it.
-pub fn date(
-    index: &mut [u8],
-    seconds: u32,
-    mut size_if_same: impl FnMut(&Path, &[u8]) -> Option<u64>,
-) -> Option<()> {
-    let (body, checksum) = index.split_at_mut(index.len().checked_sub(SHA1.output_len())?);
-    let count = u32::from_be_bytes(*body.strip_prefix(b"DIRC\0\0\0\x02")?.first_chunk()?);
-    let mut rest = &mut body[12..];
-    for _ in 0..count {
-        let length = memchr::memchr(0, rest.get(NAME..)?)?;
-        let (entry, after) = rest.split_at_mut_checked((NAME + length + 1).next_multiple_of(8))?;
-        if let Some(size) =
-            size_if_same(OsStr::from_bytes(&entry[NAME..NAME + length]).as_ref(), &entry[OBJECT..OBJECT + 20])
-        {
-            entry[MTIME..MTIME + 4].copy_from_slice(&seconds.to_be_bytes());
-            entry[SIZE..SIZE + 4].copy_from_slice(&(size as u32).to_be_bytes());
-        }
-        rest = after;
+/// `None` if it has another format.
+pub fn entries(index: &[u8]) -> Option<Vec<Entry<'_>>> {
+    let (count, mut next) = (u32::from_be_bytes(*index.strip_prefix(b"DIRC\0\0\0\x02")?.first_chunk()?), 12);
+    let entry = |_| {
+        let (start, rest) = (next, index.get(next..)?);
+        let name = &rest[NAME..NAME + memchr::memchr(0, rest.get(NAME..)?)?];
+        next += (NAME + name.len() + 1).next_multiple_of(8);
+        let is_submodule = u32::from_be_bytes(*rest[MODE..].first_chunk()?) == 0o160_000;
+        Some(Entry {
+            start,
+            path: OsStr::from_bytes(name),
+            object: &rest[OBJECT..OBJECT + ID_BYTES],
+            is_submodule,
+        })
+    };
+    (0..count).map(entry).collect()
+}
+
+/// A copy in which these entries have this time and their sizes. The others count as changed.
+pub fn dated(index: &[u8], seconds: u32, same: &[(&Entry, u64)]) -> Vec<u8> {
+    let mut body = index[..index.len().saturating_sub(ID_BYTES)].to_vec();
+    for (Entry { start, .. }, size) in same {
+        body[start + MTIME..][..4].copy_from_slice(&seconds.to_be_bytes());
+        body[start + SIZE..][..4].copy_from_slice(&(*size as u32).to_be_bytes());
     }
-    checksum.copy_from_slice(digest(&SHA1, body).as_ref());
-    Some(())
+    body.extend_from_slice(digest(&SHA1, &body).as_ref());
+    body
 }

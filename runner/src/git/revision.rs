@@ -35,8 +35,18 @@ impl Revision {
             refs: Refs::new(),
         };
         if let Some(repository) = &project.repository {
-            revision.read_commit(repository, rev.unwrap_or("HEAD"))?;
-            revision.read_refs(repository, rev)?;
+            let refs = std::thread::scope(|scope| {
+                let format = "--format=%(refname)\t%(objectname)\t%(*objectname)\t%(symref)\t%(HEAD)\t.";
+                let refs = scope.spawn(move || {
+                    repository
+                        .git("for-each-ref")
+                        .args([format, "refs/heads", "refs/tags", "refs/remotes/origin"])
+                        .text()
+                });
+                revision.read_commit(repository, rev.unwrap_or("HEAD"))?;
+                refs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            revision.read_refs(&refs?, rev);
         }
         match rev {
             Some(rev) if project.repository.is_none() => Err(Error::input(format!(
@@ -70,12 +80,7 @@ impl Revision {
         Ok(())
     }
 
-    fn read_refs(&mut self, repository: &Repository, rev: Option<&str>) -> Result<()> {
-        let format = "--format=%(refname)\t%(objectname)\t%(*objectname)\t%(symref)\t%(HEAD)\t.";
-        let text = repository
-            .git("for-each-ref")
-            .args([format, "refs/heads", "refs/tags", "refs/remotes/origin"])
-            .text()?;
+    fn read_refs(&mut self, text: &str, rev: Option<&str>) {
         let (mut current, mut origin_default) = (None, None);
         for line in text.lines() {
             let [name, object, peeled, symbolic, head, _] = line.split('\t').collect::<Vec<_>>()[..] else {
@@ -100,7 +105,6 @@ impl Revision {
             ["main", "master"].into_iter().find(|name| self.refs.contains_key(&format!("refs/heads/{name}")));
         self.default_branch =
             origin_default.or(usual).or(current.map(crate::github::short_ref)).unwrap_or("main").into();
-        Ok(())
     }
 
     /// The ref of the default event. A commit that is not on the default branch must not pass for it.

@@ -160,10 +160,17 @@ impl Job<'_> {
         };
         let mut holding = HashSet::new();
         for (path, ..) in files.iter().filter(|(path, seen, _)| is_source(path, seen)) {
-            path.ancestors().skip(1).take_while(|above| !holding.contains(above.as_os_str()) && holding.insert(above.as_os_str().to_owned())).count();
+            path.ancestors()
+                .skip(1)
+                .take_while(|above| {
+                    !holding.contains(above.as_os_str()) && holding.insert(above.as_os_str().to_owned())
+                })
+                .count();
         }
         // A folder of the checkout is none of an earlier step's making, whatever that has put into it.
-        files.retain(|(path, seen, _)| !holding.contains(path.as_os_str()) && (!is_source(path, seen) || is_input(path, seen)));
+        files.retain(|(path, seen, _)| {
+            !holding.contains(path.as_os_str()) && (!is_source(path, seen) || is_input(path, seen))
+        });
         if files.iter().map(|(_, seen, _)| seen.size).sum::<u64>() > MAX_BYTES {
             return Err(io::Error::other("its inputs and what earlier steps left are over 2 GiB"));
         }
