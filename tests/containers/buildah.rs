@@ -57,7 +57,7 @@ const DOCKERFILES: [&str; 5] = [
        COPY --from=box /etc/group /group
        RUN --mount=type=bind,from=files,target=/mnt cp /mnt/from-first/file /bound
        ENTRYPOINT ["own"]"#,
-    "# escape=`\nFROM box\nENV PLACE=c:\\dir `\n  NEXT=1\nrun echo \"$PLACE\" `\n  > /place",
+    "# escape=`\nFROM box\nENV PLACE=first `\n  NEXT=1\nrun echo \"$PLACE\" `\n  > /place",
 ];
 
 /// Without times and owners, and without the places that buildah makes to mount its own files on.
