@@ -2,23 +2,23 @@
 
 use std::path::Path;
 
-use crate::cold::{build, in_copy_of, store_with_base};
+use crate::cold::{build, in_copy_of, store_with_base, workflow};
 use crate::measure::{compare, once};
 use crate::{project, repro};
 
-const WORKFLOW: &str = r#"
-on: push
-jobs:
-  test:
-    runs-on: ubuntu-latest
-    steps:
-      - uses: actions/checkout@v4
-      - run: pip install -q numpy scipy pandas && sudo apt-get install -qq libboost-dev
-      - run: test -d /usr/include/boost && python -c 'import numpy; print("answer", 42)'
-"#;
+const INSTALL: &str = "pip install -q numpy scipy pandas && sudo apt-get install -qq libboost-dev";
+const CHECK: &str = r#"test -d /usr/include/boost && python -c 'import numpy; print("answer", 42)'"#;
+
+fn installing() -> tempfile::TempDir {
+    project(&workflow("", &format!("{INSTALL}\n      - run: {CHECK}")).replacen(
+        "- run",
+        "- uses: actions/checkout@v4\n      - run",
+        1,
+    ))
+}
 
 pub fn run() {
-    let (project, base) = (project(WORKFLOW), store_with_base());
+    let (project, base) = (installing(), store_with_base());
     let cold = |arguments| {
         in_copy_of(base.path(), |store: &Path| build(project.path(), store, arguments, "answer 42"))
     };
@@ -33,7 +33,7 @@ pub fn run() {
 }
 
 pub fn stored() {
-    let (project, edits) = (project(WORKFLOW), std::cell::Cell::new(0));
+    let (project, edits) = (installing(), std::cell::Cell::new(0));
     let build = |options: &str, expected| {
         std::fs::write(project.path().join("main.c"), edits.replace(edits.get() + 1).to_string()).unwrap();
         once(&mut repro(project.path(), &format!("build --cell test{options}")), 0, expected)

@@ -23,6 +23,7 @@ mod glob;
 mod graph;
 mod interrupts;
 mod isolation;
+mod kills;
 mod limits;
 mod lock;
 mod matchers;
