@@ -38,14 +38,25 @@ impl Lease<'_> {
         &self,
         run: &RunRecord,
         name: &str,
+        tree: Digest,
+        expires: Timestamp,
+        if_present: IfPresent,
+    ) -> Result<Option<Artifact>> {
+        self.add_artifact_of((&run.project, &run.build, &run.id), name, tree, expires, if_present)
+    }
+
+    /// The same, for a run whose record the store may lack.
+    pub fn add_artifact_of(
+        &self,
+        (project, build, run): (&str, &RunId, &RunId),
+        name: &str,
         mut tree: Digest,
         expires: Timestamp,
         if_present: IfPresent,
     ) -> Result<Option<Artifact>> {
         let _deferred = self.store.defer_collection()?;
         let _one_at_a_time = self.store.lock("artifacts")?;
-        let find =
-            || Result::<_>::Ok(self.artifacts(&run.build)?.into_iter().find(|known| known.name == name));
+        let find = || Result::<_>::Ok(self.artifacts(build)?.into_iter().find(|known| known.name == name));
         let mut content = self.store.read_tree(tree)?;
         match (find()?, if_present) {
             (Some(_), IfPresent::Refuse) => return Ok(None),
@@ -57,10 +68,10 @@ impl Lease<'_> {
         }
         let Totals { files, bytes } = content.totals();
         let row = (
-            &run.project,
-            run.build.as_str(),
+            project,
+            build.as_str(),
             name,
-            run.id.as_str(),
+            run.as_str(),
             tree.0,
             files.cast_signed(),
             bytes.cast_signed(),

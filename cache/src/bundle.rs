@@ -26,9 +26,21 @@ const MAX_LOG_BYTES: u64 = 64 << 30;
 impl Lease<'_> {
     /// Returns the bundle's size. The file appears whole or not at all.
     pub fn write_bundle(&self, run: &RunRecord, path: &Path, meter: &dyn Meter) -> Result<u64> {
+        self.write_bundle_without(run, &[], path, meter)
+    }
+
+    /// The same without some trees, for a reader who gets those in another way.
+    pub fn write_bundle_without(
+        &self,
+        run: &RunRecord,
+        left_out: &[Digest],
+        path: &Path,
+        meter: &dyn Meter,
+    ) -> Result<u64> {
         let (store, inputs) = (self.store, serde_json::to_vec(&self.inputs(run)?)?);
+        let trees: Vec<&Digest> = run.trees.iter().filter(|tree| !left_out.contains(tree)).collect();
         let mut objects = BTreeSet::new();
-        for tree in &run.trees {
+        for &tree in &trees {
             objects.extend(store.read_tree(*tree)?.objects());
         }
         meter
@@ -54,7 +66,7 @@ impl Lease<'_> {
             let mut log = File::open(store.log_path(&run.id, step))?;
             add(&format!("logs/{step}"), log.metadata()?.len(), &mut log)?;
         }
-        for tree in &run.trees {
+        for tree in trees {
             let bytes = store.read_object(*tree)?;
             add(&format!("trees/{}", tree.hex()), bytes.len() as u64, &mut bytes.as_slice())?;
         }
@@ -75,6 +87,16 @@ impl Lease<'_> {
 
     /// Adds a bundle's run and its content, and nothing else. One that is refused adds nothing.
     pub fn read_bundle(&self, path: &Path, meter: &dyn Meter) -> Result<RunRecord> {
+        self.read(path, None, meter)
+    }
+
+    /// Adds a run that this user had made on another machine, as if it were made here. The lease holds the
+    /// trees that were `left_out`.
+    pub fn read_own_bundle(&self, path: &Path, left_out: &[Digest], meter: &dyn Meter) -> Result<RunRecord> {
+        self.read(path, Some(left_out), meter)
+    }
+
+    fn read(&self, path: &Path, left_out: Option<&[Digest]>, meter: &dyn Meter) -> Result<RunRecord> {
         let invalid = |cause: String| Error::InvalidBundle { path: path.into(), cause };
         let (file, mut header) = (File::open(path)?, Vec::new());
         BufReader::new(file.file().take(32)).read_until(b'\n', &mut header)?;
@@ -102,15 +124,22 @@ impl Lease<'_> {
         file.file().seek(io::SeekFrom::Start(header.len() as u64))?;
         let packed = file.take(length.saturating_sub(header.len() as u64));
         let logs = self.directory("run")?;
-        let record = self.unpack(zstd::Decoder::new(packed)?, &logs, meter).map_err(|error| match error {
+        let unpacked = self.unpack(zstd::Decoder::new(packed)?, left_out.unwrap_or_default(), &logs, meter);
+        let record = unpacked.map_err(|error| match error {
             Error::Interrupted | Error::Index(_) => error,
             _ if error.is_disk_full() => error,
             _ => invalid(format!("is not a valid bundle: {error}")),
         })?;
-        self.import_run(record, stated, &logs)
+        if left_out.is_some() { self.add_run(record, &logs) } else { self.import_run(record, stated, &logs) }
     }
 
-    fn unpack(&self, archive: impl Read, logs: &Path, meter: &dyn Meter) -> Result<RunRecord> {
+    fn unpack(
+        &self,
+        archive: impl Read,
+        left_out: &[Digest],
+        logs: &Path,
+        meter: &dyn Meter,
+    ) -> Result<RunRecord> {
         let fault = |cause: String| Error::Io(io::Error::other(cause));
         let mut archive = tar::Archive::new(archive);
         let mut members = archive.entries()?.raw(true).map(|member| {
@@ -126,7 +155,8 @@ impl Lease<'_> {
         };
         let (record, inputs) = (next(RECORD)?, next(INPUTS)?);
         let record = check_documents(&record, &inputs)?;
-        let trees: BTreeSet<Digest> = record.trees.iter().copied().collect();
+        let trees: BTreeSet<Digest> =
+            record.trees.iter().copied().filter(|tree| !left_out.contains(tree)).collect();
         fs::write(logs.join(INPUTS), inputs)?;
 
         // Each must come with the bundle, so that knowing a digest brings nothing of this store into a sandbox.

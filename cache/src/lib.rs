@@ -68,7 +68,7 @@ pub use lease::{Content, Lease};
 pub use place::{Meter, Place, joined};
 pub use remove::remove_all;
 pub use restore::Target;
-pub use runs::RunQuery;
+pub use runs::{RunQuery, random_run_id};
 pub use screen::Screen;
 pub use stamps::Stamps;
 pub use stats::{Stats, Usage};

@@ -21,6 +21,10 @@ pub struct RunQuery<'a> {
     pub limit: u32,
 }
 
+pub fn random_run_id() -> RunId {
+    RunId::new(fastrand::u32(..))
+}
+
 /// The record of a run from elsewhere, if it has ended, and keeps every tree that it and its inputs name.
 pub(crate) fn check_documents(record: &[u8], inputs: &[u8]) -> Result<RunRecord> {
     let record = RunRecord::from_json(&String::from_utf8_lossy(record))?;
@@ -50,18 +54,23 @@ impl Lease<'_> {
         if let Some(known) = same_id.into_iter().find(is_same) {
             return Ok(known);
         }
+        (record.imported, record.is_foreign) = (Some(identity), true);
+        self.add_run(record, folder)
+    }
+
+    /// Files a run that has ended, under another id if its own is taken. `folder` has its logs, and is moved.
+    pub fn add_run(&self, mut record: RunRecord, folder: &Path) -> Result<RunRecord> {
         if self.store.run_directory(&record.id).exists() {
             record.id = self.begin_run()?;
         }
         fs::rename(folder, self.store.run_directory(&record.id))?;
-        (record.imported, record.is_foreign) = (Some(identity), true);
         self.save_run(&record).map(|()| record)
     }
 
     /// Takes an unused id for a run.
     pub fn begin_run(&self) -> Result<RunId> {
         loop {
-            let id = RunId::new(fastrand::u32(..));
+            let id = random_run_id();
             match fs::create_dir(self.store.run_directory(&id)) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => return Ok(created.map(|()| id)?),

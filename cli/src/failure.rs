@@ -65,7 +65,7 @@ pub fn code_of(error: &Error) -> u8 {
     classify(error).0
 }
 
-fn classify(error: &Error) -> (u8, Option<&str>) {
+pub fn classify(error: &Error) -> (u8, Option<&str>) {
     use repro_cache::Error as Store;
     use repro_envs::Error as Env;
     match error {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use repro_cache::Store;
 use repro_cache::remote::{Remote, RemoteSettings};
-use repro_runner::{Error, Result};
+use repro_runner::{Error, RealRun, Result};
 use url::Url;
 
 use crate::args::Global;
@@ -23,6 +23,20 @@ pub fn home() -> Result<PathBuf> {
     home.ok_or_else(|| {
         Error::with_hint("this user has no home folder", "set REPRO_HOME to a folder for the store")
     })
+}
+
+/// Where a build and its Slurm jobs meet.
+pub fn spool() -> Result<PathBuf> {
+    let xdg = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = xdg.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(cache
+        .ok_or_else(|| Error::with_hint("this user has no home folder", "pass --spool DIR"))?
+        .join("repro/slurm"))
+}
+
+/// The run on GitHub Actions that this process is a step of.
+pub fn real_run() -> Option<RealRun> {
+    RealRun::find(|name| variable(name)?.into_string().ok())
 }
 
 pub fn store() -> Result<Store> {
@@ -76,7 +90,18 @@ pub fn remote(address: Url, project: &str, is_needed: bool) -> Result<Remote> {
 
 /// The store, which takes what it lacks from the team's server, unless the work is `offline`.
 pub fn shared_store(global: &Global, project: &str, offline: bool) -> Result<Store> {
-    let remote =
-        server(global)?.filter(|_| !offline).map(|address| remote(address, project, false)).transpose()?;
+    store_with_server(global, project, offline, false)
+}
+
+/// The same for work that nobody sits waiting for, and whose results go through the server.
+pub fn patient_store(global: &Global, project: &str, offline: bool) -> Result<Store> {
+    store_with_server(global, project, offline, true)
+}
+
+fn store_with_server(global: &Global, project: &str, offline: bool, is_needed: bool) -> Result<Store> {
+    let remote = server(global)?
+        .filter(|_| !offline)
+        .map(|address| remote(address, project, is_needed))
+        .transpose()?;
     Ok(store()?.with_remote(remote))
 }

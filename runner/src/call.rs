@@ -24,7 +24,7 @@ type ReadRemote<'a> = &'a dyn Fn(&str, &str, &str) -> Result<Option<Vec<u8>>>;
 pub struct Caller {
     pub cell: PlannedCell,
     /// Those of the calling cell.
-    contexts: Object,
+    pub contexts: Object,
     pub inputs: Object,
     /// The repository and the ref that the called file is in, unless it is the project's.
     pub home: Option<(String, String)>,

@@ -9,7 +9,7 @@ use repro_workflow::Diagnostic;
 
 use crate::{CellResult, WorkflowFile};
 
-/// Secrets are masked in all of these.
+/// Secrets are masked in all of these but one.
 pub enum Event<'a> {
     Diagnostic(&'a WorkflowFile, &'a Diagnostic),
     Note(&'a str),
@@ -21,6 +21,10 @@ pub enum Event<'a> {
     StepStarted(&'a str),
     /// Any bytes, not only whole lines.
     Output(&'a [u8]),
+    /// A step opens a group of lines, and the next output is its title. Or it closes the group.
+    Group(Option<&'a str>),
+    /// A step asks that this be hidden. It is the one event that holds a secret.
+    Mask(&'a str),
     StepFinished(&'a StepRecord),
     CellFinished(&'a CellResult),
 }

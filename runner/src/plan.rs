@@ -84,6 +84,11 @@ impl PlannedCell {
         why_not_runnable(&self.cell.runs_on, Arch::HOST)
     }
 
+    /// The refs whose caches the cell may read, in order.
+    pub fn cache_scopes(&self) -> Vec<String> {
+        self.workflow.trigger.cache_scopes()
+    }
+
     /// Whether `id` is this cell's, or that of one which it stands for: of a matrix that `needs` gives, or of a
     /// workflow that it calls.
     pub fn covers(&self, id: &str) -> bool {
@@ -118,7 +123,7 @@ impl Plan {
         let mut plan = Self { project, files, config, cells, calls, workflows, job_faults, revision, event };
         for file in plan.files.clone() {
             let Some(model) = &file.workflow else { continue };
-            let trigger = Trigger::new(&plan.event, model, &plan.project.full_name(), &plan.revision)?.into();
+            let trigger = Trigger::new(&plan.event, model, &plan.repository(), &plan.revision)?.into();
             let (short_name, build) = (plan.short_name(&file), Arc::default());
             let workflow = Arc::new(PlannedWorkflow { short_name, file, trigger, build, caller: None });
             plan.add_cells(&workflow);
@@ -127,7 +132,7 @@ impl Plan {
         Ok(plan)
     }
 
-    fn add_cells(&mut self, workflow: &Arc<PlannedWorkflow>) {
+    pub(crate) fn add_cells(&mut self, workflow: &Arc<PlannedWorkflow>) {
         let context = self.context(workflow, &self.revision.sha);
         for job in &workflow.model().jobs {
             let cells = workflow
@@ -173,6 +178,12 @@ impl Plan {
         slug(&name.unwrap_or_default().to_string_lossy())
     }
 
+    /// `owner/name`, as in `github.repository`.
+    fn repository(&self) -> String {
+        let real = self.event.real.as_ref().and_then(|real| real.fact("repository"));
+        real.map_or_else(|| self.project.full_name(), String::from)
+    }
+
     /// The contexts that all of a workflow sees: `github`, `inputs` and `vars`.
     pub(crate) fn context(&self, workflow: &PlannedWorkflow, sha: &str) -> Context<'static> {
         let root = workflow.lineage().last().unwrap_or(workflow);
@@ -181,8 +192,10 @@ impl Plan {
             workflow.caller.as_ref().map_or(&workflow.trigger.inputs, |caller| &caller.inputs),
         );
         let name = root.model().name.as_ref().unwrap_or(path);
+        let mut github = github::context(&workflow.trigger, &self.repository(), sha, path, name);
+        self.event.real.iter().for_each(|real| real.correct(&mut github));
         Context::new(Object::from_iter([
-            ("github", github::context(&workflow.trigger, &self.project.full_name(), sha, path, name)),
+            ("github", github),
             ("inputs", inputs.clone()),
             ("vars", self.event.vars.iter().cloned().collect()),
         ]))

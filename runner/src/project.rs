@@ -8,9 +8,9 @@ use fs_err as fs;
 use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Span, Workflow, check_calls, parse};
 
 use crate::git::{Address, Repository, Revision};
-use crate::{Error, Result};
+use crate::{Error, RealRun, Result};
 
-const WORKFLOWS: &str = ".github/workflows";
+pub(crate) const WORKFLOWS: &str = ".github/workflows";
 
 const MAX_PROJECT_FILE_BYTES: u64 = 64 << 20;
 
@@ -62,6 +62,14 @@ impl Project {
         Ok(Self { root, id, repository, origin })
     }
 
+    /// A project without an origin goes by the repository of the run that it is built in.
+    pub fn within(mut self, real: Option<&RealRun>) -> Self {
+        if let Some(address) = real.and_then(RealRun::address).filter(|_| self.origin.is_none()) {
+            (self.id, self.origin) = (address.normalised(), Some(address));
+        }
+        self
+    }
+
     /// The id of the project that a user names by its origin's URL, or by that id.
     pub fn id_of(name: &str) -> String {
         Address::parse(name).as_ref().map_or_else(|| name.into(), Address::normalised)
@@ -87,7 +95,7 @@ impl Project {
         }
     }
 
-    /// The `chosen` files, else all of the project's. They are read at `revision` if that is fixed.
+    /// The `chosen` files, else all of the project's but for drivers. They are read at `revision` if that is fixed.
     pub(crate) fn workflows(
         &self,
         chosen: &[PathBuf],
@@ -110,7 +118,9 @@ impl Project {
         }
         names.sort();
         let paths = names.iter().map(|name| format!("{WORKFLOWS}/{name}"));
-        Ok(paths.map(|path| files.load(path.clone(), files.read(&path))).collect())
+        let texts = paths.map(|path| (files.read(&path), path));
+        let own = texts.filter(|(text, _)| !text.as_deref().is_ok_and(crate::driver::is_driver));
+        Ok(own.map(|(text, path)| files.load(path, text)).collect())
     }
 }
 

@@ -107,6 +107,7 @@ impl Recorded {
             payload: serde_json::json!(object("github").get("event")),
             inputs: object("inputs"),
             input_fault: None,
+            is_real: false,
         };
         let workflow = PlannedWorkflow {
             file: file.clone(),
@@ -140,13 +141,14 @@ impl Recorded {
 
     /// What differs from an earlier run, the likeliest causes of a failure first.
     pub fn differences_from(&self, before: &Self, store: &Store) -> Result<Vec<Difference>> {
+        self.differences_since(&before.side(store)?, store)
+    }
+
+    /// The same, for a run that the store may lack.
+    pub fn differences_since(&self, before: &Side, store: &Store) -> Result<Vec<Difference>> {
         let end_of = |step| store.end_of_log(&self.record.id, step, COMPLAINT_BYTES);
         let complaint = self.record.first_failure().map(end_of).transpose()?.unwrap_or_default();
-        Ok(repro_model::differences(
-            &before.side(store)?,
-            &self.side(store)?,
-            &String::from_utf8_lossy(&complaint),
-        ))
+        Ok(repro_model::differences(before, &self.side(store)?, &String::from_utf8_lossy(&complaint)))
     }
 
     fn side(&self, store: &Store) -> Result<Side<'_>> {

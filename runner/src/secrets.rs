@@ -13,13 +13,13 @@ const MAX_VALUE_BYTES: usize = 48 << 10;
 const MAX_FILE_BYTES: usize = 8 << 20;
 
 /// By upper-case name. No message quotes a value, and the type has no `Debug`.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Secrets(IndexMap<String, String>);
 
 impl Secrets {
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         if !is_name(name) {
-            return Err(Error::input("a secret's name holds only letters, digits and `_`"));
+            return Err(Error::input("a secret's name holds only letters, digits, `_` and `-`"));
         }
         if value.len() > MAX_VALUE_BYTES {
             return Err(Error::input(format!(
@@ -94,7 +94,7 @@ impl Secrets {
 }
 
 fn is_name(name: &str) -> bool {
-    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 #[cfg(test)]

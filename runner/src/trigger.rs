@@ -4,17 +4,18 @@ use std::path::Path;
 
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, Input, InputKind, Object, Value, Workflow, nearest};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
 use crate::git::Revision;
 use crate::project::read_text;
-use crate::{Error, Result};
+use crate::{Error, RealRun, Result};
 
 /// GitHub's limit on a webhook's payload.
 const MAX_PAYLOAD_BYTES: usize = 25 << 20;
 
 /// What the user says about the event. All of it is optional.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct EventOptions {
     pub name: Option<String>,
     /// Laid over the payload that is made up from the repository.
@@ -22,12 +23,33 @@ pub struct EventOptions {
     pub git_ref: Option<String>,
     pub inputs: Vec<(String, String)>,
     pub vars: Vec<(String, String)>,
+    /// The run whose event this is.
+    pub real: Option<RealRun>,
+    /// The `inputs` of a workflow that is called on GitHub, where the event is its caller's.
+    pub call_inputs: Option<Map<String, Json>>,
+}
+
+pub(crate) fn read_payload(path: &Path) -> Result<Map<String, Json>> {
+    serde_json::from_str(&read_text(path, MAX_PAYLOAD_BYTES)?)
+        .map_err(|error| Error::input(format!("{} is not a JSON object: {error}", path.display())))
 }
 
 impl EventOptions {
     pub fn read_payload(&mut self, path: &Path) -> Result<()> {
-        self.payload = serde_json::from_str(&read_text(path, MAX_PAYLOAD_BYTES)?)
-            .map_err(|error| Error::input(format!("{} is not a JSON object: {error}", path.display())))?;
+        read_payload(path).map(|payload| self.payload = payload)
+    }
+
+    /// Takes the event from a real run, unless another is named. What was given wins over it.
+    pub fn follow(&mut self, real: RealRun) -> Result<()> {
+        let event = real.fact("event_name");
+        if self.name.as_deref().is_some_and(|name| Some(name) != event) {
+            return Ok(());
+        }
+        let mut payload = Json::Object(real.payload()?);
+        merge(&mut payload, std::mem::take(&mut self.payload).into());
+        self.payload = if let Json::Object(merged) = payload { merged } else { Map::new() };
+        self.name = event.map(String::from);
+        self.real = Some(real);
         Ok(())
     }
 }
@@ -40,6 +62,8 @@ pub struct Trigger {
     pub inputs: Object,
     /// What is wrong with the inputs. It matters only if this workflow is to run.
     pub input_fault: Option<Diagnostic>,
+    /// It happened on GitHub, so what is built is a pull request's merge, and does not stand for its head.
+    pub is_real: bool,
 }
 
 impl Trigger {
@@ -53,7 +77,9 @@ impl Trigger {
         let name = options.name.clone().or(first.map(|first| first.event.clone())).unwrap_or("push".into());
         let declared = workflow.trigger(&name);
         let given = Json::Object(options.payload.clone());
-        let named_ref = options.git_ref.as_deref().or(given["ref"].as_str());
+        let real_ref =
+            options.real.as_ref().and_then(|real| real.fact("ref")).filter(|_| options.git_ref.is_none());
+        let named_ref = options.git_ref.as_deref().or(real_ref).or(given["ref"].as_str());
         let tag = given["release"]["tag_name"].as_str().map(|tag| format!("refs/tags/{tag}"));
         let source_ref =
             named_ref.map(|name| revision.qualify(name)).transpose()?.or(tag).unwrap_or(revision.head_ref());
@@ -78,7 +104,7 @@ impl Trigger {
         merge(&mut payload, given);
 
         let git_ref = match name.as_str() {
-            _ if source_ref.starts_with("refs/pull/") => source_ref,
+            _ if real_ref.is_some() || source_ref.starts_with("refs/pull/") => source_ref,
             "pull_request" | "pull_request_review" | "pull_request_review_comment" => {
                 format!("refs/pull/{}/merge", payload["pull_request"]["number"].as_u64().unwrap_or(1))
             }
@@ -87,7 +113,10 @@ impl Trigger {
             }
             _ => source_ref,
         };
-        let mut trigger = Self { name, git_ref, payload, inputs: Object::default(), input_fault: None };
+        let (inputs, is_real) =
+            (options.call_inputs.clone().into_iter().flatten().collect(), options.real.is_some());
+        let mut trigger = Self { name, git_ref, payload, inputs, input_fault: None, is_real };
+        let declared = declared.filter(|_| options.call_inputs.is_none());
         for input in declared.map_or(&[][..], |declared| &declared.inputs) {
             trigger.add_input(input, options);
         }
@@ -121,6 +150,17 @@ impl Trigger {
             None => self.inputs.is_empty().then(|| "inputs come with --event workflow_dispatch".into()),
         };
         Err(Error::Input { message: format!("the event `{}` has no input `{name}`", self.name), hint })
+    }
+
+    /// A field of the pull request's head, such as `sha`, if the working tree stands for that head.
+    pub fn own_head(&self, field: &str) -> &str {
+        if self.is_real { "" } else { self.pull_request(&format!("head/{field}")) }
+    }
+
+    /// The refs whose caches its runs may read, in order.
+    pub fn cache_scopes(&self) -> Vec<String> {
+        let default_branch = self.payload["repository"]["default_branch"].as_str().unwrap_or_default();
+        crate::caching::scopes(&self.git_ref, self.pull_request("base/ref"), default_branch)
     }
 
     /// A text field of the pull request, such as `head/ref`. Empty for other events.

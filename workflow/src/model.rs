@@ -74,6 +74,8 @@ pub struct Job {
     pub permissions: Option<Template>,
     pub cache_mode: Option<String>,
     pub body: JobBody,
+    /// All of it, for questions about what its expressions read.
+    pub written: Template,
 }
 
 #[derive(Debug, Clone)]

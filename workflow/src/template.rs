@@ -134,7 +134,7 @@ impl Template {
     }
 
     /// A scalar's text, with its expressions as they stand in `source`.
-    pub(crate) fn written(&self, source: &str) -> String {
+    pub fn written(&self, source: &str) -> String {
         let Kind::Parts(parts) = &self.kind else { return self.word().value };
         let written = |part: &Spanned<Expr>| match &part.value {
             Expr::Literal(text) => text.text().into_owned(),
@@ -152,6 +152,20 @@ impl Template {
             ((!matches!(part.value, Expr::Literal(_))).then(|| written.into()), value.text().into())
         };
         parts.iter().map(part).collect()
+    }
+
+    /// A scalar as one expression, without `${{ }}`.
+    pub fn as_expression(&self) -> Option<String> {
+        Some(match &self.kind {
+            Kind::Literal(value) => Expr::Literal(value.clone()).to_string(),
+            Kind::Parts(parts) if parts.len() == 1 => parts[0].value.to_string(),
+            Kind::Parts(parts) => {
+                let holes: String = (0..parts.len()).map(|index| format!("{{{index}}}")).collect();
+                let values: String = parts.iter().map(|part| format!(", {}", part.value)).collect();
+                format!("format('{holes}'{values})")
+            }
+            Kind::List(_) | Kind::Map(_) => return None,
+        })
     }
 
     /// The entry under a literal key of a mapping.
@@ -177,7 +191,7 @@ impl Template {
     }
 
     /// The items of a list. Anything else but null stands for a list of one.
-    pub(crate) fn items(&self) -> &[Template] {
+    pub fn items(&self) -> &[Template] {
         match &self.kind {
             Kind::List(items) => items,
             Kind::Literal(Value::Null) => &[],
@@ -205,6 +219,13 @@ impl Template {
         let mut found = false;
         self.walk(&mut |expr, _| found |= matches!(expr, Expr::Context(name) if name == context));
         found
+    }
+
+    /// Whether the named context is read other than by the name of a property, as in `toJSON(secrets)`.
+    pub fn reads_all_of(&self, context: &str) -> bool {
+        let mut uses = 0;
+        self.walk(&mut |expr, _| uses += usize::from(matches!(expr, Expr::Context(name) if name == context)));
+        uses > self.properties_of(context).len()
     }
 
     /// The properties of the named context that are read by name, such as the `X` of `secrets.X`.

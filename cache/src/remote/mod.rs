@@ -6,6 +6,7 @@
 pub mod chunk;
 mod client;
 mod entries;
+mod green;
 mod names;
 mod runs;
 mod send;
@@ -13,6 +14,7 @@ mod take;
 pub mod wire;
 
 pub use self::client::{Remote, RemoteSettings};
+pub use self::green::GreenRun;
 pub(crate) use self::names::Names;
 pub use self::runs::{Pushed, RunAddress};
 use crate::{Content, Lease, Meter, Result};

@@ -68,17 +68,16 @@ impl Remote {
         })
     }
 
-    /// Sends a run with its layers and entries.
-    pub fn push_run(
+    /// Sends the entries that a run restored or saved, but for private ones.
+    pub fn push_entries(
         &self,
         lease: &Lease,
         run: &RunRecord,
         inputs: &RunInputs,
         meter: &dyn Meter,
     ) -> Result<Pushed> {
-        let (store, project, mut pushed) = (lease.store, self.writable()?, Pushed::default());
-        self.push_layers(lease, inputs, meter)?;
-        for entry in store.entries(Some(&run.project))? {
+        let mut pushed = Pushed::default();
+        for entry in lease.store.entries(Some(&run.project))? {
             if run.is_foreign || !inputs.entries.contains(&entry.identity()) {
                 continue;
             } else if entry.is_private {
@@ -88,6 +87,20 @@ impl Remote {
                 pushed.entries.push(entry.key);
             }
         }
+        Ok(pushed)
+    }
+
+    /// Sends a run with its layers and entries.
+    pub fn push_run(
+        &self,
+        lease: &Lease,
+        run: &RunRecord,
+        inputs: &RunInputs,
+        meter: &dyn Meter,
+    ) -> Result<Pushed> {
+        let (store, project) = (lease.store, self.writable()?);
+        self.push_layers(lease, inputs, meter)?;
+        let mut pushed = self.push_entries(lease, run, inputs, meter)?;
 
         let (batch, record) = (lease.batch()?, RunRecord { imported: None, ..run.clone() }.to_json());
         let mut files = vec![

@@ -1,7 +1,9 @@
 //! The command line.
 
+mod ci;
 mod containers;
 mod recorded;
+mod repeat;
 mod storage;
 mod team;
 
@@ -9,8 +11,10 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+pub use self::ci::{Ci, Executor, Init, Placement};
 pub use self::containers::{Devices, Export};
 pub use self::recorded::{RUN, Resume};
+use self::repeat::{Words, words};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
 pub use self::team::{Scope, Serve, Storage, Token, TokenCommand, duration};
 
@@ -131,6 +135,12 @@ pub enum Command {
     Serve(Serve),
     /// Make, list or revoke the server's tokens
     Token(Token),
+    /// Run cells under repro on GitHub Actions
+    #[command(subcommand)]
+    Ci(Ci),
+    /// What a node runs for `build --executor slurm`
+    #[command(name = repro_runner::slurm::COMMAND, hide = true)]
+    SlurmJob { folder: PathBuf },
     /// Try each kernel feature that repro needs, and say how to get any that is missing
     Doctor,
     /// Print a shell's completion script
@@ -161,17 +171,22 @@ pub struct Build {
     /// Take the results and outputs of those jobs from a JSON file, shaped as the `needs` context is
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub needs: Option<PathBuf>,
-    /// How many cells run at a time
-    #[arg(short, long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
-    pub jobs: u16,
+    /// How many cells run at a time [default: 1, and with Slurm 256]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub jobs: Option<u16>,
     /// Go on with a matrix after one of its cells has failed
     #[arg(long)]
     pub no_fail_fast: bool,
     /// Show what would run and what it needs, without the network
     #[arg(long, conflicts_with = "push")]
     pub dry_run: bool,
+    /// Write the results as JUnit XML, with a suite for each cell and a case for each step
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, conflicts_with = "dry_run")]
+    pub junit: Option<PathBuf>,
     #[command(flatten)]
     pub steps: Steps,
+    #[command(flatten)]
+    pub placement: Placement,
     #[command(flatten)]
     pub situation: Situation,
 }
@@ -323,55 +338,4 @@ fn host(text: &str) -> Result<(String, String), &'static str> {
         return Err("`localhost` is the sandbox's own: choose another name");
     }
     Ok((name.to_lowercase(), address.into()))
-}
-
-/// Words for a command line that repeats these options.
-type Words = Vec<String>;
-
-fn words<T: AsRef<std::ffi::OsStr>>(flag: &str, values: impl IntoIterator<Item = T>) -> Words {
-    values.into_iter().flat_map(|value| [flag.into(), value.as_ref().to_string_lossy().into()]).collect()
-}
-
-impl Secrets {
-    /// The options that give these again, without their values.
-    pub fn options(&self) -> Words {
-        [
-            words("--secret", self.given.iter().filter_map(|secret| secret.split('=').next())),
-            words("--secret-file", &self.files),
-        ]
-        .concat()
-    }
-}
-
-impl Build {
-    /// The options that `repro shell` needs to find the same situation.
-    pub fn shell_options(&self, global: &Global) -> Words {
-        let (situation, steps) = (&self.situation, &self.steps);
-        let joined = |pairs: &[(String, String)]| {
-            pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Words>()
-        };
-        [
-            words("-C", &global.directory),
-            words("-W", &global.workflows),
-            words("--remote", &global.remote),
-            words("--rev", &situation.rev),
-            words("--event", &situation.event),
-            words("--payload", &situation.payload),
-            words("--ref", &situation.git_ref),
-            words("--input", joined(&situation.inputs)),
-            words("--var", joined(&situation.vars)),
-            words("--skip", &steps.skip),
-            words("--as-of", steps.as_of.map(|day| day.to_string())),
-            [(steps.offline, "--offline"), (self.no_needs, "--no-needs")]
-                .iter()
-                .filter(|(set, _)| *set)
-                .map(|(_, flag)| (*flag).into())
-                .collect(),
-            words("--network", &steps.network),
-            words("--add-host", joined(&steps.grants.hosts)),
-            steps.grants.devices.options(),
-            steps.secrets.options(),
-        ]
-        .concat()
-    }
 }

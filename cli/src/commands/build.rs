@@ -1,34 +1,110 @@
 //! `repro build`
 
-use repro_model::Outcome;
-use repro_runner::{CellResult, Options, Plan, PlannedCell, Reporter, Result, Runner};
+use std::path::Path;
+
+use repro_cache::Store;
+use repro_model::{Lock, Outcome};
+use repro_runner::{CellResult, Error, Options, Plan, PlannedCell, Reporter, Result, Runner};
 use serde_json::json;
 
 use crate::args::{Build, Global};
 use crate::failure::{Exit, FAILED, INTERRUPTED, SUCCESS};
+use crate::report::github::{self, Reach, Summary};
+use crate::report::junit;
+use crate::ui::github::Upward;
 use crate::ui::{self, BOLD, Board, DIM, Live, Out, paint};
 use crate::{json, settings, signals};
 
+/// How many cells a cluster is given at a time, unless the user says.
+const SUBMITTED: u16 = 256;
+
+/// A build that has ended.
+pub struct Built {
+    pub store: Store,
+    pub results: Vec<CellResult>,
+    /// For each result, where its run was pushed to.
+    pub urls: Vec<Option<String>>,
+    was_pushed: bool,
+    /// The lock as the build found it, and as it left it.
+    locks: [Lock; 2],
+}
+
 pub fn run(global: &Global, arguments: &Build) -> Exit {
-    let plan = super::plan(global, &arguments.situation)?;
-    let selected = super::select(&plan, |plan| choose(plan, arguments))?;
-    let (&Build { force, all, no_fail_fast, jobs, dry_run, .. }, steps) = (arguments, &arguments.steps);
-    let needs = arguments.needs.as_deref().map(Options::read_needs).transpose()?;
-    let (no_needs, jobs) = (arguments.no_needs || needs.is_some(), jobs.into());
-    let basic = super::options(steps, plan.pins(super::policy(steps), dry_run || steps.as_of.is_some())?)?;
-    let options = Options { force, no_needs, needs, all, no_fail_fast, jobs, ..basic };
-    arguments.push.then(|| super::share::server(global)).transpose()?;
-    let store = settings::shared_store(global, &plan.project.id, steps.offline || dry_run)?;
-    let (interrupt, out) = (signals::watch()?, Out::human(global.json));
-    let (live, board) = (Live::new(Some(out)), (jobs > 1 && !dry_run).then(|| Board::new(out)));
-    let reporter = board.as_ref().map_or(&live as &dyn Reporter, |board| board);
-    let runner = Runner { plan: &plan, store: &store, options: &options, reporter, interrupt };
-    if dry_run {
-        let found = runner.dry_run(&selected)?;
-        ui::answer(global.json, &found, &ui::forecast(&found));
+    let work = || {
+        let plan = super::plan(global, &arguments.situation)?;
+        let selected = super::select(&plan, |plan| choose(plan, arguments))?;
+        let built = match arguments.dry_run {
+            true => forecast(global, arguments, &plan, &selected).map(|()| None),
+            false => perform(global, arguments, (&plan, &selected), false).map(Some),
+        };
+        built.map(|built| (built, plan))
+    };
+    let (Some(built), plan) = telling_faults(global, arguments.junit.as_deref(), work)? else {
         return Ok(SUCCESS);
+    };
+    if ui::github::is_guarded() {
+        built.tell_github(
+            &plan,
+            built.urls.iter().map(|url| url.as_deref().map(Reach::at).unwrap_or_default()),
+        )?;
     }
-    let results = runner.build(&selected)?;
+    built.conclude(global)
+}
+
+/// If `work` fails, the CI system that runs it hears of that too.
+pub fn telling_faults<T>(
+    global: &Global,
+    junit: Option<&Path>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    junit.map(|path| junit::write_fault(path, "the build did not end")).transpose()?;
+    work().inspect_err(|fault| {
+        let is_upward = ui::github::is_guarded() && !matches!(fault, Error::Interrupted);
+        let told = [
+            junit.map(|path| junit::write_fault(path, &fault.to_string())),
+            is_upward.then(|| github::tell_fault(Out::human(global.json), fault)),
+        ];
+        told.into_iter().flatten().filter_map(Result::err).for_each(|cause| ui::warning(&cause.to_string()));
+    })
+}
+
+fn options(global: &Global, arguments: &Build, plan: &Plan, keeps_lock: bool) -> Result<Options> {
+    let (&Build { force, all, no_fail_fast, .. }, steps) = (arguments, &arguments.steps);
+    let needs = arguments.needs.as_deref().map(Options::read_needs).transpose()?;
+    let basic = super::options(steps, plan.pins(super::policy(steps), keeps_lock || steps.as_of.is_some())?)?;
+    let (no_needs, cluster) =
+        (arguments.no_needs || needs.is_some(), super::cluster::cluster(global, arguments)?);
+    let jobs = arguments.jobs.unwrap_or(if cluster.is_some() { SUBMITTED } else { 1 }).into();
+    Ok(Options { force, no_needs, needs, all, no_fail_fast, jobs, cluster, ..basic })
+}
+
+fn forecast(global: &Global, arguments: &Build, plan: &Plan, selected: &[&PlannedCell]) -> Result<()> {
+    let options = &options(global, arguments, plan, true)?;
+    let (store, interrupt) = (&settings::shared_store(global, &plan.project.id, true)?, signals::watch()?);
+    let reporter = &Live::new(Some(Out::human(global.json)));
+    let found = Runner { plan, store, options, reporter, interrupt }.dry_run(selected)?;
+    ui::answer(global.json, &found, &ui::forecast(&found));
+    Ok(())
+}
+
+/// Runs the cells, shows how they ended, and pushes them. With `keeps_lock`, new pins go only into their records.
+pub fn perform(
+    global: &Global,
+    arguments: &Build,
+    (plan, selected): (&Plan, &[&PlannedCell]),
+    keeps_lock: bool,
+) -> Result<Built> {
+    arguments.push.then(|| super::share::server(global)).transpose()?;
+    let options = &options(global, arguments, plan, keeps_lock)?;
+    let is_unattended = options.cluster.is_some() || ui::github::is_guarded();
+    let open = if is_unattended { settings::patient_store } else { settings::shared_store };
+    let (store, lock) = (open(global, &plan.project.id, arguments.steps.offline)?, options.pins.lock());
+    let (interrupt, out) = (signals::watch()?, Out::human(global.json));
+    let (live, board) = (Live::new(Some(out)), (options.jobs > 1).then(|| Board::new(out)));
+    let shown = board.as_ref().map_or(&live as &dyn Reporter, |board| board);
+    let upward = ui::github::is_guarded().then(|| Upward::new(shown, out, board.is_none()));
+    let reporter = upward.as_ref().map_or(shown, |upward| upward);
+    let results = Runner { plan, store: &store, options, reporter, interrupt }.build(selected)?;
 
     if results.len() > 1 || board.is_some() {
         out.line(format!("\n{}", ui::results_table(&results)));
@@ -42,20 +118,53 @@ pub fn run(global: &Global, arguments: &Build) -> Exit {
         .inspect(|changes| out.line(format!("\n{changes}")));
     // A cell of a matrix that `needs` gave cannot be selected.
     let cell_options = |result: &CellResult| {
-        plan.cells
-            .iter()
-            .any(|planned| planned.cell.id == result.cell.id)
+        (plan.cells.iter().any(|planned| planned.cell.id == result.cell.id))
             .then(|| arguments.shell_options(global))
     };
-    suggest(out, &results, &arguments.steps.secrets.options(), cell_options);
-    let mut cells: Vec<_> = results.iter().map(json::result).collect();
-    for (result, cell) in results.iter().zip(&mut cells).filter(|_| arguments.push) {
-        let record = result.record.as_ref().filter(|_| !interrupt.is_cancelled());
-        let url = record.and_then(|record| super::share::push_built(&store, record, arguments.had_secrets));
-        url.as_ref().inspect(|url| out.line(ui::plain(&format!("Pushed {}: {url}", result.cell.id))));
-        cell["url"] = json!(url);
+    // Nobody can type a command on a runner.
+    if upward.is_none() {
+        suggest(out, &results, &arguments.steps.secrets.options(), cell_options);
     }
-    conclude(global, &results, &json!({"cells": cells}))
+    let push = |result: &CellResult| {
+        let record = result
+            .record
+            .as_ref()
+            .filter(|_| arguments.push && !interrupt.is_cancelled() && !result.is_lost());
+        let url = super::share::push_built(&store, record?, arguments.had_secrets);
+        url.inspect(|url| out.line(ui::plain(&format!("Pushed {}: {url}", result.cell.id))))
+    };
+    let urls: Vec<_> = results.iter().map(push).collect();
+    let with_urls = results.iter().zip(urls.iter().map(Option::as_deref));
+    arguments.junit.as_deref().map(|path| junit::write(path, &store, with_urls)).transpose()?;
+    Ok(Built { store, results, urls, was_pushed: arguments.push, locks: [lock, options.pins.lock()] })
+}
+
+impl Built {
+    /// Sets the step's outputs and its summary. Each result has one of `reaches`.
+    pub fn tell_github(&self, plan: &Plan, reaches: impl IntoIterator<Item = Reach>) -> Result<()> {
+        let mut summary = Summary::default();
+        for (result, reach) in self.results.iter().zip(reaches) {
+            let id = result.cell.id.as_str();
+            let refs = plan.cells.iter().find(|cell| cell.covers(id)).map(PlannedCell::cache_scopes);
+            let [before, after] = self.locks.each_ref().map(|lock| lock.cells.get(id));
+            summary.add(&self.store, result, &refs.unwrap_or_default(), &reach, before != after);
+            let outputs = result.record.iter().flat_map(|record| &record.outputs);
+            outputs
+                .filter(|(_, value)| !value.is_empty())
+                .try_for_each(|(name, value)| github::set_output(name, value))?;
+        }
+        summary.write()
+    }
+
+    pub fn conclude(&self, global: &Global) -> Exit {
+        let mut cells: Vec<_> = self.results.iter().map(json::result).collect();
+        cells
+            .iter_mut()
+            .zip(&self.urls)
+            .filter(|_| self.was_pushed)
+            .for_each(|(cell, url)| cell["url"] = json!(url));
+        conclude(global, &self.results, &json!({"cells": cells}))
+    }
 }
 
 pub fn conclude(global: &Global, results: &[CellResult], document: &serde_json::Value) -> Exit {

@@ -16,7 +16,13 @@ pub fn run(global: &Global, arguments: &Cache) -> Exit {
     let mut project = super::project()?;
     project.id = arguments.project.clone().unwrap_or(project.id);
     let cache = |Keyed { key, git_ref, paths }: &Keyed, restore_keys: &[String]| {
-        HostCache::new(&project, git_ref.as_deref(), key, restore_keys, paths)
+        HostCache::new(
+            &project,
+            (git_ref.as_deref(), settings::real_run().as_ref()),
+            key,
+            restore_keys,
+            paths,
+        )
     };
     match &arguments.command {
         CacheCommand::Save(keyed) => super::store::within_limit(|| save(global, &cache(keyed, &[])?)),

@@ -34,17 +34,19 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
     let pins = plan.pins(Policy { locked: only_checks, update, ..super::policy(&arguments.steps) }, false)?;
     let before = pins.lock();
     if let Some(run) = &arguments.from {
-        let store = settings::store()?;
-        let Recorded { record, inputs } = super::recorded::load(global, &store.lease()?, run)?;
-        if !plan.cells.iter().any(|planned| planned.covers(&record.cell)) {
-            return Err(Error::input(format!(
-                "run {} is of {}, which this project lacks",
-                record.id, record.cell
-            ))
-            .into());
+        let (cell, inputs) = match super::ci::read_pins(run)? {
+            Some(pins) => pins,
+            None => {
+                let Recorded { record, inputs } =
+                    super::recorded::load(global, &settings::store()?.lease()?, run)?;
+                (record.cell, inputs)
+            }
+        };
+        if !plan.cells.iter().any(|planned| planned.covers(&cell)) {
+            return Err(Error::input(format!("run {run} is of {cell}, which this project lacks")).into());
         }
-        pins.adopt(&record.cell, &inputs)?;
-        return Ok(report(global, &before, &pins.lock(), &[record.cell].into()));
+        pins.adopt(&cell, &inputs)?;
+        return Ok(report(global, &before, &pins.lock(), &[cell].into()));
     }
     let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
     let (store, interrupt, reporter) = (

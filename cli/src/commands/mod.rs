@@ -4,6 +4,8 @@ mod artifacts;
 mod build;
 mod cache;
 mod cells;
+mod ci;
+mod cluster;
 mod doctor;
 mod export;
 mod layer;
@@ -21,15 +23,19 @@ use clap::CommandFactory;
 use repro_envs::{Pins, Policy, Sources, Update};
 use repro_runner::{Error, EventOptions, NetworkOptions, Options, Plan, Project, Result, Secrets};
 
+pub use self::recorded::last_green;
 use crate::args::{self, Arguments, Command, Global, Grants, Situation, Steps};
 use crate::failure::{Exit, SUCCESS};
-
+use crate::settings;
 use crate::ui::{self, Out};
 
 pub fn run(Arguments { command, global }: &Arguments) -> Exit {
     if let Some(directory) = &global.directory {
         env::set_current_dir(directory)
             .map_err(|error| Error::input(format!("-C {}: {error}", directory.display())))?;
+    }
+    if settings::real_run().is_some() && matches!(command, Command::Build(_) | Command::Ci(args::Ci::Run)) {
+        ui::github::guard_output();
     }
     match command {
         Command::Cells(situation) => cells::run(global, situation),
@@ -54,6 +60,8 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Runs { limit } => runs::list(global, *limit),
         Command::Show { run } => runs::show(global, run),
         Command::Logs { run, step } => runs::logs(global, run, step.as_deref()),
+        Command::Ci(command) => ci::run(global, command),
+        Command::SlurmJob { folder } => cluster::job(folder),
         Command::Doctor => doctor::run(global),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -65,10 +73,14 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
 }
 
 fn project() -> Result<Project> {
-    Project::find(".".as_ref())
+    Ok(Project::find(".".as_ref())?.within(settings::real_run().as_ref()))
 }
 
 fn plan(global: &Global, situation: &Situation) -> Result<Plan> {
+    Plan::new(project()?, &global.workflows, situation.rev.as_deref(), event(situation)?)
+}
+
+fn event(situation: &Situation) -> Result<EventOptions> {
     let mut event = EventOptions {
         name: situation.event.clone(),
         git_ref: situation.git_ref.clone(),
@@ -77,7 +89,9 @@ fn plan(global: &Global, situation: &Situation) -> Result<Plan> {
         ..EventOptions::default()
     };
     situation.payload.as_deref().map(|path| event.read_payload(path)).transpose()?;
-    Plan::new(project()?, &global.workflows, situation.rev.as_deref(), event)
+    // Another commit must not pass for the real run's, whose ref has caches.
+    settings::real_run().filter(|_| situation.rev.is_none()).map(|real| event.follow(real)).transpose()?;
+    Ok(event)
 }
 
 /// Makes a selection. If it fails, broken workflows are the likely cause, so they are shown in full.
@@ -143,8 +157,9 @@ fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<O
         no_needs: false,
         needs: None,
         jobs: 1,
+        cluster: None,
         no_fail_fast: false,
-        actions_server: crate::settings::actions_server(),
+        actions_server: settings::actions_server(),
         all: false,
     })
 }

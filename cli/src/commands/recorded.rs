@@ -168,8 +168,8 @@ fn lines(differences: &[Difference], limit: usize) -> String {
     )
 }
 
-/// The short form of `diff`, against the cell's last green run. There is none if that is no longer whole.
-pub fn since_green(store: &Store, red: &RunRecord) -> Option<String> {
+/// Among the store's own runs of that cell.
+pub fn last_green(store: &Store, red: &RunRecord) -> Option<RunRecord> {
     let runs = store.runs(RunQuery { project: Some(&red.project), id_prefix: "", limit: 1000 }).ok()?;
     let is_green = |run: &RunRecord| {
         run.cell == red.cell
@@ -177,8 +177,13 @@ pub fn since_green(store: &Store, red: &RunRecord) -> Option<String> {
             && run.repeats.is_none()
             && !run.is_foreign
     };
+    runs.into_iter().find(is_green)
+}
+
+/// The short form of `diff`, against the cell's last green run. There is none if that is no longer whole.
+pub fn since_green(store: &Store, red: &RunRecord) -> Option<String> {
     let lease = store.lease().ok()?;
-    let green = Recorded::load(&lease, runs.into_iter().find(is_green)?).ok()?;
+    let green = Recorded::load(&lease, last_green(store, red)?).ok()?;
     let differences = Recorded::load(&lease, red.clone()).ok()?.differences_from(&green, store).ok()?;
     let heading =
         paint(BOLD, &format!("Since the last green run (repro diff {} {}):", green.record.id, red.id));

@@ -19,7 +19,8 @@ pub fn server(global: &Global) -> Result<Url> {
         .ok_or_else(|| Error::with_hint("there is no server", "pass --remote URL, or set REPRO_REMOTE"))
 }
 
-fn why_kept(Recorded { record, inputs }: &Recorded, had_secrets: bool) -> Option<String> {
+/// Why a run may not leave the machine.
+pub fn why_kept(Recorded { record, inputs }: &Recorded, had_secrets: bool) -> Option<String> {
     let names: Vec<&str> =
         inputs.secrets.iter().map(String::as_str).filter(|name| *name != "GITHUB_TOKEN").collect();
     let why = format!(

@@ -95,7 +95,9 @@ impl Reporter for Board {
     fn report_of(&self, cell: &str, event: Event) {
         let State { rows, said } = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let row = rows.entry(cell.into()).or_default();
-        if !matches!(event, Event::Output(_) | Event::Progress(_)) && !row.open.is_empty() {
+        if !matches!(event, Event::Output(_) | Event::Progress(_) | Event::Group(_) | Event::Mask(_))
+            && !row.open.is_empty()
+        {
             self.output(cell, row, b"\n");
         }
         let mut once = |text: &str, print: &dyn Fn()| {
@@ -118,7 +120,10 @@ impl Reporter for Board {
             Event::EnvironmentReady => {
                 row.bar.take_if(|_| cell == "repro").iter().for_each(ProgressBar::finish_and_clear)
             }
-            Event::Progress(Progress::Bytes(_)) | Event::StepFinished(_) => {}
+            Event::Progress(Progress::Bytes(_))
+            | Event::StepFinished(_)
+            | Event::Group(_)
+            | Event::Mask(_) => {}
             Event::CellFinished(result) => {
                 if let Some((bars, bar)) =
                     self.bars.as_ref().zip(rows.remove(cell).and_then(|mut row| row.bar.take()))
@@ -136,7 +141,15 @@ impl Reporter for Board {
                         .map(|line| format!("[{cell}] {line}"))
                         .collect::<Vec<_>>()
                         .join("\n"),
-                    None => format!("[{cell}] {}", outcome(Some(result.result))),
+                    None => {
+                        let why =
+                            result.reason.as_ref().filter(|_| result.is_lost()).map(|why| format!(": {why}"));
+                        format!(
+                            "[{cell}] {}{}",
+                            outcome(Some(result.result)),
+                            super::plain(&why.unwrap_or_default())
+                        )
+                    }
                 };
                 self.above_bars(|| self.out.line(text));
             }

@@ -33,7 +33,9 @@ impl Reporter for Live {
     fn report(&self, event: Event) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         let say = |text: String| self.steps.inspect(|out| out.line(&text));
-        if !matches!(event, Event::Output(_)) && std::mem::take(&mut state.line_is_open) {
+        if !matches!(event, Event::Output(_) | Event::Group(_) | Event::Mask(_))
+            && std::mem::take(&mut state.line_is_open)
+        {
             say(String::new());
         }
         match event {
@@ -54,12 +56,13 @@ impl Reporter for Live {
                 self.steps.inspect(|out| out.raw(bytes));
                 state.line_is_open = !bytes.ends_with(b"\n");
             }
-            Event::StepFinished(_) => {}
+            Event::StepFinished(_) | Event::Group(_) | Event::Mask(_) => {}
             Event::CellFinished(result) => {
                 state.clear();
                 match (&result.record, &result.fault) {
                     (Some(record), _) => drop(say(format!("\n{}", run_summary(record)))),
                     (_, Some(fault)) => drop(crate::failure::show(fault)),
+                    _ if result.is_lost() => super::error(result.reason.as_deref().unwrap_or_default(), None),
                     _ => super::note(&format!("skipping {}", result.cell.id)),
                 }
             }

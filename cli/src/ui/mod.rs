@@ -2,6 +2,7 @@
 
 mod board;
 mod forecast;
+pub mod github;
 mod live;
 mod meter;
 mod snippet;
@@ -59,6 +60,9 @@ impl Out {
 
     pub fn line(self, text: impl Display) {
         let line = format!("{text}\n");
+        if github::is_guarded() {
+            return self.raw(&anstream::adapter::strip_bytes(line.as_bytes()).into_vec());
+        }
         match self {
             Self::Stdout => note_fault(anstream::stdout().write_all(line.as_bytes())),
             Self::Stderr => drop(anstream::stderr().write_all(line.as_bytes())),
@@ -67,6 +71,10 @@ impl Out {
 
     /// Passes on a step's bytes as they are.
     pub fn raw(self, bytes: &[u8]) {
+        github::guarded(self, bytes, |bytes| self.verbatim(bytes));
+    }
+
+    fn verbatim(self, bytes: &[u8]) {
         match self {
             Self::Stdout => note_fault(io::stdout().write_all(bytes).and_then(|()| io::stdout().flush())),
             Self::Stderr => drop(io::stderr().write_all(bytes)),
@@ -74,7 +82,9 @@ impl Out {
     }
 
     pub fn json(self, document: &impl Serialize) {
-        self.raw(format!("{}\n", serde_json::to_string_pretty(document).unwrap_or_default()).as_bytes());
+        let text = serde_json::to_string_pretty(document).unwrap_or_default() + "\n";
+        // This can only be within a string, where GitHub's runner would take it for a command.
+        self.verbatim(text.replace("##[", "##\\u005b").as_bytes());
     }
 }
 

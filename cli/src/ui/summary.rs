@@ -112,7 +112,12 @@ pub fn results_table(results: &[CellResult]) -> String {
             .unwrap_or_default();
         let tolerated =
             (result.tolerated && result.result == Outcome::Failure).then_some("continue-on-error");
-        let note = result.reason.as_deref().or(tolerated).unwrap_or_default();
+        let note = result
+            .reason
+            .as_deref()
+            .and_then(|reason| reason.lines().next())
+            .or(tolerated)
+            .unwrap_or_default();
         vec![outcome(Some(result.result)), result.cell.id.to_string(), run, time, paint(DIM, note)]
     };
     table(&results.iter().map(row).collect::<Vec<_>>(), "  ")

@@ -59,9 +59,8 @@ impl Action for Checkout {
             })?;
 
         // The working tree stands for a pull request's head, wherever that lives.
-        let is_own = [&own_name, trigger.pull_request("head/repo/full_name")]
-            .iter()
-            .any(|own| own.eq_ignore_ascii_case(name));
+        let is_own =
+            [&own_name, trigger.own_head("repo/full_name")].iter().any(|own| own.eq_ignore_ascii_case(name));
         match step.recorded().next() {
             Some(Taken::Checkout { tree, git_ref, commit }) => {
                 let staged = lease.directory("checkout")?;
@@ -97,9 +96,7 @@ impl Action for Checkout {
                 given,
             ),
             "" => (source.upstream(trigger), trigger.git_ref.as_str()),
-            sha if sha == trigger.pull_request("head/sha") => {
-                (source.upstream(trigger), source.revision.sha.as_str())
-            }
+            sha if sha == trigger.own_head("sha") => (source.upstream(trigger), source.revision.sha.as_str()),
             given => (source.upstream(trigger), given),
         };
         let missing =

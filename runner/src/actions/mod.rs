@@ -24,7 +24,7 @@ use repro_envs::Spec;
 
 pub use self::checkout::Checkout;
 pub use self::definition::{Definition, MAX_DEPTH, plain_path};
-pub use self::served::{Place, Served, served};
+pub use self::served::{ONLY_PREPARES, Place, Served, served};
 pub use self::upload_artifact::check_name;
 pub use self::walk::Walk;
 use crate::job::{ActionStep, Inputs, StepResult};

@@ -4,6 +4,8 @@ use repro_workflow::ActionRef;
 
 use super::{Action, BUILT_IN};
 
+pub const ONLY_PREPARES: &str = "it only prepares GitHub's machine";
+
 /// Actions that are skipped, by why. A name also stands for the folders within it.
 #[rustfmt::skip]
 const SKIPPED: &[(&str, &[&str])] = &[
@@ -36,7 +38,7 @@ const SKIPPED: &[(&str, &[&str])] = &[
         "xarray-contrib/issue-from-pytest-log", "geekyeggo/delete-artifact", "andymckay/labeler", "srvaroa/labeler",
         "readthedocs/actions", "scientific-python/attach-next-milestone-action",
     ]),
-    ("it only prepares GitHub's machine", &[
+    (ONLY_PREPARES, &[
         "step-security/harden-runner", "jlumbroso/free-disk-space", "easimon/maximize-build-space", "pierotofy/set-swap-space",
         "mxschmitt/action-tmate",
     ]),

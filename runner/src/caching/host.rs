@@ -8,7 +8,7 @@ use repro_sandbox::Files;
 use super::{Cache, Restored, Saved, check_keys, path_list, scopes};
 use crate::git::Revision;
 use crate::glob::{Glob, absent_as_none};
-use crate::{Error, Project, Result};
+use crate::{Error, Project, RealRun, Result};
 
 pub struct HostCache {
     pub request: CacheRequest,
@@ -17,10 +17,11 @@ pub struct HostCache {
 }
 
 impl HostCache {
-    /// Relative patterns start from the current directory. Without a ref, it is the project's current branch.
+    /// Relative patterns start from the current directory. Without a ref, it is that of the `real` run, else the
+    /// project's current branch.
     pub fn new(
         project: &Project,
-        git_ref: Option<&str>,
+        (git_ref, real): (Option<&str>, Option<&RealRun>),
         key: &str,
         restore_keys: &[String],
         patterns: &[String],
@@ -30,12 +31,23 @@ impl HostCache {
             return Err(Error::with_hint(format!("`{lost}` names no path"), "write a leading # as ./#"));
         }
         let (revision, patterns) = (Revision::of(project, None)?, patterns.join("\n"));
-        let own = git_ref.map(|name| revision.qualify(name)).transpose()?.unwrap_or(revision.head_ref());
+        let (fact, payload) = (|name| real?.fact(name), real.map(RealRun::payload).transpose()?);
+        let default_branch =
+            payload.as_ref().and_then(|event| event.get("repository")?["default_branch"].as_str());
+        let own = git_ref
+            .or(fact("ref"))
+            .map(|name| revision.qualify(name))
+            .transpose()?
+            .unwrap_or(revision.head_ref());
         let (directory, home) = (std::env::current_dir()?, std::env::home_dir().unwrap_or_default());
         Ok(Self {
             request: CacheRequest {
                 project: project.id.clone(),
-                scopes: scopes(&own, "", &revision.default_branch),
+                scopes: scopes(
+                    &own,
+                    fact("base_ref").unwrap_or_default(),
+                    default_branch.unwrap_or(&revision.default_branch),
+                ),
                 key: key.into(),
                 restore_keys: restore_keys.into(),
                 paths: path_list(&patterns),

@@ -65,10 +65,12 @@ impl<'a> Source<'a> {
     pub fn upstream(&self, trigger: &Trigger) -> Upstream {
         let Revision { sha, refs, default_branch, is_fixed, .. } = &self.revision;
         let mut refs = refs.clone();
-        let head = Some(trigger.pull_request("head/ref")).filter(|head| !head.is_empty());
+        let head = Some(trigger.own_head("ref")).filter(|head| !head.is_empty());
         let head = head.and_then(|head| self.revision.qualify(head).ok());
         let pull_head = trigger.git_ref.strip_suffix("/merge").map(|pull| format!("{pull}/head"));
-        let own = Some(trigger.git_ref.clone()).filter(|_| trigger.name != "pull_request_target");
+        let pull_head = pull_head.filter(|_| !trigger.is_real);
+        let own = Some(trigger.git_ref.clone())
+            .filter(|_| trigger.is_real || trigger.name != "pull_request_target");
         let names: Vec<String> = [own, head, pull_head].into_iter().flatten().collect();
         for name in names.clone() {
             if refs.get(&name).is_none_or(|target| target.commit != *sha) {

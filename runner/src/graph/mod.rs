@@ -30,6 +30,8 @@ pub struct Options {
     pub needs: Option<serde_json::Value>,
     /// How many cells run at a time.
     pub jobs: usize,
+    /// Where they run, if not on this machine.
+    pub cluster: Option<crate::slurm::Cluster>,
     /// Go on with a matrix after a cell of it has failed.
     pub no_fail_fast: bool,
     /// Where `owner/repository@ref` is found.
@@ -92,6 +94,11 @@ pub struct CellResult {
 }
 
 impl CellResult {
+    /// It failed with no result of its own, as when its node goes down.
+    pub fn is_lost(&self) -> bool {
+        self.result == Outcome::Failure && self.reason.is_some() && self.fault.is_none()
+    }
+
     pub fn fails_the_run(&self) -> bool {
         self.result == Outcome::Cancelled || self.result == Outcome::Failure && !self.tolerated
     }

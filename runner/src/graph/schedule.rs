@@ -63,7 +63,11 @@ fn attempt(
         Ok(request) => request,
         Err(fault) => return Attempt::Broke(fault),
     };
-    match request.check_runnable().map(|()| job::run(&request)) {
+    let ran = match &runner.options.cluster {
+        Some(cluster) => cluster.check(&request).and_then(|()| cluster.run(&request)),
+        None => request.check_runnable().map(|()| job::run(&request)),
+    };
+    match ran {
         Ok(ran) => ran.map_or_else(Attempt::Broke, |result| Attempt::Ran(result.into())),
         Err(cause) => Attempt::Refused(cause),
     }

@@ -86,7 +86,8 @@ impl Effects {
             "error" => self.annotate(Level::Error, &command.data, Some(&command), log),
             "warning" => self.annotate(Level::Warning, &command.data, Some(&command), log),
             "notice" => self.annotate(Level::Notice, &command.data, Some(&command), log),
-            "group" => log.line(self.step, &format!("-- {}", command.data)),
+            "group" => log.group(self.step, Some(&command.data)),
+            "endgroup" => log.group(self.step, None),
             "debug" if self.debug => log.line(self.step, &format!("debug: {}", command.data)),
             "matched" => {
                 let level = match command.property("severity").unwrap_or_default().to_lowercase().as_str() {
@@ -109,7 +110,7 @@ impl Effects {
     fn change(&mut self, command: Command, log: &mut Log, files: &Files) -> Result<(), String> {
         let name = || command.property("name").ok_or(format!("`::{}` needs `name=`", command.name));
         match command.name {
-            "add-mask" => log.masker.add(&command.data),
+            "add-mask" => log.mask(&command.data),
             "echo" => {
                 self.echo = command.data.trim().eq_ignore_ascii_case("on");
                 Ok(())

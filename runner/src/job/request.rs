@@ -164,9 +164,7 @@ impl<'a> Request<'a> {
 
     /// The refs whose caches the cell may read, in order.
     pub fn cache_scopes(&self) -> Vec<String> {
-        let trigger = &self.cell.workflow.trigger;
-        let default_branch = trigger.payload["repository"]["default_branch"].as_str().unwrap_or_default();
-        crate::caching::scopes(&trigger.git_ref, trigger.pull_request("base/ref"), default_branch)
+        self.cell.cache_scopes()
     }
 
     /// Whether it is other than what CI would run for its commit.

@@ -90,9 +90,11 @@ impl State {
             _ => Object::default(),
         };
         github.set("job", request.cell.cell.job.as_str());
-        let (run, number) = request.build();
-        github.set("run_id", run.to_string());
-        github.set("run_number", number.to_string());
+        if github.get("run_id").is_none() {
+            let (run, number) = request.build();
+            github.set("run_id", run.to_string());
+            github.set("run_number", number.to_string());
+        }
         github.set("token", secrets.get("GITHUB_TOKEN").unwrap_or_default());
         let debug =
             secrets.get("ACTIONS_STEP_DEBUG").map(Value::from).or(given("vars", "ACTIONS_STEP_DEBUG"));

@@ -65,6 +65,16 @@ impl<'a> Log<'a> {
         self.write_masked(step, format!("{start}{}\n", self.masker.mask(text)).as_bytes())
     }
 
+    /// Opens a group of lines with this title, or closes it.
+    pub fn group(&mut self, step: usize, title: Option<&str>) -> io::Result<()> {
+        self.reporter.report(Event::Group(title.map(|title| self.masker.mask(title)).as_deref()));
+        title.map_or(Ok(()), |title| self.line(step, &format!("-- {title}")))
+    }
+
+    pub fn mask(&mut self, secret: &str) -> Result<(), String> {
+        self.masker.add(secret).inspect(|()| self.reporter.report(Event::Mask(secret)))
+    }
+
     fn write_masked(&mut self, step: usize, bytes: &[u8]) -> io::Result<()> {
         let Some(last) = bytes.last() else { return Ok(()) };
         self.open_line = (*last != b'\n').then_some(step);

@@ -49,6 +49,7 @@ impl Reader<'_> {
             permissions: field("permissions"),
             cache_mode: cache_mode(job),
             body,
+            written: job.clone(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Reads YAML into a tree with spans, within limits of size and depth.
 
+mod document;
 mod scalar;
 mod text;
 
@@ -7,6 +8,7 @@ use std::collections::HashMap;
 
 use saphyr_parser::{Event, Parser};
 
+pub use self::document::{read_document, write_document};
 use self::text::Text;
 use crate::{Diagnostic, Span, Value};
 

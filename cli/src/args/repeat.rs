@@ -1,0 +1,67 @@
+//! Turns options back into words, for another command of `repro`.
+
+use super::{Build, Global, Secrets};
+
+/// Words for a command line that repeats these options.
+pub type Words = Vec<String>;
+
+pub fn words<T: AsRef<std::ffi::OsStr>>(flag: &str, values: impl IntoIterator<Item = T>) -> Words {
+    values.into_iter().flat_map(|value| [flag.into(), value.as_ref().to_string_lossy().into()]).collect()
+}
+
+fn flags(all: &[(bool, &str)]) -> Words {
+    all.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| (*flag).into()).collect()
+}
+
+impl Secrets {
+    /// The options that give these again, without their values.
+    pub fn options(&self) -> Words {
+        [
+            words("--secret", self.given.iter().filter_map(|secret| secret.split('=').next())),
+            words("--secret-file", &self.files),
+        ]
+        .concat()
+    }
+}
+
+impl Build {
+    /// The options that `repro shell` needs to find the same situation.
+    pub fn shell_options(&self, global: &Global) -> Words {
+        [words("-C", &global.directory), self.common_options(global), self.steps.secrets.options()].concat()
+    }
+
+    /// The options that hold for each cell, on whichever machine.
+    pub fn node_options(&self, global: &Global) -> Words {
+        let more = [
+            (self.steps.locked, "--locked"),
+            (self.steps.grants.allow_writes, "--allow-writes"),
+            (self.push, "--push"),
+            (self.push && self.had_secrets, "--had-secrets"),
+        ];
+        [self.common_options(global), flags(&more)].concat()
+    }
+
+    fn common_options(&self, global: &Global) -> Words {
+        let (situation, steps) = (&self.situation, &self.steps);
+        let joined = |pairs: &[(String, String)]| {
+            pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Words>()
+        };
+        [
+            words("-W", &global.workflows),
+            words("--remote", &global.remote),
+            words("--rev", &situation.rev),
+            words("--event", &situation.event),
+            words("--payload", &situation.payload),
+            words("--ref", &situation.git_ref),
+            words("--input", joined(&situation.inputs)),
+            words("--var", joined(&situation.vars)),
+            words("--skip", &steps.skip),
+            words("--as-of", steps.as_of.map(|day| day.to_string())),
+            flags(&[(steps.offline, "--offline"), (self.no_needs, "--no-needs")]),
+            words("--network", &steps.network),
+            words("--add-host", joined(&steps.grants.hosts)),
+            steps.grants.devices.options(),
+        ]
+        .concat()
+    }
+}

@@ -1,0 +1,259 @@
+//! Which jobs can run under `repro`, and which keep their own steps.
+
+use std::sync::LazyLock;
+
+use fancy_regex::Regex;
+use repro_workflow::expr::Context;
+use repro_workflow::{
+    ActionRef, Arch, Job, JobBody, Object, Runs, Step, StepBody, StepsJob, Template, cells_of, parse_action,
+    why_not_runnable,
+};
+
+use super::Original;
+use crate::actions::{MAX_DEPTH, ONLY_PREPARES, Place, Served, served};
+use crate::git::Revision;
+
+/// Commands that write to another machine, or need what no sandbox has, each as a regular expression.
+const COMMANDS: [&str; 16] = [
+    r"git(\s+-[Cc]\s+\S+)*\s+push",
+    r"gh\s+(api|release|pr|issue|workflow|run|label|cache)",
+    r"(twine|anaconda|conan|rattler-build)\s+upload",
+    r"(npm|pnpm|yarn|cargo|poetry|uv|flit|hatch|pdm)\s+publish",
+    r"(gem|helm|nuget|oras|podman|buildah)\s+push",
+    r"(mvnw?|netlify|firebase|mike)\s+([^\n]*\s)?deploy",
+    r"mkdocs\s+gh-deploy",
+    r"(hf|huggingface-cli)\s+upload",
+    r"aws\s+s3(api)?",
+    r"(gsutil|ossutil(64)?|azcopy|rclone)\s+(-\S+\s+)*(cp|copy|r?sync)",
+    r"(kubectl|terraform)\s+apply",
+    r"(?<!install )(ssh|scp|sftp)\s+[^\n]*@",
+    r"curl\s+([^\n|;&]|\\\n)*?(?<=\s)(-X\s*(POST|PUT|PATCH|DELETE)|--request\s+(POST|PUT|PATCH|DELETE)|-T|--upload-file|-F|--form|-d|--data[a-z-]*)",
+    r"(^\s*|[;&|]\s*|-m\s+|\./)(codecov|coveralls)",
+    r"codecov\.io/bash",
+    r"docker(\s+(run|build|buildx|pull|push|login|compose|exec|load)|-compose)",
+];
+
+static COMMAND: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(&format!(r"(?m)(?<![\w-])({})(?![\w-])", COMMANDS.join("|")))
+        .expect("the expressions are valid")
+});
+
+/// How a driver runs a job.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Way {
+    Sandboxed,
+    /// Under `repro` on the runners that it fits, and with its own steps on others.
+    Mixed,
+    /// With its own steps, for this reason.
+    Native(String),
+    /// It calls the driver of the workflow at this path.
+    Call(String),
+}
+
+/// A step, within a job or one of the project's composite actions.
+pub struct Found {
+    pub step: Step,
+    /// A script's text.
+    pub script: String,
+    /// It is in an action, so what its expressions read is not the job's.
+    pub is_nested: bool,
+}
+
+impl Found {
+    /// The action's name, in lower case.
+    pub fn action(&self) -> String {
+        match &self.step.body {
+            StepBody::Uses { action, .. } if let ActionRef::Remote { name, .. } = &action.value => {
+                name.to_lowercase()
+            }
+            _ => String::new(),
+        }
+    }
+
+    pub fn input(&self, name: &str) -> Option<&Template> {
+        if let StepBody::Uses { with, .. } = &self.step.body { with.as_ref()?.get(name) } else { None }
+    }
+
+    /// Whether the input may be other than `usual`.
+    pub fn sets(&self, name: &str, usual: &str) -> bool {
+        let is_usual =
+            |input: &Template| input.literal().is_some_and(|value| ["", usual].contains(&&*value.text()));
+        self.input(name).is_some_and(|input| !is_usual(input))
+    }
+}
+
+impl Original<'_> {
+    pub(super) fn way_of(&self, job: &Job, has_driver: &dyn Fn(&str) -> bool) -> Way {
+        if self.settings.native.contains(&job.id.value) {
+            return Way::Native("--native names it".into());
+        }
+        let body = match &job.body {
+            JobBody::Steps(body) => body,
+            JobBody::Call(call) => {
+                let path = call.uses.value.strip_prefix("./").or(call.uses.value.strip_prefix("$/"));
+                let foreign = || Way::Native("it calls a workflow that has no driver".into());
+                return path
+                    .filter(|path| has_driver(path))
+                    .map_or_else(foreign, |path| Way::Call(path.into()));
+            }
+        };
+        match (self.way_by_runner(job, body), self.why_native(job, body)) {
+            (native @ Way::Native(_), _) => native,
+            (_, Some(why)) if !self.settings.sandboxed.contains(&job.id.value) => Way::Native(why),
+            (way, _) => way,
+        }
+    }
+
+    fn way_by_runner(&self, job: &Job, body: &StepsJob) -> Way {
+        let varies =
+            |part: &Template| ["github", "inputs", "vars", "needs"].iter().any(|name| part.reads(name));
+        let is_by_matrix = body.runs_on.reads("matrix");
+        if varies(&body.runs_on) || is_by_matrix && job.strategy.as_ref().is_some_and(varies) {
+            return Way::Mixed;
+        }
+        let bare = Job { name: None, strategy: job.strategy.clone().filter(|_| is_by_matrix), ..job.clone() };
+        let Ok(cells) = cells_of("", &bare, &Context::new(Object::default())) else { return Way::Mixed };
+        let arch = if self.settings.binary.arch == Arch::Arm64.name() { Arch::Arm64 } else { Arch::X64 };
+        let reasons: Vec<String> =
+            cells.iter().filter_map(|cell| why_not_runnable(&cell.runs_on, arch)).collect();
+        // A job either has a container or has none, and the driver's own steps run outside any.
+        let of_processor = reasons.iter().find(|why| body.container.is_some() && why.contains("processor"));
+        match of_processor.or(reasons.first().filter(|_| reasons.len() == cells.len())) {
+            Some(why) => Way::Native(format!("it {why}")),
+            None if reasons.is_empty() => Way::Sandboxed,
+            None => Way::Mixed,
+        }
+    }
+
+    fn why_native(&self, job: &Job, body: &StepsJob) -> Option<String> {
+        let signs_in = job.permissions.as_ref().and_then(|all| all.get("id-token")?.literal());
+        let url = job.written.get("environment").and_then(|environment| environment.get("url"));
+        let reasons = [
+            (body.services.is_some(), "it has `services`"),
+            (job.written.get("snapshot").is_some(), "it makes an image of its runner"),
+            (
+                signs_in.is_some_and(|level| level.text() == "write"),
+                "it signs in to a service with `id-token`",
+            ),
+            (
+                url.is_some_and(|url| url.reads("steps") || url.reads("env")),
+                "it deploys to an address that it works out",
+            ),
+            (self.reads_all_of(job, "secrets"), "it reads secrets that it does not name"),
+        ];
+        let of_job = reasons.into_iter().find(|(holds, _)| *holds).map(|(_, why)| why.into());
+        of_job.or_else(|| self.steps_in(body).iter().find_map(|found| self.why_step_is_native(found)))
+    }
+
+    fn why_step_is_native(&self, found: &Found) -> Option<String> {
+        let StepBody::Uses { action, .. } = &found.step.body else {
+            let lines: Vec<&str> =
+                found.script.lines().filter(|line| !line.trim_start().starts_with('#')).collect();
+            let script = lines.join("\n");
+            // A script that defeats the search is not known to be harmless.
+            let command =
+                COMMAND.find(&script).map_or(Some("a long script"), |found| Some(found?.as_str()))?;
+            let words = command.trim_start_matches([';', '&', '|']).split_whitespace().take(2);
+            return Some(format!("it runs `{}`", words.collect::<Vec<_>>().join(" ")));
+        };
+        let (name, action) = (found.action(), &action.value);
+        let why = match self.served(action) {
+            Served::Skipped(why) if why.ends_with(ONLY_PREPARES) => return None,
+            Served::Skipped(why) => why.trim_start_matches("not run locally: ").to_owned(),
+            Served::NeedsDocker => "it needs Docker".into(),
+            _ if name.starts_with("docker/")
+                && (found.sets("push", "false") || found.sets("cache-to", "")) =>
+            {
+                "it publishes".into()
+            }
+            _ if ["actions/github-script", "actions/upload-artifact/merge"].contains(&name.as_str()) => {
+                "it acts on GitHub".into()
+            }
+            _ if name == "actions/download-artifact"
+                && (found.sets("run-id", "") || found.sets("artifact-ids", "")) =>
+            {
+                "it asks GitHub for artifacts by id".into()
+            }
+            _ if name == "actions/checkout"
+                && found.sets("ref", "")
+                && self.model.trigger("pull_request_target").is_some() =>
+            {
+                "it may check out a fork's commit".into()
+            }
+            _ => return None,
+        };
+        Some(format!("{action}: {why}"))
+    }
+
+    pub(super) fn served(&self, action: &ActionRef) -> Served {
+        // A folder that stands in for an action here would stand in for it in CI too.
+        match served(action, &[]) {
+            skipped @ Served::Skipped(_) => skipped,
+            _ => served(action, &self.survey.config.actions),
+        }
+    }
+
+    /// The job's steps, each followed by those of the project's composite action that it uses.
+    pub(super) fn steps_in(&self, body: &StepsJob) -> Vec<Found> {
+        let mut found = Vec::new();
+        self.collect(&body.steps, &self.file.source, &mut Vec::new(), &mut found);
+        found
+    }
+
+    fn collect(&self, steps: &[Step], source: &str, within: &mut Vec<String>, found: &mut Vec<Found>) {
+        const MAX_STEPS: usize = 10_000;
+        for step in steps {
+            let script = if let StepBody::Run { script, .. } = &step.body {
+                script.written(source)
+            } else {
+                String::new()
+            };
+            found.push(Found { step: step.clone(), script, is_nested: !within.is_empty() });
+            if let StepBody::Uses { action, .. } = &step.body
+                && let Served::Files(
+                    Place::Workspace(folder) | Place::Beside(folder) | Place::Replaced(folder),
+                ) = self.served(&action.value)
+                && within.len() < MAX_DEPTH
+                && found.len() < MAX_STEPS
+                && !within.contains(&folder)
+                && let Some(text) = self.action_file(&folder)
+                && let Some(Runs::Composite { steps, .. }) = parse_action(&text).0.map(|file| file.runs)
+            {
+                within.push(folder);
+                self.collect(&steps, &text, within, found);
+                within.pop();
+            }
+        }
+    }
+
+    fn action_file(&self, folder: &str) -> Option<String> {
+        let read = |name| {
+            self.survey.project.file(&std::path::Path::new(folder).join(name), &Revision::default()).ok()
+        };
+        String::from_utf8(read("action.yml").or_else(|| read("action.yaml"))?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::COMMAND;
+
+    #[test]
+    fn commands_that_publish_are_told_from_their_neighbours() {
+        for (script, publishes) in [
+            ("make && git -C docs push origin", true),
+            ("python -m twine upload dist/*", true),
+            ("curl -sS \\\n  -X POST https://hook.example", true),
+            ("scp out.tgz ci@host:/srv", true),
+            ("pytest\ncodecov -t token", true),
+            ("sudo docker run image", true),
+            ("git fetch; echo push", false),
+            ("pip install twine codecov && twine check dist/*", false),
+            ("curl -fsSL -o a-d https://files.example/a-d", false),
+            ("curl -s https://files.example/a | cut -d ' ' -f1", false),
+            ("apt-get install ssh docker.io", false),
+        ] {
+            assert_eq!(COMMAND.is_match(script).unwrap(), publishes, "{script}");
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What a job is to do, and how its node does that.
+
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use repro_cache::Lease;
+use repro_model::{Digest, RunId};
+use repro_workflow::Value;
+use repro_workflow::expr::Context;
+use serde::{Deserialize, Serialize};
+
+use super::End;
+use crate::git::Source;
+use crate::job::{self, Request};
+use crate::{CellResult, Error, EventOptions, PlannedCell, Result, Runner, Secrets};
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    /// Where the build was started.
+    pub directory: PathBuf,
+    pub arguments: Vec<String>,
+    pub event: EventOptions,
+    pub secrets: Secrets,
+    /// The text of the lock, as the build has it by now.
+    pub lock: String,
+    pub(super) sha: String,
+    /// The path of the workflow that the event starts.
+    pub(super) workflow: String,
+    /// The calls that lead to the cell, and then the cell.
+    pub(super) lineage: Vec<Link>,
+    pub(super) build: (RunId, u64),
+    /// The build's artifacts so far, each with the folder that holds it.
+    pub(super) artifacts: Vec<(String, PathBuf)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Link {
+    pub job: String,
+    pub cell: String,
+    pub contexts: serde_json::Value,
+}
+
+impl Order {
+    /// Reads it, and deletes it with its secrets.
+    pub fn take(folder: &Path) -> Result<Self> {
+        let path = folder.join(super::ORDER);
+        let text = fs::read(&path).and_then(|text| fs::remove_file(&path).map(|()| text))?;
+        serde_json::from_slice(&text)
+            .map_err(|cause| Error::Machine(format!("this node's repro cannot read its order: {cause}")))
+    }
+
+    /// The outer error is a refusal: the cell cannot run here.
+    pub fn carry_out(&self, runner: &Runner, lease: &Lease) -> Result<Result<CellResult>> {
+        let source = match Source::new(runner.plan, lease) {
+            Ok(source) => source,
+            Err(fault) => return Ok(Err(fault)),
+        };
+        match self.request(runner, &source) {
+            Ok(request) => request.check_runnable().map(|()| job::run(&request)),
+            Err(fault) => Ok(Err(fault)),
+        }
+    }
+
+    fn request<'a>(&self, runner: &'a Runner, source: &'a Source) -> Result<Request<'a>> {
+        let changed = || {
+            let hint =
+                "leave its commit and its workflows as they are until the jobs have started, or pass --rev";
+            Error::with_hint("the project has changed since the build began", hint)
+        };
+        let root = runner.plan.workflows.iter().find(|workflow| workflow.file.path == self.workflow);
+        let mut workflow = root.filter(|_| source.revision.sha == self.sha).ok_or_else(changed)?.clone();
+        workflow.build.get_or_init(|| self.build.clone());
+        for Link { job, cell: id, contexts } in &self.lineage {
+            let Value::Object(contexts) = Value::from(contexts.clone()) else { break };
+            let (context, job) =
+                (Context::new((*contexts).clone()), workflow.model().job(job).ok_or_else(changed)?);
+            let cells = workflow.cells(job, &context).map_err(|fault| workflow.file.error(fault))?;
+            let cell: PlannedCell =
+                cells.into_iter().find(|cell| cell.cell.id.as_str() == id).ok_or_else(changed)?;
+            let Some(call) = cell.call() else {
+                for (name, folder) in &self.artifacts {
+                    cell.receive_artifact(source.lease, &runner.plan.project.id, name, folder)?;
+                }
+                return Request::new(runner, source, cell, &context);
+            };
+            workflow = runner.called(source.lease, (&cell, call), &context)?;
+        }
+        Err(changed())
+    }
+
+    /// Leaves a run in the job's folder, without the trees that the server has.
+    pub fn deliver(
+        &self,
+        lease: &Lease,
+        folder: &Path,
+        result: &CellResult,
+        left_out: Vec<Digest>,
+    ) -> Result<End> {
+        let record = result.record.as_ref().ok_or(Error::Interrupted)?;
+        lease.write_bundle_without(record, &left_out, &folder.join(super::BUNDLE), &())?;
+        let own = lease.artifacts(&record.build)?.into_iter().filter_map(|artifact| {
+            let is_as_uploaded = *record.artifacts.get(&artifact.name)? == artifact.tree;
+            let replaces = is_as_uploaded && self.artifacts.iter().any(|(name, _)| *name == artifact.name);
+            Some((artifact.name, artifact.expires?, replaces))
+        });
+        Ok(End::Ran { failed_step: result.failed_step.clone(), left_out, artifacts: own.collect() })
+    }
+}

@@ -1,0 +1,179 @@
+//! Makes a Slurm job of a cell.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::PoisonError;
+
+use fs_err as fs;
+use fs_err::os::unix::fs::OpenOptionsExt;
+use jiff::Timestamp;
+use repro_model::RunId;
+use repro_workflow::Object;
+use serde_json::json;
+
+use super::follow::Submitted;
+use super::order::Link;
+use super::{COMMAND, Cluster, ORDER, OUTPUT, Order, VARIABLES, queue};
+use crate::actions::Served;
+use crate::gpus::Gpus;
+use crate::job::Request;
+use crate::plan::is_below;
+use crate::{Error, PlannedCell, Result};
+
+/// What a job has beyond its cell's `timeout-minutes`, to build its environment and to hand its run back.
+const EXTRA_MINUTES: f64 = 30.0;
+
+fn quoted(text: &str) -> Result<String> {
+    shlex::try_quote(text)
+        .map(String::from)
+        .map_err(|_| Error::input("a NUL cannot be passed to a Slurm job"))
+}
+
+fn write_private(path: &Path, content: &[u8]) -> Result<()> {
+    let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    Ok(file.write_all(content).and_then(|()| file.sync_data())?)
+}
+
+impl Cluster {
+    pub(super) fn submit<'a>(&'a self, request: &'a Request) -> Result<Submitted<'a>> {
+        let folder = tempfile::Builder::new().prefix("cell-").tempdir_in(&self.folder)?.keep();
+        let (options, order) = (self.options(request, &folder)?, self.order(request)?);
+        write_private(&folder.join(ORDER), json!(order).to_string().as_bytes())?;
+        let variables = self
+            .settings
+            .variables
+            .iter()
+            .map(|(name, value)| Ok(format!("export {name}={}\n", quoted(value)?)));
+        write_private(&folder.join(VARIABLES), variables.collect::<Result<String>>()?.as_bytes())?;
+
+        let script = self.script(&folder)?;
+        // One at a time, which spares the controller.
+        let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
+        if request.runner.interrupt.is_cancelled() {
+            return Err(Error::Interrupted);
+        }
+        let is_needed = |(cell, _): &&(String, String)| needs(&request.cell, cell);
+        let needed: String = submitted.iter().filter(is_needed).map(|(_, job)| format!(":{job}")).collect();
+        // Whether a failure holds this job back was for its `if` to say.
+        let dependency = (!needed.is_empty()).then(|| format!("--dependency=afterany{needed}"));
+        let options: Vec<String> =
+            options.into_iter().chain(dependency).chain(self.settings.sbatch.clone()).collect();
+        let answer = queue::call("sbatch", &options, &script)?;
+        let id = answer
+            .lines()
+            .next_back()
+            .and_then(|line| line.split(';').next())
+            .filter(|id| id.parse::<u64>().is_ok());
+        let id = id.ok_or_else(|| Error::Machine(format!("`sbatch` gave no job id, but: {answer}")))?;
+        submitted.push((request.cell.cell.id.to_string(), id.into()));
+        Ok(Submitted::new(self, request, id.into(), folder))
+    }
+
+    fn options(&self, request: &Request, folder: &Path) -> Result<Vec<String>> {
+        let timeout =
+            request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
+        let timeout =
+            timeout.transpose().map_err(|fault| request.error(fault))?.filter(|minutes| *minutes > 0.0);
+        let minutes =
+            self.settings.minutes.or(timeout.map(|minutes| (minutes + EXTRA_MINUTES).ceil() as u32));
+        let gpus = match &request.runner.options.gpus {
+            Some(Gpus::All) => Some(asked_gpus(request).unwrap_or(1)),
+            Some(Gpus::These(numbers)) => Some(numbers.len()),
+            Some(Gpus::None) | None => None,
+        };
+        let fixed =
+            ["--parsable", "--export=NONE", "--no-requeue", "--nodes=1", "--chdir=/"].map(String::from);
+        let own = [
+            Some(format!("--job-name={}", request.cell.cell.id)),
+            Some(format!("--output={}", folder.join(OUTPUT).to_string_lossy().replace('%', "%%"))),
+            self.settings.partition.as_ref().map(|name| format!("--partition={name}")),
+            minutes.map(|minutes| format!("--time={minutes}")),
+            gpus.map(|count| format!("--gres=gpu:{count}")),
+        ];
+        Ok(fixed.into_iter().chain(own.into_iter().flatten()).collect())
+    }
+
+    /// Slurm keeps a copy, so it holds no secret.
+    fn script(&self, folder: &Path) -> Result<String> {
+        let path = |path: &Path| quoted(&path.to_string_lossy());
+        let (variables, program) = (path(&folder.join(VARIABLES))?, path(&self.settings.program)?);
+        let store = self.settings.node_store.split("%N").map(quoted).collect::<Result<Vec<_>>>()?;
+        let (store, folder) = (store.join(r#""$SLURMD_NODENAME""#), path(folder)?);
+        Ok(format!(
+            "#!/bin/sh\nset -e\n. {variables}\nrm {variables}\nREPRO_HOME={store}\nexport REPRO_HOME\nexec {program} {COMMAND} {folder}\n"
+        ))
+    }
+
+    fn order(&self, request: &Request) -> Result<Order> {
+        let (runner, cell) = (request.runner, &request.cell);
+        let link = |cell: &PlannedCell, contexts: &Object| {
+            let of_job = contexts.iter().filter(|(name, _)| !["matrix", "strategy", "runner"].contains(name));
+            let contexts = of_job.map(|(name, value)| (name, json!(value))).collect();
+            Link { job: cell.cell.job.clone(), cell: cell.cell.id.to_string(), contexts }
+        };
+        let callers = cell.workflow.lineage().filter_map(|workflow| workflow.caller.as_ref());
+        let mut lineage = vec![link(cell, &request.context.values)];
+        lineage.extend(callers.map(|caller| link(&caller.cell, &caller.contexts)));
+        lineage.reverse();
+        let build = cell.workflow.begin_build(request.source.lease, &runner.plan.project.id)?;
+        Ok(Order {
+            directory: std::env::current_dir()?,
+            arguments: self.settings.arguments.clone(),
+            event: runner.plan.event.clone(),
+            secrets: runner.options.secrets.clone(),
+            lock: runner.options.pins.lock().render(),
+            sha: request.source.revision.sha.clone(),
+            workflow: cell.root().file.path.clone(),
+            lineage,
+            artifacts: self.lay_out_artifacts(request, &build.0)?,
+            build,
+        })
+    }
+
+    /// Copies the build's artifacts to where the node can read them, if any step may ask for one.
+    fn lay_out_artifacts(&self, request: &Request, build: &RunId) -> Result<Vec<(String, PathBuf)>> {
+        let may_ask = |step: &repro_workflow::Step| match (&step.body, request.served(step)) {
+            (_, Some(Served::Files(_))) => true,
+            (repro_workflow::StepBody::Uses { action, .. }, _) => {
+                action.value.to_string().contains("-artifact")
+            }
+            _ => false,
+        };
+        let (lease, mut folders) = (request.source.lease, Vec::new());
+        let artifacts =
+            if request.body()?.steps.iter().any(may_ask) { lease.artifacts(build)? } else { Vec::new() };
+        let mut laid_out = self.laid_out.lock().unwrap_or_else(PoisonError::into_inner);
+        for artifact in artifacts {
+            let folder = self.folder.path().join(format!("artifact-{}", artifact.tree.hex()));
+            if !laid_out.contains(&artifact.tree) {
+                fs::create_dir(&folder)?;
+                lease.copy_tree(artifact.tree, &folder, Timestamp::now().into())?;
+                laid_out.insert(artifact.tree);
+            }
+            folders.push((artifact.name, folder));
+        }
+        Ok(folders)
+    }
+}
+
+/// Whether the cell with this id is of a job that `cell` needs, or that one of its callers does.
+fn needs(cell: &PlannedCell, id: &str) -> bool {
+    std::iter::successors(Some(cell), |cell| Some(&cell.workflow.caller.as_ref()?.cell)).any(|cell| {
+        let needed = cell.job().needs.iter().filter_map(|need| cell.workflow.model().job(&need.value));
+        needed
+            .map(|job| format!("{}/{}", cell.workflow.short_name, job.id.value))
+            .any(|job| id == job || is_below(id, &job))
+    })
+}
+
+/// The number in the `--gpus` of the job's container, if it has one.
+fn asked_gpus(request: &Request) -> Option<usize> {
+    let options = request.body().ok()?.container.as_ref()?.get("options")?.text(&request.context).ok()?;
+    options
+        .split([' ', '=', '\n'])
+        .filter(|word| !word.is_empty())
+        .skip_while(|word| *word != "--gpus")
+        .nth(1)?
+        .parse()
+        .ok()
+}
