@@ -1,11 +1,14 @@
 //! A throwaway project, and ways to run `repro` in it.
 
+pub mod act;
 pub mod files;
 pub mod packages;
 mod process;
 pub mod server;
 pub mod shared;
+pub mod slurm;
 pub mod team;
+pub mod tools;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -176,6 +179,7 @@ impl Project {
             .env("REPRO_ACTIONS_SERVER", &self.actions_server)
             .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR").env_remove("REPRO_REMOTE");
+        command.env_remove("GITHUB_ACTIONS");
         command
     }
 

@@ -7,6 +7,12 @@ use std::sync::{Arc, Mutex};
 
 use tiny_http::{Header, Request, Response};
 
+/// For programs that cannot choose their own.
+pub fn free_ports<const COUNT: usize>() -> [u16; COUNT] {
+    let free = [(); COUNT].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    free.map(|listener| listener.local_addr().unwrap().port())
+}
+
 /// Stops when dropped.
 pub struct Server {
     pub url: String,

@@ -1,4 +1,4 @@
-//! What tests need that is not part of the repository: other people's data, and a browser.
+//! What tests need that is not part of the repository: other people's data, a browser, Node.js and Slurm.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,10 +1,7 @@
 //! A team's server: replicas over a directory, or over SeaweedFS's S3.
 
-use std::fs;
-use std::net::TcpListener;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::Mutex;
 
 use repro_cache::remote::wire::project_key;
@@ -23,25 +20,14 @@ pub struct Seaweed {
 }
 
 impl Seaweed {
-    /// The program comes from conda-forge, by way of a cell.
     pub fn start() -> Self {
-        let (project, folder) = (Project::with_steps("- run: 'true'"), tempfile::tempdir().unwrap());
-        let program = folder.path().join("weed");
-        let mut copy = project
-            .declare("conda = ['seaweedfs']")
-            .command("shell --cell test -- sh -c 'cat $(which weed)'");
-        copy.start_with(Stdio::null(), Some(fs::File::create(&program).unwrap().into())).finish().code(0);
-        drop(copy);
-        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
-        let free = [(); 8].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let ports = free.map(|listener| listener.local_addr().unwrap().port());
+        let folder = tempfile::tempdir().unwrap();
+        let ports: [u16; 8] = super::server::free_ports();
         let names = ["s3", "master", "volume", "filer"]
             .into_iter()
             .flat_map(|part| [format!("-{part}.port"), format!("-{part}.port.grpc")]);
-        // A shell starts it, since another test's child may still hold the descriptor that wrote it.
-        let mut weed = Command::new("sh");
-        weed.args(["-c", r#"until ./weed version; do sleep 0.1; done; exec ./weed server "$@""#, "sh"])
-            .current_dir(&folder);
+        let mut weed = Command::new(super::tools::from_conda("seaweedfs", "weed"));
+        weed.arg("server").current_dir(&folder);
         weed.args(
             "-dir=. -ip=127.0.0.1 -s3 -s3.port.iceberg=0 -master.telemetry=false -volume.max=100".split(' '),
         );

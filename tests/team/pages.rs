@@ -3,16 +3,13 @@
 use std::process::Command;
 
 use crate::support::team::Team;
-use crate::support::{Project, Run, indented, shared};
+use crate::support::{Project, Run, indented, tools};
 
 const SCRIPT: &str = "<script>document.title='ran'</script>";
 
 #[test]
 fn pages_show_runs_and_keep_users_text_as_text() {
-    let on_path = std::env::split_paths(&std::env::var_os("PATH").unwrap())
-        .map(|folder| folder.join("chromium"))
-        .find(|path| path.exists());
-    let Some(chromium) = shared::or_skip(on_path, "chromium") else { return };
+    let Some(chromium) = tools::installed("chromium") else { return };
     let team = Team::start(None, "");
     let workflow = r#"
         on: push

@@ -67,6 +67,7 @@ fn save(global: &Global, cache: &HostCache) -> Exit {
             None => String::new(),
         };
     }
+    document["message"] = json!(line);
     ui::answer(global.json, &document, &plain(&line));
     Ok(SUCCESS)
 }
@@ -76,7 +77,7 @@ fn restore(global: &Global, cache: &HostCache, lookup_only: bool) -> Exit {
     let restored = cache.restore(&store.lease()?, &Gauge::new("Restoring")?, lookup_only)?;
     let document = json!({
         "key": cache.request.key, "hit": restored.is_exact(), "matched_key": restored.lookup.matched,
-        "entry": restored.entry, "causes": restored.lookup.causes,
+        "entry": restored.entry, "causes": restored.lookup.causes, "message": restored.describe(),
     });
     ui::answer(global.json, &document, &plain(&restored.describe()));
     Ok(if restored.entry.is_some() { SUCCESS } else { FAILED })

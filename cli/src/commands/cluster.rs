@@ -140,7 +140,7 @@ fn work(folder: &Path, reporter: &Messenger, interrupt: &Interrupt, code: &mut u
     *code = if result.result == Outcome::Success { SUCCESS } else { FAILED };
     let record = result.record.as_ref().filter(|record| record.rootfs.is_some() && !interrupt.is_aborted());
     let shared = share(store, &lease, record.ok_or(Error::Interrupted)?, &build)?;
-    order.deliver(&lease, folder, &result, shared)
+    order.deliver(&lease, folder, &result, &shared)
 }
 
 fn allotted_gpus() -> Gpus {

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use repro_cache::Store;
-use repro_model::{Difference, Digest, Outcome, RunRecord, Side};
+use repro_model::{Difference, Digest, Level, Outcome, RunRecord, Side};
 use repro_runner::{CellResult, Error, Recorded, Result};
 
 use crate::ui::{self, Out};
@@ -70,7 +70,7 @@ fn block(text: &str) -> String {
 
 /// Tells of a build that ended with no results.
 pub fn tell_fault(out: Out, fault: &Error) -> Result<()> {
-    ui::github::annotate_error(out, "repro", &fault.to_string());
+    ui::github::annotate_own(out, Level::Error, "repro", &fault.to_string());
     append(
         "GITHUB_STEP_SUMMARY",
         &format!("### repro could not run the cell\n\n{}", block(&fault.to_string())),

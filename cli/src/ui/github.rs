@@ -77,9 +77,10 @@ fn command(out: Out, name: &str, properties: &[(&str, Option<Cow<str>>)], data: 
     out.verbatim(format!("{start}::{}::{}\n", head.trim_end(), escaped(data)).as_bytes());
 }
 
-/// Shows an error on the run's page.
-pub fn annotate_error(out: Out, title: &str, message: &str) {
-    command(out, "error", &[("title", Some(title.into()))], message);
+/// Shows a message of repro's own on the run's page.
+pub fn annotate_own(out: Out, level: Level, title: &str, message: &str) {
+    let (message, title) = (message.into(), Some(title.into()));
+    annotate(out, &Annotation { level, message, title, file: None, line: None });
 }
 
 fn annotate(out: Out, Annotation { level, message, title, file, line }: &Annotation) {
@@ -168,7 +169,7 @@ impl Reporter for Upward<'_> {
             Event::StepFinished(step) => {
                 step.annotations.iter().for_each(|annotation| annotate(self.out, annotation));
                 if step.conclusion == Outcome::Failure {
-                    annotate_error(self.out, cell, &step.failure());
+                    annotate_own(self.out, Level::Error, cell, &step.failure());
                 }
             }
             _ => {}

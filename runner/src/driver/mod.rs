@@ -63,6 +63,17 @@ pub fn path_for(original: &str) -> String {
     format!("{WORKFLOWS}/{PREFIX}{}", Path::new(original).file_name().unwrap_or_default().display())
 }
 
+/// Refuses a document whose `format` is later than the `known` one.
+pub fn check_format(name: &str, document: &Json, known: u64) -> Result<()> {
+    match document["format"].as_u64().filter(|format| *format > known) {
+        Some(format) => Err(Error::with_hint(
+            format!("{name} has format {format}, and this repro reads up to format {known}"),
+            "use the repro that wrote it",
+        )),
+        None => Ok(()),
+    }
+}
+
 impl<'a> Survey<'a> {
     /// Reads the `chosen` workflows, or all.
     pub fn of(project: &'a Project, chosen: &[PathBuf]) -> Result<Self> {
@@ -83,11 +94,20 @@ impl<'a> Survey<'a> {
             if let Some(text) = read_text(&entry.path(), MAX_FILE_BYTES).ok().filter(|text| is_driver(text)) {
                 let (path, text) =
                     (format!("{WORKFLOWS}/{}", entry.file_name().display()), text.replace("\r\n", "\n"));
-                existing.push(Existing { path, settings: Settings::read(&text), text });
+                existing.push(Existing { path, settings: Settings::read(&path, &text)?, text });
             }
         }
         existing.sort_by(|left, right| left.path.cmp(&right.path));
         Ok(Self { project, config: Config::read(project, &working_tree)?, originals, existing })
+    }
+
+    /// The driver of the first workflow, if it has one that is not what its heading would give today.
+    pub fn outdated(&self) -> Option<&str> {
+        let of = |original: &str| self.existing.iter().find(|old| old.path == path_for(original));
+        let file = self.originals.first()?;
+        let old = of(&file.path)?;
+        let new = self.driver(file, old.settings.as_ref()?, &|path| of(path).is_some()).ok()?;
+        (new.text != old.text).then_some(&old.path)
     }
 
     /// `has_driver` says, by its path, whether a workflow that this one calls gets a driver too.

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 const FIRST_LINE: &str = "# Written by `repro ci init`.";
+const FORMAT: u64 = 1;
 const MARGIN: &str = "#   ";
 const MAX_BINARY_BYTES: u64 = 2 << 30;
 
@@ -45,13 +46,17 @@ pub fn is_driver(source: &str) -> bool {
 impl Settings {
     pub(super) fn heading(&self) -> String {
         let document = serde_json::json!(self).as_object().map(write_document).unwrap_or_default();
+        let document = format!("format: {FORMAT}\n{document}");
         let lines: String = document.lines().map(|line| format!("{MARGIN}{line}\n")).collect();
         format!("{FIRST_LINE} Do not edit it: edit the original, and run that command again.\n{lines}")
     }
 
-    pub(super) fn read(source: &str) -> Option<Self> {
+    /// `None` if the heading of the driver at `path` is damaged.
+    pub(super) fn read(path: &str, source: &str) -> Result<Option<Self>> {
         let lines = source.lines().skip(1).map_while(|line| line.strip_prefix(MARGIN));
-        serde_json::from_value(read_document(&lines.collect::<Vec<_>>().join("\n")).ok()?).ok()
+        let heading = read_document(&lines.collect::<Vec<_>>().join("\n")).unwrap_or_default();
+        super::check_format(path, &heading, FORMAT)?;
+        Ok(serde_json::from_value(heading).ok())
     }
 
     /// What `uses:` calls one of our actions.

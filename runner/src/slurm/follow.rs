@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use fs_err as fs;
@@ -287,10 +288,12 @@ impl<'a> Submitted<'a> {
 
 impl Drop for Submitted<'_> {
     fn drop(&mut self) {
-        if !self.is_over
-            && let Err(fault) = queue::call("scancel", &["--quiet", &self.id], "")
-        {
-            self.report(Event::Warning(&format!("Slurm job {} may still be there: {fault}", self.id)));
+        if !self.is_over {
+            // On a node that is gone it may never finish ending, so no job must wait for that.
+            self.cluster.submitted.lock().unwrap_or_else(PoisonError::into_inner).retain(|(_, job)| *job != self.id);
+            if let Err(fault) = queue::call("scancel", &["--quiet", &self.id], "") {
+                self.report(Event::Warning(&format!("Slurm job {} may still be there: {fault}", self.id)));
+            }
         }
         repro_cache::remove_all(&self.folder).ok();
     }

@@ -44,7 +44,7 @@ pub enum End {
     /// The bundle is written.
     Ran {
         failed_step: Option<String>,
-        /// The trees that the server has instead.
+        /// The trees that the server or the submitter has already.
         left_out: Vec<Digest>,
         /// Those that the run uploaded, each with when it expires, and whether it replaced one that it was given.
         artifacts: Vec<(String, Timestamp, bool)>,

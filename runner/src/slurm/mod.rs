@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | `order.json`, `variables` | The submitter | The cell, secrets and the server's token. The job deletes both as it starts. |
 //! | `messages` | The job | Its events, as lines of JSON, and last how it ended. |
-//! | `run.repro` | The job | Its run's bundle, without the layers that the server has. |
+//! | `run.repro` | The job | Its run's bundle, without the layers that the server or the submitter has. |
 //! | `slurm.out` | Slurm | What else the job printed. |
 
 mod follow;

@@ -14,8 +14,12 @@ use crate::git::Source;
 use crate::job::{self, Request};
 use crate::{CellResult, Error, EventOptions, PlannedCell, Result, Runner, Secrets};
 
+/// Of all the files in a job's folder. The program may be replaced while its jobs wait.
+pub(super) const FORMAT: u64 = 1;
+
 #[derive(Serialize, Deserialize)]
 pub struct Order {
+    pub(super) format: u64,
     /// Where the build was started.
     pub directory: PathBuf,
     pub arguments: Vec<String>,
@@ -29,6 +33,8 @@ pub struct Order {
     /// The calls that lead to the cell, and then the cell.
     pub(super) lineage: Vec<Link>,
     pub(super) build: (RunId, u64),
+    /// The locked layers that the submitter has, and need not be sent.
+    pub(super) held: Vec<Digest>,
     /// The build's artifacts so far, each with the folder that holds it.
     pub(super) artifacts: Vec<(String, PathBuf)>,
 }
@@ -45,8 +51,10 @@ impl Order {
     pub fn take(folder: &Path) -> Result<Self> {
         let path = folder.join(super::ORDER);
         let text = fs::read(&path).and_then(|text| fs::remove_file(&path).map(|()| text))?;
-        serde_json::from_slice(&text)
-            .map_err(|cause| Error::Machine(format!("this node's repro cannot read its order: {cause}")))
+        let fault = |cause| Error::Machine(format!("this node's repro cannot read its order: {cause}"));
+        let document = serde_json::from_slice(&text).map_err(fault)?;
+        crate::driver::check_format("the job's order", &document, FORMAT)?;
+        serde_json::from_value(document).map_err(fault)
     }
 
     /// The outer error is a refusal: the cell cannot run here.
@@ -88,15 +96,17 @@ impl Order {
         Err(changed())
     }
 
-    /// Leaves a run in the job's folder, without the trees that the server has.
+    /// Leaves a run in the job's folder, without the trees that the server or the submitter has.
     pub fn deliver(
         &self,
         lease: &Lease,
         folder: &Path,
         result: &CellResult,
-        left_out: Vec<Digest>,
+        on_server: &[Digest],
     ) -> Result<End> {
         let record = result.record.as_ref().ok_or(Error::Interrupted)?;
+        let is_known = |tree: &Digest| on_server.contains(tree) || self.held.contains(tree);
+        let left_out: Vec<Digest> = record.trees.iter().copied().filter(is_known).collect();
         lease.write_bundle_without(record, &left_out, &folder.join(super::BUNDLE), &())?;
         let own = lease.artifacts(&record.build)?.into_iter().filter_map(|artifact| {
             let is_as_uploaded = *record.artifacts.get(&artifact.name)? == artifact.tree;

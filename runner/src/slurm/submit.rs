@@ -7,12 +7,13 @@ use std::sync::PoisonError;
 use fs_err as fs;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use jiff::Timestamp;
+use repro_cache::Content;
 use repro_model::RunId;
 use repro_workflow::Object;
 use serde_json::json;
 
 use super::follow::Submitted;
-use super::order::Link;
+use super::order::{FORMAT, Link};
 use super::{COMMAND, Cluster, ORDER, OUTPUT, Order, VARIABLES, queue};
 use crate::actions::Served;
 use crate::gpus::Gpus;
@@ -116,12 +117,18 @@ impl Cluster {
         lineage.extend(callers.map(|caller| link(&caller.cell, &caller.contexts)));
         lineage.reverse();
         let build = cell.workflow.begin_build(request.source.lease, &runner.plan.project.id)?;
+        let (lock, mut held) = (runner.options.pins.lock(), Vec::new());
+        for layer in lock.layers.values().filter_map(|layer| layer.digest) {
+            held.extend(request.source.lease.hold(Content::Tree(layer.0))?.then_some(layer.0));
+        }
         Ok(Order {
+            format: FORMAT,
+            held,
             directory: std::env::current_dir()?,
             arguments: self.settings.arguments.clone(),
             event: runner.plan.event.clone(),
             secrets: runner.options.secrets.clone(),
-            lock: runner.options.pins.lock().render(),
+            lock: lock.render(),
             sha: request.source.revision.sha.clone(),
             workflow: cell.root().file.path.clone(),
             lineage,

@@ -6,12 +6,14 @@ use std::path::{Path, PathBuf};
 use fs_err as fs;
 use jiff::Timestamp;
 use repro_model::{Outcome, RunInputs};
+use repro_runner::driver::check_format;
 use repro_runner::{Error, Recorded, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::ui;
 
+const FORMAT: u64 = 1;
 const RESULT: &str = "result.json";
 const PINS_SUFFIX: &str = ".pins.json";
 /// Holds the cell's artifacts for which the driver has no step.
@@ -34,7 +36,15 @@ fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
         return Err(fault(&"it is larger than 64 MiB"));
     }
     let text = fs::read_to_string(path).map_err(|cause| fault(&cause))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| fault(&cause))
+    let document = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| fault(&cause))?;
+    check_format(&path.to_string_lossy(), &document, FORMAT)?;
+    serde_json::from_value(document).map_err(|cause| fault(&cause))
+}
+
+fn write(path: &Path, content: &impl Serialize) -> Result<()> {
+    let mut document = json!(content);
+    document["format"] = json!(FORMAT);
+    Ok(fs::write(path, document.to_string())?)
 }
 
 /// The folders within one, which may be absent.
@@ -47,7 +57,7 @@ pub fn folders_in(folder: &Path) -> Vec<PathBuf> {
 
 impl Left {
     pub fn write(&self, folder: &Path) -> Result<()> {
-        Ok(fs::write(folder.join(RESULT), json!(self).to_string())?)
+        write(&folder.join(RESULT), self)
     }
 
     /// Those of this call that were downloaded into `folder`, in the order in which they ended.
@@ -92,7 +102,7 @@ pub fn write_pins(folder: &Path, Recorded { record, inputs }: &Recorded) -> Resu
     let (workflow, context, variables, exchanges, failure) = Default::default();
     let inputs = RunInputs { workflow, context, variables, exchanges, failure, ..inputs.clone() };
     let name = format!("{}{PINS_SUFFIX}", record.id);
-    fs::write(folder.join(&name), json!(Pins { cell: record.cell.clone(), inputs }).to_string())?;
+    write(&folder.join(&name), &Pins { cell: record.cell.clone(), inputs })?;
     Ok(name)
 }
 

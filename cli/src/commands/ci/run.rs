@@ -7,8 +7,8 @@ use clap::Parser;
 use fs_err as fs;
 use jiff::Timestamp;
 use repro_cache::Lease;
-use repro_model::{Digest, Outcome, RunRecord};
-use repro_runner::driver::terms;
+use repro_model::{Digest, Level, Outcome, RunRecord};
+use repro_runner::driver::{Survey, terms};
 use repro_runner::gpus::Gpus;
 use repro_runner::{CellResult, Error, Plan, Recorded, Result};
 use serde_json::{Map, Value, json};
@@ -87,6 +87,10 @@ pub fn run(global: &Global) -> Exit {
         let needs = results::needs(object(terms::NEEDS)?.unwrap_or_default(), &needed);
         let arguments = driven.arguments(global, &needs)?;
         let mut plan = driven.plan(global, &arguments, inputs)?;
+        if let Some(path) = Survey::of(&plan.project, &global.workflows)?.outdated() {
+            let text = format!("{path} is out of date: run `repro ci init`, and commit the result");
+            ui::github::annotate_own(Out::human(global.json), Level::Warning, "repro", &text);
+        }
         plan.expand(&needs);
         let matrix = json!(object(terms::MATRIX)?);
         let cell = commands::select(&plan, |plan| plan.cell_with(&driven.job, &matrix))?;

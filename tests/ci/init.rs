@@ -1,0 +1,167 @@
+//! What `repro ci init` writes.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::server::Server;
+use crate::support::{Project, Run, WORKFLOW, indented, shared, tools};
+
+const DRIVER: &str = ".github/workflows/repro-ci.yml";
+const PINNED: &str = "--actions team/repro@v1 --binary-url https://files.test/repro --binary-sha256 \
+    0123456789012345678901234567890123456789012345678901234567890123";
+
+const VARIED: &str = r#"
+    name: CI
+    on: {push: {branches: [main]}, pull_request: null, schedule: [cron: '0 3 * * *']}
+    permissions: {contents: read}
+    concurrency: {group: "ci-${{ github.ref }}", cancel-in-progress: true}
+    env: {SHARED: "${{ secrets.SHARED }}"}
+    jobs:
+      plan:
+        runs-on: ubuntu-latest
+        outputs: {matrix: "${{ steps.plan.outputs.matrix }}"}
+        steps: [{id: plan, run: 'echo "matrix={}" >> "$GITHUB_OUTPUT"'}]
+      test:
+        name: Test ${{ matrix.word }}
+        runs-on: [self-hosted, linux]
+        needs: plan
+        if: github.event_name != 'schedule'
+        permissions: {contents: read, packages: read}
+        environment: staging
+        concurrency: test-${{ matrix.word }}
+        continue-on-error: true
+        timeout-minutes: 10
+        strategy: {fail-fast: false, max-parallel: 2, matrix: "${{ fromJSON(needs.plan.outputs.matrix) }}"}
+        steps: [{run: 'echo "${{ matrix.word }} $KEY"', env: {KEY: "${{ secrets.KEY }}"}}]
+      mixed:
+        runs-on: ${{ matrix.os }}
+        strategy: {matrix: {os: [ubuntu-latest, macos-latest, windows-latest], python: ['3.10']}}
+        outputs: {version: "v${{ steps.own.outputs.version }}"}
+        steps: [{id: own, run: make}, {if: failure(), run: make logs}]
+      mac: {runs-on: macos-latest, steps: [run: make]}
+      publish:
+        runs-on: ubuntu-latest
+        needs: [test, mixed]
+        steps: [{run: twine upload dist/*, env: {TWINE_PASSWORD: "${{ secrets.PYPI }}"}}]
+      call: {uses: ./.github/workflows/part.yml, with: {word: one}}"#;
+
+const PART: &str = r#"
+    on: {workflow_call: {inputs: {word: {type: string}}}}
+    jobs: {part: {runs-on: ubuntu-latest, steps: [run: 'echo "${{ inputs.word }}"']}}"#;
+
+fn varied() -> Project {
+    let project = Project::new(&indented(VARIED, 0));
+    project.yaml(".github/workflows/part.yml", PART).commit("part");
+    project
+}
+
+fn document(project: &Project, path: &str) -> Value {
+    repro_workflow::read_document(&project.read(path)).unwrap()
+}
+
+/// Fails on anything that actionlint finds in the driver, and does not in its original.
+fn lint(project: &Project, name: &str) {
+    let findings = |name: &str| {
+        let arguments = format!("-format '{{{{json .}}}}' .github/workflows/{name}");
+        let found = project.command_of(&tools::from_conda("actionlint=1.7.12", "actionlint"), &arguments).finish().json();
+        found.as_array().unwrap().iter().map(|one| one["message"].to_string()).collect::<BTreeSet<_>>()
+    };
+    assert_eq!(&findings(&format!("repro-{name}")) - &findings(name), BTreeSet::new(), "{name}");
+}
+
+#[test]
+fn actionlint_finds_nothing_new_in_the_drivers_of_the_founding_workflows() {
+    let Some(folder) = shared::folder("workflows") else { return };
+    let names = ["lightning-conda", "lightning-docker", "marian-ubuntu", "megengine-ci", "oneflow-simple"];
+    for name in names.map(|name| format!("{name}.yml")) {
+        let (project, path) = (Project::empty(), format!(".github/workflows/{name}"));
+        project.write(&path, fs::read(folder.join(&name)).unwrap());
+        project.repro(&format!("ci init {PINNED}")).code(0);
+        lint(&project, &name);
+        // Required checks go by the names of cells.
+        let names = |file: &str| {
+            let cells = project.repro(&format!("cells --json -W {file}")).code(0).json();
+            cells.as_array().unwrap().iter().map(|cell| json!([cell["name"], cell["runs_on"]])).collect::<Vec<_>>()
+        };
+        assert_eq!(names(&format!("repro-{name}")), names(&name));
+    }
+}
+
+#[test]
+fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
+    let project = varied();
+    let written = project.repro(&format!("ci init {PINNED}")).code(0).says("gh workflow disable ci.yml");
+    written.never_says("disable part.yml").says("keeps its steps (it runs `twine upload`)");
+    assert_eq!(project.git("status --porcelain"), format!("?? {DRIVER}\n?? .github/workflows/repro-part.yml"));
+    ["ci.yml", "part.yml"].iter().for_each(|name| lint(&project, name));
+
+    let (original, driver) = (document(&project, WORKFLOW), document(&project, DRIVER));
+    for key in ["name", "on", "permissions", "concurrency"] {
+        assert_eq!(driver[key], original[key], "{key}");
+    }
+    let (before, after) = (&original["jobs"], &driver["jobs"]);
+    let kept = ["name", "runs-on", "needs", "if", "permissions", "environment", "concurrency", "strategy", "continue-on-error"];
+    kept.iter().for_each(|key| assert_eq!(after["test"][key], before["test"][key], "{key}"));
+    ["mac", "publish"].iter().for_each(|job| assert_eq!(after[job], before[job]));
+    assert_eq!(after["call"]["uses"], "./.github/workflows/repro-part.yml");
+
+    let steps = |job: &str| after[job]["steps"].as_array().unwrap();
+    let scripts: Vec<&Value> = steps("test").iter().filter_map(|step| step.get("run")).collect();
+    assert_eq!(scripts, ["exec repro ci run"]);
+    let text = after["test"].to_string();
+    let secrets: BTreeSet<&str> = text.split("secrets.").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
+    assert_eq!(secrets, ["KEY", "REPRO_TOKEN", "SHARED"].into());
+    let linux = "runner.os == 'Linux' && runner.arch == 'X64'".replace("X64", repro_workflow::Arch::HOST.name());
+    let condition = |script: &str| &steps("mixed").iter().find(|step| step["run"] == script).unwrap()["if"];
+    assert_eq!(*condition("exec repro ci run"), format!("${{{{ {linux} }}}}"));
+    assert_eq!(*condition("make logs"), format!("${{{{ !({linux}) && (failure()) }}}}"));
+    project.repro("cells").code(0).never_says("repro-ci");
+}
+
+#[test]
+fn check_fails_only_when_a_driver_is_out_of_date() {
+    let project = varied();
+    project.repro("ci init --check").code(1).says("repro-ci.yml is missing");
+    assert_eq!(project.git("status --porcelain"), "");
+    project.repro(&format!("ci init {PINNED} --native plan --remote https://repro.test")).code(0);
+    let (original, driver) = (project.read(WORKFLOW), project.read(DRIVER));
+    assert!(driver.contains("vars.REPRO_REMOTE || 'https://repro.test/'"), "{driver}");
+    project.repro("ci init --check").code(0).says("up to date");
+    project.repro("ci init --check --actions team/repro@v2").code(1);
+
+    // As Windows saves and checks out both.
+    let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    project.write(WORKFLOW, windows(&original)).write(DRIVER, windows(&driver)).repro("ci init --check").code(0);
+    project.write(WORKFLOW, original.replace("echo \"${{ matrix", "printf \"${{ matrix")).repro("ci init --check").code(0);
+    project.write(WORKFLOW, original.replace("secrets.KEY", "secrets.OTHER"));
+    project.repro("ci init --check").code(1).says("repro-ci.yml is out of date");
+    let mended = project.repro("ci init --json").code(0).json();
+    assert_eq!(mended["drivers"][0]["jobs"][0], json!({"id": "plan", "runs": "native", "reason": "--native names it"}));
+    assert_eq!(project.read(DRIVER), driver.replace("_KEY", "_OTHER").replace("secrets.KEY", "secrets.OTHER"));
+
+    fs::remove_file(project.root.join(WORKFLOW)).unwrap();
+    project.repro("ci init --check").code(1).says("has lost its original");
+    project.repro("ci init").code(0).says("Removed .github/workflows/repro-ci.yml");
+}
+
+#[test]
+fn bad_input_is_refused_by_name_and_writes_nothing() {
+    let project = Project::with_steps("- run: make");
+    let page = Server::start(|request| request.respond(tiny_http::Response::from_string("<html>")).unwrap());
+    for (arguments, message) in [
+        ("--actions repro", "expected OWNER/REPO@REF"),
+        ("--binary-url file:///repro", "starts with https://"),
+        ("--binary-sha256 12", "64 hexadecimal digits"),
+        ("--native none", "no workflow has the job `none`"),
+        (&format!("--binary-url {}/repro", page.url), "is not a Linux program"),
+    ] {
+        project.repro(&format!("ci init {arguments}")).code(2).says(message);
+    }
+    project.repro("ci run").code(2).says("REPRO_WORKFLOW is not set");
+    assert_eq!(project.git("status --porcelain"), "");
+    project.write(DRIVER, project.read(WORKFLOW)).repro(&format!("ci init {PINNED}")).code(2).says("is no driver");
+    project.write(DRIVER, "# Written by `repro ci init`.\n#   format: 2\n");
+    project.repro(&format!("ci init {PINNED}")).code(2).says("has format 2");
+}

@@ -1,0 +1,6 @@
+//! Real CI: drivers, our actions, and what `repro build` tells the system that runs it.
+
+mod actions;
+mod driven;
+mod init;
+mod reports;

@@ -1,0 +1,93 @@
+//! What `repro build` takes from the CI system that runs it, and tells that system.
+
+use crate::support::{Finished, Project, Run};
+
+fn on_github(project: &Project, arguments: &str) -> Finished {
+    let folder = project.folder.path();
+    project.write("../event.json", r#"{"pull_request": {"number": 7, "title": "Mend it"}}"#);
+    let mut build = project.command(arguments);
+    build.envs([
+        ("GITHUB_ACTIONS", "true"),
+        ("GITHUB_EVENT_NAME", "pull_request"),
+        ("GITHUB_REF", "refs/pull/7/merge"),
+        ("GITHUB_REPOSITORY", "team/real"),
+        ("GITHUB_RUN_ID", "4242"),
+    ]);
+    let files = [("EVENT_PATH", "event.json"), ("OUTPUT", "output"), ("STEP_SUMMARY", "summary")];
+    build.envs(files.map(|(name, file)| (format!("GITHUB_{name}"), folder.join(file)))).finish()
+}
+
+#[test]
+fn on_github_the_real_event_comes_down_and_commands_go_up() {
+    let project = Project::with_job(
+        r#"
+        outputs: {text: "${{ steps.say.outputs.text }}"}
+        steps:
+        - name: Say
+          id: say
+          run: |
+            echo "> ${{ github.event_name }} $GITHUB_REF ${{ github.repository }} ${{ github.run_id }} ${{ github.event.pull_request.title }}"
+            echo "::add-mask::hunter22"; echo "::group::Inner"; echo hunter22; echo "::endgroup::"
+            echo "::warning file=a.c,line=2::one%0Atwo"
+            printf 'text<<END\na\nb\nEND\n' >> $GITHUB_OUTPUT; echo '# Own' >> $GITHUB_STEP_SUMMARY
+            echo ::stop-commands::off; echo ::add-path::/planted; echo '##[add-path]/planted'; echo ::off::
+        - {name: "Fail <b>", run: exit 3}"#,
+    );
+    let built = on_github(&project, "build --cell test").code(1).never_says("##[");
+    let built = built.marks(&["pull_request refs/pull/7/merge team/real 4242 Mend it"]);
+    let commands: Vec<&str> = built.stdout.lines().filter(|line| line.starts_with("::")).collect();
+    let expected = [
+        "::group::Say",
+        "::add-mask::hunter22",
+        "::endgroup::",
+        "::group::Inner",
+        "::endgroup::",
+        "::group::Say (continued)",
+        "::endgroup::",
+        "::warning file=a.c,line=2::one%0Atwo",
+        "::group::Fail <b>",
+        "::endgroup::",
+        "::error title=ci/test::step `Fail <b>` failed with exit code 3",
+    ];
+    assert_eq!(commands, expected);
+    assert_eq!(built.stdout.matches("hunter22").count(), 1);
+    let (output, summary) = (project.read("../output"), project.read("../summary"));
+    assert!(output.starts_with("text<<") && output.contains("\na\nb\n"), "{output}");
+    assert!(summary.contains(r"Step 2, **Fail \<b\>**, failed: exit code 3") && summary.ends_with("# Own\n\n\n"), "{summary}");
+
+    on_github(&project, "build --cell none").code(2).says("::error title=repro::no cell matches");
+    let pushed = on_github(&project, "build --cell test --event push --json").code(1);
+    assert_eq!(pushed.json()["cells"][0]["ref"], "refs/heads/main");
+}
+
+#[test]
+fn junit_has_a_suite_for_each_cell_and_a_case_for_each_step() {
+    let project = Project::with_jobs(
+        r#"
+        test:
+          LINUX
+          steps:
+          - {name: "a <&> \"b\"", run: 'true'}
+          - {name: Red, run: 'printf "\033[31m]]> <x>\001\377 ${{ secrets.KEY }}\n"; exit 4'}
+          - {name: Later, run: x}
+        after: {LINUX, needs: test, steps: [run: x]}"#,
+    );
+    // Python's parser is the reader.
+    let reader = Project::with_script(
+        r#"python -c 'import xml.etree.ElementTree as xml
+        for suite in xml.parse("report.xml").getroot():
+            for case in suite.iter("testcase"):
+                print(">", suite.get("name"), "|", case.get("name"), *(f"{part.tag} {ascii(part.text)}" for part in case))'"#,
+    );
+    let report = format!("--junit {:?}", reader.root.join("report.xml"));
+    project.repro(&format!("build --all --secret KEY=hunter22 {report}")).code(1);
+    reader.build("").code(0).marks(&[
+        r#"test | 1. a <&> "b""#,
+        r"test | 2. Red failure ']]> <x> ***\n'",
+        "test | 3. Later skipped None",
+        "after | after skipped None",
+    ]);
+    project.repro(&format!("build --cell none {report}")).code(2);
+    assert!(reader.read("report.xml").contains("no cell matches"));
+    project.build("--junit .").code(2).says("--junit: ");
+}
