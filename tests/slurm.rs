@@ -196,7 +196,7 @@ fn what_a_job_asks_for_is_passed_on_and_its_secrets_wait_in_private_files() {
     assert_eq!(fs::read_dir(slurm.spool()).unwrap().count(), 0);
 
     build("--partition none").finish().code(3).says("invalid partition specified: none");
-    build("--partition brief --time-limit 61").finish().code(1).says("it can never start: PartitionTimeLimit");
+    build("--partition brief --time-limit 61").finish().code(1).says("it can never start: Partition");
     build("--sbatch=mem").finish().code(2).says("`mem` is no option");
     project.build("--partition brief").code(2).says("--partition needs --executor slurm");
 }

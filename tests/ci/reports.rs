@@ -47,7 +47,7 @@ fn on_github_the_real_event_comes_down_and_commands_go_up() {
         "::warning file=a.c,line=2::one%0Atwo",
         "::group::Fail <b>",
         "::endgroup::",
-        "::error title=ci/test::step `Fail <b>` failed with exit code 3",
+        "::error title=ci/test::`Fail <b>` failed: exit code 3",
     ];
     assert_eq!(commands, expected);
     assert_eq!(built.stdout.matches("hunter22").count(), 1);
@@ -74,7 +74,8 @@ fn junit_has_a_suite_for_each_cell_and_a_case_for_each_step() {
     );
     // Python's parser is the reader.
     let reader = Project::with_script(
-        r#"python -c 'import xml.etree.ElementTree as xml
+        r#"
+        python -c 'import xml.etree.ElementTree as xml
         for suite in xml.parse("report.xml").getroot():
             for case in suite.iter("testcase"):
                 print(">", suite.get("name"), "|", case.get("name"), *(f"{part.tag} {ascii(part.text)}" for part in case))'"#,

@@ -94,7 +94,7 @@ impl<'a> Survey<'a> {
             if let Some(text) = read_text(&entry.path(), MAX_FILE_BYTES).ok().filter(|text| is_driver(text)) {
                 let (path, text) =
                     (format!("{WORKFLOWS}/{}", entry.file_name().display()), text.replace("\r\n", "\n"));
-                existing.push(Existing { path, settings: Settings::read(&path, &text)?, text });
+                existing.push(Existing { settings: Settings::read(&path, &text)?, path, text });
             }
         }
         existing.sort_by(|left, right| left.path.cmp(&right.path));
