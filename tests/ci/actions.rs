@@ -4,7 +4,7 @@ use std::fs;
 
 use repro_model::Digest;
 
-use crate::support::act::{Act, Log, in_repository};
+use crate::support::act::{Act, Log, ORIGIN, in_repository};
 use crate::support::packages::Site;
 use crate::support::team::Team;
 use crate::support::{Project, Run};
@@ -31,7 +31,7 @@ fn the_cache_action_misses_saves_and_hits_on_the_server() {
         act.url,
         act.sha256
     ));
-    project.git("remote add origin https://git.test/team/app");
+    project.git(&format!("remote add origin {ORIGIN}"));
     // Each run has an empty store.
     let run = |options: &str| {
         let store = tempfile::tempdir().unwrap();

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::act::{ACTIONS, Act, Log};
+use crate::support::act::{ACTIONS, Act, Log, ORIGIN};
 use crate::support::packages::Site;
 use crate::support::team::{Team, machine};
 use crate::support::{Project, Run, WORKFLOW, indented};
@@ -45,7 +45,7 @@ const GRAPH: &str = r#"
 
 fn driven(act: &Act, workflow: &str) -> Project {
     let project = Project::new(&indented(workflow, 0));
-    project.git("remote add origin https://git.test/team/app");
+    project.git(&format!("remote add origin {ORIGIN}"));
     project.repro(&format!("ci init --actions {ACTIONS} --binary-url {}", act.url)).code(0).never_says("warning");
     assert!(project.read(".github/workflows/repro-ci.yml").contains(&act.sha256));
     project

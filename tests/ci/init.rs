@@ -79,6 +79,8 @@ fn actionlint_finds_nothing_new_in_the_drivers_of_the_founding_workflows() {
         let (project, path) = (Project::empty(), format!(".github/workflows/{name}"));
         project.write(&path, fs::read(folder.join(&name)).unwrap());
         project.repro(&format!("ci init {PINNED}")).code(0);
+        // Marian's file starts with a title, at which actionlint would stop.
+        project.write(&path, project.read(&path).trim_start_matches("ubuntu.yml"));
         lint(&project, &name);
         // Required checks go by the names of cells.
         let names = |file: &str| {

@@ -92,3 +92,31 @@ fn junit_has_a_suite_for_each_cell_and_a_case_for_each_step() {
     assert!(reader.read("report.xml").contains("no cell matches"));
     project.build("--junit .").code(2).says("--junit: ");
 }
+
+#[test]
+fn a_runners_checkout_of_a_pull_request_serves_its_merge_its_head_and_its_base() {
+    let origin = Project::with_steps(
+        r#"
+        - uses: actions/checkout@v4
+        - run: echo ">" $(ls) $(git log --format=%s)
+        - {uses: actions/checkout@v4, with: {ref: "${{ vars.REF }}", fetch-depth: 0}, if: vars.REF}
+        - {run: 'echo ">" $(ls) $(git fetch -q origin main; git diff --name-only origin/main...)', if: vars.REF}"#,
+    );
+    origin.git("checkout -qb topic");
+    let head = origin.write("topic", "").commit("topic");
+    origin.git("checkout -q main");
+    origin.write("base", "").commit("base");
+    origin.git("checkout -q --detach");
+    origin.git("merge -q -m merged topic");
+    origin.git("update-ref refs/pull/7/merge HEAD");
+
+    let (runner, merge) = (Project::empty(), "+refs/pull/7/merge:refs/remotes/pull/7/merge");
+    runner.git("remote add origin https://git.test/team/real");
+    runner.git(&format!("fetch -q --depth 1 file://{} {merge}", origin.root.display()));
+    runner.git("checkout -q refs/remotes/pull/7/merge");
+    on_github(&runner, "build --cell test").code(0).marks(&["base topic merged"]);
+    runner.git(&format!("fetch -q --unshallow file://{} {merge} +refs/heads/*:refs/remotes/origin/*", origin.root.display()));
+    for name in ["topic", &head] {
+        on_github(&runner, &format!("build --cell test --var REF={name}")).code(0).marks(&["base topic merged", "topic topic"]);
+    }
+}

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::server::{Server, free_ports};
 use super::{Finished, Project, Run, tools};
 
+pub const ORIGIN: &str = "https://git.localhost/team/app";
 pub const ACTIONS: &str = "team/repro@v1";
 
 pub struct Act {
@@ -43,7 +44,7 @@ impl Act {
         fs::remove_dir_all(&artifacts).ok();
         let options = format!(
             "{arguments} -W .github/workflows/{workflow} --json --concurrent-jobs 1 -P ubuntu-latest=-self-hosted
-             --action-offline-mode --no-cache-server --container-daemon-socket - --secret GITHUB_TOKEN=
+             --github-instance git.localhost --action-offline-mode --no-cache-server --container-daemon-socket - --secret GITHUB_TOKEN=
              --artifact-server-addr 127.0.0.1 --artifact-server-port {port} --artifact-server-path {artifacts:?}
              --local-repository {ACTIONS}={:?}
              --local-repository actions/upload-artifact@v4={:?}
@@ -53,8 +54,9 @@ impl Act {
             stand_ins.join("download"),
         );
         let mut act = project.command_of(&tools::from_conda("act=0.2.87", "act"), &options);
-        // The version that GitHub's own v4 has.
-        act.env("NODE_PATH", tools::from_npm(&["@actions/artifact@2.3.2", "minimatch@9.0.5"]));
+        // Those of GitHub's own v4. act refuses the addresses that later clients of Azure's storage make.
+        let client = ["@actions/artifact@2.3.2", "@azure/storage-blob@12.17.0", "minimatch@9.0.5"];
+        act.env("NODE_PATH", tools::from_npm(&client));
         act.env("ACT_DISABLE_VERSION_CHECK", "1").env("DOCKER_HOST", format!("unix://{}/none", home.display()));
         act.env("XDG_CACHE_HOME", home).env("XDG_CONFIG_HOME", home).env_remove("REPRO_TOKEN");
         act
@@ -88,10 +90,10 @@ impl Log {
         marks
     }
 
-    /// Each cell's job and result, in alphabetical order.
+    /// Each cell's job and how `repro` ended there, in alphabetical order. act's own result is that of the whole matrix.
     pub fn results(&self) -> Vec<String> {
-        let result = |entry: &Value| Some(format!("{} {}", entry["jobID"].as_str()?, entry["jobResult"].as_str()?));
-        let mut results: Vec<String> = self.0.iter().filter_map(result).collect();
+        let result = |entry: &Value| Some(format!("{} {}", entry["jobID"].as_str()?, entry["stepResult"].as_str()?));
+        let mut results: Vec<String> = self.0.iter().filter(|entry| entry["step"] == "Run the cell").filter_map(result).collect();
         results.sort();
         results
     }

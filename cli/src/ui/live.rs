@@ -1,6 +1,5 @@
 //! Shows a run as it happens.
 
-use std::io::{self, IsTerminal};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -88,7 +87,7 @@ impl State {
     /// A terminal gets one line that is redrawn. A pipe gets a line for each task.
     fn begin(&mut self, title: String, bytes: Option<u64>) {
         self.clear();
-        if !io::stderr().is_terminal() {
+        if !super::can_redraw() {
             let size = bytes.map(|bytes| format!(" ({})", HumanBytes(bytes))).unwrap_or_default();
             return Out::Stderr.line(format!("{title}{size}"));
         }

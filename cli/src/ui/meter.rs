@@ -1,6 +1,6 @@
 //! Progress of work on the store. Work that is soon over shows none.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -49,7 +49,7 @@ impl Meter for Gauge {
         if self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_err() {
             return;
         }
-        match (io::stderr().is_terminal(), self.bar.length().unwrap_or(0)) {
+        match (super::can_redraw(), self.bar.length().unwrap_or(0)) {
             (true, _) if self.bar.is_hidden() => self.bar.set_draw_target(ProgressDrawTarget::stderr()),
             (true, _) => {}
             (false, 0) => Out::Stderr.line(format!("{}: listing files", self.title)),

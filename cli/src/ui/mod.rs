@@ -123,3 +123,8 @@ pub fn note(text: &str) {
 pub fn hint(text: &str) {
     message(CYAN, "hint:", text);
 }
+
+/// Whether standard error shows progress in place. A runner keeps a log, even if it gives its steps a terminal.
+fn can_redraw() -> bool {
+    io::IsTerminal::is_terminal(&io::stderr()) && !github::is_guarded()
+}
