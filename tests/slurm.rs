@@ -98,7 +98,7 @@ fn nodes_with_empty_stores_share_their_work_through_the_server() {
     // One node builds the base, and the submitter gets that and its pins.
     let first = Project::with_steps("- run: 'true'").with_own_store();
     let mut build = team.client(&first, (0, &team.admin), "build --all --json --sbatch=--nodelist=n1");
-    let built = slurm.submit(&mut build).finish().code(0).says("Building the base layer");
+    let built = slurm.submit(&mut build).finish().code(0).says("Installing the toolchain");
     assert!(first.read("repro.lock").contains("digest = "));
     first.repro("replay last").code(0);
     first.repro("store verify").code(0);
