@@ -122,11 +122,6 @@ impl Condition {
         )
     }
 
-    /// What is written, as one expression.
-    pub fn as_expression(&self) -> Option<String> {
-        self.0.as_ref()?.as_expression()
-    }
-
     /// Where the condition is written, if it is.
     pub fn span(&self) -> Option<Span> {
         self.0.as_ref().map(|template| template.span)

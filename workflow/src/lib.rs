@@ -26,7 +26,7 @@ pub use condition::{Condition, Forecast, Unknown};
 pub use diagnostic::{Diagnostic, Severity, Span, Spanned, nearest};
 pub use model::*;
 pub use parse::{Parsed, parse, parse_action};
-pub use platform::{Arch, other_system, why_not_runnable};
+pub use platform::{Arch, why_not_runnable};
 pub use selector::Selector;
 pub use template::Template;
 pub use value::{Object, Value};

@@ -19,30 +19,23 @@ impl Arch {
     }
 }
 
-fn words(labels: &[String]) -> impl Iterator<Item = &str> {
-    labels.iter().flat_map(|label| label.split(|letter: char| !letter.is_ascii_alphanumeric()))
-}
-
-/// The operating system that these `runs-on` labels name, unless it is Linux.
-pub fn other_system(labels: &[String]) -> Option<&'static str> {
-    words(labels).find_map(|word| {
-        match word.to_lowercase().trim_end_matches(|letter: char| letter.is_ascii_digit()) {
+/// Why a cell with these `runs-on` labels cannot run on a Linux machine with this processor.
+pub fn why_not_runnable(labels: &[String], host: Arch) -> Option<String> {
+    let labels: Vec<String> =
+        labels.iter().map(|label| label.to_lowercase().replace("x86_64", "x64")).collect();
+    let words =
+        || labels.iter().flat_map(|label| label.split(|letter: char| !letter.is_ascii_alphanumeric()));
+    let system =
+        words().find_map(|word| match word.trim_end_matches(|letter: char| letter.is_ascii_digit()) {
             "macos" | "mac" | "osx" | "darwin" | "xcode" => Some("macOS"),
             "windows" | "win" => Some("Windows"),
             "freebsd" => Some("FreeBSD"),
             _ => None,
-        }
-    })
-}
-
-/// Why a cell with these `runs-on` labels cannot run on a Linux machine with this processor.
-pub fn why_not_runnable(labels: &[String], host: Arch) -> Option<String> {
-    if let Some(system) = other_system(labels) {
+        });
+    if let Some(system) = system {
         return Some(format!("needs {system}"));
     }
-    let labels: Vec<String> =
-        labels.iter().map(|label| label.to_lowercase().replace("x86_64", "x64")).collect();
-    let named = words(&labels).find_map(|word| match word {
+    let named = words().find_map(|word| match word {
         "arm" | "arm64" | "aarch64" => Some("ARM64"),
         "x64" | "amd64" => Some("X64"),
         "arm32" | "armv7" | "armhf" => Some("ARM32"),
