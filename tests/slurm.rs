@@ -76,12 +76,18 @@ fn a_matrix_and_the_job_that_needs_it_end_as_they_do_here() {
     let slurm = slurm.with_store_of(&project);
     // Notes what `sbatch` is given.
     let (folder, sbatch) = (project.folder.path(), crate::support::tools::installed("sbatch").unwrap());
-    let noting = format!("#!/bin/sh\necho \"$*\" >> {folder:?}/calls\ntee -a {folder:?}/calls | exec {sbatch:?} \"$@\"\n");
+    let noting = format!(
+        "#!/bin/sh\necho \"$*\" >> {folder:?}/calls\ntee -a {folder:?}/calls | exec {sbatch:?} \"$@\"\n"
+    );
     project.write("../sbatch.sh", noting).sh("install ../sbatch.sh ../sbatch");
     let built = compare(&slurm, &project, |arguments, is_there| {
         let mut build = project.command(arguments);
         build.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
-        if is_there { slurm.submit(&mut build).env("REPRO_TOKEN", "hunter23").finish() } else { build.finish() }
+        if is_there {
+            slurm.submit(&mut build).env("REPRO_TOKEN", "hunter23").finish()
+        } else {
+            build.finish()
+        }
     });
     let calls = project.read("../calls");
     assert_eq!(calls.matches("--export=NONE").count(), 3, "{calls}");
@@ -105,7 +111,8 @@ fn nodes_with_empty_stores_share_their_work_through_the_server() {
     assert!(!slurm.store_of("n2").exists());
 
     // The other takes it from the server, with no mirror in reach.
-    let mut build = team.client(&first, (1, &team.admin), "build --all --json --locked --push --sbatch=--nodelist=n2");
+    let mut build =
+        team.client(&first, (1, &team.admin), "build --all --json --locked --push --sbatch=--nodelist=n2");
     build.env("REPRO_DEBIAN_MIRROR", "http://127.0.0.1:9").env_remove("REPRO_DEBIAN_SECURITY_MIRROR");
     let again = slurm.submit(&mut build).finish().code(0).says("Taking the base layer from the server");
     assert_eq!(essence(&again), essence(&built));
@@ -143,15 +150,19 @@ fn a_killed_job_and_a_lost_node_are_failed_cells() {
     running.wait_for("> waiting 1").wait_for("> waiting 2");
     // The job of the first node, by the script that Slurm has started there.
     let is_its = |process: &fs::DirEntry| {
-        let [words, variables] = ["cmdline", "environ"]
-            .map(|name| String::from_utf8_lossy(&fs::read(process.path().join(name)).unwrap_or_default()).into_owned());
-        words.contains(&format!("slurm-job\0{}", slurm.spool().display())) && variables.contains("SLURMD_NODENAME=n1")
+        let [words, variables] = ["cmdline", "environ"].map(|name| {
+            String::from_utf8_lossy(&fs::read(process.path().join(name)).unwrap_or_default()).into_owned()
+        });
+        words.contains(&format!("slurm-job\0{}", slurm.spool().display()))
+            && variables.contains("SLURMD_NODENAME=n1")
     };
     let job = fs::read_dir("/proc").unwrap().flatten().find(is_its).unwrap();
-    kill_process(Pid::from_raw(job.file_name().to_str().unwrap().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    kill_process(Pid::from_raw(job.file_name().to_str().unwrap().parse().unwrap()).unwrap(), Signal::KILL)
+        .unwrap();
     slurm.call("scontrol update NodeName=n2 State=DOWN Reason=test");
 
-    let built = running.finish().code(1).says("without a result (FAILED)").says("(NODE_FAIL)").says("> failure");
+    let built =
+        running.finish().code(1).says("without a result (FAILED)").says("(NODE_FAIL)").says("> failure");
     assert_eq!(results(&built), ["failure", "failure", "success"]);
     project.repro(&format!("logs {}", built.run())).code(0).marks(&["waiting 1"]);
     wait_until(|| processes_with("86431") == 0);
@@ -179,7 +190,8 @@ fn ctrl_c_cancels_the_jobs_that_run_and_those_that_wait() {
 fn what_a_job_asks_for_is_passed_on_and_its_secrets_wait_in_private_files() {
     let project = Project::with_steps("- run: 'true'");
     let Some(slurm) = Slurm::start() else { return };
-    let build = |options: &str| slurm.submit(&mut project.command(&format!("build --cell test {options}"))).start();
+    let build =
+        |options: &str| slurm.submit(&mut project.command(&format!("build --cell test {options}"))).start();
     let held = build("--gpus 0,1 --partition brief --time-limit 12 --sbatch=--hold --secret KEY=hunter22");
     wait_until(|| !slurm.jobs("%i").is_empty() || held.has_ended());
     let job = slurm.call("scontrol show job");
@@ -187,8 +199,10 @@ fn what_a_job_asks_for_is_passed_on_and_its_secrets_wait_in_private_files() {
         assert!(job.contains(wanted), "{job}{}", held.printed());
     }
     let files = walkdir::WalkDir::new(slurm.spool()).into_iter().flatten();
-    let with_secret = files.filter(|file| fs::read_to_string(file.path()).is_ok_and(|text| text.contains("hunter22")));
-    let modes: Vec<u32> = with_secret.map(|file| file.metadata().unwrap().permissions().mode() & 0o777).collect();
+    let with_secret =
+        files.filter(|file| fs::read_to_string(file.path()).is_ok_and(|text| text.contains("hunter22")));
+    let modes: Vec<u32> =
+        with_secret.map(|file| file.metadata().unwrap().permissions().mode() & 0o777).collect();
     assert_eq!(modes, [0o600]);
     held.signal(Signal::TERM);
     held.finish().code(130);

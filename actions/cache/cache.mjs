@@ -78,6 +78,9 @@ export function restore() {
   const [key, mustHit] = [input("key"), flag("fail-on-cache-miss")];
   const options = lines("restore-keys").map((start) => `--restore-key=${start}`);
   const matched = repro("restore", key, flag("lookup-only") ? [...options, "--lookup-only"] : options).matched_key;
+  // The runner works the inputs out again for the post step, when the files that the key hashes may have changed.
+  set("GITHUB_STATE", "KEY", key);
+  set("GITHUB_STATE", "IS_HIT", String(matched === key));
   set("GITHUB_OUTPUT", "cache-primary-key", key);
   if (matched) {
     set("GITHUB_OUTPUT", "cache-matched-key", matched);
@@ -85,8 +88,6 @@ export function restore() {
   } else if (mustHit) {
     throw new Fault(`\`fail-on-cache-miss\` is set, and \`${key}\` has no entry`);
   }
-  // The runner works the inputs out again for the post step, when the files that the key hashes may have changed.
-  set("GITHUB_STATE", "UNSAVED_KEY", matched === key ? "" : key);
 }
 
 /**

@@ -1,5 +1,8 @@
 import { save } from "./cache.mjs";
-import { run, say } from "./runner.mjs";
+import { input, run, say } from "./runner.mjs";
 
-const key = process.env.STATE_UNSAVED_KEY;
-run(() => (key ? save(key) : say("Cache not saved: its key was a hit")), "warning");
+if (process.env.STATE_IS_HIT === "true") {
+  say("Cache not saved: its key was a hit");
+} else {
+  run(() => save(process.env.STATE_KEY ?? input("key")), "warning");
+}

@@ -40,7 +40,9 @@ fn the_cache_action_misses_saves_and_hits_on_the_server() {
     };
     assert_eq!(Log::of(&run("--var KEY=1").code(0).says("The server has it too")).marks(), ["[]"]);
     assert_eq!(Log::of(&run("--var KEY=1").code(0).says("its key was a hit")).marks(), ["[true] 1"]);
-    let failed = run("--var KEY=2 --var LOOK=none").code(1).says("`fail-on-cache-miss` is set, and `none` has no entry");
+    let failed = run("--var KEY=2 --var LOOK=none")
+        .code(1)
+        .says("`fail-on-cache-miss` is set, and `none` has no entry");
     assert_eq!(Log::of(&failed).marks(), ["[false] 1"]);
     let entries = team.run(&project, 1, "cache list --json").json();
     let keys: Vec<_> = entries.as_array().unwrap().iter().map(|entry| &entry["key"]).collect();
@@ -75,7 +77,10 @@ fn setup_checks_the_sum_and_lifts_apparmor_only_on_githubs_own_runners() {
         project.command_of("env".as_ref(), &format!("{usual} {variables} bash {script:?}")).finish()
     };
     let other = "0".repeat(64);
-    setup(&format!("REPRO_SETUP_SHA256={other}")).code(1).says(&format!("has the SHA-256 {sum}")).never_says("repro 1");
+    setup(&format!("REPRO_SETUP_SHA256={other}"))
+        .code(1)
+        .says(&format!("has the SHA-256 {sum}"))
+        .never_says("repro 1");
     assert_eq!(fs::read_dir(project.root.join("repro").join(other)).unwrap().count(), 0);
     setup("REPRO_SETUP_SHA256=").code(1).says("must be 64 hexadecimal digits");
     setup(&format!("REPRO_SETUP_URL={}/none", site.url)).code(1).says("cannot download");

@@ -46,14 +46,20 @@ const GRAPH: &str = r#"
 fn driven(act: &Act, workflow: &str) -> Project {
     let project = Project::new(&indented(workflow, 0));
     project.git(&format!("remote add origin {ORIGIN}"));
-    project.repro(&format!("ci init --actions {ACTIONS} --binary-url {}", act.url)).code(0).never_says("warning");
+    project
+        .repro(&format!("ci init --actions {ACTIONS} --binary-url {}", act.url))
+        .code(0)
+        .never_says("warning");
     assert!(project.read(".github/workflows/repro-ci.yml").contains(&act.sha256));
     project
 }
 
 /// The summary's line that holds this command.
 fn line_with<'a>(summary: &'a str, command: &str) -> &'a str {
-    summary.lines().rfind(|line| line.contains(command) && !line.contains('`')).unwrap_or_else(|| panic!("{summary}"))
+    summary
+        .lines()
+        .rfind(|line| line.contains(command) && !line.contains('`'))
+        .unwrap_or_else(|| panic!("{summary}"))
 }
 
 #[test]
@@ -64,7 +70,8 @@ fn a_red_cell_arrives_with_its_replay() {
     project.write("words.json", r#"["one", "it's $(odd)"]"#).commit("driven");
     let run = |more: &str| {
         let (server, host) = (team.url(0), site.option());
-        let options = format!("--var REPRO_REMOTE={server} --var 'REPRO_OPTIONS={host}' -s REPRO_TOKEN={}", team.admin);
+        let options =
+            format!("--var REPRO_REMOTE={server} --var 'REPRO_OPTIONS={host}' -s REPRO_TOKEN={}", team.admin);
         act.command(&project, "repro-ci.yml", &format!("push {options} -s KEY=hunter22 {more}")).finish()
     };
     let green = Log::of(&run("--job test").code(0));
@@ -72,12 +79,15 @@ fn a_red_cell_arrives_with_its_replay() {
 
     project.write("red", "").commit("broken");
     let red = Log::of(&run("").code(1).never_says("hunter22"));
-    let marks = ["failure one, it's $(odd), 8 2", "it's $(odd) v1", "one v1", "push refs/heads/main team/app"];
+    let marks =
+        ["failure one, it's $(odd), 8 2", "it's $(odd) v1", "one v1", "push refs/heads/main team/app"];
     assert_eq!(red.marks(), marks);
     assert_eq!(red.results(), ["plan success", "report success", "test failure", "test success"]);
     assert_eq!(["repro-cell.", "repro-bundle", "words"].map(|start| act.artifacts(start).len()), [4, 0, 1]);
     let summary = red.summary();
-    for wanted in ["### test (it's \\$(odd)) failed", "**Check**, failed: exit code 1", "checking", "red was added"] {
+    for wanted in
+        ["### test (it's \\$(odd)) failed", "**Check**, failed: exit code 1", "checking", "red was added"]
+    {
         assert!(summary.contains(wanted), "`{wanted}` is not in:\n{summary}");
     }
     drop(site);
@@ -115,20 +125,27 @@ fn a_forks_pull_request_keeps_to_the_pins_and_uploads_its_bundle() {
     project.build(&site.option()).code(0);
     site.add_wheel("lib", "2.0", "");
     site.write("tool", "v1");
-    let more = "      - run: curl -fsS https://site.test/tool; exit 1\n        env: {NEW: '${{ vars.NEW }}'}\n";
+    let more =
+        "      - run: curl -fsS https://site.test/tool; exit 1\n        env: {NEW: '${{ vars.NEW }}'}\n";
     project.write(WORKFLOW, project.read(WORKFLOW) + &more[2..].replace("\n  ", "\n")).commit("driven");
     project.write("../event.json", r#"{"number": 7, "pull_request": {"number": 7, "title": "Mend it"}}"#);
 
     let asked = Site::start();
     let options = format!("--var REPRO_REMOTE={} --var 'REPRO_OPTIONS={}'", asked.url, site.option());
-    let ended = act.command(&project, "repro-ci.yml", &format!("pull_request -e ../event.json {options}")).finish();
+    let ended =
+        act.command(&project, "repro-ci.yml", &format!("pull_request -e ../event.json {options}")).finish();
     let log = Log::of(&ended.code(1).says("has no REPRO_TOKEN").says("repro-ci.yml is out of date"));
     assert_eq!((log.marks(), asked.served("")), (vec!["1.0", "refs/pull/7/merge Mend it"], vec![]));
 
-    let (summary, [bundle, result]) = (log.summary(), ["repro-bundle.", "repro-cell."].map(|start| act.artifacts(start)));
+    let (summary, [bundle, result]) =
+        (log.summary(), ["repro-bundle.", "repro-cell."].map(|start| act.artifacts(start)));
     for (command, archive, code) in [("replay", &bundle[0], 1), ("lock", &result[0], 0)] {
-        let (download, rest) = line_with(&summary, &format!("repro {command} ")).split_once(" && repro ").unwrap();
-        assert_eq!(download, format!("gh run download 1 -R team/app -n {}", archive.file_stem().unwrap().display()));
+        let (download, rest) =
+            line_with(&summary, &format!("repro {command} ")).split_once(" && repro ").unwrap();
+        assert_eq!(
+            download,
+            format!("gh run download 1 -R team/app -n {}", archive.file_stem().unwrap().display())
+        );
         unpack(archive, &project);
         project.repro(rest).code(code).says(if code == 1 { "The outcome matched" } else { "repro.lock" });
         fs::remove_file(project.root.join(rest.rsplit(' ').next().unwrap())).unwrap();

@@ -65,7 +65,10 @@ fn document(project: &Project, path: &str) -> Value {
 fn lint(project: &Project, name: &str) {
     let findings = |name: &str| {
         let arguments = format!("-format '{{{{json .}}}}' .github/workflows/{name}");
-        let found = project.command_of(&tools::from_conda("actionlint=1.7.12", "actionlint"), &arguments).finish().json();
+        let found = project
+            .command_of(&tools::from_conda("actionlint=1.7.12", "actionlint"), &arguments)
+            .finish()
+            .json();
         found.as_array().unwrap().iter().map(|one| one["message"].to_string()).collect::<BTreeSet<_>>()
     };
     assert_eq!(&findings(&format!("repro-{name}")) - &findings(name), BTreeSet::new(), "{name}");
@@ -85,7 +88,12 @@ fn actionlint_finds_nothing_new_in_the_drivers_of_the_founding_workflows() {
         // Required checks go by the names of cells.
         let names = |file: &str| {
             let cells = project.repro(&format!("cells --json -W {file}")).code(0).json();
-            cells.as_array().unwrap().iter().map(|cell| json!([cell["name"], cell["runs_on"]])).collect::<Vec<_>>()
+            cells
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|cell| json!([cell["name"], cell["runs_on"]]))
+                .collect::<Vec<_>>()
         };
         assert_eq!(names(&format!("repro-{name}")), names(&name));
     }
@@ -96,7 +104,10 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
     let project = varied();
     let written = project.repro(&format!("ci init {PINNED}")).code(0).says("gh workflow disable ci.yml");
     written.never_says("disable part.yml").says("keeps its steps (it runs `twine upload`)");
-    assert_eq!(project.git("status --porcelain"), format!("?? {DRIVER}\n?? .github/workflows/repro-part.yml"));
+    assert_eq!(
+        project.git("status --porcelain"),
+        format!("?? {DRIVER}\n?? .github/workflows/repro-part.yml")
+    );
     ["ci.yml", "part.yml"].iter().for_each(|name| lint(&project, name));
 
     let (original, driver) = (document(&project, WORKFLOW), document(&project, DRIVER));
@@ -104,7 +115,17 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
         assert_eq!(driver[key], original[key], "{key}");
     }
     let (before, after) = (&original["jobs"], &driver["jobs"]);
-    let kept = ["name", "runs-on", "needs", "if", "permissions", "environment", "concurrency", "strategy", "continue-on-error"];
+    let kept = [
+        "name",
+        "runs-on",
+        "needs",
+        "if",
+        "permissions",
+        "environment",
+        "concurrency",
+        "strategy",
+        "continue-on-error",
+    ];
     kept.iter().for_each(|key| assert_eq!(after["test"][key], before["test"][key], "{key}"));
     ["mac", "publish"].iter().for_each(|job| assert_eq!(after[job], before[job]));
     assert_eq!(after["call"]["uses"], "./.github/workflows/repro-part.yml");
@@ -113,9 +134,11 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
     let scripts: Vec<&Value> = steps("test").iter().filter_map(|step| step.get("run")).collect();
     assert_eq!(scripts, ["exec repro ci run"]);
     let text = after["test"].to_string();
-    let secrets: BTreeSet<&str> = text.split("secrets.").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
+    let secrets: BTreeSet<&str> =
+        text.split("secrets.").skip(1).filter_map(|rest| rest.split(' ').next()).collect();
     assert_eq!(secrets, ["KEY", "REPRO_TOKEN", "SHARED"].into());
-    let linux = "runner.os == 'Linux' && runner.arch == 'X64'".replace("X64", repro_workflow::Arch::HOST.name());
+    let linux =
+        "runner.os == 'Linux' && runner.arch == 'X64'".replace("X64", repro_workflow::Arch::HOST.name());
     let condition = |script: &str| &steps("mixed").iter().find(|step| step["run"] == script).unwrap()["if"];
     assert_eq!(*condition("exec repro ci run"), format!("${{{{ {linux} }}}}"));
     assert_eq!(*condition("make logs"), format!("${{{{ !({linux}) && (failure()) }}}}"));
@@ -135,13 +158,26 @@ fn check_fails_only_when_a_driver_is_out_of_date() {
 
     // As Windows saves and checks out both.
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    project.write(WORKFLOW, windows(&original)).write(DRIVER, windows(&driver)).repro("ci init --check").code(0);
-    project.write(WORKFLOW, original.replace("echo \"${{ matrix", "printf \"${{ matrix")).repro("ci init --check").code(0);
+    project
+        .write(WORKFLOW, windows(&original))
+        .write(DRIVER, windows(&driver))
+        .repro("ci init --check")
+        .code(0);
+    project
+        .write(WORKFLOW, original.replace("echo \"${{ matrix", "printf \"${{ matrix"))
+        .repro("ci init --check")
+        .code(0);
     project.write(WORKFLOW, original.replace("secrets.KEY", "secrets.OTHER"));
     project.repro("ci init --check").code(1).says("repro-ci.yml is out of date");
     let mended = project.repro("ci init --json").code(0).json();
-    assert_eq!(mended["drivers"][0]["jobs"][0], json!({"id": "plan", "runs": "native", "reason": "--native names it"}));
-    assert_eq!(project.read(DRIVER), driver.replace("_KEY", "_OTHER").replace("secrets.KEY", "secrets.OTHER"));
+    assert_eq!(
+        mended["drivers"][0]["jobs"][0],
+        json!({"id": "plan", "runs": "native", "reason": "--native names it"})
+    );
+    assert_eq!(
+        project.read(DRIVER),
+        driver.replace("_KEY", "_OTHER").replace("secrets.KEY", "secrets.OTHER")
+    );
 
     fs::remove_file(project.root.join(WORKFLOW)).unwrap();
     project.repro("ci init --check").code(1).says("has lost its original");
@@ -163,7 +199,11 @@ fn bad_input_is_refused_by_name_and_writes_nothing() {
     }
     project.repro("ci run").code(2).says("REPRO_WORKFLOW is not set");
     assert_eq!(project.git("status --porcelain"), "");
-    project.write(DRIVER, project.read(WORKFLOW)).repro(&format!("ci init {PINNED}")).code(2).says("is no driver");
+    project
+        .write(DRIVER, project.read(WORKFLOW))
+        .repro(&format!("ci init {PINNED}"))
+        .code(2)
+        .says("is no driver");
     project.write(DRIVER, "# Written by `repro ci init`.\n#   format: 2\n");
     project.repro(&format!("ci init {PINNED}")).code(2).says("has format 2");
 }

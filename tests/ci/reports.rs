@@ -1,8 +1,11 @@
 //! What `repro build` takes from the CI system that runs it, and tells that system.
 
+use std::process::Command;
+
 use crate::support::{Finished, Project, Run};
 
-fn on_github(project: &Project, arguments: &str) -> Finished {
+/// A command with the variables that a runner gives a step.
+fn as_step(project: &Project, arguments: &str) -> Command {
     let folder = project.folder.path();
     project.write("../event.json", r#"{"pull_request": {"number": 7, "title": "Mend it"}}"#);
     let mut build = project.command(arguments);
@@ -14,7 +17,12 @@ fn on_github(project: &Project, arguments: &str) -> Finished {
         ("GITHUB_RUN_ID", "4242"),
     ]);
     let files = [("EVENT_PATH", "event.json"), ("OUTPUT", "output"), ("STEP_SUMMARY", "summary")];
-    build.envs(files.map(|(name, file)| (format!("GITHUB_{name}"), folder.join(file)))).finish()
+    build.envs(files.map(|(name, file)| (format!("GITHUB_{name}"), folder.join(file))));
+    build
+}
+
+fn on_github(project: &Project, arguments: &str) -> Finished {
+    as_step(project, arguments).finish()
 }
 
 #[test]
@@ -53,7 +61,10 @@ fn on_github_the_real_event_comes_down_and_commands_go_up() {
     assert_eq!(built.stdout.matches("hunter22").count(), 1);
     let (output, summary) = (project.read("../output"), project.read("../summary"));
     assert!(output.starts_with("text<<") && output.contains("\na\nb\n"), "{output}");
-    assert!(summary.contains(r"Step 2, **Fail \<b\>**, failed: exit code 3") && summary.ends_with("# Own\n\n\n"), "{summary}");
+    assert!(
+        summary.contains(r"Step 2, **Fail \<b\>**, failed: exit code 3") && summary.ends_with("# Own\n\n\n"),
+        "{summary}"
+    );
 
     on_github(&project, "build --cell none").code(2).says("::error title=repro::no cell matches");
     let pushed = on_github(&project, "build --cell test --event push --json").code(1);
@@ -115,8 +126,42 @@ fn a_runners_checkout_of_a_pull_request_serves_its_merge_its_head_and_its_base()
     runner.git(&format!("fetch -q --depth 1 file://{} {merge}", origin.root.display()));
     runner.git("checkout -q refs/remotes/pull/7/merge");
     on_github(&runner, "build --cell test").code(0).marks(&["base topic merged"]);
-    runner.git(&format!("fetch -q --unshallow file://{} {merge} +refs/heads/*:refs/remotes/origin/*", origin.root.display()));
+    runner.git(&format!(
+        "fetch -q --unshallow file://{} {merge} +refs/heads/*:refs/remotes/origin/*",
+        origin.root.display()
+    ));
     for name in ["topic", &head] {
-        on_github(&runner, &format!("build --cell test --var REF={name}")).code(0).marks(&["base topic merged", "topic topic"]);
+        on_github(&runner, &format!("build --cell test --var REF={name}"))
+            .code(0)
+            .marks(&["base topic merged", "topic topic"]);
     }
+}
+
+#[test]
+fn a_driven_cell_of_a_called_workflow_keeps_a_run_with_secrets_to_itself() {
+    let project =
+        Project::with_jobs("call: {uses: ./.github/workflows/part.yml, with: {word: odd}, secrets: inherit}");
+    let part = r#"
+        on: {workflow_call: {inputs: {word: {type: string}}}}
+        jobs:
+          test:
+            runs-on: ubuntu-latest
+            strategy: {matrix: {n: [1]}}
+            steps: [run: 'echo "> ${{ inputs.word }} ${{ secrets.KEY }}"; exit 1']"#;
+    project.yaml(".github/workflows/part.yml", part);
+    let folder = project.folder.path().join("uploads");
+    let run = |matrix: &str| {
+        let variables = [
+            ("REPRO_WORKFLOW", ".github/workflows/part.yml"),
+            ("REPRO_JOB", "test"),
+            ("REPRO_INPUTS", r#"{"word": "odd"}"#),
+            ("REPRO_SECRET_KEY", "hunter22"),
+            ("REPRO_MATRIX", matrix),
+        ];
+        as_step(&project, "ci run").envs(variables).env("REPRO_FOLDER", &folder).finish()
+    };
+    run(r#"{"n": 1}"#).code(1).marks(&["odd ***"]).says("(ci/call/test/1, run ");
+    assert!(folder.join("repro-cell/result.json").exists() && !folder.join("repro-bundle").exists());
+    assert!(project.read("../summary").contains("was given the secrets KEY"));
+    run(r#"{"n": 2}"#).code(2).says("the driver is out of date");
 }

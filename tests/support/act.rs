@@ -57,7 +57,8 @@ impl Act {
         // Those of GitHub's own v4. act refuses the addresses that later clients of Azure's storage make.
         let client = ["@actions/artifact@2.3.2", "@azure/storage-blob@12.17.0", "minimatch@9.0.5"];
         act.env("NODE_PATH", tools::from_npm(&client));
-        act.env("ACT_DISABLE_VERSION_CHECK", "1").env("DOCKER_HOST", format!("unix://{}/none", home.display()));
+        act.env("ACT_DISABLE_VERSION_CHECK", "1")
+            .env("DOCKER_HOST", format!("unix://{}/none", home.display()));
         act.env("XDG_CACHE_HOME", home).env("XDG_CONFIG_HOME", home).env_remove("REPRO_TOKEN");
         act
     }
@@ -66,7 +67,10 @@ impl Act {
     pub fn artifacts(&self, start: &str) -> Vec<PathBuf> {
         let all = walkdir::WalkDir::new(self.folder.path().join("artifacts")).sort_by_file_name();
         let files = all.into_iter().flatten().filter(|entry| entry.file_type().is_file());
-        files.filter(|file| file.file_name().to_string_lossy().starts_with(start)).map(|file| file.into_path()).collect()
+        files
+            .filter(|file| file.file_name().to_string_lossy().starts_with(start))
+            .map(|file| file.into_path())
+            .collect()
     }
 }
 
@@ -84,16 +88,20 @@ impl Log {
 
     /// The lines that steps marked with a leading `> `, without the mark, in alphabetical order.
     pub fn marks(&self) -> Vec<&str> {
-        let lines = self.0.iter().filter(|entry| entry["raw_output"] == true).flat_map(|entry| entry["msg"].as_str());
-        let mut marks: Vec<&str> = lines.flat_map(str::lines).filter_map(|line| line.strip_prefix("> ")).collect();
+        let lines =
+            self.0.iter().filter(|entry| entry["raw_output"] == true).flat_map(|entry| entry["msg"].as_str());
+        let mut marks: Vec<&str> =
+            lines.flat_map(str::lines).filter_map(|line| line.strip_prefix("> ")).collect();
         marks.sort();
         marks
     }
 
     /// Each cell's job and how `repro` ended there, in alphabetical order. act's own result is that of the whole matrix.
     pub fn results(&self) -> Vec<String> {
-        let result = |entry: &Value| Some(format!("{} {}", entry["jobID"].as_str()?, entry["stepResult"].as_str()?));
-        let mut results: Vec<String> = self.0.iter().filter(|entry| entry["step"] == "Run the cell").filter_map(result).collect();
+        let result =
+            |entry: &Value| Some(format!("{} {}", entry["jobID"].as_str()?, entry["stepResult"].as_str()?));
+        let mut results: Vec<String> =
+            self.0.iter().filter(|entry| entry["step"] == "Run the cell").filter_map(result).collect();
         results.sort();
         results
     }

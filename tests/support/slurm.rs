@@ -68,7 +68,9 @@ impl Slurm {
             fs::create_dir(folder.join(name)).unwrap();
             slurm.daemons.push(slurm.command(&node).args(["-D", "-N", name]).start());
         }
-        slurm.wait_until(|slurm| slurm.call("sinfo --noheader --Node --partition=usual --format=%T") == "idle\nidle");
+        slurm.wait_until(|slurm| {
+            slurm.call("sinfo --noheader --Node --partition=usual --format=%T") == "idle\nidle"
+        });
         Some(slurm)
     }
 
@@ -119,7 +121,11 @@ impl Slurm {
 
     /// Makes a `repro build` one that runs here.
     pub fn submit<'a>(&self, build: &'a mut Command) -> &'a mut Command {
-        build.args(["--executor", "slurm", "--spool"]).arg(self.spool()).arg("--node-store").arg(self.store_of("%N"));
+        build
+            .args(["--executor", "slurm", "--spool"])
+            .arg(self.spool())
+            .arg("--node-store")
+            .arg(self.store_of("%N"));
         build.env("SLURM_CONF", self.folder.path().join("slurm.conf"))
     }
 }

@@ -38,8 +38,7 @@ struct Row {
 
 impl Board {
     pub fn new(out: Out) -> Self {
-        let is_terminal =
-            super::can_redraw() && (matches!(out, Out::Stderr) || io::stdout().is_terminal());
+        let is_terminal = super::can_redraw() && (matches!(out, Out::Stderr) || io::stdout().is_terminal());
         Self { out, bars: is_terminal.then(MultiProgress::new), state: Mutex::default() }
     }
 

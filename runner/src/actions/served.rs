@@ -114,8 +114,10 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
             Served::BuiltIn(*action)
         }
         // Our own drop-in for `actions/cache`, whoever owns the copy.
-        (_, ActionRef::Remote { name, git_ref }) if let Some((_, rest)) = name.split_once("/repro/actions/cache")
-            && ["", "/restore", "/save"].contains(&rest) => {
+        (_, ActionRef::Remote { name, git_ref })
+            if let Some((_, rest)) = name.split_once("/repro/actions/cache")
+                && ["", "/restore", "/save"].contains(&rest) =>
+        {
             served(&ActionRef::Remote { name: format!("actions/cache{rest}"), git_ref: git_ref.clone() }, &[])
         }
         _ if let Some((why, _)) = SKIPPED.iter().find(|(_, names)| names.iter().any(is_within)) => {

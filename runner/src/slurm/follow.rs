@@ -290,7 +290,11 @@ impl Drop for Submitted<'_> {
     fn drop(&mut self) {
         if !self.is_over {
             // On a node that is gone it may never finish ending, so no job must wait for that.
-            self.cluster.submitted.lock().unwrap_or_else(PoisonError::into_inner).retain(|(_, job)| *job != self.id);
+            self.cluster
+                .submitted
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .retain(|(_, job)| *job != self.id);
             if let Err(fault) = queue::call("scancel", &["--quiet", &self.id], "") {
                 self.report(Event::Warning(&format!("Slurm job {} may still be there: {fault}", self.id)));
             }

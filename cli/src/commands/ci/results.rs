@@ -36,7 +36,8 @@ fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
         return Err(fault(&"it is larger than 64 MiB"));
     }
     let text = fs::read_to_string(path).map_err(|cause| fault(&cause))?;
-    let document = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| fault(&cause))?;
+    let document =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| fault(&cause))?;
     check_format(&path.to_string_lossy(), &document, FORMAT)?;
     serde_json::from_value(document).map_err(|cause| fault(&cause))
 }
