@@ -7,7 +7,7 @@ mod actions;
 mod caching;
 mod call;
 mod config;
-pub mod containers;
+mod containers;
 pub mod driver;
 mod error;
 mod events;
