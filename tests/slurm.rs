@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::slurm::{NODES, Slurm};
 use crate::support::team::{Team, bytes_in};
-use crate::support::{Finished, Project, Run, processes_with, wait_until};
+use crate::support::{Finished, Project, Run, WORKFLOW, processes_with, wait_until, workflow};
 
 const GRAPH: &str = r#"
     test:
@@ -209,6 +209,15 @@ fn what_a_job_asks_for_is_passed_on_and_its_secrets_wait_in_private_files() {
     assert_eq!(slurm.jobs("%T"), ["CANCELLED"]);
     assert_eq!(fs::read_dir(slurm.spool()).unwrap().count(), 0);
 
+    project.write(WORKFLOW, workflow("container: {image: none.test/a, options: --gpus 2}\nsteps: [run: x]"));
+    build("").finish().code(3).says("asks for GPUs, which only --gpus all grants");
+    let held = build("--gpus all --sbatch=--hold");
+    wait_until(|| slurm.jobs("%i").len() == 2 || held.has_ended());
+    assert!(slurm.jobs("%b")[1].ends_with("gpu:2"), "{}", held.printed());
+    held.signal(Signal::INT);
+    held.finish().code(130);
+
+    project.set_script("true");
     build("--partition none").finish().code(3).says("invalid partition specified: none");
     build("--partition brief --time-limit 61").finish().code(1).says("it can never start: Partition");
     build("--sbatch=mem").finish().code(2).says("`mem` is no option");

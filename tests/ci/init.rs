@@ -45,6 +45,7 @@ const VARIED: &str = r#"
         runs-on: ubuntu-latest
         needs: [test, mixed]
         steps: [{run: twine upload dist/*, env: {TWINE_PASSWORD: "${{ secrets.PYPI }}"}}]
+      image: {runs-on: ubuntu-latest, steps: [{uses: docker/build-push-action@v6, with: {push: true}}]}
       call: {uses: ./.github/workflows/part.yml, with: {word: one}}"#;
 
 const PART: &str = r#"
@@ -81,7 +82,7 @@ fn actionlint_finds_nothing_new_in_the_drivers_of_the_founding_workflows() {
     for name in names.map(|name| format!("{name}.yml")) {
         let (project, path) = (Project::empty(), format!(".github/workflows/{name}"));
         project.write(&path, fs::read(folder.join(&name)).unwrap());
-        project.repro(&format!("ci init {PINNED}")).code(0);
+        project.repro(&format!("ci init {PINNED}")).code(0).says("runs under repro");
         // Marian's file starts with a title, at which actionlint would stop.
         project.write(&path, project.read(&path).trim_start_matches("ubuntu.yml"));
         lint(&project, &name);
@@ -127,7 +128,7 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
         "continue-on-error",
     ];
     kept.iter().for_each(|key| assert_eq!(after["test"][key], before["test"][key], "{key}"));
-    ["mac", "publish"].iter().for_each(|job| assert_eq!(after[job], before[job]));
+    ["mac", "publish", "image"].iter().for_each(|job| assert_eq!(after[job], before[job]));
     assert_eq!(after["call"]["uses"], "./.github/workflows/repro-part.yml");
 
     let steps = |job: &str| after[job]["steps"].as_array().unwrap();

@@ -161,10 +161,13 @@ impl Original<'_> {
             Served::Skipped(why) if why.ends_with(ONLY_PREPARES) => return None,
             Served::Skipped(why) => why.trim_start_matches("not run locally: ").to_owned(),
             Served::NeedsDocker => "it needs Docker".into(),
-            _ if name.starts_with("docker/")
-                && (found.sets("push", "false") || found.sets("cache-to", "")) =>
+            _ if name == "docker/setup-qemu-action" => "it builds for other processors".into(),
+            _ if name == "docker/build-push-action"
+                && (found.sets("push", "false")
+                    || found.sets("cache-to", "")
+                    || found.sets("outputs", "")) =>
             {
-                "it publishes".into()
+                "it may publish".into()
             }
             _ if ["actions/github-script", "actions/upload-artifact/merge"].contains(&name.as_str()) => {
                 "it acts on GitHub".into()

@@ -64,7 +64,7 @@ fn attempt(
         Err(fault) => return Attempt::Broke(fault),
     };
     let ran = match &runner.options.cluster {
-        Some(cluster) => cluster.check(&request).and_then(|()| cluster.run(&request)),
+        Some(cluster) => request.check_runnable().and_then(|()| cluster.run(&request)),
         None => request.check_runnable().map(|()| job::run(&request)),
     };
     match ran {

@@ -27,7 +27,6 @@ use tempfile::TempDir;
 pub use self::messages::{End, Fault, Messenger};
 pub use self::order::Order;
 use self::queue::Queue;
-use crate::gpus::Gpus;
 use crate::job::Request;
 use crate::{CellResult, Error, Result};
 
@@ -74,12 +73,6 @@ impl Cluster {
         let folder = folder.tempdir_in(std::path::absolute(&settings.spool)?)?;
         let (queue, submitted, laid_out) = Default::default();
         Ok(Self { settings, folder, queue, submitted, laid_out })
-    }
-
-    /// Refuses what no node could run. Whether there are GPUs, only a node can tell.
-    pub(crate) fn check(&self, request: &Request) -> Result<()> {
-        let has_gpus = request.runner.options.gpus.as_ref().is_some_and(|gpus| *gpus != Gpus::None);
-        if has_gpus && request.cell.why_not_runnable().is_none() { Ok(()) } else { request.check_runnable() }
     }
 
     /// The outer error is the node's refusal of the cell.

@@ -80,6 +80,10 @@ impl Cluster {
         let gpus = match &request.runner.options.gpus {
             Some(Gpus::All) => Some(asked_gpus(request).unwrap_or(1)),
             Some(Gpus::These(numbers)) => Some(numbers.len()),
+            None if request.container.as_ref().is_some_and(|container| container.wants_gpus) => {
+                let id = &request.cell.cell.id;
+                return Err(Error::NoGpus(format!("{id} asks for GPUs, which only --gpus all grants")));
+            }
             Some(Gpus::None) | None => None,
         };
         let fixed =
@@ -177,7 +181,7 @@ fn needs(cell: &PlannedCell, id: &str) -> bool {
 fn asked_gpus(request: &Request) -> Option<usize> {
     let options = request.body().ok()?.container.as_ref()?.get("options")?.text(&request.context).ok()?;
     options
-        .split([' ', '=', '\n'])
+        .split([' ', '=', '\n', '"', '\''])
         .filter(|word| !word.is_empty())
         .skip_while(|word| *word != "--gpus")
         .nth(1)?
