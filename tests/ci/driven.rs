@@ -85,9 +85,13 @@ fn a_red_cell_arrives_with_its_replay() {
     assert_eq!(red.results(), ["plan success", "report success", "test failure", "test success"]);
     assert_eq!(["repro-cell.", "repro-bundle", "words"].map(|start| act.artifacts(start).len()), [4, 0, 1]);
     let summary = red.summary();
-    for wanted in
-        ["### test (it's \\$(odd)) failed", "**Check**, failed: exit code 1", "checking", "red was added"]
-    {
+    for wanted in [
+        "### test (it's \\$(odd)) failed",
+        "**Check**, failed: exit code 1",
+        "checking",
+        "Since the last green run, [",
+        "red was added",
+    ] {
         assert!(summary.contains(wanted), "`{wanted}` is not in:\n{summary}");
     }
     drop(site);
