@@ -26,7 +26,7 @@ const COMMANDS: [&str; 16] = [
     r"aws\s+s3(api)?",
     r"(gsutil|ossutil(64)?|azcopy|rclone)\s+(-\S+\s+)*(cp|copy|r?sync)",
     r"(kubectl|terraform)\s+apply",
-    r"(?<!install )(ssh|scp|sftp)\s+[^\n]*@",
+    r"(?<!install )(ssh|scp|sftp|rsync)\s+[^\n]*@[\w.-]*",
     r"curl\s+([^\n|;&]|\\\n)*?(?<=\s)(-X\s*(POST|PUT|PATCH|DELETE)|--request\s+(POST|PUT|PATCH|DELETE)|-T|--upload-file|-F|--form|-d|--data[a-z-]*)",
     r"(^\s*|[;&|]\s*|-m\s+|\./)(codecov|coveralls)",
     r"codecov\.io/bash",
