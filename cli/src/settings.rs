@@ -40,7 +40,7 @@ pub fn real_run() -> Option<RealRun> {
 }
 
 pub fn store() -> Result<Store> {
-    Ok(Store::open(&home()?)?)
+    Ok(Store::open(&home()?)?.tidying_later(variable("REPRO_NO_BACKGROUND").is_none()))
 }
 
 /// The size that the store is kept within.

@@ -20,6 +20,7 @@ mod graph;
 mod handover;
 mod hash_files;
 mod host;
+mod installs;
 mod job;
 mod named;
 mod network;

@@ -265,6 +265,9 @@ pub struct Steps {
     /// Leave out a step, by id, name or number
     #[arg(long, value_name = "STEP")]
     pub skip: Vec<String>,
+    /// Run every step, even one whose result is stored
+    #[arg(long)]
+    pub no_step_cache: bool,
     /// With `host`, steps share the host's network, and nothing is recorded or pinned
     #[arg(long, value_name = "KIND", value_parser = ["recorded", "host"], conflicts_with = "offline")]
     pub network: Option<String>,

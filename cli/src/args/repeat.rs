@@ -57,7 +57,11 @@ impl Build {
             words("--var", joined(&situation.vars)),
             words("--skip", &steps.skip),
             words("--as-of", steps.as_of.map(|day| day.to_string())),
-            flags(&[(steps.offline, "--offline"), (self.no_needs, "--no-needs")]),
+            flags(&[
+                (steps.offline, "--offline"),
+                (steps.no_step_cache, "--no-step-cache"),
+                (self.no_needs, "--no-needs"),
+            ]),
             words("--network", &steps.network),
             words("--add-host", joined(&steps.grants.hosts)),
             steps.grants.devices.options(),

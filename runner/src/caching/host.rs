@@ -80,6 +80,7 @@ impl HostCache {
         work(Cache {
             lease,
             files,
+            near: None,
             request,
             glob,
             stamps,

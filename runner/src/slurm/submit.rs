@@ -98,14 +98,14 @@ impl Cluster {
         Ok(fixed.into_iter().chain(own.into_iter().flatten()).collect())
     }
 
-    /// Slurm keeps a copy, so it holds no secret.
+    /// Slurm keeps a copy, so it holds no secret. It would also end what a job leaves to the background.
     fn script(&self, folder: &Path) -> Result<String> {
         let path = |path: &Path| quoted(&path.to_string_lossy());
         let (variables, program) = (path(&folder.join(VARIABLES))?, path(&self.settings.program)?);
         let store = self.settings.node_store.split("%N").map(quoted).collect::<Result<Vec<_>>>()?;
         let (store, folder) = (store.join(r#""$SLURMD_NODENAME""#), path(folder)?);
         Ok(format!(
-            "#!/bin/sh\nset -e\n. {variables}\nrm {variables}\nREPRO_HOME={store}\nexport REPRO_HOME\nexec {program} {COMMAND} {folder}\n"
+            "#!/bin/sh\nset -e\n. {variables}\nrm {variables}\nREPRO_HOME={store}\nexport REPRO_HOME REPRO_NO_BACKGROUND=1\nexec {program} {COMMAND} {folder}\n"
         ))
     }
 
