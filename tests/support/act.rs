@@ -57,6 +57,8 @@ impl Act {
         // Those of GitHub's own v4. act refuses the addresses that later clients of Azure's storage make.
         let client = ["@actions/artifact@2.3.2", "@azure/storage-blob@12.17.0", "minimatch@9.0.5"];
         act.env("NODE_PATH", tools::from_npm(&client));
+        // act joins an upload's blocks in the order in which they arrive, not in that of their list.
+        act.env("ACTIONS_ARTIFACT_UPLOAD_CONCURRENCY", "1");
         act.env("ACT_DISABLE_VERSION_CHECK", "1")
             .env("DOCKER_HOST", format!("unix://{}/none", home.display()));
         act.env("XDG_CACHE_HOME", home).env("XDG_CONFIG_HOME", home).env_remove("REPRO_TOKEN");
