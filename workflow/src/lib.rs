@@ -30,4 +30,4 @@ pub use platform::{Arch, why_not_runnable};
 pub use selector::Selector;
 pub use template::Template;
 pub use value::{Object, Value};
-pub use yaml::MAX_FILE_BYTES;
+pub use yaml::{MAX_FILE_BYTES, read_document, write_document};

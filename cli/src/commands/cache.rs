@@ -16,7 +16,13 @@ pub fn run(global: &Global, arguments: &Cache) -> Exit {
     let mut project = super::project()?;
     project.id = arguments.project.clone().unwrap_or(project.id);
     let cache = |Keyed { key, git_ref, paths }: &Keyed, restore_keys: &[String]| {
-        HostCache::new(&project, git_ref.as_deref(), key, restore_keys, paths)
+        HostCache::new(
+            &project,
+            (git_ref.as_deref(), settings::real_run().as_ref()),
+            key,
+            restore_keys,
+            paths,
+        )
     };
     match &arguments.command {
         CacheCommand::Save(keyed) => super::store::within_limit(|| save(global, &cache(keyed, &[])?)),
@@ -61,6 +67,7 @@ fn save(global: &Global, cache: &HostCache) -> Exit {
             None => String::new(),
         };
     }
+    document["message"] = json!(line);
     ui::answer(global.json, &document, &plain(&line));
     Ok(SUCCESS)
 }
@@ -70,7 +77,7 @@ fn restore(global: &Global, cache: &HostCache, lookup_only: bool) -> Exit {
     let restored = cache.restore(&store.lease()?, &Gauge::new("Restoring")?, lookup_only)?;
     let document = json!({
         "key": cache.request.key, "hit": restored.is_exact(), "matched_key": restored.lookup.matched,
-        "entry": restored.entry, "causes": restored.lookup.causes,
+        "entry": restored.entry, "causes": restored.lookup.causes, "message": restored.describe(),
     });
     ui::answer(global.json, &document, &plain(&restored.describe()));
     Ok(if restored.entry.is_some() { SUCCESS } else { FAILED })

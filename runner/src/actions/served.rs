@@ -4,6 +4,8 @@ use repro_workflow::ActionRef;
 
 use super::{Action, BUILT_IN};
 
+pub const ONLY_PREPARES: &str = "it only prepares GitHub's machine";
+
 /// Actions that are skipped, by why. A name also stands for the folders within it.
 #[rustfmt::skip]
 const SKIPPED: &[(&str, &[&str])] = &[
@@ -36,7 +38,7 @@ const SKIPPED: &[(&str, &[&str])] = &[
         "xarray-contrib/issue-from-pytest-log", "geekyeggo/delete-artifact", "andymckay/labeler", "srvaroa/labeler",
         "readthedocs/actions", "scientific-python/attach-next-milestone-action",
     ]),
-    ("it only prepares GitHub's machine", &[
+    (ONLY_PREPARES, &[
         "step-security/harden-runner", "jlumbroso/free-disk-space", "easimon/maximize-build-space", "pierotofy/set-swap-space",
         "mxschmitt/action-tmate",
     ]),
@@ -105,6 +107,13 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
         (_, ActionRef::Docker(image)) => Served::Image(image.clone()),
         _ if let Some((_, action)) = BUILT_IN.iter().find(|(name, _)| is_it(name)) => {
             Served::BuiltIn(*action)
+        }
+        // Our own drop-in for `actions/cache`, whoever owns the copy.
+        (_, ActionRef::Remote { name, git_ref })
+            if let Some((_, rest)) = name.split_once("/repro/actions/cache")
+                && ["", "/restore", "/save"].contains(&rest) =>
+        {
+            served(&ActionRef::Remote { name: format!("actions/cache{rest}"), git_ref: git_ref.clone() }, &[])
         }
         _ if let Some((why, _)) = SKIPPED.iter().find(|(_, names)| names.iter().any(is_within)) => {
             Served::Skipped(format!("not run locally: {why}"))
