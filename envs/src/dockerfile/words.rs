@@ -6,11 +6,13 @@ use std::str::Chars;
 const MAX_DEPTH: usize = 20;
 const MAX_BYTES: usize = 1 << 20;
 
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 #[derive(Clone, Copy)]
 pub struct Words<'a> {
     pub escape: char,
     /// `None` only checks the syntax.
-    pub variables: Option<&'a dyn Fn(&str) -> Option<String>>,
+    pub variables: Option<Variables<'a>>,
 }
 
 type Text<'t> = Peekable<Chars<'t>>;

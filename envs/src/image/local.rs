@@ -16,10 +16,13 @@ use super::write::REF_NAME;
 use super::{ImageName, View};
 use crate::{NetworkError, Result};
 
+/// Where a file starts, and how long it is.
+type Extent = (u64, u64);
+
 pub struct Local {
     path: PathBuf,
-    /// In an archive: where each file starts and how long it is, and the paths with their links.
-    members: Option<(HashMap<PathBuf, (u64, u64)>, View)>,
+    /// In an archive: its files, and the paths with their links.
+    members: Option<(HashMap<PathBuf, Extent>, View)>,
     /// Where the blobs are that do not lie under their digests.
     blobs: HashMap<Digest, String>,
     /// The manifest or index of the image that is asked for.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use repro_cache::Lease;
 use repro_envs::LOCK_FILE;
@@ -29,7 +30,28 @@ pub struct Tracked {
     pub untracked: Vec<PathBuf>,
 }
 
+/// They are worked out while the first sandbox starts.
+pub type Awaited = LazyLock<Edits, Box<dyn FnOnce() -> Edits + Send>>;
+
 impl Edits {
+    pub fn known(self) -> Awaited {
+        LazyLock::new(Box::new(|| self))
+    }
+
+    pub fn awaited(project: &Path, lease: &Lease) -> Result<Awaited> {
+        let Some(repository) = project.ancestors().find_map(Repository::at) else {
+            return Self::of(project, lease).map(Self::known);
+        };
+        let project = project.to_owned();
+        let asking = std::thread::Builder::new().spawn(move || Self::by_git(&repository, &project))?;
+        // Then nothing of the run counts as clean, and the checkout meets the same fault.
+        let unknown =
+            |fault| Self { is_any: true, untracked: vec![format!("(not known: {fault})")], tracked: None };
+        Ok(LazyLock::new(Box::new(move || {
+            asking.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).unwrap_or_else(unknown)
+        })))
+    }
+
     pub fn of(project: &Path, lease: &Lease) -> Result<Self> {
         let Some(repository) = project.ancestors().find_map(Repository::at) else {
             let files = project_files(project, &lease.directory("listing")?)?;
@@ -39,6 +61,10 @@ impl Edits {
                 tracked: None,
             });
         };
+        Self::by_git(&repository, project)
+    }
+
+    fn by_git(repository: &Repository, project: &Path) -> Result<Self> {
         let since = jiff::Timestamp::now().as_second() - 2;
         let options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", "."];
         let status = repository.git("status").args(options).current_dir(project).bytes()?;
@@ -52,7 +78,10 @@ impl Edits {
             .and_then(|root| project.strip_prefix(root).ok())
             .unwrap_or("".as_ref())
             .join(LOCK_FILE);
-        let counted = || all.iter().filter(|(_, path)| *path != lock);
+        // The run may be writing it just now.
+        let draft = lock.with_file_name(format!(".{LOCK_FILE}.")).display().to_string();
+        let counted =
+            || all.iter().filter(|(_, path)| *path != lock && !path.to_string_lossy().starts_with(&*draft));
         let is_plain = all
             .iter()
             .all(|(state, _)| matches!(state, [b' ' | b'M' | b'T', b' ' | b'M' | b'T' | b'D'] | [b'?', _]));

@@ -8,7 +8,7 @@ use repro_cache::{LAYER_MTIME, Lease};
 use repro_model::Digest;
 
 use super::command::Git;
-use super::edits::Edits;
+use super::edits::{Awaited, Edits};
 use super::repository::{State, Target};
 use super::upstream::{Edited, init_bare};
 use super::{Repository, Revision, Upstream};
@@ -23,7 +23,7 @@ pub const ORIGIN_USED: &str = "/run/repro/origin-used";
 
 pub struct Source<'a> {
     pub revision: Revision,
-    pub edits: Edits,
+    pub edits: Awaited,
     repository: Repository,
     /// The project's copy in the store, which holds what its branches and tags reach.
     mirror: PathBuf,
@@ -44,7 +44,11 @@ impl<'a> Source<'a> {
         };
         let mirror = lease.kept_directory("git", &plan.project.id)?;
         fs::create_dir_all(mirror.join("objects"))?;
-        let edits = if revision.is_fixed { Edits::default() } else { Edits::of(&plan.project.root, lease)? };
+        let edits = if revision.is_fixed {
+            Edits::default().known()
+        } else {
+            Edits::awaited(&plan.project.root, lease)?
+        };
         Ok(Self { revision, edits, repository, mirror, lease })
     }
 
@@ -54,7 +58,13 @@ impl<'a> Source<'a> {
         fs::create_dir(mirror.join("objects"))?;
         objects.map(|tree| lease.copy_tree(tree, &mirror.join("objects"), LAYER_MTIME)).transpose()?;
         let repository = Repository { git_dir: lease.directory("none")?, work_tree: None };
-        Ok(Self { revision: plan.revision.clone(), edits: Edits::default(), repository, mirror, lease })
+        Ok(Self {
+            revision: plan.revision.clone(),
+            edits: Edits::default().known(),
+            repository,
+            mirror,
+            lease,
+        })
     }
 
     pub fn mirror_objects(&self) -> PathBuf {
