@@ -128,7 +128,7 @@ impl Project {
         const NOBODY: u32 = 65534;
         let (folder, program) = (self.folder.path(), self.folder.path().join("repro"));
         // Copied by another process, so that no other test's child inherits a descriptor that writes to it.
-        Command::new("cp").arg(env!("CARGO_BIN_EXE_repro")).arg(&program).finish().code(0);
+        Command::new("cp").arg("-u").arg(env!("CARGO_BIN_EXE_repro")).arg(&program).finish().code(0);
         fs::set_permissions(folder, fs::Permissions::from_mode(0o2777)).unwrap();
         let mut command = self
             .command_of("sh".as_ref(), &format!("-c 'umask 077; exec \"$@\"' sh {program:?} {arguments}"));
