@@ -54,6 +54,21 @@ fn whiteouts_links_and_the_configuration_hold_in_a_layout_and_in_archives() {
 }
 
 #[test]
+fn an_archive_may_end_after_a_file_but_not_within_one() {
+    if !has("busybox") {
+        return;
+    }
+    let project = running("echo \">\" $(cat /last)");
+    let build = |length: usize| {
+        let layout = project.image(&length.to_string(), &[&layer(&["last=whole"])[..length]], json!({}));
+        project.stand_in("box", &layout.name()).build("")
+    };
+    build(512 + 5).code(0).marks(&["whole"]);
+    build(512 + 4).code(3).says("it ends within `last`");
+    build(100).code(3).says("cannot unpack layer 2");
+}
+
+#[test]
 fn hostile_layers_harm_nothing() {
     if !has("busybox") {
         return;

@@ -75,17 +75,23 @@ pub(super) fn plain(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Gives no more than its allowance, which keeps a header from filling the memory.
-struct Rationed<'a, R>(R, &'a Cell<u64>);
+struct Rationed<'a, R> {
+    stream: R,
+    position: usize,
+    allowance: &'a Cell<u64>,
+}
 
 impl<R: Read> Read for Rationed<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer)?;
-        let left = self
-            .1
-            .get()
-            .checked_sub(count as u64)
-            .ok_or_else(|| io::Error::other("a header is larger than 4 MiB"))?;
-        self.1.set(left);
+        let mut count = self.stream.read(buffer)?;
+        // `umoci insert` ends an archive with its last file's last byte, and Docker takes that.
+        if count == 0 && self.allowance.get() <= MAX_HEADER_BYTES {
+            count = buffer.len().min(self.position.next_multiple_of(512) - self.position);
+            buffer[..count].fill(0);
+        }
+        self.position += count;
+        let left = self.allowance.get().checked_sub(count as u64);
+        self.allowance.set(left.ok_or_else(|| io::Error::other("a header is larger than 4 MiB"))?);
         Ok(count)
     }
 }
@@ -94,8 +100,8 @@ impl Archive {
     /// Adds the files' contents to the batch.
     pub fn read(batch: &Batch, stream: impl Read) -> Result<Self> {
         let (allowance, mut add) = (Cell::new(MAX_HEADER_BYTES), batch.adder());
-        let (mut tar, mut archive) = (tar::Archive::new(Rationed(stream, &allowance)), Self::default());
-        let (mut names, mut holes) = (0, 0u64);
+        let mut tar = tar::Archive::new(Rationed { stream, position: 0, allowance: &allowance });
+        let (mut archive, mut names, mut holes) = (Self::default(), 0, 0u64);
         for member in tar.entries()? {
             let mut member = member?;
             let (path, target) =
