@@ -130,7 +130,7 @@ impl Cloner<'_> {
         let options: Vec<String> = depth.into_iter().chain(["--no-auto-gc".into()]).collect();
         upstream.fetch(git_dir, &options, &refspecs, self.lease, self.should_stop)?;
 
-        let git = |name| Git::own(git_dir, None, name).setting("core.logAllRefUpdates", "false");
+        let git = |name| Git::own(git_dir, None, name);
         if name.starts_with("refs/heads/") {
             git("update-ref").args([name, &wanted.target.commit]).bytes()?;
             fs::write(git_dir.join("HEAD"), format!("ref: {name}\n"))?;

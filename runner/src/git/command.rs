@@ -46,6 +46,8 @@ impl<'a> Git<'a> {
             .env("GIT_CONFIG_NOSYSTEM", "1")
             .env("HOME", "/nonexistent")
             .env("XDG_CONFIG_HOME", "/nonexistent")
+            // A reflog would name the user, the host and the store.
+            .setting("core.logAllRefUpdates", "false")
             .setting("gc.autoDetach", "false")
             .setting("maintenance.autoDetach", "false")
     }
