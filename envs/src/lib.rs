@@ -37,4 +37,4 @@ pub use pypi::Requirements;
 pub use session::{Network, NetworkError, Observer, Progress, Session};
 pub use sources::Sources;
 pub use spec::Spec;
-pub use toolchain::{Compiler, CudaVersion, Tool};
+pub use toolchain::{Compiler, CudaVersion, Tool, packaged};

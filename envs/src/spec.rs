@@ -19,6 +19,8 @@ pub struct Spec {
     /// More compilers, under their versioned names only.
     pub compilers: BTreeSet<Compiler>,
     pub tools: BTreeSet<Tool>,
+    /// The distribution's packages for the commands that the job names.
+    pub packaged: BTreeSet<&'static str>,
     pub cuda: Option<CudaVersion>,
     /// One more place where the toolkit appears.
     pub cuda_path: Option<String>,
@@ -46,6 +48,7 @@ impl Spec {
             base: base.or(Some(Base::Debian11)),
             compilers: BTreeSet::new(),
             tools: BTreeSet::new(),
+            packaged: BTreeSet::new(),
             ..self.clone()
         })
     }

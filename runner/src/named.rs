@@ -46,6 +46,7 @@ fn add_words(spec: &mut Spec, value: &Value) {
         {
             spec.compilers.extend(Compiler::named(word));
             spec.tools.extend(Tool::named(word));
+            spec.packaged.extend(repro_envs::packaged(word));
         }
     }
 }

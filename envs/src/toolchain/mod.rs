@@ -15,11 +15,11 @@ use repro_model::{LayerId, Package};
 pub use self::compiler::Compiler;
 pub use self::cuda::CudaVersion;
 use self::cuda::Toolkit;
-pub use self::tool::Tool;
+pub use self::tool::{Tool, packaged};
 use crate::debian::{AptRecipe, STAND_IN};
 use crate::layer::Recipe;
 use crate::workshop::{Task, Workshop};
-use crate::{Environment, Layer, Result, Session, Spec};
+use crate::{Base, Environment, Layer, Result, Session, Spec};
 
 pub struct Plan {
     compilers: BTreeSet<Compiler>,
@@ -55,8 +55,12 @@ impl Plan {
         let base = environment.base;
         let of_compilers = self.compilers.iter().flat_map(|compiler| compiler.apt_packages(base));
         let of_toolkit = self.toolkit.iter().filter_map(Toolkit::apt_package);
-        let packages: BTreeSet<String> =
-            spec.apt.iter().cloned().chain(of_compilers).chain(of_toolkit).collect();
+        // Debian 11 has no pipx.
+        let named = spec.packaged.iter().filter(|name| (**name, base) != ("pipx", Base::Debian11));
+        let packages: BTreeSet<String> = (spec.apt.iter().cloned().chain(named.map(|name| (*name).into())))
+            .chain(of_compilers)
+            .chain(of_toolkit)
+            .collect();
         if !packages.is_empty() {
             let (below, packages) = (environment.layers.clone(), packages.into_iter().collect());
             let provided = self.toolkit.as_ref().and_then(Toolkit::driver_packages);

@@ -30,3 +30,22 @@ impl Tool {
         }
     }
 }
+
+/// The commands that come from the distribution, each with its packages.
+const PACKAGED: [(&str, &[&str]); 10] = [
+    ("7z", &["p7zip-full"]),
+    ("clang-format", &["clang-format"]),
+    ("clang-tidy", &["clang-tidy"]),
+    ("gfortran", &["gfortran"]),
+    ("patchelf", &["patchelf"]),
+    ("pipx", &["pipx"]),
+    ("shellcheck", &["shellcheck"]),
+    ("sqlite3", &["sqlite3"]),
+    ("swig", &["swig"]),
+    ("xvfb-run", &["xvfb", "xauth"]),
+];
+
+/// The packages that a job gets by naming `word`.
+pub fn packaged(word: &str) -> &'static [&'static str] {
+    PACKAGED.iter().find(|(command, _)| *command == word).map_or(&[], |(_, packages)| packages)
+}

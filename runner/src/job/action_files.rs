@@ -62,7 +62,8 @@ impl Actions {
         if request.repeat.is_none() {
             named::add_to(&mut spec, request, &mut read);
         }
-        (actions, Spec { compilers: spec.compilers, tools: spec.tools, ..request.declared.spec.clone() })
+        let Spec { compilers, tools, packaged, .. } = spec;
+        (actions, Spec { compilers, tools, packaged, ..request.declared.spec.clone() })
     }
 
     pub fn lacks(&self, place: &Place) -> bool {
