@@ -164,6 +164,8 @@ fn an_unsolvable_request_names_the_conflict_and_its_lines() {
         .says("repro.toml:5 asks for `needy`")
         .says("repro.toml:6 asks for `other=1`"))
     .never_says("asks for `app`");
+    declare(&project, &site, "'app', 'needy=2', 'absent'");
+    project.build("").code(3).says("Nothing is on offer for any of: needy=2, absent");
     project
         .declare("apt = ['no-such-package']")
         .build("")

@@ -70,6 +70,29 @@ fn micromamba_makes_an_environment_for_login_shells() {
     project.build("").code(0).marks(&["app 1 yes /opt/micromamba/envs/dev", "app 1"]);
 }
 
+#[test]
+fn repro_toml_replaces_channels_and_packages_of_a_file_in_a_replay_too() {
+    let site = Site::start();
+    site.add_conda("one", &["app 1 2019", "app 2 2019", "pip 1 2019"]);
+    let project = Project::with_steps(
+        r#"
+        - uses: actions/checkout@v4
+        - {uses: mamba-org/setup-micromamba@v2, with: {environment-file: environment.yml}}
+        - {shell: 'bash -el {0}', run: 'echo ">" $(app) $(grep -c absent ~/.condarc)'}"#,
+    );
+    project.write(
+        "environment.yml",
+        "name: dev\nchannels: [absent]\ndependencies: [app=7, gone, pip: [Also_Gone>1]]",
+    );
+    let declare = |gone: &str| {
+        let replace = format!("{{ app = 'app=1', gone = '{gone}', also-gone = 'skip' }}");
+        project.declare(&format!("channels = ['{}/one']\nreplace = {replace}", site.url))
+    };
+    declare("skip").build("").code(0).marks(&["app 1 0"]).says("`app=1` stands in for `app=7`");
+    project.repro("replay last").code(0).marks(&["app 1 0"]).says("`gone` is left out");
+    declare("pip:./local").build("").code(1).says("installed by pip, and are not pinned: ./local");
+}
+
 /// As PyTorch Lightning does it: a step rewrites the environment file from the matrix, and the action reads it.
 fn rewriting(package: &str, versions: &str, python: &str, last_steps: &str) -> Project {
     let project = Project::with_job(&indented(
@@ -130,9 +153,9 @@ fn each_cell_imports_its_own_pytorch() {
 }
 
 #[test]
-fn conda_and_node_are_there_when_the_job_names_them() {
+fn small_tools_are_always_there_and_larger_ones_when_the_job_names_them() {
     let project = Project::with_steps(
-        "- run: $CONDA/bin/conda --version; node --version\n- {run: cargo build, if: runner.os == 'macOS'}",
+        "- run: $CONDA/bin/conda --version; node --version; patchelf --version; which less autoreconf\n- {run: cargo build, if: runner.os == 'macOS'}",
     );
     project.build("").code(0).says("conda 2");
     assert!(!project.read("repro.lock").contains("name = \"rust\""));

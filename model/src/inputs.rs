@@ -53,6 +53,9 @@ pub struct RunInputs {
     /// `[actions]` of `repro.toml`.
     #[serde(default)]
     pub replacements: Vec<(String, String)>,
+    /// Its `replace`.
+    #[serde(default)]
+    pub replaced_packages: Vec<(String, String)>,
     /// What JavaScript actions asked about caches and artifacts, and what they were told each time.
     #[serde(default)]
     pub lookups: BTreeMap<String, Vec<Vec<Found>>>,

@@ -337,6 +337,8 @@ impl Runner<'_> {
         let source = &Source::recorded(self.plan, &lease, inputs.origin.map(|[_, objects]| objects))?;
         let mut declared = Declared { vars: inputs.variables.clone(), ..Declared::default() };
         declared.skip = inputs.skipped.iter().map(usize::to_string).collect();
+        declared.replace.clone_from(&inputs.replaced_packages);
+        declared.spec.channels.clone_from(&inputs.environment.channels);
         declared.spec.base = Base::named(&record.base);
         if declared.spec.base.is_none() && inputs.environment.image.is_none() {
             return Err(Error::input(format!("`{}` is no known base", record.base)));

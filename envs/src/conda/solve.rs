@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use rattler_conda_types::{GenericVirtualPackage, MatchSpec, PackageName, ParseStrictness, RepoDataRecord};
+use rattler_conda_types::{
+    GenericVirtualPackage, MatchSpec, Matches, PackageName, ParseStrictness, RepoDataRecord,
+};
 use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
 use rattler_solve::{
     ChannelPriority, ExcludeNewer, SolveError, SolverImpl, SolverTask, TimestampPolicy, resolvo,
@@ -59,6 +61,9 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         .as_of()
         .filter(|_| spec.is_users)
         .and_then(|day| format!("{day}T23:59:59Z").parse().ok());
+    // Packages with no timestamp are from before conda recorded one.
+    let too_new = end_of_day
+        .map(|time| ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing));
     let attempt = |specs: Vec<MatchSpec>| {
         resolvo::Solver.solve(SolverTask {
             available_packages: &records,
@@ -74,10 +79,7 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
                 Priority::Flexible => ChannelPriority::Flexible,
                 Priority::Disabled => ChannelPriority::Disabled,
             },
-            // Packages with no timestamp are from before conda recorded one.
-            exclude_newer: end_of_day.map(|time| {
-                ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing)
-            }),
+            exclude_newer: too_new.clone(),
             strategy: Default::default(),
             dependency_overrides: Vec::new(),
             excluded_candidates: Default::default(),
@@ -85,12 +87,21 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         })
     };
     let solved = match attempt([required.clone(), optional.clone()].concat()) {
-        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => attempt(required),
+        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => attempt(required.clone()),
         solved => solved,
     };
     let solved = solved.map_err(|error| {
-        let cause =
+        let mut cause =
             if let SolveError::Unsolvable(causes) = &error { causes.join("\n") } else { error.to_string() };
+        // The solver names only the first.
+        let on_offer =
+            records.iter().flatten().filter(|one| too_new.as_ref().is_none_or(|rule| !rule.is_excluded(one)));
+        let absent = spec.packages.iter().zip(&required).filter(|(text, wanted)| {
+            !text.starts_with("__") && !on_offer.clone().any(|record| wanted.matches(record))
+        });
+        if let all @ [_, _, ..] = &absent.map(|(text, _)| text.as_str()).collect::<Vec<_>>()[..] {
+            cause = format!("{}\nNothing is on offer for any of: {}", cause.trim_end(), all.join(", "));
+        }
         Error::Unsolvable { what: "the conda packages", cause: cause.trim_end().into() }
     })?;
     let pin = |record: &RepoDataRecord| {

@@ -1,5 +1,6 @@
 //! What setup-miniconda and setup-micromamba share: an environment from a file and from inputs.
 
+use std::iter::repeat;
 use std::path::Path;
 
 use repro_envs::{CondaSpec, EnvironmentFile, Prefix, Priority, Requirements};
@@ -50,7 +51,7 @@ impl Wanted {
         let line = self.text.lines().position(|line| {
             line.trim_start_matches([' ', '-', '"', '\'']).starts_with(entry.trim_start_matches('-'))
         });
-        format!("{}:{}", self.path, line.unwrap_or(0) + 1)
+        line.map_or(self.path.clone(), |line| format!("{}:{}", self.path, line + 1))
     }
 
     /// Adds a package that the step names, in place of the file's entry for it.
@@ -84,8 +85,36 @@ impl Wanted {
         declared.or((!listed.is_empty()).then_some(listed)).unwrap_or(vec!["conda-forge".into()])
     }
 
+    /// Applies `replace` of `repro.toml`. A stand-in keeps its original's installer, unless it starts with `pip:`.
+    fn replace(&mut self, step: &mut ActionStep) -> StepResult {
+        let (rules, file) = (&step.request().declared.replace, &mut self.file);
+        let [conda, pip] = [&mut file.packages, &mut file.pip].map(std::mem::take);
+        let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
+        for (entry, is_pips) in conda.into_iter().zip(repeat(false)).chain(pip.into_iter().zip(repeat(true)))
+        {
+            let rule = rules.iter().rfind(|(name, _)| plain(name) == plain(CondaSpec::name_of(&entry)));
+            let taken = match rule.map(|(_, other)| other) {
+                None => &entry,
+                Some(other) if other.eq_ignore_ascii_case("skip") => {
+                    step.print(&format!("`{entry}` is left out, as repro.toml says"))?;
+                    continue;
+                }
+                Some(other) => {
+                    step.print(&format!("`{other}` stands in for `{entry}`, as repro.toml says"))?;
+                    other
+                }
+            };
+            match taken.strip_prefix("pip:").or(is_pips.then_some(taken)) {
+                Some(line) => file.pip.push(line.trim().into()),
+                None => file.packages.push(taken.clone()),
+            }
+        }
+        Ok(())
+    }
+
     /// Installs the environment at `prefix`, and writes `~/.condarc`.
     pub fn install(mut self, step: &mut ActionStep, prefix: &str) -> StepResult<Prefix> {
+        self.replace(step)?;
         let folder = step.workspace().join(&self.path).parent().map(Path::to_owned).unwrap_or_default();
         let mut pip = Requirements::default();
         for line in &self.file.pip {

@@ -51,6 +51,7 @@ pub struct Table {
     /// The line and the key file of each.
     apt_sources: Vec<[Template; 2]>,
     vars: Vec<(String, Template)>,
+    replace: Vec<(String, Template)>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,6 +77,8 @@ pub struct Declared {
     pub image: Option<ImageSource>,
     pub skip: Vec<String>,
     pub vars: Vec<(String, String)>,
+    /// Packages of environment files, each with `skip` or what stands in for it. The last for a name counts.
+    pub replace: Vec<(String, String)>,
     pub origins: Vec<Origin>,
 }
 
@@ -162,10 +165,12 @@ impl Config {
                     read.map_err(|error| self.file.error(Diagnostic::error(key.span, error.to_string())))?;
                 declared.spec.apt_sources.extend((!line.is_empty()).then_some(AptSource { line, key }));
             }
-            for (name, value) in &table.vars {
-                declared
-                    .vars
-                    .extend(Some((name.clone(), text(value)?)).filter(|(_, value)| !value.is_empty()));
+            for (written, pairs) in
+                [(&table.vars, &mut declared.vars), (&table.replace, &mut declared.replace)]
+            {
+                for (name, value) in written {
+                    pairs.extend(Some((name.clone(), text(value)?)).filter(|(_, value)| !value.is_empty()));
+                }
             }
         }
         declared.origins.extend(declared.spec.pip.origins.clone());

@@ -24,7 +24,7 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("pip", Key::Pip, true),
     ("skip", Key::Skip, true),
 ];
-const OTHER_KEYS: [&str; 3] = ["when", "apt-sources", "vars"];
+const OTHER_KEYS: [&str; 4] = ["when", "apt-sources", "vars", "replace"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 type Replacements = Vec<(String, String)>;
@@ -150,11 +150,12 @@ fn env(source: &str, item: &Item) -> Read<Table> {
                 found.when =
                     Some(Template::parse_condition(source, span(value), scalar(source, value)?, SCOPE)?)
             }
-            ("vars", _) => {
+            ("vars" | "replace", _) => {
                 let pair = |(name, value): (&Spanned<std::borrow::Cow<str>>, &Item)| {
                     Ok((name.get_ref().to_string(), text(value)?))
                 };
-                found.vars = table(value)?.iter().map(pair).collect::<Read<_>>()?;
+                let pairs = if name == "vars" { &mut found.vars } else { &mut found.replace };
+                *pairs = table(value)?.iter().map(pair).collect::<Read<_>>()?;
             }
             ("apt-sources", _) => {
                 for item in list(value)? {

@@ -159,6 +159,7 @@ impl Job<'_> {
                     .as_ref()
                     .map(|passed| passed.names_in(&request.runner.options.secrets)),
                 replacements: request.runner.plan.config.actions.clone(),
+                replaced_packages: request.declared.replace.clone(),
                 cache_mode: request.cache_mode(),
                 host: host::describe(self.gpus.as_ref()),
                 environment: self.environment.record(),
