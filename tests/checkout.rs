@@ -21,7 +21,7 @@ fn the_working_tree_is_copied_with_its_edits_and_nothing_private() {
         echo ">" $(LC_ALL=C ls) $(cat kept) $(readlink link) $(stat -c %a tool kept)
         echo ">" $(git diff-index --name-status HEAD)
         test $(stat -c %.9Y kept tool .github | sort -u | wc -l) = 1; test $(stat -c %Y kept) -gt 1700000000
-        test -z "$(git stash list; ls .git/hooks; find .git -type f -links +1; grep -r hunter2 .git /run/repro/origin*)"
+        test -z "$(git stash list; ls .git/hooks; find .git -name logs -o -type f -links +1; grep -r hunter2 .git /run/repro/origin*)"
         if git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
         if git -C /run/repro/origin.git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
         "#,
@@ -96,11 +96,11 @@ fn origin_can_be_fetched_from_but_not_pushed_to() {
     let project = Project::with_script(
         r#"
         git fetch -q --unshallow --tags origin; echo ">" $(git describe --abbrev=0) $(git show origin/old:file)
-        if sudo git push origin HEAD:refs/heads/pushed 2> /dev/null; then exit 1; fi
+        sudo git push origin HEAD:refs/heads/pushed
         "#,
     );
     with_history(&project);
-    project.build("").code(0).marks(&["v1 two"]);
+    project.build("").code(1).marks(&["v1 two"]).says("hint: `origin` is a read-only copy");
     assert_eq!(project.git("branch --list pushed"), "");
 }
 

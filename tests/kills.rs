@@ -11,7 +11,7 @@ use crate::support::team::{PROJECT, Team};
 use crate::support::{Project, Run, processes_with, wait_until};
 
 /// Its job has an image, a large checkout, a cache, a stored step, an artifact and a background process.
-fn busy_project(marker: &str) -> Project {
+pub fn busy_project(marker: &str) -> Project {
     let project = Project::with_job(&format!(
         r#"
         container: box

@@ -7,6 +7,7 @@
 
 mod actions;
 mod artifacts;
+mod as_saved;
 mod background;
 mod bases;
 mod bundles;
@@ -20,6 +21,8 @@ mod config;
 mod containers;
 mod dry_run;
 mod events;
+mod faults;
+mod formats;
 mod glob;
 mod graph;
 mod interrupts;
@@ -27,6 +30,7 @@ mod isolation;
 mod kills;
 mod limits;
 mod lock;
+mod manual;
 mod matchers;
 mod python;
 mod recorder;

@@ -145,6 +145,11 @@ pub enum Command {
     Doctor,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    Man {
+        #[arg(short, long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+        output: PathBuf,
+    },
 }
 
 const HAD_SECRETS: &str = "Push a run that was given secrets, though no scan finds every encoding of one";

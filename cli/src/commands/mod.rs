@@ -69,6 +69,12 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
             Out::Stdout.raw(&script);
             Ok(SUCCESS)
         }
+        Command::Man { output } => {
+            let written = fs_err::create_dir_all(output)
+                .and_then(|()| clap_mangen::generate_to(Arguments::command(), output));
+            written.map_err(|error| Error::Machine(format!("cannot write the man pages: {error}")))?;
+            Ok(SUCCESS)
+        }
     }
 }
 

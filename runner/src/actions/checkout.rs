@@ -70,6 +70,9 @@ impl Action for Checkout {
                     short_ref(git_ref)
                 ))?;
                 finish(step, &staged, &destination, is_own, (*tree, git_ref, commit))?;
+                if step.files().metadata("/bin/sh".as_ref()).is_err() {
+                    return Ok(None);
+                }
                 // What a record holds is not for the host's git to read.
                 let refresh = r#"cd ~/"$1"; git update-index -q --ignore-submodules --refresh > /dev/null 2>&1 || true"#;
                 return step.run_by("sh", refresh, &[&destination.to_string_lossy()]).map(|()| None);

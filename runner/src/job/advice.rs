@@ -1,16 +1,14 @@
-//! After "command not found", says which line of `repro.toml` brings the command.
+//! Explains failures that GitHub would not have had: a command that is missing, or a push to `origin`.
 
 use std::io;
 
 use repro_envs::Compiler;
 
 use super::Job;
+use crate::git::ORIGIN_MOUNT;
 
 /// Commands whose package has another name, or does not come from apt.
 const PROVIDERS: &[(&[&str], &str, &str)] = &[
-    (&["aclocal"], "apt", "automake"),
-    (&["autoreconf", "autoheader"], "apt", "autoconf"),
-    (&["libtoolize"], "apt", "libtool"),
     (&["7z", "7za"], "apt", "p7zip-full"),
     (&["convert", "magick"], "apt", "imagemagick"),
     (&["dot"], "apt", "graphviz"),
@@ -36,8 +34,13 @@ const PROVIDERS: &[(&[&str], &str, &str)] = &[
 ];
 
 impl Job<'_> {
-    pub(super) fn advise_on_missing_command(&mut self, step: usize) -> io::Result<()> {
+    pub(super) fn advise(&mut self, step: usize) -> io::Result<()> {
         let tail = self.log.tail();
+        if tail.contains(&format!("failed to push some refs to '{ORIGIN_MOUNT}'")) {
+            return self
+                .log
+                .line(step, "hint: `origin` is a read-only copy, so that a local run never publishes");
+        }
         let Some(command) = tail.lines().rev().find_map(missing_command) else { return Ok(()) };
         let line =
             known_line(command).or_else(|| self.apt_has(command).then(|| format!("apt = [\"{command}\"]")));

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use indexmap::IndexMap;
 use repro_model::{Annotation, Level};
 use repro_sandbox::Files;
+use repro_workflow::{Command, assignments};
 
 use crate::github::TEMP;
 use crate::glob::absent_as_none;
-use crate::output::{Command, Log};
+use crate::output::Log;
 
 /// The `github` properties that name the files, and so also their variables.
 const FILES: [&str; 5] = ["env", "output", "path", "state", "step_summary"];
@@ -211,7 +212,7 @@ impl Effects {
         Ok(())
     }
 
-    /// Reads `NAME=VALUE` lines and `NAME<<DELIMITER` blocks, or for `path` one directory a line.
+    /// `path` has one directory a line, and the others have assignments.
     fn take(&mut self, file: &str, text: &str) -> Result<(), String> {
         if file == "path" {
             return text
@@ -219,44 +220,6 @@ impl Effects {
                 .filter(|line| !line.is_empty())
                 .try_for_each(|line| self.set(file, "", line));
         }
-        let mut lines = text.split('\n');
-        while let Some(line) = lines.by_ref().find(|line| !line.is_empty()) {
-            let block = line.split_once("<<").filter(|(name, end)| !name.contains('=') && !end.is_empty());
-            match block.or(line.split_once('=')).filter(|(name, _)| !name.is_empty()) {
-                Some((name, end)) if block.is_some() => {
-                    let length = lines.clone().position(|line| line == end);
-                    let length =
-                        length.ok_or(format!("no line holds the delimiter `{end}` that ends `{name}`"))?;
-                    let value: Vec<&str> = lines.by_ref().take(length + 1).collect();
-                    self.set(file, name, &value[..length].join("\n"))?;
-                }
-                Some((name, value)) => self.set(file, name, value)?,
-                None => return Err(format!("expected NAME=VALUE or NAME<<DELIMITER, found `{line}`")),
-            }
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Effects;
-
-    fn outputs(text: &str) -> Result<Vec<String>, String> {
-        let mut effects = Effects::new(0);
-        effects.take("output", text)?;
-        Ok(effects.outputs.iter().map(|(name, value)| format!("{name}|{value}")).collect())
-    }
-
-    #[test]
-    fn values_may_hold_signs_and_lines() {
-        let text = "a=b=c<<d\n\nblock<<E=F\none\n\nx=y\nE=F\nempty<<END\nEND\na2=";
-        assert_eq!(outputs(text).unwrap(), ["a|b=c<<d", "block|one\n\nx=y", "empty|", "a2|"]);
-    }
-
-    #[test]
-    fn faults_are_named() {
-        assert_eq!(outputs("stray").unwrap_err(), "expected NAME=VALUE or NAME<<DELIMITER, found `stray`");
-        assert_eq!(outputs("a<<END\nxEND\n").unwrap_err(), "no line holds the delimiter `END` that ends `a`");
+        assignments(text).try_for_each(|found| found.and_then(|(name, value)| self.set(file, name, &value)))
     }
 }

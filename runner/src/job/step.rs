@@ -160,7 +160,7 @@ impl<'a> Job<'a> {
                 let text = self.with_context(env, |context| script.text(context))?;
                 let result = self.run_or_reuse(due, command, &text, effects);
                 if result.is_err() {
-                    self.advise_on_missing_command(effects.step)?;
+                    self.advise(effects.step)?;
                 }
                 result
             }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use fancy_regex::Regex;
 use repro_sandbox::Files;
+use repro_workflow::Command;
 use serde::Deserialize;
 
-use super::Command;
 use crate::actions::plain_path;
 
 const MAX_FILE_BYTES: usize = 1 << 20;

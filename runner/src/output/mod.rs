@@ -1,6 +1,5 @@
 //! The way from what steps print to the log and to the user.
 
-mod command;
 mod mask;
 mod matchers;
 mod stream;
@@ -11,7 +10,6 @@ use fs_err as fs;
 use repro_cache::Store;
 use repro_model::RunId;
 
-pub use self::command::Command;
 pub use self::mask::Masker;
 pub use self::stream::Stream;
 use crate::{Event, Reporter};

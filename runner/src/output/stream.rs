@@ -3,7 +3,9 @@
 use std::io;
 
 use super::mask::Held;
-use super::{Command, Log};
+use repro_workflow::Command;
+
+use super::Log;
 
 /// A longer line is text, whatever it starts with.
 const MAX_COMMAND_BYTES: usize = 1 << 20;

@@ -21,7 +21,7 @@ const NAMES: [&str; 15] = [
 #[derive(Debug, PartialEq)]
 pub struct Command {
     pub name: &'static str,
-    pub(super) properties: Vec<(String, String)>,
+    pub properties: Vec<(String, String)>,
     pub data: String,
 }
 

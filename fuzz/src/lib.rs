@@ -1,0 +1,139 @@
+//! What each parser must hold for any input, beyond not panicking. Each function says whether its input was valid.
+
+#![allow(clippy::unwrap_used)]
+
+use repro_cache::remote::{chunk, wire};
+use repro_cache::{Store, Tree};
+use repro_envs::dockerfile::{Dockerfile, Options};
+use repro_model::{Digest, Lock};
+use repro_workflow::expr::{self, Context};
+use repro_workflow::{Command, Diagnostic, Object};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+fn context() -> Context<'static> {
+    let github: Object =
+        [("ref", "refs/heads/main"), ("json", r#"{"a": [1, {"b": null}]}"#)].into_iter().collect();
+    Context::new([("github", github)].into_iter().collect())
+}
+
+/// What is printed parses to something with the same value.
+pub fn expression(data: &[u8]) -> bool {
+    let (text, scope) = (String::from_utf8_lossy(data), &["github", "always", "success", "hashFiles"]);
+    let parsed =
+        expr::parse(&text, scope).inspect_err(|error| assert!(text.get(error.range.clone()).is_some()));
+    let Ok(parsed) = parsed else { return false };
+    let value = |expr: &expr::Expr| format!("{:?}", expr.evaluate(&context()));
+    assert_eq!(value(&expr::parse(&parsed.to_string(), scope).unwrap()), value(&parsed));
+    true
+}
+
+/// Every complaint points into the text, and no two cells have one id. The text is also read as an action.
+pub fn workflow(data: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(data);
+    let check = |found: &Diagnostic| assert!(text.get(found.span.range()).is_some(), "{found:?}");
+    let parsed = repro_workflow::parse(&text);
+    parsed.diagnostics.iter().chain(&repro_workflow::parse_action(&text).1).for_each(check);
+    repro_workflow::read_document(&text).inspect_err(check).ok();
+    let Some(workflow) = parsed.workflow else { return false };
+    let mut ids = std::collections::HashSet::new();
+    for job in &workflow.jobs {
+        let cells = repro_workflow::cells_of("ci", job, &context()).inspect_err(check).unwrap_or_default();
+        assert!(cells.into_iter().all(|cell| ids.insert(cell.id)));
+    }
+    true
+}
+
+/// The text is read as a step file, and each line as a workflow command.
+pub fn step_output(data: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(data);
+    for line in text.lines().filter(|line| Command::parse(line).is_some()) {
+        assert!(Command::may_start(line.trim_start().as_bytes()));
+    }
+    let Ok(found) = repro_workflow::assignments(&text).collect::<Result<Vec<_>, _>>() else { return false };
+    assert!(
+        found.iter().all(|(name, value)| !name.is_empty() && !name.contains('\n') && text.contains(value))
+    );
+    true
+}
+
+pub fn lock(data: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(data);
+    let Ok(lock) = Lock::parse(&text).or_else(|_| Lock::parse_merging(&text)) else { return false };
+    assert_eq!(Lock::parse(&lock.render()).unwrap(), lock);
+    true
+}
+
+/// No path leads out of a tree.
+pub fn tree(data: &[u8]) -> bool {
+    let Ok(tree) = Tree::decode(data) else { return false };
+    let mut parts = tree.entries().iter().flat_map(|entry| entry.path.components());
+    assert!(parts.all(|part| matches!(part, std::path::Component::Normal(_))));
+    assert_eq!(Tree::decode(&tree.encode()).unwrap().totals(), tree.totals());
+    true
+}
+
+/// The input is the archive within a bundle, since no changed byte would get past the checksum.
+pub fn bundle(data: &[u8]) -> bool {
+    thread_local! {
+        static HOME: tempfile::TempDir = tempfile::tempdir().unwrap();
+    }
+    let home = HOME.with(|home| home.path().to_owned());
+    let (store, path) = (Store::open(&home.join("store")).unwrap(), home.join("bundle"));
+    let bytes = [b"repro-bundle 1\n".into(), zstd::bulk::compress(data, 1).unwrap()].concat();
+    std::fs::write(&path, [&bytes[..], &Digest::of(&bytes).0].concat()).unwrap();
+    let lease = store.lease().unwrap();
+    let Ok(run) = lease.read_bundle(&path, &()) else { return false };
+    lease.write_bundle(&run, &path, &()).unwrap();
+    true
+}
+
+/// The input is read as frames of chunks, and as each body of a request.
+pub fn wire(data: &[u8]) -> bool {
+    fn body<T: Serialize + DeserializeOwned>(data: &[u8]) -> bool {
+        let again = |body: T| serde_json::from_slice::<T>(&serde_json::to_vec(&body).unwrap()).unwrap();
+        serde_json::from_slice(data).map(again).is_ok()
+    }
+    let opens = |frame: chunk::Frame| {
+        let chunk = chunk::Unpacker::default().open(frame);
+        chunk.inspect(|chunk| assert_eq!(Digest::of(chunk), frame.digest)).is_ok()
+    };
+    chunk::frames(data).all(|frame| frame.is_ok_and(opens))
+        | body::<wire::Digests>(data)
+        | body::<wire::NewObject>(data)
+        | body::<wire::NewEntry>(data)
+        | body::<wire::NewRun>(data)
+        | body::<wire::Search>(data)
+        | body::<wire::SharedEntry>(data)
+        | body::<wire::SharedRun>(data)
+}
+
+pub fn dockerfile(data: &[u8]) -> bool {
+    Dockerfile::parse(&String::from_utf8_lossy(data)).is_ok_and(|file| file.plan(&Options::default()).is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Those that are named `bad-` are to be refused.
+    #[test]
+    fn each_seed_is_judged_as_its_name_says() {
+        let targets: [(_, fn(&[u8]) -> bool); _] = [
+            ("bundle", bundle),
+            ("dockerfile", dockerfile),
+            ("expression", expression),
+            ("lock", lock),
+            ("step_output", step_output),
+            ("tree", tree),
+            ("wire", wire),
+            ("workflow", workflow),
+        ];
+        for (name, target) in targets {
+            for seed in std::fs::read_dir(format!("seeds/{name}")).unwrap().flatten() {
+                let is_good = !seed.file_name().to_string_lossy().starts_with("bad-");
+                assert_eq!(target(&std::fs::read(seed.path()).unwrap()), is_good, "{:?}", seed.path());
+            }
+        }
+    }
+}

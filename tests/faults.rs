@@ -1,0 +1,146 @@
+//! Whole builds on a disk that fills up, on a store that cannot be written, and over a bad network.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use crate::kills::busy_project;
+use crate::support::images::has;
+use crate::support::packages::Site;
+use crate::support::{Project, Run};
+
+#[test]
+fn wherever_the_disk_fills_up_that_is_named_and_the_next_build_works() {
+    if !has("busybox") {
+        return;
+    }
+    // Each round has more room than the last, until a build gets through.
+    let script = r#"
+        export REPRO_NO_BACKGROUND=1; mkdir -p "$REPRO_HOME"
+        for size in 4 64 512 $(seq 1200 2700 100000); do
+            mount -t tmpfs -o size=${size}k none "$REPRO_HOME"
+            code=0; $REPRO build --cell test > ../log 2>&1 || code=$?
+            [ $code = 0 ] || grep -q 'the disk is full\|No space left' ../log || { cat ../log; echo "$code at $size"; exit 1; }
+            [ $code != 0 ] || grep -q '^> same' ../log
+            mount -o remount,size=200m "$REPRO_HOME"
+            $REPRO store verify > /dev/null; $REPRO build --cell test 2>&1 | grep -q '^> same'
+            umount "$REPRO_HOME"; echo "$code"
+            [ $code != 0 ] || grep -q warning ../log || break
+        done"#;
+    let codes = busy_project("1000").script("unshare -rm bash -ec", script).finish().code(0).stdout;
+    assert!(codes.starts_with("3\n3\n3\n3\n") && codes.ends_with("0\n") && !codes.contains('2'), "{codes}");
+}
+
+#[test]
+fn a_store_that_cannot_be_written_is_named_as_that() {
+    if !has("busybox") {
+        return;
+    }
+    let project = Project::with_job("container: box\nsteps: [run: echo hello]").with_own_store().boxed();
+    project.command("build --cell test").env("REPRO_NO_BACKGROUND", "1").finish().code(0);
+    let commands = ["build --cell test", "lock", "replay last", "cache save --key one .github", "store gc"];
+    for (starter, cause) in [
+        (
+            "unshare -rm bash -ec 'mount --bind -o ro $REPRO_HOME $REPRO_HOME; eval $0'",
+            "Read-only file system",
+        ),
+        ("unshare --map-user=1 bash -ec 'chmod -R a-w $REPRO_HOME; eval $0'", "Permission denied"),
+    ] {
+        for command in commands {
+            let ended = project.script(starter, &format!("$REPRO {command}")).finish();
+            ended.code(3).says(cause).says("REPRO_HOME");
+        }
+        project.script(starter, "$REPRO logs last").finish().code(0).says("hello");
+    }
+    project.sh("chmod -R u+w $REPRO_HOME");
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Cut,
+    Corrupt,
+    Stall,
+}
+
+/// Serves a folder, and spoils its answers for archives with these faults, one for each request.
+fn spoiling(root: PathBuf, faults: &Arc<Mutex<Vec<Fault>>>) -> String {
+    let (listener, faults) = (TcpListener::bind("127.0.0.1:0").unwrap(), faults.clone());
+    let address = listener.local_addr().unwrap().to_string();
+    let answer = move |mut stream: std::net::TcpStream| -> std::io::Result<()> {
+        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+        let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or("/");
+        let (status, mut body) =
+            std::fs::read(root.join(&path[1..])).map_or((404, vec![]), |body| (200, body));
+        write!(stream, "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len())?;
+        let (half, fault) = (body.len() / 2, path.ends_with(".bz2").then(|| faults.lock().unwrap().pop()));
+        match fault.flatten() {
+            Some(Fault::Cut | Fault::Stall) => body.truncate(half),
+            Some(Fault::Corrupt) => body[half] ^= 1,
+            None => {}
+        }
+        stream.write_all(&body)?;
+        if let Some(Some(Fault::Stall)) = fault {
+            stream.read_to_end(&mut body)?;
+        }
+        Ok(())
+    };
+    std::thread::spawn(move || {
+        listener.incoming().flatten().for_each(|stream| {
+            let answer = answer.clone();
+            std::thread::spawn(move || answer(stream));
+        });
+    });
+    address
+}
+
+/// A project whose one package no store has met, the faults of its channel, and that channel's address.
+fn needing_a_package(site: &Site) -> (Project, Arc<Mutex<Vec<Fault>>>, String) {
+    let (faults, project) = (Arc::default(), Project::with_steps("- run: app > /dev/null && echo '> ran'"));
+    site.add_conda("one", &[&format!("app {} 2019", fastrand::u32(..))]);
+    let address = spoiling(site.root.clone(), &faults);
+    project.declare(&format!("conda = ['app']\nchannels = ['http://{address}/one']"));
+    (project, faults, address)
+}
+
+#[test]
+fn a_cut_package_is_fetched_again_and_a_corrupt_one_is_refused() {
+    let site = Site::start();
+    let (project, faults, _) = needing_a_package(&site);
+    let build = |with: &[Fault]| {
+        *faults.lock().unwrap() = with.into();
+        project.build("")
+    };
+    build(&[Fault::Corrupt]).code(3).says("has the wrong digest");
+    build(&[Fault::Cut; 5]).code(3).says("cannot download");
+    build(&[Fault::Cut; 4]).code(0).marks(&["ran"]);
+}
+
+#[test]
+#[ignore = "waits a minute for a silent server"]
+fn a_stalled_package_is_fetched_again() {
+    let site = Site::start();
+    let (project, faults, _) = needing_a_package(&site);
+    faults.lock().unwrap().push(Fault::Stall);
+    project.build("").code(0).marks(&["ran"]);
+    assert!(faults.lock().unwrap().is_empty());
+}
+
+#[test]
+fn a_steps_download_that_is_cut_or_stalls_fails_in_the_step_and_is_not_pinned() {
+    let (site, faults) = (Site::start(), Arc::default());
+    let content = fastrand::u64(..).to_string().repeat(10_000);
+    site.write("data.bz2", &content);
+    let host = format!("--add-host site.test={}", spoiling(site.root.clone(), &faults));
+    let project = Project::with_script(
+        r#"curl -fsS --speed-time 3 -o data https://site.test/data.bz2; echo "> $(wc -c < data)""#,
+    );
+    for fault in [Fault::Cut, Fault::Stall] {
+        faults.lock().unwrap().push(fault);
+        project.build(&host).code(1).says("curl: (").marks(&[]);
+        assert!(!project.read("repro.lock").contains("data.bz2"));
+    }
+    project.build(&host).code(0).marks(&[&content.len().to_string()]);
+    assert!(project.read("repro.lock").contains("data.bz2"));
+}

@@ -1,0 +1,86 @@
+//! What each release has stored still opens. `make.sh` writes one archive for each set of format versions.
+
+use std::fs;
+use std::path::Path;
+
+use repro_model::Lock;
+use serde_json::Value;
+
+use crate::support::team::machine;
+use crate::support::{Project, Run};
+
+/// What the run left is there. Its steps can run only on the processor that it was made on.
+fn has_the_run(project: &Project, run: &str, repro: impl Fn(&str) -> std::process::Command) {
+    let shown = repro(&format!("show {run} --json")).finish().code(0);
+    let run = shown.outcomes("success success success success success").run();
+    repro(&format!("artifacts {run} -o out")).finish().code(0);
+    assert_eq!(project.read("out/kept/link"), "content\n");
+    if cfg!(target_arch = "x86_64") {
+        repro(&format!("replay {run}")).finish().code(0).says("The outcome matched");
+    }
+    repro("store verify").finish().code(0);
+}
+
+fn opens(archive: &Path) {
+    let project = machine();
+    let folder = project.folder.path();
+    fs::remove_dir_all(project.root.join(".git")).unwrap();
+    tar::Archive::new(flate2::read::GzDecoder::new(fs::File::open(archive).unwrap())).unpack(folder).unwrap();
+
+    let run = project.repro("show last --json").code(0).run();
+    has_the_run(&project, &run, |arguments| project.command(arguments));
+    project.sh("rm -r files out; $REPRO cache restore --key files files");
+    assert_eq!(project.read("files/link"), "content\n");
+    if cfg!(target_arch = "x86_64") {
+        project.build("--locked --offline").code(0).says("Cache hit");
+    }
+
+    let stranger = machine();
+    has_the_run(&stranger, folder.join("run.bundle").to_str().unwrap(), |arguments| {
+        stranger.command(arguments)
+    });
+
+    let server =
+        project.command("serve --storage ../storage --listen 127.0.0.1:0 --retention 36500d").start();
+    let log = server.wait_for("\"address\"").printed();
+    let line: Value =
+        serde_json::from_str(log.lines().find(|line| line.contains("\"address\"")).unwrap()).unwrap();
+    let colleague = machine();
+    colleague.git("remote add origin https://git.test/team/app");
+    let client = |arguments: &str| {
+        let mut command = colleague.command(arguments);
+        command.env("REPRO_REMOTE", line["address"].as_str().unwrap());
+        command.env("REPRO_TOKEN", project.read("../token").trim()).env("REPRO_REMOTE_TIMEOUT", "5m");
+        command
+    };
+    client("cache restore --key files files").finish().code(0);
+    assert_eq!(colleague.read("files/one"), "content\n");
+    client(&format!("pull {run}")).finish().code(0);
+    has_the_run(&colleague, "last", client);
+}
+
+fn fixtures(extension: &str) -> Vec<std::path::PathBuf> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats").read_dir().unwrap();
+    let found: Vec<_> = folder
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().unwrap() == extension)
+        .collect();
+    assert!(!found.is_empty());
+    found
+}
+
+#[test]
+fn every_kept_store_bundle_and_server_storage_opens() {
+    fixtures("tgz").iter().for_each(|archive| opens(archive));
+}
+
+/// These have every kind of entry, which a lock that can be built offline has not.
+#[test]
+fn every_kept_lock_is_read_whole() {
+    for path in fixtures("lock") {
+        let text = fs::read_to_string(path).unwrap();
+        let written = Lock::parse(&text).unwrap().render();
+        let lost = text.lines().find(|line| !line.starts_with("version") && !written.contains(line));
+        assert_eq!(lost, None);
+    }
+}
