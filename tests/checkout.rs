@@ -21,7 +21,8 @@ fn the_working_tree_is_copied_with_its_edits_and_nothing_private() {
         echo ">" $(LC_ALL=C ls) $(cat kept) $(readlink link) $(stat -c %a tool kept)
         echo ">" $(git diff-index --name-status HEAD)
         test $(stat -c %.9Y kept tool .github | sort -u | wc -l) = 1; test $(stat -c %Y kept) -gt 1700000000
-        test -z "$(git stash list; ls .git/hooks; find .git -name logs -o -type f -links +1; grep -r hunter2 .git /run/repro/origin*)"
+        test -z "$(git stash list; ls .git/hooks; find .git -type f -links +1; grep -r 'hunter2\|/scratch/' .git /run/repro/origin*)"
+        test $(git rev-parse HEAD@{0}) = $(cat .git/refs/heads/main); grep -q $GITHUB_SHA .git/logs/HEAD
         if git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
         if git -C /run/repro/origin.git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
         "#,

@@ -12,6 +12,9 @@ use super::upstream::{Wanted, init_bare};
 use super::{Address, ORIGIN_USED, Upstream, work_tree};
 use crate::Result;
 
+/// Raised with any change to what a `.git` holds, so that stored ones are made again.
+const LAYOUT: u32 = 1;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Submodules {
     None,
@@ -89,7 +92,7 @@ impl Cloner<'_> {
         let (name, object) = (wanted.name.as_deref().unwrap_or_default(), &wanted.target.object);
         let key = format!(
             "git/{}",
-            Digest::of(format!("{name} {object} {} {} {others}", self.depth, self.tags)).hex()
+            Digest::of(format!("{LAYOUT} {name} {object} {} {} {others}", self.depth, self.tags)).hex()
         );
         let tree = match self.lease.find(&key)? {
             Some(named) => named.content.digest(),
@@ -131,13 +134,21 @@ impl Cloner<'_> {
         upstream.fetch(git_dir, &options, &refspecs, self.lease, self.should_stop)?;
 
         let git = |name| Git::own(git_dir, None, name);
+        git("pack-refs").args(["--all"]).bytes()?;
+        // Build scripts read the branch's own file, and depend on `logs/HEAD`, as a checkout on GitHub has both.
+        let commit = &wanted.target.commit;
         if name.starts_with("refs/heads/") {
-            git("update-ref").args([name, &wanted.target.commit]).bytes()?;
+            git("update-ref").args([name, commit]).bytes()?;
             fs::write(git_dir.join("HEAD"), format!("ref: {name}\n"))?;
         } else {
-            fs::write(git_dir.join("HEAD"), format!("{}\n", wanted.target.commit))?;
+            fs::write(git_dir.join("HEAD"), format!("{commit}\n"))?;
         }
-        git("pack-refs").args(["--all"]).bytes()?;
+        let (none, time) = ("0".repeat(commit.len()), repro_cache::LAYER_MTIME.seconds);
+        fs::create_dir_all(git_dir.join("logs"))?;
+        fs::write(
+            git_dir.join("logs/HEAD"),
+            format!("{none} {commit} runner <runner> {time} +0000\tcheckout\n"),
+        )?;
         git("read-tree").setting("index.version", "2").args(["HEAD"]).bytes()?;
         Ok(["hooks", "info"].iter().try_for_each(|name| fs::create_dir_all(git_dir.join(name)))?)
     }
