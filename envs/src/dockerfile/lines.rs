@@ -32,6 +32,9 @@ impl std::fmt::Display for Line {
 /// Also returns the escape character.
 pub fn read(text: &str) -> Result<(Vec<Line>, char), Fault> {
     let text = text.trim_start_matches('\u{feff}');
+    if text.contains('\r') && !text.contains('\n') {
+        return Err(Fault::at(1, "lines must end with LF or CRLF, not with CR"));
+    }
     let directive = |line: &str| {
         let (name, value) = line.trim().strip_prefix('#')?.split_once('=')?;
         Some((name.trim().to_lowercase(), value.trim().to_owned()))
