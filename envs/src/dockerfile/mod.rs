@@ -294,6 +294,7 @@ mod tests {
     fn faults_name_their_line() {
         for (text, line, message) in [
             ("FROM a\n\nRUNN x", 3, "there is no instruction `RUNN`"),
+            ("FROM a\rRUN x\r", 1, "lines must end with LF or CRLF, not with CR"),
             ("RUN x", 1, "only ARG may stand before the first FROM"),
             ("FROM a\nCOPY --form=b c d", 2, "COPY has no option `--form`"),
             ("FROM a\nRUN <<END\nx", 2, "no line ends the here-document `END`"),
