@@ -119,7 +119,8 @@ mod tests {
     /// Those that are named `bad-` are to be refused.
     #[test]
     fn each_seed_is_judged_as_its_name_says() {
-        let targets: [(_, fn(&[u8]) -> bool); _] = [
+        type Parses = fn(&[u8]) -> bool;
+        let targets: [(_, Parses); _] = [
             ("bundle", bundle),
             ("dockerfile", dockerfile),
             ("expression", expression),
