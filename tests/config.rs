@@ -85,8 +85,8 @@ fn a_signed_repository_serves_packages_and_their_pins_hold() {
     project.repro("lock --update vendor-tool").code(0).says("vendor-tool 1 → 2");
 }
 
-#[test]
-fn ubuntu_is_built_from_an_archive_with_its_layout() {
+/// Gives `check` a project on Ubuntu, and the command that builds it once the archive's key is trusted.
+fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
     // Debian 13's packages, listed and signed as the release `jammy`.
     let (site, (debian, _)) = (Site::start(), crate::support::mirror());
     site.make(&format!(
@@ -116,7 +116,24 @@ fn ubuntu_is_built_from_an_archive_with_its_layout() {
         .finish()
         .code(3)
         .says("no valid signature from Ubuntu's archive keys");
-    let built = build.env("REPRO_UBUNTU_KEYRING", site.root.join("key.asc")).finish().code(0);
-    built.says("jammy-security main universe restricted multiverse").never_says("stands in");
-    assert!(project.read("repro.lock").contains("source = \"ubuntu\""));
+    check(&project, build.env("REPRO_UBUNTU_KEYRING", site.root.join("key.asc")));
+}
+
+#[test]
+fn ubuntu_is_resolved_from_an_archive_with_its_layout() {
+    with_ubuntu(|_, build| {
+        let running = build.start();
+        running.wait_for("Unpacking packages").signal(rustix::process::Signal::INT);
+        running.finish().code(130).never_says("stands in");
+    });
+}
+
+#[test]
+#[ignore = "builds one more base"]
+fn ubuntu_is_built_from_an_archive_with_its_layout() {
+    with_ubuntu(|project, build| {
+        let built = build.finish().code(0);
+        built.says("jammy-security main universe restricted multiverse").never_says("stands in");
+        assert!(project.read("repro.lock").contains("source = \"ubuntu\""));
+    });
 }

@@ -5,6 +5,7 @@ use std::fs;
 use repro_model::Digest;
 
 use crate::support::files::fill;
+use crate::support::images::has;
 use crate::support::{Project, Run};
 
 /// With an entry of 1 MB for each key, saved in this order.
@@ -82,14 +83,18 @@ fn damage_is_never_restored_and_repair_drops_what_needs_it() {
 
 #[test]
 fn collection_spares_a_running_cell_and_keeps_failed_runs_longer() {
-    let script = "head -c 3000000 /dev/urandom | base64; echo ready; sleep ${{ vars.WAIT }} || true; gcc --version; exit ${{ vars.CODE }}";
-    let project = Project::with_script(script).with_own_store();
+    if !has("busybox") {
+        return;
+    }
+    let script = "head -c 3000000 /dev/urandom | base64; echo ready; sleep ${{ vars.WAIT }} || true; /bin/busybox; exit ${{ vars.CODE }}";
+    let job = format!("container: box\nsteps:\n- uses: actions/checkout@v4\n- run: {script}");
+    let project = Project::with_job(&job).with_own_store().boxed();
     let run = |code| {
         project.build(&format!("--json --var WAIT=0 --var CODE={code}")).code(code).json()["cells"][0]["run"]
             .clone()
     };
     let (red, green) = (run(1), run(0));
-    // Room for the base, which both runs used, and for one log.
+    // Room for the image, which both runs used, and for one log.
     let used =
         project.repro("store stats --json").json()["projects"][project.root.to_str().unwrap()]["real_bytes"]
             .clone();
@@ -99,6 +104,6 @@ fn collection_spares_a_running_cell_and_keeps_failed_runs_longer() {
     let running = project.command("build --cell test --var WAIT=8 --var CODE=0").start();
     running.wait_for("ready\n");
     project.repro("store gc --max-size 0").code(0).says("running cells use what is left");
-    running.finish().code(0).says("Free Software Foundation");
+    running.finish().code(0).says("multi-call binary");
     project.repro("store verify").code(0);
 }

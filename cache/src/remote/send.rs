@@ -114,9 +114,9 @@ impl Remote {
     }
 
     fn send_batch(&self, store: &Store, pieces: &[Piece], meter: &dyn Meter) -> Result<()> {
-        let (mut packer, mut chunk) = (Packer::new()?, Vec::new());
+        let mut packer = Packer::new()?;
         for &Piece { object, offset, digest, size } in pieces {
-            chunk.resize(size as usize, 0);
+            let mut chunk = vec![0; size as usize];
             let read = store.open_object(object)?.file().read_exact_at(&mut chunk, offset);
             if read.is_err() || Digest::of(&chunk) != digest {
                 return Err(Error::Damaged(object));

@@ -181,9 +181,9 @@ fn due_pieces(path: &Path, object: Digest, layout: &Layout) -> Result<Vec<Piece>
     let file = fs::OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
     let is_begun = file.metadata()?.len() > 0;
     file.set_len(size_of(layout))?;
-    let (mut pieces, mut offset, mut chunk) = (Vec::new(), 0, Vec::new());
+    let (mut pieces, mut offset) = (Vec::new(), 0);
     for &(digest, size) in layout {
-        chunk.resize(if is_begun { size as usize } else { 0 }, 0);
+        let mut chunk = vec![0; if is_begun { size as usize } else { 0 }];
         file.file().read_exact_at(&mut chunk, offset)?;
         pieces.extend((Digest::of(&chunk) != digest).then_some(Piece {
             digest,
