@@ -28,8 +28,13 @@ fn an_ordinary_user_builds_the_example_from_an_empty_store_and_a_flaky_mirror() 
         true if path.contains("/cmake_") => (200, real(path).1[..1000].into()),
         _ => real(path),
     });
-    let build = || project.unprivileged("build --cell std=17");
-    through(&mut build(), &mirror).finish().code(0).says("Downloading").says("100% tests passed");
+    let build = || project.unprivileged("build --cell std=17 --json");
+    project.sh("chmod a+w .");
+    let theirs =
+        through(&mut build(), &mirror).finish().code(0).says("Downloading").says("100% tests passed");
+    // Their lock gives another user the same files, in another store.
+    let ours = project.repro("build --cell std=17 --json --locked").code(0).never_says("differs");
+    assert_eq!(ours.json()["cells"][0]["rootfs"].as_str().unwrap(), theirs.json()["cells"][0]["rootfs"]);
 
     let (mut again, mut doctor) = (build(), project.unprivileged("doctor"));
     through(&mut again, &mirror);

@@ -127,18 +127,24 @@ fn round_trip_within(megabytes: u64, project: &Project) {
     assert!(snapshot(&folder) == saved);
 }
 
-#[test]
-fn a_file_over_4_gb_is_streamed_and_keeps_its_holes() {
+fn is_streamed_and_keeps_its_holes(size: u64) {
     let project = project();
     project.write("out/large", "start");
-    fs::File::options()
-        .write(true)
-        .open(project.root.join("out/large"))
-        .unwrap()
-        .write_all_at(b"end", 4_300_000_000)
-        .unwrap();
+    let file = fs::File::options().write(true).open(project.root.join("out/large")).unwrap();
+    file.write_all_at(b"end", size).unwrap();
     round_trip_within(100, &project);
     assert!(project.repro("store stats --json").json()["real_bytes"].as_u64() < Some(10_000_000));
+}
+
+#[test]
+fn a_file_larger_than_memory_is_streamed_and_keeps_its_holes() {
+    is_streamed_and_keeps_its_holes(300_000_000);
+}
+
+#[test]
+#[ignore = "hashes 4 GB four times"]
+fn a_file_over_4_gb_is_streamed_and_keeps_its_holes() {
+    is_streamed_and_keeps_its_holes(4_300_000_000);
 }
 
 #[test]

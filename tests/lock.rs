@@ -214,6 +214,7 @@ fn a_layer_that_differs_from_the_lock_is_reported_with_its_package() {
 }
 
 #[test]
+#[ignore = "builds a base and a conda environment once more, in 3 GB"]
 fn one_lock_gives_one_rootfs_for_two_users_in_two_stores() {
     let project = Project::with_steps(
         "- run: fc-list | grep -c DejaVu; python -v -c 'import numpy, yaml, six' 2>&1 | { ! grep stale; }",

@@ -19,7 +19,8 @@ fn a_breaking_release_stays_out_until_an_update_and_diff_names_it_first() {
     let (site, unique) = (Site::start(), fastrand::u64(..));
     site.add_wheel("aaa", "1.0", "");
     site.add_wheel("lib", "1.0", "");
-    site.write("tool.sh", &format!("echo '> first' # {unique}"));
+    let first = format!("echo '> first' # {unique}");
+    site.write("tool.sh", &first);
     let script = format!(
         "{PIP} aaa lib\ncurl -fsS https://site.test/tool.sh | sh\npython -c 'import lib; assert lib.VERSION < \"2\"'"
     );
@@ -32,7 +33,10 @@ fn a_breaking_release_stays_out_until_an_update_and_diff_names_it_first() {
     project.build(&format!("--locked --offline {host}")).code(0);
     project.build(&format!("--locked {host}")).code(0).marks(&["first"]);
 
-    let project = project.with_own_store();
+    // As if it were pinned on another machine, whose copy this store lacks.
+    let [here, there] =
+        [&first, &first.replace("first", "other")].map(|text| repro_model::Digest::of(text).hex());
+    project.write("repro.lock", project.read("repro.lock").replace(&here, &there));
     let moved =
         project.build(&format!("--locked {host}")).code(3).marks(&[]).says("has changed since it was pinned");
     moved.says("repro lock --update https://site.test/tool.sh");

@@ -97,9 +97,9 @@ fn apt_in_a_build_is_pinned() {
     let project = Project::with_steps(
         "- {uses: docker/build-push-action@v6, with: {tags: built}}\n- run: docker run built ninja --version | sed 's/^1.*/> 1/'",
     );
-    project.stand_in("debian:*", "debian:12");
-    project.write("Dockerfile", "FROM debian:bookworm\nRUN apt-get update && apt-get install -y ninja-build && rm -rf /var/lib/apt/lists/*");
-    project.build("").code(0).marks(&["1"]).says("debian:12 stands in for debian:bookworm");
+    project.stand_in("debian:*", "debian:13");
+    project.write("Dockerfile", "FROM debian:trixie\nRUN apt-get update && apt-get install -y ninja-build && rm -rf /var/lib/apt/lists/*");
+    project.build("").code(0).marks(&["1"]).says("debian:13 stands in for debian:trixie");
     assert!(project.read("repro.lock").contains("ninja-build"));
     project.write("Dockerfile", project.read("Dockerfile") + " && echo ran again");
     ran(project.build("--locked --offline").code(0), "again").marks(&["1"]);

@@ -32,7 +32,7 @@ fn with_driver(project: Project, version: &str) -> Project {
 
 fn asking() -> Project {
     let project = Project::with_job(JOB);
-    project.stand_in("cuda", "debian:12");
+    project.stand_in("cuda", "debian:13");
     project
 }
 

@@ -93,12 +93,12 @@ fn a_job_shaped_as_megengines_passes_on_a_stand_in_and_is_pinned() {
         "#!/bin/sh\necho 'int puts(const char *); int main() { puts(\"built\"); }' > main.c",
     );
     project.sh("chmod +x third_party/prepare.sh");
-    project.stand_in("registry.test/apps/*", "debian:12");
+    project.stand_in("registry.test/apps/*", "debian:13");
     project
         .build("")
         .code(0)
         .marks(&["built root"])
-        .says("debian:12 stands in for registry.test/apps/engine-ci:v1");
+        .says("debian:13 stands in for registry.test/apps/engine-ci:v1");
     assert!(project.read("repro.lock").contains("ninja-build"));
     project.build("--locked --offline").code(0).marks(&["built root"]);
 }
