@@ -10,7 +10,7 @@ fn with_checkout(steps: &str) -> Project {
 }
 
 /// A repository that `project` finds as `team/tools`, while the server lives.
-fn publisher(project: &mut Project) -> (Project, Server) {
+pub fn publisher(project: &mut Project) -> (Project, Server) {
     let tools = Project::empty();
     std::fs::create_dir(tools.folder.path().join("team")).unwrap();
     std::os::unix::fs::symlink(&tools.root, tools.folder.path().join("team/tools.git")).unwrap();
@@ -152,13 +152,12 @@ fn a_remote_action_stays_pinned_when_its_tag_moves_and_runs_offline() {
 
     tools.write("js/stage.js", stage("new")).commit("two");
     tools.git("tag -f v1");
-    project.build("").code(1).marks(&marks);
-    project.repro("bundle last -o ../red.repro").code(0);
+    let red = project.build("--json").code(1).marks(&marks).run();
     project.repro("lock --update team/tools").code(0);
     drop(server);
     project.build("--offline").code(1).says("> new 2 a failure").never_says("> old");
     project.build("--dry-run").says("JavaScript on Node 20, pinned at");
-    project.unprivileged("replay ../red.repro").finish().marks(&marks);
+    project.repro(&format!("replay {red}")).code(1).marks(&marks);
 }
 
 #[test]

@@ -13,23 +13,27 @@ use crate::support::{Project, Run};
 fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
     let library = Project::with_script("true");
     let server = Server::git(library.folder.path().into(), None);
-    let project = Project::with_steps(
+    let mut project = Project::with_steps(
         r#"
         - {uses: actions/setup-python@v5, with: {python-version: "3.12"}}
+        - uses: team/tools@main
         - run: sudo apt-get update && sudo apt-get install -y hello
         - run: pip install six && npm install ms
         - run: conda create -qy -p ./env -c conda-forge --override-channels zlib
         - run: git clone https://git.test/app library && curl -fsS 'https://git.test/app/info/refs?service=git-upload-pack' > refs
         - name: Test
           run: |
-            python -c 'import six'; node -e 'require("ms")'; test -f env/include/zlib.h
+            python -c 'import six'; node -e 'require("ms")'; test -f env/include/zlib.h; test -f acted
             echo "> $(hello) $(git -C library log --format=%s) $(grep -ac refs/heads/main refs)"; exit 7"#,
     );
+    let (tools, actions) = crate::actions::publisher(&mut project);
+    tools.write("action.yml", "runs: {using: node20, main: main.js}");
+    tools.write("main.js", "require('fs').writeFileSync('acted', '')").commit("one");
     let expected = ["Hello, world! first 2"];
     project.build(&server.named("git.test")).code(1).marks(&expected);
     let stranger = Project::empty();
     project.repro(&format!("bundle last -o {}/red.repro", stranger.root.display())).code(0);
-    drop((project, server));
+    drop((project, server, actions));
 
     fs::remove_dir_all(stranger.root.join(".git")).unwrap();
     let cut_off = |arguments: &str| {
@@ -45,7 +49,7 @@ fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
         command.finish()
     };
     let replayed = cut_off("replay red.repro --json").code(1).marks(&expected).says("The outcome matched");
-    assert_eq!(replayed.json()["cells"][0]["steps"][5]["exit_code"], 7);
+    assert_eq!(replayed.json()["cells"][0]["steps"][6]["exit_code"], 7);
     cut_off("shell red.repro -- repro-step").code(7).marks(&expected);
     cut_off("shell last -- curl -s https://git.test/other")
         .says("GET https://git.test/other is not in the recording");
