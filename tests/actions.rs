@@ -1,22 +1,12 @@
 //! Composite and JavaScript actions, local and remote.
 
-use crate::support::server::Server;
+use crate::support::server::{Server, publisher};
 use crate::support::{Project, Run};
 
 const CHECKOUT: &str = "- uses: actions/checkout@v4\n";
 
 fn with_checkout(steps: &str) -> Project {
     Project::with_steps(&(CHECKOUT.to_owned() + &crate::support::indented(steps, 0)))
-}
-
-/// A repository that `project` finds as `team/tools`, while the server lives.
-pub fn publisher(project: &mut Project) -> (Project, Server) {
-    let tools = Project::empty();
-    std::fs::create_dir(tools.folder.path().join("team")).unwrap();
-    std::os::unix::fs::symlink(&tools.root, tools.folder.path().join("team/tools.git")).unwrap();
-    let server = Server::git(tools.folder.path().into(), None);
-    project.actions_server.clone_from(&server.url);
-    (tools, server)
 }
 
 #[test]

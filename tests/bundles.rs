@@ -6,30 +6,34 @@ use std::os::unix::process::CommandExt;
 use repro_model::Digest;
 use serde_json::{Value, json};
 
-use crate::support::server::Server;
+use crate::support::server::{Server, publisher};
+use crate::support::small::is_full;
 use crate::support::{Project, Run};
 
 #[test]
 fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
     let library = Project::with_script("true");
     let server = Server::git(library.folder.path().into(), None);
-    let mut project = Project::with_steps(
-        r#"
+    let installs = r#"
         - {uses: actions/setup-python@v5, with: {python-version: "3.12"}}
-        - uses: team/tools@main
         - run: sudo apt-get update && sudo apt-get install -y hello
         - run: pip install six && npm install ms
         - run: conda create -qy -p ./env -c conda-forge --override-channels zlib
+        - run: python -c 'import six'; node -e 'require("ms")'; test -f env/include/zlib.h; hello"#;
+    let rest = r#"
+        - uses: team/tools@main
         - run: git clone https://git.test/app library && curl -fsS 'https://git.test/app/info/refs?service=git-upload-pack' > refs
         - name: Test
-          run: |
-            python -c 'import six'; node -e 'require("ms")'; test -f env/include/zlib.h; test -f acted
-            echo "> $(hello) $(git -C library log --format=%s) $(grep -ac refs/heads/main refs)"; exit 7"#,
-    );
-    let (tools, actions) = crate::actions::publisher(&mut project);
-    tools.write("action.yml", "runs: {using: node20, main: main.js}");
-    tools.write("main.js", "require('fs').writeFileSync('acted', '')").commit("one");
-    let expected = ["Hello, world! first 2"];
+          run: echo "> $(cat acted) $(git -C library log --format=%s) $(grep -ac refs/heads/main refs)"; exit 7"#;
+    let mut project = Project::with_steps(&[if is_full() { installs } else { "" }, rest].concat()).on_small_base();
+    let (tools, actions) = publisher(&mut project);
+    let action = match is_full() {
+        true => "runs: {using: node20, main: main.js}",
+        false => "runs: {using: composite, steps: [{shell: bash, run: echo acted > acted}]}",
+    };
+    tools.write("action.yml", action);
+    tools.write("main.js", "require('fs').writeFileSync('acted', 'acted')").commit("one");
+    let expected = ["acted first 2"];
     project.build(&server.named("git.test")).code(1).marks(&expected);
     let stranger = Project::empty();
     project.repro(&format!("bundle last -o {}/red.repro", stranger.root.display())).code(0);
@@ -49,7 +53,7 @@ fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
         command.finish()
     };
     let replayed = cut_off("replay red.repro --json").code(1).marks(&expected).says("The outcome matched");
-    assert_eq!(replayed.json()["cells"][0]["steps"][6]["exit_code"], 7);
+    assert_eq!(replayed.json()["cells"][0]["steps"].as_array().unwrap().last().unwrap()["exit_code"], 7);
     cut_off("shell red.repro -- repro-step").code(7).marks(&expected);
     cut_off("shell last -- curl -s https://git.test/other")
         .says("GET https://git.test/other is not in the recording");

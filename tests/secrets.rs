@@ -44,7 +44,7 @@ fn a_secret_is_nowhere_in_the_store_the_lock_the_logs_or_the_bundle() {
         - {uses: actions/cache/save@v4, with: {path: out, key: other}}
         - run: echo '${{ secrets.KEY }}' > /dev/null; exit 1"#,
     );
-    let project = project.with_own_store();
+    let project = project.with_own_store().on_small_base();
     project.write("secrets.env", format!("KEY='{secret}'"));
     let built = project.build(&format!("--secret-file secrets.env {}", server.named("site.test"))).code(1);
     built.marks(&["plain"; 3]).never_says(&word).says("what holds a secret is left out");

@@ -2,6 +2,7 @@
 
 use crate::support::images::has;
 use crate::support::packages::Site;
+use crate::support::small::is_full;
 use crate::support::team::{PROJECT, Team, machine};
 use crate::support::{Finished, Project, WORKFLOW, indented, workflow};
 
@@ -18,6 +19,17 @@ fn cached(built: Finished, expected: &[usize]) -> Finished {
     let found: Vec<usize> = (0..steps.len()).filter(|position| steps[*position]["cached"] == true).collect();
     assert_eq!(found, expected, "{}", built.stderr);
     built
+}
+
+/// Returns the other machine.
+fn fails_and_replays_elsewhere(project: &Project, reused: usize, mark: &str) -> Project {
+    cached(project.write("fail", "").build("--json --offline").code(1), &[reused]);
+    project.repro("bundle last -o ../red.bundle").code(0);
+    let (other, bundle) = (machine(), project.folder.path().join("red.bundle"));
+    cached(other.repro(&format!("replay {} --json", bundle.display())).code(1), &[reused])
+        .marks(&[mark])
+        .says("The outcome matched");
+    other
 }
 
 #[test]
@@ -73,14 +85,11 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     project.write("repro.lock", old_lock);
     reruns("the pin of alpha changed").marks(&["1.0"]);
 
-    cached(project.write("fail", "").build("--json --offline").code(1), &[2]);
-    project.repro("bundle last -o ../red.bundle").code(0);
     drop(site);
-    let (other, bundle) = (machine(), project.folder.path().join("red.bundle"));
-    cached(other.repro(&format!("replay {} --json", bundle.display())).code(1), &[2])
-        .marks(&["1.0"])
-        .says("The outcome matched");
-    other.repro("shell last -- python -c 'import alpha, beta'").code(0);
+    // That would pack a base.
+    if is_full() {
+        fails_and_replays_elsewhere(&project, 2, "1.0").repro("shell last -- python -c 'import alpha, beta'").code(0);
+    }
 }
 
 #[test]
@@ -116,7 +125,7 @@ fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
             echo version=7 >> $GITHUB_OUTPUT; echo MADE=yes >> $GITHUB_ENV; echo /opt/made >> $GITHUB_PATH
         - run: |
             [ ! third_party/a.c -nt library.a ]; [ ! -e third_party/junk ]; [ -e /opt/made/stamp ]
-            echo ">" $(cat library.a) ${{ steps.third.outputs.version }} $MADE ${PATH%%:*}"#;
+            echo ">" $(cat library.a) ${{ steps.third.outputs.version }} $MADE ${PATH%%:*}; [ ! -e fail ]"#;
     let job =
         set_steps(&project, steps).read(WORKFLOW).replace("    steps:", "    container: box\n    steps:");
     let declared = "[[step]]\nname = 'Build third party'\ninputs = ['third_party/**']";
@@ -132,6 +141,7 @@ fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
     cached(team.run(&teammate, 1, "build --cell test --json").code(0), &[1]).marks(&["one 7 yes /opt/made"]);
     let edited = teammate.write("third_party/b.c", " two").build("--json").code(0);
     cached(edited, &[]).marks(&["one two 7 yes /opt/made"]).says("because third_party/b.c changed");
+    fails_and_replays_elsewhere(&teammate, 1, "one two 7 yes /opt/made");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Compilers and CUDA.
 
+use crate::support::small::is_full;
 use crate::support::{Project, WORKFLOW, workflow};
 
 const PROGRAM: &str = r#"
@@ -47,10 +48,11 @@ fn compilers_from_conda_come_when_named_and_satisfy_apt() {
           - uses: actions/checkout@v4
           - run: |
               sudo apt-get install -y gcc-${{ matrix.gcc }} g++-${{ matrix.gcc }}
-              for compiler in /usr/bin/g++-9 clang++-12 c++; do $compiler -pthread main.cpp -lcrypto; ./a.out; done
-        ",
+              for compiler in /usr/bin/g++-9 c++ CLANG; do $compiler -pthread main.cpp -lcrypto; ./a.out; done
+        ".replace("CLANG", if is_full() { "clang++-12" } else { "" }).as_str(),
     );
-    project.write("main.cpp", PROGRAM).build("").code(0).marks(&["gcc 9", "clang 12", "gcc 14"]);
+    let marks = &["gcc 9", "gcc 14", "clang 12"][..2 + usize::from(is_full())];
+    project.write("main.cpp", PROGRAM).build("").code(0).marks(marks);
 }
 
 #[test]

@@ -1,26 +1,37 @@
 //! The real `@actions/core`, `@actions/cache` and `@actions/artifact`, from npm.
 
-use crate::support::{Project, indented};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::{Project, Run, indented, tools};
 
 const ACTION: &str = r#"
 import * as core from "@actions/core";
 import * as cache from "@actions/cache";
 import artifact from "@actions/artifact";
 import fs from "fs";
-const say = (...words) => console.log(">", ...words);
+Object.assign(globalThis, {core, cache, artifact, fs, say: (...words) => console.log(">", ...words)});
 const code = `(async () => { ${core.getInput("code", {required: true})} })()`;
-await eval(code);
+await (0, eval)(code);
 "#;
 
-/// `USE` starts a step whose input is JavaScript with those packages at hand.
+/// `USE` starts a step whose input is JavaScript with those packages at hand, bundled as real actions are.
 fn project(steps: &str) -> Project {
-    let install =
-        "npm install --no-audit --prefix js @actions/core@3.0.1 @actions/cache@6.3.0 @actions/artifact@6.3.1";
+    static BUNDLED: LazyLock<String> = LazyLock::new(|| {
+        let packages = "@actions/core@3.0.1 @actions/cache@6.3.0 @actions/artifact@6.3.1 esbuild@0.25.0";
+        let modules = tools::from_npm(&Vec::from_iter(packages.split(' ')));
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("main.mjs"), ACTION).unwrap();
+        let mut esbuild = Command::new(modules.join(".bin/esbuild"));
+        esbuild.args(["main.mjs", "--bundle", "--platform=node", "--format=esm", "--keep-names"]);
+        esbuild.arg("--banner:js=const require = process.getBuiltinModule('module').createRequire(import.meta.url);");
+        esbuild.current_dir(&folder).env("NODE_PATH", modules).finish().code(0).stdout
+    });
     let steps = indented(steps, 0).replace("USE", "uses: ./js\n  with:\n   code: |");
-    let project = Project::with_steps(&format!("- uses: actions/checkout@v4\n- run: {install}\n{steps}"));
+    let project = Project::with_steps(&format!("- uses: actions/checkout@v4\n{steps}"));
     project
         .write("js/action.yml", "inputs: {code: {}}\nruns: {using: node24, main: main.mjs}")
-        .write("js/main.mjs", ACTION);
+        .write("js/main.mjs", &*BUNDLED);
     project
 }
 

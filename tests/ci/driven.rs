@@ -44,7 +44,7 @@ const GRAPH: &str = r#"
         - run: echo "> ${{ needs.test.result }} $PLAIN, $ODD, ${#KEY} $(jq length words.json)""#;
 
 fn driven(act: &Act, workflow: &str) -> Project {
-    let project = Project::new(&indented(workflow, 0));
+    let project = Project::new(&indented(workflow, 0)).on_small_base();
     project.git(&format!("remote add origin {ORIGIN}"));
     project
         .repro(&format!("ci init --actions {ACTIONS} --binary-url {}", act.url))
@@ -122,12 +122,12 @@ fn a_forks_pull_request_keeps_to_the_pins_and_uploads_its_bundle() {
           test:
             runs-on: ubuntu-latest
             steps:
-            - run: pip install -qi https://site.test/simple lib; python -c 'import lib; print(">", lib.VERSION)'
+            - run: echo "> $(curl -fsS https://site.test/lib)"
             - run: echo "> ${{ github.ref }} ${{ github.event.pull_request.title }}""#;
     let (project, site) = (driven(&act, workflow), Site::start());
-    site.add_wheel("lib", "1.0", "");
+    site.write("lib", "1.0");
     project.build(&site.option()).code(0);
-    site.add_wheel("lib", "2.0", "");
+    site.write("lib", "2.0");
     site.write("tool", "v1");
     let more =
         "      - run: curl -fsS https://site.test/tool; exit 1\n        env: {NEW: '${{ vars.NEW }}'}\n";

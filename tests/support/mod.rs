@@ -8,6 +8,7 @@ mod process;
 pub mod server;
 pub mod shared;
 pub mod slurm;
+pub mod small;
 pub mod team;
 pub mod tools;
 

@@ -112,3 +112,13 @@ impl Drop for Server {
         self.listener.unblock();
     }
 }
+
+/// A repository that `project` finds as `team/tools`, while the server lives.
+pub fn publisher(project: &mut super::Project) -> (super::Project, Server) {
+    let tools = super::Project::empty();
+    std::fs::create_dir(tools.folder.path().join("team")).unwrap();
+    std::os::unix::fs::symlink(&tools.root, tools.folder.path().join("team/tools.git")).unwrap();
+    let server = Server::git(tools.folder.path().into(), None);
+    project.actions_server.clone_from(&server.url);
+    (tools, server)
+}

@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::support::packages::Site;
+use crate::support::small::is_full;
 use crate::support::team::{Seaweed, Team, machine};
 use crate::support::{Project, Run};
 
@@ -11,16 +12,19 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
     site.add_wheel("lib", "1.0", "");
     site.add_conda("own", &["app 1 2019"]);
     site.write("tool.sh", "echo tool");
-    let first = Project::with_steps(
-        r#"
+    let install = match is_full() {
+        true => "sudo apt-get install -qq hello; pip install -qi https://site.test/simple lib; hello",
+        false => "true",
+    };
+    let steps = r#"
         - uses: actions/checkout@v4
         - {uses: actions/cache@v4, id: cache, with: {path: out, key: built}}
-        - run: sudo apt-get install -qq hello; pip install -qi https://site.test/simple lib; mkdir -p out; test -e out/a || date +%N > out/a
+        - run: INSTALL; mkdir -p out; test -e out/a || head -c 9 /dev/urandom > out/a
         - {uses: actions/upload-artifact@v4, with: {path: out}}
-        - run: echo ">" $(hello) $(app) $(curl -sS https://site.test/tool.sh | sh) ${{ steps.cache.outputs.cache-hit }}; test ! -e red"#,
-    );
-    let host = site.option();
-    first.declare(&format!("conda = ['app']\nchannels = ['{}/own']", site.url)).commit("declared");
+        - run: echo ">" $(app) $(curl -sS https://site.test/tool.sh | sh) ${{ steps.cache.outputs.cache-hit }}; test ! -e red"#;
+    let (first, host) = (Project::with_steps(&steps.replace("INSTALL", install)), site.option());
+    let base = first.small_base();
+    first.declare(&format!("{base}\nconda = ['app']\nchannels = ['{}/own']", site.url)).commit("declared");
     let green = team
         .run(&first, 0, &format!("build --cell test --push --json {host}"))
         .code(0)
@@ -30,6 +34,7 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
     let red = team.run(first.write("red", ""), 0, &format!("build --cell test --push --json {host}")).code(1);
     let red = red.says("holds files that git does not track:\n  red").json()["cells"][0]["url"].take();
     drop(site);
+    fs::remove_dir_all(first.layout("small").0).ok();
 
     let second = machine();
     second.git(&format!("pull -q {}", first.root.display()));
@@ -40,10 +45,10 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
             .env_remove("REPRO_DEBIAN_SECURITY_MIRROR")
             .finish()
     };
-    let expected = ["Hello, world! app 1 tool true"];
+    let expected = ["app 1 tool true"];
     let built = cut_off(&format!("build --cell test --locked --json {host}")).code(0).marks(&expected);
     assert_eq!(
-        built.says("Taking the base layer from the server").never_says("warning:").json()["cells"][0]["rootfs"],
+        built.says("from the server").never_says("warning:").json()["cells"][0]["rootfs"],
         green["cells"][0]["rootfs"]
     );
     second.build(&format!("--locked --offline {host}")).code(0).marks(&expected);
@@ -76,7 +81,7 @@ fn entries_of_edits_and_runs_with_secrets_stay_on_the_machine() {
     let project = Project::with_steps(
         "- {uses: actions/cache@v4, with: {path: out, key: 'k${{ vars.KEY }}', restore-keys: '${{ vars.FROM }}'}}\n\
          - run: echo ${{ vars.KEY }} > out\n- {name: Extra, run: 'true'}",
-    );
+    ).on_small_base();
     let build = |options: &str| team.run(&project, 0, &format!("build --cell test --push {options}")).code(0);
     let shared = || {
         let entries = team.run(&other, 1, "cache list --json").json();

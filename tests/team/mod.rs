@@ -25,6 +25,7 @@ macro_rules! suite {
 }
 
 suite![
+    builds::another_machine_builds_and_replays_with_only_the_server_in_reach,
     storage::a_small_change_sends_and_stores_little,
     storage::killing_replicas_during_uploads_and_collection_loses_nothing,
     storage::the_least_recently_used_is_evicted_and_its_packs_go,
@@ -32,14 +33,3 @@ suite![
     access::refs_and_projects_keep_their_content_apart,
     access::bad_uploads_are_refused_and_leave_nothing,
 ];
-
-#[test]
-fn another_machine_builds_and_replays_with_only_the_server_in_reach() {
-    builds::another_machine_builds_and_replays_with_only_the_server_in_reach(None);
-}
-
-#[test]
-#[ignore = "pushes and pulls a base once more"]
-fn another_machine_does_the_same_through_s3() {
-    builds::another_machine_builds_and_replays_with_only_the_server_in_reach(Some(&Seaweed::start()));
-}

@@ -24,7 +24,7 @@ fn pages_show_runs_and_keep_users_text_as_text() {
               - {name: Build, run: mkdir -p out; cp page.html out; seq 500000 > out/numbers}
               - {uses: actions/upload-artifact@v4, with: {name: "it's & ${{ strategy.job-index }}", path: out}}
               - {name: Test, run: "cat page.html; ! grep -s ${{ matrix.python }} broken"}"#;
-    let project = Project::new(&indented(workflow, 0));
+    let project = Project::new(&indented(workflow, 0)).on_small_base();
     let build =
         |options: &str| team.run(&project, 0, &format!("build --all --no-fail-fast --push --json {options}"));
     for broken in ["", "", "3.13"] {

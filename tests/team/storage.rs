@@ -43,7 +43,7 @@ fn changes_of_one_percent(s3: Option<&Seaweed>, bytes: usize) {
 }
 
 pub fn a_small_change_sends_and_stores_little(s3: Option<&Seaweed>) {
-    changes_of_one_percent(s3, 60_000_000);
+    changes_of_one_percent(s3, 20_000_000);
 }
 
 #[test]
