@@ -1,6 +1,6 @@
 //! Composite and JavaScript actions, local and remote.
 
-use crate::support::server::{Server, publisher};
+use crate::support::server::publisher;
 use crate::support::{Project, Run};
 
 const CHECKOUT: &str = "- uses: actions/checkout@v4\n";

@@ -128,3 +128,18 @@ fn nothing_to_upload_and_bad_names_are_told() {
     let built = project.build("--json").code(1).outcomes("success success success failure/success failure");
     built.says("warning: no files were found to upload at .cache: hidden ones need").says("cannot hold '/'");
 }
+
+#[test]
+fn a_composite_action_that_downloads_twice_is_replayed() {
+    let project = passing(
+        "- run: touch out\n- {uses: actions/upload-artifact@v4, with: {path: out, name: 'n${{ matrix.n }}'}}",
+        "- uses: actions/checkout@v4\n- uses: ./twice\n- run: ls n1/out n2/out out",
+    );
+    let steps =
+        "[uses: actions/download-artifact@v4, {uses: actions/download-artifact@v4, with: {name: n1}}]";
+    project
+        .write("twice/action.yml", format!("runs: {{using: composite, steps: {steps}}}"))
+        .build("")
+        .code(0);
+    project.repro("replay last").code(0);
+}

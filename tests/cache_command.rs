@@ -162,3 +162,11 @@ fn a_million_files_need_under_500_mb() {
     fill(&project.root.join("out"), 0..1_000_000, 16, 1);
     round_trip_within(500, &project);
 }
+
+#[test]
+fn a_project_may_be_named_by_any_form_of_its_address() {
+    let project = project();
+    project.git("remote add origin git@git.test:team/app.git");
+    project.write("out", "").repro("cache save --key k out").code(0);
+    project.repro("cache restore --project https://git.test/team/app --key k out").code(0).says("Cache hit");
+}

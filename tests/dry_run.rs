@@ -105,3 +105,15 @@ fn the_plan_gives_each_cause_and_how_all_is_served() {
     project.build("--dry-run").code(0).says("none of its paths has changed").says("1 would run");
     project.write("src/a.c", "").build("--dry-run").code(0).never_says("warning");
 }
+
+#[test]
+fn an_input_that_cannot_be_told_yet_decides_no_inner_step() {
+    let project =
+        Project::with_steps(r#"- {uses: ./inner, with: {key: "${{ hashFiles('a') }}", cuda: 'true'}}"#);
+    let steps = "[{if: inputs.cuda == 'true', shell: bash, run: x}]";
+    let action = format!(
+        "inputs: {{key: {{}}, cuda: {{default: 'false'}}}}\nruns: {{using: composite, steps: {steps}}}"
+    );
+    let plan = project.write("inner/action.yml", action).build("--dry-run --json").code(0).json();
+    assert_eq!(plan["cells"][0]["steps"][0]["steps"][0]["would"], "depend", "{plan}");
+}

@@ -74,7 +74,7 @@ fn links_that_a_step_plants_never_lead_repro_to_the_host() {
         r#"
         steps:
           - run: ln -sf {host}/variables $GITHUB_ENV; ln -s {host}/variables link; ln -s {host} folder
-          - run: echo "> [$LEAK] [${{{{ hashFiles('link', 'folder/*') }}}}]"; ln -s {host}/script $RUNNER_TEMP/step-2
+          - run: echo "> [$LEAK] [${{{{ hashFiles('link', 'folder/*') }}}}]"; ln -s {host}/script $RUNNER_TEMP/_step-2
           - run: 'true'
           - {{uses: actions/checkout@v4, with: {{path: folder}}, continue-on-error: true}}
           - {{run: rm $GITHUB_OUTPUT; mkfifo $GITHUB_OUTPUT, continue-on-error: true}}

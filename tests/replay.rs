@@ -152,3 +152,21 @@ fn the_walk_through_works() {
         project.script("bash -ec", &script).finish().code(i32::from(command.contains("# fails")) * failure);
     }
 }
+
+#[test]
+fn resume_lays_edits_on_the_checkout_of_the_runs_own_commit() {
+    let project = Project::with_steps(
+        r#"
+        - {uses: actions/checkout@v4, with: {ref: main, path: base}}
+        - {uses: actions/checkout@v4, with: {path: own}}
+        - run: echo ">" $(cat base/file own/file); grep -q mended own/file"#,
+    );
+    project.write("file", "old\n").commit("old");
+    project.git("checkout -qb topic");
+    project.write("file", "new\n").commit("new");
+    let red =
+        project.repro("-C . build --cell test --add-host a.test=127.0.0.1:9").code(1).marks(&["old new"]);
+    let next = red.stdout.lines().find_map(|line| line.trim().strip_prefix("repro resume ")).unwrap();
+    assert!(next.contains("-C . --add-host"), "{next}");
+    project.write("file", "mended\n").repro(&format!("resume {next}")).code(0).marks(&["old mended"]);
+}

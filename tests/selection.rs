@@ -99,3 +99,16 @@ fn an_action_that_cannot_run_is_named_first_and_fails_only_if_reached() {
         project.build("--var deploy=1").code(code).says("first");
     }
 }
+
+#[test]
+fn all_leaves_out_a_workflow_that_needs_an_input() {
+    let project = Project::with_steps("- run: echo '> ran'");
+    let release = "on: {workflow_dispatch: {inputs: {tag: {required: true}}}}\njobs: {ship: {runs-on: ubuntu-latest, steps: [run: 'true']}}";
+    project.write(".github/workflows/release.yml", release);
+    project
+        .repro("build --all")
+        .code(0)
+        .says("release.yml is skipped, because it needs an --input")
+        .says("> ran");
+    project.repro("build --all --cell ship").code(2).says("tag");
+}

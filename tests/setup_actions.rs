@@ -14,7 +14,7 @@ fn setup_python_adds_a_layer_and_keeps_what_earlier_steps_did() {
             test -f /usr/made -a ! -e /usr/bin/zip -a $(which python) = ${{ steps.python.outputs.python-path }}
             test $pythonLocation = /opt/hostedtoolcache/Python/${{ steps.python.outputs.python-version }}/x64
             echo ">" $(python -V | cut -d. -f-2); pip -V; sleep 86409 &
-        - {uses: astral-sh/setup-uv@v6, id: uv, with: {version: 0.11.x, python-version: '3.7', activate-environment: true}}
+        - {uses: astral-sh/setup-uv@v5, id: uv, with: {version: 0.11.x, python-version: '3.7'}}
         - run: pgrep sleep; echo ">" $(python -V | cut -d. -f-2) ${VIRTUAL_ENV##*/}; uv -V | grep ${{ steps.uv.outputs.uv-version }}
         "#,
     );
@@ -159,4 +159,27 @@ fn small_tools_are_always_there_and_larger_ones_when_the_job_names_them() {
     );
     project.build("").code(0).says("conda 2");
     assert!(!project.read("repro.lock").contains("name = \"rust\""));
+}
+
+#[test]
+fn a_version_file_that_is_missing_is_an_error() {
+    let project = Project::with_steps("- {uses: astral-sh/setup-uv@v6, with: {version-file: .tool-version}}");
+    project.build("").code(1).says(".tool-version");
+}
+
+#[test]
+fn what_only_a_run_can_tell_hides_no_tool() {
+    let project = Project::with_steps(
+        r#"
+        - uses: actions/checkout@v4
+        - {id: probe, run: "echo 'json={\"on\": true}' >> $GITHUB_OUTPUT"}
+        - run: cmake --version > ${{ fromJSON(steps.probe.outputs.json).on }}
+        - {uses: ./inner, with: {wanted: "${{ steps.probe.outcome }}"}}"#,
+    );
+    let inner = r#"[{if: inputs.wanted == 'success', shell: bash, run: 'echo ">" $(node -p 6*7)'}]"#;
+    project.write(
+        "inner/action.yml",
+        format!("inputs: {{wanted: {{}}}}\nruns: {{using: composite, steps: {inner}}}"),
+    );
+    project.build("").code(0).marks(&["42"]);
 }

@@ -2,8 +2,11 @@
 
 use std::fs;
 
+use tiny_http::{Header, Response};
+
 use crate::support::Project;
 use crate::support::packages::{SIGNING, Site};
+use crate::support::server::Server;
 
 const PIP: &str = "pip install -i https://site.test/simple";
 
@@ -173,4 +176,32 @@ fn apt_keeps_its_pins_from_the_archive_and_from_a_third_party() {
     assert_eq!(project.read("repro.lock"), lock);
     project.repro(&format!("lock --update vendor {}", site.option())).code(0);
     project.build(&format!("--locked {}", site.option())).code(0).marks(&["1:2"]);
+}
+
+#[test]
+fn the_lock_waits_for_installs_that_run_side_by_side() {
+    let site = Site::start();
+    site.add_wheel("aaa", "1.0", "");
+    let project = Project::with_steps(&format!("- parallel:\n  - run: sleep 1; {PIP} aaa\n  - run: 'true'"));
+    project.repro(&format!("lock {}", site.option())).code(0);
+    assert_eq!(pins(&project), "aaa 1.0");
+}
+
+#[test]
+fn a_download_that_looks_like_a_package_is_pinned_by_the_address_that_was_asked_for() {
+    let server = Server::start(|request| {
+        let answer = match request.url() {
+            "/latest" => Response::from_string("")
+                .with_status_code(302)
+                .with_header(Header::from_bytes("Location", "/linux-64/tool-1.0-0.tar.bz2").unwrap()),
+            _ => Response::from_string("content")
+                .with_header(Header::from_bytes("Content-Type", "application/octet-stream").unwrap()),
+        };
+        request.respond(answer).ok();
+    });
+    let addresses = ["https://site.test/latest", "https://site.test/group/-/raw/main/data.tgz"];
+    let project = Project::with_script(&format!("curl -fsSL {}", addresses.join(" ")));
+    project.build(&server.named("site.test")).code(0);
+    let lock = project.read("repro.lock");
+    assert!(addresses.iter().all(|address| lock.contains(address)), "{lock}");
 }

@@ -3,9 +3,10 @@
 use std::fs;
 
 use repro_model::Digest;
+use serde_json::json;
 
 use crate::support::files::fill;
-use crate::support::images::has;
+use crate::support::images::{has, layer};
 use crate::support::{Project, Run};
 
 /// With an entry of 1 MB for each key, saved in this order.
@@ -105,5 +106,22 @@ fn collection_spares_a_running_cell_and_keeps_failed_runs_longer() {
     running.wait_for("ready\n");
     project.repro("store gc --max-size 0").code(0).says("running cells use what is left");
     running.finish().code(0).says("multi-call binary");
+    project.repro("store verify").code(0);
+}
+
+#[test]
+fn a_locked_layer_with_hard_links_is_sound_and_comes_back_after_a_repair() {
+    if !has("busybox") {
+        return;
+    }
+    let project = Project::with_job("container: box\nsteps: [run: cat /two]").with_own_store();
+    let image = project.image("box", &[&layer(&["one=whole", "two=>one"])], json!({}));
+    project.stand_in("box", &image.name()).build("").code(0).says("whole");
+    project.repro("store verify").code(0);
+    let name = Digest::of("whole").hex();
+    fs::write(project.home.join("objects").join(&name[..2]).join(&name[2..]), "WHOLE").unwrap();
+    project.repro("store verify").code(1);
+    project.repro("store verify --repair").code(0);
+    project.build("--locked").code(0).says("whole");
     project.repro("store verify").code(0);
 }

@@ -88,7 +88,9 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     drop(site);
     // That would pack a base.
     if is_full() {
-        fails_and_replays_elsewhere(&project, 2, "1.0").repro("shell last -- python -c 'import alpha, beta'").code(0);
+        fails_and_replays_elsewhere(&project, 2, "1.0")
+            .repro("shell last -- python -c 'import alpha, beta'")
+            .code(0);
     }
 }
 
@@ -214,4 +216,17 @@ fn random_steps_leave_the_same_files_with_and_without_the_cache() {
         cached(project.build("--json").code(0), &[]).marks(&expected);
         cached(project.build("--json").code(0), &[2, 4, 5]).marks(&expected);
     }
+}
+
+#[test]
+fn two_steps_that_leave_the_system_alone_are_both_reused_with_their_temporary_files() {
+    let project = Project::empty();
+    let steps = r#"
+        - {name: one, run: echo 1 > $RUNNER_TEMP/variables.json}
+        - {name: two, run: echo 2 > $RUNNER_TEMP/step-output}
+        - run: cd $RUNNER_TEMP; echo ">" $(cat variables.json step-output)"#;
+    let declared = "[[step]]\nname = 'one'\ninputs = []\n[[step]]\nname = 'two'\ninputs = []";
+    set_steps(&project, steps).write("repro.toml", declared).commit("first");
+    cached(project.build("--json").code(0), &[]);
+    cached(project.build("--json").code(0), &[1, 2]).marks(&["1 2"]);
 }

@@ -49,7 +49,9 @@ fn compilers_from_conda_come_when_named_and_satisfy_apt() {
           - run: |
               sudo apt-get install -y gcc-${{ matrix.gcc }} g++-${{ matrix.gcc }}
               for compiler in /usr/bin/g++-9 c++ CLANG; do $compiler -pthread main.cpp -lcrypto; ./a.out; done
-        ".replace("CLANG", if is_full() { "clang++-12" } else { "" }).as_str(),
+        "
+        .replace("CLANG", if is_full() { "clang++-12" } else { "" })
+        .as_str(),
     );
     let marks = &["gcc 9", "gcc 14", "clang 12"][..2 + usize::from(is_full())];
     project.write("main.cpp", PROGRAM).build("").code(0).marks(marks);

@@ -24,7 +24,9 @@ fn project(steps: &str) -> Project {
         std::fs::write(folder.path().join("main.mjs"), ACTION).unwrap();
         let mut esbuild = Command::new(modules.join(".bin/esbuild"));
         esbuild.args(["main.mjs", "--bundle", "--platform=node", "--format=esm", "--keep-names"]);
-        esbuild.arg("--banner:js=const require = process.getBuiltinModule('module').createRequire(import.meta.url);");
+        esbuild.arg(
+            "--banner:js=const require = process.getBuiltinModule('module').createRequire(import.meta.url);",
+        );
         esbuild.current_dir(&folder).env("NODE_PATH", modules).finish().code(0).stdout
     });
     let steps = indented(steps, 0).replace("USE", "uses: ./js\n  with:\n   code: |");

@@ -14,7 +14,7 @@ pub struct Artifact {
     pub name: String,
     #[serde(skip)]
     pub project: String,
-    /// The run that uploaded to it last.
+    /// The run that uploaded it. Empty if several did, so that none takes it along when it starts again.
     pub run: String,
     #[serde(rename = "digest")]
     pub tree: Digest,
@@ -58,11 +58,13 @@ impl Lease<'_> {
         let _one_at_a_time = self.store.lock("artifacts")?;
         let find = || Result::<_>::Ok(self.artifacts(build)?.into_iter().find(|known| known.name == name));
         let mut content = self.store.read_tree(tree)?;
+        let mut run = run.as_str();
         match (find()?, if_present) {
             (Some(_), IfPresent::Refuse) => return Ok(None),
             (Some(earlier), IfPresent::Merge) => {
                 content = self.store.read_tree(earlier.tree)?.overlaid(content)?;
                 tree = self.add_tree(&content)?;
+                run = if earlier.run == run { run } else { "" };
             }
             _ => {}
         }
@@ -71,7 +73,7 @@ impl Lease<'_> {
             project,
             build.as_str(),
             name,
-            run.as_str(),
+            run,
             tree.0,
             files.cast_signed(),
             bytes.cast_signed(),

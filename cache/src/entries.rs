@@ -88,20 +88,20 @@ pub fn check_keys(key: &str, restore_keys: &[String]) -> Result<(), String> {
 impl CacheRequest {
     /// The lower, the sooner the request chooses the entry. `None` if it never does.
     pub(crate) fn rank(&self, entry: &CacheEntry) -> Option<(usize, usize)> {
-        let starts =
-            [&self.key].into_iter().chain(&self.restore_keys).map(|start| entry.key.starts_with(start));
-        let by_key = [entry.key == self.key].into_iter().chain(starts).position(|fits| fits);
-        self.scopes.iter().position(|scope| *scope == entry.scope && entry.paths == self.paths).zip(by_key)
+        let by_scope =
+            self.scopes.iter().position(|scope| *scope == entry.scope && entry.paths == self.paths);
+        by_scope.zip(self.rank_of_key(&entry.key))
+    }
+
+    fn rank_of_key(&self, key: &str) -> Option<usize> {
+        let starts = [&self.key].into_iter().chain(&self.restore_keys).map(|start| key.starts_with(start));
+        [key == self.key].into_iter().chain(starts).position(|fits| fits)
     }
 
     /// The one of `entries`, which are the newest first, that the keys choose.
-    pub(crate) fn choose<'a>(
-        &self,
-        entries: impl Iterator<Item = &'a CacheEntry> + Clone,
-    ) -> Option<&'a CacheEntry> {
-        let by_prefix = |prefix: &String| entries.clone().find(|entry| entry.key.starts_with(prefix));
-        let exact = entries.clone().find(|entry| entry.key == self.key);
-        exact.or_else(|| [&self.key].into_iter().chain(&self.restore_keys).find_map(by_prefix))
+    pub(crate) fn choose<'a>(&self, entries: impl Iterator<Item = &'a CacheEntry>) -> Option<&'a CacheEntry> {
+        let ranked = entries.filter_map(|entry| Some((self.rank_of_key(&entry.key)?, entry)));
+        ranked.min_by_key(|(rank, _)| *rank).map(|(_, entry)| entry)
     }
 }
 

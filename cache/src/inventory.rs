@@ -122,7 +122,9 @@ impl Store {
                 ..Item::new(Kind::Other, name, RowOf::None, vec![], used)
             });
         }
-        items.sort_by_key(|item| std::cmp::Reverse(item.touched + item.bonus));
+        items.sort_by_key(|item| {
+            std::cmp::Reverse(item.touched.checked_add(item.bonus).unwrap_or(Timestamp::MAX))
+        });
 
         let noted =
             self.index.rows("SELECT * FROM checkouts", [], |row| Ok((Digest(row.get(0)?), amount(row, 1)?)));
@@ -170,7 +172,10 @@ impl Store {
             Ok(Item { project: row.get(1)?, bonus, is_expired: time(row, 6)? <= Timestamp::now(), ..item })
         })?);
         items.extend(runs.iter().map(|run| {
-            let ended = run.started + SignedDuration::from_millis(run.duration_ms.cast_signed());
+            let ended = run
+                .started
+                .checked_add(SignedDuration::from_millis(run.duration_ms.cast_signed()))
+                .unwrap_or(run.started);
             let content = run
                 .layers
                 .iter()

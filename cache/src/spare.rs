@@ -46,7 +46,7 @@ impl Store {
             .map(|entry| room_for(entry.node.object().map_or(1, |(_, size)| size)))
             .sum::<u64>();
         let disk = rustix::fs::statvfs(place).map_err(about(place))?;
-        if place.join(digest.hex()).exists() || disk.f_bavail * disk.f_frsize < 4 * room {
+        if place.join(digest.hex()).exists() || disk.f_bavail * disk.f_frsize < 2 * room {
             return Ok(());
         }
         for old in fs::read_dir(place)? {

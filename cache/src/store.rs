@@ -100,8 +100,7 @@ impl Store {
     /// Deletes the object if its content does not give its digest. Says whether it is now absent.
     pub(crate) fn discard_if_damaged(&self, digest: Digest) -> bool {
         let path = self.object_path(digest);
-        let is_sound = File::open(&path).and_then(Digest::of_reader).is_ok_and(|found| found.0 == digest);
-        !is_sound && crate::remove_all(&path).is_ok()
+        !holds(&path, digest) && crate::remove_all(&path).is_ok()
     }
 
     pub fn open_object(&self, digest: Digest) -> Result<File> {
@@ -204,4 +203,8 @@ fn create(root: &Path, marker: &Path) -> Result<()> {
     rustix::fs::syncfs(&staged).map_err(io::Error::from)?;
     staged.persist(marker).map_err(io::Error::from)?;
     Ok(guard.sync_all()?)
+}
+
+pub(crate) fn holds(path: &Path, digest: Digest) -> bool {
+    File::open(path).and_then(Digest::of_reader).is_ok_and(|(found, _)| found == digest)
 }

@@ -2,16 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
-use fs_err::{self as fs, File};
+use fs_err as fs;
 use rayon::prelude::*;
 use repro_model::Digest;
 use serde::Serialize;
 
 use crate::inventory::Inventory;
 use crate::place::advance;
-use crate::{Content, Entry, Item, Loss, Meter, Node, Result, Store, Totals, remove_all};
+use crate::store::holds;
+use crate::{Content, Entry, Item, LINKED, Loss, Meter, Node, Result, Store, Totals, remove_all};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Verdict {
@@ -74,6 +74,13 @@ impl Store {
                 left -= 1;
             }
             damaged_objects.iter().try_for_each(|digest| remove_all(&self.object_path(*digest)))?;
+            // A lock names a layer by its tree, which must not pass for whole.
+            for (content, _) in soundness
+                .iter()
+                .filter(|(content, is_sound)| !**is_sound && !leased.content.contains(content))
+            {
+                remove_all(&self.object_path(content.digest()))?;
+            }
             left -= idle.len() + damaged_objects.len();
         }
         Ok(Verdict { left, ..verdict })
@@ -89,7 +96,7 @@ impl Store {
                 Err(error) => return error.kind() == std::io::ErrorKind::PermissionDenied,
             };
             match node {
-                Node::File { mode, .. } if found.mode() & 0o7777 != u32::from(*mode) => false,
+                Node::File { mode, .. } if found.mode() & 0o7777 != u32::from(*mode & !LINKED) => false,
                 Node::File { mode, size, .. } if mode & 0o400 == 0 => found.len() == *size,
                 Node::File { digest, .. } => match fs::metadata(self.object_path(*digest)) {
                     Ok(object) if object.ino() == found.ino() => !damaged.contains(digest),
@@ -102,8 +109,4 @@ impl Store {
         };
         self.read_tree(tree).is_ok_and(|tree| tree.entries().par_iter().all(is_sound))
     }
-}
-
-fn holds(path: &Path, digest: Digest) -> bool {
-    File::open(path).and_then(Digest::of_reader).is_ok_and(|(found, _)| found == digest)
 }

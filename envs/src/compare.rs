@@ -145,7 +145,7 @@ fn owners(store: &Store, tree: &Tree) -> Result<HashMap<PathBuf, String>> {
             owners.extend(record.files.iter().map(|file| (above.join(file), record.name.clone())));
         } else if name == "RECORD" && folder.extension().is_some_and(|extension| extension == "dist-info") {
             let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
-            let package = crate::pypi::normalised(folder_name.split('-').next().unwrap_or_default());
+            let package = repro_model::normalised(folder_name.split('-').next().unwrap_or_default());
             for file in text()?.lines().filter_map(|line| line.split(',').next()) {
                 // conda's record of the same file, which sorts first, wins.
                 owners.entry(above.join(file)).or_insert_with(|| package.clone());

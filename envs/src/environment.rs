@@ -9,6 +9,7 @@ use crate::conda::{self, CONDA_ROOT, CondaRecipe};
 use crate::debian::{self, BaseRecipe, lists};
 use crate::image::{View, mountable};
 use crate::layer::{Recipe, identify};
+use crate::pins::BASE_ASIDE;
 use crate::pypi::PipRecipe;
 use crate::{
     Base, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session, Spec, Tool,
@@ -191,7 +192,8 @@ impl<'a> Environment<'a> {
 
     /// A base, pinned for this cell, that need not be part of the stack.
     fn base_layer(&mut self, base: Base) -> Result<Layer> {
-        let role = base.to_string();
+        // An image may have the same name.
+        let role = format!("{BASE_ASIDE}{base}");
         let own = self.layers.first().filter(|_| self.image.is_none() && base == self.base);
         if let Some(known) = own.or(self.aside.iter().find(|layer| layer.role == role)) {
             return Ok(known.clone());

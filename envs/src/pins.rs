@@ -18,6 +18,8 @@ use crate::image::unversioned;
 use crate::{Error, Result};
 
 pub const LOCK_FILE: &str = "repro.lock";
+/// How the role begins of a base that is not part of its cell's stack.
+pub(crate) const BASE_ASIDE: &str = "base ";
 
 #[derive(Debug, Clone, Default)]
 pub struct Policy {
@@ -51,6 +53,7 @@ fn is_called(name: &str, given: &str) -> bool {
 
 pub struct Pins {
     pub policy: Policy,
+    pub(crate) opened: std::time::Instant,
     /// The project's folder. Without one, changes stay in memory.
     folder: Option<PathBuf>,
     state: Mutex<State>,
@@ -93,7 +96,12 @@ impl Pins {
                 return Err(Error::Invalid(format!("repro.lock has no package `{name}`")));
             }
         }
-        Ok(Self { policy, folder: None, state: Mutex::new(State { lock, ..State::default() }) })
+        Ok(Self {
+            policy,
+            opened: std::time::Instant::now(),
+            folder: None,
+            state: Mutex::new(State { lock, ..State::default() }),
+        })
     }
 
     /// Replaces a lock that has a merge conflict with both of its sides, joined. Says whether it did.
@@ -282,10 +290,11 @@ impl Pins {
     pub fn keep(&self, cell: &str, stays: impl Fn(&str, &str) -> bool) {
         let State { lock, used, .. } = &mut *self.state();
         let used = used.entry(cell.into()).or_default();
-        let replaced: HashSet<String> = used.keys().map(|name| unversioned(name).into()).collect();
+        let replaced: HashSet<String> =
+            used.iter().filter(|(_, key)| *key == IMAGE).map(|(name, _)| unversioned(name).into()).collect();
         let stays = |(role, key): &(&String, &String)| match key.as_str() {
             IMAGE => !replaced.contains(unversioned(role)) && !self.policy.update.moves(role),
-            _ => *role != STEPS && (stays(role, key) || crate::Base::named(role).is_some()),
+            _ => *role != STEPS && (stays(role, key) || role.starts_with(BASE_ASIDE)),
         };
         for (role, key) in lock.cells.get(cell).into_iter().flatten().filter(stays) {
             used.entry(role.clone()).or_insert_with(|| key.clone());

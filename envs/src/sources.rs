@@ -82,13 +82,29 @@ fn conda_alias() -> Result<Option<String>> {
 }
 
 fn pip_setting(key: &str) -> Option<String> {
-    let value = |line: &str| {
-        let (name, value) = line.split_once(['=', ':'])?;
-        (name.trim().replace('_', "-") == key)
-            .then(|| value.trim().to_owned())
-            .filter(|value| !value.is_empty())
-    };
     let mut files =
         configuration("PIP_CONFIG_FILE", &[".config/pip/pip.conf", ".pip/pip.conf"], "/etc/pip.conf");
-    files.find_map(|(_, text)| text.lines().find_map(value))
+    files.find_map(|(_, text)| in_ini(&text, key))
+}
+
+/// A value goes on in the indented lines that hold an address.
+fn in_ini(text: &str, key: &str) -> Option<String> {
+    let mut lines = text.lines();
+    let (_, first) = lines.find_map(|line| {
+        line.split_once(['=', ':']).filter(|(name, _)| name.trim().replace('_', "-") == key)
+    })?;
+    let more = lines.take_while(|line| line.starts_with([' ', '\t']) && Url::parse(line).is_ok());
+    let words: Vec<&str> = [first].into_iter().chain(more).flat_map(str::split_whitespace).collect();
+    Some(words.join(" ")).filter(|value| !value.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_setting_of_pip_may_span_lines() {
+        let text = "[global]\r\nextra_index_url =\r\n  https://a.test/\r\n\thttps://b.test/\r\nindex-url: https://c.test/\r\n";
+        let found =
+            ["extra-index-url", "index-url", "cert"].map(|key| super::in_ini(text, key).unwrap_or_default());
+        assert_eq!(found, ["https://a.test/ https://b.test/", "https://c.test/", ""]);
+    }
 }

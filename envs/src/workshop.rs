@@ -68,7 +68,9 @@ impl Task {
 
     /// Gives the host's CAs and proxies to a task that resolves or downloads.
     pub fn online(self) -> Self {
-        let proxies = std::env::vars().filter(|(name, _)| name.to_lowercase().ends_with("_proxy"));
+        let proxies = std::env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .filter(|(name, _)| name.to_lowercase().ends_with("_proxy"));
         proxies
             .fold(self, |task, (name, value)| task.env(&name, value))
             .env("SSL_CERT_FILE", CA_BUNDLE)

@@ -4,6 +4,7 @@ mod diff;
 mod digest;
 mod image;
 mod inputs;
+mod listing;
 mod lock;
 mod record;
 mod step_pins;
@@ -15,7 +16,8 @@ pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};
 pub use inputs::{
     Exchange, Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
 };
+pub use listing::first_of;
 pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, Package, STEPS};
 pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
-pub use step_pins::{Download, StepPins};
+pub use step_pins::{Download, SOURCE, StepPins, normalised};
 pub use stored_step::StoredStep;

@@ -97,3 +97,11 @@ impl StepPins {
         self.downloads.extend(downloads);
     }
 }
+
+/// The build of a PyPI package that is no wheel.
+pub const SOURCE: &str = "source";
+
+/// A package's name as PEP 503 spells it.
+pub fn normalised(name: &str) -> String {
+    name.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
+}

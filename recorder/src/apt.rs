@@ -63,7 +63,7 @@ impl Recorder<'_> {
             return Ok(Some(Answer::whole(*list).into_index()));
         }
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
-        let pinned = self.settings.pins.apt.iter().find(|pin| archive == "pinned" && pin.file == path);
+        let pinned = self.apt_pin(&path).filter(|pin| archive == "pinned" || archive == pin.source);
         let Some(package) =
             pinned.cloned().or_else(|| self.apt_index().get(&format!("{archive}/{path}")).cloned())
         else {
@@ -71,6 +71,12 @@ impl Recorder<'_> {
         };
         let answer = self.immutable(request, Some(package.sha256))?;
         Ok(Some(answer.and_then(move |_| self.meet_deb(&package))))
+    }
+
+    /// Two systems may have other bytes under one name.
+    fn apt_pin(&self, file: &str) -> Option<&Package> {
+        let system = self.state().system.clone();
+        self.settings.pins.apt.iter().find(|pin| pin.file == file && pin.system == system)
     }
 
     fn meet_deb(&self, package: &Package) {
@@ -92,7 +98,7 @@ impl Recorder<'_> {
         };
         let source = request.url.join(".").map(String::from).unwrap_or_default();
         let pin = Package::new(name, version, build, &source, &file, 0, Digest([0; 32]));
-        let pinned = self.settings.pins.apt.iter().find(|pin| pin.file == file);
+        let pinned = self.apt_pin(&file);
         let answer = self.immutable(request, pinned.map(|pin| pin.sha256))?.expecting(pinned);
         Ok(Some(
             answer.and_then(move |Blob { digest, size }| {

@@ -9,7 +9,7 @@ use crate::call::{Answer, Outcome, Request};
 impl Recorder<'_> {
     pub(crate) fn npm(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
         let path = request.url.path();
-        if path.ends_with(".tgz") && path.contains("/-/") {
+        if path.ends_with(".tgz") && path.rsplit('/').nth(1) == Some("-") {
             return self.immutable(request, None).map(Some);
         }
         let is_client = request.header("accept").contains("vnd.npm.")

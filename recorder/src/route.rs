@@ -75,6 +75,11 @@ impl Recorder<'_> {
             Sent::Whole(bytes)
                 if bytes.is_empty() && !writes && [Method::GET, Method::HEAD].contains(method) =>
             {
+                // What `latest` leads to is pinned as that download, even if it looks like a package.
+                let is_archive = [".conda", ".tar.bz2", ".tgz"].iter().any(|end| url.path().ends_with(end));
+                if is_archive && self.state().redirects.contains_key(url.as_str()) {
+                    return self.download(request);
+                }
                 let kinds = [Self::apt, Self::conda, Self::pypi, Self::npm];
                 let known = kinds.iter().find_map(|kind| kind(self, request).transpose());
                 known.unwrap_or_else(|| self.download(request))

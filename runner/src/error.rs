@@ -83,13 +83,13 @@ pub(crate) type Origin = (String, String);
 /// Adds to an unsolvable request the lines that asked for the packages that it names.
 pub(crate) fn blame(mut error: repro_envs::Error, origins: &[Origin]) -> Error {
     if let repro_envs::Error::Unsolvable { cause, .. } | repro_envs::Error::Unavailable(cause) = &mut error {
-        let spelling = |name: &str| name.trim_end_matches('.').to_lowercase().replace('_', "-");
         let words: Vec<String> = cause
             .split(|letter: char| !letter.is_alphanumeric() && !"-_.".contains(letter))
-            .map(spelling)
+            .map(repro_model::normalised)
             .collect();
         let is_named = |(text, _): &&Origin| {
-            !text.starts_with('-') && words.contains(&spelling(repro_envs::CondaSpec::name_of(text)))
+            !text.starts_with('-')
+                && words.contains(&repro_model::normalised(repro_envs::CondaSpec::name_of(text)))
         };
         cause.extend(
             origins.iter().filter(is_named).map(|(text, place)| format!("\n{place} asks for `{text}`")),

@@ -16,8 +16,8 @@ pub enum Event<'a> {
     Warning(&'a str),
     CellStarted(&'a RunRecord),
     Progress(Progress),
-    /// The root filesystem is there, and the steps begin.
-    EnvironmentReady,
+    /// The latest task is over.
+    TaskEnded,
     StepStarted(&'a str),
     /// Any bytes, not only whole lines.
     Output(&'a [u8]),

@@ -49,7 +49,7 @@ impl Runner<'_> {
                 }));
                 let fetched =
                     self.fetch_anew(lease, repository, pinned.as_ref().map_or(git_ref, |pin| &pin.commit));
-                self.report(Event::EnvironmentReady);
+                self.report(Event::TaskEnded);
                 let fetched = fetched.map_err(|fault| match fault {
                     Error::Git { cause, .. } => Error::Unfetched { repository: repository.into(), cause },
                     other => other,

@@ -11,7 +11,7 @@ use crate::job::{Inputs, Request};
 pub fn add_to(spec: &mut Spec, request: &Request, read: &mut dyn FnMut(&Place) -> Option<Definition>) {
     let Ok(body) = request.body() else { return };
     let variables = [&body.env, &request.cell.workflow.model().env].into_iter().flatten();
-    variables.filter_map(|env| env.evaluate(&request.context).ok()).for_each(|env| add_words(spec, &env));
+    variables.flat_map(|env| env.rough_values(&request.context)).for_each(|env| add_words(spec, &env));
     add_words(spec, &request.cell.cell.matrix);
     let mut declaring = Vec::new();
     let mut walk = Walk {
@@ -22,7 +22,7 @@ pub fn add_to(spec: &mut Spec, request: &Request, read: &mut dyn FnMut(&Place) -
         visit: &mut |step, context, _| {
             let script = if let StepBody::Run { script, .. } = &step.body { Some(script) } else { None };
             let values =
-                script.into_iter().chain(&step.env).filter_map(|template| template.evaluate(context).ok());
+                script.into_iter().chain(&step.env).flat_map(|template| template.rough_values(context));
             values.for_each(|value| add_words(spec, &value));
             if let (StepBody::Uses { with, .. }, Some(Served::BuiltIn(action))) =
                 (&step.body, request.served(step))

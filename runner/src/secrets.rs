@@ -45,13 +45,13 @@ impl Secrets {
                 continue;
             }
             let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
-            let (name, value) = assignment.ok_or((number, "expected NAME=VALUE".into()))?;
-            let value = value.trim_start();
+            let (name, written) = assignment.ok_or((number, "expected NAME=VALUE".into()))?;
+            let value = written.trim_start();
             let value = match value.chars().next().filter(|first| matches!(first, '"' | '\'')) {
                 None if value.contains('\r') => {
                     return Err((number, "lines must end with LF or CRLF, not with CR".into()));
                 }
-                None => value.split(" #").next().unwrap_or_default().trim_end().to_owned(),
+                None => written.split(" #").next().unwrap_or_default().trim().to_owned(),
                 Some(quote) => {
                     let mut quoted = value[1..].to_owned();
                     while !quoted.contains(quote) {
@@ -105,11 +105,11 @@ mod tests {
     fn values_are_taken_as_written() {
         let mut secrets = Secrets::default();
         secrets
-            .parse("# note\r\n\r\nplain = a=$b#c # note\r\nexport KEY=\"one\r\n two\"\r\nEMPTY='' # none\r\n")
+            .parse("# note\r\n\r\nplain = a=$b#c # note\r\nexport KEY=\"one\r\n two\"\r\nEMPTY='' # none\r\nBARE= # none")
             .unwrap();
         assert_eq!(
-            ["PLAIN", "key", "EMPTY"].map(|name| secrets.get(name).unwrap()),
-            ["a=$b#c", "one\n two", ""]
+            ["PLAIN", "key", "EMPTY", "BARE"].map(|name| secrets.get(name).unwrap()),
+            ["a=$b#c", "one\n two", "", ""]
         );
     }
 

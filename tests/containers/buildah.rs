@@ -39,6 +39,7 @@ const DOCKERFILES: [&str; 5] = [
        COPY archive.tar.gz /kept/
        WORKDIR /all
        COPY tool .
+       COPY tool /dotted/.
        COPY link /followed
        ENTRYPOINT ["/several/tool"]"#,
     r#"FROM box

@@ -192,3 +192,15 @@ fn a_fault_names_its_line() {
     running.wait_for("\nran long").signal(rustix::process::Signal::INT);
     running.finish().code(130);
 }
+
+#[test]
+fn a_bare_argument_takes_the_variable_of_that_name() {
+    if !has("busybox") {
+        return;
+    }
+    let project = Project::with_steps(
+        "- {uses: docker/build-push-action@v6, env: {VERSION: 2}, with: {build-args: VERSION}}",
+    )
+    .boxed();
+    project.write("Dockerfile", "FROM box\nARG VERSION=1\nRUN test $VERSION = 2").build("").code(0);
+}

@@ -5,6 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::support::images::{has, layer};
+use crate::support::packages::Site;
 use crate::support::{Project, Run};
 
 #[test]
@@ -119,4 +120,14 @@ fn an_image_as_the_base_gets_a_runner_with_sudo() {
     project.repro("replay last").code(0).marks(&["runner 0 /home/runner found"]);
     project.declare(&format!("{base}\napt = ['make']")).build("").code(3).says("need an image of");
     project.declare(&format!("{base}\npython = '3.12'")).build("").code(3).says("needs the GNU C library");
+}
+
+#[test]
+fn an_image_with_the_name_of_a_base_keeps_its_pin_beside_the_pins_of_that_base() {
+    let (project, site) = (Project::with_job("container: debian:13\nsteps: [run: app]"), Site::start());
+    site.add_conda("own", &["app 1 2019"]);
+    let source = project.small_base().replace("base =", "'debian:13' =");
+    let declared = format!("conda = ['app']\nchannels = ['{}/own']\n[images]\n{source}", site.url);
+    project.declare(&declared).repro("lock").code(0);
+    project.build("--locked").code(0).says("app 1");
 }

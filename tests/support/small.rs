@@ -14,7 +14,8 @@ pub fn is_full() -> bool {
     std::env::var_os("REPRO_FULL_FORMS").is_some()
 }
 
-const PROGRAMS: [&str; 5] = ["/usr/bin/bash", "/usr/bin/curl", "/usr/bin/jq", "/usr/bin/git", "/usr/lib/git-core/git-remote-https"];
+const PROGRAMS: [&str; 5] =
+    ["/usr/bin/bash", "/usr/bin/curl", "/usr/bin/jq", "/usr/bin/git", "/usr/lib/git-core/git-remote-https"];
 
 /// A layer with those programs of this machine, and their libraries.
 static TOOLS: LazyLock<Vec<u8>> = LazyLock::new(|| {

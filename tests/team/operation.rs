@@ -130,3 +130,13 @@ fn transfers_are_retried_resumed_and_checked() {
     assert!(batches_of(&second, "restore", "Cache hit") < 10);
     assert!(snapshot(&first.root.join("out")) == snapshot(&second.root.join("out")));
 }
+
+#[test]
+fn the_server_mends_an_entry_that_is_damaged_here() {
+    let (team, own) = (Team::start(None, ""), machine());
+    team.run(own.write("out", "whole"), 0, "cache save --key k out").code(0);
+    let name = repro_model::Digest::of("whole").hex();
+    std::fs::write(own.home.join("objects").join(&name[..2]).join(&name[2..]), "WHOLE").unwrap();
+    team.run(own.write("out", "edited"), 0, "cache restore --key k out").code(0);
+    assert_eq!(own.read("out"), "whole");
+}

@@ -154,6 +154,25 @@ impl Template {
         parts.iter().map(part).collect()
     }
 
+    /// Its values as far as they can be told. An expression that fails counts as empty.
+    pub fn rough_values(&self, context: &Context) -> Vec<Value> {
+        match (self.evaluate(context), &self.kind) {
+            (Ok(value), _) => vec![value],
+            (_, Kind::Parts(parts)) => {
+                let text = |part: &Spanned<Expr>| {
+                    Evaluation::new(context).value(&part.value).unwrap_or_default().text().into_owned()
+                };
+                vec![parts.iter().map(text).collect::<String>().into()]
+            }
+            _ => self
+                .entries()
+                .map(|(_, value)| value)
+                .chain(self.items())
+                .flat_map(|inner| inner.rough_values(context))
+                .collect(),
+        }
+    }
+
     /// A scalar as one expression, without `${{ }}`.
     pub fn as_expression(&self) -> Option<String> {
         Some(match &self.kind {

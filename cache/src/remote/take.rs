@@ -50,7 +50,7 @@ impl Remote {
             Ok(()) => trees.iter().try_for_each(|bytes| batch.add(bytes.as_slice()).map(drop))?,
             // What has arrived stays, so that the next attempt goes on from there.
             Err(error) => {
-                batch.commit_all(&[])?;
+                batch.commit_all(&[]).ok();
                 return if matches!(error, Error::Remote { status: Some(404), .. }) {
                     Ok(false)
                 } else {

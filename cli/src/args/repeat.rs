@@ -1,6 +1,6 @@
 //! Turns options back into words, for another command of `repro`.
 
-use super::{Build, Global, Secrets};
+use super::{Build, Global, Grants, Secrets};
 
 /// Words for a command line that repeats these options.
 pub type Words = Vec<String>;
@@ -13,6 +13,10 @@ fn flags(all: &[(bool, &str)]) -> Words {
     all.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| (*flag).into()).collect()
 }
 
+fn joined(pairs: &[(String, String)]) -> Words {
+    pairs.iter().map(|(name, value)| format!("{name}={value}")).collect()
+}
+
 impl Secrets {
     /// The options that give these again, without their values.
     pub fn options(&self) -> Words {
@@ -21,6 +25,17 @@ impl Secrets {
             words("--secret-file", &self.files),
         ]
         .concat()
+    }
+}
+
+impl Grants {
+    /// The options that `repro shell RUN` and `repro resume` need to go on as that run did. Writing is never suggested.
+    pub fn options_to_go_on(&self, global: &Global, secrets: &Secrets) -> Words {
+        [words("-C", &global.directory), secrets.options(), self.options()].concat()
+    }
+
+    fn options(&self) -> Words {
+        [words("--add-host", joined(&self.hosts)), self.devices.options()].concat()
     }
 }
 
@@ -43,9 +58,6 @@ impl Build {
 
     fn common_options(&self, global: &Global) -> Words {
         let (situation, steps) = (&self.situation, &self.steps);
-        let joined = |pairs: &[(String, String)]| {
-            pairs.iter().map(|(name, value)| format!("{name}={value}")).collect::<Words>()
-        };
         [
             words("-W", &global.workflows),
             words("--remote", &global.remote),
@@ -63,8 +75,7 @@ impl Build {
                 (self.no_needs, "--no-needs"),
             ]),
             words("--network", &steps.network),
-            words("--add-host", joined(&steps.grants.hosts)),
-            steps.grants.devices.options(),
+            steps.grants.options(),
         ]
         .concat()
     }

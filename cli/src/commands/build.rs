@@ -123,7 +123,12 @@ pub fn perform(
     };
     // Nobody can type a command on a runner.
     if upward.is_none() {
-        suggest(out, &results, &arguments.steps.secrets.options(), cell_options);
+        suggest(
+            out,
+            &results,
+            &arguments.steps.grants.options_to_go_on(global, &arguments.steps.secrets),
+            cell_options,
+        );
     }
     let push = |result: &CellResult| {
         let record = result
@@ -198,7 +203,7 @@ fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>>
 pub fn suggest(
     out: Out,
     results: &[CellResult],
-    secrets: &[String],
+    run_options: &[String],
     cell_options: impl Fn(&CellResult) -> Option<Vec<String>>,
 ) {
     let mut started = results.iter().filter_map(|result| Some((result, result.record.as_ref()?)));
@@ -213,8 +218,8 @@ pub fn suggest(
         (record.id.as_str(), result.failed_step.iter().flat_map(|step| ["--step".into(), step.clone()]));
     let mut rows = vec![row(&["logs", run], &step.collect::<Vec<_>>(), "# read the output again")];
     if result.failed_step.is_some() {
-        rows.push(row(&["shell", run], secrets, "# stand where the step failed"));
-        rows.push(row(&["resume", run], secrets, "# go on from there, with your edits"));
+        rows.push(row(&["shell", run], run_options, "# stand where the step failed"));
+        rows.push(row(&["resume", run], run_options, "# go on from there, with your edits"));
     } else if let Some(options) = cell_options(result) {
         rows.push(row(&["shell", "--cell", &record.cell], &options, "# look around in the cell"));
     }

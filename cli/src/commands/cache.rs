@@ -14,7 +14,7 @@ use crate::ui::{self, BOLD, Gauge, paint, plain};
 
 pub fn run(global: &Global, arguments: &Cache) -> Exit {
     let mut project = super::project()?;
-    project.id = arguments.project.clone().unwrap_or(project.id);
+    project.id = arguments.project.as_deref().map_or(project.id, Project::id_of);
     let cache = |Keyed { key, git_ref, paths }: &Keyed, restore_keys: &[String]| {
         HostCache::new(
             &project,
@@ -27,7 +27,7 @@ pub fn run(global: &Global, arguments: &Cache) -> Exit {
     match &arguments.command {
         CacheCommand::Save(keyed) => super::store::within_limit(|| save(global, &cache(keyed, &[])?)),
         CacheCommand::Restore { keyed, restore_keys, lookup_only } => {
-            restore(global, &cache(keyed, restore_keys)?, *lookup_only)
+            super::store::within_limit(|| restore(global, &cache(keyed, restore_keys)?, *lookup_only))
         }
         CacheCommand::List { all } => list(global, &project, *all),
         CacheCommand::Rm { key } => remove(global, &project, key),

@@ -15,7 +15,7 @@ pub fn run(global: &Global, Export { cell, output, tag, steps, situation }: &Exp
     let store = &settings::shared_store(global, &plan.project.id, steps.offline)?;
     let runner = Runner { plan, store, options, reporter: &Live::new(None), interrupt: signals::watch()? };
     let digest = runner.export(cell, output, tag)?;
-    let document = json!({"cell": cell.cell.id.as_str(), "path": output, "tag": tag, "digest": digest});
+    let document = json!({"cell": cell.cell.id.as_str(), "path": output.to_string_lossy(), "tag": tag, "digest": digest});
     ui::answer(
         global.json,
         &document,

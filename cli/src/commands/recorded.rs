@@ -49,15 +49,8 @@ pub fn with_runner<T>(
 }
 
 pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices) -> Exit {
-    let (out, granted) = (
-        Out::human(global.json),
-        Granted {
-            secrets,
-            grants: &Grants { devices: devices.clone(), ..Grants::default() },
-            offline: true,
-            online: false,
-        },
-    );
+    let grants = &Grants { devices: devices.clone(), ..Grants::default() };
+    let (out, granted) = (Out::human(global.json), Granted { secrets, grants, offline: true, online: false });
     let (result, of, verdict) =
         with_runner(global, name, granted, &Live::new(Some(out)), |runner, recorded| {
             let result = runner.replay(recorded)?;
@@ -82,7 +75,7 @@ pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices)
         ui::hint("a replay cannot hold still the time, randomness, the order of threads, or the hardware");
     }
     let replay = json!({"of": of, "matched": matched, "steps": steps, "artifacts": artifacts, "host": host});
-    finish(global, result, secrets, Some(replay))
+    finish(global, result, &grants.options_to_go_on(global, secrets), Some(replay))
 }
 
 pub fn resume(global: &Global, arguments: &Resume) -> Exit {
@@ -97,12 +90,17 @@ pub fn resume(global: &Global, arguments: &Resume) -> Exit {
                 || record.project.starts_with('/') && project.root.join(&record.workflow).exists();
             runner.resume(recorded, from.as_deref(), is_own.then_some(&project))
         })?;
-    finish(global, result, secrets, None)
+    finish(global, result, &grants.options_to_go_on(global, secrets), None)
 }
 
-fn finish(global: &Global, result: CellResult, secrets: &Secrets, replay: Option<serde_json::Value>) -> Exit {
+fn finish(
+    global: &Global,
+    result: CellResult,
+    options: &[String],
+    replay: Option<serde_json::Value>,
+) -> Exit {
     let results = [result];
-    suggest(Out::human(global.json), &results, &secrets.options(), |_| None);
+    suggest(Out::human(global.json), &results, options, |_| None);
     let mut document = json!({"cells": [json::result(&results[0])]});
     replay.into_iter().for_each(|replay| document["replay"] = replay);
     conclude(global, &results, &document)
@@ -119,7 +117,7 @@ pub fn bundle(global: &Global, name: &str, output: &Path) -> Exit {
     if !record.is_replayable {
         ui::warning("this run cannot be replayed");
     }
-    let document = json!({"run": record.id, "path": output, "bytes": bytes, "left_out": inputs.left_out});
+    let document = json!({"run": record.id, "path": output.to_string_lossy(), "bytes": bytes, "left_out": inputs.left_out});
     ui::answer(
         global.json,
         &document,
@@ -157,16 +155,8 @@ fn title(kind: Aspect) -> &'static str {
 }
 
 fn lines(differences: &[Difference], limit: usize) -> String {
-    let more = (differences.len() > limit).then(|| format!("  and {} more", differences.len() - limit));
-    plain(
-        &differences
-            .iter()
-            .take(limit)
-            .map(|difference| format!("  {difference}"))
-            .chain(more)
-            .collect::<Vec<_>>()
-            .join("\n"),
-    )
+    let lines = repro_model::first_of(limit, differences.iter());
+    plain(&lines.iter().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n"))
 }
 
 /// Among the store's own runs of that cell.

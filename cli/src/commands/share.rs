@@ -39,10 +39,8 @@ fn send(
 ) -> repro_cache::Result<Pushed> {
     let RunInputs { untracked, .. } = inputs;
     if !untracked.is_empty() {
-        let more = untracked.len().checked_sub(LISTED + 1).map(|more| format!("and {} more", more + 1));
-        let lines: String =
-            untracked.iter().take(LISTED).cloned().chain(more).map(|line| format!("\n  {line}")).collect();
-        ui::note(&format!("run {} holds files that git does not track:{lines}", record.id));
+        let lines = repro_model::first_of(LISTED, untracked.iter()).join("\n  ");
+        ui::note(&format!("run {} holds files that git does not track:\n  {lines}", record.id));
     }
     let pushed = remote.push_run(lease, record, inputs, gauge)?;
     for key in &pushed.private_entries {

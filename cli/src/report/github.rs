@@ -155,10 +155,7 @@ fn failure(store: &Store, record: &RunRecord, refs: &[String], reach: &Reach) ->
             format!("Nothing that is recorded has changed since the last green run, {green}.\n\n")
         }
         Ok(Some((green, differences))) => {
-            let more =
-                differences.len().checked_sub(DIFFERENCES + 1).map(|more| format!("and {} more", more + 1));
-            let lines: Vec<String> =
-                differences.iter().take(DIFFERENCES).map(Difference::to_string).chain(more).collect();
+            let lines = repro_model::first_of(DIFFERENCES, differences.iter());
             format!("Since the last green run, {green}:\n\n{}", block(&lines.join("\n")))
         }
         Ok(None) if store.remote().is_none() => {

@@ -116,7 +116,7 @@ impl Reporter for Board {
             Event::CellStarted(record) => self.status(cell, row, &format!("Starting run {}", record.id)),
             Event::StepStarted(name) => self.status(cell, row, name),
             Event::Output(bytes) => self.output(cell, row, bytes),
-            Event::EnvironmentReady => {
+            Event::TaskEnded => {
                 row.bar.take_if(|_| cell == "repro").iter().for_each(ProgressBar::finish_and_clear)
             }
             Event::Progress(Progress::Bytes(_))

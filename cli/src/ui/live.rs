@@ -42,7 +42,7 @@ impl Reporter for Live {
             Event::Note(text) => super::note(text),
             Event::Warning(text) => super::warning(text),
             Event::Progress(progress) => state.progress(progress),
-            Event::EnvironmentReady => state.clear(),
+            Event::TaskEnded => state.clear(),
             Event::CellStarted(record) => {
                 say(format!(
                     "{} {}",

@@ -37,8 +37,10 @@ fn index(session: &Session, channel: &str, subdir: &str) -> Result<SparseRepoDat
     let root = address(channel, session.sources.conda.as_ref())?;
     let url = join(&root, &format!("{subdir}/repodata.json"))?;
     let path = session.lease.kept_directory("repodata", url.as_str())?.join("repodata.json");
+    let _alone = session.exclusively(&format!("repodata {url}"), "a conda index")?;
+    let fresh = if session.pins.is_updating() { session.pins.opened.elapsed() } else { MAX_AGE };
     let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
-    if !age.is_some_and(|age| session.pins.policy.offline || age < MAX_AGE && !session.pins.is_updating()) {
+    if !age.is_some_and(|age| session.pins.policy.offline || age < fresh) {
         let fetch = |url: &Url, is_packed| {
             session.with_retries(url, MAX_INDEX_BYTES, |body| {
                 let mut file =

@@ -41,12 +41,8 @@ fn decompress(package: impl Read, output: &mut File) -> io::Result<()> {
 
 /// A file's name without the suffix of its compression, and its plain content.
 pub fn decoded<'a, 'r>(name: &'a str, file: impl Read + 'r) -> io::Result<(&'a str, Box<dyn Read + 'r>)> {
-    Ok(match name.rsplit_once('.') {
-        Some((stem, "xz")) => (stem, Box::new(liblzma::read::XzDecoder::new(file))),
-        Some((stem, "gz")) => (stem, Box::new(flate2::read::GzDecoder::new(file))),
-        Some((stem, "zst")) => (stem, Box::new(zstd::Decoder::new(file)?)),
-        _ => (name, Box::new(file)),
-    })
+    let stem = [".xz", ".gz", ".zst"].iter().find_map(|suffix| name.strip_suffix(suffix));
+    Ok((stem.unwrap_or(name), crate::image::decompressed(io::BufReader::new(file))?))
 }
 
 /// The package's entry for a `Packages` list, made from its own control file.

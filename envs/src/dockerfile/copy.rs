@@ -162,7 +162,7 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
         let excluded = Ignore::parse(&instruction.all("exclude", words)?.join("\n"))?;
         let keeps_parents = instruction.flag("parents", words)?.is_some_and(|flag| flag == "true");
         let is_folder = written.ends_with('/')
-            || written == "."
+            || written.rsplit('/').next() == Some(".")
             || stage.view.is_directory(&stage.view.resolve(&destination)?);
         if sources.len() > 1 && !is_folder && !keeps_parents {
             return Err(format!(

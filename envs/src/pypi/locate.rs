@@ -6,11 +6,11 @@ use std::path::Path;
 use indexmap::IndexMap;
 use percent_encoding::percent_decode_str;
 use repro_cache::Content;
-use repro_model::{Digest, Package};
+use repro_model::{Digest, Package, SOURCE, normalised};
 use serde::Deserialize;
 use url::Url;
 
-use super::{PipRecipe, SOURCE, normalised};
+use super::PipRecipe;
 use crate::download::{self, Download};
 use crate::workshop::{INPUTS, Workshop};
 use crate::{Error, Result, Session};

@@ -10,7 +10,7 @@ mod requirements;
 use std::io;
 
 use fs_err as fs;
-use repro_model::{LayerId, Package};
+use repro_model::{LayerId, Package, SOURCE, normalised};
 
 pub use self::bytecode::compile_bytecode;
 pub use self::requirements::Requirements;
@@ -18,8 +18,6 @@ use crate::layer::{Recipe, release_pins};
 use crate::workshop::{Task, Workshop};
 use crate::{Error, Layer, Prefix, Result, Session};
 
-/// The `build` of a source package, and what stands before that of a package that only builds one.
-const SOURCE: &str = "source";
 const BUILDS: &str = "builds ";
 
 pub struct PipRecipe<'a> {
@@ -29,11 +27,6 @@ pub struct PipRecipe<'a> {
     pub below: Vec<Layer>,
     /// Without it, the environment's own pip does its work.
     pub uv: Option<Layer>,
-}
-
-/// A project's name as PEP 503 spells it.
-pub fn normalised(name: &str) -> String {
-    name.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
 }
 
 impl PipRecipe<'_> {

@@ -100,7 +100,7 @@ impl Requirements {
             .lines
             .iter()
             .chain(&self.constraints)
-            .filter(|line| super::normalised(crate::CondaSpec::name_of(line)) == name);
+            .filter(|line| repro_model::normalised(crate::CondaSpec::name_of(line)) == name);
         of_package
             .flat_map(|line| line.split([' ', '=']))
             .filter_map(|word| word.strip_prefix("sha256:"))

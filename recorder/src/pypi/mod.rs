@@ -4,9 +4,9 @@ mod page;
 
 use std::collections::{BTreeSet, HashMap};
 
-use repro_model::Package;
+use repro_model::{Package, normalised};
 
-use self::page::{File, JSON, Page, normalised};
+use self::page::{File, JSON, Page};
 use crate::bodies::Blob;
 use crate::call::{Answer, Outcome, Request, text};
 use crate::{Installed, Recorder};
@@ -162,7 +162,7 @@ impl Recorder<'_> {
                     tag.split('-').count() == parts.len()
                         && tag.split('-').zip(&parts).all(|(part, known)| known.contains(part))
                 };
-                if tags.iter().all(has) { Some(0) } else { (build == page::SOURCE).then_some(1) }
+                if tags.iter().all(has) { Some(0) } else { (build == repro_model::SOURCE).then_some(1) }
             };
             let start = name.split('-').next().unwrap_or_default();
             let near = state.pypi.offered.values().filter(|(file, _)| {
@@ -190,7 +190,7 @@ impl Recorder<'_> {
             installed.iter().any(|one| normalised(&one.name) == pin.name && one.version == pin.version)
         };
         let (kept, helpers): (Vec<_>, Vec<_>) = fetched.into_iter().partition(is_installed);
-        for source in kept.iter().filter(|pin| pin.build == page::SOURCE) {
+        for source in kept.iter().filter(|pin| pin.build == repro_model::SOURCE) {
             if let Some(blob) = serde_json::to_vec(&helpers).ok().and_then(|list| self.bodies.add(&list).ok())
             {
                 self.bodies.name(format!("helpers/{}", source.sha256.hex()), blob);

@@ -5,14 +5,12 @@ use std::fmt::Write;
 
 use html_escape::{decode_html_entities, encode_double_quoted_attribute as quoted};
 use jiff::Timestamp;
-use repro_model::Digest;
+use repro_model::{Digest, SOURCE, normalised};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use url::Url;
 
 pub const JSON: &str = "application/vnd.pypi.simple.v1+json";
-/// The build of a file that is no wheel.
-pub const SOURCE: &str = "source";
 /// The fields that HTML has as `data-` attributes.
 const ATTRIBUTES: [&str; 4] = ["requires-python", "yanked", "core-metadata", "upload-time"];
 
@@ -33,10 +31,6 @@ pub struct File {
     pub size: Option<u64>,
     #[serde(flatten)]
     rest: Map<String, Value>,
-}
-
-pub fn normalised(name: &str) -> String {
-    name.split(['-', '_', '.']).filter(|part| !part.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()
 }
 
 impl Page {

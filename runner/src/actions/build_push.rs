@@ -125,6 +125,9 @@ impl Action for BuildPush {
 
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
         let mut build = read(|name| step.input(name), step.workspace())?;
+        for name in lines(step.input("build-args")).into_iter().filter(|line| !line.contains('=')) {
+            build.options.arguments.extend(step.variable(&name).map(|value| (name, value)));
+        }
         let platforms = list(step.input("platforms"));
         let others: Vec<String> =
             platforms.iter().filter_map(|platform| check_platform(platform).err()).collect();

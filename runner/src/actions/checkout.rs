@@ -161,7 +161,7 @@ fn finish(
     let keep_others = !step.flag("clean", true)? && step.home().metadata(&destination.join(".git")).is_ok();
     place(step.lease(), staged, step.home(), destination, keep_others)?;
     step.take(Taken::Checkout { tree, git_ref: git_ref.into(), commit: commit.into() });
-    if is_own {
+    if is_own && commit == step.request().source.revision.sha {
         step.note_sources(tree, destination)?;
     }
     step.set_output("ref", git_ref)?;

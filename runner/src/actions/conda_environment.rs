@@ -4,6 +4,7 @@ use std::iter::repeat;
 use std::path::Path;
 
 use repro_envs::{CondaSpec, EnvironmentFile, Prefix, Priority, Requirements};
+use repro_model::normalised;
 use serde_json::{Value, json};
 
 use crate::error::Origin;
@@ -89,10 +90,10 @@ impl Wanted {
     fn replace(&mut self, step: &mut ActionStep) -> StepResult {
         let (rules, file) = (&step.request().declared.replace, &mut self.file);
         let [conda, pip] = [&mut file.packages, &mut file.pip].map(std::mem::take);
-        let plain = |name: &str| name.to_lowercase().replace(['_', '.'], "-");
         for (entry, is_pips) in conda.into_iter().zip(repeat(false)).chain(pip.into_iter().zip(repeat(true)))
         {
-            let rule = rules.iter().rfind(|(name, _)| plain(name) == plain(CondaSpec::name_of(&entry)));
+            let rule =
+                rules.iter().rfind(|(name, _)| normalised(name) == normalised(CondaSpec::name_of(&entry)));
             let taken = match rule.map(|(_, other)| other) {
                 None => &entry,
                 Some(other) if other.eq_ignore_ascii_case("skip") => {

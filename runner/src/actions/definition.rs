@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use repro_workflow::expr::Context;
 use repro_workflow::{
-    ActionFile, Diagnostic, MAX_FILE_BYTES, Object, Runs, Span, Step, StepBody, parse_action,
+    ActionFile, Diagnostic, MAX_FILE_BYTES, Object, Runs, Span, Step, StepBody, Template, parse_action,
 };
 
 use super::Place;
@@ -100,6 +100,25 @@ impl Definition {
             }
         }
         Ok(inputs)
+    }
+
+    /// Its inputs before anything has run, and those of them that no run can change.
+    pub fn foresee(&self, with: Option<&Template>, context: &Context) -> (Object, Object) {
+        let given = with.map_or(Ok(Vec::new()), |with| with.pairs(context));
+        let is_open = |name: &str| {
+            let written = with.and_then(|with| with.get(name));
+            given.is_err()
+                || written.is_some_and(|value| {
+                    ["steps", "needs", "secrets", "env"].iter().any(|it| value.reads(it))
+                })
+        };
+        let inputs = self.inputs(given.clone().unwrap_or_default(), context).unwrap_or_default();
+        let known = inputs
+            .iter()
+            .filter(|(name, _)| !is_open(name))
+            .map(|(name, value)| (name, value.clone()))
+            .collect();
+        (inputs, known)
     }
 
     /// What is wrong with the step's inputs. As on GitHub, the action runs all the same.

@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use globset::GlobBuilder;
-use repro_cache::{Stamps, Target};
 
 use super::{Action, Post, Role};
-use crate::caching::new_place;
+use crate::caching::write_tree;
 use crate::github::HOME;
 use crate::job::{ActionStep, Available, StepError, StepResult};
 
@@ -43,8 +42,7 @@ impl Action for DownloadArtifact {
         for artifact in &chosen {
             let path = if is_flat { folder.clone() } else { folder.join(&artifact.name) };
             let tree = step.open_artifact(artifact)?;
-            let target = Target { top: PathBuf::new(), place: new_place(step.files(), &path, true)? };
-            step.lease().restore(&tree, &[target], &Stamps::default(), &step.limits())?;
+            write_tree(step.lease(), &tree, (step.files(), &path), &step.limits())?;
             step.print(&format!(
                 "Artifact `{}` is in {} ({})",
                 artifact.name,

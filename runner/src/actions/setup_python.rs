@@ -102,6 +102,7 @@ fn wanted(step: &ActionStep) -> StepResult<String> {
 
 /// Adds a Python with pip, and returns it with its version.
 pub fn install(step: &mut ActionStep, range: &str) -> StepResult<(Prefix, String)> {
+    let range = range.strip_suffix("-dev").unwrap_or(range);
     let pip = version::spec("pip", step.input("pip-version"));
     let (folder, packages) =
         match (range.strip_prefix("pypy"), range.strip_suffix('t').filter(|_| range != "latest")) {

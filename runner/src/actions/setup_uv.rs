@@ -41,6 +41,9 @@ impl Action for SetupUv {
         let folder = step.workspace().join(step.input("working-directory"));
         let within = |path: &str| folder.join(path).to_string_lossy().into_owned();
         let mut range = step.input("version").to_owned();
+        if range.is_empty() && !step.input("version-file").is_empty() {
+            step.read(&within(step.input("version-file")))?;
+        }
         for file in [step.input("version-file"), "uv.toml", "pyproject.toml"]
             .into_iter()
             .filter(|file| !file.is_empty())
@@ -83,7 +86,8 @@ impl Action for SetupUv {
             python = format!("{bin}/python");
         }
         step.set_output("python-version", wanted)?;
-        if step.flag("activate-environment", false)? {
+        let is_implied = !wanted.is_empty() && step.is_before((6, 0)) && !step.is_before((5, 0));
+        if step.flag("activate-environment", is_implied)? {
             let venv = within(step.input_or("venv-path", ".venv"));
             step.run(r#""$1" venv --no-project --python "$2" "$3""#, &[&uv, &python, &venv])?;
             step.add_path(&format!("{venv}/bin"))?;

@@ -28,10 +28,12 @@ fn bound(word: &str) -> Option<String> {
     let version = word.trim_start_matches(['<', '>', '=', '!', '~', '^']);
     let (operator, numbers) = (&word[..word.len() - version.len()], numbers(version));
     let joined = numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(".");
+    let is_read =
+        version.split(['.', '-']).nth(numbers.len()).is_none_or(|rest| !rest.starts_with(char::is_numeric));
     Some(match operator {
         _ if ["latest", "*", "x"].contains(&word) => return None,
         // What is no version is left for the solver to refuse by name.
-        _ if numbers.is_empty() => word.into(),
+        _ if numbers.is_empty() || !is_read => word.into(),
         "" | "=" | "==" => format!("{joined}.*"),
         "^" => format!(
             ">={joined},<{}",
@@ -92,6 +94,7 @@ mod tests {
             ("3.x", "p 3.*"),
             ("v20.11.1", "p 20.11.1.*"),
             ("3.14-dev", "p 3.14.*"),
+            ("3.14rc1", "p 3.14rc1"),
             ("^0.5.2", "p >=0.5.2,<0.6"),
             ("~3.25.1", "p >=3.25.1,<3.26"),
             (">= 3.9 <=3.12", "p >=3.9,<3.13"),

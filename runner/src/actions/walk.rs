@@ -21,12 +21,13 @@ impl Walk<'_> {
         let context = Context { hash_files: Some(&|_| Ok(String::new())), ..self.request.context.clone() };
         let home =
             self.request.cell.workflow.home().map(|(repository, git_ref)| Place::remote(repository, git_ref));
-        self.steps(steps, &context, &mut Vec::from_iter(home));
+        self.steps(steps, (&context, true), &mut Vec::from_iter(home));
     }
 
-    /// `within` has the actions that led here.
-    fn steps(&mut self, steps: &[Step], context: &Context, within: &mut Vec<Place>) {
-        let (request, known) = (self.request, context.without(self.open));
+    /// `within` has the actions that led here. Unless `is_sure`, a run may give them other inputs.
+    fn steps(&mut self, steps: &[Step], (context, is_sure): (&Context, bool), within: &mut Vec<Place>) {
+        let (request, known) =
+            (self.request, context.without(&[self.open, if is_sure { &[] } else { &["inputs"] }].concat()));
         for step in steps
             .iter()
             .filter(|step| request.why_skipped(step).is_none() && !step.condition.never_holds(&known))
@@ -42,10 +43,10 @@ impl Walk<'_> {
                 (!within.contains(&place) && within.len() < MAX_DEPTH).then(|| (self.read)(&place)).flatten();
             (self.visit)(step, context, definition.as_ref());
             if let Some(definition) = definition {
-                let given = with.as_ref().and_then(|with| with.pairs(context).ok()).unwrap_or_default();
-                let inputs = definition.inputs(given, context).unwrap_or_default();
+                let (inputs, known) = definition.foresee(with.as_ref(), context);
+                let is_sure = is_sure && inputs.iter().count() == known.iter().count();
                 within.push(place);
-                self.steps(definition.steps(), &context.with("inputs", inputs), within);
+                self.steps(definition.steps(), (&context.with("inputs", inputs), is_sure), within);
                 within.pop();
             }
         }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use repro_cache::{
     CacheEntry, CacheRequest, Captured, Choice, Entry, Lease, Lookup, Meter, Node, Place, Screen, Stamps,
-    Target, joined,
+    Target, Tree, joined,
 };
 use repro_model::Digest;
 use repro_sandbox::Files;
@@ -87,16 +87,34 @@ pub fn new_place(files: &Files, path: &Path, enter: bool) -> std::io::Result<Pla
     Ok(Place { directory, name: name.into(), shown: path.into() })
 }
 
+/// Writes a whole tree into a folder, which is made if need be.
+pub fn write_tree(
+    lease: &Lease,
+    tree: &Tree,
+    (files, folder): (&Files, &Path),
+    meter: &dyn Meter,
+) -> repro_cache::Result<()> {
+    let target = Target { top: PathBuf::new(), place: new_place(files, folder, true)? };
+    lease.restore(tree, &[target], &Stamps::default(), meter).map(drop)
+}
+
 impl Cache<'_> {
     /// A damaged entry is dropped, and the next best is taken.
     pub fn restore(&self, lookup_only: bool) -> Result<Restored> {
-        let store = self.lease.store();
+        let (store, mut failures) = (self.lease.store(), Vec::new());
         loop {
-            let entry = self.lease.find_entry(self.request, lookup_only, self.meter)?;
+            // The server may mend a tree once. After that, its own is damaged too.
+            let is_hopeless =
+                |entry: &CacheEntry| failures.iter().filter(|tree| **tree == entry.tree).count() > 1;
+            let entry = self
+                .lease
+                .find_entry(self.request, lookup_only, self.meter)?
+                .filter(|entry| !is_hopeless(entry));
             if let Some(entry) = entry.as_ref().filter(|_| !lookup_only)
                 && let Err(fault) = self.write(entry.tree)
             {
                 store.drop_if_damaged(entry, fault)?;
+                failures.push(entry.tree);
                 continue;
             }
             return Ok(Restored { lookup: store.note_lookup(self.request, entry.as_ref())?, entry });

@@ -104,7 +104,7 @@ impl<'a> Shelf<'a> {
             ImageSource::Base(base) => environment.stand_in(base).map_err(Error::from),
             other => self.obtain(&environment.session, &other).map(Option::unwrap_or_default),
         };
-        runner.report(Event::EnvironmentReady);
+        runner.report(Event::TaskEnded);
         let image = self.inputs.named.entry(shown).or_insert(image?).clone();
         Ok((image, stand_in.map(|source| format!("{source} stands in for {name}, as repro.toml says"))))
     }

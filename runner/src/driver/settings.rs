@@ -2,8 +2,8 @@
 
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::Duration;
 
+use repro_envs::Network;
 use repro_model::Digest;
 use repro_workflow::{Arch, read_document, write_document};
 use serde::{Deserialize, Serialize};
@@ -69,14 +69,9 @@ impl Settings {
 impl Binary {
     /// Pins what is served at `url`. It is [`Error::Machine`] if nothing is.
     pub fn download(url: &str) -> Result<Self> {
-        let unreachable = |cause: reqwest::Error| {
-            let causes =
-                std::iter::successors(Some(&cause as &dyn std::error::Error), |cause| cause.source());
-            Error::Machine(format!("cannot download {url}: {}", causes.last().unwrap_or(&cause)))
-        };
-        let client = reqwest::blocking::Client::builder().connect_timeout(Duration::from_secs(10)).build();
-        let response = client.and_then(|client| client.get(url).send()?.error_for_status());
-        Self::of(url, response.map_err(unreachable)?)
+        let failed = |cause: String| Error::Machine(format!("cannot download {url}: {cause}"));
+        let address = url::Url::parse(url).map_err(|cause| failed(cause.to_string()))?;
+        Self::of(url, crate::network::HTTP.get(&address).map_err(|cause| failed(cause.to_string()))?)
     }
 
     /// Pins a file that is to be served at `url`.

@@ -245,7 +245,7 @@ impl Runner<'_> {
         let event = self.plan.event.name.as_deref().filter(|_| !self.options.force);
         let starts =
             |cell: &&PlannedCell| event.is_none_or(|event| cell.root().model().trigger(event).is_some());
-        let (started, unstarted): (Vec<_>, Vec<_>) = selected.iter().copied().partition(starts);
+        let (mut started, unstarted): (Vec<_>, Vec<_>) = selected.iter().copied().partition(starts);
         if let Some(cell) = unstarted.first().filter(|_| started.is_empty() || !self.options.all) {
             let events: Vec<&str> = cell.root().model().triggers.iter().map(|on| on.event.as_str()).collect();
             let message =
@@ -256,6 +256,14 @@ impl Runner<'_> {
             ));
         }
         self.warn_about_config();
+        let lacks_input = |cell: &&PlannedCell| cell.root().trigger.input_fault.is_some();
+        if self.options.all && self.plan.event.inputs.is_empty() && !started.iter().all(lacks_input) {
+            let paths: std::collections::BTreeSet<_> =
+                started.extract_if(.., |cell| lacks_input(cell)).map(|cell| &cell.root().file.path).collect();
+            for path in paths {
+                self.report(Event::Warning(&format!("{path} is skipped, because it needs an --input")));
+            }
+        }
         let mut workflows: Vec<_> = started.iter().map(|cell| cell.root()).collect();
         workflows.dedup_by_key(|workflow| std::ptr::from_ref(*workflow));
         for workflow in &workflows {

@@ -27,8 +27,8 @@ const TOOLS: [(&[&str], &[&str], &[&str]); 4] = [
 /// What follows these is where packages go, and is not read.
 const PLACES: [&str; 7] = ["venv", "-p", "--prefix", "--target", "--python", "--name", "-n"];
 /// What follows these is a list of requirements.
-const LISTS: [&str; 9] =
-    ["-r", "-c", "-f", "--file", "--requirement", "--requirements", "--constraint", "--constraints", "sync"];
+const LISTS: [&str; 6] =
+    ["--file", "--requirement", "--requirements", "--constraint", "--constraints", "sync"];
 /// What follows these may be read in other ways.
 const READERS: [&str; 12] = [
     "--find-links",
@@ -213,17 +213,18 @@ impl Judge<'_> {
                 None if word.starts_with("-r") || word.starts_with("-c") => [&word[..2], &word[2..]],
                 None => [word, ""],
             });
+        let is_short = |word: &str| word.starts_with('-') && !word.starts_with("--");
         let (mut before, mut is_syncing) = ("", false);
         for word in parts.filter(|word| !word.is_empty()) {
             let option = std::mem::replace(&mut before, word);
             let is_list = !word.starts_with('-')
                 && (is_syncing
                     || LISTS.contains(&option)
+                    || is_short(option) && option.ends_with(['r', 'c', 'f'])
                     || option.starts_with('-') && word.ends_with(".txt"));
             is_syncing |= word == "sync";
             let is_address = word.starts_with("https://") || word.starts_with("http://");
-            let is_editable = word.starts_with("--editable")
-                || word.starts_with('-') && !word.starts_with("--") && word.contains('e');
+            let is_editable = word.starts_with("--editable") || is_short(word) && word.contains('e');
             let is_pattern = word.contains(['*', '?']) && !word.contains(['=', '>', '<']);
             let is_path =
                 word.contains('/') || word.starts_with('.') || ARCHIVES.iter().any(|end| word.ends_with(end));
@@ -314,6 +315,7 @@ mod tests {
                 "export PIP_CONSTRAINT=top.txt\npip install -f https://wheels.test/a.html torch",
                 "nested.txt top.txt",
             ),
+            ("micromamba create -n a -yf environment.yml", "environment.yml nested.txt top.txt"),
             ("uv venv && uv pip sync top.txt", "nested.txt pyproject.toml top.txt"),
             ("conda env update; conda install -c conda-forge numpy", "environment.yml nested.txt top.txt"),
         ] {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use repro_cache::{Content, Lease, Stamps, Target, Tree};
+use repro_cache::{Content, Lease, Tree};
 use repro_envs::Spec;
 use repro_model::LockedAction;
 use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Step, StepBody};
@@ -11,7 +11,7 @@ use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Step, StepBody};
 use super::staged::Staged;
 use super::{Job, Request, StepError, StepResult, capture_sources};
 use crate::actions::{Definition, MAX_DEPTH, Place, plain_path};
-use crate::caching::new_place;
+use crate::caching::write_tree;
 use crate::fetch::name_of;
 use crate::glob::absent_as_none;
 use crate::{Error, Event, Result, named};
@@ -149,14 +149,10 @@ impl Job<'_> {
         let folder = Path::new(FOLDER).join(own);
         if !self.inputs.actions.contains_key(name) {
             let pin = self.actions.unfetched.remove(name).map_or_else(|| self.files_of(name, remote), Err)?;
-            let target = Target {
-                top: PathBuf::new(),
-                place: new_place(self.machine.sandbox.files(), &folder, true)?,
-            };
-            self.lease.restore(
+            write_tree(
+                self.lease,
                 &self.lease.store().read_tree(pin.digest)?,
-                &[target],
-                &Stamps::default(),
+                (self.machine.sandbox.files(), &folder),
                 &self.limits,
             )?;
             self.inputs.actions.insert(name.into(), pin);

@@ -222,7 +222,7 @@ impl<'s, 'a> ActionStep<'s, 'a> {
     ) -> StepResult<T> {
         let before = self.job.environment.layers.len();
         let added = add(&mut self.job.environment);
-        self.job.request.runner.report(Event::EnvironmentReady);
+        self.job.request.runner.report(Event::TaskEnded);
         let added = added.map_err(|error| blame(error, origins))?;
         self.job.machine.add_layers(
             self.job.lease,

@@ -26,6 +26,9 @@ impl ActionStep<'_, '_> {
             Taken::Artifact { id, name, tree } => Some(Available { id, name, tree }),
             _ => None,
         });
+        // The parts of a composite action share one record, and may each have taken the same.
+        let mut seen = std::collections::HashSet::new();
+        let recorded = recorded.filter(|one| seen.insert((one.id, one.name.clone())));
         let (recorded, record, repeat) =
             (recorded.collect::<Vec<_>>(), &self.job.record, self.request().repeat);
         if !recorded.is_empty() || repeat.is_some_and(Repeat::is_replay) {

@@ -75,7 +75,7 @@ impl ActionStep<'_, '_> {
 
     /// Returns the key of the entry that was found.
     pub fn restore_cache(&mut self, wanted: &Wanted, lookup_only: bool) -> StepResult<Option<String>> {
-        if self.job.purpose == Purpose::Pin || !self.may_use_cache("read")? {
+        if !self.may_use_cache("read")? {
             return Ok(None);
         }
         let found = match self.recorded().next() {
@@ -122,6 +122,9 @@ impl ActionStep<'_, '_> {
 
     /// `alone` is the `cache-mode` that allows this use and no other. It says so if the job's forbids it.
     pub(super) fn may_use_cache(&mut self, alone: &str) -> StepResult<bool> {
+        if self.job.purpose == Purpose::Pin {
+            return Ok(false);
+        }
         let forbidding = self.request().cache_mode().filter(|mode| mode != alone && mode != "write");
         forbidding.map_or(Ok(true), |mode| {
             self.print(&format!("Cache not used: `cache-mode` is {mode}")).map(|()| false)

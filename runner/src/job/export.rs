@@ -31,7 +31,7 @@ pub fn export(request: &Request, folder: &Path, tag: &str) -> Result<Digest> {
         bytes: None,
     }));
     let written = layout.add(runner.store, &image, &limits);
-    runner.report(Event::EnvironmentReady);
+    runner.report(Event::TaskEnded);
     let written = written?;
     Ok(layout.tag(&written, &[tag.into()]).map(|()| written.manifest.0)?)
 }

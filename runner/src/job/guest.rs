@@ -103,9 +103,7 @@ impl Job<'_> {
     ) -> Result<Option<PathBuf>> {
         let is_replay = self.request.repeat.is_some_and(|repeat| repeat.is_replay());
         let lists = match self.images.inputs.lists.get(&name) {
-            None if !is_replay => {
-                make(self).inspect(|_| self.request.runner.report(Event::EnvironmentReady))?
-            }
+            None if !is_replay => make(self).inspect(|_| self.request.runner.report(Event::TaskEnded))?,
             known => known.copied(),
         };
         let Some(lists) = lists else { return Ok(None) };

@@ -1,16 +1,16 @@
 //! Where a built image goes: into the sandbox as files or an archive, or to a registry.
 
 use std::io::BufWriter;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use repro_cache::{Stamps, Target, Tree, remove_all};
+use repro_cache::{Tree, remove_all};
 use repro_envs::image::{ImageName, Layout, View, Written, write_tar};
 use repro_model::{Digest, Image};
 use rustix::fs::OFlags;
 
 use super::limits::Limits;
 use super::{Job, Purpose, StepError, StepResult};
-use crate::caching::new_place;
+use crate::caching::write_tree;
 use crate::containers::Output;
 
 impl Job<'_> {
@@ -69,8 +69,7 @@ impl Job<'_> {
             );
             return Ok(write_tar(self.lease.store(), tree.entries(), BufWriter::new(file), &limits)?);
         }
-        let target = Target { top: PathBuf::new(), place: new_place(files, path, true)? };
-        Ok(self.lease.restore(tree, &[target], &Stamps::default(), &limits).map(drop)?)
+        Ok(write_tree(self.lease, tree, (files, path), &limits)?)
     }
 
     /// Returns the manifest's digest. Only a run that may write sends anything, and its replay only says so.

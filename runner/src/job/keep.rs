@@ -48,8 +48,7 @@ pub fn masked(value: Value, screen: &Screen) -> Value {
 }
 
 pub fn listed(names: &[String]) -> String {
-    let more = (names.len() > NAMED).then(|| format!("and {} more", names.len() - NAMED));
-    names.iter().take(NAMED).cloned().chain(more).collect::<Vec<_>>().join(", ")
+    repro_model::first_of(NAMED, names.iter()).join(", ")
 }
 
 impl Job<'_> {
@@ -86,7 +85,7 @@ impl Job<'_> {
             bytes: None,
         }));
         let snapshot = self.snapshot();
-        runner.report(Event::EnvironmentReady);
+        runner.report(Event::TaskEnded);
         match snapshot {
             Ok(snapshot) => self.inputs.failure = Some(snapshot),
             Err(fault) => runner.report(Event::Warning(

@@ -147,7 +147,7 @@ impl<'a> Job<'a> {
         state.add_environment(environment.variables.clone(), &environment.path);
         let machine =
             Machine::start(request, lease, &environment, fittings, gpus.as_ref(), state.workspace())?;
-        runner.report(Event::EnvironmentReady);
+        runner.report(Event::TaskEnded);
         let mut log = Log::new(
             masker,
             runner.reporter,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use repro_cache::{Lease, Node};
-use repro_envs::{APT_HOST, APT_LISTS, Environment, Fittings, Gateway};
-use repro_model::{LayerId, Level, StepPins};
+use repro_envs::{APT_HOST, APT_LISTS, CA_BUNDLE, Environment, Fittings, Gateway};
+use repro_model::{LayerId, Level, StepPins, normalised};
 use repro_recorder::{Archives, Attached, Authority, Doors, Fault, Recorder, Settings};
 use repro_sandbox::{GATEWAY, Sandbox};
 
@@ -99,6 +99,18 @@ pub fn attach(recorder: Option<&Recorder>, sandbox: &mut Sandbox) -> Result<Opti
 }
 
 impl Job<'_> {
+    /// If a step rebuilt the list of CAs, that has the authority of the store that it ran in, and needs ours.
+    pub(super) fn trust_recorder(&self) -> std::io::Result<()> {
+        let files = self.machine.sandbox.files();
+        if let (Ok(listed), Some(recorder)) = (files.read(CA_BUNDLE.as_ref(), 16 << 20), self.recorder)
+            && self.environment.image.is_none()
+            && memchr::memmem::find(&listed, recorder.certificate().as_bytes()).is_none()
+        {
+            files.write(CA_BUNDLE.as_ref(), &[&listed, recorder.certificate().as_bytes()].concat())?;
+        }
+        Ok(())
+    }
+
     /// Call it after each start of the sandbox.
     pub(super) fn attach_recorder(&mut self) -> Result<()> {
         self.machine.attached =
@@ -186,10 +198,6 @@ impl Job<'_> {
     }
 }
 
-fn spelling(name: &str) -> String {
-    name.trim_end_matches('.').to_lowercase().replace(['_', '.'], "-")
-}
-
 /// Those of `pinned` that a resolver's complaint in this output names. Where it tells what is asked for from
 /// who asks, only the former count: the others get their turn if it complains again.
 fn at_fault<'p>(output: &str, pinned: impl Iterator<Item = &'p String> + Clone) -> Vec<String> {
@@ -198,11 +206,11 @@ fn at_fault<'p>(output: &str, pinned: impl Iterator<Item = &'p String> + Clone) 
     let words = lines
         .filter(|line| !line.starts_with("[notice]"))
         .flat_map(|line| line.split(|letter: char| !letter.is_alphanumeric() && !"-_.+".contains(letter)));
-    let words: Vec<String> = words.filter(|word| !word.is_empty()).map(spelling).collect();
+    let words: Vec<String> = words.filter(|word| !word.is_empty()).map(normalised).collect();
     let asked =
         words.windows(2).filter(|pair| ASKING.contains(&pair[0].as_str())).map(|pair| &pair[1]).collect();
     let among = |words: HashSet<&String>| -> BTreeSet<String> {
-        pinned.clone().filter(|name| words.contains(&spelling(name))).cloned().collect()
+        pinned.clone().filter(|name| words.contains(&normalised(name))).cloned().collect()
     };
     Some(among(asked))
         .filter(|names| !names.is_empty())

@@ -123,7 +123,12 @@ impl Job<'_> {
     /// pin. Scripts run before an action that may read what they write, and for the lock up to the last that installs.
     pub(super) fn set_up(&mut self) -> Result<()> {
         let (steps, all) = (&self.request.body()?.steps, self.purpose != Purpose::Pin);
-        let outlooks: Vec<Outlook> = steps.iter().map(|step| self.outlook(step)).collect();
+        let mut outlooks: Vec<Outlook> = steps.iter().map(|step| self.outlook(step)).collect();
+        for (index, step) in steps.iter().enumerate() {
+            if let repro_workflow::StepBody::Wait(awaited) = &step.body {
+                outlooks[index].installs = awaited.iter().any(|position| outlooks[*position].installs);
+            }
+        }
         let end_of =
             |is_it: fn(&Outlook) -> bool| outlooks.iter().rposition(is_it).map_or(0, |last| last + 1);
         let needed = end_of(|step| step.reads_earlier_steps);

@@ -4,14 +4,13 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use repro_cache::{Choice, Entry, Lease, Node, Screen, Stamps, Target, Tree};
-use repro_envs::CA_BUNDLE;
+use repro_cache::{Choice, Entry, Lease, Node, Screen, Stamps, Tree};
 use repro_model::{Digest, Resumed};
 use repro_sandbox::Files;
 use rustix::fs::{AtFlags, OFlags};
 
 use super::{Job, Purpose};
-use crate::caching::{existing_place, new_place};
+use crate::caching::{existing_place, write_tree};
 use crate::git::project_files;
 use crate::{Event, Result};
 
@@ -53,18 +52,12 @@ impl Job<'_> {
         self.state.restore(snapshot);
         self.record.steps.clone_from(earlier);
         let Some(repeat) = self.request.repeat else { return Ok(()) };
-        // If a step rebuilt the list of CAs, that has the authority of the store that it ran in.
-        let files = self.machine.sandbox.files();
-        if let (Ok(listed), Some(recorder)) = (files.read(CA_BUNDLE.as_ref(), 16 << 20), self.recorder) {
-            files.write(CA_BUNDLE.as_ref(), &[&listed, recorder.certificate().as_bytes()].concat())?;
-        }
+        self.trust_recorder()?;
         self.inputs.sources.clone_from(&repeat.sources);
         let Some((before, (after, place))) = unedited.zip(repeat.sources.as_ref()) else { return Ok(()) };
         let edits = self.lay_edits(before, *after, place.as_ref())?;
         if self.purpose == Purpose::Run && !repeat.is_replay() {
-            let more = (edits.len() > 5).then(|| format!("and {} more", edits.len() - 5));
-            let named: Vec<String> =
-                edits.iter().take(5).map(|path| path.display().to_string()).chain(more).collect();
+            let named = repro_model::first_of(5, edits.iter().map(|path| path.display()));
             let warning = format!(
                 "the steps before step {} have not seen your edits to {}: if one of them builds those, pass --from STEP",
                 earlier.len() + 1,
@@ -110,8 +103,7 @@ impl Job<'_> {
             .map(|new| Entry { mtime, ..new.clone() })
             .collect();
         edits.extend(changed.iter().map(|entry| entry.path.clone()));
-        let target = Target { top: PathBuf::new(), place: new_place(home, place, true)? };
-        self.lease.restore(&Tree::with_parents(changed)?, &[target], &Stamps::default(), &())?;
+        write_tree(self.lease, &Tree::with_parents(changed)?, (home, place), &())?;
         Ok(edits)
     }
 }

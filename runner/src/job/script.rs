@@ -69,7 +69,7 @@ impl<'a> Job<'a> {
         }
         let default = if self.machine.prefers_bash { "bash -e {0}" } else { "sh -e {0}" };
         let shell = self.run_setting("shell", shell, context)?.unwrap_or(default.into());
-        let (arguments, path) = invocation(&shell, &format!("{TEMP}/step-{}", effects.tag()))?;
+        let (arguments, path) = invocation(&shell, &format!("{TEMP}/_step-{}", effects.tag()))?;
         let mut text = script.text(context)?;
         if path.ends_with(".ps1") {
             text = format!(
@@ -88,7 +88,7 @@ impl<'a> Job<'a> {
         limits: Limits<'a>,
         effects: &mut Effects,
     ) -> crate::Result<Option<Vec<(String, String)>>> {
-        let dump = format!("{TEMP}/variables");
+        let dump = format!("{TEMP}/_variables");
         let arguments = ["bash", "-c", &format!("{script}\nenv -0 > {dump}")].map(String::from).into();
         let command = self.command(arguments, self.state.workspace(), env);
         let running = self.spawn(&command.clone().into(), limits, effects)?;

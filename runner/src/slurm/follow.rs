@@ -167,7 +167,7 @@ impl<'a> Submitted<'a> {
             Message::Note(text) => self.report(Event::Note(&text)),
             Message::Warning(text) => self.report(Event::Warning(&text)),
             Message::Task(title) => self.task(title),
-            Message::Ready => self.report(Event::EnvironmentReady),
+            Message::Ready => self.report(Event::TaskEnded),
             Message::Group(title) => self.report(Event::Group(title.as_deref())),
             Message::Mask(secret) => self.report(Event::Mask(&secret)),
             Message::Started(record) => {
@@ -231,7 +231,7 @@ impl<'a> Submitted<'a> {
         }
         drop(one_at_a_time);
         let record = lease.read_own_bundle(&self.folder.join(BUNDLE), left_out, &())?;
-        self.report(Event::EnvironmentReady);
+        self.report(Event::TaskEnded);
         let pinned = lease
             .inputs(&record)
             .map_err(Error::from)

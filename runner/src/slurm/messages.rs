@@ -122,7 +122,7 @@ impl Reporter for Messenger {
             Event::Progress(Progress::Warning(text)) => Message::Warning(text),
             Event::Progress(Progress::Task { title, .. }) => Message::Task(title),
             Event::CellStarted(record) => Message::Started(record.clone().into()),
-            Event::EnvironmentReady => Message::Ready,
+            Event::TaskEnded => Message::Ready,
             Event::StepStarted(name) => Message::StepStarted(name.into()),
             Event::Output(bytes) => Message::Output(STANDARD.encode(bytes)),
             Event::Group(title) => Message::Group(title.map(String::from)),

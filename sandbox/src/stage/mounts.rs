@@ -59,8 +59,11 @@ pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<(), Failure> {
 }
 
 fn overlay(layers: &[PathBuf], upper: &Path, work: &Path) -> io::Result<OwnedFd> {
+    // The kernel takes no folder twice, and the upper copy hides all of the lower.
+    let mut seen = std::collections::HashSet::new();
+    let lower = layers.iter().rev().filter(|path| seen.insert(*path));
     // An option holds 255 bytes, and gives meaning to `:` and `,`. Descriptor numbers are short and plain.
-    let directories = [upper, work].into_iter().chain(layers.iter().rev().map(PathBuf::as_path));
+    let directories = [upper, work].into_iter().chain(lower.map(PathBuf::as_path));
     let open =
         directories.map(|path| File::open(path).map_err(about(path))).collect::<io::Result<Vec<_>>>()?;
     let names: Vec<String> = open.iter().map(|directory| directory.as_raw_fd().to_string()).collect();

@@ -288,8 +288,9 @@ async fn runs(
     Query(RunSearch { id, cell, git_ref }): Query<RunSearch>,
 ) -> Result<Json<Vec<SharedRun>>> {
     let search = move |Caller { token, project, .. }| {
-        let shelves =
-            token.scopes_of(&git_ref).map(|scope| project.on_shelf(Shelf::of_runs(&scope, &cell), 20));
+        let shelves = token
+            .scopes_of(&git_ref)
+            .map(|scope| project.on_shelf(Shelf::of_runs(&scope, &cell), crate::project::SEARCHED_RUNS));
         let mut found = match (id.is_empty(), cell.is_empty()) {
             (false, _) => project.runs_from(&id)?,
             (true, false) => shelves.collect::<Result<Vec<_>>>()?.concat(),

@@ -111,10 +111,9 @@ fn since_green(
 ) -> Result<Option<(String, Vec<String>)>> {
     let mains =
         ["refs/heads/main", "refs/heads/master"].into_iter().flat_map(|name| caller.token.scopes_of(name));
-    let shelves = [root.scope.clone()]
-        .into_iter()
-        .chain(mains)
-        .map(|scope| caller.project.on_shelf(Shelf::of_runs(&scope, &run.cell), 200));
+    let shelves = [root.scope.clone()].into_iter().chain(mains).map(|scope| {
+        caller.project.on_shelf(Shelf::of_runs(&scope, &run.cell), crate::project::SEARCHED_RUNS)
+    });
     let is_green = |other: &Root| matches!(&other.kind, Kind::Run(other) if other.result == Outcome::Success && !other.is_repeat && other.started < run.started);
     let green =
         shelves.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|(_, other)| other).find(is_green);

@@ -67,7 +67,15 @@ impl Project {
             return Ok(());
         }
         let pieces = self.pieces(chunks.iter().copied(), Need::ToKeep)?.ok_or(Error::Incomplete)?;
-        match Digest::of_reader(Joined::new(self, &pieces)).map_err(|_| Error::Incomplete)?.0 {
+        // A pack may have been collected meanwhile.
+        let explain = |cause: std::io::Error| match self
+            .sync()
+            .and_then(|()| self.pieces(chunks.iter().copied(), Need::ToKeep))
+        {
+            Ok(None) => Error::Incomplete,
+            _ => Error::Storage(cause.to_string()),
+        };
+        match Digest::of_reader(Joined::new(self, &pieces)).map_err(explain)?.0 {
             found if found == digest && !chunks.is_empty() => {
                 self.append(Id::new(), Fact::Recipe(digest, chunks))
             }

@@ -17,6 +17,9 @@ use crate::facts::{Fact, Facts, Id, Tally};
 use crate::log::Log;
 use crate::{Result, Storage, locked};
 
+/// How far back a cell's last green run is looked for.
+pub const SEARCHED_RUNS: u32 = 200;
+
 const DAY: Duration = Duration::from_secs(86400);
 /// How long the log says that something is dropped. A view that is a day behind is read anew.
 const REMEMBERED: Duration = DAY.saturating_mul(7);

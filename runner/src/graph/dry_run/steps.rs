@@ -2,7 +2,7 @@
 
 use repro_envs::image::ImageName;
 use repro_workflow::expr::Context;
-use repro_workflow::{ActionRef, Object, Runs, Step, StepBody, Value};
+use repro_workflow::{ActionRef, Runs, Step, StepBody, Value};
 
 use super::{Planner, StepForecast, Would, how_fetched, is_unknown, verdict};
 use crate::actions::{Definition, MAX_DEPTH, Place, Served, served};
@@ -151,18 +151,7 @@ impl Walk<'_, '_> {
             Runs::Composite { .. } => "composite".into(),
         };
         let StepBody::Uses { with, .. } = &step.body else { return Ok(kind) };
-        let is_open = |name: &str| {
-            with.as_ref()
-                .and_then(|with| with.get(name))
-                .is_some_and(|value| ["steps", "needs", "secrets", "env"].iter().any(|it| value.reads(it)))
-        };
-        let given = with.as_ref().and_then(|with| with.pairs(context).ok()).unwrap_or_default();
-        let inputs = definition.inputs(given, context).unwrap_or_default();
-        let known: Object = inputs
-            .iter()
-            .filter(|(name, _)| !is_open(name))
-            .map(|(name, value)| (name, value.clone()))
-            .collect();
+        let (_, known) = definition.foresee(with.as_ref(), context);
         self.within.push(place);
         *inner = self.steps(definition.steps(), &context.with("inputs", known));
         self.within.pop();

@@ -5,15 +5,15 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
-use repro_cache::{Choice, Mtime, Select, Stamps, Target, Tree, let_settle, remove_all};
-use repro_envs::{APT_LISTS, CA_BUNDLE};
+use repro_cache::{Choice, Mtime, Select, Stamps, Tree, let_settle, remove_all};
+use repro_envs::APT_LISTS;
 use repro_model::{Digest, LayerId, StoredStep};
 use repro_sandbox::Files;
 
 use super::is_recorders;
 use super::key::{Key, is_runners};
 use super::survey::{Seen, compare, survey};
-use crate::caching::new_place;
+use crate::caching::{new_place, write_tree};
 use crate::job::effects::Effects;
 use crate::job::limits::Limits;
 use crate::job::{Job, StepError, StepResult};
@@ -137,26 +137,13 @@ impl Job<'_> {
                 remove_all(&Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name))?;
             }
             let tree = self.lease.store().read_tree(tree)?;
-            let target = Target { top: PathBuf::new(), place: new_place(&files, "".as_ref(), true)? };
             if !tree.entries().is_empty() {
-                self.lease.restore(
-                    &if stored.is_renewed { renewed(&tree)? } else { tree },
-                    &[target],
-                    &Stamps::default(),
-                    &limits,
-                )?;
+                let tree = if stored.is_renewed { renewed(&tree)? } else { tree };
+                write_tree(self.lease, &tree, (&files, "".as_ref()), &limits)?;
             }
         }
         self.restart(Some(stored.root))?;
-        // If it rebuilt the list of CAs, that has the authority of the store that it ran in.
-        let files = self.machine.sandbox.files();
-        if let (Ok(listed), Some(recorder)) = (files.read(CA_BUNDLE.as_ref(), 16 << 20), self.recorder)
-            && self.environment.image.is_none()
-            && memchr::memmem::find(&listed, recorder.certificate().as_bytes()).is_none()
-        {
-            files.write(CA_BUNDLE.as_ref(), &[&listed, recorder.certificate().as_bytes()].concat())?;
-        }
-        Ok(())
+        Ok(self.trust_recorder()?)
     }
 }
 

@@ -56,7 +56,7 @@ pub struct Key {
 
 /// The runner's own files, which differ for each step.
 pub fn is_runners(path: &Path) -> bool {
-    let own = ["step-", "_runner_file_commands", "_github_workflow", "_fetched", "variables"];
+    let own = ["_step-", "_runner_file_commands", "_github_workflow", "_fetched", "_variables"];
     let is_own = |name: &str| own.iter().any(|start| name.starts_with(start));
     path.as_os_str()
         .as_bytes()
