@@ -28,6 +28,7 @@ pub fn run() {
         &mut [
             ("`--network host`", &mut || cold("build --cell test --network host")),
             ("The recorder, storing the step", &mut || cold("build --cell test")),
+            ("The recorder, with `--no-step-cache`", &mut || cold("build --cell test --no-step-cache")),
         ],
     );
 }

@@ -221,7 +221,7 @@ impl<'a> Environment<'a> {
                 spec.packages.join(", ")
             )));
         }
-        if !self.is_recorded(&recipe) {
+        if !self.is_recorded(&recipe) && (self.image.is_none() || !self.session.is_at_hand(&recipe)?) {
             let base = if self.image.is_some() { self.base.as_debian() } else { self.base };
             recipe.workbench = Some(self.base_layer(base)?);
         }
@@ -241,10 +241,15 @@ impl<'a> Environment<'a> {
         Ok(layer)
     }
 
-    /// A layer that need not be part of the stack. A role that is used again gets a number.
-    fn find(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+    /// A role that is used again gets a number.
+    fn next_role(&mut self, role: &str) -> String {
         let count = self.roles.entry(role.into()).and_modify(|count| *count += 1).or_insert(1);
-        let role = if *count == 1 { role.into() } else { format!("{role}-{count}") };
+        if *count == 1 { role.into() } else { format!("{role}-{count}") }
+    }
+
+    /// A layer that need not be part of the stack.
+    fn find(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+        let role = self.next_role(role);
         // Another release of repro may word the same request otherwise.
         let by_role =
             || self.recorded.iter().find(|layer| layer.role == role && self.session.pins.policy.offline);
@@ -275,8 +280,13 @@ impl<'a> Environment<'a> {
         let mut pip = PipRecipe { requirements, prefix, below, uv: None };
         // A record has what uv made, and not uv itself.
         if PipRecipe::can_use_uv(prefix) && !self.is_recorded(&pip) {
-            let recipe = self.conda_recipe(&spec)?;
-            pip.uv = Some(self.find("installer", &recipe)?);
+            if self.session.is_at_hand(&pip)? {
+                let role = self.next_role("installer");
+                self.session.pins.keep_role(&self.cell, &role);
+            } else {
+                let recipe = self.conda_recipe(&spec)?;
+                pip.uv = Some(self.find("installer", &recipe)?);
+            }
         }
         self.add("pip", &pip).map(drop)
     }

@@ -163,6 +163,26 @@ impl Session<'_> {
         Ok(packages)
     }
 
+    /// Whether the layer is pinned, and stored here or on the server. Then nothing that builds it is needed.
+    pub(crate) fn is_at_hand(&self, recipe: &dyn Recipe) -> Result<bool> {
+        match self.pins.find("", "", &identify(recipe).1, recipe.is_dated()) {
+            Pinned::Exactly(LockedLayer { recipe: RECIPE, digest: Some(id), .. }) => self.obtain(id, recipe),
+            _ => Ok(false),
+        }
+    }
+
+    fn obtain(&self, id: LayerId, recipe: &dyn Recipe) -> Result<bool> {
+        // Only a lock that has this digest leads to it. What one project's lock says never counts for another.
+        let (name, content) = (format!("layer/locked/{}", id.0.hex()), Content::Tree(id.0));
+        if self.lease.find(&name)?.is_some() {
+            return Ok(true);
+        }
+        let is_held =
+            self.lease.obtain(&[content], &self.fetching(&format!("the {} layer", recipe.kind())))?;
+        is_held.then(|| self.lease.set_name(&name, content)).transpose()?;
+        Ok(is_held)
+    }
+
     fn build(&self, recipe: &dyn Recipe, inputs: Digest, locked: &LockedLayer) -> Result<LayerId> {
         let name = format!("layer/{RECIPE}/{}", inputs.hex());
         let stored = || Ok::<_, Error>(self.lease.find(&name)?.map(|named| LayerId(named.content.digest())));
@@ -171,15 +191,10 @@ impl Session<'_> {
             return Ok(id);
         }
         let _lock = self.exclusively(&name, recipe.kind())?;
-        if let Some(id) = expected {
-            // Only a lock that has this digest leads to it. What one project's lock says never counts for another.
-            let (name, content) = (format!("layer/locked/{}", id.0.hex()), Content::Tree(id.0));
-            if self.lease.find(&name)?.is_some() {
-                return Ok(id);
-            }
-            if self.lease.obtain(&[content], &self.fetching(&format!("the {} layer", recipe.kind())))? {
-                return Ok(self.lease.set_name(&name, content).map(|()| id)?);
-            }
+        if let Some(id) = expected
+            && self.obtain(id, recipe)?
+        {
+            return Ok(id);
         }
         let id = stored()?.map_or_else(|| recipe.build(self, &locked.packages), Ok)?;
         self.lease.set_name(&name, Content::Tree(id.0))?;

@@ -178,6 +178,13 @@ impl Pins {
         Ok((state.lock.layers.get(key).cloned().unwrap_or(layer), warning))
     }
 
+    /// Notes that the cell still uses what the lock has in that role.
+    pub(crate) fn keep_role(&self, cell: &str, role: &str) {
+        let State { lock, used, .. } = &mut *self.state();
+        let key = lock.cells.get(cell).and_then(|roles| roles.get(role));
+        used.entry(cell.into()).or_default().extend(key.map(|key| (role.into(), key.clone())));
+    }
+
     /// The pin of `owner/repository@ref`, unless an update is yet to move it.
     pub fn action(&self, name: &str) -> Option<LockedAction> {
         let State { lock, resolved, .. } = &*self.state();

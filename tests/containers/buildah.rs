@@ -39,7 +39,6 @@ const DOCKERFILES: [&str; 5] = [
        COPY archive.tar.gz /kept/
        WORKDIR /all
        COPY tool .
-       COPY tool /dotted/.
        COPY link /followed
        ENTRYPOINT ["/several/tool"]"#,
     r#"FROM box

@@ -158,8 +158,11 @@ fn outputs_a_target_and_a_context_in_the_workspace() {
         - run: echo ">" $(cat out/files/file) $(tar tf out/files.tar)
         - {uses: actions/upload-artifact@v4, with: {name: image, path: out/image.tar}}"#,
     );
-    project.write("sub/Dockerfile", "\u{feff}FROM scratch AS files\r\nCOPY file .\r\nFROM unreachable\r\n");
-    project.build("").code(0).marks(&["generated file"]).says("which is left out");
+    project.write(
+        "sub/Dockerfile",
+        "\u{feff}FROM scratch AS files\r\nCOPY file .\r\nCOPY file in/.\r\nFROM unreachable\r\n",
+    );
+    project.build("").code(0).marks(&["generated file in/ in/file"]).says("which is left out");
     project.sh("$REPRO artifacts last -o ..; tar xf ../image/image.tar -C ../image");
     assert_eq!(
         fs::read_to_string(unpack(&Layout(project.folder.path().join("image"))).join("file")).unwrap(),

@@ -48,7 +48,7 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
     let expected = ["app 1 tool true"];
     let built = cut_off(&format!("build --cell test --locked --json {host}")).code(0).marks(&expected);
     assert_eq!(
-        built.says("from the server").never_says("warning:").json()["cells"][0]["rootfs"],
+        built.says("from the server").never_says("Downloading").never_says("warning:").json()["cells"][0]["rootfs"],
         green["cells"][0]["rootfs"]
     );
     second.build(&format!("--locked --offline {host}")).code(0).marks(&expected);
@@ -67,12 +67,28 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
         .says("is in the store");
     cut_off("pull 0123456789").code(3).says("it has no run");
 
-    // A layer that the server lacks is built from its package files.
-    let lock = second.read("repro.lock");
-    let digest = lock.lines().rfind(|line| line.starts_with("digest = ")).unwrap();
-    second.write("repro.lock", lock.replace(digest, ""));
-    cut_off("shell --cell test -- app").code(0).says("Taking packages from the server").says("app 1");
+    // A layer that the server lacks is built from its package files. That takes a base.
+    if is_full() {
+        let lock = second.read("repro.lock");
+        let digest = lock.lines().rfind(|line| line.starts_with("digest = ")).unwrap();
+        second.write("repro.lock", lock.replace(digest, ""));
+        cut_off("shell --cell test -- app").code(0).says("Taking packages from the server").says("app 1");
+    }
     second.repro("store verify").code(0);
+}
+
+#[test]
+#[ignore = "pushes and pulls a base and Python"]
+fn pip_packages_come_from_the_server_without_their_installer() {
+    let (team, second) = (Team::start(None, ""), machine());
+    let first = Project::with_steps("- run: python -c 'import six'");
+    first.declare("python = '3.11'\npip = ['six']").commit("declared");
+    team.run(&first, 0, "build --cell test --push").code(0);
+    first.commit("locked");
+    second.git(&format!("pull -q {}", first.root.display()));
+    team.run(&second, 1, "build --cell test --locked").code(0).never_says("Downloading");
+    team.run(&second, 1, "lock").code(0);
+    assert_eq!(second.read("repro.lock"), first.read("repro.lock"));
 }
 
 #[test]

@@ -15,8 +15,8 @@ fn changes_of_one_percent(s3: Option<&Seaweed>, bytes: usize) {
     fill(&tree, 0..files, 20_000, 1);
     fill(&first.root.join("large"), 0..1, bytes, 2);
     let insert = || {
-        let mut content = fs::read(&large).unwrap();
-        content.splice(bytes / 3..bytes / 3, std::iter::repeat_with(|| fastrand::u8(..)).take(bytes / 1000));
+        let (mut content, mut random) = (fs::read(&large).unwrap(), fastrand::Rng::with_seed(4));
+        content.splice(bytes / 3..bytes / 3, std::iter::repeat_with(|| random.u8(..)).take(bytes / 1000));
         fs::write(&large, content).unwrap();
     };
     let changes: [(&str, &dyn Fn()); 2] =
@@ -43,7 +43,7 @@ fn changes_of_one_percent(s3: Option<&Seaweed>, bytes: usize) {
 }
 
 pub fn a_small_change_sends_and_stores_little(s3: Option<&Seaweed>) {
-    changes_of_one_percent(s3, 20_000_000);
+    changes_of_one_percent(s3, 60_000_000);
 }
 
 #[test]

@@ -164,12 +164,8 @@ impl Template {
                 };
                 vec![parts.iter().map(text).collect::<String>().into()]
             }
-            _ => self
-                .entries()
-                .map(|(_, value)| value)
-                .chain(self.items())
-                .flat_map(|inner| inner.rough_values(context))
-                .collect(),
+            (_, Kind::List(items)) => items.iter().flat_map(|item| item.rough_values(context)).collect(),
+            _ => self.entries().flat_map(|(_, value)| value.rough_values(context)).collect(),
         }
     }
 
