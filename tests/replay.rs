@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::support::packages::Site;
 use crate::support::{Project, Run};
 
 fn failing() -> Project {
@@ -49,6 +50,15 @@ fn a_shell_opens_where_the_step_failed_or_before_any_step() {
         ))
         .code(0);
     project.repro(&format!("shell {run} --before Absent")).code(2).says("no step has");
+}
+
+#[test]
+fn resume_asks_again_for_what_failed_to_arrive() {
+    let (project, site) = (Project::with_steps("- run: curl -fsS https://site.test/word"), Site::start());
+    site.write("word", "> arrived\n");
+    project.build("--add-host site.test=127.0.0.1:9").code(1).says("502");
+    project.repro("replay last").code(1).says("502");
+    project.repro(&format!("resume last {}", site.option())).code(0).marks(&["arrived"]);
 }
 
 #[test]

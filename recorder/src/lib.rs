@@ -207,12 +207,9 @@ impl<'a> Recorder<'a> {
     /// Whether an answer from that one on was cut short, or a server's fault, or anything was refused.
     pub fn had_trouble_since(&self, first: usize) -> bool {
         let state = self.state();
-        let is_trouble = |exchange: &Exchange| {
-            exchange.is_cut || matches!(exchange.status, 401 | 403 | 407 | 408 | 429 | 500..)
-        };
         !state.notices.is_empty()
             || state.fault.is_some()
-            || state.exchanges.iter().skip(first).any(is_trouble)
+            || state.exchanges.iter().skip(first).any(tape::is_trouble)
     }
 
     /// Counts these as the current step's. The lease must hold their bodies.

@@ -65,6 +65,11 @@ impl Tape {
     }
 }
 
+/// Whether asking again, or with other rights, may go better.
+pub fn is_trouble(exchange: &Exchange) -> bool {
+    exchange.is_cut || matches!(exchange.status, 401 | 403 | 407 | 408 | 429 | 500..)
+}
+
 fn is_whole(exchange: &Exchange) -> bool {
     exchange.method == "GET" && exchange.status == 200 && !exchange.is_cut
 }
@@ -81,7 +86,8 @@ fn matches(pattern: &str, url: &str) -> bool {
 
 impl Recorder<'_> {
     pub(crate) fn replay(&self, asked: &Exchange) -> Outcome<Option<Answer<'_>>> {
-        let Some(known) = self.tape.find(asked) else { return Ok(None) };
+        let known = self.tape.find(asked).filter(|known| self.settings.offline || !is_trouble(known));
+        let Some(known) = known else { return Ok(None) };
         let blob = match known.body {
             Some((digest, size)) => Blob { digest, size },
             None if !self.settings.offline => return Ok(None),
