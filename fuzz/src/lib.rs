@@ -11,6 +11,19 @@ use repro_workflow::{Command, Diagnostic, Object};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub type Target = fn(&[u8]) -> bool;
+
+pub const TARGETS: [(&str, Target); 8] = [
+    ("bundle", bundle),
+    ("dockerfile", dockerfile),
+    ("expression", expression),
+    ("lock", lock),
+    ("step_output", step_output),
+    ("tree", tree),
+    ("wire", wire),
+    ("workflow", workflow),
+];
+
 fn context() -> Context<'static> {
     let github: Object =
         [("ref", "refs/heads/main"), ("json", r#"{"a": [1, {"b": null}]}"#)].into_iter().collect();
@@ -18,7 +31,7 @@ fn context() -> Context<'static> {
 }
 
 /// What is printed parses to something with the same value.
-pub fn expression(data: &[u8]) -> bool {
+fn expression(data: &[u8]) -> bool {
     let (text, scope) = (String::from_utf8_lossy(data), &["github", "always", "success", "hashFiles"]);
     let parsed =
         expr::parse(&text, scope).inspect_err(|error| assert!(text.get(error.range.clone()).is_some()));
@@ -29,7 +42,7 @@ pub fn expression(data: &[u8]) -> bool {
 }
 
 /// Every complaint points into the text, and no two cells have one id. The text is also read as an action.
-pub fn workflow(data: &[u8]) -> bool {
+fn workflow(data: &[u8]) -> bool {
     let text = String::from_utf8_lossy(data);
     let check = |found: &Diagnostic| assert!(text.get(found.span.range()).is_some(), "{found:?}");
     let parsed = repro_workflow::parse(&text);
@@ -45,7 +58,7 @@ pub fn workflow(data: &[u8]) -> bool {
 }
 
 /// The text is read as a step file, and each line as a workflow command.
-pub fn step_output(data: &[u8]) -> bool {
+fn step_output(data: &[u8]) -> bool {
     let text = String::from_utf8_lossy(data);
     for line in text.lines().filter(|line| Command::parse(line).is_some()) {
         assert!(Command::may_start(line.trim_start().as_bytes()));
@@ -57,7 +70,7 @@ pub fn step_output(data: &[u8]) -> bool {
     true
 }
 
-pub fn lock(data: &[u8]) -> bool {
+fn lock(data: &[u8]) -> bool {
     let text = String::from_utf8_lossy(data);
     let Ok(lock) = Lock::parse(&text).or_else(|_| Lock::parse_merging(&text)) else { return false };
     assert_eq!(Lock::parse(&lock.render()).unwrap(), lock);
@@ -65,7 +78,7 @@ pub fn lock(data: &[u8]) -> bool {
 }
 
 /// No path leads out of a tree.
-pub fn tree(data: &[u8]) -> bool {
+fn tree(data: &[u8]) -> bool {
     let Ok(tree) = Tree::decode(data) else { return false };
     let mut parts = tree.entries().iter().flat_map(|entry| entry.path.components());
     assert!(parts.all(|part| matches!(part, std::path::Component::Normal(_))));
@@ -74,7 +87,7 @@ pub fn tree(data: &[u8]) -> bool {
 }
 
 /// The input is the archive within a bundle, since no changed byte would get past the checksum.
-pub fn bundle(data: &[u8]) -> bool {
+fn bundle(data: &[u8]) -> bool {
     thread_local! {
         static HOME: tempfile::TempDir = tempfile::tempdir().unwrap();
     }
@@ -89,7 +102,7 @@ pub fn bundle(data: &[u8]) -> bool {
 }
 
 /// The input is read as frames of chunks, and as each body of a request.
-pub fn wire(data: &[u8]) -> bool {
+fn wire(data: &[u8]) -> bool {
     fn body<T: Serialize + DeserializeOwned>(data: &[u8]) -> bool {
         let again = |body: T| serde_json::from_slice::<T>(&serde_json::to_vec(&body).unwrap()).unwrap();
         serde_json::from_slice(data).map(again).is_ok()
@@ -108,7 +121,7 @@ pub fn wire(data: &[u8]) -> bool {
         | body::<wire::SharedRun>(data)
 }
 
-pub fn dockerfile(data: &[u8]) -> bool {
+fn dockerfile(data: &[u8]) -> bool {
     Dockerfile::parse(&String::from_utf8_lossy(data)).is_ok_and(|file| file.plan(&Options::default()).is_ok())
 }
 
@@ -119,18 +132,7 @@ mod tests {
     /// Those that are named `bad-` are to be refused.
     #[test]
     fn each_seed_is_judged_as_its_name_says() {
-        type Parses = fn(&[u8]) -> bool;
-        let targets: [(_, Parses); _] = [
-            ("bundle", bundle),
-            ("dockerfile", dockerfile),
-            ("expression", expression),
-            ("lock", lock),
-            ("step_output", step_output),
-            ("tree", tree),
-            ("wire", wire),
-            ("workflow", workflow),
-        ];
-        for (name, target) in targets {
+        for (name, target) in TARGETS {
             for seed in std::fs::read_dir(format!("seeds/{name}")).unwrap().flatten() {
                 let is_good = !seed.file_name().to_string_lossy().starts_with("bad-");
                 assert_eq!(target(&std::fs::read(seed.path()).unwrap()), is_good, "{:?}", seed.path());
