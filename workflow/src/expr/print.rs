@@ -27,6 +27,8 @@ impl Display for Expr {
         match self {
             Self::Literal(Value::String(text)) => write!(out, "'{}'", text.replace('\'', "''")),
             Self::Literal(Value::Null) => out.write_str("null"),
+            // As text, a number keeps only 15 digits.
+            Self::Literal(Value::Number(number)) if number.is_finite() => write!(out, "{number}"),
             Self::Literal(value) => out.write_str(&value.text()),
             Self::Context(name) => out.write_str(name),
             Self::Index(base, index) => match &**index {
@@ -69,6 +71,7 @@ mod tests {
         for text in [
             "!(a.b == 'it''s') && (a['x y'] || a.*.c >= 1.5)",
             "contains(fromJSON(a[a.b]).c, null) || !a && true",
+            "a == 0.30000000000000004",
         ] {
             assert_eq!(crate::expr::parse(text, &["a"]).unwrap().to_string(), text);
         }
