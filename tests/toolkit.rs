@@ -39,6 +39,7 @@ fn project(steps: &str) -> Project {
 
 #[test]
 fn core_and_both_cache_protocols_work_and_archives_deduplicate() {
+    let Some(_) = tools::installed("npm") else { return };
     let project = project(
         r#"
         - id: core
@@ -90,6 +91,7 @@ fn core_and_both_cache_protocols_work_and_archives_deduplicate() {
 
 #[test]
 fn artifacts_pass_between_the_toolkit_and_the_built_in_actions_and_replay() {
+    let Some(_) = tools::installed("npm") else { return };
     let project = project(
         r#"
         - run: mkdir -p out/sub; seq 3000000 > out/sub/big; install /bin/true out/tool; ln -s tool out/link
@@ -115,6 +117,7 @@ fn artifacts_pass_between_the_toolkit_and_the_built_in_actions_and_replay() {
 
 #[test]
 fn a_damaged_archive_is_a_miss_and_is_saved_anew() {
+    let Some(_) = tools::installed("npm") else { return };
     let project = project(
         r#"
         - USE

@@ -7,7 +7,7 @@ use repro_model::Digest;
 use crate::support::act::{Act, Log, ORIGIN, in_repository};
 use crate::support::packages::Site;
 use crate::support::team::Team;
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, tools};
 
 #[test]
 fn the_cache_action_misses_saves_and_hits_on_the_server() {
@@ -61,6 +61,7 @@ fn in_a_cell_the_cache_action_is_the_built_in_one() {
 
 #[test]
 fn setup_checks_the_sum_and_lifts_apparmor_only_on_githubs_own_runners() {
+    let Some(_) = tools::installed("curl") else { return };
     let (project, site, program) = (Project::empty(), Site::start(), "#!/bin/sh\necho repro 1\n");
     site.write("repro", program);
     // A kernel with the restriction, and a sudo that only says what it was asked.

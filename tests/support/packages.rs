@@ -60,7 +60,8 @@ impl Site {
     }
 
     /// Publishes in `channel` each `NAME VERSION YEAR [DEPENDENCY...]`. A package holds a program of its name that
-    /// prints its version, a link script, an activation script, and a file that all versions share.
+    /// prints its version, a link script, an activation script, and a file that all versions share. No two archives
+    /// are equal, so one test never finds another's in the store.
     pub fn add_conda(&self, channel: &str, packages: &[&str]) {
         let record = |package: &&str| {
             let [name, version, year, depends @ ..] = &package.split(' ').collect::<Vec<_>>()[..] else {
@@ -80,7 +81,7 @@ impl Site {
                 printf '#!/bin/sh\necho %s %s\n' $name {version} > bin/$name; chmod +x bin/$name; yes $name | head -c 100000 > share/$name
                 echo 'echo "$PKG_NAME" >> $PREFIX/linked' > bin/.$name-post-link.sh
                 echo "export ACTIVE_$name=yes" > etc/conda/activate.d/$name.sh
-                files=$(find bin share etc -type f); echo "$files" > info/files; echo '{record}' > info/index.json
+                files=$(find bin share etc -type f); echo "$files" > info/files; echo '{record}' > info/index.json; date +%s%N > info/made
                 tar cjf $out/{file} info $files)
                 "#
             )
