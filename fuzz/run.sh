@@ -7,8 +7,9 @@ seconds=${1:-600}
 targets=("${@:2}")
 [ ${#targets[@]} -gt 0 ] || mapfile -t targets < <(ls seeds)
 
-# The parsers have no unsafe code, so they need no sanitizer, and no nightly Rust.
-cargo fuzz build --sanitizer none --features libfuzzer-sys --target-dir ../target/fuzz
+# The parsers have no unsafe code, so they need no sanitizer, and no nightly Rust. Linking with LTO would take minutes.
+CARGO_PROFILE_RELEASE_LTO=false cargo fuzz build --sanitizer none --codegen-units 16 \
+    --features libfuzzer-sys --target-dir ../target/fuzz
 program=../target/fuzz/$(rustc --print host-tuple)/release/parsers
 printf '../target/fuzz/corpus/%s\n' "${targets[@]}" | xargs mkdir -p
 printf '%s\n' "${targets[@]}" | xargs -P "$(nproc)" -I NAME env REPRO_FUZZ_TARGET=NAME "$program" \

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use crate::support::Project;
 
@@ -118,4 +119,15 @@ fn crates_use_only_what_the_architecture_says() {
     let crates =
         root().read_dir().unwrap().flatten().filter(|entry| entry.path().join("Cargo.toml").exists());
     assert_eq!(count, crates.count());
+}
+
+#[test]
+fn cargo_run_means_repro_and_the_readme_names_its_package() {
+    let mut cargo = Command::new(env!("CARGO"));
+    let output = cargo.args(["metadata", "--no-deps", "--offline", "--format-version=1"]).output().unwrap();
+    let metadata: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let packages = metadata["packages"].as_array().unwrap().iter();
+    let defaults: Vec<_> = packages.filter_map(|package| package["default_run"].as_str()).collect();
+    assert_eq!(defaults, ["repro"]);
+    assert!(pages()[&root().join("README.md")].contains(concat!("--git URL ", env!("CARGO_PKG_NAME"))));
 }
