@@ -62,8 +62,15 @@ impl Exit {
 /// A command's standard input, output and error. It can reopen them, so pass no file of the user's.
 pub type Stdio<'a> = [BorrowedFd<'a>; 3];
 
-impl Sandbox {
-    pub fn start(spec: &Spec) -> Result<Self, Error> {
+/// The process that will become a sandbox. It loads while the caller makes the sandbox's folders.
+pub struct Standby {
+    // Fields drop in this order: the launcher is dismissed, then awaited.
+    channel: Channel,
+    launcher: Launcher,
+}
+
+impl Standby {
+    pub fn launch() -> Result<Self, Error> {
         let (ours, theirs) = UnixStream::pair()?;
         let launcher = process::Command::new("/proc/self/exe")
             .arg0("repro-init")
@@ -77,16 +84,19 @@ impl Sandbox {
             .stderr(process::Stdio::null())
             .spawn()
             .map(Launcher)?;
-        let channel = Channel(ours);
-        channel.send(spec, &[])?;
-        match channel.receive()? {
+        Ok(Self { channel: Channel(ours), launcher })
+    }
+
+    pub fn start(self, spec: &Spec) -> Result<Sandbox, Error> {
+        self.channel.send(spec, &[])?;
+        match self.channel.receive()? {
             (Reply::Ready, mut descriptors) if descriptors.len() >= 2 => {
                 let (root, desk) = (descriptors.remove(0), Some(Desk(descriptors.remove(0).into())));
                 let gateway = Gateway::from_descriptors(descriptors);
-                Ok(Self {
+                Ok(Sandbox {
                     files: Files::from(root),
-                    channel,
-                    launcher,
+                    channel: self.channel,
+                    launcher: self.launcher,
                     exits: HashMap::new(),
                     is_stopped: false,
                     gateway,
@@ -96,6 +106,12 @@ impl Sandbox {
             (Reply::Failed(failure), _) => Err(Error::Setup { stage: failure.stage, cause: failure.cause }),
             (other, _) => Err(unexpected(&other)),
         }
+    }
+}
+
+impl Sandbox {
+    pub fn start(spec: &Spec) -> Result<Self, Error> {
+        Standby::launch()?.start(spec)
     }
 
     /// Ends every process and lets go of the mounts, as dropping it would.

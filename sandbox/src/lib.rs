@@ -33,7 +33,7 @@ pub use desk::{Answer, Caller, Desk, Question};
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
 pub use gateway::{Destinations, GATEWAY, Gateway};
-pub use host::{Exit, Process, Sandbox, Signal, Stdio};
+pub use host::{Exit, Process, Sandbox, Signal, Standby, Stdio};
 pub use probe::probe;
 pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, DOCKER, SUDO};
 pub use spec::{Bind, Command, HOSTNAME, Hardware, Network, ROOT, Root, Spec, USER_ID};

@@ -43,9 +43,14 @@ pub fn run(global: &Global, command: &Store) -> Exit {
 /// Runs a command that adds to the store, then keeps the store within its limit. What the command used stays.
 pub fn within_limit(command: impl FnOnce() -> Exit) -> Exit {
     let (limit, since) = (settings::max_size()?, Timestamp::now());
-    let code = command()?;
+    // The first to open the index reads its log. That happens here, once, while the command asks git about the project.
+    let (code, store) = std::thread::scope(|scope| {
+        let store = scope.spawn(settings::store);
+        (command(), store.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    let code = code?;
     if code != INTERRUPTED {
-        match settings::store().and_then(|store| Ok(store.keep_within(limit, since)?)) {
+        match store.and_then(|store| Ok(store.keep_within(limit, since)?)) {
             Ok(Some(collected)) if !collected.evicted.is_empty() => {
                 ui::note(&format!(
                     "the store outgrew REPRO_MAX_SIZE ({}). {}",

@@ -12,7 +12,7 @@ use repro_envs::image::{Lookup, View};
 use repro_envs::{Environment, Fittings, Layer, Observer, Progress, Session};
 use repro_model::{LayerId, Slice};
 use repro_recorder::Attached;
-use repro_sandbox::{Bind, DOCKER, Files, Hardware, Root, Sandbox, Spec};
+use repro_sandbox::{Bind, DOCKER, Files, Hardware, Root, Sandbox, Spec, Standby};
 
 use super::Request;
 use super::process::Pipe;
@@ -101,6 +101,7 @@ impl Machine {
         lease: &Lease,
         environment: &Environment,
         mut fittings: Fittings,
+        standby: Standby,
         gpus: Option<&Driver>,
         workspace: &Path,
     ) -> Result<Self> {
@@ -162,7 +163,7 @@ impl Machine {
                 shared_memory: request.container.as_ref().and_then(|container| container.shared_memory),
             },
         };
-        let sandbox = Sandbox::start(&spec)?;
+        let sandbox = standby.start(&spec)?;
         sandbox.files().create_directory(workspace)?;
         sandbox.files().write(
             EVENT_PATH.as_ref(),

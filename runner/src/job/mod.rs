@@ -83,6 +83,7 @@ enum Purpose {
 struct Parts<'a> {
     environment: Environment<'a>,
     fittings: Fittings,
+    standby: repro_sandbox::Standby,
     images: Shelf<'a>,
     actions: Actions,
     pins: StepPins,
@@ -133,7 +134,7 @@ impl<'a> Job<'a> {
         lease: &'a Lease,
         record: &'a mut RunRecord,
         purpose: Purpose,
-        Parts { environment, fittings, images, actions, pins, gpus }: Parts<'a>,
+        Parts { environment, fittings, standby, images, actions, pins, gpus }: Parts<'a>,
         recorder: Option<&'a Recorder<'a>>,
     ) -> Result<Self> {
         let runner = request.runner;
@@ -145,8 +146,15 @@ impl<'a> Job<'a> {
         let minutes = minutes.transpose().map_err(fault)?;
 
         state.add_environment(environment.variables.clone(), &environment.path);
-        let machine =
-            Machine::start(request, lease, &environment, fittings, gpus.as_ref(), state.workspace())?;
+        let machine = Machine::start(
+            request,
+            lease,
+            &environment,
+            fittings,
+            standby,
+            gpus.as_ref(),
+            state.workspace(),
+        )?;
         runner.report(Event::TaskEnded);
         let mut log = Log::new(
             masker,

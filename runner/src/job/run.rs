@@ -112,10 +112,11 @@ pub(super) fn with_job<T>(
         let (actions, spec) = Actions::fetch_ahead(request, lease);
         let mut images = Shelf::new(request);
         let mut environment = machine::environment(request, lease, &spec, &mut images)?;
+        let standby = repro_sandbox::Standby::launch()?;
         let pins = network::pins(request).without(|name| released.contains(name));
         let (recorder, fittings) = network::prepare(request, lease, &mut environment, &pins)?;
         let attempt = || {
-            let parts = Parts { environment, fittings, images, actions, pins, gpus: gpus.clone() };
+            let parts = Parts { environment, fittings, standby, images, actions, pins, gpus: gpus.clone() };
             let mut job = Job::start(request, lease, record, purpose, parts, recorder.as_ref())?;
             let ended = job.enter().and_then(|()| work(&mut job));
             Result::<_>::Ok((ended, job.into_kept()))
