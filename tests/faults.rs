@@ -33,6 +33,16 @@ fn wherever_the_disk_fills_up_that_is_named_and_the_next_build_works() {
 }
 
 #[test]
+fn no_room_for_the_memory_that_readers_of_the_index_share_is_a_full_disk() {
+    let script = r#"
+        mkdir -p "$REPRO_HOME"; mount -t tmpfs -o size=4m none "$REPRO_HOME"
+        $REPRO store stats; rm "$REPRO_HOME/index.sqlite-shm"
+        cat /dev/zero > "$REPRO_HOME/filler" || $REPRO store stats"#;
+    let project = Project::with_steps("- run: 'true'").with_own_store();
+    project.script("unshare -rm bash -ec", script).finish().code(3).says("the disk is full");
+}
+
+#[test]
 fn a_store_that_cannot_be_written_is_named_as_that() {
     if !has("busybox") {
         return;

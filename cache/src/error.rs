@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use repro_model::{Digest, RecordError};
+use rusqlite::ffi::{SQLITE_FULL, SQLITE_IOERR_SHMSIZE};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -48,8 +49,9 @@ fn lacks_room(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
+/// SQLite has a code of its own for a shared-memory file that cannot grow.
 fn is_full(error: &rusqlite::Error) -> bool {
-    error.sqlite_error_code() == Some(rusqlite::ErrorCode::DiskFull)
+    matches!(error.sqlite_extended_error_code(), Some(SQLITE_FULL | SQLITE_IOERR_SHMSIZE))
 }
 
 fn describe(error: &io::Error) -> String {
