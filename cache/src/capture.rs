@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use crate::place::{advance, joined};
 use crate::sparse::PIECE;
 use crate::stamps::{Stamp, is_settled};
+use crate::threads::for_files;
 use crate::{
     Batch, Content, Entry, Error, Lease, Meter, Mtime, Node, OPAQUE, Place, Result, Screen, Stamps, Totals,
     Tree,
@@ -109,7 +110,7 @@ impl Capture<'_> {
             if level.is_empty() {
                 break;
             }
-            level.par_iter().try_for_each(|directory| walk.list(directory))?;
+            for_files(level.len(), || level.par_iter().try_for_each(|directory| walk.list(directory)))?;
         }
 
         let mut entries = std::mem::take(&mut walk.found().entries);
@@ -117,7 +118,8 @@ impl Capture<'_> {
         let work = Totals::of(entries[first..].iter().filter(|entry| is_unread(entry)));
         self.meter.begin(work);
         let unread = entries[first..].par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
-        unread.try_for_each_init(|| vec![0; PIECE], |buffer, entry| walk.read(entry, buffer))?;
+        let read = |buffer: &mut Vec<u8>, entry: &mut Entry| walk.read(entry, buffer);
+        for_files(work.files as usize, || unread.try_for_each_init(|| vec![0; PIECE], read))?;
         entries.retain(|entry| !is_unread(entry));
         self.found = Found { entries, ..found.into_inner().unwrap_or_else(PoisonError::into_inner) };
         self.hashed = Totals { files: self.hashed.files + work.files, bytes: self.hashed.bytes + work.bytes };

@@ -51,6 +51,7 @@ mod sparse;
 mod stamps;
 mod stats;
 mod store;
+mod threads;
 mod tidy;
 mod tree;
 mod verify;

@@ -19,6 +19,7 @@ use crate::place::{advance, split};
 use crate::sparse::{self, PIECE};
 use crate::stamps::{Stamp, let_settle, settles_soon};
 use crate::store::{missing, object_name};
+use crate::threads::for_files;
 use crate::{Entry, Error, Lease, Meter, Node, Place, Result, Stamps, Store, Tree};
 
 /// How many entries one thread writes in a row.
@@ -185,7 +186,9 @@ impl<'a> Restore<'a> {
             stamps.lock().unwrap_or_else(std::sync::PoisonError::into_inner).append(&mut new);
             Result::<()>::Ok(())
         };
-        done.par_chunks_mut(RUN).enumerate().try_for_each_init(|| vec![0; PIECE], write_run)?;
+        for_files(done.len(), || {
+            done.par_chunks_mut(RUN).enumerate().try_for_each_init(|| vec![0; PIECE], write_run)
+        })?;
         Ok(stamps.into_inner().unwrap_or_default())
     }
 

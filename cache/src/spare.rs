@@ -14,6 +14,7 @@ use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags};
 
 use crate::error::about;
 use crate::store::room_for;
+use crate::threads::for_files;
 use crate::{
     Content, Entry, Lease, Meter, Mtime, Node, Place, Result, Stamps, Store, Target, Totals, Tree, remove_all,
 };
@@ -165,7 +166,9 @@ impl Lease<'_> {
             rustix::fs::utimensat(&top, &entry.path, &times, AtFlags::SYMLINK_NOFOLLOW)
                 .map_err(about(&folder))
         };
-        tree.entries().par_iter().with_min_len(256).try_for_each(touch)?;
+        for_files(tree.entries().len(), || {
+            Ok(tree.entries().par_iter().with_min_len(256).try_for_each(touch)?)
+        })?;
         Ok(folder)
     }
 }
