@@ -68,3 +68,23 @@ fn a_large_checkout_and_a_cache_follow_edits_and_git_sees_them() {
     project.git("checkout -f");
     build("/ / 50 11");
 }
+
+#[test]
+fn a_checkout_stores_a_lost_object_again() {
+    let project = Project::with_steps("- uses: actions/checkout@v4\n- run: echo '>' $(cat files/lost)");
+    let text = format!("lost in {}", project.root.display());
+    fill(&project.root.join("files"), 0..1100, 50, 1);
+    project.write("files/lost", &text).commit("files");
+    let build = || {
+        project.build("").code(0).marks(&[&text]);
+        repro_cache::Store::open(&project.home).unwrap().await_tidying().unwrap();
+    };
+    let name = repro_model::Digest::of(&text).hex();
+    let object = project.home.join("objects").join(&name[..2]).join(&name[2..]);
+    build();
+    fs::remove_file(&object).unwrap();
+    // This run has a spare, and the next finds none.
+    build();
+    build();
+    assert_eq!(fs::read_to_string(object).unwrap(), text);
+}

@@ -159,6 +159,9 @@ impl<'a> Batch<'a> {
         // A tree goes last, so that even after a crash a tree in the store has all its files.
         let last: Vec<_> =
             contents.iter().filter_map(|content| staged.remove_entry(&content.digest())).collect();
+        // Files that were made one after another have their inodes in the same blocks.
+        let mut staged: Vec<_> = staged.into_iter().collect();
+        staged.sort_unstable_by_key(|(_, number)| *number);
         for (digest, number) in staged.into_iter().chain(last) {
             let (from, to) = (number.to_string(), object_name(digest));
             match rustix::fs::renameat_with(&self.directory, from, &store.objects, to, RenameFlags::NOREPLACE)
@@ -167,8 +170,7 @@ impl<'a> Batch<'a> {
                 Err(error) => return Err(about(&store.object_path(digest))(error).into()),
             }
         }
-        let folder = |prefix| store.root().join(format!("objects/{prefix:02x}"));
-        self.sync(prefixes.len(), prefixes.par_iter().map(folder))?;
+        self.sync(prefixes.len(), prefixes.par_iter().map(|prefix| store.object_folder(*prefix)))?;
         contents.iter().try_for_each(|content| self.lease.require(*content))
     }
 

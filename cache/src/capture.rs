@@ -49,6 +49,8 @@ pub struct Capture<'a> {
     pub is_overlay: bool,
     /// What this user may not read is left out. Otherwise it is an error.
     pub is_lenient: bool,
+    /// A tree that the lease holds, and whose objects were found sound. They are not looked for again.
+    pub sound: Option<&'a Tree>,
 }
 
 #[derive(Default)]
@@ -92,6 +94,7 @@ impl Lease<'_> {
             screen,
             is_overlay,
             is_lenient,
+            sound: None,
         })
     }
 }
@@ -279,8 +282,11 @@ impl Walk<'_> {
 
     fn recall(&self, path: &Path, found: &Stat, stamps: &mut Vec<Stamp>) -> Node {
         let (size, store) = (found.st_size.cast_unsigned(), self.capture.batch.lease.store);
-        let stamp =
-            self.capture.known.find(path, found).filter(|stamp| store.has_whole(stamp.digest(), size));
+        let is_stored = |digest: Digest| {
+            let sound = self.capture.sound.and_then(|tree| tree.get(path)?.node.object());
+            sound == Some((digest, size)) || store.has_whole(digest, size)
+        };
+        let stamp = self.capture.known.find(path, found).filter(|stamp| is_stored(stamp.digest()));
         stamps.extend(stamp);
         let digest = stamp.map_or(Digest([0; 32]), |stamp| stamp.digest());
         Node::File { mode: mode(found), size, digest, crc: stamp.map(|stamp| stamp.crc()) }

@@ -10,7 +10,8 @@ use serde::Serialize;
 
 use crate::inventory::Inventory;
 use crate::store::{RESERVE, reserve};
-use crate::{Content, Item, Loss, Result, Store};
+use crate::threads::for_files;
+use crate::{Content, Item, Loss, Result, Store, Tree};
 
 pub(crate) const LOCK: &str = "collect";
 /// How long the index remembers lookups, and entries that are gone.
@@ -81,7 +82,7 @@ impl Store {
         let lease = self.lease()?;
         lease.drop_items(&evicted, Loss::Evicted)?;
         sweep.checkouts.keys().try_for_each(|tree| lease.discard_checkout(*tree))?;
-        sweep.objects.par_iter().try_for_each(|(digest, _)| crate::remove_all(&self.object_path(*digest)))?;
+        self.delete(sweep.objects.into_keys().collect())?;
         drop(lease);
         let forgotten = (Timestamp::now() - MEMORY).as_millisecond();
         self.index.execute("DELETE FROM lookups WHERE at < ?", [forgotten])?;
@@ -90,6 +91,19 @@ impl Store {
             .execute("INSERT OR REPLACE INTO counters VALUES ('size', ?)", [sweep.bytes.cast_signed()])?;
         reserve(self.root());
         Ok(Collected { evicted, freed_bytes: before.saturating_sub(sweep.bytes), bytes: sweep.bytes })
+    }
+
+    /// Trees go first, so that even after a crash a tree in the store has all its files.
+    fn delete(&self, objects: Vec<Digest>) -> Result<()> {
+        let is_tree = |digest: &Digest| self.open_object(*digest).is_ok_and(Tree::has_header);
+        let delete = |digest: &Digest| crate::remove_all(&self.object_path(*digest));
+        for_files(objects.len(), || {
+            let (trees, others): (Vec<Digest>, Vec<Digest>) = objects.into_par_iter().partition(is_tree);
+            trees.par_iter().try_for_each(delete)?;
+            let folders: HashSet<_> = trees.iter().map(|tree| self.object_folder(tree.0[0])).collect();
+            folders.par_iter().try_for_each(|folder| fs::File::open(folder)?.sync_all())?;
+            Ok(others.par_iter().try_for_each(delete)?)
+        })
     }
 }
 

@@ -25,6 +25,7 @@
 //! - Collection keeps what the index or a live lease leads to. It takes the collection lock
 //!   exclusively. Whoever is about to refer to content takes it shared, from the moment of looking
 //!   until the reference is written. An eviction is on the disk before its objects go.
+//! - A tree in the store has all its files: it is published after them, and deleted before them.
 
 mod artifacts;
 mod batch;
@@ -73,6 +74,7 @@ pub use remove::remove_all;
 pub use restore::Target;
 pub use runs::{RunQuery, random_run_id};
 pub use screen::Screen;
+pub use spare::Spare;
 pub use stamps::{Stamps, let_settle};
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};

@@ -122,44 +122,28 @@ impl Lease<'_> {
         })
     }
 
-    /// A new folder with the tree's files, all of which have this time. It is made from the spare for this use, whatever
+    /// A new folder with the tree's files, all of which have this time. It is made from a spare if there is one, whatever
     /// tree that is of.
     pub fn lay_out(
         &self,
-        usage: &str,
-        (digest, tree): (Digest, &Tree),
+        tree: &Tree,
+        spare: Option<(Spare, Tree)>,
         mtime: Mtime,
         meter: &dyn Meter,
     ) -> Result<PathBuf> {
-        self.wish_spare(usage, digest, tree.totals())?;
-        let Some(spare) = self.take_spare(usage, None)? else {
+        let Some((spare, old)) = spare else {
             let folder = self.directory("files")?;
             return self.store.copy(tree, &folder, mtime).map(|()| folder);
         };
         let folder = spare.folder.join("files");
-        if spare.tree != digest {
-            let old = self.store.read_tree(spare.tree)?;
-            let beyond = |own: &Tree, other: &Tree| -> Vec<Entry> {
-                own.entries()
-                    .par_iter()
-                    .filter(|entry| other.get(&entry.path).is_none_or(|same| same.node != entry.node))
-                    .cloned()
-                    .collect()
-            };
-            let is_mode_only = |entry: &Entry| {
-                entry.node.is_directory() && tree.get(&entry.path).is_some_and(|new| new.node.is_directory())
-            };
-            beyond(&old, tree)
-                .iter()
-                .rev()
-                .filter(|entry| !is_mode_only(entry))
-                .try_for_each(|entry| remove_all(&folder.join(&entry.path)))?;
-            self.restore(
-                &Tree::with_parents(beyond(tree, &old))?,
-                &[whole(&folder)?],
-                &Stamps::default(),
-                meter,
-            )?;
+        let is_mode_only = |entry: &Entry| {
+            entry.node.is_directory() && tree.get(&entry.path).is_some_and(|new| new.node.is_directory())
+        };
+        let gone: Vec<&Entry> = old.beyond(tree).filter(|entry| !is_mode_only(entry)).collect();
+        gone.iter().rev().try_for_each(|entry| remove_all(&folder.join(&entry.path)))?;
+        let new = Tree::with_parents(tree.beyond(&old).cloned().collect())?;
+        if !new.entries().is_empty() {
+            self.restore(&new, &[whole(&folder)?], &Stamps::default(), meter)?;
         }
         let (top, times): (OwnedFd, _) = (whole(&folder)?.place.directory, mtime.timestamps());
         let touch = |entry: &Entry| {

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use fs_err::File;
+use rayon::prelude::*;
 use repro_model::Digest;
 use rustix::fs::Stat;
 use rustix::time::{ClockId, clock_gettime};
@@ -22,9 +23,19 @@ const COARSE_TICK: i128 = 2_000_000_000;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp([u8; KEY + 32 + 4]);
 
-/// Sorted. The file has a header, the stamps, and the CRC-32 of those.
+/// The file has a header, the sorted stamps, and the CRC-32 of those.
 #[derive(Default)]
-pub struct Stamps(Vec<Stamp>);
+pub struct Stamps {
+    sorted: Vec<Stamp>,
+    /// Where each [`bucket`] starts.
+    starts: Vec<usize>,
+}
+
+/// Keys are hashes, so `count` of them spread evenly over as many buckets, and a lookup reads about one.
+fn bucket(key: &[u8], count: usize) -> usize {
+    let leading = u64::from_be_bytes(std::array::from_fn(|index| key[index]));
+    ((u128::from(leading) * count as u128) >> u64::BITS) as usize
+}
 
 fn key(path: &Path, found: &Stat) -> [u8; KEY] {
     let numbers = [
@@ -94,19 +105,24 @@ impl Stamp {
 }
 
 impl Stamps {
-    pub(crate) fn new(mut stamps: Vec<Stamp>) -> Self {
-        stamps.sort_unstable();
-        Self(stamps)
+    pub(crate) fn new(mut sorted: Vec<Stamp>) -> Self {
+        sorted.par_sort_unstable();
+        let mut starts = Vec::with_capacity(sorted.len());
+        for (index, stamp) in sorted.iter().enumerate() {
+            starts.resize(bucket(&stamp.0, sorted.len()) + 1, index);
+        }
+        Self { sorted, starts }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.sorted.is_empty()
     }
 
     /// The stamp of the file that has this path in its tree, if it is as it was.
     pub(crate) fn find(&self, path: &Path, found: &Stat) -> Option<Stamp> {
         let key = (!self.is_empty()).then(|| key(path, found))?;
-        self.0.binary_search_by(|stamp| stamp.0[..KEY].cmp(&key)).ok().map(|index| self.0[index])
+        let near = &self.sorted[*self.starts.get(bucket(&key, self.sorted.len()))?..];
+        near.iter().find(|stamp| stamp.0[..KEY] >= key[..]).filter(|stamp| stamp.0[..KEY] == key).copied()
     }
 
     /// A file that is missing or damaged gives none.
@@ -122,12 +138,12 @@ impl Stamps {
         file.read_exact(&mut header)?;
         stamps.iter_mut().try_for_each(|stamp| file.read_exact(&mut stamp.0))?;
         file.read_exact(&mut crc)?;
-        Ok(Some(Self(stamps)).filter(|stamps| header == *HEADER && stamps.crc() == crc))
+        Ok(Some(Self::new(stamps)).filter(|stamps| header == *HEADER && stamps.crc() == crc))
     }
 
     fn crc(&self) -> [u8; 4] {
         let mut crc = crc32fast::Hasher::new();
-        self.0.iter().for_each(|stamp| crc.update(&stamp.0));
+        self.sorted.iter().for_each(|stamp| crc.update(&stamp.0));
         crc.finalize().to_le_bytes()
     }
 
@@ -138,7 +154,7 @@ impl Stamps {
             std::fs::remove_file(path).ok();
             let mut file = BufWriter::with_capacity(64 << 10, File::create(path)?);
             file.write_all(HEADER)?;
-            self.0.iter().try_for_each(|stamp| file.write_all(&stamp.0))?;
+            self.sorted.iter().try_for_each(|stamp| file.write_all(&stamp.0))?;
             file.write_all(&self.crc()).and_then(|()| file.flush())
         };
         write().ok();
@@ -147,12 +163,30 @@ impl Stamps {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kept_stamp_is_found_and_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let (found, file) = (rustix::fs::stat(folder.path()).unwrap(), folder.path().join("stamps"));
+        let name = |number: u32| std::path::PathBuf::from(number.to_string());
+        for count in [0, 1, 2, 3, 50, 5000] {
+            let all = (0..count).map(|number| Stamp::new(&name(number), &found, Digest::of(""), number));
+            Stamps::new(all.collect()).keep(&file);
+            let stamps = Stamps::load(&file);
+            for number in 0..count + 100 {
+                let crc = stamps.find(&name(number), &found).map(|stamp| stamp.crc());
+                assert_eq!(crc, (number < count).then_some(number));
+            }
+        }
+    }
+
     #[test]
     fn a_change_in_the_current_tick_is_not_over() {
         const SECOND: i128 = 1_000_000_000;
-        assert!(!super::is_over(5 * SECOND + 4, 5 * SECOND + 4));
-        assert!(super::is_over(5 * SECOND + 4, 5 * SECOND + 8));
-        assert!(!super::is_over(5 * SECOND, 6 * SECOND + 8), "whole seconds may hide two");
-        assert!(super::is_over(5 * SECOND, 7 * SECOND + 8));
+        assert!(!is_over(5 * SECOND + 4, 5 * SECOND + 4));
+        assert!(is_over(5 * SECOND + 4, 5 * SECOND + 8));
+        assert!(!is_over(5 * SECOND, 6 * SECOND + 8), "whole seconds may hide two");
+        assert!(is_over(5 * SECOND, 7 * SECOND + 8));
     }
 }

@@ -83,6 +83,11 @@ impl Store {
         self.root.join("objects").join(object_name(digest))
     }
 
+    /// That of the objects whose digest starts with this byte.
+    pub(crate) fn object_folder(&self, prefix: u8) -> PathBuf {
+        self.root.join(format!("objects/{prefix:02x}"))
+    }
+
     pub(crate) fn has_object(&self, digest: Digest) -> bool {
         self.length_of(digest).is_some()
     }

@@ -3,6 +3,7 @@
 //! The encoding is the line `repro-tree 1`, then each entry in [postcard]'s stable wire format, with
 //! the fields and variants in the order declared here. Equal trees have equal bytes.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fmt;
@@ -10,6 +11,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
 use repro_model::Digest;
 use serde::{Deserialize, Serialize};
 
@@ -107,18 +109,19 @@ pub fn size(bytes: u64) -> String {
 
 impl Tree {
     pub fn new(mut entries: Vec<Entry>) -> Result<Self> {
-        entries.sort_unstable_by(|left, right| left.path.cmp(&right.path));
+        entries.par_sort_unstable_by(|left, right| order(&left.path, &right.path));
         Self::checked(entries)
     }
 
     /// Like [`Tree::new`], but adds a plain directory for each parent that is missing.
     pub fn with_parents(mut entries: Vec<Entry>) -> Result<Self> {
-        entries.sort_unstable_by(|left, right| left.path.cmp(&right.path));
+        entries.par_sort_unstable_by(|left, right| order(&left.path, &right.path));
         let mut missing = BTreeSet::new();
         let mut checked = Path::new("");
         for entry in &entries {
             let parent = entry.path.parent().unwrap_or(checked);
-            let is_absent = |path: &&Path| entries.binary_search_by(|other| (*other.path).cmp(path)).is_err();
+            let is_absent =
+                |path: &&Path| entries.binary_search_by(|other| order(&other.path, path)).is_err();
             if std::mem::replace(&mut checked, parent).as_os_str() != parent.as_os_str() {
                 let above = parent.ancestors().filter(|path| !path.as_os_str().is_empty());
                 missing.extend(above.take_while(is_absent).map(Path::to_owned));
@@ -159,7 +162,19 @@ impl Tree {
     }
 
     pub fn get(&self, path: &Path) -> Option<&Entry> {
-        self.0.binary_search_by(|entry| (*entry.path).cmp(path)).ok().map(|index| &self.0[index])
+        let plain: PathBuf = path.components().collect();
+        self.0.binary_search_by(|entry| order(&entry.path, &plain)).ok().map(|index| &self.0[index])
+    }
+
+    /// The entries that `other` lacks, or has as another node.
+    pub fn beyond<'t>(&'t self, other: &'t Self) -> impl Iterator<Item = &'t Entry> {
+        let mut theirs = other.0.iter().peekable();
+        self.0.iter().filter(move |own| {
+            while theirs.next_if(|their| order(&their.path, &own.path).is_lt()).is_some() {}
+            theirs
+                .next_if(|their| order(&their.path, &own.path).is_eq())
+                .is_none_or(|same| same.node != own.node)
+        })
     }
 
     /// The objects that the tree's files are, with their sizes.
@@ -203,6 +218,11 @@ impl Tree {
         Ok(())
     }
 
+    pub(crate) fn has_header(mut content: impl io::Read) -> bool {
+        let mut start = [0; FORMAT_PREFIX.len()];
+        content.read_exact(&mut start).is_ok() && start == FORMAT_PREFIX.as_bytes()
+    }
+
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         Self::scan(bytes)?.collect::<Result<_>>().map(Self)
     }
@@ -231,6 +251,16 @@ impl Tree {
     }
 }
 
+/// Orders plain paths as [`Path`] does, without parsing them: a slash comes before every other byte.
+fn order(left: &Path, right: &Path) -> Ordering {
+    let [left, right] = [left, right].map(|path| path.as_os_str().as_bytes());
+    let rank = |byte: &u8| (*byte != b'/', *byte);
+    match left.iter().zip(right).find(|(left, right)| left != right) {
+        Some((left, right)) => rank(left).cmp(&rank(right)),
+        None => left.len().cmp(&right.len()),
+    }
+}
+
 /// The last entry's path, and whether that was a directory.
 #[derive(Default)]
 struct Order(PathBuf, bool);
@@ -244,14 +274,15 @@ impl Order {
         {
             return invalid("is not a plain relative path");
         }
-        if path <= previous {
+        if order(path, previous).is_le() {
             return invalid("is repeated or out of order");
         }
         // All that lies above the last entry is a directory of the tree.
-        let parent = path.parent().unwrap_or(path);
-        if !previous.starts_with(parent)
-            || previous == parent && !is_directory && !parent.as_os_str().is_empty()
-        {
+        let is_known = |slash: usize| match previous.as_os_str().as_bytes().strip_prefix(&bytes[..slash]) {
+            Some([]) => *is_directory,
+            below => matches!(below, Some([b'/', ..])),
+        };
+        if !bytes.iter().rposition(|byte| *byte == b'/').is_none_or(is_known) {
             return invalid("does not lie in a directory of the tree");
         }
         self.0.clone_from(path);

@@ -73,7 +73,6 @@ impl Store {
                 lease.discard_checkout(*tree)?;
                 left -= 1;
             }
-            damaged_objects.iter().try_for_each(|digest| remove_all(&self.object_path(*digest)))?;
             // A lock names a layer by its tree, which must not pass for whole.
             for (content, _) in soundness
                 .iter()
@@ -81,6 +80,7 @@ impl Store {
             {
                 remove_all(&self.object_path(content.digest()))?;
             }
+            damaged_objects.iter().try_for_each(|digest| remove_all(&self.object_path(*digest)))?;
             left -= idle.len() + damaged_objects.len();
         }
         Ok(Verdict { left, ..verdict })

@@ -66,9 +66,32 @@ fn a_tree_that_could_reach_outside_is_invalid() {
         vec![("a", link.clone()), ("a/b", file(""))],
         vec![("a", link), ("a", DIRECTORY), ("a/b", file(""))],
         vec![("a/b", file(""))],
+        vec![("a", DIRECTORY), ("a/b", DIRECTORY), ("a/bc/d", file(""))],
+        vec![("a", DIRECTORY), ("ab/c", file(""))],
     ] {
         assert!(matches!(tree(entries.clone()), Err(Error::InvalidTree(_))), "{entries:?}");
     }
+}
+
+#[test]
+fn collection_deletes_a_tree_before_its_files() {
+    use rustix::fs::inotify;
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let names: Vec<String> = (0..200).map(|number| number.to_string()).collect();
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    let whole = tree(names.iter().map(|name| (*name, file(name)))).unwrap();
+    let digest = publish(&store.lease().unwrap(), &whole, &names);
+
+    let watcher = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
+    for folder in home.path().join("objects").read_dir().unwrap() {
+        inotify::add_watch(&watcher, folder.unwrap().path(), inotify::WatchFlags::DELETE).unwrap();
+    }
+    store.collect(0).unwrap();
+    let mut buffer = [std::mem::MaybeUninit::uninit(); 4096];
+    let mut events = inotify::Reader::new(&watcher, &mut buffer);
+    let deleted: Vec<_> = std::iter::from_fn(|| Some(events.next().ok()?.file_name()?.to_owned())).collect();
+    assert_eq!((deleted.len(), deleted[0].to_str().unwrap()), (201, &digest.hex()[2..]));
 }
 
 #[test]
@@ -183,6 +206,19 @@ proptest! {
         let (digest, copy) = (publish(&lease, &tree, &CONTENTS), lease.directory("copy").unwrap());
         lease.copy_tree(digest, &copy, LAYER_MTIME).unwrap();
         prop_assert_eq!(store.read_tree(lease.absorb(&copy).unwrap()).unwrap(), tree);
+    }
+
+    #[test]
+    fn trees_are_ordered_searched_and_compared_as_paths_are(one in any_tree(), other in any_tree()) {
+        prop_assert!(one.entries().is_sorted_by_key(|entry| &entry.path));
+        let in_other = |own: &Entry| other.entries().iter().find(|their| their.path == own.path);
+        for entry in one.entries() {
+            prop_assert_eq!(one.get(&entry.path.join(".")), Some(entry));
+            prop_assert_eq!(other.get(&entry.path), in_other(entry));
+        }
+        let differs = |own: &&Entry| in_other(own).is_none_or(|same| same.node != own.node);
+        prop_assert!(one.beyond(&other).eq(one.entries().iter().filter(differs)));
+        prop_assert_eq!(one.beyond(&one).count(), 0);
     }
 
     #[test]

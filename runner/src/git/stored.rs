@@ -44,15 +44,23 @@ impl Cloner<'_> {
         let Some(tracked) = index::entries(&bytes).filter(is_plain) else { return Ok(None) };
 
         let usage = format!("checkout {}", source.display());
-        let (digest, tree, recent) = self.capture(source, &usage, (&tracked, known), history, meter)?;
-        let nodes: HashMap<&OsStr, &Node> =
-            tree.entries().iter().map(|entry| (entry.path.as_os_str(), &entry.node)).collect();
+        let spare = self.lease.take_spare(&usage, None)?;
+        let old = spare.as_ref().and_then(|spare| store.read_tree(spare.tree).ok());
+        let (digest, tree, recent) =
+            self.capture(source, (&usage, old.as_ref()), (&tracked, known), history, meter)?;
+        let each = || tracked.par_iter().with_min_len(256);
+        let nodes: Vec<Option<&Node>> =
+            each().map(|entry| Some(&tree.get(entry.path.as_ref())?.node)).collect();
         // A sparse checkout lacks files that are not deleted.
-        if tracked.iter().any(|entry| !nodes.contains_key(entry.path) && !known.edited.contains(entry.path)) {
+        if tracked
+            .iter()
+            .zip(&nodes)
+            .any(|(entry, node)| node.is_none() && !known.edited.contains(entry.path))
+        {
             return Ok(None);
         }
-        let size_if_same = |entry: &index::Entry| {
-            let (size, id) = match nodes.get(entry.path)? {
+        let size_if_same = |entry: &index::Entry, node: &Node| {
+            let (size, id) = match node {
                 Node::File { size, .. }
                     if !known.edited.contains(entry.path) && !recent.contains(Path::new(entry.path)) =>
                 {
@@ -69,12 +77,12 @@ impl Cloner<'_> {
             };
             id.is_ok_and(|id| id == entry.object).then_some(size)
         };
-        let same: Vec<_> = tracked
-            .par_iter()
-            .with_min_len(256)
-            .filter_map(|entry| Some((entry, size_if_same(entry)?)))
+        let same: Vec<_> = each()
+            .zip(nodes)
+            .filter_map(|(entry, node)| Some((entry, size_if_same(entry, node?)?)))
             .collect();
-        let folder = self.lease.lay_out(&usage, (digest, &tree), self.mtime, meter)?;
+        self.lease.wish_spare(&usage, digest, tree.totals())?;
+        let folder = self.lease.lay_out(&tree, spare.zip(old), self.mtime, meter)?;
         // It has the same length. Cutting it first would have some filesystems write it out at once.
         let file = fs::OpenOptions::new().write(true).open(folder.join(INDEX))?;
         std::io::Write::write_all(&mut &file, &index::dated(&bytes, self.mtime.seconds as u32, &same))?;
@@ -99,7 +107,7 @@ impl Cloner<'_> {
     fn capture(
         &self,
         source: &Path,
-        usage: &str,
+        (usage, of_spare): (&str, Option<&Tree>),
         (tracked, known): (&[index::Entry], &Tracked),
         history: Tree,
         meter: &dyn Meter,
@@ -113,6 +121,7 @@ impl Cloner<'_> {
         }
         let stamps = self.lease.kept_directory("stamps", usage)?.join("stamps");
         let mut capture = self.lease.capture(Stamps::load(&stamps), meter)?;
+        capture.sound = of_spare;
         capture.add(
             &new_place(&Files::under(source)?, "".as_ref(), true)?,
             "".as_ref(),
