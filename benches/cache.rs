@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::measure::{Sample, compare, once};
+use crate::measure::{Given, Sample, compare_sizes, once, shell};
 use crate::{repro, scale};
 
 pub const FILES: usize = 30_000;
@@ -30,57 +30,82 @@ pub fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
     }
 }
 
+/// Several deleters are quicker than one.
+fn delete(folder: &Path) {
+    let script = r#"find . -mindepth 3 -maxdepth 3 -print0 | xargs -0r -P16 -n4 rm -rf; rm -r "$PWD""#;
+    once(&mut shell(folder, script), 0, "");
+}
+
 pub fn run() {
     let (scratch, files) = (tempfile::tempdir().unwrap(), FILES * scale());
     let work = &scratch.path().join("work");
-    write(work, 0..files, 0);
+    let part = |number: usize| work.join(format!("out/{number}"));
     let counter = std::cell::Cell::new(0);
     let next = || counter.replace(counter.get() + 1);
-    // Deleting slows the next contender, so it waits for the end unless room is short. None waits for another's writes.
-    let set_aside = |path: &str| match scale() {
-        1 => fs::rename(scratch.path().join(path), scratch.path().join(next().to_string())).ok(),
-        _ => repro_cache::remove_all(&scratch.path().join(path)).ok(),
+    let write_each =
+        |step| (0..scale()).for_each(|number| write(&part(number), (0..FILES).step_by(step), next()));
+    write_each(1);
+    // Deleting slows the next contender, so it waits for the end unless room is short.
+    let set_aside = |path: &Path| match scale() {
+        1 => fs::rename(path, scratch.path().join(next().to_string())).ok(),
+        _ => path.exists().then(|| delete(path)),
     };
-    let time = |command: &mut Command, expected: &str| -> Sample {
+    // No contender waits for another's writes.
+    let tar = |arguments: &str| {
         rustix::fs::sync();
-        once(command.current_dir(work).env("REPRO_HOME", scratch.path().join("store")), 0, expected)
+        once(Command::new("tar").args(arguments.split(' ')).current_dir(work), 0, "")
     };
-    let tar = |arguments: &str| time(Command::new("tar").args(arguments.split(' ')), "");
-    let ours = |arguments: &str| repro(work, &format!("cache {arguments} out"));
+    let stores = |given: Given| scratch.path().join(format!("stores-{}", given.pieces()));
+    let ours = |given: Given, arguments: &str, variables: &[(&str, &str)], expected: &str| -> Sample {
+        rustix::fs::sync();
+        let piece = |number: usize| {
+            let folder = if given.pieces() == 1 { work.clone() } else { part(number) };
+            fs::create_dir_all(&folder).unwrap();
+            let mut command = repro(&folder, &format!("cache {arguments} out"));
+            command.env("REPRO_HOME", stores(given).join(number.to_string())).envs(variables.iter().copied());
+            once(&mut command, 0, expected)
+        };
+        (0..given.pieces()).map(piece).sum()
+    };
 
-    let mut first = || {
-        set_aside("store");
-        time(&mut ours("save --key first"), &format!("{files} hashed"))
+    let first = |given: Given| {
+        set_aside(&stores(given));
+        ours(given, "save --key first", &[], &format!("{} hashed", files / given.pieces()))
     };
     let title = format!("Save {} GB in {files} files", scale());
-    compare(&title, 5, &mut [("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &mut first)]);
+    compare_sizes(&title, 5, ("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &first));
 
-    let mut again = || {
-        write(work, (0..files).step_by(100), next() + 1);
-        time(&mut ours(&format!("save --key {}", next())), &format!(" {} hashed", files / 100))
+    let again = |given: Given| {
+        write_each(100);
+        ours(
+            given,
+            &format!("save --key {}", next()),
+            &[],
+            &format!(" {} hashed", files / given.pieces() / 100),
+        )
     };
-    compare(
-        "Save them after 1% changed",
-        5,
-        &mut [("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &mut again)],
-    );
+    let title = "Save them after 1% changed";
+    compare_sizes(title, 5, ("tar and zstd", &mut || tar(PACK)), ("`repro cache save`", &again));
 
     let afresh = |restore: &dyn Fn() -> Sample| {
-        set_aside("work/out");
+        set_aside(&work.join("out"));
         let sample = restore();
-        assert_eq!(walkdir::WalkDir::new(work.join("out")).min_depth(2).into_iter().count(), files);
+        assert_eq!(walkdir::WalkDir::new(work.join("out")).min_depth(4).into_iter().count(), files);
         sample
     };
     let mut peer = || afresh(&|| tar(UNPACK));
     // With no spare made, each restore is a first one.
-    let mut restore =
-        || afresh(&|| time(ours("restore --key first").env("REPRO_NO_BACKGROUND", "1"), "Cache hit"));
-    compare("Restore them", 5, &mut [("tar and zstd", &mut peer), ("`repro cache restore`", &mut restore)]);
-    let mut later = || afresh(&|| time(&mut ours("restore --key first"), "Cache hit"));
-    later();
-    compare(
+    let restore =
+        |given| afresh(&|| ours(given, "restore --key first", &[("REPRO_NO_BACKGROUND", "1")], "Cache hit"));
+    compare_sizes("Restore them", 5, ("tar and zstd", &mut peer), ("`repro cache restore`", &restore));
+    let later = |given| afresh(&|| ours(given, "restore --key first", &[], "Cache hit"));
+    for given in Given::all() {
+        later(*given);
+    }
+    compare_sizes(
         "Restore them in a later run",
         3,
-        &mut [("tar and zstd", &mut peer), ("`repro cache restore`", &mut later)],
+        ("tar and zstd", &mut peer),
+        ("`repro cache restore`", &later),
     );
 }

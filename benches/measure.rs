@@ -15,6 +15,18 @@ pub struct Sample {
     pub peak_megabytes: f64,
 }
 
+/// Several commands as one piece of work.
+impl std::iter::Sum for Sample {
+    fn sum<All: Iterator<Item = Self>>(all: All) -> Self {
+        let add = |sum: Self, next: Self| Self {
+            milliseconds: sum.milliseconds + next.milliseconds,
+            background: sum.background + next.background,
+            peak_megabytes: sum.peak_megabytes.max(next.peak_megabytes),
+        };
+        all.reduce(add).unwrap()
+    }
+}
+
 /// Each comparison's title, and how many times quicker its second contender was.
 pub static RESULTS: Mutex<Vec<(String, f64)>> = Mutex::new(Vec::new());
 
@@ -53,10 +65,12 @@ pub const HEADING: &str = "| Work | By | Median | Fastest to slowest | Times qui
 
 /// Alternates the contenders, and prints a row for each. The first is the peer.
 pub fn compare(title: &str, rounds: usize, contenders: &mut [Contender]) {
-    let rounds = if crate::scale() > 1 && rounds < 10 { 1 } else { rounds };
+    let is_long = crate::scale() > 1 && rounds < 10;
     let mut samples = vec![Vec::new(); contenders.len()];
-    for _ in 0..rounds {
-        contenders.iter_mut().zip(&mut samples).for_each(|((_, run), samples)| samples.push(run()));
+    for round in 0..if is_long { 3 } else { rounds } {
+        // Then the peer takes minutes, and runs once.
+        let taking_part = contenders.iter_mut().zip(&mut samples).skip((is_long && round > 0).into());
+        taking_part.for_each(|((_, run), samples)| samples.push(run()));
     }
     let time = |milliseconds: f64| match milliseconds {
         0.0 => String::new(),
@@ -68,7 +82,7 @@ pub fn compare(title: &str, rounds: usize, contenders: &mut [Contender]) {
         let ranked = |value: fn(&Sample) -> f64| {
             let mut all: Vec<f64> = samples.iter().map(value).collect();
             all.sort_by(f64::total_cmp);
-            [0, rounds / 2, rounds - 1].map(|rank| all[rank])
+            [0, all.len() / 2, all.len() - 1].map(|rank| all[rank])
         };
         let (times, peak) = (ranked(|sample| sample.milliseconds), ranked(|sample| sample.peak_megabytes)[2]);
         let ratio = *peer.get_or_insert(times[1]) / times[1];
@@ -80,5 +94,42 @@ pub fn compare(title: &str, rounds: usize, contenders: &mut [Contender]) {
             "| {work} | {name} | {median} | {fastest} to {slowest} | {quicker} | {after} | {peak:.0} MB |"
         );
         RESULTS.lock().unwrap().extend((position == 1).then(|| (title.into(), ratio)));
+    }
+}
+
+/// How `repro` is given the files of a comparison.
+#[derive(Clone, Copy)]
+pub enum Given {
+    Whole,
+    /// In pieces of the usual size, one after another. They fill memory and the disk's queue as the whole does, so what
+    /// the whole takes longer is what size alone costs.
+    InParts,
+}
+
+/// Compares with the peer. At ten times the size, `ours` also does the same work in parts.
+pub fn compare_sizes(
+    title: &str,
+    rounds: usize,
+    peer: Contender,
+    (name, ours): (&str, &dyn Fn(Given) -> Sample),
+) {
+    let (mut whole, mut parts) = (|| ours(Given::Whole), || ours(Given::InParts));
+    let mut all: [Contender; _] =
+        [(peer.0, peer.1), (name, &mut whole), ("The same in ten parts", &mut parts)];
+    compare(title, rounds, &mut all[..1 + Given::all().len()]);
+}
+
+impl Given {
+    /// The ways that this run measures.
+    pub fn all() -> &'static [Self] {
+        if crate::scale() > 1 { &[Self::Whole, Self::InParts] } else { &[Self::Whole] }
+    }
+
+    /// How many commands share the work.
+    pub fn pieces(self) -> usize {
+        match self {
+            Self::Whole => 1,
+            Self::InParts => crate::scale(),
+        }
     }
 }
