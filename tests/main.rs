@@ -51,3 +51,4 @@ mod team;
 mod tool_caches;
 mod toolchains;
 mod toolkit;
+mod verdict_cases;

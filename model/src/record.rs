@@ -206,7 +206,7 @@ pub enum RecordError {
 }
 
 impl RunRecord {
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = 2;
 
     pub fn from_json(json: &str) -> Result<Self, RecordError> {
         #[derive(Deserialize)]
