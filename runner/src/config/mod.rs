@@ -52,6 +52,7 @@ pub struct Table {
     apt_sources: Vec<[Template; 2]>,
     vars: Vec<(String, Template)>,
     replace: Vec<(String, Template)>,
+    pins: Option<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -80,6 +81,8 @@ pub struct Declared {
     /// Packages of environment files, each with `skip` or what stands in for it. The last for a name counts.
     pub replace: Vec<(String, String)>,
     pub origins: Vec<Origin>,
+    /// Whether steps' installs are held to the lock. The last table that says so counts.
+    pub pins: Option<bool>,
 }
 
 impl Declared {
@@ -152,6 +155,7 @@ impl Config {
             if holds.map_err(|fault| self.file.error(fault))?.is_some_and(|value| !value.is_truthy()) {
                 continue;
             }
+            declared.pins = table.pins.or(declared.pins);
             for (key, template) in &table.values {
                 let value = text(template)?;
                 if !value.is_empty() {

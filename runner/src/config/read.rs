@@ -24,7 +24,7 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("pip", Key::Pip, true),
     ("skip", Key::Skip, true),
 ];
-const OTHER_KEYS: [&str; 4] = ["when", "apt-sources", "vars", "replace"];
+const OTHER_KEYS: [&str; 5] = ["when", "apt-sources", "vars", "replace", "pins"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 type Replacements = Vec<(String, String)>;
@@ -157,6 +157,7 @@ fn env(source: &str, item: &Item) -> Read<Table> {
                 let pairs = if name == "vars" { &mut found.vars } else { &mut found.replace };
                 *pairs = table(value)?.iter().map(pair).collect::<Read<_>>()?;
             }
+            ("pins", _) => found.pins = Some(flag(value)?),
             ("apt-sources", _) => {
                 for item in list(value)? {
                     let [line, key] = both(item, ["line", "key"], "an apt source")?;
@@ -179,6 +180,13 @@ fn scalar<'a>(source: &'a str, item: &'a Item) -> Read<&'a str> {
         DeValue::String(text) => Ok(text),
         DeValue::Integer(_) | DeValue::Float(_) | DeValue::Boolean(_) => Ok(&source[item.span()]),
         _ => Err(mismatch("text", item)),
+    }
+}
+
+fn flag(item: &Item) -> Read<bool> {
+    match item.get_ref() {
+        DeValue::Boolean(flag) => Ok(*flag),
+        _ => Err(mismatch("true or false", item)),
     }
 }
 
