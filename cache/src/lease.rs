@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -39,6 +40,8 @@ pub struct Lease<'a> {
     pub(crate) wishes: std::sync::Mutex<Vec<(PathBuf, Digest)>>,
     /// Empty folders that batches have left.
     pub(crate) idle: std::sync::Mutex<Vec<PathBuf>>,
+    /// What [`Lease::close_later`] was given.
+    pub(crate) slow_to_close: std::sync::Mutex<Option<OwnedFd>>,
     lock: File,
 }
 
@@ -60,6 +63,7 @@ impl Store {
                     names: Names::default(),
                     wishes: Default::default(),
                     idle: Default::default(),
+                    slow_to_close: Default::default(),
                     lock,
                 });
             }
@@ -187,6 +191,7 @@ impl<'a> Lease<'a> {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         let wishes = self.wishes.get_mut().map(std::mem::take).unwrap_or_default();
-        self.store.end_lease(&self.directory, &self.lock, &wishes);
+        let slow_to_close = self.slow_to_close.get_mut().ok().and_then(Option::take);
+        self.store.end_lease(&self.directory, &self.lock, &wishes, slow_to_close);
     }
 }

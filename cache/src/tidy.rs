@@ -4,6 +4,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,7 +12,7 @@ use std::process::{Command, Stdio};
 use fs_err::{self as fs, File};
 use repro_model::Digest;
 
-use crate::{Result, Store, remove_all};
+use crate::{Lease, Result, Store, remove_all};
 
 /// The first argument with which the program must call [`tidy`].
 pub const TIDY: &str = "__tidy";
@@ -35,9 +36,24 @@ fn is_small(folder: &Path) -> bool {
     sizes.len() < FEW_FILES && sizes.iter().sum::<u64>() < FEW_BYTES
 }
 
+impl Lease<'_> {
+    /// Leaves the closing of a descriptor to the process that tidies up. It takes one, and closes any earlier one now.
+    pub fn close_later(&self, descriptor: OwnedFd) {
+        if let Ok(mut slot) = self.slow_to_close.lock() {
+            *slot = Some(descriptor);
+        }
+    }
+}
+
 impl Store {
     /// Ends the lease that has this folder and this lock. `wishes` are places for spares, each with its tree.
-    pub(crate) fn end_lease(&self, folder: &Path, lock: &File, wishes: &[(PathBuf, Digest)]) {
+    pub(crate) fn end_lease(
+        &self,
+        folder: &Path,
+        lock: &File,
+        wishes: &[(PathBuf, Digest)],
+        slow_to_close: Option<OwnedFd>,
+    ) {
         let hand_over = || {
             fs::write(folder.join(ENDED), "")?;
             let mut command = Command::new("/proc/self/exe");
@@ -53,7 +69,8 @@ impl Store {
             );
             let mut child = command
                 .stdin(lock.file().try_clone()?)
-                .stdout(Stdio::null())
+                // It prints nothing.
+                .stdout(slow_to_close.map_or_else(Stdio::null, Stdio::from))
                 .stderr(Stdio::null())
                 .spawn()?;
             std::thread::Builder::new().spawn(move || child.wait()).map(drop)

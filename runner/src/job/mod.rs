@@ -37,6 +37,7 @@ mod step_error;
 mod stored;
 mod toolkit;
 mod volumes;
+mod watch;
 
 use std::sync::Arc;
 
@@ -117,6 +118,8 @@ struct Job<'a> {
     hashes: Hashes,
     caches: Caches,
     stored: stored::Stored,
+    /// Sees which files of the workspace its steps open, unless it is a replay or on the host's network.
+    watcher: watch::Watcher<'a>,
     /// None on the host's network.
     recorder: Option<&'a Recorder<'a>>,
     /// What its steps are held to.
@@ -165,6 +168,9 @@ impl<'a> Job<'a> {
         let (guests, toolkit, parts, background, detached, setting_up) = Default::default();
         let limits = Limits::for_job(runner.interrupt, minutes);
         let (posts, hashes, caches, stored, inputs, has_used_origin) = Default::default();
+        let is_watched = recorder.is_some() && !request.repeat.is_some_and(|repeat| repeat.is_replay());
+        let watcher =
+            watch::Watcher::new(state.workspace(), is_watched, |instance| lease.close_later(instance));
         Ok(Self {
             request,
             purpose,
@@ -188,6 +194,7 @@ impl<'a> Job<'a> {
             hashes,
             caches,
             stored,
+            watcher,
             recorder,
             pins,
             inputs,

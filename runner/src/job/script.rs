@@ -114,12 +114,15 @@ impl<'a> Job<'a> {
         effects: &Effects,
     ) -> StepResult<Running<'a>> {
         effects.create_files(self.machine.sandbox.files())?;
-        Ok(self.spawn(command, limits, effects)?)
+        self.watcher.begin_script(&self.machine.home);
+        Ok(self.spawn(command, limits, effects).inspect_err(|_| self.watcher.end_script())?)
     }
 
     pub(super) fn end_script(&mut self, running: Running<'a>, effects: &mut Effects) -> StepResult {
         let guest = running.guest;
-        let (exit, stop) = self.wait_for(running, effects)?;
+        let ended = self.wait_for(running, effects);
+        self.watcher.end_script();
+        let (exit, stop) = ended?;
         guest.map(|guest| self.dismiss(guest)).transpose()?;
         effects.exit_code = Some(exit.code());
         effects.read_files(self.machine.sandbox.files(), &mut self.log)?;

@@ -115,6 +115,7 @@ impl<'a> Job<'a> {
         self.request
             .runner
             .report(Event::StepStarted(&self.log.masker.mask(&format!("Pre {}", step.written_name))));
+        self.watcher.begin_step();
         self.recorder.inspect(|recorder| recorder.begin_step(position));
         effects.owner.clone_from(&owner);
         self.leave_post(&step.written_name, step, loaded, &owner);

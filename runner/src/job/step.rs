@@ -237,6 +237,7 @@ impl<'a> Job<'a> {
         let (clock, since) =
             (Instant::now(), self.background.first().map_or(SystemTime::now(), |first| first.since));
         self.stored.step_began = Some(since);
+        self.watcher.begin_step();
         self.recorder.inspect(|recorder| recorder.begin_step(effects.step));
         let ended = work(self, effects);
         let ended = self.settle_network(effects, since, ended.is_err()).map_err(StepError::Fatal).and(ended);
