@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use fs_err::{self as fs, File};
@@ -15,7 +15,7 @@ use repro_model::{Digest, RunRecord};
 use crate::place::advance;
 use crate::runs::{INPUTS, RECORD, check_documents};
 use crate::sparse::PIECE;
-use crate::{Content, Error, Lease, Meter, Result, Totals, Tree};
+use crate::{Content, Error, Lease, Meter, NewFile, Result, Totals, Tree};
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-bundle ";
@@ -23,8 +23,13 @@ const FORMAT_PREFIX: &str = "repro-bundle ";
 pub(crate) const MAX_DOCUMENT_BYTES: u64 = 512 << 20;
 const MAX_LOG_BYTES: u64 = 64 << 30;
 
+/// Whether a file that starts so is a bundle, of any format.
+pub fn is_bundle(start: &[u8]) -> bool {
+    start.starts_with(FORMAT_PREFIX.as_bytes())
+}
+
 impl Lease<'_> {
-    /// Returns the bundle's size. The file appears whole or not at all.
+    /// Returns the bundle's size. The file appears whole or not at all, and only its owner may read it.
     pub fn write_bundle(&self, run: &RunRecord, path: &Path, meter: &dyn Meter) -> Result<u64> {
         self.write_bundle_without(run, &[], path, meter)
     }
@@ -46,9 +51,8 @@ impl Lease<'_> {
         meter
             .begin(Totals { files: objects.len() as u64, bytes: objects.iter().map(|(_, size)| size).sum() });
 
-        let folder = std::path::absolute(path)?.parent().map(Path::to_owned).unwrap_or_default();
-        let mut staged = tempfile::Builder::new();
-        let mut staged = staged.permissions(std::fs::Permissions::from_mode(0o644)).tempfile_in(folder)?;
+        let new = NewFile::beside(path, 0o600)?;
+        let mut staged = new.file();
         writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
         let mut packer = zstd::Encoder::new(&mut staged, 0)?;
         packer.multithread(rayon::current_num_threads().min(8) as u32)?;
@@ -80,8 +84,8 @@ impl Lease<'_> {
         }
         archive.into_inner()?.finish()?;
         let (digest, size) = staged.rewind().and_then(|()| Digest::of_reader(&mut staged))?;
-        staged.write_all(&digest.0).and_then(|()| staged.as_file().sync_all())?;
-        staged.persist(path).map_err(io::Error::from)?;
+        staged.write_all(&digest.0)?;
+        new.persist(path)?;
         Ok(size + digest.0.len() as u64)
     }
 

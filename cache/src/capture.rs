@@ -1,7 +1,9 @@
 //! Copies files that others own and may be changing into the store, as a tree.
 
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
+use std::io::{Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -35,6 +37,9 @@ pub struct Choice {
 /// Is given a path within the place, and whether it is a directory.
 pub type Select<'a> = &'a (dyn Fn(&Path, bool) -> Choice + Sync);
 
+/// Is given the path in the tree and the content of a file that the screen keeps out of the store.
+pub type Withhold<'a> = &'a (dyn Fn(&Path, &mut dyn Read) -> std::io::Result<()> + Sync);
+
 pub struct Capture<'a> {
     batch: Batch<'a>,
     meter: &'a dyn Meter,
@@ -45,6 +50,13 @@ pub struct Capture<'a> {
     pub with_mtimes: bool,
     /// A file whose content, path or target this finds something in is left out.
     pub screen: Screen,
+    /// The screen also looks inside archives, and one that it cannot search is left out.
+    pub unpacks: bool,
+    /// Archives with these digests are kept, whatever is inside.
+    pub trusted: HashSet<Digest>,
+    pub with_hard_links: bool,
+    /// With this, only files become entries, and links are left to [`Capture::take_links`].
+    pub files_only: Option<Withhold<'a>>,
     /// The place is an overlay's upper directory, with deletions and opaque directories.
     pub is_overlay: bool,
     /// What this user may not read is left out. Otherwise it is an error.
@@ -63,6 +75,9 @@ struct Found {
     /// Sockets, pipes and devices.
     special: u64,
     left_out: Vec<PathBuf>,
+    /// The files that have several names, by their device and inode.
+    names: HashMap<(u64, u64), Vec<PathBuf>>,
+    links: Vec<PathBuf>,
 }
 
 pub struct Captured {
@@ -83,17 +98,20 @@ pub struct Captured {
 impl Lease<'_> {
     /// Files that are as `known` says are not read.
     pub fn capture<'a>(&'a self, known: Stamps, meter: &'a dyn Meter) -> Result<Capture<'a>> {
-        let (found, hashed, screen, is_overlay, is_lenient) = Default::default();
         Ok(Capture {
             batch: self.batch()?,
             meter,
             known,
-            found,
-            hashed,
+            found: Found::default(),
+            hashed: Totals::default(),
             with_mtimes: true,
-            screen,
-            is_overlay,
-            is_lenient,
+            screen: Screen::default(),
+            unpacks: true,
+            trusted: HashSet::new(),
+            with_hard_links: false,
+            files_only: None,
+            is_overlay: false,
+            is_lenient: false,
             sound: None,
         })
     }
@@ -105,7 +123,8 @@ impl Capture<'_> {
         if is_kernels(&place.directory) {
             return Ok(());
         }
-        let (first, found) = (self.found.entries.len(), Mutex::new(std::mem::take(&mut self.found)));
+        let mut earlier = std::mem::take(&mut self.found.entries);
+        let found = Mutex::new(std::mem::take(&mut self.found));
         let walk = Walk { capture: self, place, at, select, found: &found };
         walk.look(&place.directory, &[(place.name.clone(), PathBuf::new())])?;
         loop {
@@ -118,12 +137,17 @@ impl Capture<'_> {
 
         let mut entries = std::mem::take(&mut walk.found().entries);
         let is_unread = |entry: &Entry| matches!(entry.node, Node::File { crc: None, .. });
-        let work = Totals::of(entries[first..].iter().filter(|entry| is_unread(entry)));
+        let work = Totals::of(entries.iter().filter(|entry| is_unread(entry)));
         self.meter.begin(work);
-        let unread = entries[first..].par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
+        let unread = entries.par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
         let read = |buffer: &mut Vec<u8>, entry: &mut Entry| walk.read(entry, buffer);
         for_files(work.files as usize, || unread.try_for_each_init(|| vec![0; PIECE], read))?;
         entries.retain(|entry| !is_unread(entry));
+        // The shorter list is the one that is copied.
+        if entries.len() < earlier.len() {
+            std::mem::swap(&mut entries, &mut earlier);
+        }
+        entries.append(&mut earlier);
         self.found = Found { entries, ..found.into_inner().unwrap_or_else(PoisonError::into_inner) };
         self.hashed = Totals { files: self.hashed.files + work.files, bytes: self.hashed.bytes + work.bytes };
         Ok(())
@@ -138,23 +162,29 @@ impl Capture<'_> {
         !self.found.left_out.is_empty()
     }
 
+    /// What was left out so far, as messages call it.
+    pub fn left_out(&self) -> Vec<String> {
+        let mut names: Vec<String> =
+            self.found.left_out.iter().map(|path| self.screen.mask(&path.to_string_lossy())).collect();
+        names.sort();
+        names
+    }
+
+    /// With [`Capture::files_only`]: the links met since the last call, chosen or not, by their paths within their place.
+    pub fn take_links(&mut self) -> Vec<PathBuf> {
+        std::mem::take(&mut self.found.links)
+    }
+
     /// Publishes the tree. Directories that were not chosen, but hold what was, are in it without mtimes.
     pub fn finish(self) -> Result<Captured> {
         self.finish_with_tree().map(|(captured, _)| captured)
     }
 
     pub fn finish_with_tree(self) -> Result<(Captured, Tree)> {
-        let Self {
-            batch,
-            known,
-            found: Found { entries, stamps, special, left_out, .. },
-            hashed,
-            screen,
-            ..
-        } = self;
-        let left_out = left_out.iter().map(|path| screen.mask(&path.to_string_lossy())).collect();
+        let left_out = self.left_out();
+        let Self { batch, known, found: Found { entries, stamps, special, names, .. }, hashed, .. } = self;
         drop(known);
-        let whole = Tree::with_parents(entries)?;
+        let whole = Tree::with_parents(entries)?.with_hard_links(names.into_values())?;
         let (tree, totals) = (batch.add_tree(&whole)?, whole.totals());
         let new_bytes = batch.new_bytes();
         batch.commit(Content::Tree(tree))?;
@@ -236,13 +266,19 @@ impl Walk<'_> {
             };
             let kind = FileType::from_raw_mode(found.st_mode);
             let Choice { keep, descend } = (self.select)(within, kind.is_dir());
-            if (keep || descend) && self.capture.screen.finds(within.as_os_str().as_bytes()) {
+            let is_files_only = self.capture.files_only.is_some();
+            if is_files_only && kind.is_symlink() {
+                new.links.push(within.clone());
+                continue;
+            }
+            if !is_files_only && (keep || descend) && self.capture.screen.finds(within.as_os_str().as_bytes())
+            {
                 self.leave_out(within);
                 continue;
             }
             new.directories.extend((descend && kind.is_dir()).then(|| within.clone()));
             let mut path = joined(self.at, within);
-            if !keep || path.as_os_str().is_empty() {
+            if !keep || path.as_os_str().is_empty() || is_files_only && kind.is_dir() {
                 continue;
             }
             let node = match kind {
@@ -263,6 +299,9 @@ impl Walk<'_> {
                     continue;
                 }
             };
+            if self.capture.with_hard_links && kind.is_file() && found.st_nlink > 1 {
+                self.found().names.entry((found.st_dev, found.st_ino)).or_default().push(path.clone());
+            }
             path.shrink_to_fit();
             new.entries.push(Entry { path, mtime: self.mtime(&found), node });
         }
@@ -270,6 +309,7 @@ impl Walk<'_> {
         all.entries.append(&mut new.entries);
         all.stamps.append(&mut new.stamps);
         all.directories.append(&mut new.directories);
+        all.links.append(&mut new.links);
         all.special += new.special;
         Ok(())
     }
@@ -292,6 +332,15 @@ impl Walk<'_> {
         Node::File { mode: mode(found), size, digest, crc: stamp.map(|stamp| stamp.crc()) }
     }
 
+    fn is_unsafe_archive(&self, mut file: &File) -> Result<bool> {
+        let Capture { screen, unpacks, trusted, meter, .. } = self.capture;
+        if !unpacks || !screen.may_be_packed_in(file, *meter)? {
+            return Ok(false);
+        }
+        let is_trusted = !trusted.is_empty() && trusted.contains(&Digest::of_reader(&mut file)?.0);
+        Ok(file.rewind().map(|()| !is_trusted)?)
+    }
+
     fn read(&self, entry: &mut Entry, buffer: &mut [u8]) -> Result<()> {
         let within = entry.path.strip_prefix(self.at).unwrap_or(&entry.path);
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
@@ -302,15 +351,27 @@ impl Walk<'_> {
         }
         let is_settled = is_settled(&found);
         // A file that keeps growing must not keep us for ever.
-        let content = std::io::Read::take(file, found.st_size.cast_unsigned());
+        let content = || (&file).take(found.st_size.cast_unsigned());
+        let withhold = || -> Result<()> {
+            // A search that was stopped has found nothing.
+            advance(self.capture.meter, 0)?;
+            self.leave_out(within);
+            let Some(withhold) = self.capture.files_only else { return Ok(()) };
+            (&file).rewind()?;
+            Ok(withhold(&entry.path, &mut content())?)
+        };
+        let is_named =
+            self.capture.files_only.is_some() && self.capture.screen.finds(entry.path.as_os_str().as_bytes());
+        if is_named || self.is_unsafe_archive(&file)? {
+            return withhold();
+        }
         let (mut scan, mut is_found) = (self.capture.screen.scan(), false);
-        let added = self.capture.batch.add_with(content, buffer, |piece| {
+        let added = self.capture.batch.add_with(content(), buffer, |piece| {
             is_found = scan.finds(piece);
             if is_found { Err(Error::Interrupted) } else { advance(self.capture.meter, piece.len()) }
         });
         if is_found {
-            self.leave_out(within);
-            return Ok(());
+            return withhold();
         }
         let added = added?;
         if is_settled {

@@ -61,8 +61,10 @@ impl Store {
 
     /// Returns the room that it takes beyond the objects.
     fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<u64> {
+        let all = tree.entries();
+        let written = (0..all.len()).filter(|position| !tree.is_hard_link(*position));
         let (directories, mut others): (Vec<&Entry>, Vec<&Entry>) =
-            tree.entries().iter().partition(|entry| entry.node.is_directory());
+            written.map(|position| &all[position]).partition(|entry| entry.node.is_directory());
         directories.iter().try_for_each(|entry| fs::create_dir(root.join(&entry.path)))?;
 
         let (mut firsts, mut links) = (HashMap::new(), Vec::new());
@@ -74,6 +76,7 @@ impl Store {
             }
             _ => true,
         });
+        links.extend(tree.hard_links().iter().map(|one| (&all[one.original].path, &all[one.link].path)));
         let mut seen = HashSet::new();
         let may_take = |entry: &Entry| match entry.node {
             // The object must stay readable.

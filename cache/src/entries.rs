@@ -114,6 +114,7 @@ impl Lease<'_> {
         lookup_only: bool,
         meter: &dyn Meter,
     ) -> Result<Option<CacheEntry>> {
+        self.store.drop_partial_entries()?;
         let own = self.find_own_entry(request)?;
         let better = |remote: &Remote| remote.better_entry(self, (request, own.as_ref()), lookup_only, meter);
         Ok(self

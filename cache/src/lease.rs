@@ -11,6 +11,7 @@ use fs_err::{self as fs, File};
 use repro_model::Digest;
 
 use crate::remote::Names;
+use crate::staging::remove_staged;
 use crate::{Named, Result, Store, remove_all};
 
 /// The file in a lease's directory that lists what it holds.
@@ -77,7 +78,10 @@ impl Store {
             let directory = entry?.path();
             match File::open(&directory) {
                 // What cannot be deleted now is tried again by the next lease.
-                Ok(lock) if lock.file().try_lock().is_ok() => drop(remove_all(&directory)),
+                Ok(lock) if lock.file().try_lock().is_ok() => {
+                    remove_staged(&directory);
+                    remove_all(&directory).ok();
+                }
                 _ => live.push(directory),
             }
         }

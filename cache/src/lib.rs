@@ -18,7 +18,7 @@
 //!
 //! - An object appears whole or not at all. A [`Batch`] syncs its data, renames it into place, and
 //!   syncs the directories. Only then may the index refer to it.
-//! - No inode is in two checkouts, or twice in one, but for an image's own hard links. A checkout
+//! - No inode is in two checkouts, or twice in one, but for a tree's own hard links. A checkout
 //!   takes an object's inode if nothing else has it, and copies otherwise.
 //! - A lease lives as long as its process holds the `flock` on its directory. What a dead process or
 //!   an earlier boot left in `scratch/` is deleted by the next lease, never reused.
@@ -27,6 +27,7 @@
 //!   until the reference is written. An eviction is on the disk before its objects go.
 //! - A tree in the store has all its files: it is published after them, and deleted before them.
 
+mod archives;
 mod artifacts;
 mod batch;
 mod bundle;
@@ -40,6 +41,8 @@ mod index;
 mod inventory;
 mod key_origin;
 mod lease;
+mod new_file;
+mod partial;
 mod place;
 pub mod remote;
 mod remove;
@@ -49,6 +52,7 @@ mod scan;
 mod screen;
 mod spare;
 mod sparse;
+mod staging;
 mod stamps;
 mod stats;
 mod store;
@@ -59,7 +63,8 @@ mod verify;
 
 pub use artifacts::{Artifact, IfPresent};
 pub use batch::{Added, Batch, NewObject};
-pub use capture::{Capture, Captured, Choice, Select};
+pub use bundle::is_bundle;
+pub use capture::{Capture, Captured, Choice, Select, Withhold};
 pub use checkout::{LAYER_MTIME, OPAQUE};
 pub use collect::Collected;
 pub use entries::{CacheEntry, CacheRequest, Loss, check_keys};
@@ -69,6 +74,7 @@ pub use index::Named;
 pub use inventory::{Item, Kind};
 pub use key_origin::{Change, KeyOrigin, KeyPart};
 pub use lease::{Content, Lease};
+pub use new_file::NewFile;
 pub use place::{Meter, Place, joined};
 pub use remove::remove_all;
 pub use restore::Target;
@@ -79,5 +85,5 @@ pub use stamps::{Stamps, let_settle};
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};
 pub use tidy::{TIDY, tidy};
-pub use tree::{Entry, LINKED, Mtime, Node, Totals, Tree, size};
+pub use tree::{Entry, HardLink, LINKED, Mtime, Node, Totals, Tree, size};
 pub use verify::Verdict;

@@ -1,8 +1,9 @@
 //! Writes a tree among files that are already there: all of it, or none.
 //!
-//! Each file is checked as it is copied. One that replaces another is written beside it, and renamed
+//! Each file is checked as it is copied. One that replaces another is [staged](crate::staging), and renamed
 //! only once all have been checked. After a fault, what was made is taken away again.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -17,10 +18,11 @@ use rustix::io::Errno;
 use crate::capture::mode;
 use crate::place::{advance, split};
 use crate::sparse::{self, PIECE};
+use crate::staging::Staging;
 use crate::stamps::{Stamp, let_settle, settles_soon};
 use crate::store::{missing, object_name};
 use crate::threads::for_files;
-use crate::{Entry, Error, Lease, Meter, Node, Place, Result, Stamps, Store, Tree};
+use crate::{Entry, Error, HardLink, Lease, Meter, Node, Place, Result, Stamps, Store, Tree};
 
 /// How many entries one thread writes in a row.
 const RUN: usize = 64;
@@ -38,6 +40,8 @@ enum Done {
     Created,
     /// It lies under its spare name, and is to replace what has its own.
     Staged,
+    /// The same, but in the lease's folder.
+    StagedApart,
     /// A directory was made, and what had its name lies under the spare name.
     Displaced,
 }
@@ -53,32 +57,58 @@ impl Lease<'_> {
         known: &Stamps,
         meter: &dyn Meter,
     ) -> Result<Stamps> {
-        self.store.restore(tree, targets, known, meter)
+        self.store.restore(tree, targets, known, meter, self.root())
     }
 }
 
 impl Store {
+    /// `scratch` is the folder of a lease.
     pub(crate) fn restore(
         &self,
         tree: &Tree,
         targets: &[Target],
         known: &Stamps,
         meter: &dyn Meter,
+        scratch: &Path,
     ) -> Result<Stamps> {
-        meter.begin(tree.totals());
-        let work = Restore { store: self, entries: tree.entries(), targets, known, meter };
-        let mut done = vec![Done::Nothing; work.entries.len()];
-        let written = work.write(&mut done).and_then(|stamps| work.commit(&mut done, stamps));
-        written.inspect_err(|_| work.take_back(&done))
+        let linked = &tree.hard_links().iter().flat_map(|one| [one.link, one.original]).collect();
+        let attempt = |staging: &Staging| {
+            meter.begin(tree.totals());
+            let work = Restore {
+                store: self,
+                tree,
+                entries: tree.entries(),
+                linked,
+                targets,
+                known,
+                meter,
+                staging,
+            };
+            let mut done = vec![Done::Nothing; work.entries.len()];
+            let written = work.write(&mut done).and_then(|stamps| work.commit(&mut done, stamps));
+            written.inspect_err(|_| work.take_back(&done))
+        };
+        let staging = Staging::new(scratch)?;
+        match attempt(&staging) {
+            // Project quotas and encryption refuse moves even within one mount.
+            Err(Error::Io(error)) if error.kind() == io::ErrorKind::CrossesDevices => {
+                attempt(&staging.only_beside())
+            }
+            result => result,
+        }
     }
 }
 
 struct Restore<'a> {
     store: &'a Store,
+    tree: &'a Tree,
     entries: &'a [Entry],
+    /// The positions of the files that have several names.
+    linked: &'a BTreeSet<usize>,
     targets: &'a [Target],
     known: &'a Stamps,
     meter: &'a dyn Meter,
+    staging: &'a Staging,
 }
 
 /// Keeps the last directory open, since neighbours in a tree share theirs.
@@ -93,11 +123,21 @@ struct Spot<'a> {
     index: usize,
     place: &'a Place,
     within: &'a Path,
+    staging: &'a Staging,
 }
 
 impl Spot<'_> {
     fn spare_name(&self) -> OsString {
-        format!(".repro-{}-{}", std::process::id(), self.index).into()
+        self.staging.name(self.index)
+    }
+
+    /// The directory and the name that the new file has for now.
+    fn location(&self, done: Done) -> (&OwnedFd, OsString) {
+        match done {
+            Done::Staged => (self.directory, self.spare_name()),
+            Done::StagedApart => (&self.staging.folder, self.spare_name()),
+            _ => (self.directory, self.name.clone()),
+        }
     }
 
     fn check<T>(&self, result: Result<T, impl Into<io::Error>>) -> Result<T> {
@@ -121,25 +161,22 @@ impl Spot<'_> {
         self.check(rustix::fs::openat(self.directory, &self.name, flags, Mode::empty()))
     }
 
-    /// Calls `create` with the entry's own name, or with its spare one if something has that.
+    /// Calls `create` with the entry's own place, or with a spare one if something has that.
     fn create<T>(
         &self,
         done: &mut Done,
-        create: impl Fn(&OsStr) -> rustix::io::Result<T>,
-    ) -> Result<(T, OsString)> {
-        let (name, state, made) = match create(&self.name) {
+        create: impl Fn(&OwnedFd, &OsStr) -> rustix::io::Result<T>,
+    ) -> Result<T> {
+        let state = match create(self.directory, &self.name) {
             Err(Errno::EXIST) if FileType::from_raw_mode(self.look()?.st_mode).is_dir() => {
                 return self.check(Err(io::Error::other("a directory is in the way of this file")));
             }
-            Err(Errno::EXIST) => {
-                self.remove(&self.spare_name(), AtFlags::empty()).ok();
-                (self.spare_name(), Done::Staged, create(&self.spare_name()))
-            }
-            made => (self.name.clone(), Done::Created, made),
+            Err(Errno::EXIST) if self.staging.can_move_to(self.directory) => Done::StagedApart,
+            Err(Errno::EXIST) => self.staging.note(self.directory, self.index).map(|()| Done::Staged)?,
+            made => return self.check(made).inspect(|_| *done = Done::Created),
         };
-        let made = self.check(made)?;
-        *done = state;
-        Ok((made, name))
+        let (directory, name) = self.location(state);
+        self.check(create(directory, &name)).inspect(|_| *done = state)
     }
 }
 
@@ -165,7 +202,7 @@ impl<'a> Restore<'a> {
                 none.insert((number, parent.into(), opened))
             }
         };
-        Ok(Spot { entry, directory, name: name.into(), index, place, within })
+        Ok(Spot { entry, directory, name: name.into(), index, place, within, staging: self.staging })
     }
 
     fn write(&self, done: &mut [Done]) -> Result<Vec<Stamp>> {
@@ -179,7 +216,7 @@ impl<'a> Restore<'a> {
         let write_run = |buffer: &mut Vec<u8>, (run, done): (usize, &mut [Done])| {
             let (mut cursor, mut new) = (Cursor::default(), Vec::new());
             for (index, done) in (run * RUN..).zip(done) {
-                if !self.entries[index].node.is_directory() {
+                if !self.entries[index].node.is_directory() && !self.tree.is_hard_link(index) {
                     new.extend(self.write_entry(&self.spot(index, &mut cursor)?, done, buffer)?);
                 }
             }
@@ -189,31 +226,51 @@ impl<'a> Restore<'a> {
         for_files(done.len(), || {
             done.par_chunks_mut(RUN).enumerate().try_for_each_init(|| vec![0; PIECE], write_run)
         })?;
+        self.write_hard_links(done)?;
         Ok(stamps.into_inner().unwrap_or_default())
+    }
+
+    fn write_hard_links(&self, done: &mut [Done]) -> Result<()> {
+        let mut at_link = Cursor::default();
+        let mut at_original = Cursor::default();
+        for &HardLink { link, original } in self.tree.hard_links() {
+            let source = self.spot(original, &mut at_original)?;
+            let (from, old) = source.location(done[original]);
+            let spot = self.spot(link, &mut at_link)?;
+            let create =
+                |to: &OwnedFd, new: &OsStr| rustix::fs::linkat(from, &old, to, new, AtFlags::empty());
+            match spot.create(&mut done[link], create) {
+                Ok(()) => advance(self.meter, spot.entry.node.object().map_or(0, |(_, size)| size as usize))?,
+                // The two lie on different mounts here, or the filesystem has no hard links.
+                Err(_) => drop(self.write_entry(&spot, &mut done[link], &mut vec![0; PIECE])?),
+            }
+        }
+        Ok(())
     }
 
     fn write_entry(&self, spot: &Spot, done: &mut Done, buffer: &mut [u8]) -> Result<Option<Stamp>> {
         let times = spot.entry.mtime.map(crate::Mtime::timestamps);
         match &spot.entry.node {
             Node::File { mode, size, digest, crc } => {
-                if let Some(stamp) = self.if_in_place(spot) {
+                let is_linked = self.linked.contains(&spot.index);
+                if !is_linked && let Some(stamp) = self.if_in_place(spot) {
                     return advance(self.meter, *size as usize).map(|()| Some(stamp));
                 }
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let create =
-                    |name: &OsStr| rustix::fs::openat(spot.directory, name, flags, Mode::from(0o600));
-                let file = File::from(spot.create(done, create)?.0);
+                let create = |directory: &OwnedFd, name: &OsStr| {
+                    rustix::fs::openat(directory, name, flags, Mode::from(0o600))
+                };
+                let file = File::from(spot.create(done, create)?);
                 self.copy((*digest, *size, *crc), spot, &file, buffer)?;
                 spot.check(rustix::fs::fchmod(&file, Mode::from(u32::from(*mode))))?;
                 spot.check(times.map(|times| rustix::fs::futimens(&file, &times)).transpose())?;
                 Ok(stamp(spot.entry, &spot.check(rustix::fs::fstat(&file))?)
-                    .filter(|_| *done == Done::Created))
+                    .filter(|_| *done == Done::Created && !is_linked))
             }
             Node::Link(target) => {
-                let ((), name) =
-                    spot.create(done, |name| rustix::fs::symlinkat(target, spot.directory, name))?;
-                let set =
-                    |times| rustix::fs::utimensat(spot.directory, name, &times, AtFlags::SYMLINK_NOFOLLOW);
+                spot.create(done, |directory, name| rustix::fs::symlinkat(target, directory, name))?;
+                let (directory, name) = spot.location(*done);
+                let set = |times| rustix::fs::utimensat(directory, name, &times, AtFlags::SYMLINK_NOFOLLOW);
                 spot.check(times.map(set).transpose()).map(|_| None)
             }
             Node::Directory { .. } | Node::Deleted => Ok(None),
@@ -229,7 +286,9 @@ impl<'a> Restore<'a> {
             .then(|| rustix::fs::statat(spot.directory, &spot.name, AtFlags::SYMLINK_NOFOLLOW).ok())??;
         let is_alike = (mode(&found), found.st_mtime, found.st_mtime_nsec as u32)
             == (*wanted, mtime.seconds, mtime.nanoseconds);
-        self.known.find(path, &found).filter(|stamp| is_alike && stamp.digest() == *digest)
+        self.known
+            .find(path, &found)
+            .filter(|stamp| is_alike && found.st_nlink == 1 && stamp.digest() == *digest)
     }
 
     fn copy(
@@ -263,11 +322,16 @@ impl<'a> Restore<'a> {
     fn commit(&self, done: &mut [Done], mut stamps: Vec<Stamp>) -> Result<Stamps> {
         let mut cursor = Cursor::default();
         for (index, entry) in self.entries.iter().enumerate().rev() {
-            let done = std::mem::replace(&mut done[index], Done::Nothing);
-            if done == Done::Staged {
+            let state = &mut done[index];
+            let done = *state;
+            if matches!(done, Done::Staged | Done::StagedApart) {
                 let spot = self.spot(index, &mut cursor)?;
-                spot.rename(&spot.spare_name(), &spot.name)?;
-                stamps.extend(stamp(entry, &spot.look()?));
+                let (directory, name) = spot.location(done);
+                spot.check(rustix::fs::renameat(directory, name, spot.directory, &spot.name))?;
+            }
+            *state = Done::Nothing;
+            if matches!(done, Done::Staged | Done::StagedApart) && !self.linked.contains(&index) {
+                stamps.extend(stamp(entry, &self.spot(index, &mut cursor)?.look()?));
             } else if let Node::Directory { mode, .. } = entry.node
                 && (done != Done::Nothing || entry.mtime.is_some())
             {
@@ -284,6 +348,11 @@ impl<'a> Restore<'a> {
                 }
             }
         }
+        // Each name that a file gets changes its ctime, so these are stamped last.
+        for &index in self.linked {
+            let found = self.spot(index, &mut cursor).and_then(|spot| spot.look());
+            stamps.extend(found.ok().and_then(|found| stamp(&self.entries[index], &found)));
+        }
         let_settle();
         Ok(Stamps::new(stamps))
     }
@@ -293,8 +362,8 @@ impl<'a> Restore<'a> {
         for (index, done) in done.iter().enumerate().rev().filter(|(_, done)| **done != Done::Nothing) {
             let Ok(spot) = self.spot(index, &mut cursor) else { continue };
             let flags = if spot.entry.node.is_directory() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            spot.remove(&if *done == Done::Staged { spot.spare_name() } else { spot.name.clone() }, flags)
-                .ok();
+            let (directory, name) = spot.location(*done);
+            rustix::fs::unlinkat(directory, name, flags).ok();
             if *done == Done::Displaced {
                 spot.rename(&spot.spare_name(), &spot.name).ok();
             }
@@ -310,6 +379,7 @@ fn make_directory(spot: &Spot, done: &mut Done) -> Result<()> {
     }
     let found = spot.look()?;
     if !FileType::from_raw_mode(found.st_mode).is_dir() {
+        spot.staging.note(spot.directory, spot.index)?;
         spot.rename(&spot.name, &spot.spare_name())?;
         *done = Done::Displaced;
         spot.check(make())?;

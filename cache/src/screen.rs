@@ -16,7 +16,7 @@ pub(crate) struct Scan<'a> {
 }
 
 impl crate::Store {
-    /// The first path of the tree in whose name, content or target the screen finds something.
+    /// The first path of the tree in whose name, content or target the screen may find something.
     pub fn first_secret_in(
         &self,
         tree: repro_model::Digest,
@@ -27,7 +27,7 @@ impl crate::Store {
         {
             let content = node.object().map(|(digest, _)| self.open_object(digest)).transpose()?;
             if screen.finds(format!("{path:?} {node:?}"))
-                || content.map_or(Ok(false), |file| screen.finds_in(file))?
+                || content.is_some_and(|file| screen.may_be_within(file, &()))
             {
                 return Ok(Some(path.clone()));
             }

@@ -56,7 +56,7 @@ impl Store {
         }
         let staged = scratch.join(format!("spare-{:x}", fastrand::u64(..)));
         fs::create_dir(&staged).and_then(|()| fs::create_dir(staged.join("files")))?;
-        self.restore(&tree, &[whole(&staged.join("files"))?], &Stamps::default(), &())?
+        self.restore(&tree, &[whole(&staged.join("files"))?], &Stamps::default(), &(), scratch)?
             .keep(&staged.join("stamps"));
         rustix::fs::syncfs(File::open(&staged)?).map_err(about(&staged))?;
         fs::write(staged.join("room"), room.to_string())?;

@@ -2,6 +2,9 @@
 //!
 //! The encoding is the line `repro-tree 1`, then each entry in [postcard]'s stable wire format, with
 //! the fields and variants in the order declared here. Equal trees have equal bytes.
+//!
+//! A tree that has hard links starts with `repro-tree 2`, and the list of its [`HardLink`]s comes before the entries.
+//! No other tree is written so, since locks name layers by the digests of their trees.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -17,7 +20,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
-const FORMAT: u32 = 1;
+const FORMAT_WITHOUT_HARD_LINKS: u32 = 1;
+const FORMAT: u32 = 2;
 const FORMAT_PREFIX: &str = "repro-tree ";
 
 /// A bit of a file's mode. In a checkout, the files that have it and are otherwise equal are hard links to each other.
@@ -28,7 +32,19 @@ pub const LINKED: u16 = 0o10000;
 /// Every path is relative and plain, and its parent is a directory of the same tree. So writing a
 /// tree into an empty directory can never reach outside it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Tree(Vec<Entry>);
+pub struct Tree {
+    entries: Vec<Entry>,
+    hard_links: Vec<HardLink>,
+}
+
+/// Says that a file is another name for an earlier one. Both are positions among the entries.
+///
+/// Each name is still a whole entry, so whoever ignores this gets a copy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct HardLink {
+    pub link: usize,
+    pub original: usize,
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -138,38 +154,88 @@ impl Tree {
             let mut above = entry.path.ancestors().skip(1).filter_map(|path| top.get(path));
             top.get(&entry.path).is_some() || above.any(|parent| !parent.node.is_directory())
         };
-        let mut entries = self.0;
+        let mut entries = self.entries;
         entries.retain(|entry| !is_hidden(entry));
-        entries.extend(top.0);
+        entries.extend(top.entries);
         Self::new(entries)
     }
 
     /// The same entries, within `folder`.
     pub fn moved_into(self, folder: &Path) -> Result<Self> {
         Self::with_parents(
-            self.0.into_iter().map(|entry| Entry { path: folder.join(&entry.path), ..entry }).collect(),
+            self.entries.into_iter().map(|entry| Entry { path: folder.join(&entry.path), ..entry }).collect(),
         )
     }
 
     fn checked(entries: Vec<Entry>) -> Result<Self> {
         let mut order = Order::default();
         entries.iter().try_for_each(|entry| order.check(entry))?;
-        Ok(Self(entries))
+        Ok(Self { entries, hard_links: Vec::new() })
+    }
+
+    /// Makes the files of each group names of one file, as far as they are in the tree and equal.
+    pub fn with_hard_links(mut self, groups: impl IntoIterator<Item = Vec<PathBuf>>) -> Result<Self> {
+        let mut hard_links = Vec::new();
+        for paths in groups {
+            let positions: BTreeSet<usize> = paths.iter().filter_map(|path| self.position(path)).collect();
+            let Some(&original) = positions.first() else { continue };
+            let all = positions.into_iter().map(|link| HardLink { link, original });
+            hard_links.extend(all.filter(|link| self.can_link(*link)));
+        }
+        hard_links.sort_unstable();
+        self.hard_links = hard_links;
+        self.with_checked_links()
+    }
+
+    /// The same tree, in which `change` gives each entry its mtime. The names of one file get the same.
+    pub fn with_mtimes(mut self, mut change: impl FnMut(&Entry) -> Option<Mtime>) -> Self {
+        self.entries.iter_mut().for_each(|entry| entry.mtime = change(entry));
+        for &HardLink { link, original } in &self.hard_links {
+            self.entries[link].mtime = self.entries[original].mtime;
+        }
+        self
+    }
+
+    fn can_link(&self, HardLink { link, original }: HardLink) -> bool {
+        let both = self.entries.get(link).zip(self.entries.get(original));
+        original < link
+            && both.is_some_and(|(link, original)| {
+                link.node.object().is_some() && link.node == original.node && link.mtime == original.mtime
+            })
+    }
+
+    fn with_checked_links(self) -> Result<Self> {
+        let is_sound = self.hard_links.is_sorted_by(|left, right| left.link < right.link)
+            && self.hard_links.iter().all(|link| self.can_link(*link) && !self.is_hard_link(link.original));
+        if is_sound { Ok(self) } else { Err(Error::InvalidTree("a hard link does not fit its files".into())) }
+    }
+
+    /// In the order of the entries. A tree that is made from this one's entries has copies instead.
+    pub fn hard_links(&self) -> &[HardLink] {
+        &self.hard_links
+    }
+
+    pub(crate) fn is_hard_link(&self, position: usize) -> bool {
+        self.hard_links.binary_search_by_key(&position, |found| found.link).is_ok()
     }
 
     pub fn entries(&self) -> &[Entry] {
-        &self.0
+        &self.entries
     }
 
     pub fn get(&self, path: &Path) -> Option<&Entry> {
+        self.position(path).map(|index| &self.entries[index])
+    }
+
+    fn position(&self, path: &Path) -> Option<usize> {
         let plain: PathBuf = path.components().collect();
-        self.0.binary_search_by(|entry| order(&entry.path, &plain)).ok().map(|index| &self.0[index])
+        self.entries.binary_search_by(|entry| order(&entry.path, &plain)).ok()
     }
 
     /// The entries that `other` lacks, or has as another node.
     pub fn beyond<'t>(&'t self, other: &'t Self) -> impl Iterator<Item = &'t Entry> {
-        let mut theirs = other.0.iter().peekable();
-        self.0.iter().filter(move |own| {
+        let mut theirs = other.entries.iter().peekable();
+        self.entries.iter().filter(move |own| {
             while theirs.next_if(|their| order(&their.path, &own.path).is_lt()).is_some() {}
             theirs
                 .next_if(|their| order(&their.path, &own.path).is_eq())
@@ -179,7 +245,7 @@ impl Tree {
 
     /// The objects that the tree's files are, with their sizes.
     pub fn objects(&self) -> impl Iterator<Item = (Digest, u64)> {
-        self.0.iter().filter_map(|entry| entry.node.object())
+        self.entries.iter().filter_map(|entry| entry.node.object())
     }
 
     pub fn object_at(&self, path: &str) -> Option<(Digest, u64)> {
@@ -188,7 +254,7 @@ impl Tree {
 
     /// What each file and link outside `.git` holds.
     pub fn source_facts(&self) -> repro_model::Facts {
-        let sources = self.0.iter().filter(|entry| !entry.path.iter().any(|name| name == ".git"));
+        let sources = self.entries.iter().filter(|entry| !entry.path.iter().any(|name| name == ".git"));
         let fact = |entry: &Entry| match &entry.node {
             Node::File { digest, mode, .. } => Some(format!("{digest} {mode:o}")),
             Node::Link(target) => Some(format!("a link to {}", target.display())),
@@ -198,7 +264,7 @@ impl Tree {
     }
 
     pub fn totals(&self) -> Totals {
-        Totals::of(&self.0)
+        Totals::of(&self.entries)
     }
 
     pub fn encode(&self) -> Vec<u8> {
@@ -208,9 +274,14 @@ impl Tree {
     }
 
     pub(crate) fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "{FORMAT_PREFIX}{FORMAT}")?;
+        if self.hard_links.is_empty() {
+            writeln!(out, "{FORMAT_PREFIX}{FORMAT_WITHOUT_HARD_LINKS}")?;
+        } else {
+            writeln!(out, "{FORMAT_PREFIX}{FORMAT}")?;
+            out.write_all(&postcard::to_stdvec(&self.hard_links).map_err(io::Error::other)?)?;
+        }
         let mut bytes = Vec::new();
-        for entry in &self.0 {
+        for entry in &self.entries {
             bytes.clear();
             bytes = postcard::to_extend(entry, bytes).map_err(io::Error::other)?;
             out.write_all(&bytes)?;
@@ -224,30 +295,43 @@ impl Tree {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        Self::scan(bytes)?.collect::<Result<_>>().map(Self)
+        let (hard_links, rest) = Self::read_header(bytes)?;
+        Self { entries: Self::read_entries(rest).collect::<Result<_>>()?, hard_links }.with_checked_links()
     }
 
     /// The entries of an encoded tree, each checked as it comes.
     pub fn scan(bytes: &[u8]) -> Result<impl Iterator<Item = Result<Entry>>> {
+        Ok(Self::read_entries(Self::read_header(bytes)?.1))
+    }
+
+    /// Returns the hard links, and the bytes of the entries.
+    fn read_header(bytes: &[u8]) -> Result<(Vec<HardLink>, &[u8])> {
         let mut parts =
             bytes.strip_prefix(FORMAT_PREFIX.as_bytes()).unwrap_or_default().splitn(2, |byte| *byte == b'\n');
         let format = parts.next().and_then(|number| str::from_utf8(number).ok()?.parse().ok());
-        let mut rest = match (format, parts.next()) {
-            (Some(FORMAT), Some(rest)) => rest,
+        match (format, parts.next()) {
+            (Some(FORMAT_WITHOUT_HARD_LINKS), Some(rest)) => Ok((Vec::new(), rest)),
+            (Some(FORMAT), Some(rest)) => postcard::take_from_bytes::<Vec<HardLink>>(rest)
+                .ok()
+                .filter(|(hard_links, _)| !hard_links.is_empty())
+                .ok_or_else(|| Error::InvalidTree("it lacks its list of hard links".into())),
             (Some(found), _) if found > FORMAT => {
-                return Err(Error::NewerFormat { what: "a tree".into(), found, known: FORMAT });
+                Err(Error::NewerFormat { what: "a tree".into(), found, known: FORMAT })
             }
-            _ => return Err(Error::InvalidTree("it has no header".into())),
-        };
+            _ => Err(Error::InvalidTree("it has no header".into())),
+        }
+    }
+
+    fn read_entries(mut rest: &[u8]) -> impl Iterator<Item = Result<Entry>> {
         let mut order = Order::default();
-        Ok(std::iter::from_fn(move || {
+        std::iter::from_fn(move || {
             let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
             let taken = postcard::take_from_bytes(all).map_err(|error| Error::InvalidTree(error.to_string()));
             Some(taken.and_then(|(entry, after)| {
                 rest = after;
                 order.check(&entry).map(|()| entry)
             }))
-        }))
+        })
     }
 }
 

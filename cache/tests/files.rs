@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use proptest::prelude::*;
@@ -19,6 +19,7 @@ fn place(folder: &Path) -> Place {
 
 fn capture(lease: &Lease, folder: &Path, known: Stamps) -> (Tree, Captured) {
     let mut capture = lease.capture(known, &()).unwrap();
+    capture.with_hard_links = true;
     capture.add(&place(folder), "".as_ref(), &|_, _| Choice { keep: true, descend: true }).unwrap();
     let captured = capture.finish().unwrap();
     (lease.store().read_tree(captured.tree).unwrap(), captured)
@@ -100,13 +101,34 @@ proptest! {
     #![proptest_config(Config { cases: 60, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
 
     #[test]
-    fn a_folder_comes_back_as_it_was_and_no_link_leads_a_write_outside(saved in things(), present in things()) {
+    fn a_folder_comes_back_as_it_was_and_no_link_leads_a_write_outside(
+        saved in things(),
+        present in things(),
+        links in prop::collection::vec(any::<(prop::sample::Index, bool)>(), 0..4),
+    ) {
         let home = tempfile::tempdir().unwrap();
         let store = Store::open(home.path()).unwrap();
         let lease = store.lease().unwrap();
         let [source, empty, used, outside] = ["source", "empty", "used", "outside"].map(|name| lease.directory(name).unwrap());
         let made = make(saved, &source, &outside);
-        let tree = capture(&lease, &source, Stamps::default()).0;
+        // Equal files that are no links of each other must stay apart.
+        let files: Vec<_> = made.iter().filter(|(_, thing, _)| matches!(thing, Thing::File(..))).collect();
+        let mut names = Vec::new();
+        for (number, (choice, is_copy)) in links.into_iter().enumerate().filter(|_| !files.is_empty()) {
+            let (original, _, mtime) = choice.get(&files);
+            let [first, second] = ["first", "second"].map(|kind| PathBuf::from(format!("{kind}{number}")));
+            match is_copy {
+                true => fs::copy(source.join(original), source.join(&first)).and_then(|_| mtime.apply(&source.join(&first))),
+                false => fs::hard_link(source.join(original), source.join(&first)),
+            }.unwrap();
+            fs::hard_link(source.join(&first), source.join(&second)).unwrap();
+            names.extend([original.clone(), first, second]);
+        }
+        let same_files = |folder: &Path| {
+            let inodes: Vec<u64> = names.iter().map(|name| folder.join(name).metadata().unwrap().ino()).collect();
+            inodes.iter().map(|inode| inodes.iter().position(|other| other == inode)).collect::<Vec<_>>()
+        };
+        let (tree, captured) = capture(&lease, &source, Stamps::default());
         for (path, thing, mtime) in made {
             let entry = tree.get(&path).unwrap();
             prop_assert_eq!(entry.mtime, Some(mtime));
@@ -120,6 +142,12 @@ proptest! {
         let stamps = restore(&lease, &tree, &empty).unwrap();
         prop_assert_eq!(&capture(&lease, &empty, Stamps::default()).0, &tree);
         prop_assert_eq!(capture(&lease, &empty, stamps).1.hashed.files, 0);
+        prop_assert_eq!(same_files(&empty), same_files(&source));
+        restore(&lease, &tree, &empty).unwrap();
+        prop_assert_eq!(&capture(&lease, &empty, Stamps::default()).0, &tree);
+        let copy = lease.directory("copy").unwrap();
+        lease.copy_tree(captured.tree, &copy, repro_cache::LAYER_MTIME).unwrap();
+        prop_assert_eq!(same_files(&copy), same_files(&source));
 
         // Among other files, all arrives or nothing does.
         make(present, &used, &outside);

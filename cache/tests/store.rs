@@ -51,7 +51,20 @@ fn the_encoding_of_format_1_is_fixed() {
         b"\x01l\x00\x02\x01d",
     ];
     assert_eq!(tree.encode(), expected.concat());
-    assert!(matches!(Tree::decode(b"repro-tree 2\n"), Err(Error::NewerFormat { found: 2, .. })));
+    assert!(matches!(Tree::decode(b"repro-tree 3\n"), Err(Error::NewerFormat { found: 3, .. })));
+}
+
+#[test]
+fn only_a_tree_with_hard_links_has_format_2_and_they_must_fit() {
+    let plain = tree([("a", file("x")), ("b", file("x")), ("c", file("x")), ("d", file("y"))]).unwrap();
+    let linking = |names: [&str; 2]| plain.clone().with_hard_links([names.map(Into::into).into()]).unwrap();
+    assert_eq!(linking(["a", "d"]).encode(), plain.encode());
+    let encoded = |links: &[u8]| [b"repro-tree 2\n", links, &plain.encode()[13..]].concat();
+    assert_eq!(linking(["c", "a"]).encode(), encoded(&[1, 2, 0]));
+    assert_eq!(Tree::decode(&encoded(&[1, 2, 0])).unwrap(), linking(["a", "c"]));
+    for links in [&[0][..], &[1, 0, 1], &[1, 3, 0], &[1, 9, 0], &[2, 1, 0, 2, 1], &[2, 1, 0, 1, 0]] {
+        assert!(matches!(Tree::decode(&encoded(links)), Err(Error::InvalidTree(_))), "{links:?}");
+    }
 }
 
 #[test]

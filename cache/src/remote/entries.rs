@@ -23,6 +23,7 @@ impl Remote {
             self.post("lookup", &Search { refs, key, restore_keys, paths }, Duration::ZERO)?;
         let is_better = |entry: &CacheEntry| match (request.rank(entry), own) {
             (None, _) => false,
+            _ if lease.store.is_partial(entry) => false,
             (_, None) => true,
             (rank, Some(own)) if rank != request.rank(own) => rank < request.rank(own),
             (_, Some(own)) if own.key == entry.key => own.tree != entry.tree,

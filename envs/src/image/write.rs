@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use oci_spec::image::MediaType;
 use rayon::prelude::*;
-use repro_cache::{Entry, LAYER_MTIME, LINKED, Meter, Node, Store};
+use repro_cache::{Entry, LAYER_MTIME, LINKED, Meter, NewFile, Node, Store};
 use repro_model::{Digest, Hasher, Image, LayerId};
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
@@ -121,16 +120,14 @@ impl Layout {
         name: Option<&str>,
         fill: impl FnOnce(&mut dyn Write) -> Result<()>,
     ) -> Result<(Digest, u64)> {
-        let file = tempfile::Builder::new()
-            .permissions(std::fs::Permissions::from_mode(0o644))
-            .tempfile_in(&self.0)?;
-        let mut out = Hashing(BufWriter::with_capacity(256 << 10, file), Hasher::default());
+        let new = NewFile::beside(&self.0.join("blob"), 0o644)?;
+        let mut out = Hashing(BufWriter::with_capacity(256 << 10, new.file()), Hasher::default());
         fill(&mut out)?;
-        let (digest, file) = (out.1.finish(), out.0.into_inner().map_err(io::Error::from)?);
-        let file = file
-            .persist(name.map_or(self.blob(digest), |name| self.0.join(name)))
-            .map_err(io::Error::from)?;
-        Ok((digest, file.metadata()?.len()))
+        let Hashing(writer, hasher) = out;
+        let digest = hasher.finish();
+        let size = writer.into_inner().map_err(io::Error::from)?.metadata()?.len();
+        new.persist(&name.map_or(self.blob(digest), |name| self.0.join(name)))?;
+        Ok((digest, size))
     }
 
     fn put_json(&self, name: Option<&str>, value: &Value) -> Result<(Digest, u64)> {
@@ -177,8 +174,10 @@ impl Layout {
         let guard = fs::File::open(&self.0)?;
         guard.file().lock()?;
         let damaged = |cause| Error::Invalid(format!("{}/index.json is damaged: {cause}", self.0.display()));
-        let index =
-            fs::read(self.0.join("index.json")).map_or(Ok(Value::Null), |text| serde_json::from_slice(&text));
+        let index = match fs::read(self.0.join("index.json")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Value::Null),
+            text => serde_json::from_slice(&text?),
+        };
         let mut all = index.map_err(damaged)?["manifests"].as_array().cloned().unwrap_or_default();
         all.retain(|other| !names.iter().any(|name| other["annotations"][REF_NAME] == *name));
         all.extend(names.iter().map(|name| {
