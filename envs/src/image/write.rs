@@ -121,11 +121,13 @@ impl Layout {
         fill: impl FnOnce(&mut dyn Write) -> Result<()>,
     ) -> Result<(Digest, u64)> {
         let new = NewFile::beside(&self.0.join("blob"), 0o644)?;
-        let mut out = Hashing(BufWriter::with_capacity(256 << 10, new.file()), Hasher::default());
-        fill(&mut out)?;
-        let Hashing(writer, hasher) = out;
-        let digest = hasher.finish();
-        let size = writer.into_inner().map_err(io::Error::from)?.metadata()?.len();
+        let digest = {
+            let mut out = Hashing(BufWriter::with_capacity(256 << 10, new.file()), Hasher::default());
+            fill(&mut out)?;
+            out.0.flush()?;
+            out.1.finish()
+        };
+        let size = new.file().metadata()?.len();
         new.persist(&name.map_or(self.blob(digest), |name| self.0.join(name)))?;
         Ok((digest, size))
     }
