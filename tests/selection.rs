@@ -112,3 +112,16 @@ fn all_leaves_out_a_workflow_that_needs_an_input() {
         .says("> ran");
     project.repro("build --all --cell ship").code(2).says("tag");
 }
+
+#[test]
+fn the_start_of_an_id_selects_and_what_github_would_not_start_runs_with_a_warning() {
+    let project = Project::with_jobs(
+        "t: {runs-on: ubuntu-lastest, steps: [run: echo '> ran' | tee a, {uses: actions/upload-artifact@v3, with: {path: a}}]}",
+    );
+    project.repro("build --cell ci").code(0).marks(&["ran"]).says("did you mean `ubuntu-latest`?");
+    for command in ["build --cell ci/t", "build --cell ci/t --dry-run"] {
+        let built =
+            project.repro(command).code(0).says("GitHub has no runner with the label `ubuntu-lastest`");
+        built.says("GitHub has retired actions/upload-artifact@v3");
+    }
+}

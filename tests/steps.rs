@@ -212,7 +212,7 @@ fn steps_see_a_fixed_machine() {
     let project = Project::with_script(
         r#"
         echo ">" $(id -un) $(id -u) $(hostname) $(umask) $(date +%Z) $LANG $HOME $CI $RUNNER_OS
-        test $SOURCE_DATE_EPOCH = $(git log -1 --format=%ct); test -d $RUNNER_TEMP; touch $RUNNER_TOOL_CACHE/x
+        test -z "${SOURCE_DATE_EPOCH+set}${TZ+set}"; test -d $RUNNER_TEMP; touch $RUNNER_TOOL_CACHE/x
         mkdir -p /tmp/a/b; python -c 'import os; os.rename("/tmp/a", "/tmp/c"); os.rename(".github", "moved")'
         python -v -c 'import json, argparse' 2>&1 | { ! grep 'bytecode is stale'; }
         python -m venv /tmp/venv; getent hosts localhost runner > /dev/null
@@ -237,4 +237,28 @@ fn sudo_installs_packages_without_questions_or_an_update() {
         "#,
     );
     project.build("").code(0).says("OpenSSH_").marks(&["0 root nobody /root", "unset 1 2 /root", "1"]);
+}
+
+#[test]
+fn contexts_and_default_variables_are_those_of_githubs_runner() {
+    let project = Project::with_steps(
+        r#"
+        - env: {RUNNER_WORKSPACE: mine, UPPER: set}
+          run: |
+            echo "> ${{ runner.workspace }} $RUNNER_WORKSPACE $GITHUB_ACTION $ImageOS $XDG_CONFIG_HOME"
+            echo "> [${{ env.upper }}] ${{ env.UPPER }} ${{ github.secret_source }} ${GITHUB_SECRET_SOURCE-unset}"
+            echo "> ${{ job.workflow_file_path }} ${{ job.workflow_sha == github.sha }} ${{ job.check_run_id > 0 }}"
+            set -u; echo "$GITHUB_ACTOR_ID $GITHUB_REPOSITORY_ID $GITHUB_ACTION_REF" >> "$GITHUB_ARTIFACTS"
+            echo NODE_OPTIONS=--trace-warnings >> "$GITHUB_ENV"
+        - run: echo "> $GITHUB_ACTION ${NODE_OPTIONS-unset}"
+        "#,
+    );
+    let marks = [
+        "/home/runner/work/app /home/runner/work/app __run ubuntu24 /home/runner/.config",
+        "[] set Actions unset",
+        ".github/workflows/ci.yml true true",
+        "__run_2 unset",
+    ];
+    project.build("").code(0).marks(&marks).says("cannot pass NODE_OPTIONS on");
+    project.repro("replay last").code(0).marks(&marks);
 }

@@ -1,10 +1,12 @@
-//! The `github` and `runner` contexts, and the variables that mirror them.
+//! The `github`, `job` and `runner` contexts, and the variables that mirror them.
 
 use repro_envs::defaults;
-use repro_workflow::{Arch, Object, Value};
+use repro_workflow::expr::Context;
+use repro_workflow::{ActionRef, Arch, Object, Step, StepBody, Value};
 use serde_json::json;
 
 use crate::trigger::Trigger;
+use crate::{PlannedCell, Runner, fetch};
 
 pub const ACTOR: &str = "repro";
 pub const HOME: &str = "/home/runner";
@@ -12,6 +14,10 @@ pub const HOME: &str = "/home/runner";
 pub const CONTAINER_HOME: &str = "/github/home";
 pub const TEMP: &str = "/home/runner/work/_temp";
 pub const EVENT_PATH: &str = "/home/runner/work/_temp/_github_workflow/event.json";
+/// Stands for the numbers by which GitHub knows a user or a repository.
+const ID: &str = "1";
+/// The properties of the `github` context that no variable mirrors.
+const NOT_EXPORTED: [&str; 4] = ["action_status", "repositoryUrl", "secret_source", "token"];
 
 /// The branch, tag or `N/merge` of a full ref.
 pub fn short_ref(git_ref: &str) -> &str {
@@ -30,6 +36,7 @@ pub fn context(
     let git_ref = trigger.git_ref.as_str();
     let texts = [
         ("actor", ACTOR),
+        ("actor_id", ID),
         ("api_url", defaults::GITHUB_API),
         ("base_ref", trigger.pull_request("base/ref")),
         ("event_name", &trigger.name),
@@ -40,9 +47,13 @@ pub fn context(
         ("ref_name", short_ref(git_ref)),
         ("ref_type", if git_ref.starts_with("refs/tags/") { "tag" } else { "branch" }),
         ("repository", repository),
+        ("repository_id", ID),
         ("repository_owner", owner),
+        ("repository_owner_id", ID),
+        ("repositoryUrl", &format!("{}/{repository}.git", defaults::GITHUB.replace("https:", "git:"))),
         ("retention_days", "90"),
         ("run_attempt", "1"),
+        ("secret_source", "Actions"),
         ("server_url", defaults::GITHUB),
         ("sha", sha),
         ("triggering_actor", ACTOR),
@@ -55,20 +66,88 @@ pub fn context(
     texts.into_iter().map(|(name, text)| (name, Value::from(text))).chain(others).collect()
 }
 
-pub fn runner_context(debug: bool) -> Value {
-    let mut runner = json!({
-        "arch": Arch::HOST.name(), "environment": "github-hosted", "name": "repro", "os": "Linux", "temp": TEMP,
-        "tool_cache": "/opt/hostedtoolcache",
-    });
-    if debug {
-        runner["debug"] = json!("1");
-    }
-    runner.into()
+fn property(context: &Context, name: &str) -> String {
+    context.values.get("github").map(|github| github.get(name).text().into()).unwrap_or_default()
 }
 
-/// `PREFIX_NAME` for each scalar property of a context, but for the token.
+/// The `runner` context of a run whose record has format 1.
+pub fn runner_context_of_format_1() -> Object {
+    Object::from_iter([
+        ("arch", Arch::HOST.name()),
+        ("environment", "github-hosted"),
+        ("name", "repro"),
+        ("os", "Linux"),
+        ("temp", TEMP),
+        ("tool_cache", "/opt/hostedtoolcache"),
+    ])
+}
+
+/// The `runner` context of a cell with this `github` context and these `runs-on` labels.
+pub fn runner_context(context: &Context, labels: &[String]) -> Object {
+    let mut runner = runner_context_of_format_1();
+    runner.set("workspace", property(context, "workspace").rsplit_once('/').unwrap_or_default().0);
+    if labels.iter().any(|label| label.eq_ignore_ascii_case("self-hosted")) {
+        runner.set("environment", "self-hosted");
+    }
+    runner
+}
+
+/// The part of the `job` context that names the job's own file. In a called workflow, `github` names the caller's.
+pub fn job_context(runner: &Runner, cell: &PlannedCell, context: &Context) -> Value {
+    let path = cell.file().path.as_str();
+    let Some((repository, git_ref)) = cell.workflow.home() else {
+        let repository = property(context, "repository");
+        return json!({
+            "workflow_ref": format!("{repository}/{path}@{}", property(context, "ref")),
+            "workflow_sha": property(context, "workflow_sha"),
+            "workflow_repository": repository,
+            "workflow_file_path": path,
+        })
+        .into();
+    };
+    let pin = runner.options.pins.action(&fetch::name_of(repository, git_ref));
+    let file = path
+        .strip_prefix(&format!("{repository}/"))
+        .and_then(|rest| rest.strip_suffix(&format!("@{git_ref}")));
+    json!({
+        "workflow_ref": path,
+        "workflow_sha": pin.map(|pin| pin.commit),
+        "workflow_repository": repository,
+        "workflow_file_path": file,
+    })
+    .into()
+}
+
+/// `github.action` for each of a job's steps: its id, or a name such as `__run_2` or `__actions_checkout`.
+pub fn action_names(steps: &[Step]) -> Vec<String> {
+    let mut names: Vec<String> = Vec::new();
+    for step in steps {
+        let source = match &step.body {
+            StepBody::Uses { action, .. } => match &action.value {
+                ActionRef::Remote { name, .. } => repository_of(name),
+                ActionRef::Docker(image) => image.clone(),
+                ActionRef::Local(_) => "self".into(),
+            },
+            _ => "run".into(),
+        };
+        let stem = format!("__{}", source.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_"));
+        let numbered = (2..).map(|count| format!("{stem}_{count}"));
+        let unused = || std::iter::once(stem.clone()).chain(numbered).find(|name| !names.contains(name));
+        let name = step.id.clone().or_else(unused).unwrap_or_default();
+        names.push(name);
+    }
+    names
+}
+
+/// The `owner/repository` of `owner/repository/folder`.
+pub fn repository_of(action: &str) -> String {
+    action.split('/').take(2).collect::<Vec<_>>().join("/")
+}
+
+/// `PREFIX_NAME` for each scalar property of a context that GitHub exports.
 pub fn variables(prefix: &str, context: &Value) -> Vec<(String, String)> {
     let Value::Object(properties) = context else { return Vec::new() };
-    let exported = properties.iter().filter(|(name, value)| value.is_scalar() && *name != "token");
+    let exported =
+        properties.iter().filter(|(name, value)| value.is_scalar() && !NOT_EXPORTED.contains(name));
     exported.map(|(name, value)| (format!("{prefix}_{}", name.to_uppercase()), value.text().into())).collect()
 }

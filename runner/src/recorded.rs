@@ -80,7 +80,7 @@ impl Recorded {
 
     fn context(&self) -> Context<'static> {
         let values = self.inputs.context.iter().map(|(name, value)| (name, Value::from(value.clone())));
-        Context::new(values.collect::<Object>()).with("runner", github::runner_context(false))
+        Context::new(values.collect::<Object>())
     }
 
     /// A plan with this one cell, and no project behind it.
@@ -343,7 +343,13 @@ impl Runner<'_> {
         if declared.spec.base.is_none() && inputs.environment.image.is_none() {
             return Err(Error::input(format!("`{}` is no known base", record.base)));
         }
-        let (cell, context) = (self.plan.cells[0].clone(), repeat.of.context());
+        let cell = self.plan.cells[0].clone();
+        let context = repeat.of.context();
+        let runner = match record.format {
+            1 => github::runner_context_of_format_1(),
+            _ => github::runner_context(&context, &cell.cell.runs_on),
+        };
+        let context = context.with("runner", runner);
         let given = &self.options.secrets;
         let passed = |(name, original): (&String, &String)| {
             Some((name.clone(), given.get(original).or(given.get(name))?.into()))

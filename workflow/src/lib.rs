@@ -30,7 +30,7 @@ pub use condition::{Condition, Forecast, Unknown};
 pub use diagnostic::{Diagnostic, Severity, Span, Spanned, nearest};
 pub use model::*;
 pub use parse::{Parsed, parse, parse_action};
-pub use platform::{Arch, why_not_runnable};
+pub use platform::{Arch, check_labels, why_not_runnable};
 pub use selector::Selector;
 pub use step_file::assignments;
 pub use template::Template;

@@ -1,5 +1,22 @@
 //! What a runner's labels say about its operating system and processor.
 
+use crate::{Diagnostic, Span};
+
+/// The labels of GitHub's standard Linux runners, and the usual ones of its other systems.
+const HOSTED: [&str; 10] = [
+    "ubuntu-latest",
+    "ubuntu-slim",
+    "ubuntu-22.04",
+    "ubuntu-24.04",
+    "ubuntu-26.04",
+    "ubuntu-22.04-arm",
+    "ubuntu-24.04-arm",
+    "ubuntu-26.04-arm",
+    "macos-latest",
+    "windows-latest",
+];
+const RETIRED: [&str; 3] = ["ubuntu-16.04", "ubuntu-18.04", "ubuntu-20.04"];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arch {
     X64,
@@ -50,9 +67,53 @@ pub fn why_not_runnable(labels: &[String], host: Arch) -> Option<String> {
     (wanted != host.name()).then(|| format!("needs another processor: {wanted}, not {}", host.name()))
 }
 
+/// Warns of a label that looks like one of GitHub's, and that none of GitHub's runners has.
+pub fn check_labels(labels: &[String], span: Span) -> Option<Diagnostic> {
+    // Only a team's own runners are chosen by several labels.
+    let [written] = labels else { return None };
+    let label = written.to_lowercase();
+    let never_starts = |cause: String| {
+        Diagnostic::warning(span, format!("{cause}, so the job starts there only on a runner of your own"))
+    };
+    if RETIRED.contains(&label.as_str()) {
+        return Some(never_starts(format!("GitHub has retired the label `{written}`")));
+    }
+    // Teams name their larger runners like `ubuntu-latest-8-cores`.
+    let is_known = HOSTED.iter().any(|hosted| {
+        label
+            .strip_prefix(hosted)
+            .is_some_and(|rest| rest.is_empty() || rest.contains(|it: char| it.is_ascii_digit()))
+    });
+    let looks_hosted = label.starts_with("ubuntu") || crate::nearest(&label, HOSTED).is_some();
+    (looks_hosted && !is_known).then(|| {
+        never_starts(format!("GitHub has no runner with the label `{written}`")).suggest(&label, HOSTED)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn labels_that_github_lacks_get_a_warning() {
+        for (labels, expected) in [
+            ("ubuntu-lastest", Some("has no runner")),
+            ("windos-latest", Some("has no runner")),
+            ("ubuntu-23.10", Some("has no runner")),
+            ("ubuntu-latest-arm", Some("has no runner")),
+            ("ubuntu-20.04", Some("has retired")),
+            ("Ubuntu-Latest", None),
+            ("ubuntu-24.04-arm", None),
+            ("ubuntu-latest-8-cores", None),
+            ("self-hosted ubuntu-20.04", None),
+            ("gpu", None),
+        ] {
+            let list: Vec<String> = labels.split(' ').map(String::from).collect();
+            let message = check_labels(&list, Span::default()).map(|warning| warning.message);
+            assert_eq!(message.is_some(), expected.is_some(), "{labels}");
+            assert!(message.unwrap_or_default().contains(expected.unwrap_or_default()), "{labels}");
+        }
+    }
 
     #[test]
     fn labels_decide_where_a_cell_runs() {

@@ -2,7 +2,7 @@
 
 use crate::{Cell, Diagnostic, Value, Workflow};
 
-/// An id, a name, a job id, or `[JOB:]KEY=VALUE[,KEY=VALUE...]`.
+/// An id or its start, a name, a job id, or `[JOB:]KEY=VALUE[,KEY=VALUE...]`.
 #[derive(Debug, Clone, Copy)]
 pub struct Selector<'a>(pub &'a str);
 
@@ -12,14 +12,17 @@ impl<'a> Selector<'a> {
     /// The items whose cells match. An id outranks a name, and both outrank the broader forms.
     pub fn select<T>(self, items: &[T], cell: impl Fn(&T) -> &Cell) -> Vec<&T> {
         let text = self.0.trim();
-        let forms: [&dyn Fn(&Cell) -> bool; 4] = [
+        let start = text.strip_suffix('/').unwrap_or(text);
+        let forms: [&dyn Fn(&Cell) -> bool; 5] = [
             &|cell| cell.id.as_str() == text,
             &|cell| cell.name == text || cell.job == text,
             &|cell| {
                 let id = cell.id.as_str();
                 let starts = id.match_indices('/').skip(1).map(|(end, _)| &id[..end]);
-                starts.chain([id, &cell.name, &cell.job]).any(|name| name.eq_ignore_ascii_case(text))
+                starts.chain([id, &cell.name, &cell.job]).any(|name| name.eq_ignore_ascii_case(start))
             },
+            // A job outranks a workflow of the same name.
+            &|cell| cell.id.as_str().split('/').next().is_some_and(|first| first.eq_ignore_ascii_case(start)),
             &|cell| self.matches_values(cell),
         ];
         let matching =

@@ -25,41 +25,57 @@ pub enum Value {
 
 /// Properties in the order written, looked up without regard to case.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Object(IndexMap<String, Value>);
+#[serde(transparent)]
+pub struct Object {
+    properties: IndexMap<String, Value>,
+    #[serde(skip)]
+    is_case_sensitive: bool,
+}
 
 impl Object {
+    /// Makes lookups tell `a` from `A`, as they do in the `env` context of a Linux runner.
+    pub fn case_sensitive(self) -> Self {
+        Self { is_case_sensitive: true, ..self }
+    }
+
     pub fn get(&self, name: &str) -> Option<&Value> {
-        self.position(name).map(|index| &self.0[index])
+        self.position(name).map(|index| &self.properties[index])
     }
 
     /// Sets a property, replacing one whose name differs only in case.
     pub fn set(&mut self, name: &str, value: impl Into<Value>) {
         match self.position(name) {
-            Some(index) => self.0[index] = value.into(),
-            None => self.0.extend([(name.to_owned(), value.into())]),
+            Some(index) => self.properties[index] = value.into(),
+            None => self.properties.extend([(name.to_owned(), value.into())]),
         }
     }
 
     fn position(&self, name: &str) -> Option<usize> {
-        self.0.get_index_of(name).or_else(|| self.0.keys().position(|key| fold(key).eq(fold(name))))
+        match self.properties.get_index_of(name) {
+            None if !self.is_case_sensitive => {
+                self.properties.keys().position(|key| fold(key).eq(fold(name)))
+            }
+            exact => exact,
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value))
+        self.properties.iter().map(|(name, value)| (name.as_str(), value))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Value> {
-        self.0.values()
+        self.properties.values()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.properties.is_empty()
     }
 }
 
 impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for Object {
     fn from_iter<I: IntoIterator<Item = (K, V)>>(pairs: I) -> Self {
-        Self(pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+        let properties = pairs.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+        Self { properties, is_case_sensitive: false }
     }
 }
 

@@ -97,7 +97,9 @@ fn selectors_take_every_form() {
         assert_eq!(found.iter().map(|cell| cell.id.as_str()).collect::<Vec<_>>(), expected, "{selector}");
     }
     assert_eq!(Selector("test").select(&all, |cell| cell).len(), 4);
-    assert_eq!(Selector("ci/test").select(&all, |cell| cell).len(), 4);
+    for (start, count) in [("ci/test", 4), ("ci/test/", 4), ("ci", 4), ("ci/", 4), ("c", 0), ("ci/te", 0)] {
+        assert_eq!(Selector(start).select(&all, |cell| cell).len(), count, "{start}");
+    }
 }
 
 #[test]

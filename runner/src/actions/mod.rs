@@ -11,6 +11,7 @@ mod docker_setup;
 mod download_artifact;
 mod get_cmake;
 mod merge_artifacts;
+mod release;
 mod served;
 mod setup_micromamba;
 mod setup_miniconda;
@@ -27,6 +28,7 @@ use repro_envs::image::ImageName;
 
 pub use self::checkout::Checkout;
 pub use self::definition::{Definition, MAX_DEPTH, plain_path};
+pub use self::release::{Release, retired};
 pub use self::served::{ONLY_PREPARES, Place, Served, served};
 pub use self::upload_artifact::check_name;
 pub use self::walk::Walk;

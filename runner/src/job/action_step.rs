@@ -14,6 +14,7 @@ use super::effects::Effects;
 use super::limits::Limits;
 use super::state::Variables;
 use super::{Job, Request, StepError, StepResult};
+use crate::actions::Release;
 use crate::containers::{Build, Login};
 use crate::error::{Origin, blame};
 use crate::glob::absent_as_none;
@@ -26,9 +27,9 @@ pub struct Inputs {
     /// The step's place in the workflow, and its `env` context.
     place: String,
     env: Variables,
-    /// The action's ref, and the comment after it.
+    /// The action's ref, and the release that it names.
     git_ref: String,
-    comment: String,
+    release: Option<Release>,
     /// The expressions in the input `key`, and its literal text, with their values.
     pub(super) key_parts: Vec<(Option<String>, String)>,
 }
@@ -47,14 +48,14 @@ impl Inputs {
         env: Variables,
         key_parts: Vec<(Option<String>, String)>,
     ) -> Self {
-        let (git_ref, comment) = match &step.body {
-            StepBody::Uses { action: Spanned { value: ActionRef::Remote { git_ref, .. }, span }, .. } => {
-                let line = file.source[span.end..].lines().next();
-                (git_ref.clone(), line.and_then(|line| line.split_once('#')).unwrap_or_default().1.into())
+        let git_ref = match &step.body {
+            StepBody::Uses { action: Spanned { value: ActionRef::Remote { git_ref, .. }, .. }, .. } => {
+                git_ref.clone()
             }
-            _ => Default::default(),
+            _ => String::new(),
         };
-        Self { place: file.place(step.span), env, git_ref, comment, key_parts, ..self }
+        let release = Release::of(step, file);
+        Self { place: file.place(step.span), env, git_ref, release, key_parts, ..self }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -131,13 +132,8 @@ impl<'s, 'a> ActionStep<'s, 'a> {
     }
 
     /// Whether the action's ref names a release before this one. For a commit, the comment after it may.
-    pub fn is_before(&self, release: (u32, u32)) -> bool {
-        let names = if self.git_ref().len() == 40 { &self.inputs.comment } else { self.git_ref() };
-        let version = names.split([' ', '=', '@', '/']).find_map(|word| {
-            let mut numbers = word.trim_start_matches('v').split('.').map(|number| number.parse().ok());
-            Some((numbers.next()??, numbers.next().flatten().unwrap_or(u32::MAX)))
-        });
-        version.is_some_and(|version| version < release)
+    pub fn is_before(&self, (major, minor): (u32, u32)) -> bool {
+        self.inputs.release.is_some_and(|release| release < Release(major, minor))
     }
 
     /// A variable that the step's processes would have, with what this step has set.

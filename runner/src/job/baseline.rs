@@ -10,13 +10,12 @@ use crate::github::{CONTAINER_HOME, HOME};
 /// Even a Docker action has these.
 pub const OF_CI: [(&str, &str); 2] = [("CI", "true"), ("GITHUB_ACTIONS", "true")];
 
-const OF_ALL: [(&str, &str); 4] = [
-    ("TZ", "UTC"),
-    ("DEBIAN_FRONTEND", "noninteractive"),
-    ("AGENT_TOOLSDIRECTORY", "/opt/hostedtoolcache"),
-    // There is no FUSE.
-    ("APPIMAGE_EXTRACT_AND_RUN", "1"),
-];
+/// There is no FUSE.
+const OF_SANDBOX: [(&str, &str); 1] = [("APPIMAGE_EXTRACT_AND_RUN", "1")];
+
+/// GitHub's machines have these, and the containers on them do not.
+const OF_MACHINE: [(&str, &str); 2] =
+    [("DEBIAN_FRONTEND", "noninteractive"), ("AGENT_TOOLSDIRECTORY", "/opt/hostedtoolcache")];
 
 const OF_BASE: [(&str, &str); 3] = [
     ("SHELL", "/bin/bash"),
@@ -32,7 +31,19 @@ pub fn owned<'t>(pairs: impl IntoIterator<Item = (&'t str, &'t str)>) -> Variabl
 }
 
 pub fn of(request: &Request, environment: &Environment) -> Variables {
-    let mut all = owned([("PATH", ImageConfig::PATH)].into_iter().chain(OF_ALL));
+    let mut all = owned([("PATH", ImageConfig::PATH)].into_iter().chain(OF_SANDBOX));
+    if request.repeats_format_1() {
+        all.extend(owned(OF_MACHINE.into_iter().chain([("TZ", "UTC")])));
+    } else if request.container.is_none() {
+        let image = request.base().as_ubuntu().to_string().replace(':', "");
+        let image = image.trim_end_matches(".04");
+        let configuration = format!("{HOME}/.config");
+        let more = [("ACCEPT_EULA", "Y"), ("ImageOS", image), ("XDG_CONFIG_HOME", &configuration)];
+        all.extend(owned(OF_MACHINE.into_iter().chain(more)));
+    } else if environment.image.is_none() {
+        // A base stands in for the container's image, whose own variables are unknown.
+        all.extend(owned(OF_MACHINE));
+    }
     match &environment.image {
         Some((image, _)) => all.extend(image.config.variables().chain(Fittings::variables())),
         None => all.extend(owned(OF_BASE.into_iter().chain(TRUST_VARIABLES.map(|name| (name, CA_BUNDLE))))),

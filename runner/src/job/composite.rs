@@ -10,7 +10,7 @@ use super::state::{Scope, Variables};
 use super::step::Due;
 use super::{Job, StepError, StepResult};
 use crate::Event;
-use crate::actions::Place;
+use crate::actions::{Place, retired};
 
 impl<'a> Job<'a> {
     pub(super) fn custom(&mut self, due: Due<'_, 'a>, place: Place, effects: &mut Effects) -> StepResult {
@@ -18,6 +18,9 @@ impl<'a> Job<'a> {
         let file = &loaded.definition.file;
         let of_file = file.diagnostics.iter().filter(|_| !matches!(loaded.place, Place::Remote { .. }));
         of_file.for_each(|doubt| self.request.runner.report(Event::Diagnostic(file, doubt)));
+        for warning in retired(loaded.definition.steps(), file) {
+            self.request.runner.report(Event::Diagnostic(file, &warning));
+        }
         for doubt in loaded.definition.doubts(due.step) {
             self.request.runner.report(Event::Diagnostic(self.file(), &doubt));
         }

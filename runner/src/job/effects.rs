@@ -14,6 +14,8 @@ use crate::output::Log;
 
 /// The `github` properties that name the files, and so also their variables.
 const FILES: [&str; 5] = ["env", "output", "path", "state", "step_summary"];
+/// A runner offers these too. What steps write there is only for GitHub's attestations.
+pub const UNREAD_FILES: [&str; 2] = ["artifacts", "artifacts_list"];
 /// The limit on each file, and on all that commands set.
 const MAX_BYTES: usize = 8 << 20;
 /// GitHub's limits.
@@ -32,6 +34,8 @@ pub struct Effects {
     pub state: IndexMap<String, String>,
     /// `ACTIONS_ALLOW_UNSECURE_COMMANDS` is set.
     pub allow_unsafe: bool,
+    /// As on GitHub, the step cannot pass on `NODE_OPTIONS`.
+    pub blocks_node_options: bool,
     pub debug: bool,
     pub env: IndexMap<String, String>,
     pub outputs: IndexMap<String, String>,
@@ -54,7 +58,7 @@ impl Effects {
 
     /// The name and the path of each of the step's files.
     pub fn files(&self) -> impl Iterator<Item = (&'static str, PathBuf)> {
-        FILES.into_iter().map(|name| (name, self.file(name)))
+        FILES.into_iter().chain(UNREAD_FILES).map(|name| (name, self.file(name)))
     }
 
     pub fn create_files(&self, files: &Files) -> io::Result<()> {
@@ -208,6 +212,17 @@ impl Effects {
                 .fault
                 .take()
                 .or(result.err().map(|fault| format!("GITHUB_{}: {fault}", name.to_uppercase())));
+        }
+        let is_blocked =
+            |name: &String| self.blocks_node_options && name.eq_ignore_ascii_case("NODE_OPTIONS");
+        if self.env.keys().any(is_blocked) {
+            self.env.retain(|name, _| !is_blocked(name));
+            self.annotate(
+                Level::Error,
+                "as on GitHub, a step cannot pass NODE_OPTIONS on: set it under `env`",
+                None,
+                log,
+            )?;
         }
         Ok(())
     }

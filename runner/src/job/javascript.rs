@@ -7,9 +7,13 @@ use super::effects::Effects;
 use super::staged::Stage;
 use super::{ActionStep, Inputs, Job, StepError, StepResult};
 
+/// GitHub's runner has no older one, and gives this to the actions that ask for less.
+const OLDEST_NODE: u32 = 20;
+
 impl Job<'_> {
     /// Returns the program.
     pub(super) fn add_node(&mut self, version: u32) -> StepResult<String> {
+        let version = if self.request.repeats_format_1() { version } else { version.max(OLDEST_NODE) };
         let role = format!("node{version}");
         let prefix = format!("/opt/repro/{role}");
         if !self.environment.has_role(&role) {

@@ -4,9 +4,9 @@ use repro_envs::Base;
 use repro_model::StepRecord;
 use repro_sandbox::Network;
 use repro_workflow::expr::Context;
-use repro_workflow::{Diagnostic, JobBody, Object, Origin, Step, StepBody, StepsJob, Value};
+use repro_workflow::{Diagnostic, JobBody, Object, Origin, Step, StepBody, StepsJob, Value, check_labels};
 
-use crate::actions::{Definition, Place, Served, served};
+use crate::actions::{Definition, Place, Served, retired, served};
 use crate::config::Declared;
 use crate::containers::{Container, ImageSource};
 use crate::git::Source;
@@ -44,7 +44,9 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(runner: &'a Runner, source: &'a Source, cell: PlannedCell, context: &Context) -> Result<Self> {
-        let context = with_matrix(context, &cell).with("runner", github::runner_context(false));
+        let context = with_matrix(context, &cell)
+            .with("runner", github::runner_context(context, &cell.cell.runs_on))
+            .with("job", github::job_context(runner, &cell, context));
         let declared = runner.plan.config.declared(runner.plan, &cell, &context)?;
         let passed_secrets = cell.workflow.passed_secrets(&runner.options.secrets)?;
         let mut request =
@@ -61,6 +63,11 @@ impl<'a> Request<'a> {
         });
         request.declared.spec = spec;
         Ok(request)
+    }
+
+    /// Whether it repeats a run of 0.1.0, and so must follow that release's rules.
+    pub fn repeats_format_1(&self) -> bool {
+        self.repeat.is_some_and(|repeat| repeat.of.record.format == 1)
     }
 
     pub fn error(&self, diagnostic: Diagnostic) -> Error {
@@ -169,6 +176,13 @@ impl<'a> Request<'a> {
             return Err(self.error(error.hint(format!("{remedy}, and let a step start the server instead"))));
         }
         Ok(())
+    }
+
+    /// Warnings about what runs here, and would not on GitHub: its runner's label, and retired actions.
+    pub fn refused_by_github(&self) -> Result<Vec<Diagnostic>> {
+        let body = self.body()?;
+        let label = check_labels(&self.cell.cell.runs_on, body.runs_on.span);
+        Ok(label.into_iter().chain(retired(&body.steps, self.cell.file())).collect())
     }
 
     pub fn base(&self) -> Base {

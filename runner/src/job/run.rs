@@ -64,7 +64,8 @@ pub fn run(request: &Request) -> Result<CellResult> {
 pub(super) fn new_record(request: &Request, id: RunId) -> RunRecord {
     let (cell, workflow) = (&request.cell.cell, &request.cell.workflow);
     RunRecord {
-        format: RunRecord::FORMAT,
+        // The format also says which rules the run followed, and a repeat follows those of its original.
+        format: request.repeat.map_or(RunRecord::FORMAT, |repeat| repeat.of.record.format),
         build: workflow.build.get().map_or(&id, |(first, _)| first).clone(),
         id,
         project: request.runner.plan.project.id.clone(),
@@ -166,6 +167,9 @@ fn announce_gaps(request: &Request) -> Result<()> {
             labels.join(", ")
         );
         runner.report(Event::Note(&note));
+    }
+    for warning in request.refused_by_github()? {
+        runner.report(Event::Diagnostic(request.cell.file(), &warning));
     }
     if runner.options.network.is_hosts {
         runner.report(Event::Note(

@@ -8,10 +8,10 @@ use repro_cache::Screen;
 use repro_envs::Environment;
 use repro_model::{Outcome, Snapshot, StepRecord};
 use repro_workflow::expr::{Context, Status};
-use repro_workflow::{Diagnostic, Object, Value};
+use repro_workflow::{ActionRef, Diagnostic, Object, Spanned, Step, StepBody, Value};
 
 use super::Request;
-use super::effects::Effects;
+use super::effects::{Effects, UNREAD_FILES};
 use crate::WorkflowFile;
 use crate::actions::Place;
 use crate::github;
@@ -42,8 +42,13 @@ pub struct State {
     /// The contexts that no step changes.
     fixed: Context<'static>,
     github: Object,
+    job: Object,
+    /// `github.action` for each of the job's steps.
+    action_names: Vec<String>,
     workspace: PathBuf,
     commit_time: i64,
+    /// The steps get the contexts and variables that they had in a run of that format.
+    is_format_1: bool,
     baseline: Variables,
     env: Variables,
     /// What `GITHUB_PATH` added, the latest first.
@@ -59,10 +64,11 @@ impl State {
         let given = |context: &str, name: &str| {
             request.context.values.get(context).map(|values| values.get(name).clone())
         };
-        let mut github = match request.context.values.get("github") {
-            Some(Value::Object(github)) => Object::clone(github),
+        let object = |context: &str| match request.context.values.get(context) {
+            Some(Value::Object(properties)) => Object::clone(properties),
             _ => Object::default(),
         };
+        let mut github = object("github");
         github.set("job", request.cell.cell.job.as_str());
         if github.get("run_id").is_none() {
             let (run, number) = request.build();
@@ -73,15 +79,29 @@ impl State {
         let debug =
             secrets.get("ACTIONS_STEP_DEBUG").map(Value::from).or(given("vars", "ACTIONS_STEP_DEBUG"));
         let debug = debug.is_some_and(|debug| debug.text() == "true");
+        let mut runner = object("runner");
+        if debug {
+            runner.set("debug", "1");
+        }
+        let is_format_1 = request.repeats_format_1();
+        let mut job = object("job");
+        let mut action_names = Vec::new();
+        if !is_format_1 {
+            job.set("check_run_id", f64::from(request.build().0));
+            if request.container.is_some() {
+                job.set("container", Object::from_iter([("id", "repro"), ("network", "repro")]));
+            }
+            action_names = request.body().map(|body| github::action_names(&body.steps)).unwrap_or_default();
+        }
         let mut state = Self {
             status: Status::Success,
             scopes: Vec::new(),
             debug,
-            fixed: request
-                .context
-                .with("secrets", secrets.context())
-                .with("runner", github::runner_context(debug)),
+            fixed: request.context.with("secrets", secrets.context()).with("runner", runner),
             github,
+            job,
+            action_names,
+            is_format_1,
             workspace: given("github", "workspace").unwrap_or_default().text().as_ref().into(),
             commit_time: request.source.revision.commit_time,
             baseline: super::baseline::of(request, environment),
@@ -137,10 +157,30 @@ impl State {
         self.github.get(property).map(|value| value.text().into()).unwrap_or_default()
     }
 
-    /// Points `github.action` and the step files at the step that is next.
-    pub fn begin_step(&mut self, action: &str, effects: &Effects) {
-        self.github.set("action", action);
-        effects.files().for_each(|(name, path)| self.github.set(name, &*path.to_string_lossy()));
+    /// Points `github.action` and the step files at the step that is next. `fallback` names a step that GitHub
+    /// has no name for.
+    pub fn begin_step(&mut self, fallback: &str, effects: &Effects) {
+        self.github.set("action", self.action_names.get(effects.step).map_or(fallback, String::as_str));
+        for (name, path) in effects.files() {
+            if !(self.is_format_1 && UNREAD_FILES.contains(&name)) {
+                self.github.set(name, &*path.to_string_lossy());
+            }
+        }
+    }
+
+    /// Points `github.action_repository` and `github.action_ref` at the step that begins its work.
+    pub fn name_action(&mut self, step: &Step) {
+        if self.is_format_1 {
+            return;
+        }
+        let (name, git_ref) = match &step.body {
+            StepBody::Uses { action: Spanned { value: ActionRef::Remote { name, git_ref }, .. }, .. } => {
+                (name.as_str(), git_ref.as_str())
+            }
+            _ => ("", ""),
+        };
+        self.github.set("action_repository", github::repository_of(name));
+        self.github.set("action_ref", git_ref);
     }
 
     pub fn context(&self) -> Context<'static> {
@@ -151,9 +191,12 @@ impl State {
         let scope = self.scopes.last();
         let mut context = Context { status: self.own_status(), ..self.fixed.clone() };
         context.values.set("github", self.own_github());
-        context.values.set("env", env.iter().map(|(name, value)| (name, value.as_str())).collect::<Object>());
+        let env: Object = env.iter().map(|(name, value)| (name, value.as_str())).collect();
+        context.values.set("env", if self.is_format_1 { env } else { env.case_sensitive() });
         context.values.set("steps", scope.map_or(&self.steps, |scope| &scope.steps).clone());
-        context.values.set("job", Object::from_iter([("status", word(self.status))]));
+        let mut job = self.job.clone();
+        job.set("status", word(self.status));
+        context.values.set("job", job);
         scope.inspect(|scope| context.values.set("inputs", scope.inputs.clone()));
         context
     }
@@ -206,11 +249,14 @@ impl State {
         mut all: Variables,
         own: impl IntoIterator<Item = (String, String)>,
     ) -> Variables {
-        all.insert("SOURCE_DATE_EPOCH".into(), self.commit_time.to_string());
-        all.insert(
-            "RUNNER_WORKSPACE".into(),
-            self.workspace.parent().unwrap_or(&self.workspace).to_string_lossy().into(),
-        );
+        if self.is_format_1 {
+            let above = self.workspace.parent().unwrap_or(&self.workspace);
+            all.insert("SOURCE_DATE_EPOCH".into(), self.commit_time.to_string());
+            all.insert("RUNNER_WORKSPACE".into(), above.to_string_lossy().into());
+            all.extend(
+                self.scopes.last().map(|scope| ("GITHUB_ACTION_STATUS".into(), word(scope.status).into())),
+            );
+        }
         all.extend(own);
         // As on GitHub, these cannot be overridden.
         all.extend(github::variables("GITHUB", &self.own_github().into()));

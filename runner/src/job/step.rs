@@ -126,6 +126,7 @@ impl<'a> Job<'a> {
         self.hashes.unmatched.take();
         let mut effects = Effects::new(position);
         (effects.part, effects.debug) = (part, self.state.debug);
+        effects.blocks_node_options = !self.request.repeats_format_1();
         self.state.begin_step(id.unwrap_or(&format!("__step_{}", position + 1)), &effects);
         effects
     }
@@ -150,6 +151,7 @@ impl<'a> Job<'a> {
 
     fn work(&mut self, due: Due<'_, 'a>, effects: &mut Effects) -> StepResult {
         let Due { step, name, env, limits } = due;
+        self.state.name_action(step);
         match (&step.body, self.request.served(step)) {
             (StepBody::Run { script, shell, working_directory }, _) => {
                 let command = self.with_context(env, |context| {

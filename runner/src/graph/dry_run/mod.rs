@@ -225,6 +225,13 @@ impl Planner<'_> {
         }
         let request = Request::new(runner, self.source, cell.clone(), context)?;
         let body = request.body()?;
+        for warning in request.refused_by_github()? {
+            let text = format!("{}: {warning}", cell.file().place(warning.span));
+            if !self.found.warnings.contains(&text) {
+                runner.report(Event::Diagnostic(cell.file(), &warning));
+                self.found.warnings.push(text);
+            }
+        }
         let may_wait = !cell.job().needs.is_empty() || cell.workflow.caller.is_some();
         if cell.cell.runs_on.is_empty() && may_wait {
             open("its matrix or its machine comes from the jobs that it needs");
@@ -281,7 +288,7 @@ impl Planner<'_> {
 fn is_unknown(workflow: &PlannedWorkflow, context: &Context, path: &[&str]) -> bool {
     let passed = || workflow.caller.as_ref()?.cell.call()?.with.as_ref();
     match (context.values.get(path[0]), path) {
-        (None, _) | (_, ["env"]) => true,
+        (None, _) | (_, ["env"] | ["job", ..]) => true,
         (Some(env), ["env", name, ..]) => *env.get(name) == Value::Null,
         (_, ["inputs", name, ..]) => {
             passed().and_then(|with| with.get(name)).is_some_and(|value| value.reads("needs"))
