@@ -32,6 +32,7 @@ mod limits;
 mod lock;
 mod manual;
 mod matchers;
+mod pin_requests;
 mod python;
 mod recorder;
 mod replay;

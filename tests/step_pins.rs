@@ -8,10 +8,10 @@ use crate::support::Project;
 use crate::support::packages::{SIGNING, Site};
 use crate::support::server::Server;
 
-const PIP: &str = "pip install -i https://site.test/simple";
+pub const PIP: &str = "pip install -i https://site.test/simple";
 
 /// The names and versions that the lock has for steps.
-fn pins(project: &Project) -> String {
+pub fn pins(project: &Project) -> String {
     let lock = repro_model::Lock::parse(&project.read("repro.lock")).unwrap();
     let pins = lock.steps_of("ci/test");
     pins.packages().map(|pin| format!("{} {}", pin.name, pin.version)).collect::<Vec<_>>().join(", ")
@@ -92,7 +92,7 @@ fn a_new_requirement_moves_only_the_pins_that_no_longer_fit() {
         .write("requirements.txt", "one\ntwo\nthree")
         .build(&format!("--locked {host}"))
         .code(3)
-        .says("now asks for: base");
+        .says("now asks for: three");
     project.build(&host).code(0).says("the pins of base no longer fit");
     assert_eq!(pins(&project), "base 2.0, one 1.0, three 1.0, two 1.0");
     project.write("requirements.txt", "one>9").build(&host).code(1);

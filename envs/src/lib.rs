@@ -21,6 +21,7 @@ mod pypi;
 mod session;
 mod sources;
 mod spec;
+pub mod specifier;
 mod toolchain;
 mod workshop;
 

@@ -1,17 +1,18 @@
 //! The project's lock file, and the rules under which this process may change it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fs::Permissions;
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err as fs;
+use jiff::Timestamp;
 use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use repro_cache::NewFile;
 use repro_model::{
-    ACTION, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Package, RecordedLayer, RunInputs, STEPS,
-    StepPins,
+    ACTION, Coverage, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Manager, Package, PinName,
+    RecordedLayer, RunInputs, STEPS, StepPins,
 };
 
 use crate::image::unversioned;
@@ -225,17 +226,19 @@ impl Pins {
     }
 
     /// Those of `pins` that neither an update nor `--as-of` moves.
-    pub fn still_holding(&self, mut pins: StepPins) -> StepPins {
-        if self.policy.as_of.is_some() {
-            (pins.conda, pins.pypi) = Default::default();
-        }
-        pins.without(|name| self.policy.update.moves(name))
+    pub fn still_holding(&self, pins: StepPins) -> StepPins {
+        pins.without(|manager, name| self.moves_in_steps(manager, name))
     }
 
-    /// Whether an update is to move any pin of the cell's steps.
-    pub fn moves_steps_of(&self, cell: &str) -> bool {
-        let pins = self.state().lock.steps_of(cell);
-        self.still_holding(pins.clone()) != pins
+    fn moves_in_steps(&self, manager: Manager, name: &str) -> bool {
+        self.policy.as_of.is_some() && matches!(manager, Manager::Conda | Manager::Pypi)
+            || self.policy.update.moves(name)
+    }
+
+    /// The pinned names of the cell's steps that an update or `--as-of` is to move.
+    pub fn moving_in_steps_of(&self, cell: &str) -> BTreeSet<PinName> {
+        let names = self.state().lock.steps_of(cell).versions().into_keys();
+        names.filter(|(manager, name)| self.moves_in_steps(*manager, name)).collect()
     }
 
     /// Adds what the cell's steps met. That replaces the pins of the names in `released`. Returns a warning if
@@ -244,19 +247,37 @@ impl Pins {
         &self,
         cell: &str,
         met: &StepPins,
-        released: &BTreeSet<String>,
+        released: &BTreeSet<PinName>,
+        coverage: &Coverage,
     ) -> Result<Option<String>> {
+        let today = self.as_of().unwrap_or_else(|| Timestamp::now().to_zoned_datetime(TimeZone::UTC).date());
+        let moves_all = self.policy.update == Update::Everything || self.policy.as_of.is_some();
         self.change(&mut self.state(), |lock| {
-            let is_replaced = |name: &str| released.contains(name) && met.names().any(|known| known == name);
-            let (before, mut pins) = (lock.steps_of(cell), met.clone());
-            // A pin that stays keeps its line.
-            let stays =
-                |pin: &Package| before.apt.iter().find(|old| old.is_same_pin(pin)).unwrap_or(pin).clone();
-            pins.apt = pins.apt.iter().map(stays).collect();
-            let mut kept = self.still_holding(before).without(is_replaced);
-            kept.add(pins);
-            lock.set_steps(cell, kept);
+            let before = lock.steps_of(cell);
+            let is_updated = |manager, name: &str| self.moves_in_steps(manager, name);
+            let mut after = before.after_run(met, released, is_updated, coverage);
+            if before.is_empty() || moves_all {
+                after.resolved = Some(today);
+            }
+            if after != before {
+                lock.set_steps(cell, after);
+            }
         })
+    }
+
+    /// Forgets what the cell's steps met. Returns a warning if the file could not be written.
+    pub fn drop_steps(&self, cell: &str) -> Result<Option<String>> {
+        self.change(&mut self.state(), |lock| lock.set_steps(cell, StepPins::default()))
+    }
+
+    /// The steps of the cell that the lock knows to install nothing.
+    pub fn quiet_steps(&self, cell: &str) -> BTreeSet<String> {
+        self.state().lock.quiet.get(cell).cloned().unwrap_or_default()
+    }
+
+    /// Returns a warning if the file could not be written.
+    pub fn record_quiet_steps(&self, cell: &str, steps: &BTreeSet<String>) -> Result<Option<String>> {
+        self.change(&mut self.state(), |lock| _ = lock.quiet.insert(cell.into(), steps.clone()))
     }
 
     /// Makes the cell's pins those of a run.
@@ -288,7 +309,12 @@ impl Pins {
                 .or_default()
                 .extend(roles.map(|(role, key)| (role.clone(), key.clone())));
         })?;
-        warning = warning.or(self.record_steps(cell, met, &met.names().cloned().collect())?);
+        warning = warning.or(self.record_steps(
+            cell,
+            met,
+            &met.versions().into_keys().collect(),
+            &Coverage::default(),
+        )?);
         warning.map_or(Ok(()), |cause| Err(io::Error::other(cause).into()))
     }
 
@@ -317,9 +343,9 @@ impl Pins {
             lock.as_of = as_of;
             lock.cells.retain(|cell, _| existing.is_none_or(|exists| exists(cell)));
             for cell in cells {
-                let pins = lock.steps_of(cell);
-                lock.cells.insert(cell.clone(), used.get(cell).cloned().unwrap_or_default());
-                lock.set_steps(cell, pins);
+                let steps = lock.cells.get_mut(cell).and_then(|roles| roles.remove_entry(STEPS));
+                let roles = used.get(cell).cloned().unwrap_or_default();
+                lock.cells.insert(cell.clone(), roles.into_iter().chain(steps).collect());
             }
         })?;
         match warning.or(state.is_unwritable.then(|| "repro.lock cannot be written".into())) {
@@ -375,11 +401,5 @@ fn read(folder: &Path) -> Result<Option<String>> {
 }
 
 fn write(folder: &Path, lock: &Lock) -> io::Result<()> {
-    let mut staged = tempfile::Builder::new()
-        .prefix(".repro.lock.")
-        .permissions(Permissions::from_mode(0o644))
-        .tempfile_in(folder)?;
-    staged.write_all(lock.render().as_bytes())?;
-    staged.as_file().sync_all()?;
-    Ok(staged.persist(folder.join(LOCK_FILE)).map(drop)?)
+    NewFile::write(&folder.join(LOCK_FILE), lock.render().as_bytes())
 }

@@ -69,6 +69,9 @@ pub struct RunInputs {
     /// The results that it took instead of running those steps. Their recordings are among `exchanges`.
     #[serde(default)]
     pub reused: BTreeMap<String, StoredStep>,
+    /// Short digests of the steps that had nothing to pin.
+    #[serde(default)]
+    pub quiet_steps: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ mod image;
 mod inputs;
 mod listing;
 mod lock;
+mod pin_request;
 mod record;
 mod step_pins;
 mod stored_step;
@@ -18,6 +19,7 @@ pub use inputs::{
 };
 pub use listing::first_of;
 pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, Package, STEPS};
+pub use pin_request::{Coverage, EVERY_PACKAGE, Manager, PinName, PinRequest, Versions};
 pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
 pub use step_pins::{Download, SOURCE, StepPins, normalised};
 pub use stored_step::StoredStep;

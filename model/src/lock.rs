@@ -1,6 +1,6 @@
 //! `repro.lock`: the packages of each layer, and the layers of each cell.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Write;
 
 use indexmap::{IndexMap, IndexSet};
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Digest, LayerId, LockedImage, StepPins};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 /// The role of a cell that names an entry of [`Lock::steps`].
 pub const STEPS: &str = "steps";
 pub const ACTION: &str = "action";
@@ -34,6 +34,10 @@ pub struct Lock {
     /// A cell that uses one has its name as a role, with the key [`IMAGE`].
     #[serde(default)]
     pub images: BTreeMap<String, LockedImage>,
+    /// For each cell, short digests of its last steps, which were seen to install nothing. `repro lock` need not
+    /// run those.
+    #[serde(default)]
+    pub quiet: BTreeMap<String, BTreeSet<String>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -139,7 +143,7 @@ impl Lock {
             return Err(LockError::Conflict(line + 1));
         }
         let lock = match toml::from_str(text) {
-            Ok(Versioned { version: FORMAT, lock }) => lock,
+            Ok(Versioned { version: 1..=FORMAT, lock }) => lock,
             Ok(Versioned { version, .. }) => return Err(LockError::Newer(version)),
             Err(error) => {
                 return Err(match toml::from_str(text) {
@@ -189,6 +193,7 @@ impl Lock {
         joined.steps.extend(ours.steps);
         joined.actions.extend(ours.actions);
         joined.images.extend(ours.images);
+        joined.quiet.extend(ours.quiet);
         for (cell, roles) in ours.cells {
             joined.cells.entry(cell).or_default().extend(roles);
         }
@@ -208,7 +213,9 @@ impl Lock {
         let roles = self.cells.entry(cell.into()).or_default();
         roles.remove(STEPS);
         if !pins.is_empty() {
-            let key = format!("{STEPS}-{}", &Digest::of(inline(&pins)).hex()[..10]);
+            // Cells that got the same on different days share one table.
+            let undated = StepPins { resolved: None, ..pins.clone() };
+            let key = format!("{STEPS}-{}", &Digest::of(inline(&undated)).hex()[..10]);
             roles.insert(STEPS.into(), key.clone());
             self.steps.insert(key, pins);
         }
@@ -223,6 +230,7 @@ impl Lock {
         let is_role = |name: &String| self.cells.values().any(|roles| roles.contains_key(name));
         self.actions.retain(|name, _| is_role(name));
         self.images.retain(|name, _| is_role(name));
+        self.quiet.retain(|cell, steps| self.cells.contains_key(cell) && !steps.is_empty());
     }
 
     /// Layers stand in the order in which cells first use them, so a changed request keeps its place.
@@ -240,6 +248,7 @@ impl Lock {
         write_table(out, "cells", &self.cells)?;
         (!self.actions.is_empty()).then(|| write_table(out, "actions", &self.actions)).transpose()?;
         (!self.images.is_empty()).then(|| write_table(out, "images", &self.images)).transpose()?;
+        (!self.quiet.is_empty()).then(|| write_table(out, "quiet", &self.quiet)).transpose()?;
         let order: IndexSet<&String> = self
             .cells
             .values()
@@ -261,13 +270,17 @@ impl Lock {
         }
         for (key, pins) in order.iter().filter_map(|key| self.steps.get_key_value(*key)) {
             writeln!(out, "\n[steps.{}]", quoted(key))?;
+            pins.resolved.map(|day| writeln!(out, "resolved = \"{day}\"")).transpose()?;
             for (manager, packages) in
                 pins.by_manager().into_iter().filter(|(_, packages)| !packages.is_empty())
             {
-                write_list(out, manager, packages)?;
+                write_list(out, manager.as_str(), packages)?;
             }
             if !pins.downloads.is_empty() {
                 write_list(out, "downloads", &pins.downloads)?;
+            }
+            if !pins.requests.is_empty() {
+                write_list(out, "requests", &pins.requests)?;
             }
         }
         Ok(())
@@ -339,17 +352,17 @@ mod tests {
     }
 
     #[test]
-    fn format_1_is_fixed() {
+    fn the_format_is_fixed() {
         let text = lock(&[("ci/test".into(), "base-1".into(), vec!["apt".into()])]).render();
         let expected = format!(
-            "version = 1\n\n[cells]\n\"ci/test\" = {{ base = \"base-1\" }}\n\n[layers.\"base-1\"]\nrequest = [\"ci/test\"]\n\
+            "version = 2\n\n[cells]\n\"ci/test\" = {{ base = \"base-1\" }}\n\n[layers.\"base-1\"]\nrequest = [\"ci/test\"]\n\
              recipe = 1\ndigest = \"{}\"\npackages = [\n  {{ name = \"apt\", version = \"1\", build = \"any\", \
              source = \"debian\", file = \"pool/a.deb\", size = 1, sha256 = \"{}\" }},\n]\n",
             Digest::of("base-1"),
             Digest::of("apt").hex()
         );
         assert_eq!(text.split_once('\n').unwrap().1, expected);
-        assert!(matches!(Lock::parse("version = 2\ncells = 5"), Err(LockError::Newer(2))));
+        assert!(matches!(Lock::parse("version = 3\ncells = 5"), Err(LockError::Newer(3))));
         assert!(matches!(Lock::parse(&text.replace("pool/", "../")), Err(LockError::Damaged(_))));
     }
 
@@ -375,7 +388,16 @@ mod tests {
                 let (url, sha256, content_type) = (format!("http://{cell}"), Digest::of(key), Some(key.clone()));
                 let downloads = [crate::Download { url, size: 1, sha256, content_type, disposition: None }].into();
                 let pypi = lock.layers[key].packages.iter().cloned().collect();
-                lock.set_steps(cell, StepPins { pypi, downloads, ..StepPins::default() });
+                let request = crate::PinRequest {
+                    step: cell.clone(),
+                    manager: crate::Manager::Pypi,
+                    name: key.clone(),
+                    asks: format!("=={cell}"),
+                    got: Some(key.clone()),
+                };
+                let resolved = Some(Date::constant(2026, 1, 2));
+                lock.set_steps(cell, StepPins { pypi, downloads, requests: [request].into(), resolved, ..StepPins::default() });
+                lock.quiet.insert(cell.clone(), [key.clone()].into());
             }
             prop_assert_eq!(&Lock::parse(&lock.render()).unwrap(), &lock);
             prop_assert_eq!(Lock::parse(&lock.render().replace('\n', "\r\n")).unwrap(), lock);

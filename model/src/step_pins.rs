@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Package};
+use crate::{Digest, Manager, Package, PinRequest};
 
 /// One set serves all steps of a cell. A resolver that sees only these makes each step's choice again.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -14,6 +15,11 @@ pub struct StepPins {
     pub conda: BTreeSet<Package>,
     pub pypi: BTreeSet<Package>,
     pub downloads: BTreeSet<Download>,
+    /// What the pins answer. A lock of format 1 has none.
+    pub requests: BTreeSet<PinRequest>,
+    /// In the lock: the day on which all of these were last the newest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resolved: Option<Date>,
 }
 
 /// A file that no index describes.
@@ -36,24 +42,31 @@ impl StepPins {
         self.names().next().is_none()
     }
 
-    pub fn by_manager(&self) -> [(&'static str, &BTreeSet<Package>); 3] {
-        [("apt", &self.apt), ("conda", &self.conda), ("pypi", &self.pypi)]
+    pub fn by_manager(&self) -> [(Manager, &BTreeSet<Package>); 3] {
+        [(Manager::Apt, &self.apt), (Manager::Conda, &self.conda), (Manager::Pypi, &self.pypi)]
+    }
+
+    pub fn by_manager_mut(&mut self) -> [(Manager, &mut BTreeSet<Package>); 3] {
+        [(Manager::Apt, &mut self.apt), (Manager::Conda, &mut self.conda), (Manager::Pypi, &mut self.pypi)]
     }
 
     pub fn packages(&self) -> impl Iterator<Item = &Package> {
         self.by_manager().into_iter().flat_map(|(_, packages)| packages)
     }
 
-    /// A download's name is its address.
+    /// The names of all that is pinned or asked for. A download's name is its address.
     pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.packages().map(|package| &package.name).chain(self.downloads.iter().map(|file| &file.url))
+        let files = self.downloads.iter().map(|file| &file.url);
+        let requests = self.requests.iter().map(|request| &request.name);
+        self.packages().map(|package| &package.name).chain(files).chain(requests)
     }
 
-    pub fn without(mut self, is_dropped: impl Fn(&str) -> bool) -> Self {
-        for packages in [&mut self.apt, &mut self.conda, &mut self.pypi] {
-            packages.retain(|package| !is_dropped(&package.name));
+    pub fn without(mut self, is_dropped: impl Fn(Manager, &str) -> bool) -> Self {
+        for (manager, packages) in self.by_manager_mut() {
+            packages.retain(|package| !is_dropped(manager, &package.name));
         }
-        self.downloads.retain(|file| !is_dropped(&file.url));
+        self.downloads.retain(|file| !is_dropped(Manager::Download, &file.url));
+        self.requests.retain(|request| !is_dropped(request.manager, &request.name));
         self
     }
 
@@ -65,6 +78,7 @@ impl StepPins {
             own.retain(|package| !known.iter().any(|other| other.is_same_pin(package)));
         }
         self.downloads.retain(|file| !known.downloads.iter().any(|other| other.url == file.url));
+        self.requests.retain(|request| !known.requests.iter().any(|other| other.repeats(request)));
         self
     }
 
@@ -77,7 +91,10 @@ impl StepPins {
         let has_moved = |file: &Download| {
             known.downloads.iter().any(|pin| pin.url == file.url && pin.sha256 != file.sha256)
         };
+        let is_answered_otherwise =
+            |request: &PinRequest| known.requests.iter().any(|other| other.asks_as(request));
         !self.downloads.iter().any(has_moved)
+            && !new.requests.iter().any(is_answered_otherwise)
             && !managers.any(|((_, new), (_, known))| {
                 new.iter().any(|one| known.iter().any(|other| is_rival(one, other)))
             })
@@ -90,11 +107,12 @@ impl StepPins {
 
     /// A pin that is there already keeps its line in the lock.
     pub fn add(&mut self, more: Self) {
-        let Self { apt, conda, pypi, downloads } = more.beyond(self);
+        let Self { apt, conda, pypi, downloads, requests, resolved: _ } = more.beyond(self);
         self.apt.extend(apt);
         self.conda.extend(conda);
         self.pypi.extend(pypi);
         self.downloads.extend(downloads);
+        self.requests.extend(requests);
     }
 }
 

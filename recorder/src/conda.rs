@@ -6,7 +6,7 @@ use std::io::{self, BufReader, Read, Write};
 
 use hyper::StatusCode;
 use jiff::Timestamp;
-use repro_model::{Digest, Package};
+use repro_model::{Digest, Manager, Package};
 use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -65,9 +65,10 @@ impl Recorder<'_> {
             }
             "repodata.json" | "repodata.json.zst" => {
                 self.state().conda.has_index = true;
+                self.note_lookup(Manager::Conda, BTreeSet::new());
                 let is_here =
                     |pin: &&Package| pin.source == channel && pin.file.starts_with(&format!("{platform}/"));
-                let due: Vec<&Package> = self.settings.pins.conda.iter().filter(is_here).collect();
+                let due: Vec<&Package> = self.index_pins().conda.iter().filter(is_here).collect();
                 let kind = if file.ends_with(".zst") { "application/zstd" } else { "application/json" };
                 Answer::whole(self.conda_index(request, &due)?).with("content-type", kind)
             }
@@ -101,13 +102,15 @@ impl Recorder<'_> {
             result = Some(self.narrow(fetched, is_packed, due)?);
         }
         let (blob, absent) = result.ok_or(Refusal::Status(StatusCode::NOT_FOUND, Default::default()))?;
-        due.iter().for_each(|pin| self.state().note_narrowed(&pin.name, !absent.contains(pin.file_name())));
+        due.iter().for_each(|pin| {
+            self.state().note_narrowed((Manager::Conda, pin.name.clone()), !absent.contains(pin.file_name()))
+        });
         Ok(blob)
     }
 
     /// Also returns the files of `due` that the index lacks.
     fn narrow(&self, index: Blob, is_packed: bool, due: &[&Package]) -> Outcome<(Blob, HashSet<String>)> {
-        let (pins, as_of, mut start) = (&self.settings.pins.conda, self.settings.as_of, [0; 4]);
+        let (pins, as_of, mut start) = (&self.index_pins().conda, self.settings.as_of, [0; 4]);
         let was_packed =
             self.bodies.open(index.digest)?.read_exact(&mut start).is_ok() && start == ZSTD_MAGIC;
         if pins.is_empty() && as_of.is_none() && is_packed == was_packed {

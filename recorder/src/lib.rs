@@ -20,6 +20,7 @@ mod npm;
 mod outgoing;
 mod pypi;
 mod recording;
+mod requests;
 mod route;
 mod server;
 mod tape;
@@ -27,12 +28,14 @@ mod upstream;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use repro_cache::{Lease, Result, Screen};
-use repro_model::{Digest, Exchange, StepPins};
+use repro_model::{Digest, Exchange, PinName, StepPins, Versions};
 
 pub use crate::apt::Archives;
 pub use crate::authority::Authority;
@@ -42,6 +45,7 @@ pub use crate::guard::is_private;
 pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
+pub use crate::requests::{Wishes, Witness};
 use crate::server::Server;
 pub use crate::server::{Attached, Doors};
 use crate::tape::Tape;
@@ -60,6 +64,10 @@ pub struct Settings {
     pub refresh: bool,
     pub as_of: Option<Timestamp>,
     pub pins: StepPins,
+    /// The steps from which the indexes of conda and PyPI hide nothing.
+    pub unpinned_steps: Option<RangeInclusive<usize>>,
+    /// Without one, nothing is noted of what steps ask for.
+    pub witness: Option<Arc<dyn Witness>>,
     pub archives: Archives,
     /// An earlier run's exchanges, which are answered first.
     pub tape: Option<Vec<Exchange>>,
@@ -73,6 +81,8 @@ pub struct Recorder<'a> {
     upstream: Upstream,
     lists: Mutex<apt::Lists>,
     state: Arc<Mutex<State>>,
+    /// Whether the current step is one of [`Settings::unpinned_steps`].
+    is_unpinned: AtomicBool,
     local_calls: Mutex<VecDeque<LocalCall>>,
 }
 
@@ -86,7 +96,11 @@ struct State {
     /// That of the image which is running.
     system: Option<String>,
     /// For each pinned name that an index was narrowed for, whether any index had the pinned file.
-    narrowed: HashMap<String, bool>,
+    narrowed: HashMap<PinName, bool>,
+    /// The current step's readings of indexes.
+    lookups: Vec<requests::Lookup>,
+    /// The Python packages that were installed after one.
+    installed: Versions,
     pypi: pypi::Seen,
     conda: conda::Seen,
     /// For the target of each redirect, the address that was first asked for.
@@ -140,12 +154,19 @@ impl<'a> Recorder<'a> {
             upstream: Upstream::default(),
             lists: Mutex::default(),
             state,
+            is_unpinned: AtomicBool::new(false),
             local_calls: Mutex::default(),
         })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         locked(&self.state)
+    }
+
+    /// The pins that the indexes of conda and PyPI are narrowed to now.
+    fn index_pins(&self) -> &StepPins {
+        static NONE: LazyLock<StepPins> = LazyLock::new(StepPins::default);
+        if self.is_unpinned.load(Ordering::SeqCst) { &NONE } else { &self.settings.pins }
     }
 
     /// Answers requests while `work` runs.
@@ -172,16 +193,25 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn begin_step(&self, position: usize) {
+        let is_unpinned =
+            self.settings.unpinned_steps.as_ref().is_some_and(|steps| steps.contains(&position));
+        self.is_unpinned.store(is_unpinned, Ordering::SeqCst);
         let mut state = self.state();
         state.step = position;
         state.narrowed.clear();
     }
 
-    /// Works out what the step has installed.
+    /// Works out what the step has installed, and what it asked for.
     pub fn end_step(&self, installed: &dyn Installed) {
         self.note_debs(&installed.debs());
         self.note_conda(installed);
         self.note_pypi(installed);
+        self.note_requests();
+    }
+
+    /// The Python packages that steps have installed from an index since the last call.
+    pub fn take_installed(&self) -> Versions {
+        std::mem::take(&mut self.state().installed)
     }
 
     /// Says which system apt's packages are for from now on. `None` is the job's own.
@@ -228,7 +258,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// The pinned names that this step's indexes were narrowed for, and whether each pinned file was still on offer.
-    pub fn narrowed(&self) -> HashMap<String, bool> {
+    pub fn narrowed(&self) -> HashMap<PinName, bool> {
         self.state().narrowed.clone()
     }
 
@@ -243,6 +273,7 @@ impl<'a> Recorder<'a> {
         for packages in [&mut met.apt, &mut met.conda, &mut met.pypi] {
             packages.retain(|package| !screen.finds(format!("{package:?}")));
         }
+        met.requests.retain(|request| !screen.finds(format!("{request:?}")));
         met
     }
 }
@@ -253,7 +284,7 @@ impl State {
         self.notices.extend((self.notices.len() < MAX_NOTICES).then_some(text));
     }
 
-    fn note_narrowed(&mut self, name: &str, is_offered: bool) {
-        *self.narrowed.entry(name.into()).or_default() |= is_offered;
+    fn note_narrowed(&mut self, name: PinName, is_offered: bool) {
+        *self.narrowed.entry(name).or_default() |= is_offered;
     }
 }

@@ -30,9 +30,9 @@ pub enum Error {
     /// What a pin names is no longer to be had. `name` is what `repro lock --update` takes.
     #[error("{message}")]
     Moved { message: String, name: String },
-    /// These pins keep a step from installing what it asks for. The cell starts again without them.
-    #[error("the pins of {} no longer fit", .0.join(", "))]
-    Unfit(Vec<String>),
+    /// Pins may keep a step from installing what it asks for. The cell starts again with others, as this says.
+    #[error("{0}")]
+    Unfit(String),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]

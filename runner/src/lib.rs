@@ -25,6 +25,7 @@ mod job;
 mod named;
 mod network;
 mod output;
+mod pinning;
 mod plan;
 mod project;
 mod real_run;

@@ -59,6 +59,10 @@ impl Files {
         rustix::fs::open(directory, flags, Mode::empty()).map(Self).map_err(about(directory))
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
     /// Opens `path` with these flags. A file that this creates gets mode 644.
     pub fn resolve(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let mode = Mode::from_raw_mode(if flags.contains(OFlags::CREATE) { 0o644 } else { 0 });

@@ -15,7 +15,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Channel, Reply, Request};
-use crate::{Command, Desk, Error, Files, Gateway, Spec, runtime};
+use crate::{Command, Desk, Error, Files, Gateway, Processes, Spec, runtime};
 
 /// Dropping it ends every process inside, and returns once they are gone.
 pub struct Sandbox {
@@ -145,6 +145,10 @@ impl Sandbox {
                 other => return Err(unexpected(&other)),
             };
         }
+    }
+
+    pub fn processes(&self) -> io::Result<Processes> {
+        Processes::of(&self.files)
     }
 
     /// Whether any process but the init is alive.

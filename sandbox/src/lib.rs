@@ -20,6 +20,7 @@ mod files;
 mod gateway;
 mod host;
 mod probe;
+mod processes;
 mod protocol;
 mod runtime;
 mod spec;
@@ -35,6 +36,7 @@ pub use files::{Files, Kind};
 pub use gateway::{Destinations, GATEWAY, Gateway};
 pub use host::{Exit, Process, Sandbox, Signal, Standby, Stdio};
 pub use probe::probe;
+pub use processes::{Processes, RunningProcess};
 pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, DOCKER, SUDO};
 pub use spec::{Bind, Command, HOSTNAME, Hardware, Network, ROOT, Root, Spec, USER_ID};
 

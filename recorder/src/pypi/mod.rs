@@ -4,7 +4,7 @@ mod page;
 
 use std::collections::{BTreeSet, HashMap};
 
-use repro_model::{Package, normalised};
+use repro_model::{Manager, Package, normalised};
 
 use self::page::{File, JSON, Page};
 use crate::bodies::Blob;
@@ -76,7 +76,7 @@ impl Recorder<'_> {
     }
 
     fn pypi_page(&self, request: &Request) -> Outcome<Answer<'_>> {
-        let (pins, name) = (&self.settings.pins.pypi, self.name_of("index", &request.url, "pypi"));
+        let (pins, name) = (&self.index_pins().pypi, self.name_of("index", &request.url, "pypi"));
         let has_its_pins = |page: &Page| {
             let projects = page.projects();
             let due = || pins.iter().filter(|pin| projects.contains(&pin.name));
@@ -101,6 +101,7 @@ impl Recorder<'_> {
                 page
             }
         };
+        self.note_lookup(Manager::Pypi, page.projects());
         self.narrow_page(&mut page, request);
         let (kind, bytes) = if request.header("accept").contains(JSON) {
             (JSON, page.json())
@@ -111,10 +112,13 @@ impl Recorder<'_> {
     }
 
     fn narrow_page(&self, page: &mut Page, request: &Request) {
-        let (pins, projects, mut state) = (&self.settings.pins.pypi, page.projects(), self.state());
+        let (pins, projects, mut state) = (&self.index_pins().pypi, page.projects(), self.state());
         let due: Vec<&Package> = pins.iter().filter(|pin| projects.contains(&pin.name)).collect();
         due.iter().for_each(|pin| {
-            state.note_narrowed(&pin.name, page.files.iter().any(|file| file.filename == pin.file))
+            state.note_narrowed(
+                (Manager::Pypi, pin.name.clone()),
+                page.files.iter().any(|file| file.filename == pin.file),
+            )
         });
         if self.settings.as_of.is_some()
             && due.is_empty()
@@ -147,7 +151,9 @@ impl Recorder<'_> {
         let installed = installed.distributions();
         self.note_helpers(fetched, &installed);
         for Distribution { name, version, tags } in installed {
-            let (name, state) = (normalised(&name), self.state());
+            let name = normalised(&name);
+            let mut state = self.state();
+            state.installed.entry((Manager::Pypi, name.clone())).or_default().insert(version.clone());
             if state.met.pypi.iter().any(|pin| pin.name == name && pin.version == version) {
                 continue;
             }
@@ -202,7 +208,7 @@ impl Recorder<'_> {
         let list = self.bodies.named(&format!("helpers/{}", source.digest.hex())).ok()??;
         let mut helpers: Vec<Package> = serde_json::from_slice(&self.bodies.read(list).ok()?).ok()?;
         // Where there are pins, they are the ones that a build would get.
-        let pins = &self.settings.pins.pypi;
+        let pins = &self.index_pins().pypi;
         helpers
             .retain(|helper| !pins.iter().any(|pin| pin.sha256 == source.digest || pin.name == helper.name));
         self.state().met.pypi.extend(helpers);

@@ -183,6 +183,7 @@ impl Job<'_> {
         sandbox.files().create_directory(directory.as_ref())?;
         let _attached = network::attach(self.recorder, &mut sandbox)?;
         self.recorder.inspect(|recorder| recorder.set_system(Some(system.clone())));
+        let processes = sandbox.processes()?;
         self.guests.started += 1;
         let (id, since) = (GuestId(self.guests.started), SystemTime::now());
         self.guests.running.insert(id, Guest { sandbox, _attached, upper, work, fittings, system, since });
@@ -197,6 +198,7 @@ impl Job<'_> {
             user: Some(user.ids),
             terminal: false,
         };
+        self.pinning.witness.begin_container(processes, &command.arguments, &command.env);
         Ok(Launch { command, guest: Some(id) })
     }
 
@@ -216,6 +218,7 @@ impl Job<'_> {
                 since: guest.since,
             });
         }
+        self.pinning.witness.end_container();
         let latest = self.guests.running.values().next_back();
         self.recorder.inspect(|recorder| recorder.set_system(latest.map(|other| other.system.clone())));
         Ok(Some(guest))

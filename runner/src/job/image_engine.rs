@@ -54,7 +54,7 @@ impl<'a> Engine<'a> for Builder<'_, 'a> {
         let (options, recorder) = (self.job.request.runner.options, self.job.recorder);
         let circumstances = (&self.job.record.project, recorder.is_some(), options.pins.as_of());
         let key = Digest::of(format!("{} {circumstances:?}", run.key())).hex();
-        let (name, pins_name) = (format!("layer/run/{key}"), format!("layer/run-pins/{key}"));
+        let (name, pins_name) = (format!("layer/run/{key}"), format!("layer/run-met/{key}"));
         // A replay's layers have other times than its run's, so the record goes by the words alone.
         let words = Digest::of(self.job.log.masker.mask(&run.arguments.join("\0"))).hex();
         if let Some(layer) = self.reuse(&words, |builder| builder.stored(&name, &pins_name))? {
@@ -140,15 +140,13 @@ impl Builder<'_, '_> {
 
     /// The stored result of a command, if what it fetched is what the lock would have it fetch.
     fn stored(&self, name: &str, pins_name: &str) -> StepResult<Option<Digest>> {
-        let (lease, lock) = (self.lease(), &self.job.request.runner.options.pins);
+        let lease = self.lease();
         let Some((layer, pins)) = lease.find(name)?.zip(lease.find(pins_name)?) else { return Ok(None) };
         let noted =
             serde_json::from_slice::<(Digest, StepPins)>(&lease.store().read_object(pins.content.digest())?)
                 .ok();
         let holds = |(noted, met): &(Digest, StepPins)| {
-            *noted == layer.content.digest()
-                && met.agrees_with(&self.job.pins)
-                && lock.still_holding(met.clone()) == *met
+            *noted == layer.content.digest() && self.job.accepts_stored_layer(met)
         };
         let Some((layer, met)) = noted.filter(holds) else { return Ok(None) };
         self.job.recorder.into_iter().for_each(|recorder| recorder.add_met(met.clone()));

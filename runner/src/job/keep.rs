@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use super::machine::Part;
 use super::stored::Unnamed;
-use super::{ActionStep, Job, Purpose, Request, StepResult};
+use super::{ActionStep, Job, Purpose, Request, StepResult, step_pins};
 use crate::git::ORIGIN_USED;
+use crate::pinning::StepPinning;
 use crate::recorded::Repeat;
 use crate::{Event, Result, host};
 
@@ -126,7 +127,9 @@ impl Job<'_> {
 
     pub(super) fn into_kept(mut self) -> Result<Kept> {
         let (request, screen) = (self.request, self.log.masker.screen());
+        self.end_pinning();
         if self.purpose == Purpose::Run {
+            self.inputs.quiet_steps = self.seen_quiet();
             let mut origin = request.repeat.and_then(|repeat| repeat.of.inputs.origin);
             if self.has_used_origin && request.repeat.is_none() {
                 let folders = [self.machine.origin.clone(), request.source.mirror_objects()];
@@ -184,14 +187,14 @@ impl Job<'_> {
 }
 
 impl Kept {
-    /// Stores the recording and the inputs. With `released`, what the steps met is pinned.
+    /// Stores the recording and the inputs. With `pinning`, what the steps met is pinned.
     pub fn finish(
         self,
         request: &Request,
         lease: &Lease,
         record: &mut RunRecord,
         recorder: Option<&Recorder>,
-        released: Option<&BTreeSet<String>>,
+        pinning: Option<&StepPinning>,
     ) -> Result<()> {
         let (Self { purpose, mut inputs, screen, stored: (results, known) }, runner) = (self, request.runner);
         if let Some(recorder) = recorder {
@@ -207,12 +210,9 @@ impl Kept {
                 .try_for_each(|result| result.publish(lease, &recording.exchanges, (&screen, known)))?;
             (inputs.exchanges, inputs.bodies) = (recording.exchanges, recording.bodies);
             inputs.left_out.extend(recording.left_out);
-            if let Some(released) = released
-                .filter(|_| matches!(purpose, Purpose::Run | Purpose::Pin) && request.repeat.is_none())
-            {
-                let warning = runner.options.pins.record_steps(&record.cell, &inputs.met, released)?;
-                warning.inspect(|warning| runner.report(Event::Warning(warning)));
-            }
+            pinning
+                .map(|pinning| step_pins::record(request, purpose, record, &inputs.met, pinning))
+                .transpose()?;
         }
         if purpose != Purpose::Run {
             return Ok(());

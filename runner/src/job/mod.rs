@@ -25,6 +25,7 @@ mod network;
 mod pin;
 mod post;
 mod process;
+mod quiet;
 mod request;
 mod resume;
 mod run;
@@ -34,6 +35,7 @@ mod staged;
 mod state;
 mod step;
 mod step_error;
+mod step_pins;
 mod stored;
 mod toolkit;
 mod volumes;
@@ -64,6 +66,7 @@ use self::run::{new_record, with_job};
 pub use self::shell::{Shell, shell};
 use self::state::State;
 pub use self::step_error::{StepError, StepResult};
+pub use self::watch::{Opened, Watch};
 use crate::containers::Shelf;
 use crate::gpus::Driver;
 use crate::hash_files::Hashes;
@@ -88,6 +91,7 @@ struct Parts<'a> {
     images: Shelf<'a>,
     actions: Actions,
     pins: StepPins,
+    pinning: step_pins::Pinning<'a>,
     gpus: Option<Driver>,
 }
 
@@ -124,6 +128,7 @@ struct Job<'a> {
     recorder: Option<&'a Recorder<'a>>,
     /// What its steps are held to.
     pins: StepPins,
+    pinning: step_pins::Pinning<'a>,
     /// What it has consumed so far.
     inputs: RunInputs,
     has_used_origin: bool,
@@ -137,7 +142,7 @@ impl<'a> Job<'a> {
         lease: &'a Lease,
         record: &'a mut RunRecord,
         purpose: Purpose,
-        Parts { environment, fittings, standby, images, actions, pins, gpus }: Parts<'a>,
+        Parts { environment, fittings, standby, images, actions, pins, pinning, gpus }: Parts<'a>,
         recorder: Option<&'a Recorder<'a>>,
     ) -> Result<Self> {
         let runner = request.runner;
@@ -171,6 +176,9 @@ impl<'a> Job<'a> {
         let is_watched = recorder.is_some() && !request.repeat.is_some_and(|repeat| repeat.is_replay());
         let watcher =
             watch::Watcher::new(state.workspace(), is_watched, |instance| lease.close_later(instance));
+        if !request.body()?.steps.iter().any(|step| step.background) {
+            pinning.witness.watch_workspace(watcher.watch(), machine.home.try_clone()?);
+        }
         Ok(Self {
             request,
             purpose,
@@ -197,6 +205,7 @@ impl<'a> Job<'a> {
             watcher,
             recorder,
             pins,
+            pinning,
             inputs,
             has_used_origin,
             is_private: request.is_private(),

@@ -1,11 +1,12 @@
 //! Pins a cell's environment, running as little of the job as that takes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use repro_model::{ACTION, Outcome, RunId};
 use repro_workflow::expr::Status;
 use repro_workflow::{Runs, Step, StepBody};
 
+use super::step_pins::why_unpinned;
 use super::{Job, Purpose, Request, new_record, with_job};
 use crate::actions::{Definition, Place, Role, Served, Walk};
 use crate::{Error, Event, Result};
@@ -59,8 +60,9 @@ struct Outlook {
     adds_layers: bool,
     /// What it adds may depend on what earlier scripts write.
     reads_earlier_steps: bool,
-    /// A script looks as if it installs or downloads, or a step needs an image.
-    installs: bool,
+    /// It has a script, or an action that is not built in. Only a run tells whether that installs anything.
+    runs_code: bool,
+    needs_image: bool,
     nodes: Vec<u32>,
 }
 
@@ -75,19 +77,15 @@ impl Job<'_> {
             request,
             open: &["needs"],
             read: &mut |place| Definition::peek(request.runner, place).ok()?,
-            visit: &mut |inner, context, definition| {
+            visit: &mut |inner, _, definition| {
                 if self.role_of(inner) == Some(Role::Layers) {
                     outlook.adds_layers = true;
                     outlook.reads_earlier_steps |= reads_earlier_steps(inner) || reads_earlier_steps(step);
                 }
-                if let StepBody::Run { script, .. } = &inner.body {
-                    outlook.installs |= script
-                        .text(context)
-                        .is_ok_and(|text| text.replace("\\\n", " ").lines().any(installs));
-                }
+                outlook.runs_code |= matches!(request.served(inner), None | Some(Served::Files(_)));
                 let runs_image = matches!(definition.map(|it| &it.action.runs), Some(Runs::Docker(_)))
                     || matches!(request.served(inner), Some(Served::Image(_)));
-                outlook.installs |= runs_image || self.role_of(inner) == Some(Role::Images);
+                outlook.needs_image |= runs_image || self.role_of(inner) == Some(Role::Images);
                 if let Some(Runs::Node { version, .. }) = definition.map(|definition| &definition.action.runs)
                 {
                     outlook.nodes.push(*version);
@@ -120,28 +118,40 @@ impl Job<'_> {
     }
 
     /// Applies the actions that set a cell up: for a shell all, else up to the last step that has anything to
-    /// pin. Scripts run before an action that may read what they write, and for the lock up to the last that installs.
+    /// pin. Scripts run before an action that may read what they write. For the lock they run up to the last one
+    /// that is not known to install nothing.
     pub(super) fn set_up(&mut self) -> Result<()> {
-        let (steps, all) = (&self.request.body()?.steps, self.purpose != Purpose::Pin);
-        let mut outlooks: Vec<Outlook> = steps.iter().map(|step| self.outlook(step)).collect();
-        for (index, step) in steps.iter().enumerate() {
-            if let repro_workflow::StepBody::Wait(awaited) = &step.body {
-                outlooks[index].installs = awaited.iter().any(|position| outlooks[*position].installs);
-            }
-        }
-        let end_of =
-            |is_it: fn(&Outlook) -> bool| outlooks.iter().rposition(is_it).map_or(0, |last| last + 1);
-        let needed = end_of(|step| step.reads_earlier_steps);
-        let mut scripts_end = needed.max(match end_of(|step| step.installs) {
-            _ if all || self.recorder.is_none() => 0,
-            0 if self.request.runner.options.pins.moves_steps_of(&self.record.cell) => steps.len(),
-            end => end,
-        });
-        let end = if all { steps.len() } else { end_of(|step| step.adds_layers).max(scripts_end) };
+        let steps = &self.request.body()?.steps;
+        let all = self.purpose != Purpose::Pin;
+        let outlooks: Vec<Outlook> = steps.iter().map(|step| self.outlook(step)).collect();
+        let end_of = |is_it: &dyn Fn(usize) -> bool| {
+            (0..steps.len()).rfind(|index| is_it(*index)).map_or(0, |last| last + 1)
+        };
+        let needed = end_of(&|index| outlooks[index].reads_earlier_steps);
+        let mut pins_steps = !all && self.recorder.is_some();
+        let is_unpinned = why_unpinned(self.request, self.purpose).is_some();
+        let quiet = self.known_quiet()?;
+        let may_install = |index: usize| {
+            outlooks[index].needs_image
+                || outlooks[index].runs_code
+                    && !is_unpinned
+                    && !quiet.contains(&self.fingerprint(&steps[index]))
+        };
+        let mut scripts_end = needed.max(if pins_steps { end_of(&may_install) } else { 0 });
+        let layers_end = if all { steps.len() } else { end_of(&|index| outlooks[index].adds_layers) };
+        let moving = self.request.runner.options.pins.moving_in_steps_of(&self.record.cell);
         for version in outlooks.iter().flat_map(|step| &step.nodes).filter(|_| !all) {
             self.add_node(*version).map_err(|fault| fault.into_error())?;
         }
-        for (index, step) in steps[..end].iter().enumerate() {
+        for (index, step) in steps.iter().enumerate() {
+            // An update drops a pin only once every step has had its turn without asking for it.
+            if pins_steps && !is_unpinned && index == scripts_end {
+                let met = self.pinning.met().versions();
+                scripts_end += usize::from(moving.iter().any(|name| !met.contains_key(name)));
+            }
+            if index >= scripts_end.max(layers_end) {
+                break;
+            }
             self.setting_up = Some(index < scripts_end);
             if !self.applies(step) {
                 self.record.steps.push(repro_model::StepRecord::skipped(None, String::new()));
@@ -157,21 +167,32 @@ impl Job<'_> {
                 self.request.runner.report(Event::Warning(&format!(
                     "the step `{name}` of {cell} failed, so what later scripts install is not pinned: `repro build --cell {cell}` shows why"
                 )));
-                (failed.conclusion, self.state.status, scripts_end) = (Outcome::Success, Status::Success, 0);
+                failed.conclusion = Outcome::Success;
+                self.state.status = Status::Success;
+                scripts_end = 0;
+                pins_steps = false;
             }
         }
+        if all { Ok(()) } else { self.end_pin_run(quiet, &outlooks) }
+    }
+
+    /// Notes in the lock which of the last steps need not run the next time.
+    fn end_pin_run(&mut self, mut quiet: BTreeSet<String>, outlooks: &[Outlook]) -> Result<()> {
+        self.join_the_rest()?;
+        let pins = &self.request.runner.options.pins;
+        if pins.policy.locked {
+            return Ok(());
+        }
+        quiet.extend(self.seen_quiet());
+        let steps = self.request.body()?.steps.iter().enumerate().rev();
+        let last = (steps.filter(|(index, _)| outlooks[*index].runs_code))
+            .take_while(|(index, _)| !self.pinning.installing.contains(index))
+            .map(|(_, step)| self.fingerprint(step))
+            .take_while(|fingerprint| quiet.contains(fingerprint));
+        let warning = pins.record_quiet_steps(&self.record.cell, &last.collect())?;
+        warning.inspect(|warning| self.request.runner.report(Event::Warning(warning)));
         Ok(())
     }
-}
-
-fn installs(line: &str) -> bool {
-    let words: Vec<&str> = line.split(|letter: char| !letter.is_alphanumeric() && letter != '-').collect();
-    let has = |wanted: &[&str]| wanted.iter().any(|word| words.contains(word));
-    let has_manager = has(&["apt", "apt-get", "pip", "pip3", "pipx", "uv", "conda", "mamba", "micromamba"]);
-    !line.trim_start().starts_with('#')
-        && (has(&["curl", "wget"])
-            || has(&["docker"]) && has(&["build", "run"])
-            || has_manager && has(&["install", "create", "update", "sync", "download"]))
 }
 
 fn reads_earlier_steps(step: &Step) -> bool {

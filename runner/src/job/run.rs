@@ -1,6 +1,6 @@
 //! A job from outside: its record, its environment and recorder, and its restarts.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
@@ -9,9 +9,10 @@ use repro_model::{Outcome, RunId, RunRecord};
 use repro_workflow::Diagnostic;
 
 use super::action_files::Actions;
-use super::{Job, Parts, Purpose, Request, machine, network, step};
+use super::{Job, Parts, Purpose, Request, machine, network, step, step_pins};
 use crate::actions::Served;
 use crate::containers::{ImageSource, Shelf};
+use crate::pinning::{StepPinning, StepWitness};
 use crate::{CellResult, Error, Event, Result};
 
 pub fn run(request: &Request) -> Result<CellResult> {
@@ -95,8 +96,8 @@ pub(super) fn new_record(request: &Request, id: RunId) -> RunRecord {
     }
 }
 
-/// Starts the cell, lets `work` run its steps, and keeps what came of that. If a step cannot install what it
-/// asks for because of some pins, all that begins again without them.
+/// Starts the cell, lets `work` run its steps, and keeps what came of that. If pins may have kept a step from
+/// installing what it asks for, all that begins again with others.
 pub(super) fn with_job<T>(
     request: &Request,
     lease: &Lease,
@@ -105,7 +106,8 @@ pub(super) fn with_job<T>(
     mut work: impl FnMut(&mut Job) -> Result<T>,
 ) -> Result<T> {
     let gpus = if matches!(purpose, Purpose::Pin | Purpose::Export) { None } else { request.gpus()? };
-    let (blank, mut released) = (record.clone(), BTreeSet::new());
+    let blank = record.clone();
+    let mut cell_pinning = StepPinning::new(step_pins::first_pins(request, purpose));
     if request.repeat.is_none() {
         lease.read_as(&record.project, &record.cell, request.cache_scopes());
     }
@@ -114,10 +116,14 @@ pub(super) fn with_job<T>(
         let mut images = Shelf::new(request);
         let mut environment = machine::environment(request, lease, &spec, &mut images)?;
         let standby = repro_sandbox::Standby::launch()?;
-        let pins = network::pins(request).without(|name| released.contains(name));
-        let (recorder, fittings) = network::prepare(request, lease, &mut environment, &pins)?;
+        let pins = cell_pinning.pins();
+        let witness = Arc::new(StepWitness::default());
+        let (recorder, fittings) =
+            network::prepare(request, lease, &mut environment, purpose, &cell_pinning, &witness)?;
         let attempt = || {
-            let parts = Parts { environment, fittings, standby, images, actions, pins, gpus: gpus.clone() };
+            let pinning = step_pins::Pinning::new(&mut cell_pinning, witness);
+            let parts =
+                Parts { environment, fittings, standby, images, actions, pins, pinning, gpus: gpus.clone() };
             let mut job = Job::start(request, lease, record, purpose, parts, recorder.as_ref())?;
             let ended = job.enter().and_then(|()| work(&mut job));
             Result::<_>::Ok((ended, job.into_kept()))
@@ -127,13 +133,11 @@ pub(super) fn with_job<T>(
             None => attempt(),
         }?;
         let kept = kept.and_then(|kept| {
-            kept.finish(request, lease, record, recorder.as_ref(), ended.is_ok().then_some(&released))
+            kept.finish(request, lease, record, recorder.as_ref(), ended.is_ok().then_some(&cell_pinning))
         });
         match ended {
-            Err(Error::Unfit(names)) => {
-                let note = format!("{}, so the cell starts again without them", Error::Unfit(names.clone()));
-                request.runner.report(Event::Note(&note));
-                released.extend(names);
+            Err(Error::Unfit(cause)) => {
+                request.runner.report(Event::Note(&cause));
                 *record = blank.clone();
                 (purpose == Purpose::Run).then(|| lease.clear_run(&record.id)).transpose()?;
             }
@@ -171,6 +175,7 @@ fn announce_gaps(request: &Request) -> Result<()> {
     for warning in request.refused_by_github()? {
         runner.report(Event::Diagnostic(request.cell.file(), &warning));
     }
+    step_pins::announce(request);
     if runner.options.network.is_hosts {
         runner.report(Event::Note(
             "on the host's network, steps are not pinned, and the run cannot be replayed",

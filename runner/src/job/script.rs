@@ -77,7 +77,9 @@ impl<'a> Job<'a> {
             );
         }
         files.write(path.as_ref(), text.as_bytes()).map_err(|error| StepError::failed(error.to_string()))?;
-        Ok(self.command(arguments, directory, env))
+        let command = self.command(arguments, directory, env);
+        self.pinning.witness.begin_script(&text, &command.env);
+        Ok(command)
     }
 
     /// The variables that a bash script sets or changes, unless it fails.

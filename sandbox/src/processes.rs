@@ -1,0 +1,65 @@
+//! The processes that are running in a sandbox, as its own `/proc` shows them.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+
+use crate::Files;
+
+/// The kernel's usual limit for a command's arguments and variables.
+const MAX_BYTES: u64 = 2 << 20;
+
+/// Holds only the sandbox's `/proc`, so it keeps no other mount alive. Once the sandbox has ended it lists nothing.
+pub struct Processes(Files);
+
+pub struct RunningProcess {
+    pub id: u32,
+    pub parent: u32,
+    pub arguments: Vec<String>,
+}
+
+impl Processes {
+    pub(crate) fn of(root: &Files) -> io::Result<Self> {
+        Ok(Self(root.resolve("/proc".as_ref(), OFlags::PATH | OFlags::DIRECTORY)?.into()))
+    }
+
+    /// Leaves out a process that ends while it is read.
+    pub fn list(&self) -> Vec<RunningProcess> {
+        let describe = |id: u32| {
+            let status = self.read(id, "status").ok()?;
+            let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()?;
+            let arguments = self.read(id, "cmdline").ok()?.split_terminator('\0').map(String::from).collect();
+            Some(RunningProcess { id, parent, arguments })
+        };
+        let entries = self.0.list("".as_ref()).unwrap_or_default();
+        entries.iter().filter_map(|(name, _)| describe(name.to_str()?.parse().ok()?)).collect()
+    }
+
+    /// The variables that the process started with.
+    pub fn variables(&self, id: u32) -> io::Result<Vec<(String, String)>> {
+        let text = self.read(id, "environ")?;
+        let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
+        Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
+    /// The filesystem as the process sees it, and its working directory there.
+    pub fn view(&self, id: u32) -> io::Result<(Files, PathBuf)> {
+        let folder = self.0.resolve(id.to_string().as_ref(), OFlags::PATH | OFlags::DIRECTORY)?;
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = rustix::fs::openat(&folder, "root", flags, Mode::empty())?;
+        let directory = rustix::fs::readlinkat(&folder, "cwd", Vec::new())?;
+        Ok((root.into(), OsString::from_vec(directory.into_bytes()).into()))
+    }
+
+    fn read(&self, id: u32, name: &str) -> io::Result<String> {
+        let file =
+            self.0.resolve(&Path::new(&id.to_string()).join(name), OFlags::RDONLY | OFlags::NONBLOCK)?;
+        let mut bytes = Vec::new();
+        File::from(file).take(MAX_BYTES).read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
+    }
+}
