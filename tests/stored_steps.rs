@@ -2,6 +2,7 @@
 
 use crate::support::images::has;
 use crate::support::packages::Site;
+use crate::support::server::publisher;
 use crate::support::small::is_full;
 use crate::support::team::{PROJECT, Team, machine};
 use crate::support::{Finished, Project, WORKFLOW, indented, workflow};
@@ -23,7 +24,7 @@ fn cached(built: Finished, expected: &[usize]) -> Finished {
 
 /// Returns the other machine.
 fn fails_and_replays_elsewhere(project: &Project, reused: usize, mark: &str) -> Project {
-    cached(project.write("fail", "").build("--json --offline").code(1), &[reused]);
+    cached(project.write("verdict", "red").build("--json --offline").code(1), &[reused]);
     project.repro("bundle last -o ../red.bundle").code(0);
     let (other, bundle) = (machine(), project.folder.path().join("red.bundle"));
     cached(other.repro(&format!("replay {} --json", bundle.display())).code(1), &[reused])
@@ -41,7 +42,7 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
         let install = format!(
             "{{env: {{FLAVOUR: {variable}}}, run: pip install {option} {INDEX} -r requirements.txt}}"
         );
-        let check = r#"python -c 'import alpha; print(">", alpha.VERSION)'; [ ! -e fail ]"#;
+        let check = r#"python -c 'import alpha; print(">", alpha.VERSION)'; grep -q green verdict"#;
         set_steps(&project, &format!("- run: {earlier}\n- {install}\n- run: |\n    {check}"));
     };
     let build = |more: &str| project.build(&format!("--json {} {more}", site.option())).code(0);
@@ -54,9 +55,11 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
         .write("requirements.txt", "-r more/nested.txt")
         .write("more/nested.txt", "alpha")
         .write("main.c", "")
+        .write("verdict", "green")
+        .write("repro.toml", "")
         .commit("first");
     let first = cached(build(""), &[]).marks(&["1.0"]);
-    project.write("main.c", "edited").write("src/new.c", "").commit("second");
+    project.write("main.c", "edited").commit("second");
     let second = cached(build("--locked --offline"), &[2]).marks(&["1.0"]).says("cached, saved ");
     assert_eq!(first.json()["cells"][0]["rootfs"], second.json()["cells"][0]["rootfs"]);
     project
@@ -94,6 +97,175 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     }
 }
 
+/// Each install finds its constraint, or its wheels, in a way that its command line does not show.
+#[test]
+fn an_install_follows_its_inputs_however_it_finds_them() {
+    let (site, project) = (Site::start(), Project::empty());
+    let wheel = |version: &str| {
+        site.add_wheel("alpha", version, "");
+        std::fs::read(site.root.join(format!("simple/alpha/alpha-{version}-py3-none-any.whl"))).unwrap()
+    };
+    let (old, new) = (wheel("1.0"), wheel("2.0"));
+    // What an earlier step does, the install's variables and arguments, and what changes.
+    let ways = [
+        ("true", "PIP_CONFIG_FILE: ci/limited.conf", "alpha", "c/sub.txt"),
+        ("pip config set install.constraint c/all.txt", "", "alpha", "c/sub.txt"),
+        ("true", "", "-r requirements/spaced.txt", "requirements/base deps.txt"),
+        ("true", "PIP_CONFIG_FILE: ci/links.conf", "alpha", "the list of files in wheels"),
+        ("true", "", "-r requirements/dev.txt", "the list of files in wheels"),
+        ("true", "PIP_FIND_LINKS: link", "alpha", "the list of files in wheels"),
+    ];
+    let job = |(index, (earlier, env, arguments, _)): (usize, &(&str, &str, &str, &str))| {
+        format!(
+            r#"
+  way-{index}:
+    runs-on: ubuntu-latest
+    env: {{PIP_NO_INDEX: 1, PIP_DISABLE_PIP_VERSION_CHECK: 1, {more}{env}}}
+    steps:
+    - uses: actions/checkout@v4
+    - run: '{earlier}'
+    - run: pip install {arguments}
+    - run: python -c 'import alpha; print(">", alpha.VERSION)'"#,
+            more = if index < 3 { "PIP_FIND_LINKS: both, " } else { "" }
+        )
+    };
+    project
+        .write(WORKFLOW, format!("on: push\njobs:{}\n", ways.iter().enumerate().map(job).collect::<String>()))
+        .write("both/alpha-1.0-py3-none-any.whl", &old)
+        .write("both/alpha-2.0-py3-none-any.whl", &new)
+        .write("wheels/alpha-1.0-py3-none-any.whl", &old)
+        .write("ci/limited.conf", "[install]\nconstraint = c/sub.txt")
+        .write("ci/links.conf", "[install]\nfind-links = wheels")
+        .write("c/all.txt", "-c sub.txt")
+        .write("c/sub.txt", "alpha==1.0")
+        .write("requirements/spaced.txt", "-r \"base deps.txt\"")
+        .write("requirements/base deps.txt", "alpha==1.0")
+        .write("requirements/dev.txt", "--find-links wheels\nalpha")
+        .write("main.c", "");
+    std::os::unix::fs::symlink("wheels", project.root.join("link")).unwrap();
+    project.commit("first");
+    let build = |index: usize| project.repro(&format!("build --json --cell way-{index}")).code(0);
+    for index in 0..ways.len() {
+        cached(build(index), &[]).marks(&["1.0"]);
+    }
+    project.write("main.c", "edited");
+    for index in 0..ways.len() {
+        cached(build(index), &[2]).marks(&["1.0"]);
+    }
+    project.write("c/sub.txt", "alpha==2.0").write("requirements/base deps.txt", "alpha==2.0");
+    for (index, (.., cause)) in ways.iter().enumerate() {
+        if index == 3 {
+            project.write("wheels/alpha-2.0-py3-none-any.whl", &new);
+        }
+        cached(build(index).marks(&["2.0"]), &[]).says(&format!("runs again, because {cause} changed"));
+    }
+}
+
+#[test]
+fn a_declared_step_follows_what_it_opens_and_what_it_could_look_for() {
+    let project = Project::empty();
+    let steps = r#"
+        - run: ln hard ~/hard; python -c 'import module'
+        - id: it
+          run: |
+            mkdir -p new/deep; cp copied new/deep
+            { cat link/file ~/hard new/deep/copied; ./tool; python -c 'import module; print(module.VALUE)'
+              test -e far/away/flag && echo flag || echo none
+              test -x mode && echo runs || echo plain
+              test -s size && echo full || echo empty
+              readlink pointer; } > /opt/result
+        - run: echo ">" $(cat /opt/result)"#;
+    set_steps(&project, steps).write("repro.toml", "[[step]]\nname = 'it'\ninputs = ['lnk/**']");
+    for name in ["real/file", "hard", "copied", "far/away/other", "mode", "unread"] {
+        project.write(name, "1 ");
+    }
+    project
+        .write("size", "")
+        .write("module.py", "VALUE = 1")
+        .write("tool", "#!/bin/sh\necho $GITHUB_REF_NAME");
+    project.sh("chmod +x tool; ln -s real link; ln -s here pointer").code(0);
+    project.commit("first");
+    let build = || project.build("--json").code(0);
+    cached(build(), &[]).marks(&["1 1 1 main 1 none plain empty here"]);
+    for (edit, expected, cause) in [
+        ("echo 2 > real/file", "2 1 1 main 1 none plain empty here", "real/file"),
+        ("echo 2 > hard", "2 2 1 main 1 none plain empty here", "what an earlier step left at"),
+        ("echo 2 > copied", "2 2 2 main 1 none plain empty here", "copied"),
+        ("git switch -qc other", "2 2 2 other 1 none plain empty here", "the variable GITHUB_REF"),
+        ("echo VALUE = 2 > module.py", "2 2 2 other 2 none plain empty here", "module.py"),
+        ("touch far/away/flag", "2 2 2 other 2 flag plain empty here", "the list of files in far/away"),
+        ("chmod +x mode", "2 2 2 other 2 flag runs empty here", "the list of files in the workspace"),
+        ("echo > size", "2 2 2 other 2 flag runs full here", "the list of files in the workspace"),
+        ("ln -sfn there pointer", "2 2 2 other 2 flag runs full there", "the list of files in the workspace"),
+    ] {
+        project.sh(edit).code(0);
+        cached(build().marks(&[expected]), &[]).says(&format!("runs again, because {cause}"));
+    }
+    project.write("unread", "edited");
+    cached(build(), &[2]).says("`lnk/**` in its `inputs` matches no file");
+    project.write("copied", "3 ");
+    cached(build(), &[]);
+    project.write("copied", "2\n");
+    cached(build(), &[2]).marks(&["2 2 2 other 2 flag runs full there"]);
+}
+
+#[test]
+fn inputs_are_optional_and_add_to_what_is_observed_through_links() {
+    let project = Project::empty();
+    let steps = r#"
+        - {id: observed, run: cat one > /opt/one}
+        - {id: declared, run: stat -c %s link/* > /opt/size}
+        - run: echo ">" $(cat /opt/one /opt/size)"#;
+    let declared = "[[step]]\nname = 'declared'\ninputs = ['link/**']\n";
+    set_steps(&project, steps).write("one", "1 ").write("real/file", "1").write("repro.toml", declared);
+    project.sh("ln -s real link").code(0);
+    cached(project.build("--json").code(0), &[]).marks(&["1 1"]);
+    cached(project.write("real/file", "22").build("--json").code(0).marks(&["1 2"]), &[]);
+    project.write("repro.toml", format!("{declared}[[step]]\nname = 'observed'"));
+    cached(project.build("--json").code(0), &[]);
+    cached(project.build("--json").code(0), &[1, 2]);
+    cached(project.write("one", "2 ").build("--json").code(0), &[]).marks(&["2 2"]);
+}
+
+/// A build backend that needs nothing from an index. Its module has the text of the file `version`.
+const BACKEND: &str = r#"
+import zipfile
+def build_wheel(folder, *_, **__):
+    name = "own-1-py3-none-any.whl"
+    with zipfile.ZipFile(f"{folder}/{name}", "w") as wheel:
+        wheel.writestr("own.py", f"print('>', {open('version').read()})")
+        wheel.writestr("own-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: own\nVersion: 1\n")
+        wheel.writestr("own-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("own-1.dist-info/RECORD", "")
+    return name
+build_editable = build_wheel
+"#;
+
+fn write_package(project: &Project, folder: &str) {
+    let system = "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']";
+    project.write(&format!("{folder}pyproject.toml"), system).write(&format!("{folder}backend.py"), BACKEND);
+    project.write(&format!("{folder}version"), "1");
+}
+
+#[test]
+fn a_local_requirement_within_a_file_follows_its_sources_and_so_does_an_actions() {
+    let mut project = Project::empty();
+    let (tools, _server) = publisher(&mut project);
+    let step = "{shell: bash, run: pip install --no-index -r $GITHUB_ACTION_PATH/list.txt}";
+    tools.write("action.yml", format!("runs: {{using: composite, steps: [{step}]}}"));
+    tools.write("list.txt", "-e ./lib").commit("first");
+    write_package(&project, "lib/");
+    write_package(&project, "other/");
+    project.write("other/version", "3");
+    set_steps(&project, "- uses: team/tools@main\n- run: python -m own").commit("first");
+    project.build("").code(0).marks(&["1"]);
+    project.write("lib/version", "2").build("").code(0).marks(&["2"]).says("because lib/version changed");
+    project.write("other/version", "4").build("").code(0).marks(&["2"]).says("Cached: ");
+    tools.write("list.txt", "./other").commit("second");
+    project.repro("lock --update team/tools").code(0);
+    project.build("").code(0).marks(&["4"]);
+}
+
 #[test]
 fn apt_and_a_virtual_environment_are_reused_one_upon_the_other() {
     let (site, project) = (Site::start(), Project::empty());
@@ -123,20 +295,21 @@ fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
         - id: third
           name: Build third party
           run: |
-            cat third_party/*.c > library.a; rm third_party/junk; mkdir -p /opt/made; date +%N > /opt/made/stamp
+            cat third_party/*.c > library.a; ln library.a same.a; rm third_party/junk; mkdir -p /opt/made; date +%N > /opt/made/stamp
             echo version=7 >> $GITHUB_OUTPUT; echo MADE=yes >> $GITHUB_ENV; echo /opt/made >> $GITHUB_PATH
         - run: |
-            [ ! third_party/a.c -nt library.a ]; [ ! -e third_party/junk ]; [ -e /opt/made/stamp ]
-            echo ">" $(cat library.a) ${{ steps.third.outputs.version }} $MADE ${PATH%%:*}; [ ! -e fail ]"#;
+            [ ! third_party/a.c -nt library.a ]; [ ! -e third_party/junk ]; [ -e /opt/made/stamp ]; [ library.a -ef same.a ]
+            echo ">" $(cat library.a) ${{ steps.third.outputs.version }} $MADE ${PATH%%:*}; grep -q green verdict"#;
     let job =
         set_steps(&project, steps).read(WORKFLOW).replace("    steps:", "    container: box\n    steps:");
     let declared = "[[step]]\nname = 'Build third party'\ninputs = ['third_party/**']";
     project.write(WORKFLOW, job).write("repro.toml", project.read("repro.toml") + declared);
-    project.write("third_party/a.c", "one").write("third_party/junk", "").commit("first");
+    project.write("third_party/a.c", "one").write("third_party/junk", "");
+    project.write("main.c", "").write("verdict", "green").commit("first");
     project.git(&format!("remote add origin https://{PROJECT}"));
     cached(team.run(&project, 0, "build --cell test --json --push").code(0), &[])
         .marks(&["one 7 yes /opt/made"]);
-    project.write("main.c", "").commit("second");
+    project.write("main.c", "edited").commit("second");
     cached(project.build("--json").code(0), &[1]).marks(&["one 7 yes /opt/made"]);
 
     let teammate = Project { home: project.folder.path().join("other-store"), ..project };
@@ -160,6 +333,8 @@ fn a_step_in_doubt_is_not_stored_and_says_why() {
             "it changed /home/runner/work/app/app/source, which is not among its inputs",
         ),
         ("run: git tag made", "it changed /home/runner/work/app/app/.git/"),
+        ("run: git rev-parse HEAD > /opt/commit", "it read the repository, at .git/"),
+        ("run: ln -s ~/.cache/uv/archive /opt/package", "it left links into a package manager's cache"),
         ("run: echo ::add-mask::later", "it masked a value"),
     ] {
         set_steps(&project, &format!("- {{id: it, {step}}}"));

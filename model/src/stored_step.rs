@@ -10,6 +10,11 @@ use crate::{Annotation, Digest, Exchange, Facts, StepPins};
 pub struct StoredStep {
     /// All that the result depends on but for its pins, each part as a digest under its name in a message.
     pub key: Facts,
+    /// The sources that it opened, and the runner's variables that a file it opened names. `key` covers both.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub opened: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub variables: Vec<String>,
     /// What it installed and downloaded.
     pub met: StepPins,
     pub duration_ms: u64,
@@ -34,7 +39,7 @@ pub struct StoredStep {
 
 impl StoredStep {
     /// It is part of the names that these are stored under, so one of another format is never found.
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = 2;
 
     pub fn trees(&self) -> impl Iterator<Item = Digest> {
         [self.root].into_iter().chain(self.folders).chain(self.bodies)

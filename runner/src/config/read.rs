@@ -108,11 +108,18 @@ fn both<'a, 'i>(item: &'a Item<'i>, names: [&str; 2], what: &str) -> Read<[&'a I
 }
 
 fn step(source: &str, item: &Item) -> Read<DeclaredStep> {
-    let [name, inputs] = both(item, ["name", "inputs"], "a [[step]]")?;
-    let patterns =
-        list(inputs)?.iter().map(|pattern| scalar(source, pattern)).collect::<Read<Vec<_>>>()?.join("\n");
-    crate::glob::Glob::new(&patterns, "/".as_ref(), "/".as_ref())
-        .map_err(|fault| Diagnostic::error(span(inputs), fault))?;
+    let fields = table(item)?;
+    if let Some(key) = fields.keys().find(|key| !["name", "inputs"].contains(&key.get_ref().as_ref())) {
+        return Err(unknown(key, ["name", "inputs"]));
+    }
+    let name = fields.get("name").ok_or_else(|| Diagnostic::error(span(item), "a [[step]] needs `name`"))?;
+    let mut patterns = String::new();
+    if let Some(inputs) = fields.get("inputs") {
+        patterns =
+            list(inputs)?.iter().map(|pattern| scalar(source, pattern)).collect::<Read<Vec<_>>>()?.join("\n");
+        crate::glob::Glob::new(&patterns, "/".as_ref(), "/".as_ref())
+            .map_err(|fault| Diagnostic::error(span(inputs), fault))?;
+    }
     Ok(DeclaredStep { name: scalar(source, name)?.into(), span: span(name), inputs: patterns })
 }
 

@@ -16,7 +16,7 @@ use crate::fetch::name_of;
 use crate::glob::absent_as_none;
 use crate::{Error, Event, Result, named};
 
-const FOLDER: &str = "/home/runner/work/_actions";
+pub const FOLDER: &str = "/home/runner/work/_actions";
 /// In a record, the names of the project's files, and of those of the repository that the workflow is in.
 const PROJECT: &str = ".";
 const HOME_OF_WORKFLOW: &str = "$";

@@ -1,4 +1,4 @@
-//! Observes which files of the workspace a step's processes open.
+//! Observes which files of the workspace, and of the job's actions, a step's processes open.
 //!
 //! One inotify instance serves the whole job. It watches each folder of the workspace, and so hears of the files in them,
 //! whichever link or mount a process came through. Folders that appear are watched when the next script starts: all
@@ -19,6 +19,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{FileType, Mode, OFlags, RawDir, ResolveFlags};
 use rustix::io::Errno;
 
+use super::action_files::FOLDER as ACTIONS;
 use crate::github::HOME;
 
 /// Events gather for this long between two reads, so that a compiler does not wake the thread for each header.
@@ -289,12 +290,16 @@ impl State {
             Ok((watch, folder))
         };
         self.forget_departed(instance);
-        // No watch tells when the workspace itself is replaced.
-        let (root, _) = add(workspace).map_err(|cause| unwatched(workspace, cause))?;
-        if self.folders.get(&root).is_none_or(|known| known != workspace) {
-            self.departed.insert("/".into());
-            self.forget_departed(instance);
-            self.arrived = [workspace.into()].into();
+        // No watch tells when one of these is made or replaced.
+        for root in [workspace, ACTIONS.as_ref()] {
+            let watch = match add(root) {
+                Err(Errno::NOENT) if root != workspace => continue,
+                added => added.map_err(|cause| unwatched(root, cause))?.0,
+            };
+            if self.folders.get(&watch).is_none_or(|known| known != root) {
+                self.departed.insert(root.into());
+                self.forget_departed(instance);
+            }
         }
         let mut buffer = [MaybeUninit::uninit(); BUFFER_BYTES];
         // A folder comes before all within it, so none is walked twice.

@@ -1,25 +1,30 @@
 //! Takes down what a step did to the files, and does it again.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
-use repro_cache::{Choice, Mtime, Select, Stamps, Tree, let_settle, remove_all};
+use repro_cache::{Choice, Mtime, Node, Select, Stamps, Tree, let_settle, remove_all};
 use repro_envs::APT_LISTS;
 use repro_model::{Digest, LayerId, StoredStep};
 use repro_sandbox::Files;
 
 use super::is_recorders;
-use super::key::{Key, is_runners};
+use super::key::{CACHES, Key, is_runners};
 use super::survey::{Seen, compare, survey};
 use crate::caching::{new_place, write_tree};
+use crate::github::HOME;
 use crate::job::effects::Effects;
 use crate::job::limits::Limits;
+use crate::job::watch::Opened;
 use crate::job::{Job, StepError, StepResult};
 
 /// The home folder and `/tmp`.
 pub struct Before(Vec<Vec<(PathBuf, Seen)>>);
+
+/// What is new or changed in one of those, and what is gone, each with how it was.
+type Changes = (HashMap<PathBuf, Option<Seen>>, HashMap<PathBuf, Seen>);
 
 impl Job<'_> {
     fn listing(&self) -> std::io::Result<Vec<Vec<(PathBuf, Seen)>>> {
@@ -52,46 +57,66 @@ impl Job<'_> {
     fn store(&self, folder: &Path, is_overlay: bool, select: Select, limits: Limits) -> StepResult<Digest> {
         let mut capture = self.lease.capture(Stamps::default(), &limits)?;
         (capture.screen, capture.is_overlay) = (self.log.masker.screen(), is_overlay);
+        capture.with_hard_links = !is_overlay;
         capture.add(&new_place(&Files::under(folder)?, "".as_ref(), true)?, "".as_ref(), select)?;
         if capture.has_left_out() {
             return Err(StepError::failed("a file of it holds a secret"));
         }
         let captured = capture.finish()?;
-        (captured.special == 0)
-            .then_some(captured.tree)
-            .ok_or(StepError::failed("it left a socket or a pipe"))
+        if captured.special > 0 {
+            return Err(StepError::failed("it left a socket or a pipe"));
+        }
+        // uv and conda can be set to link to their caches, and a later run may not have what they held.
+        let is_in_cache =
+            |target: &Path| CACHES.iter().any(|cache| target.starts_with(Path::new(HOME).join(cache)));
+        for entry in self.lease.store().read_tree(captured.tree)?.entries() {
+            let is_of_cache = CACHES.iter().any(|cache| entry.path.starts_with(cache));
+            if matches!(&entry.node, Node::Link(target) if !is_of_cache && is_in_cache(target)) {
+                return Err(StepError::failed("it left links into a package manager's cache"));
+            }
+        }
+        Ok(captured.tree)
+    }
+
+    /// The key holds a source as it was before the step, and that is known by now only for those of `inputs`.
+    fn check_changes(&self, key: &Key, (changed, gone): &Changes) -> StepResult {
+        let is_source = self.is_source();
+        let earlier = changed.iter().filter_map(|(path, old)| Some((path, old.as_ref()?))).chain(gone);
+        let is_undeclared = |(path, old): &(&PathBuf, &Seen)| {
+            is_source(path, old) && !old.kind().is_dir() && !key.declared.contains(*path)
+        };
+        let git = self.state.workspace().join(".git");
+        let of_git = changed.keys().chain(gone.keys()).filter(|path| path.starts_with(&git));
+        match earlier.filter(is_undeclared).map(|(path, _)| path).chain(of_git).min() {
+            Some(path) => Err(StepError::failed(format!(
+                "it changed {}, which is not among its inputs",
+                path.display()
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// A failure says why the result cannot be stored.
     pub(super) fn take_down(
         &self,
         before: Before,
-        key: Key,
+        (key, opened): (&Key, Opened),
         effects: &Effects,
         limits: Limits,
     ) -> StepResult<StoredStep> {
-        let (mut folders, mut deleted, is_source) =
-            ([Digest([0; 32]); 2], <[Vec<String>; 2]>::default(), self.is_source());
-        for (index, ((bind, before), after)) in
-            self.machine.folders().zip(before.0).zip(self.listing()?).enumerate()
-        {
-            let (mut changed, gone) = compare(before, after);
+        let mut all: Vec<Changes> =
+            before.0.into_iter().zip(self.listing()?).map(|(before, after)| compare(before, after)).collect();
+        for changes in &mut all {
             // git rewrites its index even to read.
-            changed.retain(|path, _| !path.ends_with(".git") && !path.ends_with(".git/index"));
-            let earlier = changed.iter().filter_map(|(path, old)| Some((path, old.as_ref()?))).chain(&gone);
-            let is_unknown = |(path, old): &(&PathBuf, &Seen)| {
-                is_source(path, old) && !old.kind().is_dir() && !key.sources.contains(*path)
-            };
-            let of_git = changed
-                .keys()
-                .chain(gone.keys())
-                .find(|path| path.starts_with(self.state.workspace().join(".git")));
-            if let Some(path) = earlier.clone().find(is_unknown).map(|(path, _)| path).or(of_git) {
-                return Err(StepError::failed(format!(
-                    "it changed {}, which is not among its inputs",
-                    path.display()
-                )));
-            }
+            changes.0.retain(|path, _| !path.ends_with(".git") && !path.ends_with(".git/index"));
+            self.check_changes(key, changes)?;
+        }
+        let observed = self.observe(key, opened)?;
+        let whole_key = self.whole_key(key, &observed.opened, &observed.variables)?;
+
+        let mut folders = [Digest([0; 32]); 2];
+        let mut deleted = <[Vec<String>; 2]>::default();
+        for (index, (bind, (changed, gone))) in self.machine.folders().zip(all).enumerate() {
             let within = |path: &PathBuf| path.strip_prefix(&bind.target).unwrap_or(path).to_owned();
             let highest =
                 gone.keys().filter(|path| path.parent().is_none_or(|parent| !gone.contains_key(parent)));
@@ -111,7 +136,9 @@ impl Job<'_> {
         };
         let has_index = self.lease.store().read_tree(root)?.entries().iter().any(is_index);
         Ok(StoredStep {
-            key: key.facts,
+            key: whole_key,
+            opened: observed.opened,
+            variables: observed.variables,
             met: Default::default(),
             duration_ms: 0,
             expires: has_index.then(|| Timestamp::now() + SignedDuration::from_hours(24)),
@@ -138,7 +165,7 @@ impl Job<'_> {
             }
             let tree = self.lease.store().read_tree(tree)?;
             if !tree.entries().is_empty() {
-                let tree = if stored.is_renewed { renewed(&tree)? } else { tree };
+                let tree = if stored.is_renewed { renewed(tree) } else { tree };
                 write_tree(self.lease, &tree, (&files, "".as_ref()), &limits)?;
             }
         }
@@ -149,13 +176,16 @@ impl Job<'_> {
 
 /// The same files with times from just now, in their old order. So make finds them newer than the checkout. Python's
 /// bytecode holds the times of its sources, so those stay.
-fn renewed(tree: &Tree) -> StepResult<Tree> {
-    let (now, mut entries) = (Timestamp::now(), tree.entries().to_vec());
-    let times: std::collections::BTreeSet<Mtime> = entries.iter().filter_map(|entry| entry.mtime).collect();
+fn renewed(tree: Tree) -> Tree {
+    let now = Timestamp::now();
+    let times: std::collections::BTreeSet<Mtime> =
+        tree.entries().iter().filter_map(|entry| entry.mtime).collect();
     let times = Vec::from_iter(times);
-    for entry in entries.iter_mut().filter(|entry| entry.path.extension().is_none_or(|kind| kind != "py")) {
+    tree.with_mtimes(|entry| {
+        if entry.path.extension().is_some_and(|kind| kind == "py") {
+            return entry.mtime;
+        }
         let later = entry.mtime.map(|mtime| times.len() - times.partition_point(|other| *other <= mtime));
-        entry.mtime = later.map(|later| (now - SignedDuration::from_nanos(later as i64)).into());
-    }
-    Ok(Tree::new(entries)?)
+        later.map(|later| (now - SignedDuration::from_nanos(later as i64)).into())
+    })
 }

@@ -1,32 +1,33 @@
-//! All that a step's result depends on, but for its pins.
+//! All that is known of a step's inputs before it runs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use repro_cache::OPAQUE;
-use repro_envs::CA_BUNDLE;
+use repro_envs::{CA_BUNDLE, LOCK_FILE};
 use repro_model::{Digest, Facts};
-use repro_sandbox::{Command, Files};
+use repro_sandbox::Command;
 use rustix::fs::FileType;
 
 use super::survey::{Seen, survey};
-use crate::actions::plain_path;
-use crate::github::{HOME, TEMP};
-use crate::glob::Glob;
-use crate::installs::Install;
+use crate::github::{EVENT_PATH, HOME, TEMP};
+use crate::glob::{self, Glob};
 use crate::job::Job;
+use crate::job::action_files::FOLDER as ACTIONS;
 use crate::job::machine::Part;
+use crate::job::state::Variables;
 
 /// With more to read, working out the key could cost more than the step.
-const MAX_BYTES: u64 = 2 << 30;
+pub const MAX_BYTES: u64 = 2 << 30;
 /// More files than this are told apart only by their folders.
 const MAX_NAMED: usize = 2000;
 
 /// In the home folder. What these hold makes tools quicker, and changes no result.
-const CACHES: [&str; 8] = [
+pub const CACHES: [&str; 8] = [
     ".cache/pip",
     ".cache/uv",
     ".cache/ccache",
@@ -38,21 +39,43 @@ const CACHES: [&str; 8] = [
 ];
 /// In the root filesystem. No install reads these.
 const BYPRODUCTS: [&str; 4] = ["/var/log", "/var/cache/ldconfig", "/run", CA_BUNDLE];
-/// The paths that these name are read too.
-const SETTINGS: [&str; 3] = ["pip.conf", "uv.toml", ".condarc"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("its inputs and what earlier steps left are over 2 GiB")]
+pub struct TooLarge;
 
 /// Why a step may be stored.
-pub enum Ground {
-    Installs(Install),
-    Declared(Glob),
+#[derive(Clone, Copy)]
+pub enum Ground<'g> {
+    Installs,
+    /// With the patterns of its `inputs`, one a line.
+    Declared(&'g str),
 }
 
 #[derive(Default)]
 pub struct Key {
     pub facts: Facts,
-    /// The project's files that it covers.
-    pub sources: HashSet<PathBuf>,
+    /// The sources that `facts` has by name alone, with their sizes. Their contents count if the step opens them.
+    pub unread: HashMap<PathBuf, u64>,
+    /// The digests of the variables that differ from run to run. One counts if a file that the step opens names it.
+    pub fleeting: BTreeMap<String, String>,
+    /// How much was read for `facts`.
+    pub bytes: u64,
+    /// The sources that `inputs` covers, which the step may change.
+    pub declared: HashSet<PathBuf>,
+    /// The patterns of `inputs` that match nothing.
+    pub unmatched: Vec<String>,
 }
+
+impl Key {
+    fn add(&mut self, name: impl Into<String>, value: impl std::fmt::Debug) {
+        let fact = self.facts.entry(name.into()).or_default();
+        *fact = digest(format!("{fact} {value:?}"));
+    }
+}
+
+/// A file, with the position of its folder among `places`.
+type Found = (PathBuf, Seen, usize);
 
 /// The runner's own files, which differ for each step.
 pub fn is_runners(path: &Path) -> bool {
@@ -64,140 +87,192 @@ pub fn is_runners(path: &Path) -> bool {
         .is_some_and(|rest| rest.len() > 1 && rest[0] == b'/' && is_own(&String::from_utf8_lossy(&rest[1..])))
 }
 
-/// Whether it differs from run to run. It counts only for a script that names it.
-fn is_fleeting(name: &str) -> bool {
-    name.starts_with("GITHUB_") && name != "GITHUB_TOKEN" || name == "SOURCE_DATE_EPOCH"
+/// Whether the runner gives it another value in each run.
+fn is_fleeting(name: &str, own: &Variables) -> bool {
+    name.starts_with("GITHUB_") && !own.contains_key(name)
 }
 
-fn digest(text: impl AsRef<[u8]>) -> String {
+pub fn digest(text: impl AsRef<[u8]>) -> String {
     Digest::of(text).hex()[..32].into()
 }
 
-/// What lies at `place` on the host. A link counts with the file that it leads to in the sandbox.
-fn content(place: &Path, path: &Path, seen: &Seen, sandbox: Option<&Files>) -> io::Result<String> {
-    let read = |file| Digest::of_reader(file).map(|(digest, _)| digest.hex());
-    let content = match seen.kind() {
-        FileType::RegularFile => read(std::fs::File::open(place)?)?,
-        FileType::Symlink => {
-            let file = sandbox.and_then(|files| files.open(path).ok()).map(read).transpose()?;
-            format!("{:?} {file:?}", std::fs::read_link(place)?)
-        }
+/// The kind and mode of what lies at `place` on the host, and where it leads if it is a link.
+fn outside(place: &Path, seen: &Seen) -> io::Result<String> {
+    let target = seen.kind().is_symlink().then(|| std::fs::read_link(place)).transpose()?;
+    Ok(format!("{:o} {target:?}", seen.mode))
+}
+
+fn content(place: &Path, seen: &Seen) -> io::Result<String> {
+    let inside = match seen.kind() {
+        FileType::RegularFile => Digest::of_reader(std::fs::File::open(place)?)?.0.hex(),
         _ => rustix::fs::lgetxattr(place, OPAQUE, &mut [0]).is_ok().to_string(),
     };
-    Ok(format!("{:o} {content}", seen.mode))
+    Ok(format!("{} {inside}", outside(place, seen)?))
 }
 
 impl Job<'_> {
-    /// Whether it is one of the project's files, or an action's, as it was checked out.
+    /// Whether it is one of the project's files as it was checked out, or an action's. All of those are watched.
     pub(super) fn is_source(&self) -> impl Fn(&Path, &Seen) -> bool + Sync + use<> {
-        let (mtime, checked_out) = (self.record.started.into(), self.stored.checked_out);
-        let (workspace, actions) = (self.state.workspace().to_owned(), Path::new(HOME).join("work/_actions"));
+        let mtime = self.record.started.into();
+        let checked_out = self.stored.checked_out;
+        let workspace = self.state.workspace().to_owned();
         move |path, seen| {
             let is_untouched = seen.mtime == mtime && Some(seen.ctime) <= checked_out;
-            is_untouched && path.as_os_str().as_bytes().starts_with(workspace.as_os_str().as_bytes())
-                || path.starts_with(&actions)
+            is_untouched && path.starts_with(&workspace) || path.starts_with(ACTIONS)
         }
     }
 
-    /// The error says why it has none.
-    pub(super) fn key_of(&self, ground: &Ground, command: &Command, script: &str) -> io::Result<Key> {
-        let (mut key, directory) = (Key::default(), Path::new(&command.directory));
-        let mut add = |name: String, value: &dyn std::fmt::Debug| {
-            _ = key.facts.insert(name, digest(format!("{value:?}")))
-        };
-        let shell: Vec<&String> = command.arguments.iter().filter(|word| !word.contains(TEMP)).collect();
-        add("the script".into(), &(script, shell, directory, command.user));
-        add(
-            "the layers below".into(),
-            &(&self.record.layers, self.gpus.as_ref().map(|driver| &driver.version)),
-        );
-        add("the day of --as-of".into(), &self.request.runner.options.pins.as_of());
-        for (index, (name, root)) in self.stored.below.iter().enumerate() {
-            add(format!("the result of stored step {} ({name})", index + 1), root);
+    pub(super) fn shown(&self, path: &Path) -> String {
+        match path.strip_prefix(self.state.workspace()).unwrap_or(path).display().to_string() {
+            within if within.is_empty() => "the workspace".into(),
+            within => within,
         }
-        let counts = |(name, value): &&(String, String)| {
-            !is_fleeting(name) || script.contains(name) && !is_runners(value.as_ref())
-        };
-        let variables: Vec<_> = command.env.iter().filter(counts).collect();
-        variables.iter().for_each(|(name, value)| add(format!("the variable {name}"), value));
-        let shown =
-            |path: &Path| path.strip_prefix(self.state.workspace()).unwrap_or(path).display().to_string();
-        let mut texts = Vec::new();
-        match ground {
-            Ground::Installs(Install { words, files }) => {
-                files.iter().for_each(|(path, content)| add(shown(path), content));
-                texts.extend(
-                    variables
-                        .iter()
-                        .filter(|(name, _)| !name.starts_with("RUNNER_") && !is_fleeting(name))
-                        .map(|(_, value)| value.clone()),
-                );
-                texts.extend(
-                    words.iter().filter_map(|word| word.split_once('=')).map(|(_, value)| value.to_owned()),
-                );
-            }
-            Ground::Declared(_) => add("the processor".into(), &crate::host::describe(None).features),
-        }
+    }
 
-        let (mut files, sandbox, is_source) =
-            (self.left_behind()?, self.machine.sandbox.files(), self.is_source());
-        let is_setting = |path: &Path| SETTINGS.iter().any(|name| path.ends_with(name));
-        for (path, ..) in files.iter().filter(|(path, seen, _)| is_setting(path) && !is_source(path, seen)) {
-            texts.push(String::from_utf8_lossy(&sandbox.read(path, 1 << 20).unwrap_or_default()).into());
+    /// What a message calls one of that many files.
+    pub(super) fn shown_among(&self, path: &Path, count: usize) -> String {
+        let depth = if count > MAX_NAMED { self.state.workspace().iter().count() + 1 } else { usize::MAX };
+        self.shown(&path.iter().take(depth).collect::<PathBuf>())
+    }
+
+    /// `own` is the step's `env` context. The error says why it has no key.
+    pub(super) fn key_of(
+        &self,
+        ground: Ground,
+        command: &Command,
+        script: &str,
+        own: &Variables,
+    ) -> io::Result<Key> {
+        let mut key = Key::default();
+        let shell: Vec<&String> = command.arguments.iter().filter(|word| !word.contains(TEMP)).collect();
+        key.add("the script", (script, shell, &command.directory, command.user));
+        key.add("the layers below", (&self.record.layers, self.gpus.as_ref().map(|driver| &driver.version)));
+        key.add("the day of --as-of", self.request.runner.options.pins.as_of());
+        for (index, (name, root)) in self.stored.below.iter().enumerate() {
+            key.add(format!("the result of stored step {} ({name})", index + 1), root);
         }
-        // Any word of a variable or a setting may name sources that the tools then read.
-        let words = texts
-            .iter()
-            .flat_map(|text| text.split([':', ' ', '\n', '=', '"', '\'', ',']))
-            .filter(|word| !word.is_empty());
-        let named = words
-            .filter_map(|word| plain_path(&directory.join(word)))
-            .filter(|path| path.starts_with(self.state.workspace()));
-        let named: HashSet<PathBuf> = named.filter(|path| sandbox.metadata(path).is_ok()).collect();
-        let is_input = |path: &Path, seen: &Seen| match ground {
-            Ground::Declared(inputs) => inputs.test(path, seen.kind().is_dir()).0,
-            Ground::Installs(_) => named.iter().any(|start| path.starts_with(start)),
-        };
+        self.add_variables(&mut key, command, script, own);
+
+        let is_source = self.is_source();
+        let all = self.all_files(script)?;
         let mut holding = HashSet::new();
-        for (path, ..) in files.iter().filter(|(path, seen, _)| is_source(path, seen)) {
-            path.ancestors()
-                .skip(1)
-                .take_while(|above| {
-                    !holding.contains(above.as_os_str()) && holding.insert(above.as_os_str().to_owned())
-                })
-                .count();
+        for (path, ..) in all.iter().filter(|(path, seen, _)| is_source(path, seen)) {
+            for above in path.ancestors().skip(1) {
+                if !holding.insert(above) {
+                    break;
+                }
+            }
         }
         // A folder of the checkout is none of an earlier step's making, whatever that has put into it.
-        files.retain(|(path, seen, _)| {
-            !holding.contains(path.as_os_str()) && (!is_source(path, seen) || is_input(path, seen))
-        });
-        if files.iter().map(|(_, seen, _)| seen.size).sum::<u64>() > MAX_BYTES {
-            return Err(io::Error::other("its inputs and what earlier steps left are over 2 GiB"));
+        let is_of_checkout = |(path, seen, _): &&Found| {
+            is_source(path, seen)
+                || holding.contains(path.as_path())
+                || seen.kind().is_dir() && path.ends_with(".git")
+        };
+        let (mut sources, left): (Vec<&Found>, Vec<&Found>) = all.iter().partition(is_of_checkout);
+        if let Ground::Declared(patterns) = ground {
+            key.add("the processor", crate::host::describe(None).features);
+            let glob = self.glob(patterns)?;
+            let matched = self.matches_of(patterns, &mut key.unmatched)?;
+            let is_input = |(path, seen, _): &mut &Found| {
+                !seen.kind().is_dir() && (matched.contains(&seen.inode) || glob.test(path, false).0)
+            };
+            let inputs: Vec<&Found> = sources.extract_if(.., is_input).collect();
+            key.declared = inputs.iter().map(|(path, ..)| path.clone()).collect();
+            self.add_contents(&mut key, inputs, "")?;
+        }
+        self.add_contents(&mut key, left, "what an earlier step left at ")?;
+        self.add_names(&mut key, sources, script)?;
+        Ok(key)
+    }
+
+    fn add_variables(&self, key: &mut Key, command: &Command, script: &str, own: &Variables) {
+        for (name, value) in &command.env {
+            let is_fleeting = is_fleeting(name, own);
+            let value = match value.as_str() {
+                EVENT_PATH if is_fleeting => digest(self.request.cell.workflow.trigger.payload.to_string()),
+                // The files that take a step's outputs begin empty.
+                path if is_fleeting && is_runners(path.as_ref()) => continue,
+                value => digest(value),
+            };
+            if is_fleeting && !script.contains(name) {
+                key.fleeting.insert(name.clone(), value);
+            } else {
+                key.add(format!("the variable {name}"), value);
+            }
+        }
+    }
+
+    fn glob(&self, patterns: &str) -> io::Result<Glob> {
+        Glob::new(patterns, self.state.workspace(), HOME.as_ref()).map_err(io::Error::other)
+    }
+
+    /// The inodes of what the patterns match, so that a file is known by whichever link it was reached.
+    fn matches_of(&self, patterns: &str, unmatched: &mut Vec<String>) -> io::Result<HashSet<u64>> {
+        let sandbox = self.machine.sandbox.files();
+        let mut idle = Vec::new();
+        for line in glob::lines(patterns).filter(|line| !line.starts_with('!')) {
+            idle.push((line, self.glob(line)?));
+        }
+        let mut inodes = HashSet::new();
+        self.glob(patterns)?.walk(sandbox, true, &mut |path, _| {
+            let found = sandbox.metadata(path)?;
+            idle.retain(|(_, pattern)| !pattern.test(path, found.is_dir()).0);
+            inodes.insert(found.ino());
+            Ok(())
+        })?;
+        unmatched.extend(idle.into_iter().map(|(line, _)| line.to_owned()));
+        Ok(inodes)
+    }
+
+    /// `label` goes before each file's name in a message.
+    fn add_contents(&self, key: &mut Key, mut files: Vec<&Found>, label: &str) -> io::Result<()> {
+        key.bytes += files.iter().map(|(_, seen, _)| seen.size).sum::<u64>();
+        if key.bytes > MAX_BYTES {
+            return Err(io::Error::other(TooLarge));
         }
         files.par_sort_by(|left, right| left.0.cmp(&right.0));
-        let folders = self.places();
-        let read = |(path, seen, place): &(PathBuf, Seen, usize)| {
-            let (folder, top, turn) = &folders[*place];
-            let links = Some(sandbox).filter(|_| is_source(path, seen));
-            Ok(format!(
-                "{path:?} {turn} {}",
-                content(&folder.join(path.strip_prefix(top).unwrap_or(path)), path, seen, links)?
-            ))
+        let places = self.places();
+        let read = |(path, seen, place): &&Found| {
+            let (folder, top, turn) = &places[*place];
+            Ok((*turn, content(&folder.join(path.strip_prefix(top).unwrap_or(path)), seen)?))
         };
-        let contents: Vec<String> = files.par_iter().map(read).collect::<io::Result<_>>()?;
-        let depth =
-            if files.len() > MAX_NAMED { self.state.workspace().iter().count() + 1 } else { usize::MAX };
-        for ((path, seen, _), content) in files.iter().zip(contents) {
-            let (name, is_source) =
-                (shown(&path.iter().take(depth).collect::<PathBuf>()), is_source(path, seen));
-            let fact = key
-                .facts
-                .entry(if is_source { name } else { format!("what an earlier step left at {name}") })
-                .or_default();
-            *fact = digest(format!("{fact} {content}"));
-            key.sources.extend(is_source.then(|| path.clone()));
+        let contents: Vec<(usize, String)> = files.par_iter().map(read).collect::<io::Result<_>>()?;
+        for ((path, ..), content) in files.iter().zip(contents) {
+            key.add(format!("{label}{}", self.shown_among(path, files.len())), (path, content));
         }
-        Ok(key)
+        Ok(())
+    }
+
+    /// inotify does not tell of a `stat`, nor of an `open` that fails. So a step could have looked for any name.
+    fn add_names(&self, key: &mut Key, sources: Vec<&Found>, script: &str) -> io::Result<()> {
+        let places = self.places();
+        let mut folders: BTreeMap<&std::ffi::OsStr, Vec<String>> = BTreeMap::new();
+        for (path, seen, place) in sources {
+            let Some((parent, name)) = path.parent().zip(path.file_name()) else { continue };
+            if seen.kind().is_file() {
+                key.unread.insert(path.clone(), seen.size);
+            }
+            // The first run writes the lock, and the second is to reuse what that stored.
+            if name == LOCK_FILE {
+                continue;
+            }
+            let (folder, top, _) = &places[*place];
+            let outside = outside(&folder.join(path.strip_prefix(top).unwrap_or(path)), seen)?;
+            // As for `test -s FILE`. To count every size would be to count nearly every edit.
+            let is_named = seen.kind().is_file() && script.contains(&*name.to_string_lossy());
+            let entry = format!("{name:?} {outside} {:?}", is_named.then_some(seen.size));
+            folders.entry(parent.as_os_str()).or_default().push(entry);
+        }
+        let count = folders.len();
+        for (folder, mut entries) in folders {
+            entries.sort();
+            key.add(
+                format!("the list of files in {}", self.shown_among(folder.as_ref(), count)),
+                (folder, entries),
+            );
+        }
+        Ok(())
     }
 
     /// The host's folders with all that is no stored result, where steps see each, and how many results lie below it.
@@ -221,17 +296,26 @@ impl Job<'_> {
         all
     }
 
-    /// Each file with the position of its folder among `places`.
-    fn left_behind(&self) -> io::Result<Vec<(PathBuf, Seen, usize)>> {
+    /// The sources, and what earlier steps left.
+    fn all_files(&self, script: &str) -> io::Result<Vec<Found>> {
         let unread: Vec<PathBuf> = CACHES
             .iter()
+            // `pip install -f $HOME/.cache/pip` takes more than speed from there.
+            .filter(|name| !script.contains(*name))
             .map(|name| Path::new(HOME).join(name))
             .chain(BYPRODUCTS.map(PathBuf::from))
             .collect();
+        let workspace = self.state.workspace();
         let counts = |path: &Path, seen: &Seen| {
             let is_unread = || unread.iter().any(|one| one.as_os_str() == path.as_os_str());
-            let is_ignored = seen.kind().is_dir()
-                && [".git", "__pycache__", ".ccache"].iter().any(|name| path.ends_with(name));
+            let is_one_of = |names: &[&str]| names.iter().any(|name| path.ends_with(name));
+            let is_ignored = if path.parent().is_some_and(|parent| parent.ends_with(".git")) {
+                // A step that reads a repository in the workspace is not stored. Any other is known by its refs.
+                path.starts_with(workspace)
+                    || !is_one_of(&["HEAD", "packed-refs", "refs", "reftable", "config"])
+            } else {
+                seen.kind().is_dir() && is_one_of(&["__pycache__", ".ccache"])
+            };
             !is_ignored && !is_unread() && !is_runners(path)
         };
         let mut all = Vec::new();

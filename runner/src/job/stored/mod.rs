@@ -1,12 +1,16 @@
 //! Steps whose results are stored, and taken instead of running them again.
 //!
-//! A step is stored if it only installs packages, or if `repro.toml` declares its inputs. `key` works out what its result
-//! depends on, and `effect` what it did. Results get their names when the job ends, since only then is every secret known.
+//! A step is stored if it only installs packages, or if `repro.toml` names it. `key` has what its result is known to depend
+//! on beforehand, `observed` adds the files that it opened, and `effect` takes down what it did. A later run finds a result
+//! by the first part, and checks the files that it lists. Results get their names when the job ends, since only then is
+//! every secret known.
 
 mod effect;
 mod key;
+mod observed;
 mod survey;
 
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Instant, SystemTime};
@@ -22,8 +26,6 @@ use super::effects::Effects;
 use super::image_engine::is_recorders;
 use super::step::Due;
 use super::{Job, StepError, StepResult};
-use crate::github::HOME;
-use crate::glob::Glob;
 use crate::{Result, installs};
 
 /// Each stored step adds two folders to the overlay, which takes about 80.
@@ -51,10 +53,29 @@ pub struct Stored {
     pub unnamed: Vec<Unnamed>,
 }
 
+/// What a result is called for those who read one ref's caches.
+#[derive(Clone)]
+struct Names {
+    /// After all of its key. This keeps the results for earlier contents of its files, as for another branch.
+    whole: String,
+    /// After what is known of its key before it runs. A server's clients find it by this one.
+    known: String,
+    /// After its step, so that a miss can be explained.
+    latest: String,
+}
+
+impl Names {
+    fn set(&self, lease: &Lease, content: Content) -> Result<()> {
+        Ok([&self.whole, &self.known, &self.latest]
+            .into_iter()
+            .try_for_each(|name| lease.set_name(name, content))?)
+    }
+}
+
 /// A result that waits for the end of the job.
 pub struct Unnamed {
     step: StoredStep,
-    names: [String; 2],
+    names: Names,
     /// Its positions in the recording.
     exchanges: Range<usize>,
     /// How much the masker knew when its files were screened.
@@ -87,8 +108,8 @@ impl Unnamed {
         let batch = lease.batch()?;
         let content = Content::Object(batch.add(text.as_bytes())?.0);
         batch.commit(content)?;
-        names.iter().try_for_each(|name| lease.set_name(name, content))?;
-        hold(lease, &step, Some((names[0].as_str(), content)).filter(|_| !is_private)).map(drop)
+        names.set(lease, content)?;
+        hold(lease, &step, Some((names.known.as_str(), content)).filter(|_| !is_private)).map(drop)
     }
 }
 
@@ -139,10 +160,10 @@ impl<'a> Job<'a> {
         else {
             return self.launch(due, &command.into(), effects);
         };
-        let key = match self
-            .obstacle(&command, script)
-            .map_or_else(|| self.key_of(&ground, &command, script).map_err(|cause| cause.to_string()), Err)
-        {
+        let key = match self.obstacle(&command, script).map_or_else(
+            || self.key_of(ground, &command, script, due.env).map_err(|cause| cause.to_string()),
+            Err,
+        ) {
             Ok(key) => key,
             Err(cause) => {
                 self.log.line(effects.step, &format!("This step is not stored, because {cause}"))?;
@@ -150,7 +171,10 @@ impl<'a> Job<'a> {
             }
         };
         let is_declared = matches!(ground, Ground::Declared(_));
-        match self.look_up(due, &key.facts)? {
+        for pattern in &key.unmatched {
+            self.log.line(effects.step, &format!("note: `{pattern}` in its `inputs` matches no file"))?;
+        }
+        match self.look_up(due, &key)? {
             Ok(stored) => self.reuse(due, stored, effects),
             Err(why) => {
                 why.map(|why| self.log.line(effects.step, &format!("This step runs again, because {why}")))
@@ -160,7 +184,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    fn ground(&self, due: Due, command: &Command, script: &str) -> Option<Ground> {
+    fn ground(&self, due: Due, command: &Command, script: &str) -> Option<Ground<'a>> {
         let (request, mode) = (self.request, self.request.cache_mode());
         if request.repeat.is_some()
             || request.runner.options.no_step_cache
@@ -172,9 +196,7 @@ impl<'a> Job<'a> {
         if let Some(declared) =
             request.runner.plan.config.step(due.step).filter(|_| self.state.scopes.is_empty())
         {
-            return Glob::new(&declared.inputs, self.state.workspace(), HOME.as_ref())
-                .ok()
-                .map(Ground::Declared);
+            return Some(Ground::Declared(&declared.inputs));
         }
         let (shell, options) = command.arguments.split_first()?;
         let is_option = |word: &String| {
@@ -184,9 +206,8 @@ impl<'a> Job<'a> {
         let is_plain = ["bash", "sh"].contains(&shell.rsplit('/').next()?)
             && options.split_last()?.1.iter().all(is_option);
         let files = self.machine.sandbox.files();
-        is_plain
-            .then(|| installs::recognise(script, &command.env, command.directory.as_ref(), files))?
-            .map(Ground::Installs)
+        (is_plain && installs::only_installs(script, &command.env, command.directory.as_ref(), files))
+            .then_some(Ground::Installs)
     }
 
     /// Whether more than files would have to be kept.
@@ -211,8 +232,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// What this key's result is called for those who read that ref's caches, and what the step's latest is.
-    fn names(&self, due: Due, key: &Facts, scope: &str) -> [String; 2] {
+    fn names(&self, due: Due, key: &Key, whole: &Facts, scope: &str) -> Names {
         let name = |own: String| {
             let owner = Digest::of(format!("{} {scope}", self.record.project));
             format!(
@@ -227,48 +247,76 @@ impl<'a> Job<'a> {
             &due.step.id,
             self.state.scopes.last().map(|_| due.step.span.start),
         );
-        [name(format!("{key:?}")), name(format!("{step:?}"))]
+        Names {
+            whole: name(format!("whole {whole:?}")),
+            known: name(format!("known {:?}", key.facts)),
+            latest: name(format!("latest {step:?}")),
+        }
     }
 
     /// Otherwise, why the step's latest result does not serve, if it has one.
-    fn look_up(&self, due: Due, key: &Facts) -> StepResult<Result<StoredStep, Option<String>>> {
+    fn look_up(&self, due: Due, key: &Key) -> StepResult<Result<StoredStep, Option<String>>> {
         if self.request.cache_mode().as_deref() == Some("write-only") {
             return Ok(Err(None));
         }
-        let (lease, scopes, mut why) = (self.lease, self.request.cache_scopes(), None);
-        let names: Vec<String> = scopes.iter().flat_map(|scope| self.names(due, key, scope)).collect();
-        let shared = std::iter::once_with(|| lease.find_shared(shared_name(&names[0]), Timestamp::MIN));
-        for named in names.iter().map(|name| lease.find(name)).chain(shared) {
-            let Some(content) = named?.map(|named| named.content) else { continue };
-            let text = lease.store().read_object(content.digest()).unwrap_or_default();
-            let Ok(stored) = serde_json::from_slice::<StoredStep>(&text) else { continue };
-            let mut changed = changes(&stored.key, key);
-            if changed.is_empty() {
-                let (unpinned, pins) = (stored.met.clone().beyond(&self.pins), &self.pins);
-                let moved = stored
-                    .met
-                    .downloads
-                    .iter()
-                    .filter(|file| !pins.downloads.iter().any(|pin| pin.sha256 == file.sha256));
-                let names: std::collections::BTreeSet<&String> =
-                    unpinned.names().chain(moved.map(|file| &file.url)).collect();
-                changed.extend(names.iter().map(|name| format!("the pin of {name}")));
-            }
-            let is_old = stored.expires.is_some_and(|end| end < Timestamp::now())
-                && !self.request.runner.options.pins.policy.offline;
-            let offer = Some((names[0].as_str(), content)).filter(|_| !self.is_private);
-            let cause = match changed.is_empty() {
-                false => format!("{} changed", super::keep::listed(&changed)),
-                true if is_old => "the package lists that it fetched are over a day old".into(),
-                true if hold(lease, &stored, offer)? => {
-                    names[..2].iter().try_for_each(|name| lease.set_name(name, content))?;
-                    return Ok(Ok(stored));
+        let lease = self.lease;
+        let scopes = self.request.cache_scopes();
+        let in_scopes = |whole: &Facts| -> Vec<Names> {
+            scopes.iter().map(|scope| self.names(due, key, whole, scope)).collect()
+        };
+        let names = in_scopes(&Facts::new());
+        let local = names.iter().flat_map(|names| [&names.known, &names.latest]).map(|name| lease.find(name));
+        let shared = std::iter::once_with(|| lease.find_shared(shared_name(&names[0].known), Timestamp::MIN));
+        let mut tried = HashSet::new();
+        let mut why = None;
+        for named in local.chain(shared) {
+            let mut pending = Vec::from_iter(named?);
+            while let Some(content) = pending.pop().map(|named| named.content) {
+                if !tried.insert(content) {
+                    continue;
                 }
-                true => "its result has left the store".into(),
-            };
-            why.get_or_insert(cause);
+                let text = lease.store().read_object(content.digest()).unwrap_or_default();
+                let Ok(stored) = serde_json::from_slice::<StoredStep>(&text) else { continue };
+                let Ok(whole) = self.whole_key(key, &stored.opened, &stored.variables) else { continue };
+                let names = in_scopes(&whole);
+                let offer = Some((names[0].known.as_str(), content)).filter(|_| !self.is_private);
+                let cause = match self.why_stale(&stored, &whole) {
+                    Some(cause) => cause,
+                    None if hold(lease, &stored, offer)? => {
+                        names[0].set(lease, content)?;
+                        return Ok(Ok(stored));
+                    }
+                    None => "its result has left the store".into(),
+                };
+                why.get_or_insert(cause);
+                // An earlier run may have opened the same files, as they are now.
+                for names in names.iter().rev() {
+                    pending.extend(lease.find(&names.whole)?);
+                }
+            }
         }
         Ok(Err(why))
+    }
+
+    /// `whole` is the key that the result would have now.
+    fn why_stale(&self, stored: &StoredStep, whole: &Facts) -> Option<String> {
+        let mut changed = changes(&stored.key, whole);
+        if changed.is_empty() {
+            let (unpinned, pins) = (stored.met.clone().beyond(&self.pins), &self.pins);
+            let moved = stored
+                .met
+                .downloads
+                .iter()
+                .filter(|file| !pins.downloads.iter().any(|pin| pin.sha256 == file.sha256));
+            let names: BTreeSet<&String> = unpinned.names().chain(moved.map(|file| &file.url)).collect();
+            changed.extend(names.iter().map(|name| format!("the pin of {name}")));
+        }
+        if !changed.is_empty() {
+            return Some(format!("{} changed", super::keep::listed(&changed)));
+        }
+        let is_old = stored.expires.is_some_and(|end| end < Timestamp::now());
+        (is_old && !self.request.runner.options.pins.policy.offline)
+            .then(|| "the package lists that it fetched are over a day old".into())
     }
 
     fn reuse(&mut self, due: Due, mut stored: StoredStep, effects: &mut Effects) -> StepResult {
@@ -290,7 +338,16 @@ impl<'a> Job<'a> {
                 stored.duration_ms as f64 / 1000.0
             ),
         )?;
-        self.inputs.reused.insert(effects.tag(), StoredStep { key: Facts::new(), bodies: None, ..stored });
+        self.inputs.reused.insert(
+            effects.tag(),
+            StoredStep {
+                key: Facts::new(),
+                opened: Vec::new(),
+                variables: Vec::new(),
+                bodies: None,
+                ..stored
+            },
+        );
         Ok(())
     }
 
@@ -327,7 +384,6 @@ impl<'a> Job<'a> {
         }
 
         let said = format!("\n{}", self.log.tail().replace("ERROR: pip's dependency resolver", ""));
-        let names = self.names(due, &key.facts, &self.request.cache_scopes()[0]);
         let taken = match () {
             () if self.is_restless() => Err(StepError::failed("it left a process running")),
             () if standing(self) != stood => {
@@ -337,13 +393,16 @@ impl<'a> Job<'a> {
             () if !is_declared && COMPLAINTS.iter().any(|start| said.contains(start)) => {
                 Err(StepError::failed("it printed an error"))
             }
-            () => self.take_down(before, key, effects, due.limits),
+            () => {
+                self.take_down(before, (&key, self.watcher.watch().opened_by_script()), effects, due.limits)
+            }
         };
         match taken {
             Ok(step) => {
                 self.stored.below.push((due.step.written_name.clone(), step.root));
                 self.stored.uppers.push(self.machine.upper().into());
                 let step = StoredStep { met, duration_ms, is_renewed: is_declared, ..step };
+                let names = self.names(due, &key, &step.key, &self.request.cache_scopes()[0]);
                 let exchanges = first..recorder.answered();
                 self.stored.unnamed.push(Unnamed {
                     step,

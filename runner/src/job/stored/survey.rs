@@ -12,7 +12,7 @@ use repro_cache::Mtime;
 /// It changes with any change to a file, once the clock has ticked.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Seen {
-    inode: u64,
+    pub inode: u64,
     pub mode: u32,
     pub size: u64,
     pub mtime: Mtime,
