@@ -10,6 +10,8 @@ use crate::remote::Remote;
 use crate::{Content, Error, KeyOrigin, Lease, Meter, Result, Store, Totals};
 
 const COLUMNS: &str = "id, project, key, scope, paths, tree, files, bytes, created, used, is_private";
+/// A third value of the column `is_private`, which also reads as true.
+const TOKENS_OWN: u8 = 2;
 /// GitHub's limits.
 const MAX_KEY_LENGTH: usize = 512;
 const MAX_KEYS: usize = 10;
@@ -35,6 +37,9 @@ pub struct CacheEntry {
     /// It is never sent to a server.
     #[serde(rename = "private")]
     pub is_private: bool,
+    /// It is private only because the server keeps it for one token, and came of no edits.
+    #[serde(skip)]
+    pub is_tokens_own: bool,
 }
 
 impl CacheEntry {
@@ -156,6 +161,7 @@ impl Lease<'_> {
             created,
             used: created,
             is_private,
+            is_tokens_own: false,
         };
         Ok(self.insert("IGNORE", &entry, &request.origin)?.is_some())
     }
@@ -182,7 +188,7 @@ impl Lease<'_> {
             entry.created.as_millisecond(),
             now(),
             serde_json::to_string(origin)?,
-            entry.is_private,
+            if entry.is_tokens_own { TOKENS_OWN } else { entry.is_private.into() },
         );
         let id = self.store.index.rows(&insert, row, |row| row.get(0))?.pop();
         self.store
@@ -255,5 +261,6 @@ fn entry(row: &Row) -> rusqlite::Result<CacheEntry> {
         created: time(row, 8)?,
         used: time(row, 9)?,
         is_private: row.get(10)?,
+        is_tokens_own: row.get::<_, u8>(10)? == TOKENS_OWN,
     })
 }

@@ -17,7 +17,7 @@ pub fn result(result: &CellResult) -> Value {
     let unstarted = || {
         json!({
             "id": result.cell.id, "name": result.cell.name, "run": null, "result": result.result, "rootfs": null,
-            "outputs": {}, "steps": [], "reason": result.reason,
+            "outputs": {}, "steps": [], "reason": result.reason, "clean": false,
         })
     };
     result.record.as_ref().map_or_else(unstarted, run)
@@ -30,6 +30,7 @@ pub fn run(record: &RunRecord) -> Value {
         "workflow": record.workflow, "job": record.job, "event": record.event, "ref": record.git_ref,
         "sha": record.sha, "base": record.base, "layers": record.layers, "started": record.started, "duration_ms": record.duration_ms,
         "replayable": record.is_replayable, "repeats": record.repeats,
+        "clean": record.is_clean(), "deviations": record.deviations,
     })
 }
 

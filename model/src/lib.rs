@@ -1,5 +1,6 @@
 //! The formats that `repro` stores and shares, as plain types. The crate does no I/O of its own.
 
+mod clean;
 mod diff;
 mod digest;
 mod image;
@@ -11,6 +12,7 @@ mod record;
 mod step_pins;
 mod stored_step;
 
+pub use clean::{Deviation, Deviations};
 pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
 pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId, RootfsId};
+use crate::{Deviations, Digest, LayerId, RootfsId};
 
 /// Eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -106,6 +106,9 @@ pub struct RunRecord {
     pub imported: Option<Digest>,
     /// It came from elsewhere, or repeats a run that did. Nothing that it says is trusted.
     pub is_foreign: bool,
+    /// Why it does not speak for its commit. Format 1 does not say, and nor does a run that has hardly begun.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deviations: Option<Deviations>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -217,6 +220,11 @@ impl RunRecord {
             format if format > Self::FORMAT => Err(RecordError::Newer(format)),
             _ => Ok(serde_json::from_str(json)?),
         }
+    }
+
+    /// Whether the record says that the run was what CI makes of its commit.
+    pub fn is_clean(&self) -> bool {
+        self.deviations.as_ref().is_some_and(Deviations::is_empty)
     }
 
     /// The position of the first step that failed the job.

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use repro_envs::{LOCK_FILE, Pins, Policy};
-use repro_model::RunId;
+use repro_model::{Deviations, RunId};
 use repro_workflow::expr::Context;
 use repro_workflow::{
     Arch, Cell, Diagnostic, Job, Object, Origin, Selector, Workflow, cells_of, nearest, slug,
@@ -55,6 +55,8 @@ pub(crate) struct PlannedWorkflow {
 pub struct PlannedCell {
     pub cell: Cell,
     pub(crate) workflow: Arc<PlannedWorkflow>,
+    /// How the way to its job differed from the one that CI takes.
+    pub(crate) deviations: Deviations,
 }
 
 impl PlannedWorkflow {
@@ -68,7 +70,7 @@ impl PlannedWorkflow {
             self.caller
                 .iter()
                 .for_each(|caller| cell.name.insert_str(0, &format!("{} / ", caller.cell.cell.name)));
-            PlannedCell { cell, workflow: self.clone() }
+            PlannedCell { cell, workflow: self.clone(), deviations: Deviations::new() }
         };
         Ok(cells_of(&self.short_name, job, context)?.into_iter().map(planned).collect())
     }
@@ -93,6 +95,12 @@ impl PlannedCell {
     /// workflow that it calls.
     pub fn covers(&self, id: &str) -> bool {
         self.cell.id.as_str() == id || self.is_stand_in() && is_below(id, self.cell.id.as_str())
+    }
+
+    /// Its own deviations, and those of the calls that lead to it.
+    pub(crate) fn inherited(&self) -> Deviations {
+        let callers = self.workflow.lineage().filter_map(|workflow| Some(&workflow.caller.as_ref()?.cell));
+        callers.chain([self]).flat_map(|cell| cell.deviations.iter().copied()).collect()
     }
 
     /// The workflow that the event starts.

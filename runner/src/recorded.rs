@@ -125,7 +125,7 @@ impl Recorded {
                 repository: None,
                 origin: None,
             },
-            cells: vec![PlannedCell { cell, workflow: workflow.into() }],
+            cells: vec![PlannedCell { cell, workflow: workflow.into(), deviations: Default::default() }],
             files: vec![file],
             job_faults: Vec::new(),
             calls: Vec::new(),

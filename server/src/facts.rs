@@ -91,8 +91,25 @@ pub struct Scope {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Kind {
     Tree,
-    Entry { paths: Vec<String>, totals: Totals },
-    Run(Run),
+    Entry {
+        paths: Vec<String>,
+        totals: Totals,
+    },
+    /// Only version 1 of the log has these. The run's papers tell whether it was clean.
+    UnjudgedRun(Run),
+    Run {
+        run: Run,
+        is_clean: bool,
+    },
+}
+
+impl Kind {
+    pub fn run(&self) -> Option<&Run> {
+        match self {
+            Self::UnjudgedRun(run) | Self::Run { run, .. } => Some(run),
+            Self::Tree | Self::Entry { .. } => None,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -16,7 +16,9 @@ use serde::{Deserialize, Serialize};
 use crate::facts::{Fact, Facts, Id};
 use crate::{Error, Result, Storage, locked};
 
-const HEADER: &[u8] = b"repro-log 1\n";
+const HEADER: &[u8] = b"repro-log 2\n";
+/// Version 2 only adds a kind of root.
+const FIRST_HEADER: &[u8] = b"repro-log 1\n";
 const MAX_LISTING: Duration = Duration::from_secs(3);
 const DELETE_AFTER: Duration = Duration::from_secs(4);
 /// A segment of this size is merged only when the whole log is written anew.
@@ -101,9 +103,9 @@ impl Log {
 
     fn read(&self, id: Id) -> Result<Option<Segment>> {
         let Some(bytes) = self.storage.get(&self.name(id))? else { return Ok(None) };
-        let body = bytes
-            .strip_prefix(HEADER)
-            .ok_or_else(|| Error::NewerFormat(format!("the log {}", self.name(id))))?;
+        let body = bytes.strip_prefix(HEADER).or(bytes.strip_prefix(FIRST_HEADER)).ok_or_else(|| {
+            Error::Storage(format!("{} has a later format than this repro reads", self.name(id)))
+        })?;
         let sound = body.split_last_chunk().filter(|(body, sum)| Digest::of(body).0 == **sum);
         let (body, _) = sound.ok_or_else(|| Error::Storage(format!("{} is damaged", self.name(id))))?;
         Ok(Some(postcard::from_bytes(body)?))

@@ -2,6 +2,7 @@
 
 mod access;
 mod builds;
+mod clean;
 mod operation;
 mod pages;
 mod storage;

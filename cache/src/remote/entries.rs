@@ -87,5 +87,6 @@ fn entry_of(project: &str, shared: SharedEntry) -> CacheEntry {
         created,
         used: created,
         is_private: own,
+        is_tokens_own: own,
     }
 }

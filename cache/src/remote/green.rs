@@ -17,12 +17,14 @@ pub struct GreenRun {
 }
 
 impl Remote {
-    /// The cell's latest green run on the first of `refs` that has one.
+    /// The cell's latest clean, green run on the first of `refs` that has one.
     pub fn last_green(&self, lease: &Lease, cell: &str, refs: &[String]) -> Result<Option<GreenRun>> {
         for git_ref in refs {
             let search = RunSearch { cell: cell.into(), git_ref: git_ref.clone(), ..RunSearch::default() };
             let runs = self.runs(&search)?;
-            let Some(run) = runs.iter().find(|run| run.result == Outcome::Success && !run.repeat) else {
+            let Some(run) =
+                runs.iter().find(|run| run.result == Outcome::Success && run.clean && !run.repeat)
+            else {
                 continue;
             };
             let papers = self.read_tree(run.papers)?;

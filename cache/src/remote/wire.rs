@@ -120,6 +120,9 @@ pub struct SharedRun {
     pub started: Timestamp,
     /// It replays or resumes another run, or was pushed by someone who had pulled it.
     pub repeat: bool,
+    /// It was what CI makes of its commit. A server that does not say vouches for no run.
+    #[serde(default)]
+    pub clean: bool,
     pub papers: Digest,
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use repro_cache::{Lease, RunQuery, Store, size};
+use repro_cache::{Examiner, Lease, RunQuery, Store, size};
 use repro_envs::{Pins, Policy};
 use repro_model::{Aspect, Difference, Outcome, RunRecord};
 use repro_runner::{CellResult, Recorded, Reporter, Result, Runner, Verdict};
@@ -159,14 +159,16 @@ fn lines(differences: &[Difference], limit: usize) -> String {
     plain(&lines.iter().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n"))
 }
 
-/// Among the store's own runs of that cell.
+/// Among the store's own clean runs of that cell.
 pub fn last_green(store: &Store, red: &RunRecord) -> Option<RunRecord> {
     let runs = store.runs(RunQuery { project: Some(&red.project), id_prefix: "", limit: 1000 }).ok()?;
+    let examiner = Examiner::default();
     let is_green = |run: &RunRecord| {
         run.cell == red.cell
             && run.result == Some(Outcome::Success)
             && run.repeats.is_none()
             && !run.is_foreign
+            && store.deviations(run, &examiner).is_empty()
     };
     runs.into_iter().find(is_green)
 }

@@ -6,20 +6,23 @@ use std::path::PathBuf;
 
 use anstyle::Style;
 use fs_err::File;
-use repro_cache::{RunQuery, Store};
-use repro_model::{Outcome, Repeats, RunRecord, StepRecord};
+use repro_cache::{Examiner, RunQuery, Store};
+use repro_model::{Deviation, Outcome, Repeats, RunRecord, StepRecord};
 use repro_runner::{Error, Result};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use crate::args::Global;
 use crate::failure::{Exit, SUCCESS};
-use crate::ui::{self, BOLD, CYAN, Out, paint};
+use crate::ui::{self, BOLD, CYAN, DIM, Out, paint};
 use crate::{json, settings};
 
 pub fn list(global: &Global, limit: u32) -> Exit {
     let project = super::project()?;
-    let runs = settings::store()?.runs(RunQuery { project: Some(&project.id), id_prefix: "", limit })?;
+    let store = settings::store()?;
+    let examiner = Examiner::default();
+    let runs = store.runs(RunQuery { project: Some(&project.id), id_prefix: "", limit })?;
+    let runs: Vec<RunRecord> = runs.into_iter().map(|run| judged(&store, run, &examiner)).collect();
     if global.json {
         Out::Stdout.json(&runs.iter().map(json::run).collect::<Vec<_>>());
     } else if runs.is_empty() {
@@ -32,12 +35,20 @@ pub fn list(global: &Global, limit: u32) -> Exit {
                 ui::moment(run.started),
                 ui::duration(run.duration_ms),
                 run.cell.clone(),
+                paint(DIM, if run.is_clean() { "yes" } else { "no" }),
             ]
         };
-        Out::Stdout
-            .line(ui::titled_table(&["RUN", "RESULT", "STARTED", "TIME", "CELL"], runs.iter().map(row)));
+        Out::Stdout.line(ui::titled_table(
+            &["RUN", "RESULT", "STARTED", "TIME", "CELL", "CLEAN"],
+            runs.iter().map(row),
+        ));
     }
     Ok(SUCCESS)
+}
+
+/// The record as it is shown: it says whether the run was clean, whatever its format.
+pub fn judged(store: &Store, run: RunRecord, examiner: &Examiner) -> RunRecord {
+    RunRecord { deviations: Some(store.deviations(&run, examiner)), ..run }
 }
 
 /// `last` is the store's latest run if that came from elsewhere, else the project's latest. An id may belong to any project.
@@ -70,7 +81,7 @@ pub fn find(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
 
 pub fn show(global: &Global, name: &str) -> Exit {
     let store = settings::store()?;
-    let run = find(global, &store, name)?;
+    let run = judged(&store, find(global, &store, name)?, &Examiner::default());
     if global.json {
         Out::Stdout.json(&json!({"cells": [json::run(&run)]}));
         return Ok(SUCCESS);
@@ -91,7 +102,13 @@ pub fn show(global: &Global, name: &str) -> Exit {
         Repeats::Replay(of) => ("Replays", format!("run {of}")),
         Repeats::Resume(of) => ("Resumes", format!("run {of}")),
     });
-    let facts = facts.into_iter().chain(repeats).chain(left_out.into_iter().map(|what| ("Left out", what)));
+    let unclean =
+        run.deviations.as_ref().and_then(Deviation::describe_all).map(|causes| ("Not clean", causes));
+    let facts = facts
+        .into_iter()
+        .chain(unclean)
+        .chain(repeats)
+        .chain(left_out.into_iter().map(|what| ("Left out", what)));
     let outputs = run.outputs.iter().map(|(name, value)| ("Output", format!("{name}={value}")));
     let rows = facts.chain(outputs).map(|(label, text)| vec![paint(BOLD, label), paint(Style::new(), &text)]);
     Out::Stdout.line(format!("{}\n\n{}", ui::table(&rows.collect::<Vec<_>>(), ""), ui::run_summary(&run)));

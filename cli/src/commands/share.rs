@@ -1,8 +1,8 @@
 //! `repro push` and `repro pull`, and the push at the end of a build.
 
 use repro_cache::remote::{Pushed, Remote, RunAddress};
-use repro_cache::{Lease, Store, size};
-use repro_model::{RunInputs, RunRecord};
+use repro_cache::{Examiner, Lease, Store, size};
+use repro_model::{Deviation, RunInputs, RunRecord};
 use repro_runner::{Error, Recorded, Result};
 use serde_json::json;
 use url::Url;
@@ -43,6 +43,9 @@ fn send(
         ui::note(&format!("run {} holds files that git does not track:\n  {lines}", record.id));
     }
     let pushed = remote.push_run(lease, record, inputs, gauge)?;
+    if let Some(causes) = Deviation::describe_all(&lease.store().deviations(record, &Examiner::default())) {
+        ui::note(&format!("run {} does not speak for its commit: {causes}", record.id));
+    }
     for key in &pushed.private_entries {
         ui::note(&format!("the entry `{key}` stays on this machine: it came of edits, --skip or --as-of"));
     }
@@ -117,7 +120,8 @@ pub fn fetch(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
 }
 
 pub fn pull(global: &Global, name: &str) -> Exit {
-    let run = fetch(global, &settings::store()?, name)?;
+    let store = settings::store()?;
+    let run = super::runs::judged(&store, fetch(global, &store, name)?, &Examiner::default());
     let text = format!("Run {} of {} is in the store: `repro replay {0}` repeats it", run.id, run.cell);
     ui::answer(global.json, &json!({"cells": [json::run(&run)]}), &plain(&text));
     Ok(SUCCESS)

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use repro_cache::Store;
-use repro_model::{Difference, Digest, Level, Outcome, RunRecord, Side};
+use repro_model::{Deviation, Difference, Digest, Level, Outcome, RunRecord, Side};
 use repro_runner::{CellResult, Error, Recorded, Result};
 
 use crate::ui::{self, Out};
@@ -100,6 +100,9 @@ impl Summary {
             let cause = record.and_then(|record| record.error.as_deref()).or(result.reason.as_deref());
             text.extend(cause.map(block));
             text.extend(record.map(|record| failure(store, record, refs, reach)));
+        }
+        if let Some(causes) = record.and_then(|record| Deviation::describe_all(record.deviations.as_ref()?)) {
+            text += &format!("{} does not speak for its commit: {causes}.\n\n", inline(&result.cell.name));
         }
         if adds_pins {
             let what = format!(

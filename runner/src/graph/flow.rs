@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use repro_model::Outcome;
+use repro_model::{Deviation, Deviations, Outcome};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Job, Object, Value};
 
@@ -19,11 +19,13 @@ pub struct Ended {
     pub outputs: Object,
     /// Its cells that cannot run here, each with why.
     pub left_out: Vec<String>,
+    /// Its result and outputs are what CI would have.
+    pub is_clean: bool,
 }
 
 impl Ended {
     pub fn new(result: Outcome) -> Self {
-        Self { result, upstream: result, outputs: Object::default(), left_out: Vec::new() }
+        Self { result, upstream: result, outputs: Object::default(), left_out: Vec::new(), is_clean: true }
     }
 
     fn context(&self) -> Object {
@@ -40,6 +42,7 @@ impl Ended {
             parts.clone().flat_map(|part| part.outputs.iter()).filter(|(_, value)| !value.text().is_empty());
         Self {
             outputs: outputs.map(|(name, value)| (name, value.clone())).collect(),
+            is_clean: parts.clone().all(|part| part.is_clean),
             left_out: parts.flat_map(|part| part.left_out.clone()).collect(),
             ..Self::new(worst(results).unwrap_or(Outcome::Skipped))
         }
@@ -86,6 +89,11 @@ enum Unit {
 /// Whether the selection has this cell or job, all that is in it, or a part of it.
 pub fn is_selected(selected: &[&PlannedCell], id: &str) -> bool {
     selected.iter().any(|cell| cell.covers(id) || is_below(cell.cell.id.as_str(), id))
+}
+
+/// Whether GitHub started the job, after it had run those before it and judged its `if`.
+fn is_driven(runner: &Runner) -> bool {
+    runner.plan.event.real.is_some() && runner.options.needs.is_some()
 }
 
 fn id_of(workflow: &PlannedWorkflow, job: &Job) -> String {
@@ -155,6 +163,8 @@ impl Flow {
                 if let Value::Object(outputs) = given.get(job).get("outputs") {
                     ended.outputs = Object::clone(outputs);
                 }
+                // Only in a real run do the given results come from jobs that ran on this commit.
+                ended.is_clean = is_driven(runner) && given.get(job).get("clean").text() != "false";
                 Some(ended)
             }
             State::Waiting | State::Going(_) => None,
@@ -206,9 +216,11 @@ impl Flow {
         let (context, upstream) =
             (self.context_of(job, runner, &schedule.source.revision.sha), self.upstream(job, runner));
         let is_chosen = is_selected(schedule.selected, &id);
+        let has_clean_needs = self.needs(job, runner).all(|(_, ended)| ended.is_clean);
         let end = |result| {
             State::Ended(Ended {
                 upstream: worst([upstream, result].into_iter()).unwrap_or(result),
+                is_clean: has_clean_needs,
                 ..Ended::new(result)
             })
         };
@@ -243,6 +255,11 @@ impl Flow {
             )));
         }
         cells.retain(|cell| !is_chosen || is_selected(schedule.selected, cell.cell.id.as_str()));
+        let is_forced = !is_driven(runner) && job.condition.holds(&context) == Ok(false);
+        let deviations =
+            [(!has_clean_needs).then_some(Deviation::Needs), is_forced.then_some(Deviation::Forced)];
+        let deviations: Deviations = deviations.into_iter().flatten().collect();
+        cells.iter_mut().for_each(|cell| cell.deviations.clone_from(&deviations));
         let strategy = cells.first().map(|first| first.cell.strategy.clone()).unwrap_or_default();
         Ok(State::Going(Going {
             contexts: context.values,

@@ -186,6 +186,7 @@ impl<'a> Schedule<'_, 'a> {
                 let mut ended =
                     Ended::new(if result.fails_the_run() { result.result } else { Outcome::Success });
                 ended.outputs = outputs.collect();
+                ended.is_clean = result.record.as_ref().is_none_or(|record| record.is_clean());
                 self.add(*result);
                 Ok(Some(ended))
             }

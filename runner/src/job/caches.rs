@@ -107,6 +107,9 @@ impl ActionStep<'_, '_> {
         self.job.inputs.entries.extend(entry.map(CacheEntry::identity));
         // What is built on a private entry may hold what that does.
         self.job.is_private |= entry.is_some_and(|entry| entry.is_private);
+        if entry.is_some_and(|entry| entry.is_private && !entry.is_tokens_own) {
+            self.job.note_deviation(repro_model::Deviation::Cache);
+        }
     }
 
     pub(super) fn note_saved(&mut self, request: &CacheRequest) -> StepResult {

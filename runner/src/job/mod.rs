@@ -7,6 +7,7 @@ mod artifacts;
 mod background;
 mod baseline;
 mod caches;
+mod clean;
 mod composite;
 mod docker_action;
 mod docker_command;

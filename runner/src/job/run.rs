@@ -44,6 +44,7 @@ pub fn run(request: &Request) -> Result<CellResult> {
         }
     };
     (record.result, record.duration_ms) = (Some(result), clock.elapsed().as_millis() as u64);
+    record.deviations.get_or_insert_with(|| request.deviations());
     let saved = lease.save_run(&record);
     match ended {
         Ok(_) | Err(Error::Interrupted) => saved?,
@@ -93,6 +94,7 @@ pub(super) fn new_record(request: &Request, id: RunId) -> RunRecord {
         repeats: request.repeat.map(|repeat| repeat.relation()),
         imported: None,
         is_foreign: request.repeat.is_some_and(|repeat| repeat.of.record.is_foreign),
+        deviations: None,
     }
 }
 
@@ -121,12 +123,13 @@ pub(super) fn with_job<T>(
         let (recorder, fittings) =
             network::prepare(request, lease, &mut environment, purpose, &cell_pinning, &witness)?;
         let attempt = || {
+            record.deviations = (purpose == Purpose::Run).then(|| request.deviations());
             let pinning = step_pins::Pinning::new(&mut cell_pinning, witness);
             let parts =
                 Parts { environment, fittings, standby, images, actions, pins, pinning, gpus: gpus.clone() };
             let mut job = Job::start(request, lease, record, purpose, parts, recorder.as_ref())?;
             let ended = job.enter().and_then(|()| work(&mut job));
-            Result::<_>::Ok((ended, job.into_kept()))
+            Result::<_>::Ok((ended, job.judge_artifacts().and(job.into_kept())))
         };
         let (ended, kept) = match &recorder {
             Some(recorder) => recorder.serve_during(attempt),

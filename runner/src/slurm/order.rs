@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_cache::Lease;
-use repro_model::{Digest, RunId};
+use repro_model::{Deviations, Digest, RunId};
 use repro_workflow::Value;
 use repro_workflow::expr::Context;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,8 @@ pub struct Order {
     pub(super) workflow: String,
     /// The calls that lead to the cell, and then the cell.
     pub(super) lineage: Vec<Link>,
+    #[serde(default)]
+    pub(super) deviations: Deviations,
     pub(super) build: (RunId, u64),
     /// The locked layers that the submitter has, and need not be sent.
     pub(super) held: Vec<Digest>,
@@ -89,6 +91,7 @@ impl Order {
                 for (name, folder) in &self.artifacts {
                     cell.receive_artifact(source.lease, &runner.plan.project.id, name, folder)?;
                 }
+                let cell = PlannedCell { deviations: self.deviations.clone(), ..cell };
                 return Request::new(runner, source, cell, &context);
             };
             workflow = runner.called(source.lease, (&cell, call), &context)?;

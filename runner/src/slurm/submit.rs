@@ -136,6 +136,7 @@ impl Cluster {
             sha: request.source.revision.sha.clone(),
             workflow: cell.root().file.path.clone(),
             lineage,
+            deviations: cell.inherited(),
             artifacts: self.lay_out_artifacts(request, &build.0)?,
             build,
         })

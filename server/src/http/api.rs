@@ -25,7 +25,6 @@ use crate::{Error, Result, Server, Token};
 
 const MAX_REFS: usize = 8;
 const MAX_TREES: usize = 1000;
-pub const MAX_RECORD_BYTES: u64 = 16 << 20;
 
 pub fn routes() -> Routes {
     let of_project = Routes::new()
@@ -176,14 +175,6 @@ impl Caller {
         let found = self.project.runs_from(id)?.into_iter().find(|(_, root)| root.name == id);
         found.ok_or_else(|| Error::NotFound("the project has no such run".into()))
     }
-
-    pub fn record(&self, papers: &repro_cache::Tree) -> Result<(RunRecord, Digest)> {
-        let (digest, _) =
-            papers.object_at(wire::RECORD).ok_or_else(|| Error::invalid("the papers have no record"))?;
-        let parse =
-            |bytes: &[u8]| RunRecord::from_json(&String::from_utf8_lossy(bytes)).map_err(Error::invalid);
-        Ok((self.project.with_document(digest, MAX_RECORD_BYTES, parse)?, digest))
-    }
 }
 
 async fn add_tree(caller: Caller, body: Body) -> Result<Json<Committed>> {
@@ -203,13 +194,15 @@ async fn add_entry(caller: Caller, body: Body) -> Result<Json<Committed>> {
 async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
     let NewRun { project, papers, trees } = caller.named(Access::Write, body).await?;
     let add = move |caller: Caller| {
-        let (record, digest) =
-            caller.project.tree(papers).and_then(|papers| caller.record(&papers)).map_err(
-                |error| match error {
-                    Error::NotFound(_) => Error::Incomplete,
-                    other => other,
-                },
-            )?;
+        let read = |papers| {
+            let (record, digest) = caller.project.record(&papers)?;
+            Ok((caller.project.deviations(&record, &papers)?.is_empty(), record, digest))
+        };
+        let (is_clean, record, digest) =
+            caller.project.tree(papers).and_then(read).map_err(|error| match error {
+                Error::NotFound(_) => Error::Incomplete,
+                other => other,
+            })?;
         let RunRecord { id, cell, name: title, sha, started, git_ref, repeats, .. } = record;
         if [&cell, &title, &sha, &git_ref].iter().any(|text| text.len() > 1024) {
             return Err(Error::TooLarge("a run's names have at most 1024 bytes".into()));
@@ -218,7 +211,7 @@ async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
         let run =
             Run { cell, title, sha, result, started, is_repeat: repeats.is_some() || record.is_foreign };
         let name = (project, caller.token.scope_for(&git_ref)?, format!("{id}-{}", &digest.hex()[..16]));
-        caller.commit(name, Kind::Run(run), [vec![papers], record.trees, trees].concat())
+        caller.commit(name, Kind::Run { run, is_clean }, [vec![papers], record.trees, trees].concat())
     };
     caller.heavy(add).await
 }
@@ -302,26 +295,26 @@ async fn runs(
             .iter()
             .filter(|_| !id.is_empty())
             .for_each(|(root, _)| project.count(Tally::default(), Some(*root)));
-        let shared = |(_, root): (Id, Root)| {
-            let Kind::Run(Run { cell, title: name, sha, result, started, is_repeat: repeat }) = root.kind
-            else {
-                return None;
+        let mut shared = Vec::new();
+        for (_, root) in found {
+            let Some(Run { cell, title, sha, result, started, is_repeat }) = root.kind.run().cloned() else {
+                continue;
             };
-            let (Scope { git_ref, owner }, id, papers) = (root.scope, root.name, root.tree);
-            Some(SharedRun {
-                id,
-                git_ref,
-                own: owner.is_some(),
+            shared.push(SharedRun {
+                clean: project.is_clean(&root)?,
+                id: root.name,
+                git_ref: root.scope.git_ref,
+                own: root.scope.owner.is_some(),
                 cell,
-                name,
+                name: title,
                 sha,
                 result,
                 started,
-                repeat,
-                papers,
-            })
-        };
-        Ok(Json(found.into_iter().filter_map(shared).collect()))
+                repeat: is_repeat,
+                papers: root.tree,
+            });
+        }
+        Ok(Json(shared))
     };
     caller.synced(search).await
 }

@@ -44,8 +44,9 @@ pub async fn artifact(
 ) -> Result<impl IntoResponse> {
     let disposition =
         format!("attachment; filename*=UTF-8''{}.tar", utf8_percent_encode(&name, NON_ALPHANUMERIC));
-    let find =
-        move |caller: &Caller, papers: &Tree| Ok(caller.record(papers)?.0.artifacts.get(&name).copied());
+    let find = move |caller: &Caller, papers: &Tree| {
+        Ok(caller.project.record(papers)?.0.artifacts.get(&name).copied())
+    };
     let (tree, caller) = among_papers(caller, id, find).await?;
     let write = move |caller: &Caller, out: &mut dyn Write| {
         let tree = caller.project.tree(tree)?;

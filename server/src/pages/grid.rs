@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::chart::Chart;
 use super::{moment, render, short_sha};
-use crate::facts::{Kind, Run};
+use crate::facts::{Root, Run};
 use crate::http::{Caller, blocking};
 use crate::{Error, Result, Server, Token};
 
@@ -59,7 +59,7 @@ struct Grid {
 struct Row {
     cell: String,
     title: String,
-    /// For each commit, the latest run's id and result.
+    /// For each commit, the latest clean run's id and result.
     runs: Vec<Option<(String, &'static str)>>,
 }
 
@@ -74,11 +74,15 @@ pub async fn project(caller: Caller, Query(choice): Query<Choice>) -> Result<Htm
         let name = project
             .name()?
             .ok_or_else(|| Error::NotFound("nothing has been pushed to this project".into()))?;
-        let mut by_ref = BTreeMap::<String, Vec<(String, Run)>>::new();
+        let mut by_ref = BTreeMap::<String, Vec<(Run, Root)>>::new();
         for (_, root) in project.latest_runs(RUNS)?.into_iter().filter(|(_, root)| token.reads(&root.scope)) {
-            if let Kind::Run(run @ Run { is_repeat: false, .. }) = root.kind {
-                let label = root.scope.git_ref + if root.scope.owner.is_some() { " (own)" } else { "" };
-                by_ref.entry(label).or_default().push((root.name, run));
+            if let Some(run) = root.kind.run().filter(|run| !run.is_repeat).cloned() {
+                let label = format!(
+                    "{}{}",
+                    root.scope.git_ref,
+                    if root.scope.owner.is_some() { " (own)" } else { "" }
+                );
+                by_ref.entry(label).or_default().push((run, root));
             }
         }
         let usual =
@@ -86,20 +90,21 @@ pub async fn project(caller: Caller, Query(choice): Query<Choice>) -> Result<Htm
         let chosen =
             choice.git_ref.or(usual.map(String::from)).or(by_ref.keys().next().cloned()).unwrap_or_default();
         let (refs, mut runs) = (by_ref.keys().cloned().collect(), by_ref.remove(&chosen).unwrap_or_default());
-        runs.sort_by_key(|(_, run)| std::cmp::Reverse(run.started));
+        runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
 
         let (mut columns, mut commits, mut rows) = (HashMap::new(), Vec::new(), BTreeMap::new());
-        for (id, Run { cell, title, sha, result, started, .. }) in runs {
+        for (Run { cell, title, sha, result, started, .. }, root) in runs {
+            let has_room = commits.len() < COMMITS || columns.contains_key(&sha);
+            if !has_room || !project.speaks_for_commit(&root)? {
+                continue;
+            }
             let column = *columns.entry(sha.clone()).or_insert_with(|| {
                 commits.push([short_sha(&sha), moment(started)]);
                 commits.len() - 1
             });
-            if column < COMMITS {
-                let row = rows.entry(cell.clone()).or_insert(Row { cell, title, runs: vec![None; COMMITS] });
-                row.runs[column].get_or_insert((id, result.as_str()));
-            }
+            let row = rows.entry(cell.clone()).or_insert(Row { cell, title, runs: vec![None; COMMITS] });
+            row.runs[column].get_or_insert((root.name, result.as_str()));
         }
-        commits.truncate(COMMITS);
         rows.values_mut().for_each(|row| row.runs.truncate(commits.len()));
         let (rows, chart) = (rows.into_values().collect(), Chart::of(&project.days()));
         render(&Grid { name, refs, chosen, commits, rows, chart, key: project.key.clone() })

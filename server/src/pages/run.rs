@@ -5,11 +5,10 @@ use axum::extract::Path;
 use axum::http::HeaderMap;
 use axum::response::Html;
 use repro_cache::Tree;
-use repro_cache::remote::wire::INPUTS;
-use repro_model::{Difference, Outcome, RunInputs, RunRecord, Side, StepRecord, differences};
+use repro_model::{Deviation, Difference, Outcome, RunRecord, Side, StepRecord, differences};
 
 use super::{moment, render, short_sha};
-use crate::facts::{Kind, Root, Tally};
+use crate::facts::{Root, Run, Tally};
 use crate::http::Caller;
 use crate::project::Shelf;
 use crate::{Error, Result};
@@ -17,7 +16,6 @@ use crate::{Error, Result};
 /// How much of the end of each log the page has, and of all of them.
 const LOG_BYTES: usize = 64 << 10;
 const ALL_LOG_BYTES: usize = 4 << 20;
-const MAX_INPUTS_BYTES: u64 = 32 << 20;
 const DIFFERENCES: usize = 50;
 
 #[derive(Template)]
@@ -31,6 +29,7 @@ struct Page<'a> {
     result: &'static str,
     started: String,
     commit: String,
+    why_unclean: Option<String>,
     steps: Vec<Step<'a>>,
     /// The last green run's id, and what differs from it.
     changes: Option<(String, Vec<String>)>,
@@ -53,7 +52,7 @@ pub async fn page(
         let (root_id, root) = caller.run(&id)?;
         caller.project.count(Tally::default(), Some(root_id));
         let papers = caller.project.tree(root.tree)?;
-        let (run, _) = caller.record(&papers)?;
+        let (run, _) = caller.project.record(&papers)?;
         let mut steps = Vec::new();
         for (position, record) in run.steps.iter().enumerate() {
             let count = if Some(position) == run.first_failure() {
@@ -90,6 +89,7 @@ pub async fn page(
             result,
             started,
             commit,
+            why_unclean: Deviation::describe_all(&caller.project.deviations(&run, &papers)?),
             steps,
             changes,
         })
@@ -102,34 +102,39 @@ fn plain(log: &[u8]) -> String {
     strip_ansi_escapes::strip_str(String::from_utf8_lossy(log).replace('\t', "    "))
 }
 
-/// Against the cell's last green run on its own ref, else on the main branch.
+/// Against the cell's last clean, green run on its own ref, else on the main branch.
 fn since_green(
     caller: &Caller,
     root: &Root,
     (run, papers): (&RunRecord, &Tree),
     complaint: &str,
 ) -> Result<Option<(String, Vec<String>)>> {
+    if run.result == Some(Outcome::Success) {
+        return Ok(None);
+    }
     let mains =
         ["refs/heads/main", "refs/heads/master"].into_iter().flat_map(|name| caller.token.scopes_of(name));
     let shelves = [root.scope.clone()].into_iter().chain(mains).map(|scope| {
         caller.project.on_shelf(Shelf::of_runs(&scope, &run.cell), crate::project::SEARCHED_RUNS)
     });
-    let is_green = |other: &Root| matches!(&other.kind, Kind::Run(other) if other.result == Outcome::Success && !other.is_repeat && other.started < run.started);
-    let green =
-        shelves.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|(_, other)| other).find(is_green);
-    let Some(green) = green.filter(|_| run.result != Some(Outcome::Success)) else { return Ok(None) };
+    let is_green = |other: &Run| other.result == Outcome::Success && other.started < run.started;
+    let others = shelves.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|(_, other)| other);
+    let mut greens = others.filter(|other| other.kind.run().is_some_and(is_green));
+    let if_clean =
+        |other: Root| caller.project.speaks_for_commit(&other).map(|speaks| speaks.then_some(other));
+    let Some(green) = greens.find_map(|other| if_clean(other).transpose()).transpose()? else {
+        return Ok(None);
+    };
 
     let inputs = |papers: &Tree| {
-        let (digest, _) = papers.object_at(INPUTS).ok_or_else(|| Error::invalid("a run has no inputs"))?;
-        let parse = |bytes: &[u8]| serde_json::from_slice::<RunInputs>(bytes).map_err(Error::invalid);
-        let inputs = caller.project.with_document(digest, MAX_INPUTS_BYTES, parse)?;
+        let inputs = caller.project.inputs(papers)?;
         let sources = inputs.sources.as_ref().map(|(tree, _)| caller.project.tree(*tree)).transpose()?;
         Result::<_>::Ok((inputs, sources.unwrap_or_default().source_facts()))
     };
     let compare = || {
         let earlier = caller.project.tree(green.tree)?;
         let (record, (old, old_files), (new, new_files)) =
-            (caller.record(&earlier)?.0, inputs(&earlier)?, inputs(papers)?);
+            (caller.project.record(&earlier)?.0, inputs(&earlier)?, inputs(papers)?);
         let (before, after) = (
             Side { record: &record, inputs: &old, files: old_files },
             Side { record: run, inputs: &new, files: new_files },

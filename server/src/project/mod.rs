@@ -1,5 +1,6 @@
 //! One project, as a replica sees it. What is large lies in SQLite's temporary files, which die with the process.
 
+mod clean;
 mod content;
 mod pieces;
 mod roots;
@@ -33,6 +34,7 @@ pub struct Project {
     roots: Mutex<Connection>,
     /// Held while facts are applied, so that none counts as known before it shows.
     applied: Mutex<HashSet<Id>>,
+    examined: clean::Examined,
 }
 
 #[derive(Default)]
@@ -66,7 +68,16 @@ impl Project {
         let (log, (state, applied)) =
             (Log::new(storage.clone(), format!("projects/{key}/log")), Default::default());
         let (pieces, roots) = (scratch(pieces::SCHEMA)?, scratch(roots::SCHEMA)?);
-        Ok(Self { key: key.into(), storage, log, state, pieces, roots, applied })
+        Ok(Self {
+            key: key.into(),
+            storage,
+            log,
+            state,
+            pieces,
+            roots,
+            applied,
+            examined: Default::default(),
+        })
     }
 
     pub fn is_outdated(&self) -> bool {

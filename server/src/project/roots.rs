@@ -46,7 +46,7 @@ impl Shelf {
         match &root.kind {
             Kind::Tree => Self([0; 16]),
             Kind::Entry { paths, .. } => Self::of_entries(&root.scope, paths),
-            Kind::Run(run) => Self::of_runs(&root.scope, &run.cell),
+            Kind::UnjudgedRun(run) | Kind::Run { run, .. } => Self::of_runs(&root.scope, &run.cell),
         }
     }
 }
@@ -56,7 +56,7 @@ impl Project {
         let kind = match root.kind {
             Kind::Tree => 0,
             Kind::Entry { .. } => ENTRY,
-            Kind::Run(_) => RUN,
+            Kind::UnjudgedRun(_) | Kind::Run { .. } => RUN,
         };
         let row = (id.0, kind, Shelf::of(root).0, &root.name, postcard::to_stdvec(root)?);
         Ok(locked(&self.roots)

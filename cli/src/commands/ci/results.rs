@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use jiff::Timestamp;
-use repro_model::{Outcome, RunInputs};
+use repro_model::{Deviations, Outcome, RunInputs};
 use repro_runner::driver::check_format;
 use repro_runner::{Error, Recorded, Result};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,8 @@ pub struct Left {
     pub result: Outcome,
     pub outputs: BTreeMap<String, String>,
     pub ended: Timestamp,
+    #[serde(default)]
+    pub deviations: Deviations,
 }
 
 fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
@@ -85,9 +87,10 @@ pub fn needs(mut given: Map<String, Value>, cells: &[(Left, PathBuf)]) -> Value 
             ));
         }
         let mut outputs = outputs.unwrap_or_default();
+        let is_clean = own.clone().all(|left| left.deviations.is_empty());
         let set = own.flat_map(|left| &left.outputs).filter(|(_, value)| !value.is_empty());
         outputs.extend(set.map(|(name, value)| (name.clone(), json!(value))));
-        *entry = json!({"result": result, "outputs": outputs});
+        *entry = json!({"result": result, "outputs": outputs, "clean": is_clean});
     }
     given.into()
 }

@@ -189,6 +189,7 @@ impl Driven {
             result: result.result,
             outputs,
             ended: Timestamp::now(),
+            deviations: record.deviations.clone().unwrap_or_default(),
         }
         .write(&folder)?;
         self.lay_out_artifacts(lease, record, &folder.join(SPARE))?;
