@@ -32,6 +32,7 @@ mod limits;
 mod lock;
 mod manual;
 mod matchers;
+mod native;
 mod pin_requests;
 mod python;
 mod recorder;

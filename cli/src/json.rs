@@ -1,11 +1,12 @@
 //! The documents that `--json` prints. Scripts depend on these fields, so they are only ever added to.
 
 use repro_model::{RunRecord, StepRecord};
-use repro_runner::{CellResult, PlannedCell};
+use repro_runner::{CellResult, Plan, PlannedCell};
 use serde_json::{Value, json};
 
-pub fn cell(planned: &PlannedCell) -> Value {
-    let (cell, reason) = (&planned.cell, planned.why_not_runnable());
+pub fn cell(plan: &Plan, planned: &PlannedCell) -> Value {
+    let cell = &planned.cell;
+    let reason = plan.why_left_out(planned);
     let matrix = Some(json!(cell.matrix)).filter(Value::is_object).unwrap_or(json!({}));
     json!({
         "id": cell.id, "workflow": planned.file().path, "job": cell.job, "name": cell.name, "matrix": matrix,

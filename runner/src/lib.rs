@@ -37,7 +37,9 @@ mod trigger;
 pub use caching::{HostCache, Restored, Saved, new_place};
 pub use error::{Error, Result};
 pub use events::{Event, Interrupt, Reporter};
-pub use graph::{CellForecast, CellResult, DryRun, NetworkOptions, Options, Runner, StepForecast, Would};
+pub use graph::{
+    CellForecast, CellResult, DryRun, Locked, NetworkOptions, Options, Runner, StepForecast, Would,
+};
 pub use job::Shell;
 pub use plan::{Plan, PlannedCell};
 pub use project::{Project, WorkflowFile};

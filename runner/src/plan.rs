@@ -13,7 +13,7 @@ use repro_workflow::{
 
 use crate::actions::Place;
 use crate::call::Caller;
-use crate::config::Config;
+use crate::config::{Config, LEFT_OUT, in_job};
 use crate::git::Revision;
 use crate::glob::absent_as_none;
 use crate::trigger::Trigger;
@@ -218,6 +218,15 @@ impl Plan {
         let bytes =
             absent_as_none(self.project.file(LOCK_FILE.as_ref(), &self.revision).or_else(|_| in_tree()))?;
         Ok(Pins::detached(bytes.as_deref().map(String::from_utf8_lossy).as_deref(), policy)?)
+    }
+
+    /// Why the cell does not run here: this machine rules it out, or `repro.toml` does.
+    pub fn why_left_out(&self, cell: &PlannedCell) -> Option<String> {
+        let context = crate::job::with_matrix(&self.context(&cell.workflow, &self.revision.sha), cell);
+        let unknown = |path: &[&str]| path[0] == "matrix" && cell.cell.origin == Origin::AwaitsNeeds;
+        let is_native = cell.call().is_none()
+            && self.config.is_native(&in_job(&context, &cell.cell.job), &unknown) == Some(true);
+        cell.why_not_runnable().or(is_native.then(|| LEFT_OUT.into()))
     }
 
     /// Every error that kept cells out of the plan.

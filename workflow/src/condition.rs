@@ -98,7 +98,7 @@ impl Condition {
         }
     }
 
-    pub(crate) fn new(written: Option<&Template>) -> Self {
+    pub fn new(written: Option<&Template>) -> Self {
         Self(written.filter(|template| template.literal() != Some(&Value::Null)).cloned())
     }
 

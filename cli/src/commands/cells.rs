@@ -16,20 +16,20 @@ pub fn run(global: &Global, situation: &Situation) -> Exit {
     }
     plan.job_faults.iter().for_each(|(file, fault)| ui::diagnostic(file, fault));
     if global.json {
-        Out::Stdout.json(&plan.cells.iter().map(json::cell).collect::<Vec<_>>());
+        Out::Stdout.json(&plan.cells.iter().map(|cell| json::cell(&plan, cell)).collect::<Vec<_>>());
     } else if !plan.cells.is_empty() {
         let heading = ["CELL", "NAME", "RUNS ON"].map(|title| paint(BOLD, title)).into();
         Out::Stdout.line(ui::table(
-            &[heading].into_iter().chain(plan.cells.iter().map(row)).collect::<Vec<_>>(),
+            &[heading].into_iter().chain(plan.cells.iter().map(|cell| row(&plan, cell))).collect::<Vec<_>>(),
             "",
         ));
     }
     Ok(if is_bad_input(&plan, !global.workflows.is_empty()) { BAD_INPUT } else { SUCCESS })
 }
 
-fn row(planned: &PlannedCell) -> Vec<String> {
+fn row(plan: &Plan, planned: &PlannedCell) -> Vec<String> {
     let cell = &planned.cell;
-    let note = match planned.why_not_runnable() {
+    let note = match plan.why_left_out(planned) {
         Some(reason) => format!("cannot run here: {reason}"),
         None if cell.origin == Origin::AwaitsNeeds => "its matrix comes from the jobs that it needs".into(),
         None if planned.is_stand_in() => "its cells are known when the workflow that it calls is run".into(),

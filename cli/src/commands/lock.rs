@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use repro_envs::{Pins, Policy, Update};
 use repro_model::Lock as LockFile;
-use repro_runner::{Error, Options, Plan, PlannedCell, Recorded, Result, Runner};
+use repro_runner::{Error, Locked, Options, Plan, PlannedCell, Recorded, Result, Runner};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::args::{Global, Lock};
-use crate::failure::{Exit, FAILED, SUCCESS};
+use crate::failure::{self, Exit, FAILED, SUCCESS};
 use crate::ui::{self, Live, Out};
 use crate::{settings, signals};
 
@@ -46,7 +46,12 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             return Err(Error::input(format!("run {run} is of {cell}, which this project lacks")).into());
         }
         pins.adopt(&cell, &inputs)?;
-        return Ok(report(global, &before, &pins.lock(), &[cell].into()));
+        return Ok(report(
+            global,
+            &before,
+            &pins.lock(),
+            &Locked { pinned: [cell].into(), faults: Vec::new() },
+        ));
     }
     let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
     let (store, interrupt, reporter) = (
@@ -54,17 +59,17 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
         signals::watch()?,
         &Live::new(None),
     );
-    let pinned =
+    let locked =
         match (Runner { plan: &plan, store: &store, options: &options, reporter, interrupt }).lock(&cells) {
             Err(missing @ Error::Environment(repro_envs::Error::NotLocked(_))) if arguments.check => {
                 return Ok(out_of_date(global, &missing.to_string()));
             }
-            pinned => pinned?,
+            locked => locked?,
         };
     // Only a look at every workflow tells which cells are gone.
     let saw_all = arguments.cells.is_empty() && global.workflows.is_empty() && plan.faults().next().is_none();
     let exists = |id: &str| plan.cells.iter().any(|planned| planned.covers(id));
-    options.pins.tidy(&pinned, saw_all.then_some(&exists))?;
+    options.pins.tidy(&locked.pinned, saw_all.then_some(&exists))?;
 
     let after = options.pins.lock();
     if only_checks && after != before {
@@ -73,17 +78,35 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             "repro.lock has entries that its cells no longer use, or lacks some cells",
         ));
     }
-    Ok(report(global, &before, &after, &pinned))
+    Ok(report(global, &before, &after, &locked))
 }
 
-fn report(global: &Global, before: &LockFile, after: &LockFile, pinned: &BTreeSet<String>) -> u8 {
+fn report(global: &Global, before: &LockFile, after: &LockFile, Locked { pinned, faults }: &Locked) -> u8 {
     let changes = changes(before, after);
-    if global.json {
-        Out::Stdout.json(&json!({"up_to_date": after == before, "cells": pinned, "changes": changes}));
-    } else {
+    if !global.json {
         print(&changes, pinned.len(), after == before);
     }
-    SUCCESS
+    let unpinned = faults.iter().map(|(cell, fault)| json!({"id": cell, "reason": fault.to_string()}));
+    let mut document = json!({
+        "up_to_date": after == before && faults.is_empty(), "cells": pinned, "changes": changes,
+        "unpinned": unpinned.collect::<Vec<_>>(),
+    });
+    for (cell, fault) in faults {
+        Out::Stderr.line(ui::plain(&format!("\n{cell}:")));
+        failure::show(fault);
+    }
+    let code = faults.iter().map(|(_, fault)| failure::code_of(fault)).max();
+    if let Some(code) = code {
+        let cells = repro_model::first_of(LISTED, faults.iter().map(|(cell, _)| cell));
+        let message = format!("repro.lock lacks {}", cells.join(", "));
+        let hint = "to leave a cell to GitHub's own runners, put `native = true` and a `when` under [[env]] in repro.toml";
+        ui::error(&message, Some(hint));
+        document["error"] = json!({"message": message, "hint": hint, "exit_code": code});
+    }
+    if global.json {
+        Out::Stdout.json(&document);
+    }
+    code.unwrap_or(SUCCESS)
 }
 
 fn choose<'a>(plan: &'a Plan, selectors: &[String]) -> Result<Vec<&'a PlannedCell>> {

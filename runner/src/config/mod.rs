@@ -1,5 +1,6 @@
 //! `repro.toml`: what a project adds to its cells' environments.
 
+mod native;
 mod read;
 
 use std::path::Path;
@@ -9,6 +10,7 @@ use repro_envs::{AptSource, CudaVersion, Spec};
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, JobBody, Span, Step, StepBody, Template, Value};
 
+pub use self::native::LEFT_OUT;
 use crate::containers::ImageSource;
 use crate::error::Origin;
 use crate::git::Revision;
@@ -53,6 +55,7 @@ pub struct Table {
     vars: Vec<(String, Template)>,
     replace: Vec<(String, Template)>,
     pins: Option<bool>,
+    native: Option<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -83,6 +86,8 @@ pub struct Declared {
     pub origins: Vec<Origin>,
     /// Whether steps' installs are held to the lock. The last table that says so counts.
     pub pins: Option<bool>,
+    /// The cell is left to GitHub's own runners.
+    pub is_native: bool,
 }
 
 impl Declared {
@@ -92,6 +97,16 @@ impl Declared {
             image => (None, Some(image)),
         };
     }
+}
+
+/// The context with `github.job`, which GitHub gives only to steps.
+pub fn in_job<'c>(context: &Context<'c>, job: &str) -> Context<'c> {
+    let mut github = match context.values.get("github") {
+        Some(Value::Object(github)) => (**github).clone(),
+        _ => Default::default(),
+    };
+    github.set("job", job);
+    context.with("github", github)
 }
 
 impl Config {
@@ -136,13 +151,7 @@ impl Config {
     }
 
     pub fn declared(&self, plan: &Plan, cell: &PlannedCell, context: &Context) -> Result<Declared> {
-        let mut github = if let Some(Value::Object(github)) = context.values.get("github") {
-            (**github).clone()
-        } else {
-            Default::default()
-        };
-        github.set("job", cell.cell.job.as_str());
-        let context = context.with("github", github);
+        let context = in_job(context, &cell.cell.job);
         let text = |template: &Template| {
             template.text(&context).map(|text| text.trim().to_owned()).map_err(|fault| self.file.error(fault))
         };
@@ -150,6 +159,10 @@ impl Config {
             spec: Spec { labels: cell.cell.runs_on.clone(), ..Spec::default() },
             ..Declared::default()
         };
+        // What the other keys make of such a cell's matrix need not be valid.
+        if self.is_native(&context, &|_| false) == Some(true) {
+            return Ok(Declared { is_native: true, ..declared });
+        }
         for table in &self.tables {
             let holds = table.when.as_ref().map(|when| when.evaluate(&context)).transpose();
             if holds.map_err(|fault| self.file.error(fault))?.is_some_and(|value| !value.is_truthy()) {

@@ -24,7 +24,7 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("pip", Key::Pip, true),
     ("skip", Key::Skip, true),
 ];
-const OTHER_KEYS: [&str; 5] = ["when", "apt-sources", "vars", "replace", "pins"];
+const OTHER_KEYS: [&str; 6] = ["when", "apt-sources", "vars", "replace", "pins", "native"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 type Replacements = Vec<(String, String)>;
@@ -164,6 +164,7 @@ fn env(source: &str, item: &Item) -> Read<Table> {
                 let pairs = if name == "vars" { &mut found.vars } else { &mut found.replace };
                 *pairs = table(value)?.iter().map(pair).collect::<Read<_>>()?;
             }
+            ("native", _) => found.native = Some(flag(value)?),
             ("pins", _) => found.pins = Some(flag(value)?),
             ("apt-sources", _) => {
                 for item in list(value)? {

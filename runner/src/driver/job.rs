@@ -44,10 +44,13 @@ impl Original<'_> {
             .find(|id| !is_taken(id))
             .unwrap_or_default();
         // Another processor's cell would lose its container, so there `setup` is left to refuse.
-        let fits = match body.container {
+        let mut fits = match body.container {
             Some(_) => "runner.os == 'Linux'".into(),
             None => format!("runner.os == 'Linux' && runner.arch == '{}'", self.settings.binary.arch),
         };
+        if self.is_left_out(job).is_none() {
+            fits += &format!(" && !({})", self.survey.config.native_expression());
+        }
         let written =
             if let Some(Json::Array(steps)) = keys.shift_remove("steps") { steps } else { Vec::new() };
         let mut steps =

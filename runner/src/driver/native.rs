@@ -11,6 +11,7 @@ use repro_workflow::{
 
 use super::Original;
 use crate::actions::{MAX_DEPTH, ONLY_PREPARES, Place, Served, served};
+use crate::config::{LEFT_OUT, in_job};
 use crate::git::Revision;
 
 /// Commands that write to another machine, or need what no sandbox has, each as a regular expression.
@@ -42,7 +43,7 @@ static COMMAND: LazyLock<Regex> = LazyLock::new(|| {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Way {
     Sandboxed,
-    /// Under `repro` on the runners that it fits, and with its own steps on others.
+    /// Under `repro`, but with its own steps on other runners and in the cells that `repro.toml` leaves out.
     Mixed,
     /// With its own steps, for this reason.
     Native(String),
@@ -82,6 +83,11 @@ impl Found {
     }
 }
 
+/// Whether this part of a job may differ from one run of the workflow to the next.
+fn varies(part: &Template) -> bool {
+    ["github", "inputs", "vars", "needs"].iter().any(|name| part.reads(name))
+}
+
 impl Original<'_> {
     pub(super) fn way_of(&self, job: &Job, has_driver: &dyn Fn(&str) -> bool) -> Way {
         if self.settings.native.contains(&job.id.value) {
@@ -97,16 +103,43 @@ impl Original<'_> {
                     .map_or_else(foreign, |path| Way::Call(path.into()));
             }
         };
-        match (self.way_by_runner(job, body), self.why_native(job, body)) {
+        let way = match (self.way_by_runner(job, body), self.is_left_out(job)) {
+            (way @ Way::Native(_), _) | (way, Some(false)) => way,
+            (_, Some(true)) => Way::Native(format!("it {LEFT_OUT}")),
+            // A job has its container in all cells or in none.
+            (_, None) if body.container.is_some() => Way::Native(format!("a cell of it {LEFT_OUT}")),
+            (_, None) => Way::Mixed,
+        };
+        match (way, self.why_native(job, body)) {
             (native @ Way::Native(_), _) => native,
             (_, Some(why)) if !self.settings.sandboxed.contains(&job.id.value) => Way::Native(why),
             (way, _) => way,
         }
     }
 
+    /// Whether `repro.toml` leaves out the job's cells. `None` if they differ, or if only a run can tell.
+    pub(super) fn is_left_out(&self, job: &Job) -> Option<bool> {
+        let name = self.model.name.as_ref().unwrap_or(&self.file.path);
+        let github = Object::from_iter([("workflow", name.as_str())]);
+        let context = in_job(&Context::new(Object::default()).with("github", github), &job.id.value);
+        let is_fixed = !job.strategy.as_ref().is_some_and(varies);
+        let bare = Job { name: None, ..job.clone() };
+        let cells = is_fixed.then(|| cells_of("", &bare, &context).ok()).flatten();
+        let unknown = |path: &[&str]| match path {
+            ["github", "job"] => false,
+            // A called workflow goes by its caller's name.
+            ["github", "workflow"] => self.model.trigger("workflow_call").is_some(),
+            ["matrix", ..] => cells.is_none(),
+            _ => true,
+        };
+        let config = &self.survey.config;
+        let Some(cells) = &cells else { return config.is_native(&context, &unknown) };
+        let each =
+            cells.iter().map(|cell| config.is_native(&context.with("matrix", cell.matrix.clone()), &unknown));
+        each.reduce(|one, other| one.filter(|_| one == other)).unwrap_or(Some(false))
+    }
+
     fn way_by_runner(&self, job: &Job, body: &StepsJob) -> Way {
-        let varies =
-            |part: &Template| ["github", "inputs", "vars", "needs"].iter().any(|name| part.reads(name));
         let is_by_matrix = body.runs_on.reads("matrix");
         if varies(&body.runs_on) || is_by_matrix && job.strategy.as_ref().is_some_and(varies) {
             return Way::Mixed;

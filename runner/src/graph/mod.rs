@@ -105,6 +105,27 @@ impl CellResult {
     }
 }
 
+/// What came of pinning several cells.
+#[derive(Default)]
+pub struct Locked {
+    pub pinned: BTreeSet<String>,
+    /// The cells that could not be pinned, each with why.
+    pub faults: Vec<(String, Error)>,
+}
+
+/// Whether other cells may be pinned in spite of this fault.
+fn is_cells_own(fault: &Error) -> bool {
+    use repro_envs::Error as Env;
+    match fault {
+        Error::Environment(Env::Download { cause, .. }) => !cause.may_pass(),
+        Error::Environment(Env::NotLocked(_) | Env::Lock(_) | Env::InvalidMirror(_))
+        | Error::Interrupted
+        | Error::Store(_)
+        | Error::Sandbox(_) => false,
+        _ => true,
+    }
+}
+
 impl Runner<'_> {
     /// Runs `selected`, each after the jobs that it needs. It is an error if nothing of it would run.
     pub fn build(&self, selected: &[&PlannedCell]) -> Result<Vec<CellResult>> {
@@ -173,26 +194,30 @@ impl Runner<'_> {
         request.check_runnable().and_then(|()| job::export(&request, folder, tag))
     }
 
-    /// Pins the environments of those of `cells` that can run here, and returns their ids.
-    pub fn lock(&self, cells: &[&PlannedCell]) -> Result<BTreeSet<String>> {
+    /// Pins the environments of those of `cells` that can run here. One that fails does not stop the others.
+    pub fn lock(&self, cells: &[&PlannedCell]) -> Result<Locked> {
         let lease = self.store.lease()?;
-        let (source, mut pinned) = (Source::new(self.plan, &lease)?, BTreeSet::new());
+        let source = Source::new(self.plan, &lease)?;
+        let mut locked = Locked::default();
         self.warn_about_config();
         for cell in cells {
             let callers =
                 cell.workflow.lineage().filter_map(|workflow| Some(&workflow.caller.as_ref()?.cell));
             let has_needs = callers.chain([*cell]).any(|cell| !cell.job().needs.is_empty());
-            match self.pin(&lease, &source, cell, &mut pinned) {
+            match self.pin(&lease, &source, cell, &mut locked.pinned) {
                 Err(cause @ (Error::Workflow(..) | Error::Machine(_))) if has_needs => {
                     self.report(Event::Warning(&format!(
                         "only a build can pin {}, with the outputs of the jobs that it needs: {cause}",
                         cell.cell.id
                     )))
                 }
+                Err(fault) if cells.len() > 1 && is_cells_own(&fault) => {
+                    locked.faults.push((cell.cell.id.to_string(), fault));
+                }
                 ended => ended?,
             }
         }
-        Ok(pinned)
+        Ok(locked)
     }
 
     fn pin(

@@ -161,6 +161,9 @@ impl<'a> Request<'a> {
         if let Some(reason) = self.cell.why_not_runnable() {
             return refuse(body.runs_on.span, format!("{} {reason}", cell.id));
         }
+        if self.declared.is_native {
+            return refuse(self.cell.job().id.span, format!("{} {}", cell.id, crate::config::LEFT_OUT));
+        }
         let services = self.services()?;
         if let Some(([name, image], written)) = services.first().zip(body.services.as_ref()) {
             let program =

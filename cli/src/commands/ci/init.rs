@@ -247,7 +247,9 @@ fn print(Planned { original, path, driver, state }: &Planned) {
     let row = |(id, way): &(String, Way)| {
         let how = match way {
             Way::Sandboxed => plain("runs under repro"),
-            Way::Mixed => plain("runs under repro on Linux, and keeps its steps elsewhere"),
+            Way::Mixed => {
+                plain("runs under repro on Linux, and keeps its steps elsewhere and where repro.toml says")
+            }
             Way::Call(called) => plain(&format!("calls {}", path_for(called))),
             Way::Native(why) => paint(DIM, &format!("keeps its steps ({why})")),
         };

@@ -192,7 +192,7 @@ impl Planner<'_> {
         let mut open = |what: &str| {
             forecast.reason = forecast.reason.take().or(Some(what.into()));
         };
-        if let Some(why) = cell.why_not_runnable() {
+        if let Some(why) = runner.plan.why_left_out(cell) {
             (forecast.would, forecast.reason) = (Would::Skip, Some(why));
             return Ok(None);
         }

@@ -1,0 +1,40 @@
+//! `native = true`: cells that `repro` leaves to GitHub's own runners.
+
+use repro_workflow::expr::Context;
+use repro_workflow::{Condition, Forecast, Template, Unknown};
+
+use super::Config;
+
+/// Why such a cell does not run here.
+pub const LEFT_OUT: &str = "is left out by `native` in repro.toml";
+
+impl Config {
+    /// The tables that set `native`, in order, each with its `when`.
+    fn native_rules(&self) -> impl Iterator<Item = (Option<&Template>, bool)> {
+        self.tables.iter().filter_map(|table| Some((table.when.as_ref(), table.native?)))
+    }
+
+    /// Whether the cell with this context is left out. `None` if that turns on what is `unknown`.
+    pub fn is_native(&self, context: &Context, unknown: Unknown) -> Option<bool> {
+        self.native_rules().fold(Some(false), |so_far, (when, native)| {
+            match Condition::new(when).forecast(context, unknown) {
+                Forecast::Holds => Some(native),
+                Forecast::Depends(_) => so_far.filter(|so_far| *so_far == native),
+                Forecast::OnlyAfterTrouble(_) | Forecast::Never(_) => so_far,
+            }
+        })
+    }
+
+    /// The same question as an expression for GitHub to evaluate.
+    pub fn native_expression(&self) -> String {
+        let expression = self.native_rules().fold(None, |so_far: Option<String>, (when, native)| {
+            let when = when.and_then(Template::as_expression).unwrap_or("true".into());
+            match so_far {
+                None => native.then_some(when),
+                Some(so_far) if native => Some(format!("({so_far}) || ({when})")),
+                Some(so_far) => Some(format!("({so_far}) && !({when})")),
+            }
+        });
+        expression.unwrap_or("false".into())
+    }
+}
