@@ -2,7 +2,7 @@
 
 use crate::support::images::has;
 use crate::support::packages::Site;
-use crate::support::server::publisher;
+use crate::support::server::{Server, publisher};
 use crate::support::small::is_full;
 use crate::support::team::{PROJECT, Team, machine};
 use crate::support::{Finished, Project, WORKFLOW, indented, workflow};
@@ -264,6 +264,44 @@ fn a_local_requirement_within_a_file_follows_its_sources_and_so_does_an_actions(
     tools.write("list.txt", "./other").commit("second");
     project.repro("lock --update team/tools").code(0);
     project.build("").code(0).marks(&["4"]);
+}
+
+#[test]
+fn what_git_or_an_api_answers_is_asked_for_again_but_a_pinned_download_is_not() {
+    let (site, project, library) = (Site::start(), Project::empty(), Project::empty());
+    let git = Server::git(library.folder.path().into(), None);
+    write_package(&library, "");
+    library.commit("first");
+    std::fs::create_dir(site.root.join("api")).unwrap();
+    site.write("tool.txt", "tool ");
+    site.write("api/latest", "1");
+    let api = Server::start({
+        let path = site.root.join("api/latest");
+        move |request| {
+            let kind: tiny_http::Header = "Content-Type: application/json".parse().unwrap();
+            let answer = tiny_http::Response::from_data(std::fs::read(&path).unwrap());
+            request.respond(answer.with_header(kind)).unwrap();
+        }
+    });
+    let steps = r#"
+        - {id: file, run: curl -sf https://site.test/tool.txt -o /opt/tool}
+        - {id: api, run: curl -sf https://api.test/latest -o /tmp/latest}
+        - {id: clone, run: git clone -q https://git.test/app /tmp/library}
+        - run: echo ">" $(cat /opt/tool /tmp/latest) $(cat /tmp/library/version)"#;
+    let declared = ["file", "api", "clone"].map(|id| format!("[[step]]\nname = '{id}'\ninputs = []\n"));
+    set_steps(&project, steps).write("repro.toml", declared.concat()).commit("first");
+    let hosts = [site.option(), api.named("api.test"), git.named("git.test")].join(" ");
+    let build = || project.build(&format!("--json {hosts}")).code(0);
+    build().marks(&["tool 1 1"]);
+    site.write("api/latest", "2");
+    library.write("version", "2").commit("second");
+    cached(build().marks(&["tool 2 2"]), &[1]).says("no pin holds what https://api.test/latest answered");
+
+    project.write("list.txt", "git+https://git.test/app");
+    set_steps(&project, "- run: pip install --no-index -r list.txt\n- run: python -m own");
+    build().marks(&["2"]);
+    library.write("version", "3").commit("third");
+    build().marks(&["3"]).says("no pin holds what https://git.test/app/info/refs answered");
 }
 
 #[test]

@@ -56,6 +56,7 @@ impl Recorder<'_> {
             self.state().redirects.insert(target.into(), first);
             return Ok(answer);
         }
+        self.note_live(&first, &answer);
         if is_of_own_lock(request) {
             return Ok(answer.into_index());
         }

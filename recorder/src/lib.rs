@@ -14,6 +14,7 @@ mod conda;
 mod deliver;
 mod downloads;
 mod guard;
+mod live;
 mod local;
 mod names;
 mod npm;
@@ -42,6 +43,7 @@ pub use crate::authority::Authority;
 use crate::bodies::Bodies;
 pub use crate::bodies::tree_of_bodies;
 pub use crate::guard::is_private;
+pub use crate::live::Live;
 pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
@@ -105,6 +107,8 @@ struct State {
     conda: conda::Seen,
     /// For the target of each redirect, the address that was first asked for.
     redirects: HashMap<String, String>,
+    /// What was asked of servers that may answer differently tomorrow.
+    live: IndexSet<Live>,
 }
 
 /// Why a run cannot go on.

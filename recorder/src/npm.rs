@@ -35,12 +35,12 @@ impl Recorder<'_> {
             blob = self.bodies.add(document.to_string().as_bytes())?;
         }
         // `npm --offline` needs the documents that it has seen. Online, it asks for a stale one again.
-        Ok(Some(
-            Answer::whole(blob)
-                .with("content-type", "application/json")
-                .into_index()
-                .with("cache-control", "max-age=0"),
-        ))
+        let answer = Answer::whole(blob)
+            .with("content-type", "application/json")
+            .into_index()
+            .with("cache-control", "max-age=0");
+        self.note_live(request.url.as_str(), &answer);
+        Ok(Some(answer))
     }
 }
 

@@ -71,6 +71,7 @@ impl Recorder<'_> {
                 "{method} {url} was not sent, because a local run never publishes: pass --allow-writes to let it through"
             )));
         }
+        let note = |answer: &Answer| self.note_live(url.as_str(), answer);
         match sent {
             Sent::Whole(bytes)
                 if bytes.is_empty() && !writes && [Method::GET, Method::HEAD].contains(method) =>
@@ -84,8 +85,8 @@ impl Recorder<'_> {
                 let known = kinds.iter().find_map(|kind| kind(self, request).transpose());
                 known.unwrap_or_else(|| self.download(request))
             }
-            Sent::Whole(bytes) => self.forward(request, Some(bytes.into())),
-            Sent::Streamed(body) => self.forward(request, Some(reqwest::Body::wrap(body))),
+            Sent::Whole(bytes) => self.forward(request, Some(bytes.into())).inspect(note),
+            Sent::Streamed(body) => self.forward(request, Some(reqwest::Body::wrap(body))).inspect(note),
         }
     }
 

@@ -18,7 +18,7 @@ use std::time::{Instant, SystemTime};
 use jiff::Timestamp;
 use repro_cache::{Content, Lease, Mtime, Screen};
 use repro_model::{Digest, Exchange, Facts, StoredStep};
-use repro_recorder::{Recorder, tree_of_bodies};
+use repro_recorder::{Live, Recorder, tree_of_bodies};
 use repro_sandbox::Command;
 
 use self::key::{Ground, Key};
@@ -372,6 +372,7 @@ impl<'a> Job<'a> {
         let Ok(before) = self.mark() else { return self.launch(due, &command.into(), effects) };
         let standing = |job: &Self| (job.log.masker.size(), job.log.matchers.count(), job.guests.served);
         let (stood, first, earlier) = (standing(self), recorder.answered(), recorder.take_met());
+        recorder.take_live(&earlier);
         let (clock, since) = (Instant::now(), SystemTime::now());
         self.log.forget_tail();
         let ended = self.launch(due, &command.into(), effects).inspect(|()| self.note_installed(since));
@@ -384,12 +385,19 @@ impl<'a> Job<'a> {
         }
 
         let said = format!("\n{}", self.log.tail().replace("ERROR: pip's dependency resolver", ""));
+        // Installers ask for optional files, such as a channel's notices.
+        let live = recorder.take_live(&met).into_iter().find(|live| is_declared || !live.is_absent);
         let taken = match () {
             () if self.is_restless() => Err(StepError::failed("it left a process running")),
             () if standing(self) != stood => {
                 Err(StepError::failed("it masked a value, added a matcher or used Docker"))
             }
             () if recorder.had_trouble_since(first) => Err(StepError::failed("one of its requests failed")),
+            () if let Some(Live { url, .. }) = live => {
+                // A query may hold a token.
+                let address = url.split('?').next().unwrap_or_default();
+                Err(StepError::failed(format!("no pin holds what {address} answered")))
+            }
             () if !is_declared && COMPLAINTS.iter().any(|start| said.contains(start)) => {
                 Err(StepError::failed("it printed an error"))
             }

@@ -1,0 +1,27 @@
+//! Answers that no pin holds, such as those of git servers, APIs and npm's registry.
+
+use hyper::StatusCode;
+use repro_model::StepPins;
+
+use crate::Recorder;
+use crate::call::Answer;
+
+#[derive(PartialEq, Eq, Hash)]
+pub struct Live {
+    /// As the step gave it, before any redirect.
+    pub url: String,
+    /// The server has nothing there.
+    pub is_absent: bool,
+}
+
+impl Recorder<'_> {
+    pub(crate) fn note_live(&self, url: &str, answer: &Answer) {
+        self.state().live.insert(Live { url: url.into(), is_absent: answer.status == StatusCode::NOT_FOUND });
+    }
+
+    /// Those since the last call, but for the downloads that became pins of `met`.
+    pub fn take_live(&self, met: &StepPins) -> Vec<Live> {
+        let all = std::mem::take(&mut self.state().live);
+        all.into_iter().filter(|live| !met.downloads.iter().any(|file| file.url == live.url)).collect()
+    }
+}
