@@ -1,5 +1,6 @@
 //! Uploads, downloads and `repro artifacts`.
 
+use crate::support::files::snapshot;
 use crate::support::{Project, indented};
 
 /// Two cells of `make` run the first steps, then `test` runs the others.
@@ -16,19 +17,24 @@ const LIST: &str =
     r#"- run: echo ">" $(find . -mindepth 1 ! -type d -printf '%P\n' | sort); rm -rf ./* .[a-z]*"#;
 
 #[test]
-fn modes_and_links_arrive_in_another_job_and_on_the_host() {
+fn only_contents_arrive_in_another_job_and_on_the_host() {
     let project = passing(
         r#"
         - run: |
             mkdir -p dist/empty build; echo 'echo tool' > dist/tool; chmod 755 dist/tool; touch dist/.token
             ln -s tool dist/link; ln -s /usr/bin/env dist/system; echo made > build/a; ln -s ../build/a dist/stray
+            ln -s absent dist/broken; ln -s ../build dist/folder; ln -s ../dist build/back; ln -s . dist/self; chmod 700 build
         - {uses: actions/upload-artifact@v4, id: up, with: {name: "dist-${{ matrix.n }}", path: dist, retention-days: 2}}
         - run: test ${{ steps.up.outputs.artifact-id }} -gt 0; echo ${{ steps.up.outputs.artifact-digest }}"#,
         r#"
         - {uses: actions/download-artifact@v4, id: down, with: {name: dist-1, path: ~/in}}
-        - run: cd ${{ steps.down.outputs.download-path }}; echo ">" $(ls -AF) $(./link) $(cat stray)"#,
+        - run: cd ${{ steps.down.outputs.download-path }}; echo ">" $(find * -printf '%p:%y%m\n' | sort) $(cat link stray)
+        - run: install -D /bin/true over/tool
+        - {uses: actions/download-artifact@v4, with: {name: dist-1, path: over}}
+        - run: echo ">" $(over/tool)"#,
     );
-    let built = project.build("").code(0).marks(&["empty/ link@ stray system@ tool tool made"]);
+    let arrived = "folder/a:f644 folder:d755 link:f644 stray:f644 system:f644 tool:f644 echo tool made";
+    let built = project.build("").code(0).marks(&[arrived, "tool"]);
     let listed = project.repro("artifacts last --json").code(0).json();
     assert_eq!([&listed[0]["name"], &listed[1]["name"]], ["dist-1", "dist-2"]);
     assert_eq!(listed[0]["digest"], listed[1]["digest"]);
@@ -38,7 +44,7 @@ fn modes_and_links_arrive_in_another_job_and_on_the_host() {
     assert_eq!(expires.duration_since(created).as_secs_f64().round(), 48.0 * 3600.0);
 
     project.repro("artifacts last --name dist-2 -o out").code(0).says("sha256:");
-    project.sh("test ! -e out/dist-1; test -L out/dist-2/link; out/dist-2/link").says("tool");
+    project.sh("test ! -e out/dist-1; test ! -L out/dist-2/link; cat out/dist-2/link").says("tool");
     project.repro("artifacts last --name absent").code(2).says("has no artifact `absent`");
     project.build("--no-needs").code(1).says("the job that uploads it must run first");
     project.repro("shell --cell test --before 2 -- sh -c 'ls ~/in'").code(0).says("stray");
@@ -102,6 +108,7 @@ fn paths_are_kept_from_the_folder_that_github_chooses() {
         (r"a/b\na/c/x.log", "b/x.log b/y.txt c/x.log"),
         (r"a\n!a/b", "c/x.log"),
         ("link", "x.log y.txt"),
+        ("l*/x.log", "link/x.log"),
     ];
     let step = |(number, (path, _))| {
         format!(
@@ -119,13 +126,16 @@ fn paths_are_kept_from_the_folder_that_github_chooses() {
 fn nothing_to_upload_and_bad_names_are_told() {
     let project = Project::with_steps(
         r#"
-        - run: mkdir .cache; touch .cache/a file
+        - run: mkdir .cache odd; touch .cache/a file odd/a:b
         - {uses: actions/upload-artifact@v4, with: {path: absent, if-no-files-found: ignore}}
         - {uses: actions/upload-artifact@v4, with: {path: .cache}}
         - {uses: actions/upload-artifact@v4, continue-on-error: true, with: {path: absent, if-no-files-found: error}}
+        - {uses: actions/upload-artifact@v4, continue-on-error: true, with: {path: odd}}
+        - {uses: actions/upload-artifact@v1, with: {path: odd, name: old}}
         - {uses: actions/upload-artifact@v4, with: {path: file, name: ../up}}"#,
     );
-    let built = project.build("--json").code(1).outcomes("success success success failure/success failure");
+    let outcomes = "success success success failure/success failure/success success failure";
+    let built = project.build("--json").code(1).outcomes(outcomes).says("cannot hold ':', as `a:b` does");
     built.says("warning: no files were found to upload at .cache: hidden ones need").says("cannot hold '/'");
 }
 
@@ -142,4 +152,22 @@ fn a_composite_action_that_downloads_twice_is_replayed() {
         .build("")
         .code(0);
     project.repro("replay last").code(0);
+}
+
+#[test]
+fn extracting_replaces_nothing_without_force() {
+    let project = Project::with_steps(
+        "- run: mkdir -p out/sub; echo new | tee out/a out/b out/sub/c\n\
+         - {uses: actions/upload-artifact@v4, with: {name: first, path: out}}\n\
+         - {uses: actions/upload-artifact@v4, with: {name: src, path: out}}",
+    );
+    project.build("").code(0);
+    project.write("src/b", "mine").write("src/sub", "mine too");
+    let before = snapshot(&project.root);
+    project.repro("artifacts last -o .").code(2).says("src/b\n").says("src/sub\n").says("--force");
+    assert_eq!(snapshot(&project.root), before);
+
+    project.repro("artifacts last -o . --force").code(0);
+    assert_eq!(["first/a", "src/b", "src/sub/c"].map(|path| project.read(path)), ["new\n"; 3]);
+    project.repro("artifacts last -o .").code(0);
 }

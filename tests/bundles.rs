@@ -1,6 +1,7 @@
 //! Bundles: on another machine, and from a stranger.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
 use repro_model::Digest;
@@ -8,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::support::server::{Server, publisher};
 use crate::support::small::is_full;
+use crate::support::team::{Team, machine};
 use crate::support::{Project, Run};
 
 #[test]
@@ -38,6 +40,7 @@ fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
     project.build(&server.named("git.test")).code(1).marks(&expected);
     let stranger = Project::empty();
     project.repro(&format!("bundle last -o {}/red.repro", stranger.root.display())).code(0);
+    fs::set_permissions(stranger.root.join("red.repro"), fs::Permissions::from_mode(0o644)).unwrap();
     drop((project, server, actions));
 
     fs::remove_dir_all(stranger.root.join(".git")).unwrap();
@@ -59,6 +62,28 @@ fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
     cut_off("shell last -- curl -s https://git.test/other")
         .says("GET https://git.test/other is not in the recording");
     cut_off("store verify").code(0);
+}
+
+#[test]
+fn untracked_files_leave_only_with_consent_and_a_bundle_is_private() {
+    let team = Team::start(None, "");
+    let project = Project::with_script("true").on_small_base();
+    project.write(".env", "PASSWORD=mine").write("notes/todo", "");
+    for command in ["build --cell test --push", "push last", "bundle last -o ../run.repro"] {
+        let refused = team.run(&project, 0, command).code(2);
+        refused.says("\n  .env\n  notes/todo\n").says("--with-untracked").never_says("  repro.lock");
+    }
+    let run = project.repro("show last --json").run();
+    team.run(&machine(), 1, &format!("pull {run}")).code(3).says("it has no run");
+    let bundle = project.folder.path().join("run.repro");
+    assert!(!bundle.exists());
+
+    for command in ["push last", "bundle last -o ../run.repro", "bundle last -o ../run.repro"] {
+        team.run(&project, 0, &format!("{command} --with-untracked")).code(0);
+    }
+    assert_eq!(bundle.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    project.sh("rm -r .env notes");
+    team.run(&project, 0, "build --cell test --push --junit report.xml").code(0).says("Pushed");
 }
 
 type Members = Vec<(String, Vec<u8>)>;

@@ -33,6 +33,7 @@ mod lock;
 mod manual;
 mod matchers;
 mod native;
+mod own_files;
 mod pin_requests;
 mod python;
 mod recorder;

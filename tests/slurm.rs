@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
+use crate::secrets::SECRET_IN_ARTIFACT;
 use crate::support::slurm::{NODES, Slurm};
 use crate::support::team::{Team, bytes_in};
 use crate::support::{Finished, Project, Run, WORKFLOW, processes_with, wait_until, workflow};
@@ -222,4 +223,14 @@ fn what_a_job_asks_for_is_passed_on_and_its_secrets_wait_in_private_files() {
     build("--partition brief --time-limit 61").finish().code(1).says("it can never start: Partition");
     build("--sbatch=mem").finish().code(2).says("`mem` is no option");
     project.build("--partition brief").code(2).says("--partition needs --executor slurm");
+}
+
+#[test]
+fn an_artifact_with_a_secret_passes_whole_from_node_to_node() {
+    let project = Project::with_jobs(SECRET_IN_ARTIFACT).on_small_base();
+    let Some(slurm) = Slurm::start() else { return };
+    let slurm = slurm.with_store_of(&project);
+    let mut build = project.command("build --all --secret KEY=hunter22");
+    slurm.submit(&mut build).finish().code(1).says("> 9").never_says("hunter22");
+    project.repro("artifacts last").code(0).says("lacks what held a secret: key");
 }

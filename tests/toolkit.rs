@@ -107,7 +107,7 @@ fn artifacts_pass_between_the_toolkit_and_the_built_in_actions_and_replay() {
             say(await artifact.getArtifact("ours").catch(fault => fault.name));
             say(await cache.restoreCache(["out"], "k")); await cache.saveCache(["out"], "k"); say(await cache.restoreCache(["out"], "k"));
         - {uses: actions/download-artifact@v4, with: {name: theirs, path: theirs}}
-        - run: diff -r out ours && diff -r again theirs && cmp out/sub/big theirs/sub/big && test -x theirs/tool"#,
+        - run: diff -r out ours && diff -r again theirs && cmp out/sub/big theirs/sub/big && test ! -x theirs/tool"#,
     );
     let marks = ["true", "ours,theirs,tool", "ArtifactNotFoundError", "undefined", "k"];
     project.build("").code(0).marks(&marks);

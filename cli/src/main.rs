@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod failure;
 mod json;
+mod output_file;
 mod report;
 mod settings;
 mod signals;

@@ -143,6 +143,15 @@ pub enum Taken {
     },
 }
 
+impl Taken {
+    pub fn tree(&self) -> Option<Digest> {
+        match self {
+            Self::Checkout { tree, .. } | Self::Artifact { tree, .. } => Some(*tree),
+            Self::Cache { found } => found.as_ref().map(|(_, tree)| *tree),
+        }
+    }
+}
+
 /// An artifact, or a cache entry with its key for a name.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Found {
@@ -217,10 +226,7 @@ impl RunInputs {
             layers.iter().map(|layer| &layer.id).chain(lists).map(|id| id.0).collect();
         trees.extend(image.iter().flat_map(|image| &image.layers).map(|layer| layer.0));
         trees.extend(self.reused.values().flat_map(StoredStep::trees));
-        trees.extend(self.taken.values().flatten().filter_map(|taken| match taken {
-            Taken::Checkout { tree, .. } | Taken::Artifact { tree, .. } => Some(*tree),
-            Taken::Cache { found } => found.as_ref().map(|(_, tree)| *tree),
-        }));
+        trees.extend(self.taken.values().flatten().filter_map(Taken::tree));
         trees.extend(
             self.origin.iter().flatten().chain(&self.bodies).chain(self.sources.iter().map(|(tree, _)| tree)),
         );

@@ -33,6 +33,7 @@ mod recorded;
 mod secrets;
 pub mod slurm;
 mod trigger;
+mod withheld;
 
 pub use caching::{HostCache, Restored, Saved, new_place};
 pub use error::{Error, Result};
@@ -47,3 +48,4 @@ pub use real_run::RealRun;
 pub use recorded::{Recorded, Verdict};
 pub use secrets::Secrets;
 pub use trigger::EventOptions;
+pub use withheld::lacking_files;

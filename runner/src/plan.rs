@@ -17,6 +17,7 @@ use crate::config::{Config, LEFT_OUT, in_job};
 use crate::git::Revision;
 use crate::glob::absent_as_none;
 use crate::trigger::Trigger;
+use crate::withheld::WithheldFiles;
 use crate::{Error, EventOptions, Project, Result, WorkflowFile, github};
 
 /// How many cells a message lists.
@@ -38,6 +39,8 @@ pub struct Plan {
     pub(crate) config: Config,
     pub(crate) revision: Revision,
     pub(crate) event: EventOptions,
+    /// What the store lacks of the artifacts that its cells upload.
+    pub withheld: WithheldFiles,
 }
 
 /// A valid workflow, and the event as it sees it.
@@ -128,7 +131,18 @@ impl Plan {
         let files = project.workflows(chosen, &revision)?;
         let config = Config::read(&project, &revision)?;
         let (cells, calls, workflows, job_faults) = Default::default();
-        let mut plan = Self { project, files, config, cells, calls, workflows, job_faults, revision, event };
+        let mut plan = Self {
+            project,
+            files,
+            config,
+            cells,
+            calls,
+            workflows,
+            job_faults,
+            revision,
+            event,
+            withheld: WithheldFiles::default(),
+        };
         for file in plan.files.clone() {
             let Some(model) = &file.workflow else { continue };
             let trigger = Trigger::new(&plan.event, model, &plan.repository(), &plan.revision)?.into();

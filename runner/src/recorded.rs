@@ -128,6 +128,7 @@ impl Recorded {
             cells: vec![PlannedCell { cell, workflow: workflow.into(), deviations: Default::default() }],
             files: vec![file],
             job_faults: Vec::new(),
+            withheld: Default::default(),
             calls: Vec::new(),
             workflows: Vec::new(),
             config: Config::of_record(inputs.replacements.clone()),
@@ -280,7 +281,10 @@ impl Runner<'_> {
         match (project, &mut repeat.sources, &mut repeat.resumed) {
             (Some(project), Some((tree, _)), Some(resumed)) => {
                 resumed.unedited = Some(*tree);
-                repeat.untracked = Edits::of(&project.root, &lease)?.untracked;
+                // The failed filesystem still has those of the first run.
+                repeat.untracked.extend(Edits::of(&project.root, &lease)?.untracked);
+                repeat.untracked.sort();
+                repeat.untracked.dedup();
                 *tree = job::capture_sources(&lease, &project.root, *tree, screen)?;
                 let current = crate::project::read_text(
                     &project.root.join(&recorded.record.workflow),

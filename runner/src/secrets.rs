@@ -5,6 +5,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 use repro_workflow::Object;
 
+use crate::output::MIN_SCREENED;
 use crate::project::read_text;
 use crate::{Error, Result};
 
@@ -68,6 +69,17 @@ impl Secrets {
             self.set(name.trim(), &value).map_err(|error| (number, error.to_string()))?;
         }
         Ok(())
+    }
+
+    /// One warning for each secret that files cannot be screened for.
+    pub fn too_short(&self) -> impl Iterator<Item = String> {
+        let short = self.0.iter().filter(|(_, value)| (1..MIN_SCREENED).contains(&value.trim().len()));
+        short.map(|(name, _)| {
+            format!(
+                "the secret {name} is too short to screen: with fewer than {MIN_SCREENED} bytes it is masked in logs, \
+                 but stays in files, caches and artifacts"
+            )
+        })
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<&str> {

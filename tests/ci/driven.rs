@@ -156,3 +156,15 @@ fn a_forks_pull_request_keeps_to_the_pins_and_uploads_its_bundle() {
     }
     assert!(project.read("repro.lock").contains("site.test/tool"));
 }
+
+#[test]
+fn a_job_that_gets_a_secret_in_an_artifact_has_it_whole_and_is_not_bundled() {
+    let Some(act) = Act::start() else { return };
+    let jobs = crate::secrets::SECRET_IN_ARTIFACT.replace("LINUX", "runs-on: ubuntu-latest");
+    let project = driven(&act, &format!("on: push\njobs:{jobs}"));
+    project.commit("driven");
+    let log = Log::of(&act.command(&project, "repro-ci.yml", "push -s KEY=hunter22").finish().code(1));
+    assert_eq!(log.marks(), ["9"]);
+    assert!(log.summary().contains("may hold a secret of another job"), "{}", log.summary());
+    assert_eq!(act.artifacts("repro-bundle").len(), 0);
+}

@@ -16,7 +16,11 @@ fn has_the_run(project: &Project, run: &str, repro: impl Fn(&str) -> std::proces
     repro(&format!("artifacts {run} -o out")).finish().code(0);
     assert_eq!(project.read("out/kept/link"), "content\n");
     if cfg!(target_arch = "x86_64") {
-        repro(&format!("replay {run}")).finish().code(0).says("The outcome matched");
+        repro(&format!("replay {run}"))
+            .finish()
+            .code(0)
+            .says("The outcome matched")
+            .never_says("another digest");
     }
     repro("store verify").finish().code(0);
 }

@@ -13,7 +13,8 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 
 pub use self::ci::{Ci, Executor, Init, Placement};
 pub use self::containers::{Devices, Export};
-pub use self::recorded::{RUN, Resume};
+pub use self::recorded::{Bundle, Consent, RUN, Resume};
+use self::recorded::{HAD_SECRETS, WITH_UNTRACKED};
 use self::repeat::{Words, words};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
 pub use self::team::{Scope, Serve, Storage, Token, TokenCommand, duration};
@@ -106,18 +107,13 @@ pub enum Command {
         after: String,
     },
     /// Write a run and all that it used into one file
-    Bundle {
-        #[arg(help = RUN)]
-        run: String,
-        #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
-        output: PathBuf,
-    },
+    Bundle(Bundle),
     /// Send a run, its layers and its cache entries to the team's server
     Push {
         #[arg(help = RUN)]
         run: String,
-        #[arg(long, help = HAD_SECRETS)]
-        had_secrets: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// Take a run and all that it used from the team's server
     Pull {
@@ -152,7 +148,6 @@ pub enum Command {
     },
 }
 
-const HAD_SECRETS: &str = "Push a run that was given secrets, though no scan finds every encoding of one";
 const SELECTOR: &str = "A cell's id or name, a job id, or [JOB:]KEY=VALUE[,KEY=VALUE...]";
 
 #[derive(Args)]
@@ -170,6 +165,8 @@ pub struct Build {
     pub push: bool,
     #[arg(long, requires = "push", help = HAD_SECRETS)]
     pub had_secrets: bool,
+    #[arg(long, requires = "push", help = WITH_UNTRACKED)]
+    pub with_untracked: bool,
     /// Leave out the jobs that the cell needs
     #[arg(long)]
     pub no_needs: bool,

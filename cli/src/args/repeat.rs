@@ -52,6 +52,7 @@ impl Build {
             (self.steps.grants.allow_writes, "--allow-writes"),
             (self.push, "--push"),
             (self.push && self.had_secrets, "--had-secrets"),
+            (self.push && self.with_untracked, "--with-untracked"),
         ];
         [self.common_options(global), flags(&more)].concat()
     }

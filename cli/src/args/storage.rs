@@ -14,6 +14,9 @@ pub struct Artifacts {
     /// Extract each into DIR/NAME/
     #[arg(short, long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub output: Option<PathBuf>,
+    /// Replace the files that are in the way
+    #[arg(long, requires = "output")]
+    pub force: bool,
 }
 
 #[derive(Args)]

@@ -1,15 +1,20 @@
 //! `repro artifacts`
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 
-use repro_cache::{Artifact, Stamps, Target, size};
-use repro_runner::{Error, new_place};
+use repro_cache::{Artifact, Entry, Lease, Node, Stamps, Target, Tree, size};
+use repro_model::Digest;
+use repro_runner::{Error, Result, lacking_files, new_place};
 use repro_sandbox::Files;
 
 use crate::args::{Artifacts, Global};
 use crate::failure::{Exit, SUCCESS};
 use crate::settings;
 use crate::ui::{self, Gauge, Out, plain};
+
+/// How many files a message names.
+const LISTED: usize = 20;
 
 pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
     let store = settings::store()?;
@@ -24,14 +29,18 @@ pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
         let message = format!("run {} has no artifact `{name}`", run.id);
         return Err(Error::with_hint(message, format!("`repro artifacts {}` lists them", run.id)).into());
     }
-    if let Some(folder) = &arguments.output {
-        fs_err::create_dir_all(folder)?;
-        let (files, gauge) = (Files::under(folder)?, Gauge::new("Extracting")?);
-        for artifact in &artifacts {
-            let target =
-                Target { top: PathBuf::new(), place: new_place(&files, artifact.name.as_ref(), true)? };
-            lease.restore(&store.read_tree(artifact.tree)?, &[target], &Stamps::default(), &gauge)?;
+    for artifact in &artifacts {
+        let lacking = repro_model::first_of(LISTED, lacking_files(&lease, &run.build, artifact)?.iter());
+        if !lacking.is_empty() {
+            ui::warning(&format!(
+                "the artifact `{}` lacks what held a secret: {}",
+                artifact.name,
+                lacking.join(", ")
+            ));
         }
+    }
+    if let Some(folder) = &arguments.output {
+        extract(&lease, &artifacts, folder, arguments.force)?;
     }
 
     let row = |Artifact { name, totals, tree, expires, .. }: &Artifact| {
@@ -54,4 +63,53 @@ pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
         ));
     }
     Ok(SUCCESS)
+}
+
+/// Writes all of the artifacts, or nothing.
+fn extract(lease: &Lease, artifacts: &[Artifact], folder: &Path, force: bool) -> Result<()> {
+    let mut all = Tree::default();
+    for artifact in artifacts {
+        // A bundle may give an artifact any name.
+        let parts =
+            Path::new(&artifact.name).components().filter(|part| matches!(part, Component::Normal(_)));
+        all =
+            all.overlaid(lease.store().read_tree(artifact.tree)?.moved_into(&parts.collect::<PathBuf>())?)?;
+    }
+    let mut in_the_way: Vec<&Path> = Vec::new();
+    for entry in all.entries() {
+        let is_below = in_the_way.last().is_some_and(|last| entry.path.starts_with(last));
+        if !force && !is_below && would_replace(entry, &folder.join(&entry.path))? {
+            in_the_way.push(&entry.path);
+        }
+    }
+    if !in_the_way.is_empty() {
+        let shown = in_the_way.iter().map(|path| folder.join(path).display().to_string());
+        let lines = repro_model::first_of(LISTED, shown).join("\n  ");
+        return Err(Error::with_hint(
+            format!("nothing was extracted, since it would replace:\n  {lines}"),
+            "choose another folder, or pass --force",
+        ));
+    }
+    fs_err::create_dir_all(folder)?;
+    let target = Target { top: PathBuf::new(), place: new_place(&Files::under(folder)?, "".as_ref(), true)? };
+    Ok(lease.restore(&all, &[target], &Stamps::default(), &Gauge::new("Extracting")?).map(drop)?)
+}
+
+/// Whether something other than the entry lies at `path`.
+fn would_replace(entry: &Entry, path: &Path) -> Result<bool> {
+    let found = match fs_err::symlink_metadata(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(false),
+        found => found?,
+    };
+    Ok(match &entry.node {
+        Node::Directory { .. } => !found.is_dir(),
+        Node::File { mode, size, digest, .. } => {
+            !found.is_file()
+                || found.len() != *size
+                || found.mode() & 0o7777 != u32::from(*mode)
+                || Digest::of_reader(fs_err::File::open(path)?)?.0 != *digest
+        }
+        Node::Link(target) => fs_err::read_link(path).ok().as_ref() != Some(target),
+        Node::Deleted => false,
+    })
 }

@@ -8,7 +8,7 @@ use repro_runner::{CellResult, Error, Options, Plan, PlannedCell, Reporter, Resu
 use serde_json::json;
 
 use crate::args::{Build, Global};
-use crate::failure::{Exit, FAILED, INTERRUPTED, SUCCESS};
+use crate::failure::{self, BAD_INPUT, Exit, FAILED, INTERRUPTED, SUCCESS};
 use crate::report::github::{self, Reach, Summary};
 use crate::report::junit;
 use crate::ui::github::Upward;
@@ -25,6 +25,8 @@ pub struct Built {
     /// For each result, where its run was pushed to.
     pub urls: Vec<Option<String>>,
     was_pushed: bool,
+    /// A run was not pushed, because of its untracked files.
+    was_refused: bool,
     /// The lock as the build found it, and as it left it.
     locks: [Lock; 2],
 }
@@ -57,7 +59,7 @@ pub fn telling_faults<T>(
     junit: Option<&Path>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    junit.map(|path| junit::write_fault(path, "the build did not end")).transpose()?;
+    junit.map(junit::prepare).transpose()?;
     work().inspect_err(|fault| {
         let is_upward = ui::github::is_guarded() && !matches!(fault, Error::Interrupted);
         let told = [
@@ -130,18 +132,28 @@ pub fn perform(
             cell_options,
         );
     }
+    let mut refusal = None;
     let push = |result: &CellResult| {
         let record = result
             .record
             .as_ref()
             .filter(|_| arguments.push && !interrupt.is_cancelled() && !result.is_lost());
-        let url = super::share::push_built(&store, record?, arguments.had_secrets);
+        let url = super::share::push_built(&store, record?, arguments.consent());
+        let url = url.map_err(|error| refusal = Some(error)).ok()?;
         url.inspect(|url| out.line(ui::plain(&format!("Pushed {}: {url}", result.cell.id))))
     };
     let urls: Vec<_> = results.iter().map(push).collect();
+    let was_refused = refusal.as_ref().map(failure::show).is_some();
     let with_urls = results.iter().zip(urls.iter().map(Option::as_deref));
     arguments.junit.as_deref().map(|path| junit::write(path, &store, with_urls)).transpose()?;
-    Ok(Built { store, results, urls, was_pushed: arguments.push, locks: [lock, options.pins.lock()] })
+    Ok(Built {
+        store,
+        results,
+        urls,
+        was_pushed: arguments.push,
+        was_refused,
+        locks: [lock, options.pins.lock()],
+    })
 }
 
 impl Built {
@@ -169,6 +181,7 @@ impl Built {
             .filter(|_| self.was_pushed)
             .for_each(|(cell, url)| cell["url"] = json!(url));
         conclude(global, &self.results, &json!({"cells": cells}))
+            .map(|code| if self.was_refused { code.max(BAD_INPUT) } else { code })
     }
 }
 

@@ -42,7 +42,7 @@ fn save(global: &Global, cache: &HostCache) -> Exit {
     let (mut line, mut document) =
         (saved.describe(&cache.request), json!({"key": cache.request.key, "saved": false}));
     match saved {
-        Saved::NothingMatched => return Err(Error::input(line).into()),
+        Saved::NothingMatched | Saved::HoldsSecret(_) => return Err(Error::input(line).into()),
         Saved::Present => {}
         Saved::New(new) => {
             cache.absent().iter().for_each(|path| ui::warning(&format!("{} does not exist", path.display())));

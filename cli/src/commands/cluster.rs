@@ -133,14 +133,15 @@ fn work(folder: &Path, reporter: &Messenger, interrupt: &Interrupt, code: &mut u
     claim(&settings::home()?)?;
     let store = &settings::patient_store(&global, &plan.project.id, build.steps.offline)?;
     let lease = store.lease()?;
-    let result = match order.carry_out(&Runner { plan: &plan, store, options, reporter, interrupt }, &lease) {
-        Ok(ran) => ran?,
-        Err(cause) => return Ok(End::Refused(fault(&cause))),
-    };
+    let result =
+        match order.carry_out(&Runner { plan: &plan, store, options, reporter, interrupt }, &lease, folder) {
+            Ok(ran) => ran?,
+            Err(cause) => return Ok(End::Refused(fault(&cause))),
+        };
     *code = if result.result == Outcome::Success { SUCCESS } else { FAILED };
     let record = result.record.as_ref().filter(|record| record.rootfs.is_some() && !interrupt.is_aborted());
     let shared = share(store, &lease, record.ok_or(Error::Interrupted)?, &build)?;
-    order.deliver(&lease, folder, &result, &shared)
+    order.deliver(&plan, &lease, folder, &result, &shared)
 }
 
 fn allotted_gpus() -> Gpus {
@@ -164,7 +165,7 @@ fn claim(home: &Path) -> Result<()> {
 fn share(store: &Store, lease: &Lease, record: &RunRecord, build: &Build) -> Result<Vec<Digest>> {
     let recorded = Recorded::load(lease, record.clone())?;
     let (inputs, may_leave) =
-        (&recorded.inputs, super::share::why_kept(&recorded, build.had_secrets).is_none());
+        (&recorded.inputs, super::share::Kept::of(&recorded, build.consent()).is_none());
     let push = |remote: &Remote| {
         remote.push_layers(lease, inputs, &())?;
         match (may_leave, build.push) {

@@ -10,6 +10,7 @@ mod doctor;
 mod export;
 mod layer;
 mod lock;
+mod man;
 mod recorded;
 mod runs;
 mod serve;
@@ -48,8 +49,8 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         }
         Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
         Command::Diff { before, after } => recorded::diff(global, before, after),
-        Command::Bundle { run, output } => recorded::bundle(global, run, output),
-        Command::Push { run, had_secrets } => share::push(global, run, *had_secrets),
+        Command::Bundle(arguments) => recorded::bundle(global, arguments),
+        Command::Push { run, consent } => share::push(global, run, *consent),
         Command::Pull { run } => store::within_limit(|| share::pull(global, run)),
         Command::Serve(arguments) => serve::serve(arguments),
         Command::Token(arguments) => serve::token(global, arguments),
@@ -69,12 +70,7 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
             Out::Stdout.raw(&script);
             Ok(SUCCESS)
         }
-        Command::Man { output } => {
-            let written = fs_err::create_dir_all(output)
-                .and_then(|()| clap_mangen::generate_to(Arguments::command(), output));
-            written.map_err(|error| Error::Machine(format!("cannot write the man pages: {error}")))?;
-            Ok(SUCCESS)
-        }
+        Command::Man { output } => man::run(output),
     }
 }
 
@@ -148,6 +144,7 @@ fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<O
             }
         }
     }
+    secrets.too_short().for_each(|warning| ui::warning(&warning));
     Ok(Options {
         secrets,
         sources: Sources::discover()?,

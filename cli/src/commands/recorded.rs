@@ -1,16 +1,15 @@
 //! `repro replay`, `resume`, `diff` and `bundle`, and what `shell` and `build` need of records.
 
-use std::path::Path;
-
-use repro_cache::{Examiner, Lease, RunQuery, Store, size};
+use repro_cache::{Examiner, Lease, RunQuery, Store, is_bundle, size};
 use repro_envs::{Pins, Policy};
 use repro_model::{Aspect, Difference, Outcome, RunRecord};
-use repro_runner::{CellResult, Recorded, Reporter, Result, Runner, Verdict};
+use repro_runner::{CellResult, Error, Recorded, Reporter, Result, Runner, Verdict};
 use serde_json::json;
 
 use super::build::{conclude, suggest};
-use crate::args::{Devices, Global, Grants, Resume, Secrets};
+use crate::args::{Bundle, Devices, Global, Grants, Resume, Secrets};
 use crate::failure::{Exit, SUCCESS};
+use crate::output_file::would_lose;
 use crate::ui::{self, BOLD, GREEN, Gauge, Live, Out, YELLOW, paint, plain};
 use crate::{json, settings, signals};
 
@@ -106,10 +105,23 @@ fn finish(
     conclude(global, &results, &document)
 }
 
-pub fn bundle(global: &Global, name: &str, output: &Path) -> Exit {
+pub fn bundle(global: &Global, Bundle { run, output, force, consent }: &Bundle) -> Exit {
     let store = settings::store()?;
     let lease = store.lease()?;
-    let Recorded { record, inputs } = load(global, &lease, name)?;
+    let recorded = load(global, &lease, run)?;
+    super::share::check_may_leave(&recorded, *consent)?;
+    if output.exists() && !output.is_file() {
+        return Err(Error::input(format!(
+            "{} is no regular file, and cannot take a bundle",
+            output.display()
+        ))
+        .into());
+    }
+    if !force && would_lose(output, is_bundle)? {
+        let message = format!("{} is there already, and is no bundle", output.display());
+        return Err(Error::with_hint(message, "choose another name, or pass --force").into());
+    }
+    let Recorded { record, inputs } = recorded;
     let bytes = lease.write_bundle(&record, output, &Gauge::new("Bundling")?)?;
     if !inputs.secrets.is_empty() {
         ui::warning("this run had secrets. Their usual encodings are left out, but no scan finds every one");

@@ -2,12 +2,12 @@
 
 use repro_cache::remote::{Pushed, Remote, RunAddress};
 use repro_cache::{Examiner, Lease, Store, size};
-use repro_model::{Deviation, RunInputs, RunRecord};
+use repro_model::{Deviation, RunRecord, Taken};
 use repro_runner::{Error, Recorded, Result};
 use serde_json::json;
 use url::Url;
 
-use crate::args::Global;
+use crate::args::{Consent, Global};
 use crate::failure::{Exit, SUCCESS};
 use crate::ui::{self, Gauge, plain};
 use crate::{json, settings};
@@ -19,16 +19,56 @@ pub fn server(global: &Global) -> Result<Url> {
         .ok_or_else(|| Error::with_hint("there is no server", "pass --remote URL, or set REPRO_REMOTE"))
 }
 
-/// Why a run may not leave the machine.
-pub fn why_kept(Recorded { record, inputs }: &Recorded, had_secrets: bool) -> Option<String> {
-    let names: Vec<&str> =
-        inputs.secrets.iter().map(String::as_str).filter(|name| *name != "GITHUB_TOKEN").collect();
-    let why = format!(
-        "run {} was given the secrets {}, and no scan finds every encoding of one",
-        record.id,
-        names.join(", ")
-    );
-    (!names.is_empty() && !had_secrets).then_some(why)
+/// Why a run may not leave the machine, in a bundle or a push.
+pub enum Kept {
+    Untracked(String),
+    HadSecrets(String),
+}
+
+impl Kept {
+    pub fn of(recorded: &Recorded, consent: Consent) -> Option<Self> {
+        let id = &recorded.record.id;
+        let untracked = untracked_files(recorded);
+        if !untracked.is_empty() && !consent.with_untracked {
+            let lines = repro_model::first_of(LISTED, untracked.iter()).join("\n  ");
+            return Some(Self::Untracked(format!(
+                "run {id} holds files that git does not track:\n  {lines}"
+            )));
+        }
+        let names = recorded.inputs.secrets.iter().map(String::as_str).filter(|name| *name != "GITHUB_TOKEN");
+        let names = names.collect::<Vec<_>>().join(", ");
+        let why = format!("run {id} was given the secrets {names}, and no scan finds every encoding of one");
+        (!names.is_empty() && !consent.had_secrets).then_some(Self::HadSecrets(why))
+    }
+
+    /// The cause, and the option that overrides it.
+    pub fn parts(&self) -> (&str, &'static str) {
+        match self {
+            Self::Untracked(why) => (why, "--with-untracked"),
+            Self::HadSecrets(why) => (why, "--had-secrets"),
+        }
+    }
+
+    fn error(&self) -> Error {
+        let (why, option) = self.parts();
+        let remedy = match self {
+            Self::Untracked(_) => "commit or ignore them, and build again. To share them all the same",
+            Self::HadSecrets(_) => "to share it all the same",
+        };
+        Error::with_hint(why, format!("{remedy}, pass {option}"))
+    }
+}
+
+/// A run has them only if it checked the project out, or took an action from it.
+fn untracked_files(Recorded { inputs, .. }: &Recorded) -> Vec<&String> {
+    let has_project = inputs.sources.is_some()
+        || inputs.taken.values().flatten().any(|taken| matches!(taken, Taken::Checkout { .. }))
+        || inputs.actions.values().any(|action| action.commit.is_empty());
+    inputs.untracked.iter().filter(|path| has_project && *path != repro_envs::LOCK_FILE).collect()
+}
+
+pub fn check_may_leave(recorded: &Recorded, consent: Consent) -> Result<()> {
+    Kept::of(recorded, consent).map_or(Ok(()), |kept| Err(kept.error()))
 }
 
 fn send(
@@ -37,11 +77,6 @@ fn send(
     Recorded { record, inputs }: &Recorded,
     gauge: &Gauge,
 ) -> repro_cache::Result<Pushed> {
-    let RunInputs { untracked, .. } = inputs;
-    if !untracked.is_empty() {
-        let lines = repro_model::first_of(LISTED, untracked.iter()).join("\n  ");
-        ui::note(&format!("run {} holds files that git does not track:\n  {lines}", record.id));
-    }
     let pushed = remote.push_run(lease, record, inputs, gauge)?;
     if let Some(causes) = Deviation::describe_all(&lease.store().deviations(record, &Examiner::default())) {
         ui::note(&format!("run {} does not speak for its commit: {causes}", record.id));
@@ -52,13 +87,11 @@ fn send(
     Ok(pushed)
 }
 
-pub fn push(global: &Global, name: &str, had_secrets: bool) -> Exit {
+pub fn push(global: &Global, name: &str, consent: Consent) -> Exit {
     let (address, store) = (server(global)?, settings::store()?);
     let lease = store.lease()?;
     let recorded = super::recorded::load(global, &lease, name)?;
-    if let Some(why) = why_kept(&recorded, had_secrets) {
-        return Err(Error::with_hint(why, "to push it all the same, pass --had-secrets").into());
-    }
+    check_may_leave(&recorded, consent)?;
     let remote = settings::remote(address, &recorded.record.project, true)?;
     let Pushed { url, entries, private_entries } = send(&remote, &lease, &recorded, &Gauge::new("Pushing")?)?;
     let (id, sent) = (&recorded.record.id, remote.sent());
@@ -67,14 +100,21 @@ pub fn push(global: &Global, name: &str, had_secrets: bool) -> Exit {
     Ok(SUCCESS)
 }
 
-/// Returns the run's address. What goes wrong is only a warning.
-pub fn push_built(store: &Store, record: &RunRecord, had_secrets: bool) -> Option<String> {
-    let attempt = || {
-        let (lease, gauge) = (store.lease()?, Gauge::new("Pushing")?);
+/// Returns the run's address. Untracked files are an error, and whatever else goes wrong is only a warning.
+pub fn push_built(store: &Store, record: &RunRecord, consent: Consent) -> Result<Option<String>> {
+    let mut refusal = None;
+    let mut attempt = || {
+        let lease = store.lease()?;
         let recorded = Recorded::load(&lease, record.clone())?;
-        let work = |remote: &Remote| match why_kept(&recorded, had_secrets) {
-            Some(why) => {
-                ui::warning(&format!("{why}. Without --had-secrets, only its layers are pushed"));
+        let kept = Kept::of(&recorded, consent);
+        if let Some(kept @ Kept::Untracked(_)) = &kept {
+            refusal = Some(kept.error());
+            return Ok(None);
+        }
+        let gauge = Gauge::new("Pushing")?;
+        let work = |remote: &Remote| match kept.as_ref().map(Kept::parts) {
+            Some((why, option)) => {
+                ui::warning(&format!("{why}. Without {option}, only its layers are pushed"));
                 remote.push_layers(&lease, &recorded.inputs, &gauge).map(|()| None)
             }
             None => send(remote, &lease, &recorded, &gauge).map(|pushed| Some(pushed.url)),
@@ -83,7 +123,9 @@ pub fn push_built(store: &Store, record: &RunRecord, had_secrets: bool) -> Optio
             store.remote().map(|remote| remote.if_possible(work)).transpose()?.flatten().flatten(),
         )
     };
-    attempt().inspect_err(|fault| ui::warning(&format!("run {} was not pushed: {fault}", record.id))).ok()?
+    let url =
+        attempt().inspect_err(|fault| ui::warning(&format!("run {} was not pushed: {fault}", record.id)));
+    refusal.map_or(Ok(url.ok().flatten()), Err)
 }
 
 /// `name` is a run's address, or the start of its id.

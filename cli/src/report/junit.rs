@@ -1,12 +1,15 @@
 //! JUnit XML: a suite for each cell, and a case for each step.
 
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
-use repro_cache::Store;
+use repro_cache::{NewFile, Store};
 use repro_model::{Outcome, RunRecord};
 use repro_runner::{CellResult, Error, Result};
+
+use crate::output_file::would_lose;
 
 /// How much of the end of a failed step's log its case has.
 const LOG_BYTES: u64 = 64 << 10;
@@ -22,7 +25,34 @@ pub fn write<'a>(
     save(path, &report)
 }
 
-/// Tells of a build that ended with no results. It also finds out early whether the file can be written.
+/// Finds out before the build whether the file can be written, and deletes an earlier report, which must not pass for
+/// this build's. Nothing is written yet, since a new file in the project would count as an edit.
+pub fn prepare(path: &Path) -> Result<()> {
+    let is_report = |start: &[u8]| String::from_utf8_lossy(start).contains("<testsuite");
+    if would_lose(path, is_report).map_err(fault)? {
+        let message = format!("--junit: {} is there already, and is no JUnit report", path.display());
+        return Err(Error::with_hint(message, "move it away, or choose another name"));
+    }
+    match path.metadata() {
+        Ok(found) if found.is_dir() => {
+            Err(fault(io::Error::other(format!("{} is a folder", path.display()))))
+        }
+        Ok(found) if !found.is_file() => Ok(()),
+        Ok(_) if path.is_symlink() => fs_err::write(path, "").map_err(fault),
+        Ok(_) => fs_err::remove_file(path).map_err(fault),
+        Err(_) => make_folder(path).and_then(|()| NewFile::beside(path, 0o644)).map(drop).map_err(fault),
+    }
+}
+
+fn fault(cause: io::Error) -> Error {
+    Error::input(format!("--junit: {cause}"))
+}
+
+fn make_folder(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs_err::create_dir_all)
+}
+
+/// Tells of a build that ended with no results.
 pub fn write_fault(path: &Path, message: &str) -> Result<()> {
     let (mut report, mut suite) = (Report::new("repro"), TestSuite::new("repro"));
     suite.add_test_case(case("repro", "build", TestCaseStatus::non_success(NonSuccessKind::Error), message));
@@ -32,8 +62,7 @@ pub fn write_fault(path: &Path, message: &str) -> Result<()> {
 
 fn save(path: &Path, report: &Report) -> Result<()> {
     let text = report.to_string().map_err(|cause| Error::Machine(cause.to_string()))?;
-    let folder = path.parent().map_or(Ok(()), fs_err::create_dir_all);
-    folder.and_then(|()| fs_err::write(path, text)).map_err(|cause| Error::input(format!("--junit: {cause}")))
+    make_folder(path).and_then(|()| NewFile::write(path, text.as_bytes())).map_err(fault)
 }
 
 fn case(cell: &str, name: &str, mut status: TestCaseStatus, message: &str) -> TestCase {

@@ -1,8 +1,11 @@
 //! `actions/download-artifact`.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use globset::GlobBuilder;
+use repro_cache::{Node, Tree};
+use repro_sandbox::Files;
 
 use super::{Action, Post, Role};
 use crate::caching::write_tree;
@@ -41,8 +44,12 @@ impl Action for DownloadArtifact {
         let is_flat = !name.is_empty() || is_alone || step.flag("merge-multiple", false)?;
         for artifact in &chosen {
             let path = if is_flat { folder.clone() } else { folder.join(&artifact.name) };
-            let tree = step.open_artifact(artifact)?;
+            let (mut tree, withheld) = step.open_artifact(artifact)?;
+            if !step.request().repeats_format_1() {
+                tree = as_unpacked(&tree, step.files(), &path)?;
+            }
             write_tree(step.lease(), &tree, (step.files(), &path), &step.limits())?;
+            withheld.write_into(step.files(), &path)?;
             step.print(&format!(
                 "Artifact `{}` is in {} ({})",
                 artifact.name,
@@ -55,6 +62,24 @@ impl Action for DownloadArtifact {
         }
         step.set_output("download-path", &folder.to_string_lossy()).map(|()| None)
     }
+}
+
+/// The real action restores no mode. It writes into a file that is there already, which so keeps its own.
+fn as_unpacked(tree: &Tree, files: &Files, folder: &Path) -> repro_cache::Result<Tree> {
+    let is_in_use = files.list(folder).is_ok_and(|names| !names.is_empty());
+    let mut entries = tree.entries().to_vec();
+    for entry in &mut entries {
+        match &mut entry.node {
+            Node::File { mode, .. } => {
+                let found = is_in_use.then(|| files.metadata(&folder.join(&entry.path)).ok()).flatten();
+                *mode =
+                    found.filter(|found| found.is_file()).map_or(0o644, |found| found.mode() as u16 & 0o777);
+            }
+            Node::Directory { mode, .. } => *mode = 0o755,
+            Node::Link(_) | Node::Deleted => {}
+        }
+    }
+    Tree::new(entries)
 }
 
 fn choose(step: &ActionStep) -> StepResult<Vec<Available>> {

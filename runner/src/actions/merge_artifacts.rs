@@ -1,13 +1,15 @@
 //! `actions/upload-artifact/merge`.
 
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use repro_cache::{Entry, IfPresent, Tree};
+use repro_cache::{IfPresent, Tree};
 
 use super::download_artifact::matching;
-use super::upload_artifact::check_name;
+use super::upload_artifact::{check_name, keep_only_contents};
 use super::{Action, Post, Role};
 use crate::job::{ActionStep, StepError, StepResult};
+use crate::withheld::Withheld;
 
 pub struct MergeArtifacts;
 
@@ -36,17 +38,27 @@ impl Action for MergeArtifacts {
             return Err(StepError::failed(format!("no artifact of this build matches `{pattern}`")));
         }
         let mut merged = Tree::default();
+        let mut withheld = Withheld::default();
         for artifact in &chosen {
-            let tree = step.open_artifact(artifact)?;
-            let is_apart = step.flag("separate-directories", false)?;
-            merged =
-                merged.overlaid(if is_apart { tree.moved_into(artifact.name.as_ref())? } else { tree })?;
+            let (mut tree, mut lacked) = step.open_artifact(artifact)?;
+            if step.flag("separate-directories", false)? {
+                tree = tree.moved_into(artifact.name.as_ref())?;
+                lacked = lacked.moved_into(artifact.name.as_ref());
+            }
+            withheld.overlay(&tree, lacked);
+            merged = merged.overlaid(tree)?;
         }
+        let mut entries = merged.entries().to_vec();
         if !step.flag("include-hidden-files", step.is_before((4, 4)))? {
-            let is_shown = |entry: &&Entry| !entry.path.iter().any(|name| name.as_bytes().starts_with(b"."));
-            merged = Tree::new(merged.entries().iter().filter(is_shown).cloned().collect())?;
+            let is_shown = |path: &Path| !path.iter().any(|name| name.as_bytes().starts_with(b"."));
+            entries.retain(|entry| is_shown(&entry.path));
+            withheld.files.retain(|path, _| is_shown(path));
         }
-        step.publish_artifact(name, step.lease().add_tree(&merged)?, IfPresent::Refuse)?;
+        if !step.request().repeats_format_1() {
+            keep_only_contents(&mut entries);
+        }
+        let tree = step.lease().add_tree(&Tree::with_parents(entries)?)?;
+        step.publish_artifact(name, tree, withheld, IfPresent::Refuse)?;
         if step.flag("delete-merged", false)? {
             chosen.iter().try_for_each(|artifact| step.delete_artifact(artifact))?;
         }

@@ -45,6 +45,8 @@ pub enum Saved {
     /// Entries never change, so the one with this name stays.
     Present,
     NothingMatched,
+    /// These files may hold a secret. An entry without them would be a hit, and so there is none.
+    HoldsSecret(Vec<String>),
 }
 
 pub fn check_keys(key: &str, restore_keys: &[String]) -> Result<()> {
@@ -178,6 +180,7 @@ impl Cache<'_> {
         }
         let mut capture = self.lease.capture(Stamps::load(&self.stamps), self.meter)?;
         capture.screen = self.screen.clone();
+        capture.with_hard_links = true;
         for Root { index, path, is_passed_through } in self.glob.roots() {
             let enter = is_passed_through && self.files.metadata(&path).is_ok_and(|found| found.is_dir());
             let Some(place) = existing_place(self.files, &path, enter)? else { continue };
@@ -188,7 +191,10 @@ impl Cache<'_> {
                 Choice { keep: keep && !is_spared, descend: descend && !is_spared }
             })?;
         }
-        if capture.entries().is_empty() && !capture.has_left_out() {
+        if capture.has_left_out() {
+            return Ok(Saved::HoldsSecret(capture.left_out()));
+        }
+        if capture.entries().is_empty() {
             return Ok(Saved::NothingMatched);
         }
         let captured = capture.finish()?;
@@ -243,6 +249,10 @@ impl Saved {
                 format!("Cache saved as `{key}` ({totals}): {} hashed, {new} new{left_out}", hashed.files)
             }
             Self::Present => format!("Cache not saved: the entry `{key}` exists, and entries never change"),
+            Self::HoldsSecret(files) => format!(
+                "the cache `{key}` is not saved, because it holds a secret, or an archive that cannot be searched for one: {}",
+                repro_model::first_of(5, files.iter()).join(", ")
+            ),
             Self::NothingMatched => {
                 format!("nothing matches the paths to cache: {}", request.paths.join(", "))
             }

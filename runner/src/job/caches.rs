@@ -149,11 +149,8 @@ impl ActionStep<'_, '_> {
         let (saved, request) = (self.with_cache(wanted, "saved", save)?, self.cache_request(wanted));
         self.note_saved(&request)?;
         match saved {
-            Some((line, Saved::NothingMatched)) => self.warn(&line),
-            Some((line, Saved::New(new))) => {
-                self.warn_of_secrets(&new.left_out).and_then(|()| self.print(&line))
-            }
-            Some((line, Saved::Present)) => self.print(&line),
+            Some((line, Saved::NothingMatched | Saved::HoldsSecret(_))) => self.warn(&line),
+            Some((line, Saved::New(_) | Saved::Present)) => self.print(&line),
             None => Ok(()),
         }
     }

@@ -13,6 +13,7 @@ mod docker_action;
 mod docker_command;
 mod effects;
 mod export;
+mod given_secrets;
 mod guest;
 mod image_build;
 mod image_engine;
@@ -147,7 +148,7 @@ impl<'a> Job<'a> {
         recorder: Option<&'a Recorder<'a>>,
     ) -> Result<Self> {
         let runner = request.runner;
-        let masker = request.masker()?;
+        let masker = request.masker_of_job()?;
         let fault = |diagnostic| request.error(masked(diagnostic, &masker));
         let mut state = State::new(request, &environment).map_err(fault)?;
         let minutes =
@@ -284,7 +285,7 @@ impl<'a> Job<'a> {
 
     fn keep_outputs(&mut self, outputs: Vec<(String, String)>) {
         for (name, value) in outputs {
-            if self.log.masker.mask(&value) == value {
+            if !self.log.masker.finds_given(&value) {
                 self.record.outputs.insert(name, value);
             } else {
                 self.request

@@ -14,17 +14,25 @@ const MAX_FORMS: usize = 20_000;
 const MAX_BYTES: usize = 16 << 20;
 /// Shorter runs of base64 would match by chance.
 const MIN_BASE64: usize = 6;
-const MIN_SCREENED: usize = 6;
+/// Shorter texts would turn up in files by chance.
+pub const MIN_SCREENED: usize = 6;
+/// A piece of a PEM key says something of that key only with this many bytes of its body.
+const MIN_OF_PEM_BODY: usize = 32;
+/// `openssh-key-v1` in base64. The line that starts so holds only the key's cipher and type.
+const OPENSSH_HEADER: &str = "b3BlbnNzaC1rZXktdjE";
 /// Where the `base64` program breaks its lines.
 const BASE64_LINE: usize = 76;
 const URL_RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 const PATH_RESERVED: &AsciiSet = &URL_RESERVED.remove(b'/');
 
-/// The texts to hide. None holds a line break.
 #[derive(Default)]
 pub struct Masker {
+    /// The texts to hide. None holds a line break.
     forms: BTreeSet<String>,
     bytes: usize,
+    /// The secrets that the job was given, and the texts by which a file is known to hold one.
+    given: BTreeSet<String>,
+    screened: BTreeSet<String>,
 }
 
 /// The end of a stream that may turn out to begin a secret.
@@ -38,32 +46,38 @@ pub struct Held {
 impl Masker {
     /// It grows with each new secret.
     pub fn size(&self) -> usize {
-        self.bytes
+        self.bytes + self.screened.len()
+    }
+
+    /// Takes in a secret that the job has, so that it is hidden, and files are screened for it.
+    pub fn add(&mut self, secret: &str) -> Result<(), String> {
+        self.hide(secret)?;
+        let is_public = public_bytes(secret);
+        let telling = forms(secret, &is_public).into_iter().chain([secret.trim().into()]);
+        self.screened.extend(telling.filter(|form| form.len() >= MIN_SCREENED));
+        self.given.insert(secret.into());
+        Ok(())
+    }
+
+    /// The secrets that were added.
+    pub fn given(&self) -> &BTreeSet<String> {
+        &self.given
+    }
+
+    /// Whether a line or an encoding of one of those, however short, is in the text.
+    pub fn finds_given(&self, text: &str) -> bool {
+        self.given.iter().flat_map(|secret| forms(secret, &[])).any(|form| text.contains(&form))
     }
 
     /// Hides each line of `secret`, and its base64, URL and JSON forms.
-    pub fn add(&mut self, secret: &str) -> Result<(), String> {
+    pub fn hide(&mut self, secret: &str) -> Result<(), String> {
         if self.forms.len() > MAX_FORMS || self.bytes > MAX_BYTES {
             return Err(format!(
                 "too much is masked: the limit is {MAX_FORMS} forms or {} MiB",
                 MAX_BYTES >> 20
             ));
         }
-        let mut forms: Vec<String> = secret.split(['\r', '\n']).map(|line| line.trim().into()).collect();
-        if !secret.trim().is_empty() {
-            let json = serde_json::Value::from(secret).to_string();
-            let escaped = [
-                utf8_percent_encode(secret, URL_RESERVED).to_string(),
-                utf8_percent_encode(secret, PATH_RESERVED).to_string(),
-                utf8_percent_encode(secret, URL_RESERVED)
-                    .map(|part| if part == "%20" { "+" } else { part })
-                    .collect(),
-            ];
-            forms.extend(escaped.iter().map(|form| with_small_escapes(form)));
-            forms.extend(escaped.into_iter().chain([json[1..json.len() - 1].into()]));
-            forms.extend(base64_forms(secret.as_bytes()).into_iter().filter(|form| form.len() >= MIN_BASE64));
-        }
-        for form in forms.into_iter().filter(|form| !form.is_empty()) {
+        for form in forms(secret, &[]) {
             let length = form.len();
             self.bytes += if self.forms.insert(form) { length } else { 0 };
         }
@@ -74,16 +88,9 @@ impl Masker {
         String::from_utf8_lossy(&self.stream(&mut Held::default(), text.as_bytes(), true)).into_owned()
     }
 
-    /// Finds the forms that are long enough not to turn up by chance.
+    /// Finds the forms of the job's secrets that do not turn up by chance.
     pub fn screen(&self) -> Screen {
-        Screen::new(
-            &self
-                .forms
-                .iter()
-                .map(String::as_str)
-                .filter(|form| form.len() >= MIN_SCREENED)
-                .collect::<Vec<_>>(),
-        )
+        Screen::new(&self.screened.iter().map(String::as_str).collect::<Vec<_>>())
     }
 
     /// Masks text that names something. Each mask ends with a short hash, so that names stay apart.
@@ -129,6 +136,53 @@ impl Masker {
     }
 }
 
+/// For each byte of a PEM key, whether other keys have it too. Any other secret gives an empty list.
+fn public_bytes(secret: &str) -> Vec<bool> {
+    let mut is_within = false;
+    let mut public = Vec::new();
+    for line in secret.split_inclusive(['\r', '\n']) {
+        let text = line.trim();
+        let label = text.strip_prefix("-----").and_then(|rest| rest.strip_suffix("-----"));
+        let label = label.filter(|label| !label.contains("--"));
+        let begins = label.is_some_and(|label| label.starts_with("BEGIN "));
+        is_within |= begins;
+        let is_header = ["Proc-Type:", "Version:", "Comment:", OPENSSH_HEADER]
+            .iter()
+            .any(|start| text.starts_with(start));
+        // A body's last line may be little more than padding.
+        let is_common = label.is_some() || is_header || text.len() < MIN_OF_PEM_BODY / 2;
+        public.extend(std::iter::repeat_n(is_within && is_common, line.len()));
+        is_within &= label.is_none() || begins;
+    }
+    if public.contains(&true) { public } else { Vec::new() }
+}
+
+/// The lines and the encodings of a secret, without the pieces that `is_public` says are not its own.
+fn forms(secret: &str, is_public: &[bool]) -> Vec<String> {
+    let mut forms = Vec::new();
+    let mut start = 0;
+    for line in secret.split_inclusive(['\r', '\n']) {
+        forms.extend((is_public.get(start) != Some(&true)).then(|| line.trim().to_owned()));
+        start += line.len();
+    }
+    if !secret.trim().is_empty() {
+        let json = serde_json::Value::from(secret).to_string();
+        let escaped = [
+            utf8_percent_encode(secret, URL_RESERVED).to_string(),
+            utf8_percent_encode(secret, PATH_RESERVED).to_string(),
+            utf8_percent_encode(secret, URL_RESERVED)
+                .map(|part| if part == "%20" { "+" } else { part })
+                .collect(),
+        ];
+        forms.extend(escaped.iter().map(|form| with_small_escapes(form)));
+        forms.extend(escaped.into_iter().chain([json[1..json.len() - 1].into()]));
+        let encoded = base64_forms(secret.as_bytes(), is_public);
+        forms.extend(encoded.into_iter().filter(|form| form.len() >= MIN_BASE64));
+    }
+    forms.retain(|form| !form.is_empty());
+    forms
+}
+
 /// `%2f` for `%2F`, as curl writes it.
 fn with_small_escapes(escaped: &str) -> String {
     let mut parts = escaped.split('%');
@@ -137,13 +191,18 @@ fn with_small_escapes(escaped: &str) -> String {
 }
 
 /// The secret encoded alone, and the characters that it alone decides at each offset in longer data.
-fn base64_forms(secret: &[u8]) -> Vec<String> {
+fn base64_forms(secret: &[u8], is_public: &[bool]) -> Vec<String> {
     let within = |offset: usize| {
         let encoded = STANDARD_NO_PAD.encode([&[0; 2][..offset], secret].concat());
         encoded.get((offset * 4).div_ceil(3)..(offset + secret.len()) * 4 / 3).unwrap_or_default().to_owned()
     };
     let aligned = within(0);
-    let lines = aligned.as_bytes().chunks(BASE64_LINE).map(|line| String::from_utf8_lossy(line).into_owned());
+    let is_own = |number: usize| {
+        let encoded = is_public.chunks(BASE64_LINE * 3 / 4).nth(number);
+        encoded.is_none_or(|bytes| bytes.iter().filter(|is_public| !**is_public).count() >= MIN_OF_PEM_BODY)
+    };
+    let lines = aligned.as_bytes().chunks(BASE64_LINE).enumerate().filter(|(number, _)| is_own(*number));
+    let lines = lines.map(|(_, line)| String::from_utf8_lossy(line).into_owned());
     lines.chain([STANDARD.encode(secret), within(1), within(2)]).collect()
 }
 
@@ -175,6 +234,38 @@ mod tests {
         ] {
             assert_eq!(masker.mask(text), shown);
         }
+    }
+
+    #[test]
+    fn files_are_screened_for_a_keys_body_and_not_for_what_all_keys_share() {
+        let header = format!("{OPENSSH_HEADER}AAAAABG5vbmUAAAAEbm9uZQAAAAAAAAABAAAAMwAAAAtzc2gtZW");
+        let key = |body: &str, end: &str| {
+            ["-----BEGIN PRIVATE KEY-----", &header, body, "AQIDBAU=", "-----END PRIVATE KEY-----", ""]
+                .join(end)
+        };
+        let wrapped = |key: &str| {
+            let lines = key.as_bytes().chunks(57).map(|bytes| STANDARD.encode(bytes) + "\n");
+            lines.collect::<String>()
+        };
+        let body = "own0".repeat(16);
+        for end in ["\n", "\r\n"] {
+            let own = key(&body, end);
+            let other = key(&"else".repeat(16), end);
+            let masker = masker(&[&own]);
+            let screen = masker.screen();
+            assert!([&own, &body, &wrapped(&own)].iter().all(|text| screen.finds(text)));
+            assert!(!screen.finds(&other) && !screen.finds(wrapped(&other)));
+            assert_eq!(masker.mask("-----BEGIN PRIVATE KEY-----"), "***");
+        }
+    }
+
+    #[test]
+    fn a_secret_that_is_only_hidden_is_not_looked_for() {
+        let mut masker = masker(&["ab\ncd\nef"]);
+        masker.hide("hunter22").unwrap();
+        assert_eq!(masker.mask("hunter22"), "***");
+        assert!(!masker.screen().finds("hunter22") && !masker.finds_given("hunter22"));
+        assert!(masker.screen().finds("ab\ncd\nef") && masker.finds_given("cd"));
     }
 
     proptest! {

@@ -10,7 +10,7 @@ use fs_err as fs;
 use repro_cache::Store;
 use repro_model::RunId;
 
-pub use self::mask::Masker;
+pub use self::mask::{MIN_SCREENED, Masker};
 pub use self::stream::Stream;
 use crate::{Event, Reporter};
 

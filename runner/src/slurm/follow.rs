@@ -64,11 +64,14 @@ impl<'a> Submitted<'a> {
         match end {
             Ok(End::Ran { failed_step, left_out, artifacts }) => {
                 let record = self.take_run(&lease, &left_out)?;
+                let mut withheld = crate::withheld::receive(&lease, &self.folder.join(super::WITHHELD_OUT))?;
                 for (name, expires, replaces) in artifacts {
                     let if_present = if replaces { IfPresent::Replace } else { IfPresent::Merge };
-                    let tree = record.artifacts.get(&name);
-                    tree.map(|tree| lease.add_artifact(&record, &name, *tree, expires, if_present))
-                        .transpose()?;
+                    let Some(&tree) = record.artifacts.get(&name) else { continue };
+                    lease.add_artifact(&record, &name, tree, expires, if_present)?;
+                    let others = lease.store().read_tree(tree)?;
+                    let own = withheld.remove(&name).unwrap_or_default();
+                    self.request.runner.plan.withheld.add(&record.build, &name, &others, own, if_present);
                 }
                 self.result(record.result.unwrap_or(Outcome::Failure), Some(record), None, failed_step)
             }

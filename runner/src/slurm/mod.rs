@@ -8,6 +8,7 @@
 //! | `order.json`, `variables` | The submitter | The cell, secrets and the server's token. The job deletes both as it starts. |
 //! | `messages` | The job | Its events, as lines of JSON, and last how it ended. |
 //! | `run.repro` | The job | Its run's bundle, without the layers that the server or the submitter has. |
+//! | `withheld.in`, `withheld.out` | The submitter, the job | The files of artifacts that hold a secret, if any. The reader deletes each. |
 //! | `slurm.out` | Slurm | What else the job printed. |
 
 mod follow;
@@ -36,6 +37,8 @@ const ORDER: &str = "order.json";
 const VARIABLES: &str = "variables";
 const MESSAGES: &str = "messages";
 const BUNDLE: &str = "run.repro";
+const WITHHELD_IN: &str = "withheld.in";
+const WITHHELD_OUT: &str = "withheld.out";
 const OUTPUT: &str = "slurm.out";
 
 pub struct Settings {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use repro_cache::Lease;
+use repro_cache::{IfPresent, Lease, Tree};
 use repro_model::{Deviations, Digest, RunId};
 use repro_workflow::Value;
 use repro_workflow::expr::Context;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::End;
 use crate::git::Source;
 use crate::job::{self, Request};
-use crate::{CellResult, Error, EventOptions, PlannedCell, Result, Runner, Secrets};
+use crate::{CellResult, Error, EventOptions, Plan, PlannedCell, Result, Runner, Secrets};
 
 /// Of all the files in a job's folder. The program may be replaced while its jobs wait.
 pub(super) const FORMAT: u64 = 1;
@@ -60,7 +60,10 @@ impl Order {
     }
 
     /// The outer error is a refusal: the cell cannot run here.
-    pub fn carry_out(&self, runner: &Runner, lease: &Lease) -> Result<Result<CellResult>> {
+    pub fn carry_out(&self, runner: &Runner, lease: &Lease, folder: &Path) -> Result<Result<CellResult>> {
+        for (name, withheld) in crate::withheld::receive(lease, &folder.join(super::WITHHELD_IN))? {
+            runner.plan.withheld.add(&self.build.0, &name, &Tree::default(), withheld, IfPresent::Replace);
+        }
         let source = match Source::new(runner.plan, lease) {
             Ok(source) => source,
             Err(fault) => return Ok(Err(fault)),
@@ -102,6 +105,7 @@ impl Order {
     /// Leaves a run in the job's folder, without the trees that the server or the submitter has.
     pub fn deliver(
         &self,
+        plan: &Plan,
         lease: &Lease,
         folder: &Path,
         result: &CellResult,
@@ -111,6 +115,7 @@ impl Order {
         let is_known = |tree: &Digest| on_server.contains(tree) || self.held.contains(tree);
         let left_out: Vec<Digest> = record.trees.iter().copied().filter(is_known).collect();
         lease.write_bundle_without(record, &left_out, &folder.join(super::BUNDLE), &())?;
+        plan.withheld.send(&record.build, record.artifacts.keys(), &folder.join(super::WITHHELD_OUT))?;
         let own = lease.artifacts(&record.build)?.into_iter().filter_map(|artifact| {
             let is_as_uploaded = *record.artifacts.get(&artifact.name)? == artifact.tree;
             let replaces = is_as_uploaded && self.artifacts.iter().any(|(name, _)| *name == artifact.name);

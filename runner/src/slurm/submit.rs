@@ -39,6 +39,8 @@ impl Cluster {
     pub(super) fn submit<'a>(&'a self, request: &'a Request) -> Result<Submitted<'a>> {
         let folder = tempfile::Builder::new().prefix("cell-").tempdir_in(&self.folder)?.keep();
         let (options, order) = (self.options(request, &folder)?, self.order(request)?);
+        let names = order.artifacts.iter().map(|(name, _)| name);
+        request.runner.plan.withheld.send(&order.build.0, names, &folder.join(super::WITHHELD_IN))?;
         write_private(&folder.join(ORDER), json!(order).to_string().as_bytes())?;
         let variables = self
             .settings

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use repro_cache::NewFile;
 use repro_runner::driver::{Binary, Driver, Settings, Survey, Way, path_for};
 use repro_runner::{Error, Project, Result, WorkflowFile};
 use serde_json::json;
@@ -58,7 +59,9 @@ pub fn run(global: &Global, arguments: &Init) -> Exit {
         let write = || {
             fs_err::create_dir_all(project.root.join(".github/workflows"))?;
             let mut due = planned.iter().filter(|one| one.state != "current");
-            due.try_for_each(|one| fs_err::write(project.root.join(&one.path), &one.driver.text))?;
+            due.try_for_each(|one| {
+                NewFile::write(&project.root.join(&one.path), one.driver.text.as_bytes())
+            })?;
             orphans.iter().try_for_each(|path| fs_err::remove_file(project.root.join(path)))
         };
         write().map_err(|cause| Error::Machine(cause.to_string()))?;

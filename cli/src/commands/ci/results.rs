@@ -1,6 +1,6 @@
 //! What a cell leaves in its artifact: its result for the jobs that need it, and its pins.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
@@ -28,6 +28,9 @@ pub struct Left {
     pub result: Outcome,
     pub outputs: BTreeMap<String, String>,
     pub ended: Timestamp,
+    /// The artifacts, of this cell and of those before it, that may hold a secret.
+    #[serde(default)]
+    pub with_secrets: BTreeSet<String>,
     #[serde(default)]
     pub deviations: Deviations,
 }

@@ -1,5 +1,6 @@
 //! `repro ci run`: a `repro build` of one cell, between what a driver downloads and what it uploads.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 
@@ -11,10 +12,11 @@ use repro_model::{Digest, Level, Outcome, RunRecord};
 use repro_runner::driver::{Survey, terms};
 use repro_runner::gpus::Gpus;
 use repro_runner::{CellResult, Error, Plan, Recorded, Result};
+use repro_sandbox::Files;
 use serde_json::{Map, Value, json};
 
 use super::results::{self, Left, SPARE, folders_in};
-use crate::args::{Arguments, Build, Command, Global};
+use crate::args::{Arguments, Build, Command, Consent, Global};
 use crate::commands::{self, build, share};
 use crate::failure::{Exit, FAILED, SUCCESS};
 use crate::report::github::{Reach, set_output};
@@ -59,6 +61,15 @@ struct Driven {
     call: String,
 }
 
+/// What a cell knows of secrets in artifacts that it is handed. It does not know the secrets, so it cannot screen for them.
+#[derive(Default)]
+struct Inherited {
+    /// The artifacts of earlier cells that may hold one.
+    with_secrets: BTreeSet<String>,
+    /// One of those that this cell was handed.
+    received: Option<String>,
+}
+
 pub fn run(global: &Global) -> Exit {
     let inputs = object(terms::INPUTS)?;
     let mut sorted = json!(inputs);
@@ -82,10 +93,12 @@ pub fn run(global: &Global) -> Exit {
         remote,
     };
 
+    let mut inherited = Inherited::default();
     let (arguments, plan, built) = build::telling_faults(global, None, || {
         let needed = Left::all_in(&driven.folder.join(terms::NEEDED), &driven.call)?;
         let needs = results::needs(object(terms::NEEDS)?.unwrap_or_default(), &needed);
-        let arguments = driven.arguments(global, &needs)?;
+        inherited.with_secrets.extend(needed.iter().flat_map(|(left, _)| left.with_secrets.clone()));
+        let mut arguments = driven.arguments(global, &needs)?;
         let mut plan = driven.plan(global, &arguments, inputs)?;
         if let Some(path) = Survey::of(&plan.project, &global.workflows)?.outdated() {
             let text = format!("{path} is out of date: run `repro ci init`, and commit the result");
@@ -100,13 +113,18 @@ pub fn run(global: &Global) -> Exit {
         for folder in spare.chain(folders_in(&driven.folder.join(terms::DOWNLOADED))) {
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
             cell.receive_artifact(&lease, &plan.project.id, &name, &folder)?;
+            if inherited.with_secrets.contains(&*name) {
+                inherited.received = Some(name.into());
+                arguments.push = false;
+            }
         }
         let built = build::perform(global, &arguments, (&plan, &[cell]), true)?;
         Ok((arguments, plan, built))
     })?;
     let lease = built.store.lease()?;
     let reach = |index: usize| {
-        driven.hand_on(&lease, &built.results[index], built.urls[index].as_deref(), arguments.had_secrets)
+        let url = built.urls[index].as_deref();
+        driven.hand_on(&lease, &plan, &built.results[index], url, arguments.consent(), &inherited)
     };
     let reaches = (0..built.results.len()).map(reach).collect::<Result<Vec<_>>>()?;
     built.tell_github(&plan, reaches)?;
@@ -174,16 +192,28 @@ impl Driven {
     fn hand_on(
         &self,
         lease: &Lease,
+        plan: &Plan,
         result: &CellResult,
         url: Option<&str>,
-        had_secrets: bool,
+        consent: Consent,
+        inherited: &Inherited,
     ) -> Result<Reach> {
         let Some(record) = &result.record else { return Ok(Reach::default()) };
         let own = Digest::of(format!("{} {}", record.cell, self.call)).hex();
         let name = terms::results_of(&self.workflow, &self.job) + &own[..12];
         let (folder, outputs) =
             (self.offer(terms::CELL, &name)?, record.outputs.clone().into_iter().collect());
+        let may_hold_secret = |name: &&String| {
+            inherited.received.is_some() || !plan.withheld.of(&record.build, name).is_empty()
+        };
         Left {
+            with_secrets: record
+                .artifacts
+                .keys()
+                .filter(may_hold_secret)
+                .chain(&inherited.with_secrets)
+                .cloned()
+                .collect(),
             job: self.job.clone(),
             call: self.call.clone(),
             result: result.result,
@@ -192,9 +222,16 @@ impl Driven {
             deviations: record.deviations.clone().unwrap_or_default(),
         }
         .write(&folder)?;
-        self.lay_out_artifacts(lease, record, &folder.join(SPARE))?;
+        self.lay_out_artifacts(lease, plan, record, &folder.join(SPARE))?;
         if let Some(url) = url {
             return Ok(Reach::at(url));
+        }
+        if let Some(name) = &inherited.received {
+            let why = format!(
+                "run {} stays here: the artifact `{name}` may hold a secret of another job",
+                record.id
+            );
+            return Ok(Reach { why_not: Some(why), ..Reach::default() });
         }
         // A run that was cancelled before its first step has no inputs.
         let Ok(recorded) = Recorded::load(lease, record.clone()) else { return Ok(Reach::default()) };
@@ -204,12 +241,10 @@ impl Driven {
             results::write_pins(&folder, &recorded)?
         ));
         let is_red = result.result == Outcome::Failure || record.error.is_some();
-        match share::why_kept(&recorded, had_secrets) {
-            Some(why) => {
-                let why = format!(
-                    "{why}. To share such runs, set the variable {} to --had-secrets",
-                    terms::OPTIONS
-                );
+        match share::Kept::of(&recorded, consent).as_ref().map(share::Kept::parts) {
+            Some((why, option)) => {
+                let why =
+                    format!("{why}. To share such runs, set the variable {} to {option}", terms::OPTIONS);
                 Ok(Reach { replay: None, pins, why_not: Some(why) })
             }
             None if is_red => {
@@ -229,7 +264,7 @@ impl Driven {
     }
 
     /// The driver has one step for each upload that the workflow shows. What others upload goes to `spare`.
-    fn lay_out_artifacts(&self, lease: &Lease, record: &RunRecord, spare: &Path) -> Result<()> {
+    fn lay_out_artifacts(&self, lease: &Lease, plan: &Plan, record: &RunRecord, spare: &Path) -> Result<()> {
         let steps = variable(terms::UPLOADS).and_then(|count| count.parse().ok()).unwrap_or(0);
         let stored = lease.artifacts(&record.build)?;
         for (number, (name, tree)) in (1..).zip(&record.artifacts) {
@@ -247,28 +282,10 @@ impl Driven {
                 fs::create_dir_all(spare.join(name)).map(|()| spare.join(name))?
             };
             lease.copy_tree(*tree, &folder, Timestamp::now().into())?;
-            drop_stray_links(&folder, &fs::canonicalize(&folder)?)?;
+            plan.withheld.of(&record.build, name).write_into(&Files::under(&folder)?, "".as_ref())?;
         }
         Ok(())
     }
-}
-
-/// The uploader follows links, and those that lead out of an artifact mean the sandbox's files, not the runner's.
-fn drop_stray_links(folder: &Path, top: &Path) -> Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let (path, kind) = (entry.path(), entry.file_type()?);
-        if kind.is_dir() {
-            drop_stray_links(&path, top)?;
-        } else if kind.is_symlink() && !fs::canonicalize(&path).is_ok_and(|real| real.starts_with(top)) {
-            ui::warning(&format!(
-                "the link {} leads out of its artifact, and is left out",
-                entry.file_name().display()
-            ));
-            fs::remove_file(path)?;
-        }
-    }
-    Ok(())
 }
 
 /// The command that fetches an artifact of this run.

@@ -13,6 +13,7 @@ use super::tarball::file_entry;
 use super::{Fields, ok, refusal, unknown, zipped};
 use crate::actions::check_name;
 use crate::job::{ActionStep, Available, Inputs, StepError, StepResult};
+use crate::withheld::Collector;
 
 impl ActionStep<'_, '_> {
     pub(super) fn artifact_service(&mut self, method: &str, fields: &Fields) -> StepResult<LocalAnswer> {
@@ -54,14 +55,15 @@ impl ActionStep<'_, '_> {
                 ok(json!({"artifacts": listed.into_iter().map(described).collect::<StepResult<Vec<_>>>()?}))
             }
             "GetSignedArtifactURL" => match self.listed(&name, "")?.pop() {
-                Some(found) => {
-                    ok(json!({"signed_url": address(self.new_blob(Holds::Artifact(found.tree))?)}))
+                Some(Found { id, name, tree }) => {
+                    let withheld = self.take_withheld(&self.recorded_artifact(Some(id), name, tree))?;
+                    ok(json!({"signed_url": address(self.new_blob(Holds::Artifact(tree, withheld))?)}))
                 }
                 None => absent(),
             },
             "DeleteArtifact" => match self.listed(&name, "")?.pop() {
                 Some(Found { id, name, tree }) => {
-                    self.delete_artifact(&Available { id: Some(id), name, tree })?;
+                    self.delete_artifact(&self.recorded_artifact(Some(id), name, tree))?;
                     ok(json!({"ok": true, "artifact_id": id.to_string()}))
                 }
                 None => absent(),
@@ -74,7 +76,7 @@ impl ActionStep<'_, '_> {
     fn listed(&mut self, name: &str, id: &str) -> StepResult<Vec<Found>> {
         self.recall(&json!(["artifacts", name, id]), |step| {
             let all = (1..).zip(step.artifacts(None)?);
-            let all = all.map(|(number, Available { id, name, tree })| Found {
+            let all = all.map(|(number, Available { id, name, tree, .. })| Found {
                 id: id.unwrap_or(i64::from(i32::MAX) + number),
                 name,
                 tree,
@@ -94,23 +96,25 @@ impl ActionStep<'_, '_> {
             .blob(&self.upload(|holds| matches!(holds, Holds::NewArtifact { name, .. } if name == wanted)))?;
         let Holds::NewArtifact { name, is_zip, days } = blob.holds.clone() else { return Ok(0) };
         let (mut file, batch) = (blob.take(size)?, lease.batch()?);
-        let (tree, left_out) = match is_zip {
-            true => zipped::unpack(&batch, &file, &screen).map_err(|cause| {
+        let collector = Collector::new(lease);
+        let tree = match is_zip {
+            true => zipped::unpack(&batch, &file, &screen, &collector).map_err(|cause| {
                 StepError::failed(format!("the artifact `{name}` cannot be read: {cause}"))
             })?,
-            false if screen.finds_in(&file)? || screen.finds(&name) => (Tree::default(), vec![name.clone()]),
-            false => (
-                Tree::new(vec![file_entry(&name, 0o644, file.rewind().map(|()| batch.add(&file))??)])?,
-                Vec::new(),
-            ),
+            false if screen.may_be_within(&file, &self.limits) || screen.finds(&name) => {
+                file.rewind().and_then(|()| collector.add(name.as_ref(), &mut file))?;
+                Tree::default()
+            }
+            false => Tree::new(vec![file_entry(&name, 0o644, file.rewind().map(|()| batch.add(&file))??)])?,
         };
         let tree = batch.add_tree(&tree)?;
         batch.commit(Content::Tree(tree))?;
-        self.warn_of_secrets(&left_out)?;
+        let withheld = self.withheld(&collector);
         let inputs = Inputs::new(vec![("retention-days".into(), days.max(0).to_string())]);
         ActionStep::new(self.job, &inputs, self.effects, self.limits).publish_artifact(
             &name,
             tree,
+            withheld,
             IfPresent::Refuse,
         )?;
         Ok(self.listed(&name, "")?.pop().map_or(0, |found| found.id))

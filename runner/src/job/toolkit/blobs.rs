@@ -10,8 +10,9 @@ use repro_recorder::{LOCAL_HOST, LocalAnswer, LocalCall};
 
 use super::{MAX_REQUEST_BYTES, tarball, zipped};
 use crate::job::{ActionStep, StepError, StepResult};
+use crate::withheld::Withheld;
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub enum Holds {
     /// With `is_tarball`, its client unpacks it, and so does not mind how it is compressed.
     NewEntry {
@@ -25,7 +26,7 @@ pub enum Holds {
         days: i64,
     },
     Entry(Digest),
-    Artifact(Digest),
+    Artifact(Digest, Withheld),
     Nothing,
 }
 
@@ -129,17 +130,18 @@ impl ActionStep<'_, '_> {
         let Blob { holds, path, .. } = self.blob(number)?;
         let (tree, kind) = match holds {
             Holds::Entry(tree) => (*tree, "application/octet-stream"),
-            Holds::Artifact(tree) => (*tree, "application/zip"),
+            Holds::Artifact(tree, _) => (*tree, "application/zip"),
             _ => return Ok(LocalAnswer::Empty(404)),
         };
         if !path.exists() {
-            let (pack, unfinished) = (
-                if *holds == Holds::Entry(tree) { tarball::join } else { zipped::pack },
-                path.with_extension("new"),
-            );
-            if let Err(fault) =
-                store.read_tree(tree).and_then(|tree| pack(store, &tree, File::create(&unfinished)?))
-            {
+            let unfinished = path.with_extension("new");
+            let pack = |tree| match &*holds {
+                Holds::Artifact(_, withheld) => {
+                    zipped::pack(store, &tree, withheld, File::create(&unfinished)?)
+                }
+                _ => tarball::join(store, &tree, File::create(&unfinished)?),
+            };
+            if let Err(fault) = store.read_tree(tree).and_then(pack) {
                 let Some(entry) = store.entries(Some(&project))?.into_iter().find(|entry| entry.tree == tree)
                 else {
                     return Err(fault.into());

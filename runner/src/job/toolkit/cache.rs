@@ -142,9 +142,9 @@ impl ActionStep<'_, '_> {
         if !self.may_save_cache()? {
             return Ok(());
         }
-        if self.screen().finds_in(tarball::unpacked(&file)?)? {
+        if self.screen().may_be_within(tarball::unpacked(&file)?, &self.limits) {
             return Err(StepError::failed(format!(
-                "the cache `{}` is not saved, because it holds a secret",
+                "the cache `{}` is not saved, because it holds a secret, or an archive that cannot be searched for one",
                 request.key
             )));
         }

@@ -10,14 +10,15 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::tarball::file_entry;
 use crate::actions::plain_path;
+use crate::withheld::{Collector, Withheld};
 
 /// How many links in a row are followed.
 const MAX_LINKS: usize = 40;
 
-/// Also returns the files that are left out, because they hold a secret.
-pub fn unpack(batch: &Batch, file: &File, screen: &Screen) -> Result<(Tree, Vec<String>)> {
-    let (mut archive, mut entries, mut left_out) =
-        (ZipArchive::new(BufReader::new(file)).map_err(io::Error::from)?, Vec::new(), Vec::new());
+/// The files that may hold a secret go to `collector` instead.
+pub fn unpack(batch: &Batch, file: &File, screen: &Screen, collector: &Collector) -> Result<Tree> {
+    let mut archive = ZipArchive::new(BufReader::new(file)).map_err(io::Error::from)?;
+    let mut entries = Vec::new();
     for index in 0..archive.len() {
         let member = archive.by_index(index).map_err(io::Error::from)?;
         let (name, is_directory, mode) = (
@@ -27,8 +28,10 @@ pub fn unpack(batch: &Batch, file: &File, screen: &Screen) -> Result<(Tree, Vec<
         );
         let outside = || io::Error::other(format!("`{name}` leads out of the artifact"));
         let path = plain_path(name.trim_start_matches('/').as_ref()).ok_or_else(outside)?;
-        if screen.finds_in(member)? || screen.finds(&name) {
-            left_out.push(screen.mask(&name));
+        if screen.may_be_within(member, &()) || screen.finds(&name) {
+            if !is_directory {
+                collector.add(&path, &mut archive.by_index(index).map_err(io::Error::from)?)?;
+            }
         } else if !is_directory {
             entries.push(file_entry(
                 path,
@@ -39,16 +42,16 @@ pub fn unpack(batch: &Batch, file: &File, screen: &Screen) -> Result<(Tree, Vec<
             entries.push(Entry { path, mtime: None, node: Node::Directory { mode: 0o755, opaque: false } });
         }
     }
-    Ok((Tree::with_parents(entries)?, left_out))
+    Tree::with_parents(entries)
 }
 
 /// Clients cannot unpack links, so one that leads to a file of the tree gives a copy of that.
-pub fn pack(store: &Store, tree: &Tree, out: File) -> Result<()> {
+pub fn pack(store: &Store, tree: &Tree, withheld: &Withheld, out: File) -> Result<()> {
     let (mut archive, options) = (
         ZipWriter::new(BufWriter::new(out)),
         SimpleFileOptions::default().compression_method(CompressionMethod::Stored),
     );
-    for entry in tree.entries() {
+    for entry in tree.entries().iter().filter(|entry| !withheld.files.contains_key(&entry.path)) {
         let chain = std::iter::successors(Some(entry), |entry| {
             let Node::Link(target) = &entry.node else { return None };
             tree.get(&plain_path(&entry.path.with_file_name(target))?)
@@ -67,6 +70,11 @@ pub fn pack(store: &Store, tree: &Tree, out: File) -> Result<()> {
             Node::Directory { .. } => archive.add_directory(name, options).map_err(io::Error::from)?,
             Node::Deleted => {}
         }
+    }
+    for (path, content) in &withheld.files {
+        let options = options.large_file(content.size >= u32::MAX.into());
+        archive.start_file(path.to_string_lossy(), options).map_err(io::Error::from)?;
+        io::copy(&mut content.clone(), &mut archive)?;
     }
     Ok(archive.finish().map_err(io::Error::from)?.flush()?)
 }
