@@ -140,7 +140,9 @@ fn owners(store: &Store, tree: &Tree) -> Result<HashMap<PathBuf, String>> {
                     [line.into(), Path::new("usr").join(line)].map(|path| (path, package.to_owned())),
                 );
             }
-        } else if folder.ends_with("conda-meta") && name.ends_with(".json") {
+        } else if (folder.ends_with("conda-meta") || folder.ends_with(".conda-meta"))
+            && name.ends_with(".json")
+        {
             let record: CondaRecord = serde_json::from_str(&text()?).unwrap_or_default();
             owners.extend(record.files.iter().map(|file| (above.join(file), record.name.clone())));
         } else if name == "RECORD" && folder.extension().is_some_and(|extension| extension == "dist-info") {

@@ -10,14 +10,17 @@ use crate::debian::ARCHITECTURE;
 use crate::pins::Pinned;
 use crate::{Error, Result, Session, compare};
 
-/// Raise it with any change to what recipes put into layers, so that stored ones are built again.
-const RECIPE: u32 = 1;
 /// For this long, the same request from any project gets the same pins, and so the same layer.
 const REUSE_PINS: SignedDuration = SignedDuration::from_hours(24);
 
 /// How to make one kind of layer.
 pub(crate) trait Recipe {
     fn kind(&self) -> &'static str;
+
+    /// Raise it with any change to what the recipe puts into layers, so that stored ones are built again.
+    fn version(&self) -> u32 {
+        1
+    }
 
     /// What is asked for, in words. Equal requests on equal stacks share their pins.
     fn request(&self) -> Vec<String>;
@@ -49,6 +52,8 @@ pub struct Layer {
     pub(crate) inputs: Digest,
     /// Its place in the lock.
     pub(crate) role: String,
+    /// The version of the recipe that built it.
+    pub(crate) recipe: u32,
     key: String,
     request: Vec<String>,
 }
@@ -62,19 +67,28 @@ pub(crate) fn identify(recipe: &dyn Recipe) -> (Digest, String) {
 
 impl Layer {
     pub(crate) fn record(&self) -> RecordedLayer {
-        let Self { id, packages, inputs, role, key, request, path: _ } = self.clone();
-        RecordedLayer { role, key, id, inputs, request, recipe: RECIPE, packages }
+        let Self { id, packages, inputs, role, recipe, key, request, path: _ } = self.clone();
+        RecordedLayer { role, key, id, inputs, request, recipe, packages }
     }
 
     pub(crate) fn recorded(session: &Session, recorded: &RecordedLayer) -> Result<Self> {
-        let RecordedLayer { role, key, id, inputs, request, packages, recipe: _ } = recorded.clone();
-        Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs, role, key, request })
+        let RecordedLayer { role, key, id, inputs, request, packages, recipe } = recorded.clone();
+        Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs, role, recipe, key, request })
     }
 
     /// One of an image's.
     pub(crate) fn of_image(session: &Session, id: LayerId) -> Result<Self> {
         let (role, (packages, key, request)) = (repro_model::IMAGE.into(), Default::default());
-        Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs: id.0, role, key, request })
+        Ok(Self {
+            id,
+            path: session.lease.checkout(id)?,
+            packages,
+            inputs: id.0,
+            role,
+            recipe: 1,
+            key,
+            request,
+        })
     }
 
     pub fn version_of(&self, name: &str) -> Option<&str> {
@@ -98,6 +112,7 @@ impl Session<'_> {
     /// The layer that fills `role` in `cell`: pinned if the lock has it, and stored if the store has it.
     pub(crate) fn layer(&self, cell: &str, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
         let (request, (identity, key)) = (recipe.request(), identify(recipe));
+        let version = recipe.version();
         let (mut locked, mut was_resolved) = match self.pins.find(cell, role, &key, recipe.is_dated()) {
             Pinned::Exactly(locked) => (locked, false),
             Pinned::Preferably(_) if self.pins.policy.locked => {
@@ -105,7 +120,7 @@ impl Session<'_> {
             }
             Pinned::Preferably(preferred) => {
                 let packages = self.resolve(recipe, identity, &preferred)?;
-                (LockedLayer { request, recipe: RECIPE, digest: None, packages }, true)
+                (LockedLayer { request, recipe: version, digest: None, packages }, true)
             }
         };
         loop {
@@ -113,14 +128,25 @@ impl Session<'_> {
             let id = self.build(recipe, inputs, &locked)?;
             let (packages, request) = (locked.packages.clone(), locked.request.clone());
             let path = self.lease.checkout(id)?;
-            let layer = Layer { id, path, packages, inputs, role: role.into(), key: key.clone(), request };
-            match locked.digest.filter(|_| locked.recipe == RECIPE) {
+            let layer = Layer {
+                id,
+                path,
+                packages,
+                inputs,
+                role: role.into(),
+                recipe: version,
+                key: key.clone(),
+                request,
+            };
+            match locked.digest.filter(|_| locked.recipe == version) {
                 Some(expected) if expected != id => {
                     self.warn(compare::explain(self.lease, role, expected, &layer)?)
                 }
                 Some(_) => {}
+                // The pins of a lock from another release still hold, so a check of that lock passes.
+                None if self.pins.policy.locked && locked.digest.is_some() => {}
                 None => {
-                    (locked.recipe, locked.digest) = (RECIPE, Some(id));
+                    (locked.recipe, locked.digest) = (version, Some(id));
                     compare::add_checksums(self.lease.store(), id, &mut locked.packages)?;
                 }
             }
@@ -136,8 +162,8 @@ impl Session<'_> {
 
     fn resolve(&self, recipe: &dyn Recipe, identity: Digest, preferred: &[Package]) -> Result<Vec<Package>> {
         let day = self.pins.as_of().filter(|_| recipe.is_dated());
-        let name =
-            format!("pins/{}", digest_of(&(identity, day, preferred, format!("{:?}", self.sources))).hex());
+        let question = (identity, recipe.version(), day, preferred, format!("{:?}", self.sources));
+        let name = format!("pins/{}", digest_of(&question).hex());
         let _lock = self.exclusively(&name, recipe.kind())?;
         if let Some(known) = self.lease.find(&name)?.filter(|_| !self.pins.is_updating())
             && (self.pins.policy.offline || Timestamp::now().duration_since(known.since) < REUSE_PINS)
@@ -166,7 +192,11 @@ impl Session<'_> {
     /// Whether the layer is pinned, and stored here or on the server. Then nothing that builds it is needed.
     pub(crate) fn is_at_hand(&self, recipe: &dyn Recipe) -> Result<bool> {
         match self.pins.find("", "", &identify(recipe).1, recipe.is_dated()) {
-            Pinned::Exactly(LockedLayer { recipe: RECIPE, digest: Some(id), .. }) => self.obtain(id, recipe),
+            Pinned::Exactly(LockedLayer { recipe: version, digest: Some(id), .. })
+                if version == recipe.version() =>
+            {
+                self.obtain(id, recipe)
+            }
             _ => Ok(false),
         }
     }
@@ -184,9 +214,9 @@ impl Session<'_> {
     }
 
     fn build(&self, recipe: &dyn Recipe, inputs: Digest, locked: &LockedLayer) -> Result<LayerId> {
-        let name = format!("layer/{RECIPE}/{}", inputs.hex());
+        let name = format!("layer/{}/{}", recipe.version(), inputs.hex());
         let stored = || Ok::<_, Error>(self.lease.find(&name)?.map(|named| LayerId(named.content.digest())));
-        let expected = locked.digest.filter(|_| locked.recipe == RECIPE);
+        let expected = locked.digest.filter(|_| locked.recipe == recipe.version());
         if let Some(id) = stored()?.filter(|id| expected.is_none_or(|expected| expected == *id)) {
             return Ok(id);
         }

@@ -1,5 +1,6 @@
 //! Installs pinned conda packages. rattler links the files, and their scripts run in a sandbox.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
@@ -10,54 +11,94 @@ use rattler_conda_types::package::{DistArchiveIdentifier, IndexJson};
 use rattler_conda_types::{PackageRecord, RepoDataRecord};
 use rayon::prelude::*;
 use repro_cache::remove_all;
-use repro_model::{LayerId, Package};
+use repro_model::{Digest, LayerId, Package};
 use repro_sandbox::Files;
 use serde_json::{Value, json};
 use url::Url;
 
-use super::channels;
+use super::hosted::{self, Interpreter};
+use super::{CondaSpec, channels, prefix_of};
 use crate::download::join;
+use crate::pypi::{NewFiles, Shipped, compile_bytecode};
 use crate::session::PATIENCE;
 use crate::workshop::{Task, Workshop};
-use crate::{Error, Layer, Result, Session, pypi};
+use crate::{Error, Layer, Result, Session};
 
 /// How many files and archives are worked on at a time, which bounds the memory used.
 const CONCURRENCY: usize = 8;
 
-pub fn install(session: &Session, prefix: &str, packages: &[Package], base: &Layer) -> Result<LayerId> {
+pub fn install(session: &Session, spec: &CondaSpec, packages: &[Package], base: &Layer) -> Result<LayerId> {
     let address = |package: &Package| {
         join(&channels::address(&package.source, session.sources.conda.as_ref())?, &package.file)
     };
     session.download_packages(packages, |package| session.download_package(package, address(package)?))?;
     session.task(format!("Installing {} conda packages", packages.len()))?;
-    let (upper, scratch) = (session.lease.directory("upper")?, session.lease.directory("conda")?);
-    let target = upper.join(prefix.trim_start_matches('/'));
-    let records =
+    let upper = session.lease.directory("upper")?;
+    let scratch = session.lease.directory("conda")?;
+    let on_host = |prefix: &str| upper.join(prefix.trim_start_matches('/'));
+    let mut records =
         packages.par_iter().map(|package| record(session, package, &scratch)).collect::<Result<Vec<_>>>()?;
-    link(session, records.clone(), &target, prefix, &scratch.join("cache"))?;
-    remove_all(&scratch)?;
-    forget_this_machine(&Files::under(&target)?, packages)?;
 
-    let mut workshop = Workshop::above(session, std::slice::from_ref(base), None, false, upper)?;
-    for record in PackageRecord::sort_topologically(records) {
-        let (name, package) = (record.package_record.name.as_normalized(), &record.package_record);
-        let script = format!("{prefix}/bin/.{name}-post-link.sh");
-        if workshop.files().metadata(script.as_ref()).is_ok() {
-            let task = Task::script(
-                &format!("Running the link script of {name}"),
-                include_str!("files/post-link.sh"),
-                [script],
-            );
-            let task = task.env("PREFIX", prefix).env("PKG_NAME", name).env("PKG_VERSION", &package.version);
-            workshop.run(task.env("PKG_BUILDNUM", package.build_number))?;
+    let prefix = &prefix_of(spec, packages);
+    let interpreter = Interpreter::of(packages).filter(|_| spec.is_hosted_python);
+    let libraries = &interpreter.map_or(prefix.clone(), |interpreter| interpreter.libraries(prefix));
+    if interpreter.is_some() {
+        // A lock of 0.1.0 still lists them.
+        records = hosted::without_extras(records);
+    }
+    let prefix_for = |name: &str| if hosted::is_own(name) { prefix } else { libraries };
+    let mut by_prefix: BTreeMap<&String, Vec<RepoDataRecord>> = BTreeMap::new();
+    for record in &records {
+        by_prefix
+            .entry(prefix_for(record.package_record.name.as_normalized()))
+            .or_default()
+            .push(record.clone());
+    }
+    let mut shipped = Vec::new();
+    for (prefix, records) in by_prefix {
+        link(session, records.clone(), &on_host(prefix), prefix, &scratch.join("cache"))?;
+        let files = Files::under(&on_host(prefix))?;
+        let is_here = |package: &&Package| {
+            records.iter().any(|record| record.package_record.name.as_normalized() == package.name)
+        };
+        for package in packages.iter().filter(is_here) {
+            shipped.push(shipped_files(&forget_this_machine(&files, package)?, prefix));
         }
+        // conda knows an environment by this file.
+        files.write("conda-meta/history".as_ref(), b"")?;
     }
-    if let Some(python) =
-        packages.iter().find(|package| package.name == "python" && package.version.starts_with("3."))
-    {
-        pypi::compile_bytecode(&mut workshop, prefix, &python.version, &target)?;
+    remove_all(&scratch)?;
+
+    let mut workshop = Workshop::above(session, std::slice::from_ref(base), None, false, upper.clone())?;
+    for record in PackageRecord::sort_topologically(records) {
+        let package = &record.package_record;
+        run_link_script(&mut workshop, prefix_for(package.name.as_normalized()), package)?;
     }
-    workshop.into_layer_of(prefix.as_ref())
+    let mut folder = Path::new(prefix);
+    if interpreter.is_some() {
+        hosted::convert(&mut workshop, prefix, libraries, packages)?;
+        // The tool cache's mark lies beside the prefix.
+        folder = folder.parent().unwrap_or(folder);
+    }
+    let python =
+        packages.iter().find(|package| package.name == "python").map(|python| python.version.as_str());
+    compile_bytecode(
+        &mut workshop,
+        &NewFiles { prefix, on_host: &on_host(prefix), python, shipped: &shipped },
+    )?;
+    workshop.into_layer_of(folder)
+}
+
+fn run_link_script(workshop: &mut Workshop, prefix: &str, package: &PackageRecord) -> Result<()> {
+    let name = package.name.as_normalized();
+    let script = format!("{prefix}/bin/.{name}-post-link.sh");
+    if workshop.files().metadata(script.as_ref()).is_ok() {
+        let title = format!("Running the link script of {name}");
+        let task = Task::script(&title, include_str!("files/post-link.sh"), [script]);
+        let task = task.env("PREFIX", prefix).env("PKG_NAME", name).env("PKG_VERSION", &package.version);
+        workshop.run(task.env("PKG_BUILDNUM", package.build_number))?;
+    }
+    Ok(())
 }
 
 /// The package's own record, with the address of a link to it that has the name that rattler expects.
@@ -112,28 +153,37 @@ fn link(
     }
 }
 
-/// Rewrites `conda-meta` without the paths and times of this installation.
-fn forget_this_machine(prefix: &Files, packages: &[Package]) -> Result<()> {
-    for package in packages {
-        let path = Path::new("conda-meta")
-            .join(format!("{}-{}-{}.json", package.name, package.version, package.build));
-        let mut record: Value =
-            serde_json::from_slice(&prefix.read(&path, 1 << 30)?).map_err(io::Error::from)?;
-        let channel = channels::address(&package.source, None)?;
-        record["url"] = json!(join(&channel, &package.file)?.as_str());
-        record["channel"] = json!(channel.as_str().trim_end_matches('/'));
-        if let Value::Object(fields) = &mut record {
-            fields.retain(|field, _| {
-                !["extracted_package_dir", "package_tarball_full_path", "link"].contains(&field.as_str())
-            });
-        }
-        for list in ["/files", "/paths_data/paths"] {
-            if let Some(Value::Array(items)) = record.pointer_mut(list) {
-                items.sort_by_cached_key(|item| item.get("_path").unwrap_or(item).to_string());
+/// Rewrites the package's record in `conda-meta` without the paths and times of this installation, or of the
+/// package's build. Returns the record.
+fn forget_this_machine(prefix: &Files, package: &Package) -> Result<Value> {
+    let path =
+        Path::new("conda-meta").join(format!("{}-{}-{}.json", package.name, package.version, package.build));
+    let mut record: Value = serde_json::from_slice(&prefix.read(&path, 1 << 30)?).map_err(io::Error::from)?;
+    let channel = channels::address(&package.source, None)?;
+    record["url"] = json!(join(&channel, &package.file)?.as_str());
+    record["channel"] = json!(channel.as_str().trim_end_matches('/'));
+    if let Value::Object(fields) = &mut record {
+        fields.retain(|field, _| {
+            !["extracted_package_dir", "package_tarball_full_path", "link"].contains(&field.as_str())
+        });
+    }
+    for list in ["/files", "/paths_data/paths"] {
+        if let Some(Value::Array(items)) = record.pointer_mut(list) {
+            items.sort_by_cached_key(|item| item.get("_path").unwrap_or(item).to_string());
+            for fields in items.iter_mut().filter_map(Value::as_object_mut) {
+                fields.retain(|field, _| field != "prefix_placeholder");
             }
         }
-        prefix.write(&path, record.to_string().as_bytes())?;
     }
-    // conda knows an environment by this file.
-    Ok(prefix.write("conda-meta/history".as_ref(), b"")?)
+    prefix.write(&path, record.to_string().as_bytes())?;
+    Ok(record)
+}
+
+/// The Python sources and bytecode that a record of `conda-meta` lists.
+fn shipped_files(record: &Value, prefix: &str) -> Shipped {
+    let file = |entry: &Value| {
+        let path = entry["_path"].as_str().filter(|path| path.ends_with(".py") || path.ends_with(".pyc"))?;
+        Some((Path::new(prefix).join(path), Digest::from_hex(entry["sha256"].as_str()?).ok()?))
+    };
+    record["paths_data"]["paths"].as_array().into_iter().flatten().filter_map(file).collect()
 }

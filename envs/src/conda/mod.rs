@@ -2,6 +2,7 @@
 
 mod channels;
 mod file;
+mod hosted;
 mod install;
 mod solve;
 
@@ -30,6 +31,8 @@ pub struct CondaSpec {
     pub is_users: bool,
     /// Packages to add if the channels have them.
     pub optional: Vec<String>,
+    /// Whether it stands in for one of GitHub's Pythons, and is no conda environment to its users.
+    pub is_hosted_python: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -51,6 +54,7 @@ impl CondaSpec {
             priority: Priority::default(),
             is_users: false,
             optional: vec![],
+            is_hosted_python: false,
         }
     }
 
@@ -100,6 +104,10 @@ impl Recipe for CondaRecipe<'_> {
         "conda"
     }
 
+    fn version(&self) -> u32 {
+        2
+    }
+
     fn request(&self) -> Vec<String> {
         let CondaSpec { prefix, packages, channels, priority, .. } = self.spec;
         let priority =
@@ -118,11 +126,6 @@ impl Recipe for CondaRecipe<'_> {
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         let absent = || crate::Error::Offline("the base that conda packages are installed on".into());
-        install::install(
-            session,
-            &prefix_of(self.spec, packages),
-            packages,
-            self.workbench.as_ref().ok_or_else(absent)?,
-        )
+        install::install(session, self.spec, packages, self.workbench.as_ref().ok_or_else(absent)?)
     }
 }

@@ -12,6 +12,7 @@ use rattler_solve::{
 };
 use repro_model::{Digest, Package};
 
+use super::hosted::{self, Interpreter};
 use super::{CondaSpec, Priority, channels};
 use crate::{Base, Error, Result, Session};
 
@@ -120,7 +121,11 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
             digest(record),
         )
     };
-    Ok(solved.records.iter().map(pin).collect())
+    let packages: Vec<Package> = solved.records.iter().map(pin).collect();
+    if spec.is_hosted_python && Interpreter::of(&packages).is_some() {
+        return Ok(hosted::without_extras(solved.records).iter().map(pin).collect());
+    }
+    Ok(packages)
 }
 
 fn brief(packages: &[String]) -> String {

@@ -5,6 +5,7 @@
 
 mod bytecode;
 mod locate;
+mod marshal;
 mod requirements;
 
 use std::io;
@@ -12,7 +13,7 @@ use std::io;
 use fs_err as fs;
 use repro_model::{LayerId, Package, SOURCE, normalised};
 
-pub use self::bytecode::compile_bytecode;
+pub use self::bytecode::{NewFiles, Shipped, compile_bytecode};
 pub use self::requirements::Requirements;
 use crate::layer::{Recipe, release_pins};
 use crate::workshop::{Task, Workshop};
@@ -115,6 +116,10 @@ impl Recipe for PipRecipe<'_> {
         "pip"
     }
 
+    fn version(&self) -> u32 {
+        2
+    }
+
     fn request(&self) -> Vec<String> {
         let constraints = self.requirements.constraints.iter().map(|line| format!("within {line}"));
         self.requirements.lines.iter().cloned().chain(constraints).collect()
@@ -188,9 +193,11 @@ impl Recipe for PipRecipe<'_> {
         }
         workshop.write("wanted.txt", wanted)?;
         workshop.run(self.task(session, "Installing the PyPI packages", &["install"]))?;
-        let (prefix, python) =
-            (&self.prefix.path, self.prefix.layer.version_of("python").unwrap_or_default());
-        compile_bytecode(&mut workshop, prefix, python, &upper.join(prefix.trim_start_matches('/')))?;
+        let prefix = &self.prefix.path;
+        let on_host = &upper.join(prefix.trim_start_matches('/'));
+        let python = self.prefix.layer.version_of("python");
+        // As with pip, bytecode that a wheel brings is compiled again.
+        compile_bytecode(&mut workshop, &NewFiles { prefix, on_host, python, shipped: &[] })?;
         workshop.into_layer_of(prefix.as_ref())
     }
 }

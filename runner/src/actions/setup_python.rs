@@ -35,21 +35,35 @@ impl Action for SetupPython {
         }
         let mut last = String::new();
         for range in wanted.lines().map(str::trim).filter(|range| !range.is_empty()) {
-            let (Prefix { path, .. }, version) = install(step, range)?;
+            let (prefix, version) = install(step, range)?;
             if step.flag("update-environment", true)? {
-                step.add_path(&format!("{path}/bin"))?;
-                for name in ["pythonLocation", "Python_ROOT_DIR", "Python2_ROOT_DIR", "Python3_ROOT_DIR"] {
-                    step.set_env(name, &path)?;
-                }
-                step.set_env("PKG_CONFIG_PATH", &format!("{path}/lib/pkgconfig"))?;
+                update_environment(step, &prefix)?;
             }
             step.set_output("python-version", &version)?;
-            step.set_output("python-path", &format!("{path}/bin/python"))?;
+            step.set_output("python-path", &format!("{}/bin/python", prefix.path))?;
             last = version;
         }
         step.set_output("cache-hit", "false")?;
         tool_cache(step, &last)?.map(|cache| cache.restore(step)).transpose()
     }
+}
+
+fn update_environment(step: &mut ActionStep, prefix: &Prefix) -> StepResult {
+    let path = &prefix.path;
+    for name in ["pythonLocation", "Python_ROOT_DIR", "Python2_ROOT_DIR", "Python3_ROOT_DIR"] {
+        step.set_env(name, path)?;
+    }
+    step.set_env("PKG_CONFIG_PATH", &format!("{path}/lib/pkgconfig"))?;
+    if prefix.has_only_libpython() {
+        let library = format!("{path}/lib");
+        match step.variable("LD_LIBRARY_PATH") {
+            None => step.set_env("LD_LIBRARY_PATH", &library)?,
+            Some(others) if others.split(':').any(|other| other == library) => {}
+            Some(others) => step.set_env("LD_LIBRARY_PATH", &format!("{library}:{others}"))?,
+        }
+        step.add_path(path)?;
+    }
+    step.add_path(&format!("{path}/bin"))
 }
 
 fn tool_cache(step: &ActionStep, python: &str) -> StepResult<Option<ToolCache>> {
@@ -117,5 +131,5 @@ pub fn install(step: &mut ActionStep, range: &str) -> StepResult<(Prefix, String
             _ => ("Python", vec![version::spec("python", range), pip]),
         };
     let prefix = format!("/opt/hostedtoolcache/{folder}/{{version}}/{}", Arch::HOST.name().to_lowercase());
-    version::install(step, "python", CondaSpec::users(&prefix, packages))
+    version::install(step, "python", CondaSpec::hosted_python(&prefix, packages))
 }
