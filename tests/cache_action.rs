@@ -142,7 +142,7 @@ fn no_link_of_a_step_makes_a_save_or_an_upload_read_the_host() {
     let project = Project::with_steps(
         r#"
         - run: |
-            mkdir out; ln -s $HOST/secret out/file; ln -s $HOST out/folder; ln -s $HOST through
+            mkdir out; touch out/empty; ln -s $HOST/secret out/file; ln -s $HOST out/folder; ln -s $HOST through
             ln -s ../../../../../../../../..$HOST out/up; ln -s /proc/1/root$HOST magic; ln -s /proc proc
           env: {HOST: "${{ vars.HOST }}"}
         - uses: actions/cache/save@v4
@@ -155,7 +155,7 @@ fn no_link_of_a_step_makes_a_save_or_an_upload_read_the_host() {
     project
         .build(&format!("--var HOST={}", host.display()))
         .code(0)
-        .says("`k` (3 files, 0 B)")
+        .says("`k` (4 files, 0 B)")
         .never_says("as `m`");
     let store = repro_cache::Store::open(&project.home).unwrap();
     assert!(store.read_object(repro_model::Digest::of("of the host alone")).is_err());
@@ -180,4 +180,19 @@ fn a_shell_restores_and_never_saves_and_a_bad_key_fails_its_step() {
     project.repro("shell --cell test -- cat out/origin").code(0).says("main one");
     set_steps(&project, "path: out, key: 'a,b'", "true");
     project.build("").code(1).says("holds a comma");
+}
+
+#[test]
+fn what_a_run_with_skipped_steps_saves_is_no_hit_for_a_whole_run() {
+    let project = Project::with_steps(
+        r#"
+        - {uses: actions/cache@v4, id: cache, with: {path: out, key: k}}
+        - run: mkdir -p out; touch out/base
+        - {name: Install, if: steps.cache.outputs.cache-hit != 'true', run: touch out/tool}
+        - run: echo "> [${{ steps.cache.outputs.cache-hit }}]" $(ls out)"#,
+    );
+    project.build("--skip Install").code(0).marks(&["[] base"]);
+    project.build("--skip Install").code(0).marks(&["[true] base"]);
+    project.build("").code(0).marks(&["[] base tool"]).says("with --skip Install");
+    project.build("").code(0).marks(&["[true] base tool"]);
 }

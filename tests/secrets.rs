@@ -164,7 +164,7 @@ fn a_secret_that_no_step_names_is_screened_for_if_the_checkout_brings_it() {
 fn an_entry_that_release_0_1_saved_in_part_is_no_hit() {
     const WARNING: &str = "what holds a secret is left out: /out/key";
     let project = Project::with_steps(&format!(
-        "- run: touch out; echo '::warning::{WARNING}'\n\
+        "- run: \"touch out; echo '::warning::{WARNING}'\"\n\
          - {{uses: actions/cache/save@v4, with: {{path: out, key: partial}}}}\n\
          - {{uses: actions/cache/save@v4, with: {{path: out, key: whole}}}}"
     ));

@@ -1,12 +1,12 @@
 //! The cache as a step's action sees it. A restore or a save that fails is only a warning, as on GitHub.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
 use repro_cache::{CacheEntry, CacheRequest, KeyOrigin, KeyPart, Tree};
 use repro_model::{Digest, Taken};
 
-use super::{ActionStep, Purpose, StepError, StepResult};
+use super::{ActionStep, Purpose, Request, StepError, StepResult};
 use crate::caching::{Cache, Saved, check_keys, path_list};
 use crate::github::HOME;
 use crate::glob::Glob;
@@ -58,6 +58,22 @@ impl Keyed {
 
     pub fn whole(&self) -> String {
         self.0.iter().map(|(_, value)| value.as_str()).collect::<String>().trim().into()
+    }
+}
+
+impl Request<'_> {
+    /// With `--skip` or `--as-of`, the cached folders get other content under the same key. Such entries have a scope of
+    /// their own, so that only runs with the same options find them.
+    fn scopes_of_entries(&self) -> Vec<String> {
+        let options = self.runner.options;
+        let skipped: BTreeSet<_> = options.skip.iter().map(|step| format!(" --skip {step}")).collect();
+        let dated = options.pins.policy.as_of.map(|day| format!(" --as-of {day}"));
+        let unusual: String = skipped.into_iter().chain(dated).collect();
+        let scopes = self.cache_scopes();
+        let own = scopes.first().filter(|_| !unusual.is_empty()).map(|own| format!("{own} with{unusual}"));
+        // Today's entries would bring today's packages into a run of another day.
+        let usual = scopes.into_iter().filter(|_| options.pins.policy.as_of.is_none());
+        own.into_iter().chain(usual).collect()
     }
 }
 
@@ -198,7 +214,7 @@ impl ActionStep<'_, '_> {
         let (key, parts) = (hide(&wanted.key.whole()), wanted.key.0.iter().map(part).collect());
         CacheRequest {
             project: job.record.project.clone(),
-            scopes: job.request.cache_scopes(),
+            scopes: job.request.scopes_of_entries(),
             is_private: job.is_private,
             restore_keys: wanted.restore_keys.iter().map(|key| hide(key)).collect(),
             paths: path_list(&hide(&wanted.paths)),
