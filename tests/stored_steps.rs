@@ -5,7 +5,7 @@ use crate::support::packages::Site;
 use crate::support::server::{Server, publisher};
 use crate::support::small::is_full;
 use crate::support::team::{PROJECT, Team, machine};
-use crate::support::{Finished, Project, WORKFLOW, indented, workflow};
+use crate::support::{Finished, Project, Run, WORKFLOW, indented, workflow};
 
 const INDEX: &str = "--index-url https://site.test/simple --disable-pip-version-check";
 
@@ -442,4 +442,54 @@ fn two_steps_that_leave_the_system_alone_are_both_reused_with_their_temporary_fi
     set_steps(&project, steps).write("repro.toml", declared).commit("first");
     cached(project.build("--json").code(0), &[]);
     cached(project.build("--json").code(0), &[1, 2]).marks(&["1 2"]);
+}
+
+#[test]
+fn a_step_is_not_stored_where_inotify_is_used_up() {
+    let project = Project::empty();
+    set_steps(&project, "- {id: it, run: cat a/b/file > /opt/copy}\n- run: sed 's/^/> /' /opt/copy");
+    project.write("repro.toml", "[[step]]\nname = 'it'").write("a/b/file", "").commit("first");
+    for (limit, cause) in [
+        ("1 > /proc/sys/user/max_inotify_watches", "the workspace has more folders than"),
+        ("0 > /proc/sys/user/max_inotify_instances", "inotify cannot start"),
+    ] {
+        // A user namespace of the test's own can lower its limits, and no one else's.
+        let script = format!("echo {limit}; exec $REPRO build --cell test --json");
+        for content in ["1\n", "2\n"] {
+            let built = project.write("a/b/file", content).script("unshare -Ur bash -ec", &script).finish();
+            cached(built.code(0), &[]).marks(&[content.trim()]).says(&format!("not stored, because {cause}"));
+        }
+    }
+}
+
+#[test]
+fn an_unprivileged_users_steps_are_observed_too() {
+    if !has("busybox") {
+        return;
+    }
+    let project = Project::with_job(
+        r#"
+        container: box
+        steps:
+        - uses: actions/checkout@v4
+        - {id: it, run: cp a/file /copy}
+        - run: echo ">" $(cat /copy)"#,
+    );
+    let project = project.boxed();
+    project.write("repro.toml", project.read("repro.toml") + "[[step]]\nname = 'it'");
+    project.write("a/file", "1").commit("first");
+    project.sh("chmod -R a+rwX ..");
+    let build = || project.unprivileged("build --cell test --json").finish().code(0);
+    cached(build(), &[]);
+    cached(build(), &[1]).marks(&["1"]);
+    project.write("a/file", "2");
+    cached(build(), &[]).marks(&["2"]);
+}
+
+/// Release 0.1.0 made the bundle, from a second build of the project in `1.tgz`. Its steps are for x86-64.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_run_that_reused_a_result_of_format_1_still_replays() {
+    let bundle = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/formats/1-reused.bundle");
+    cached(machine().repro(&format!("replay {bundle} --json")).code(0), &[1]).says("The outcome matched");
 }
