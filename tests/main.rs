@@ -25,6 +25,7 @@ mod faults;
 mod formats;
 mod glob;
 mod graph;
+mod hosted_python;
 mod interrupts;
 mod isolation;
 mod kills;

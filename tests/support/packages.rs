@@ -101,10 +101,15 @@ impl Site {
 
     /// Publishes a wheel under `simple/`, whose module has a `VERSION`. Returns its digest.
     pub fn add_wheel(&self, name: &str, version: &str, metadata: &str) -> Digest {
+        self.add_wheel_of(name, version, metadata, &format!("VERSION = \"{version}\""))
+    }
+
+    /// The same with this module, which holds no single quote.
+    pub fn add_wheel_of(&self, name: &str, version: &str, metadata: &str, module: &str) -> Digest {
         let file = format!("{name}-{version}-py3-none-any.whl");
         self.make(&format!(
             r#"mkdir -p simple/{name}; out=$PWD/simple/{name}; cd $(mktemp -d); info={name}-{version}.dist-info; mkdir $info
-            echo 'VERSION = "{version}"' > {name}.py; touch $info/RECORD
+            echo '{module}' > {name}.py; touch $info/RECORD
             printf 'Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{metadata}\n' > $info/METADATA
             printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > $info/WHEEL; zip -qr $out/{file} ."#
         ));
