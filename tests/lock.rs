@@ -52,6 +52,37 @@ fn pins_hold_until_they_are_updated_or_no_longer_fit() {
 }
 
 #[test]
+fn an_edited_line_gets_the_newest_that_it_allows_and_other_pins_stay() {
+    let (site, project) = setting();
+    project.write(WORKFLOW, workflow("steps: [run: 'echo \">\" $(app) $(lib) $(other)']"));
+    declare(&project, &site, r#""app", "other=1""#);
+    project.build("").code(0).marks(&["app 1 lib 1 other 1"]);
+    site.add_conda("one", &["app 2 2021 lib", "lib 2 2021", "needy 1 2021 lib", "needy 2 2021 lib>=2"]);
+    declare(&project, &site, r#""app", "other""#);
+    project.build("--locked").code(3);
+    project.build("").code(0).marks(&["app 1 lib 1 other 2"]);
+    declare(&project, &site, r#""app", "other", "needy""#);
+    project.repro("shell --cell test -- sh -c 'echo $(app) $(needy)'").code(0).says("app 1 needy 2");
+}
+
+#[test]
+fn a_nightly_job_solves_its_environment_file_anew() {
+    let (site, project) = setting();
+    let steps = "steps:
+      - {uses: mamba-org/setup-micromamba@v2, with: {environment-name: own, create-args: lib}}
+      - {run: 'echo \">\" $(lib)', shell: 'bash -l {0}'}";
+    let events = "on: {push: null, schedule: [cron: '0 3 * * *']}";
+    project.write(WORKFLOW, workflow(steps).replace("on: [push, pull_request]", events));
+    project.declare(&format!("channels = ['{}/one']", site.url)).build("").code(0).marks(&["lib 1"]);
+    let lock = project.read("repro.lock");
+    site.add_conda("one", &["lib 2 2021"]);
+    project.build("--event schedule --locked").code(0).marks(&["lib 2"]);
+    project.repro("replay last").code(0).marks(&["lib 2"]);
+    project.build("").code(0).marks(&["lib 1"]);
+    assert_eq!(project.read("repro.lock"), lock);
+}
+
+#[test]
 fn as_of_goes_back_in_time_and_only_lock_keeps_it() {
     let (site, project) = setting();
     site.add_conda("one", &["app 2 2021 lib", "lib 2 2021", "other 3 2021"]);

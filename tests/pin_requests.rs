@@ -167,14 +167,13 @@ fn the_lock_learns_which_steps_install_and_an_update_keeps_their_pins() {
     for name in ["hook", "lib", "theme"] {
         site.add_wheel(name, "1", "");
     }
-    site.write("tested", "");
     let project = Project::with_steps(&format!(
         "
         - uses: actions/checkout@v4
         - run: {PIP} lib
         - run: sh lint
         - {{if: github.event_name == 'pull_request', run: {PIP} theme}}
-        - run: curl -fsS 'https://site.test/tested?token=1'"
+        - run: curl -sS https://site.test/tested"
     ));
     let host = site.option();
     project.write("lint", format!("{PIP} hook")).commit("lint");

@@ -125,7 +125,8 @@ fn conda_in_a_step_is_pinned_and_goes_back_in_time() {
     project.build(&format!("--locked --offline {host}")).code(0).marks(&["app 1 lib 2"]);
     project.build(&format!("--as-of 2020-01-01 {host}")).code(0).marks(&["app 1 lib 1"]);
     assert_eq!(pins(&project), "app 1, lib 2");
-    project.write("wanted", "app other").build(&host).code(0).marks(&["app 1 lib 3"]);
+    project.write("wanted", "app other").build(&host).code(0);
+    project.repro("logs last").code(0).marks(&["app 1 lib 3"]);
     assert_eq!(pins(&project), "app 1, lib 3, other 1");
 }
 

@@ -8,7 +8,7 @@ use repro_model::{Digest, LayerId, LockedLayer, Package, RecordedLayer};
 
 use crate::debian::ARCHITECTURE;
 use crate::pins::Pinned;
-use crate::{Error, Result, Session, compare};
+use crate::{Error, Result, Session, compare, edits};
 
 /// For this long, the same request from any project gets the same pins, and so the same layer.
 const REUSE_PINS: SignedDuration = SignedDuration::from_hours(24);
@@ -115,29 +115,20 @@ impl Session<'_> {
         let version = recipe.version();
         let (mut locked, mut was_resolved) = match self.pins.find(cell, role, &key, recipe.is_dated()) {
             Pinned::Exactly(locked) => (locked, false),
-            Pinned::Preferably(_) if self.pins.policy.locked => {
+            Pinned::Preferably { .. } if self.pins.policy.locked => {
                 return Err(Error::NotLocked(format!("the {role} layer of {cell}: {}", request.join(", "))));
             }
-            Pinned::Preferably(preferred) => {
-                let packages = self.resolve(recipe, identity, &preferred)?;
+            Pinned::Preferably { packages: preferred, request: before } => {
+                let packages = match edits::edited_names(&before, &request) {
+                    edited if edited.is_empty() || preferred.is_empty() => self.resolve(recipe, identity, &preferred)?,
+                    edited => edits::follow(&edited, &preferred, &|pins| self.resolve_anew(recipe, pins))?,
+                };
                 (LockedLayer { request, recipe: version, digest: None, packages }, true)
             }
         };
         loop {
-            let inputs = inputs_of(identity, &locked.packages);
-            let id = self.build(recipe, inputs, &locked)?;
-            let (packages, request) = (locked.packages.clone(), locked.request.clone());
-            let path = self.lease.checkout(id)?;
-            let layer = Layer {
-                id,
-                path,
-                packages,
-                inputs,
-                role: role.into(),
-                recipe: version,
-                key: key.clone(),
-                request,
-            };
+            let layer = self.layer_of(role, recipe, &locked)?;
+            let id = layer.id;
             match locked.digest.filter(|_| locked.recipe == version) {
                 Some(expected) if expected != id => {
                     self.warn(compare::explain(self.lease, role, expected, &layer)?)
@@ -152,12 +143,35 @@ impl Session<'_> {
             }
             let (recorded, warning) = self.pins.record((cell, role, &key), locked, was_resolved)?;
             warning.into_iter().for_each(|warning| self.warn(warning));
-            if inputs_of(identity, &recorded.packages) == inputs {
+            if inputs_of(identity, &recorded.packages) == layer.inputs {
                 return Ok(layer);
             }
             // Another process pinned this request first.
             (locked, was_resolved) = (recorded, false);
         }
+    }
+
+    /// The layer with the newest packages that the recipe allows. The lock has no say in it, and does not change.
+    pub(crate) fn newest_layer(&self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+        let packages = self.resolve_anew(recipe, &[])?;
+        let unlocked = LockedLayer { request: recipe.request(), recipe: recipe.version(), digest: None, packages };
+        self.layer_of(role, recipe, &unlocked)
+    }
+
+    fn layer_of(&self, role: &str, recipe: &dyn Recipe, locked: &LockedLayer) -> Result<Layer> {
+        let (identity, key) = identify(recipe);
+        let inputs = inputs_of(identity, &locked.packages);
+        let id = self.build(recipe, inputs, locked)?;
+        Ok(Layer {
+            id,
+            path: self.lease.checkout(id)?,
+            packages: locked.packages.clone(),
+            inputs,
+            role: role.into(),
+            recipe: recipe.version(),
+            key,
+            request: locked.request.clone(),
+        })
     }
 
     fn resolve(&self, recipe: &dyn Recipe, identity: Digest, preferred: &[Package]) -> Result<Vec<Package>> {
@@ -172,6 +186,15 @@ impl Session<'_> {
         {
             return Ok(packages);
         }
+        let packages = self.resolve_anew(recipe, preferred)?;
+        let batch = self.lease.batch()?;
+        let content = Content::Object(batch.add(to_json(&packages).as_slice())?.0);
+        batch.commit(content)?;
+        self.lease.set_name(&name, content)?;
+        Ok(packages)
+    }
+
+    fn resolve_anew(&self, recipe: &dyn Recipe, preferred: &[Package]) -> Result<Vec<Package>> {
         let mut packages = recipe.resolve(self, preferred)?;
         for package in &mut packages {
             // A pin that stays keeps its line in the lock.
@@ -182,10 +205,6 @@ impl Session<'_> {
                 .clone();
         }
         packages.sort();
-        let batch = self.lease.batch()?;
-        let content = Content::Object(batch.add(to_json(&packages).as_slice())?.0);
-        batch.commit(content)?;
-        self.lease.set_name(&name, content)?;
         Ok(packages)
     }
 

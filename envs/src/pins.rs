@@ -73,8 +73,8 @@ struct State {
 /// What the lock has for a layer.
 pub(crate) enum Pinned {
     Exactly(LockedLayer),
-    /// It must be resolved, keeping what it can of these.
-    Preferably(Vec<Package>),
+    /// It must be resolved, keeping what it can of the packages that answered this earlier request.
+    Preferably { packages: Vec<Package>, request: Vec<String> },
 }
 
 impl Pins {
@@ -146,14 +146,11 @@ impl Pins {
             _ => {
                 // When a request changes, what the cell had in that role is kept as far as it fits.
                 let before = exact.or_else(|| lock.layers.get(lock.cells.get(cell)?.get(role)?));
-                Pinned::Preferably(
-                    before
-                        .iter()
-                        .flat_map(|layer| &layer.packages)
-                        .filter(|one| !is_released(one))
-                        .cloned()
-                        .collect(),
-                )
+                let packages = before.iter().flat_map(|layer| &layer.packages);
+                Pinned::Preferably {
+                    packages: packages.filter(|one| !is_released(one)).cloned().collect(),
+                    request: before.map(|layer| layer.request.clone()).unwrap_or_default(),
+                }
             }
         }
     }

@@ -137,9 +137,13 @@ impl Wanted {
             ..CondaSpec::users(prefix, self.file.packages)
         };
         let origins = [self.origins, pip.origins.clone()].concat();
+        let is_unpinned = step.is_unpinned();
         let installed = step.add_layers(&origins, |environment| {
-            let installed = environment.add_conda("environment", spec)?;
-            environment.add_pip(&installed, &pip).map(|()| installed)
+            environment.takes_newest = is_unpinned;
+            let installed = environment.add_conda("environment", spec);
+            let installed = installed.and_then(|prefix| environment.add_pip(&prefix, &pip).map(|()| prefix));
+            environment.takes_newest = false;
+            installed
         })?;
         step.print(&format!("{} conda packages are at {prefix}", installed.layer.packages.len()))?;
 

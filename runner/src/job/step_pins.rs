@@ -9,8 +9,8 @@ use repro_model::{Coverage, Manager, Outcome, PinRequest, RunRecord, StepPins};
 use repro_recorder::Recorder;
 use repro_workflow::Step;
 
-use super::{Job, Purpose, Request};
-use crate::pinning::{Doubt, StepPinning, StepWitness, Turn};
+use super::{ActionStep, Job, Purpose, Request};
+use crate::pinning::{Doubt, Next, StepPinning, StepWitness, Turn};
 use crate::{Error, Event, Result};
 
 /// A request in the lock has this much of its step's name.
@@ -131,6 +131,13 @@ pub fn record(
     Ok(())
 }
 
+impl ActionStep<'_, '_> {
+    /// Whether what this step installs is to be the newest.
+    pub fn is_unpinned(&self) -> bool {
+        why_unpinned(self.job.request, self.job.purpose).is_some()
+    }
+}
+
 impl Job<'_> {
     /// Whether an image's stored layer, which met these, may stand for running its command.
     pub(super) fn accepts_stored_layer(&self, met: &StepPins) -> bool {
@@ -173,11 +180,17 @@ impl Job<'_> {
         if self.request.runner.options.pins.policy.locked {
             return self.check_locked(&turn, doubt);
         }
-        let again = match doubt {
-            Some(doubt) => Some(self.pinning.cell.look_into(doubt, turn)),
+        let next = match doubt {
+            Some(doubt) => Next::StartAgain(self.pinning.cell.look_into(doubt, turn)),
             None => self.pinning.cell.advance(turn),
         };
-        again.map_or(Ok(()), |cause| Err(Error::Unfit(self.log.masker.mask(&cause))))
+        match next {
+            Next::StartAgain(cause) => Err(Error::Unfit(self.log.masker.mask(&cause))),
+            Next::GoOn(note) => {
+                note.inspect(|note| self.request.runner.report(Event::Note(note)));
+                Ok(())
+            }
+        }
     }
 
     fn end_turn(&mut self, recorder: &Recorder, last_step: usize) -> Turn {

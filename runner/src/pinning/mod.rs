@@ -7,5 +7,5 @@ mod search;
 mod wishes;
 mod witness;
 
-pub use search::{Doubt, StepPinning, Turn};
+pub use search::{Doubt, Next, StepPinning, Turn};
 pub use witness::StepWitness;

@@ -50,6 +50,12 @@ pub struct Doubt {
     concerns_apt: bool,
 }
 
+/// What follows a turn, each with what the user should hear.
+pub enum Next {
+    GoOn(Option<String>),
+    StartAgain(String),
+}
+
 /// The pins of a cell's steps, over all attempts to run it.
 #[derive(Default)]
 pub struct StepPinning {
@@ -207,25 +213,29 @@ impl StepPinning {
             trying: 0,
             trials: 0,
         });
-        format!("`{}` {cause}, so the cell starts again to see what that step gets without pins", turn.name)
+        format!("step {} {cause}, so the cell starts again to see what it gets without pins", turn.first_step + 1)
     }
 
-    /// Takes a search further. Returns why the cell must start again, if it must.
-    pub fn advance(&mut self, turn: Turn) -> Option<String> {
-        let search = self.search.as_mut().filter(|search| turn.last_step >= *search.steps.end())?;
+    /// Takes a search further, if one is waiting for this turn.
+    pub fn advance(&mut self, turn: Turn) -> Next {
+        let Some(search) = self.search.as_mut().filter(|search| turn.last_step >= *search.steps.end()) else {
+            return Next::GoOn(None);
+        };
         let end = turn.last_step + 1;
         let again = match &search.probe {
             None => search.after_probe(turn, &self.pins),
             Some(probe) => search.after_trial(matches(probe, &turn, &search.doubt.wanted), &turn.output),
         };
-        if again.is_none() {
-            let released: BTreeSet<PinName> = search.released().cloned().collect();
-            self.pins = self.pins.clone().without(|manager, name| released.contains(&(manager, name.into())));
-            self.released.extend(released);
-            self.settled = end;
-            self.search = None;
+        if let Some(cause) = again {
+            return Next::StartAgain(cause);
         }
-        again
+        let released: BTreeSet<PinName> = search.released().cloned().collect();
+        let unfit = listed(released.difference(&search.doubt.wanted));
+        self.pins = self.pins.clone().without(|manager, name| released.contains(&(manager, name.into())));
+        self.released.extend(released);
+        self.settled = end;
+        self.search = None;
+        Next::GoOn((!unfit.is_empty()).then(|| format!("the pins of {unfit} no longer fit, and move too")))
     }
 }
 
@@ -294,8 +304,7 @@ impl Search {
             () => self.fewest.midpoint(self.enough),
         };
         let tried = listed(self.unfit.iter().chain(&self.suspects[..self.trying]));
-        let verdict = if self.suspects.is_empty() { "no longer fit" } else { "may no longer fit" };
-        Some(format!("the pins of {tried} {verdict}, so the cell starts again without them"))
+        Some(format!("to find which pins are in the way, the cell starts again without those of {tried}"))
     }
 
     /// Moves the suspects that the end of the output names to the front, and counts them.
@@ -380,7 +389,7 @@ mod tests {
             let app = if needed.iter().any(|index| is_pinned(&names[*index])) { 1 } else { 2 };
             let turn =
                 Turn { output: output.into(), ..turn(&format!("app={app} {}", got.collect::<String>())) };
-            if pinning.advance(turn).is_none() {
+            if let Next::GoOn(_) = pinning.advance(turn) {
                 assert_eq!(app, 2);
                 return (
                     pinning.released().into_iter().map(|(_, name)| name).collect::<Vec<_>>().join(" "),
