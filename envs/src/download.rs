@@ -164,6 +164,10 @@ pub fn web_address(text: &str) -> Result<Url> {
 pub fn shown(url: &Url) -> String {
     let mut url = url.clone();
     url.set_password(None).and_then(|()| url.set_username("")).ok();
+    // conda's servers take a token as `/t/TOKEN/` in the path.
+    if let Some((before, after)) = url.path().split_once("/t/") {
+        url.set_path(&format!("{before}/t/***/{}", after.split_once('/').unwrap_or_default().1));
+    }
     url.into()
 }
 
@@ -216,6 +220,10 @@ mod tests {
     impl Network for Script {
         fn get(&self, _: &Url) -> Result<Box<dyn Read>, NetworkError> {
             Ok(Box::new(self.0.lock().unwrap().remove(0)?.as_bytes()))
+        }
+
+        fn relay(&self, _: &Session, _: &mut dyn FnMut(crate::Relay)) -> Result<()> {
+            unreachable!("no Python package is downloaded")
         }
     }
 

@@ -12,7 +12,7 @@ use crate::layer::{Recipe, identify};
 use crate::pins::BASE_ASIDE;
 use crate::pypi::PipRecipe;
 use crate::{
-    Base, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session, Spec, Tool,
+    Base, ClientSettings, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session, Spec, Tool,
     toolchain,
 };
 
@@ -39,6 +39,8 @@ pub struct Environment<'a> {
     pub declared: Option<String>,
     /// The `X.Y` of the toolkit.
     pub cuda: Option<String>,
+    /// What leads pip, uv and npm to the user's indexes.
+    pub clients: ClientSettings,
     channels: Option<Vec<String>>,
     /// How many of the layers make up the system, on which a source package is built.
     system: usize,
@@ -69,6 +71,7 @@ impl<'a> Environment<'a> {
             variables: Vec::new(),
             declared: None,
             cuda: None,
+            clients: ClientSettings::new(),
             channels: spec.channels.clone(),
             system: 0,
             prepared: 0,
@@ -127,6 +130,7 @@ impl<'a> Environment<'a> {
             prepared: count,
             roles: HashMap::new(),
             recorded: layers,
+            clients: recorded.clients.clone(),
             image,
             aside: Vec::new(),
             session,
@@ -152,6 +156,8 @@ impl<'a> Environment<'a> {
             declared: self.declared.clone(),
             cuda: self.cuda.clone(),
             channels: self.channels.clone(),
+            clients: self.clients.clone(),
+            as_of: self.session.pins.as_of(),
             image: self.image.as_ref().map(|(image, _)| image.clone()),
             aside: self.aside.iter().map(Layer::record).collect(),
         }
@@ -184,10 +190,11 @@ impl<'a> Environment<'a> {
 
     /// Writes the directory that goes above the lists.
     pub fn fittings(&self, gateway: Option<Gateway>) -> Result<Fittings> {
-        match &self.image {
+        let fittings = match &self.image {
             Some((_, view)) => Fittings::of_image(self.session.lease, view.clone(), gateway),
             None => Fittings::of_base(self.session.lease, &self.layers[0].path, gateway),
-        }
+        };
+        fittings?.with_clients(&self.clients)
     }
 
     /// A base, pinned for this cell, that need not be part of the stack.

@@ -25,6 +25,8 @@ pub enum Error {
     /// The request is understood, but nothing can serve it.
     #[error("{0}")]
     Unavailable(String),
+    #[error("the day of --as-of cannot be kept: {0}")]
+    Undated(String),
     /// A file or a value of the user's is at fault.
     #[error("{0}")]
     Invalid(String),

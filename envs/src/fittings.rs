@@ -11,7 +11,8 @@ use repro_cache::{Entry, Lease, Node, Store};
 use repro_sandbox::{Files, HOSTNAME, USER_ID};
 
 use crate::image::{Lookup, View};
-use crate::{Result, defaults};
+use crate::indexes::SETTINGS_FILES;
+use crate::{ClientSettings, Result, defaults};
 
 /// Where a base has the CAs that it trusts.
 pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -124,6 +125,16 @@ impl Fittings {
             .iter()
             .try_for_each(|path| fittings.stub(path, true))?;
         Ok(fittings)
+    }
+
+    /// Leads pip, uv and npm to the user's indexes. An image that has such a file keeps its own.
+    pub fn with_clients(mut self, settings: &ClientSettings) -> Result<Self> {
+        for (client, path) in SETTINGS_FILES {
+            if let Some(text) = settings.get(client).filter(|_| self.view.find(path).is_none()) {
+                self.write(path, text)?;
+            }
+        }
+        Ok(self)
     }
 
     /// What a command in an image needs, to trust these CAs.

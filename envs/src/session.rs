@@ -20,6 +20,16 @@ pub struct Session<'a> {
 pub trait Network: Sync {
     /// The body at `url`, after any redirects.
     fn get(&self, url: &Url) -> Result<Box<dyn Read>, NetworkError>;
+
+    /// Calls `work` once, while a server on loopback answers for the session's Python indexes.
+    fn relay(&self, session: &Session, work: &mut dyn FnMut(Relay)) -> Result<()>;
+}
+
+pub struct Relay<'a> {
+    /// What the server calls each index, in their order.
+    pub roots: &'a [Url],
+    /// It reaches that server, whatever the host's proxy.
+    pub network: &'a dyn Network,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -84,6 +94,24 @@ impl Meter for Fetching<'_> {
 impl Session<'_> {
     pub(crate) fn fetching(&self, what: &str) -> Fetching<'_> {
         Fetching(self.observer, format!("Taking {what} from the server"))
+    }
+
+    /// Gives `work` a session whose Python indexes need no login. Resolving runs the code of source packages, which
+    /// must not see one.
+    pub(crate) fn without_logins<T>(&self, work: impl Fn(&Session) -> Result<T>) -> Result<T> {
+        if self.sources.indexes.python.all.is_empty() || self.pins.policy.offline {
+            return work(self);
+        }
+        let mut result = Err(Error::Interrupted);
+        self.network.relay(self, &mut |Relay { roots, network }| {
+            let mut sources = self.sources.clone();
+            for (index, root) in sources.indexes.python.all.iter_mut().zip(roots) {
+                index.root = root.clone();
+                index.login = None;
+            }
+            result = work(&Session { network, sources: &sources, ..*self });
+        })?;
+        result
     }
 
     pub(crate) fn task(&self, title: impl Into<String>) -> Result<()> {

@@ -67,6 +67,11 @@ impl Request {
         Self { method: Method::GET, url, headers }
     }
 
+    /// Some servers answer an old client without the times of releases.
+    pub fn in_own_name(self) -> Self {
+        self.with("user-agent", concat!("repro/", env!("CARGO_PKG_VERSION")))
+    }
+
     pub fn with(mut self, name: impl IntoHeaderName, value: &'static str) -> Self {
         self.headers.insert(name, HeaderValue::from_static(value));
         self
@@ -152,6 +157,12 @@ pub enum Refusal {
     /// The server answered a request of the recorder's own like this.
     Status(StatusCode, HeaderMap),
     Fatal(Fault),
+}
+
+impl Refusal {
+    pub fn undated(index: &Url) -> Self {
+        Self::Fatal(Fault::Undated(index.to_string()))
+    }
 }
 
 pub type Outcome<T> = Result<T, Refusal>;

@@ -81,12 +81,11 @@ impl Recorder<'_> {
 
     /// `due` are the pins that it should have.
     fn conda_index(&self, request: &Request, due: &[&Package]) -> Outcome<Blob> {
-        let beside = |name| request.get(request.url.join(name).unwrap_or(request.url.clone()));
+        let beside = |name| request.get(request.url.join(name).unwrap_or(request.url.clone())).in_own_name();
         let (settings, name) = (&self.settings, self.name_of("index", &beside("repodata.json").url, ""));
-        let is_packed = request.url.path().ends_with(".zst");
         let stored =
             (settings.offline || settings.locked).then(|| self.bodies.named(&name)).transpose()?.flatten();
-        let mut result = stored.map(|stored| self.narrow(stored, is_packed, due)).transpose()?;
+        let mut result = stored.map(|stored| self.narrow(request, stored, due)).transpose()?;
         if result.as_ref().is_none_or(|(_, absent)| !absent.is_empty() && !settings.offline) {
             let fetched = match self.fetch(&beside("repodata.json.zst")) {
                 Err(Refusal::Status(status, _)) if status.is_client_error() => {
@@ -99,7 +98,7 @@ impl Recorder<'_> {
             };
             let fetched = fetched?.0;
             self.bodies.name(name, fetched);
-            result = Some(self.narrow(fetched, is_packed, due)?);
+            result = Some(self.narrow(request, fetched, due)?);
         }
         let (blob, absent) = result.ok_or(Refusal::Status(StatusCode::NOT_FOUND, Default::default()))?;
         due.iter().for_each(|pin| {
@@ -109,14 +108,15 @@ impl Recorder<'_> {
     }
 
     /// Also returns the files of `due` that the index lacks.
-    fn narrow(&self, index: Blob, is_packed: bool, due: &[&Package]) -> Outcome<(Blob, HashSet<String>)> {
+    fn narrow(&self, request: &Request, index: Blob, due: &[&Package]) -> Outcome<(Blob, HashSet<String>)> {
+        let is_packed = request.url.path().ends_with(".zst");
         let (pins, as_of, mut start) = (&self.index_pins().conda, self.settings.as_of, [0; 4]);
         let was_packed =
             self.bodies.open(index.digest)?.read_exact(&mut start).is_ok() && start == ZSTD_MAGIC;
         if pins.is_empty() && as_of.is_none() && is_packed == was_packed {
             return Ok((index, HashSet::new()));
         }
-        let name = format!("index/{}", Digest::of(format!("{index:?} {pins:?} {as_of:?} {is_packed}")).hex());
+        let name = format!("index/{}", Digest::of(format!("{index:?} {pins:?} until {as_of:?} {is_packed}")).hex());
         if let Some(known) = self.bodies.named(&name)? {
             return Ok((known, HashSet::new()));
         }
@@ -134,11 +134,17 @@ impl Recorder<'_> {
             files: pins.iter().map(Package::file_name).collect(),
             absent: due.iter().map(|pin| pin.file_name().into()).collect(),
             as_of,
+            has_dated: false,
+            has_undated: false,
         };
         let mut reader = serde_json::Deserializer::from_reader(BufReader::with_capacity(128 << 10, input));
         let copied = Level { filter: &mut filter, has_records: false }.deserialize(&mut reader);
         copied
             .map_err(|cause| Refusal::Denied(format!("a conda channel's index cannot be read: {cause}")))?;
+        // In an index that has times, a record without one is older than conda's timestamps.
+        if filter.has_undated && !filter.has_dated {
+            return Err(Refusal::undated(&request.url));
+        }
         let absent = std::mem::take(&mut filter.absent);
         filter.out.flush()?;
         drop(filter);
@@ -171,6 +177,9 @@ struct Filter<'a, W> {
     files: HashSet<&'a str>,
     absent: HashSet<String>,
     as_of: Option<Timestamp>,
+    /// With `as_of`: whether any record had a time, and whether any that is not pinned had none.
+    has_dated: bool,
+    has_undated: bool,
 }
 
 impl<W> Filter<'_, W> {
@@ -179,17 +188,17 @@ impl<W> Filter<'_, W> {
         struct Dated {
             timestamp: i64,
         }
+        let released = self.as_of.and_then(|_| serde_json::from_str::<Dated>(record.get()).ok());
+        self.has_dated |= released.is_some();
         if identity(file).is_some_and(|[name, ..]| self.names.contains(name)) {
             self.absent.remove(file);
             return self.files.contains(file);
         }
-        // Old records count in seconds, or have no time at all.
-        let is_later = |day: Timestamp| {
-            serde_json::from_str(record.get()).is_ok_and(|Dated { timestamp }| {
-                timestamp > if timestamp < 253_402_300_799 { day.as_second() } else { day.as_millisecond() }
-            })
-        };
-        !self.as_of.is_some_and(is_later)
+        self.has_undated |= self.as_of.is_some() && released.is_none();
+        // Old records count in seconds.
+        self.as_of.zip(released).is_none_or(|(day, Dated { timestamp })| {
+            timestamp <= if timestamp < 253_402_300_799 { day.as_second() } else { day.as_millisecond() }
+        })
     }
 }
 

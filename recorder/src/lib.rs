@@ -16,6 +16,7 @@ mod downloads;
 mod guard;
 mod live;
 mod local;
+mod mirrors;
 mod names;
 mod npm;
 mod outgoing;
@@ -45,6 +46,7 @@ pub use crate::bodies::tree_of_bodies;
 pub use crate::guard::is_private;
 pub use crate::live::Live;
 pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
+pub use crate::network::mirrors::{Mirror, Mirrors, Protocol};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
 pub use crate::requests::{Wishes, Witness};
@@ -71,6 +73,7 @@ pub struct Settings {
     /// Without one, nothing is noted of what steps ask for.
     pub witness: Option<Arc<dyn Witness>>,
     pub archives: Archives,
+    pub mirrors: Mirrors,
     /// An earlier run's exchanges, which are answered first.
     pub tape: Option<Vec<Exchange>>,
 }
@@ -121,6 +124,8 @@ pub enum Fault {
         expected: Digest,
         found: Digest,
     },
+    /// The index at this address does not say when its packages were released, and a day is to be kept.
+    Undated(String),
     Store(repro_cache::Error),
 }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::Recorder;
-use crate::call::{Answer, Outcome, Request};
+use crate::call::{Answer, Outcome, Refusal, Request};
 
 impl Recorder<'_> {
     pub(crate) fn npm(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
@@ -19,7 +19,7 @@ impl Recorder<'_> {
         }
         // Only the long form of a package's document has times.
         let asked = match self.settings.as_of {
-            Some(_) => request.get(request.url.clone()).with("accept", "application/json"),
+            Some(_) => request.get(request.url.clone()).with("accept", "application/json").in_own_name(),
             None => request.get(request.url.clone()),
         };
         let name = self.name_of("index", &request.url, asked.header("accept"));
@@ -29,9 +29,10 @@ impl Recorder<'_> {
         };
         self.bodies.name(name, blob);
         if let Some(day) = self.settings.as_of
-            && let Ok(mut document) = serde_json::from_slice(&self.bodies.read(blob)?)
-            && turn_back(&mut document, day).is_some()
+            && let Ok(mut document) = serde_json::from_slice::<Value>(&self.bodies.read(blob)?)
+            && document["versions"].as_object().is_some_and(|versions| !versions.is_empty())
         {
+            turn_back(&mut document, day).ok_or_else(|| Refusal::undated(&request.url))?;
             blob = self.bodies.add(document.to_string().as_bytes())?;
         }
         // `npm --offline` needs the documents that it has seen. Online, it asks for a stale one again.
@@ -44,17 +45,18 @@ impl Recorder<'_> {
     }
 }
 
-/// Drops the later versions. `latest` becomes the highest release that is left, and other lost tags go.
+/// Drops the versions that are not known to be as old as the day. `latest` becomes the highest release that is left,
+/// and other lost tags go. `None` if no version has a time.
 fn turn_back(document: &mut Value, day: Timestamp) -> Option<()> {
     let times = document.get("time")?.clone();
+    let released = |version: &String| times[version].as_str()?.parse::<Timestamp>().ok();
     let versions = document.get_mut("versions")?.as_object_mut()?;
-    versions.retain(|version, _| {
-        times[version].as_str().and_then(|time| time.parse().ok()).is_none_or(|time: Timestamp| time <= day)
-    });
+    versions.keys().find_map(released)?;
+    versions.retain(|version, _| released(version).is_some_and(|time| time <= day));
     let numbers =
         |version: &str| version.split('.').map(|part| part.parse::<u64>().ok()).collect::<Option<Vec<_>>>();
     let left: Vec<String> = versions.keys().cloned().collect();
-    let tags = document.get_mut("dist-tags")?.as_object_mut()?;
+    let Some(tags) = document.get_mut("dist-tags").and_then(Value::as_object_mut) else { return Some(()) };
     tags.retain(|_, version| left.iter().any(|kept| version == kept));
     if let Some(highest) = left.iter().max_by_key(|version| numbers(version)) {
         tags.entry("latest").or_insert(highest.as_str().into());

@@ -13,9 +13,9 @@ use url::{Position, Url};
 
 use crate::bodies::Blob;
 use crate::call::{Answer, Body, Outcome, Refusal, Request, text};
-use crate::{Recorder, guard};
+use crate::{Mirror, Recorder, guard};
 
-const MAX_REDIRECTS: usize = 20;
+pub const MAX_REDIRECTS: usize = 20;
 /// These concern one connection only.
 const HOP_HEADERS: [&str; 9] = [
     "connection",
@@ -33,7 +33,7 @@ const CONDITIONS: [&str; 2] = ["if-none-match", "if-modified-since"];
 
 /// Who chose an address.
 #[derive(Clone, Copy)]
-enum Chooser {
+pub enum Chooser {
     Step,
     /// The user's configuration names it as a mirror.
     Mirror,
@@ -94,8 +94,14 @@ fn root_cause(error: &dyn std::error::Error) -> String {
 }
 
 impl Recorder<'_> {
+    /// `--add-host` wins over a mirror.
+    fn mirror_for(&self, url: &Url) -> Option<&Mirror> {
+        let is_added = self.settings.hosts.contains_key(url.host_str().unwrap_or_default());
+        self.settings.mirrors.find(url).filter(|_| !is_added)
+    }
+
     /// Where a request really goes.
-    fn destination(&self, url: &Url) -> Result<(Url, Chooser), String> {
+    pub(crate) fn destination(&self, url: &Url) -> Result<(Url, Chooser), String> {
         let host = url.host_str().unwrap_or_default();
         if let Some(address) = self.settings.hosts.get(host) {
             let real = Url::parse(&format!("http://{address}{}", &url[Position::BeforePath..]));
@@ -110,7 +116,10 @@ impl Recorder<'_> {
 
     /// What the store calls the content at an address.
     pub(crate) fn name_of(&self, kind: &str, url: &Url, variant: &str) -> String {
-        let real = self.destination(url).map(|(real, _)| real.to_string());
+        let real = match self.mirror_for(url) {
+            Some(mirror) => Ok(mirror.root.to_string()),
+            None => self.destination(url).map(|(real, _)| real.to_string()),
+        };
         format!("{kind}/{}", repro_model::Digest::of(format!("{url} {real:?} {variant}")).hex())
     }
 
@@ -123,8 +132,21 @@ impl Recorder<'_> {
                 "{method} {url} is not in {known}, and the network is off"
             )));
         }
-        let unreachable = |cause: String| Refusal::Unreachable(format!("cannot reach {url}: {cause}"));
-        let (real, chooser) = self.destination(url).map_err(unreachable)?;
+        if let Some(mirror) = self.mirror_for(url) {
+            return self.ask_mirror(mirror, request, body);
+        }
+        let sent = self.destination(url).and_then(|destination| self.exchange(request, destination, body));
+        sent.map_err(|cause| Refusal::Unreachable(format!("cannot reach {url}: {cause}")))
+    }
+
+    /// Sends one request to its destination. An error names no address.
+    pub(crate) fn exchange(
+        &self,
+        request: &Request,
+        (real, chooser): (Url, Chooser),
+        body: Option<reqwest::Body>,
+    ) -> Result<Answer<'_>, String> {
+        let Request { method, url, .. } = request;
         let mut headers = without_hops(request.headers.clone());
         for name in CONDITIONS.into_iter().chain(["host", "accept-encoding"]) {
             headers.remove(name);
@@ -139,16 +161,15 @@ impl Recorder<'_> {
             .insert("accept-encoding", HeaderValue::from_static(if unpacks { "gzip" } else { "identity" }));
         let builder = self
             .upstream
-            .client(chooser)
-            .map_err(unreachable)?
+            .client(chooser)?
             .request(method.clone(), real)
             .headers(headers);
         let builder = body.into_iter().fold(builder, reqwest::RequestBuilder::body);
         let sent = self
             .server
             .wait(async { builder.send().await })
-            .map_err(|ended| unreachable(ended.to_string()))?;
-        let response = sent.map_err(|error| unreachable(root_cause(&error)))?;
+            .map_err(|ended| ended.to_string())?;
+        let response = sent.map_err(|error| root_cause(&error.without_url()))?;
 
         let (status, mut headers) = (response.status(), without_hops(response.headers().clone()));
         let mut body: Box<dyn Read> = Box::new(Reader { recorder: self, response, piece: Bytes::new() });

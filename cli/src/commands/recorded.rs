@@ -42,7 +42,8 @@ pub fn with_runner<T>(
     let lease = store.lease()?;
     let recorded = load(global, &lease, name)?;
     let offline = granted.offline || recorded.record.is_foreign && !granted.online;
-    let pins = Pins::detached(None, Policy { offline, ..Policy::default() })?;
+    let as_of = recorded.inputs.environment.as_of;
+    let pins = Pins::detached(None, Policy { offline, as_of, ..Policy::default() })?;
     let options = &super::basic_options(granted.secrets, granted.grants, pins)?;
     work(&Runner { plan: &recorded.plan()?, store, options, reporter, interrupt }, &recorded)
 }

@@ -29,7 +29,7 @@ const CONCURRENCY: usize = 8;
 
 pub fn install(session: &Session, spec: &CondaSpec, packages: &[Package], base: &Layer) -> Result<LayerId> {
     let address = |package: &Package| {
-        join(&channels::address(&package.source, session.sources.conda.as_ref())?, &package.file)
+        join(&channels::address(&package.source, &session.sources.indexes)?, &package.file)
     };
     session.download_packages(packages, |package| session.download_package(package, address(package)?))?;
     session.task(format!("Installing {} conda packages", packages.len()))?;

@@ -1,6 +1,7 @@
 //! Layers that are conda environments. Each has a folder of its own under `/opt`, and stands alone.
 
 mod channels;
+mod conflict;
 mod file;
 mod hosted;
 mod install;
@@ -10,6 +11,7 @@ use repro_model::{LayerId, Package};
 
 pub use self::channels::versions;
 pub use self::file::EnvironmentFile;
+pub use self::channels::public_root;
 use crate::layer::Recipe;
 use crate::{Base, Layer, Result, Session};
 

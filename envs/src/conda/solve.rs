@@ -27,7 +27,7 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         }
     }
     session.task(format!("Solving {}", brief(&spec.packages)))?;
-    let indexes = channels::indexes(session, &names)?;
+    let indexes = channels::indexes(session, &names, spec.is_users && session.pins.as_of().is_some())?;
     let [required, optional] = [&spec.packages, &spec.optional]
         .map(|texts| texts.iter().map(|text| match_spec(text)).collect::<Result<Vec<_>>>());
     let (required, optional) = (required?, optional?);
@@ -92,8 +92,10 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         solved => solved,
     };
     let solved = solved.map_err(|error| {
-        let mut cause =
-            if let SolveError::Unsolvable(causes) = &error { causes.join("\n") } else { error.to_string() };
+        let mut cause = match &error {
+            SolveError::Unsolvable(causes) => super::conflict::brief(&causes.join("\n")),
+            other => other.to_string(),
+        };
         // The solver names only the first.
         let on_offer =
             records.iter().flatten().filter(|one| too_new.as_ref().is_none_or(|rule| !rule.is_excluded(one)));

@@ -170,7 +170,7 @@ impl PipRecipe<'_> {
                 found.push(Found {
                     project: project.clone(),
                     name,
-                    url: Some(self.with_credentials(session, url)),
+                    url: Some(self.with_credentials(url)),
                     digest,
                     size: file.size,
                 });
@@ -180,9 +180,8 @@ impl PipRecipe<'_> {
     }
 
     /// uv leaves out of addresses the credentials that their index was given with.
-    fn with_credentials(&self, session: &Session, mut url: Url) -> Url {
-        let configured = [&session.sources.pypi, &session.sources.pypi_extra].into_iter().flatten();
-        let words = configured.chain(&self.requirements.lines).flat_map(|text| text.split([' ', '=']));
+    fn with_credentials(&self, mut url: Url) -> Url {
+        let words = self.requirements.lines.iter().flat_map(|text| text.split([' ', '=']));
         if let Some(index) =
             words.filter_map(|word| Url::parse(word).ok()).find(|index| index.origin() == url.origin())
         {

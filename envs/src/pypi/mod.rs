@@ -53,7 +53,10 @@ impl PipRecipe<'_> {
     fn task(&self, session: &Session, title: &str, arguments: &[&str]) -> Task {
         let task = Task::script(title, include_str!("files/pip.sh"), arguments.iter().copied());
         let day = session.pins.as_of().map(|day| format!("{day}T23:59:59Z"));
-        let (main, extra) = (&session.sources.pypi, &session.sources.pypi_extra);
+        let python = &session.sources.indexes.python;
+        let root = |position: &usize| python.all[*position].root.to_string();
+        let main = &python.of_uv.as_ref().map(root);
+        let extra = &python.extra.iter().map(root).reduce(|all, next| format!("{all} {next}"));
         let settings = [
             ("UV_EXCLUDE_NEWER", &day),
             ("UV_INDEX_URL", main),
@@ -70,6 +73,35 @@ impl PipRecipe<'_> {
         let task =
             task.env("PREFIX", &self.prefix.path).env("TOOL", if self.uv.is_some() { "uv" } else { "pip" });
         if is_online { task.online() } else { task }
+    }
+
+    /// Chooses the releases and their files, and finds what builds each source package.
+    fn resolve_online(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
+        let mut workshop = self.workshop(session, true)?;
+        let chosen = self.choose(session, &mut workshop, preferred)?;
+        let mut packages = self.locate(session, &mut workshop, &chosen, preferred)?;
+        let sources: Vec<Package> =
+            packages.iter().filter(|package| package.build == SOURCE && self.uv.is_some()).cloned().collect();
+        for source in sources {
+            let role = format!("{BUILDS}{}", source.name);
+            let mut helpers: Vec<Package> =
+                preferred.iter().filter(|package| package.build == role).cloned().collect();
+            if helpers.is_empty() || !preferred.iter().any(|package| package.sha256 == source.sha256) {
+                // Only building it shows all that it needs to be built.
+                let release = format!("{}=={}", source.name, source.version);
+                let log = workshop.run(self.task(
+                    session,
+                    &format!("Finding what builds {}", source.name),
+                    &["try", &release],
+                ))?;
+                let mut needed = releases(&log, "Installing build requirement: ");
+                needed.sort();
+                needed.dedup_by(|left, right| left.0 == right.0);
+                helpers = self.locate(session, &mut workshop, &needed, &[])?;
+            }
+            packages.extend(helpers.into_iter().map(|helper| Package { build: role.clone(), ..helper }));
+        }
+        Ok(packages)
     }
 
     /// The names and versions that must be added to the environment.
@@ -135,39 +167,15 @@ impl Recipe for PipRecipe<'_> {
 
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
         if self.uv.is_none() && session.pins.as_of().is_some() {
-            session.warn(
-                "the pip of Python 3.6 cannot resolve as of a day, so it takes the newest packages".into(),
-            );
+            return Err(Error::Undated(
+                "the pip of Python 3.6 knows no dates. Install these packages in a step, or use a later Python".into(),
+            ));
         }
-        let mut workshop = self.workshop(session, true)?;
-        let chosen = self.choose(session, &mut workshop, preferred)?;
-        let mut packages = self.locate(session, &mut workshop, &chosen, preferred)?;
-        let sources: Vec<Package> =
-            packages.iter().filter(|package| package.build == SOURCE && self.uv.is_some()).cloned().collect();
-        for source in sources {
-            let role = format!("{BUILDS}{}", source.name);
-            let mut helpers: Vec<Package> =
-                preferred.iter().filter(|package| package.build == role).cloned().collect();
-            if helpers.is_empty() || !preferred.iter().any(|package| package.sha256 == source.sha256) {
-                // Only building it shows all that it needs to be built.
-                let release = format!("{}=={}", source.name, source.version);
-                let log = workshop.run(self.task(
-                    session,
-                    &format!("Finding what builds {}", source.name),
-                    &["try", &release],
-                ))?;
-                let mut needed = releases(&log, "Installing build requirement: ");
-                needed.sort();
-                needed.dedup_by(|left, right| left.0 == right.0);
-                helpers = self.locate(session, &mut workshop, &needed, &[])?;
-            }
-            packages.extend(helpers.into_iter().map(|helper| Package { build: role.clone(), ..helper }));
-        }
-        Ok(packages)
+        session.without_logins(|session| self.resolve_online(session, preferred))
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
-        self.download(session, packages)?;
+        session.without_logins(|session| self.download(session, packages))?;
         let upper = session.lease.directory("upper")?;
         let mut workshop = Workshop::above(
             session,

@@ -1,14 +1,14 @@
 //! Python's indexes. A page shows only the pinned files of a project that has pins.
 
-mod page;
+pub mod page;
 
 use std::collections::{BTreeSet, HashMap};
 
 use repro_model::{Manager, Package, normalised};
 
-use self::page::{File, JSON, Page};
+use self::page::{ACCEPTED, File, JSON, Page};
 use crate::bodies::Blob;
-use crate::call::{Answer, Outcome, Request, text};
+use crate::call::{Answer, Outcome, Refusal, Request, text};
 use crate::{Installed, Recorder};
 
 /// What a `dist-info` folder says.
@@ -88,9 +88,8 @@ impl Recorder<'_> {
         let mut page = match stored.filter(|page| self.settings.offline || has_its_pins(page)) {
             Some(page) => page,
             None => {
-                let accepted = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.1, text/html;q=0.01";
-                let (blob, headers, url) =
-                    self.fetch(&request.get(request.url.clone()).with("accept", accepted))?;
+                let asked = request.get(request.url.clone()).with("accept", ACCEPTED).in_own_name();
+                let (blob, headers, url) = self.fetch(&asked)?;
                 let kind = text(&headers, "content-type");
                 let Some(page) = Page::read(&self.bodies.read(blob)?, kind, &url)
                     .filter(|page| !page.projects().is_empty())
@@ -102,7 +101,7 @@ impl Recorder<'_> {
             }
         };
         self.note_lookup(Manager::Pypi, page.projects());
-        self.narrow_page(&mut page, request);
+        self.narrow_page(&mut page, request)?;
         let (kind, bytes) = if request.header("accept").contains(JSON) {
             (JSON, page.json())
         } else {
@@ -111,7 +110,7 @@ impl Recorder<'_> {
         Ok(Answer::whole(self.bodies.add(&bytes)?).with("content-type", kind))
     }
 
-    fn narrow_page(&self, page: &mut Page, request: &Request) {
+    fn narrow_page(&self, page: &mut Page, request: &Request) -> Outcome<()> {
         let (pins, projects, mut state) = (&self.index_pins().pypi, page.projects(), self.state());
         let due: Vec<&Package> = pins.iter().filter(|pin| projects.contains(&pin.name)).collect();
         due.iter().for_each(|pin| {
@@ -120,11 +119,9 @@ impl Recorder<'_> {
                 page.files.iter().any(|file| file.filename == pin.file),
             )
         });
-        if self.settings.as_of.is_some()
-            && due.is_empty()
-            && page.files.iter().all(|file| file.uploaded().is_none())
-        {
-            state.notice(format!("{} gives no upload times, so --as-of does not apply to it", request.url));
+        let is_unpinned = |file: &&File| file.identity().is_some_and(|[name, ..]| due.iter().all(|pin| pin.name != name));
+        if self.settings.as_of.is_some() && page.files.iter().filter(is_unpinned).any(|file| file.uploaded().is_none()) {
+            return Err(Refusal::undated(&request.url));
         }
         page.files.retain_mut(|file| match due.iter().find(|pin| pin.file == file.filename) {
             Some(pin) => {
@@ -140,6 +137,7 @@ impl Recorder<'_> {
             .pypi
             .offered
             .extend(page.files.iter().map(|file| (file.url.clone(), (file.brief(), request.clone()))));
+        Ok(())
     }
 
     /// Pins what the step installed from a cache of its own.

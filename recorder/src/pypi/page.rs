@@ -11,6 +11,9 @@ use serde_json::{Map, Value, json};
 use url::Url;
 
 pub const JSON: &str = "application/vnd.pypi.simple.v1+json";
+/// What the recorder asks an index for. JSON is more likely to have upload times.
+pub const ACCEPTED: &str =
+    "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.1, text/html;q=0.01";
 /// The fields that HTML has as `data-` attributes.
 const ATTRIBUTES: [&str; 4] = ["requires-python", "yanked", "core-metadata", "upload-time"];
 

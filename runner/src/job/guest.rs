@@ -152,7 +152,7 @@ impl Job<'_> {
             .user(lease.store(), visit.user.as_ref().or(config.user.as_ref()).map_or("", String::as_str))?;
         let (system, directory) =
             (view.system(lease.store())?, visit.directory.unwrap_or(config.directory().into()));
-        let mut fittings = Fittings::of_image(lease, view, self.recorder.map(network::gateway))?;
+        let mut fittings = Fittings::of_image(lease, view, self.recorder.map(network::gateway))?.with_clients(&self.environment.clients)?;
         for volume in &visit.volumes {
             binds.push(self.lend(volume)?);
         }
@@ -190,6 +190,7 @@ impl Job<'_> {
 
         let mut env =
             owned([("PATH", ImageConfig::PATH), ("HOME", &user.home), ("HOSTNAME", repro_sandbox::HOSTNAME)]);
+        env.extend(repro_envs::client_variable(&self.environment.clients));
         env.extend(config.variables().chain(visit.env).chain(Fittings::variables()));
         let command = Command {
             arguments,

@@ -53,7 +53,8 @@ impl<'a> Engine<'a> for Builder<'_, 'a> {
     fn run(&mut self, run: &Run) -> StepResult<LayerId> {
         let (options, recorder) = (self.job.request.runner.options, self.job.recorder);
         let circumstances = (&self.job.record.project, recorder.is_some(), options.pins.as_of());
-        let key = Digest::of(format!("{} {circumstances:?}", run.key())).hex();
+        let indexes = options.sources.indexes.identity().unwrap_or_default();
+        let key = Digest::of(format!("{} {circumstances:?}{indexes}", run.key())).hex();
         let (name, pins_name) = (format!("layer/run/{key}"), format!("layer/run-met/{key}"));
         // A replay's layers have other times than its run's, so the record goes by the words alone.
         let words = Digest::of(self.job.log.masker.mask(&run.arguments.join("\0"))).hex();

@@ -29,6 +29,7 @@ pub fn prepare<'a>(
 ) -> Result<(Option<Recorder<'a>>, Fittings)> {
     let mut pins = pinning.pins();
     let (options, policy) = (request.runner.options, &request.runner.options.pins.policy);
+    crate::network::mirrors::lead_clients(request, environment);
     if options.network.is_hosts {
         environment.add_lists(None)?;
         return Ok((None, environment.fittings(None)?));
@@ -56,6 +57,7 @@ pub fn prepare<'a>(
         unpinned_steps: pinning.probed_steps(),
         witness: (!is_replay).then(|| Arc::clone(witness) as _),
         archives,
+        mirrors: crate::network::mirrors::for_steps(&options.sources.indexes),
     };
     let recorder = Recorder::new(lease, settings, Authority::of_store(lease)?, GATEWAY)?;
     environment.lists.iter().try_for_each(|lists| serve_lists(&recorder, lease, *lists))?;
@@ -143,6 +145,10 @@ impl Job<'_> {
         }
         self.note_origin_use();
         match recorder.take_fault() {
+            Some(Fault::Undated(index)) => {
+                let cause = format!("{} does not say when its packages were released", self.log.masker.mask(&index));
+                Err(repro_envs::Error::Undated(cause).into())
+            }
             Some(Fault::Store(error)) => Err(error.into()),
             Some(Fault::Moved { url, name, expected, found }) => {
                 let message =

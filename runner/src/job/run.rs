@@ -180,6 +180,10 @@ fn announce_gaps(request: &Request) -> Result<()> {
     }
     step_pins::announce(request);
     if runner.options.network.is_hosts {
+        if runner.options.pins.policy.as_of.is_some() && request.repeat.is_none() {
+            let cause = "on the host's network, nothing hides later releases from steps";
+            return Err(repro_envs::Error::Undated(cause.into()).into());
+        }
         runner.report(Event::Note(
             "on the host's network, steps are not pinned, and the run cannot be replayed",
         ));

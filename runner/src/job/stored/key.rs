@@ -148,6 +148,10 @@ impl Job<'_> {
         key.add("the script", (script, shell, &command.directory, command.user));
         key.add("the layers below", (&self.record.layers, self.gpus.as_ref().map(|driver| &driver.version)));
         key.add("the day of --as-of", self.request.runner.options.pins.as_of());
+        // Another index may have another package under the same name.
+        if let Some(indexes) = self.request.runner.options.sources.indexes.identity() {
+            key.add("your package indexes", indexes);
+        }
         for (index, (name, root)) in self.stored.below.iter().enumerate() {
             key.add(format!("the result of stored step {} ({name})", index + 1), root);
         }
