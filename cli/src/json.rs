@@ -40,6 +40,6 @@ fn step(step: &StepRecord) -> Value {
         "id": step.id, "name": step.name, "outcome": step.outcome, "conclusion": step.conclusion,
         "exit_code": step.exit_code, "duration_ms": step.duration_ms, "cached": step.saved_ms.is_some(),
         "saved_ms": step.saved_ms, "reason": step.reason,
-        "annotations": step.annotations, "summary": step.summary,
+        "annotations": step.annotations, "summary": step.summary, "tests": step.tests,
     })
 }

@@ -11,6 +11,7 @@ mod pin_request;
 mod record;
 mod step_pins;
 mod stored_step;
+mod test_report;
 
 pub use clean::{Deviation, Deviations};
 pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
@@ -25,3 +26,4 @@ pub use pin_request::{Coverage, EVERY_PACKAGE, Manager, PinName, PinRequest, Ver
 pub use record::{Annotation, Level, Outcome, RecordError, Repeats, RunId, RunRecord, StepRecord};
 pub use step_pins::{Download, SOURCE, StepPins, normalised};
 pub use stored_step::StoredStep;
+pub use test_report::{TestReport, TestResult};

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Deviations, Digest, LayerId, RootfsId};
+use crate::{Deviations, Digest, LayerId, RootfsId, TestReport};
 
 /// Eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -65,7 +65,7 @@ impl Outcome {
 /// All text in a record has its secrets masked.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
-    /// Always [`RunRecord::FORMAT`] when written.
+    /// [`RunRecord::FORMAT`] for a new run. A replayed or resumed run keeps the format of its original.
     pub format: u32,
     pub id: RunId,
     /// The first run of this workflow in the same `repro build`. Such runs share their artifacts.
@@ -135,6 +135,9 @@ pub struct StepRecord {
     /// Its stored result was taken, which had taken this long to make.
     #[serde(default)]
     pub saved_ms: Option<u64>,
+    /// What the step read from a test runner's reports.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tests: Option<TestReport>,
 }
 
 impl StepRecord {
@@ -150,6 +153,7 @@ impl StepRecord {
             annotations: Vec::new(),
             summary: None,
             saved_ms: None,
+            tests: None,
         }
     }
 

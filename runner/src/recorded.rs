@@ -8,7 +8,7 @@ use repro_model::{
     Difference, Digest, Outcome, Repeats, Resumed, RunInputs, RunRecord, Side, Snapshot, StepRecord,
 };
 use repro_workflow::expr::Context;
-use repro_workflow::{Object, Value, cells_of};
+use repro_workflow::{Object, Parsed, Value, cells_of};
 
 use crate::config::{Config, Declared};
 use crate::git::{Edits, Revision, Source};
@@ -86,7 +86,13 @@ impl Recorded {
     /// A plan with this one cell, and no project behind it.
     pub fn plan(&self) -> Result<Plan> {
         let (Self { record, inputs }, context) = (self, self.context());
-        let file = Arc::new(WorkflowFile::parse(record.workflow.clone(), inputs.workflow.clone()));
+        let Parsed { workflow, diagnostics, .. } = repro_workflow::parse(&inputs.workflow);
+        let file = Arc::new(WorkflowFile {
+            path: record.workflow.clone(),
+            source: inputs.workflow.clone(),
+            workflow,
+            diagnostics,
+        });
         let unfit = || {
             Error::input(format!("the workflow in the record of run {} does not have its cell", record.id))
         };

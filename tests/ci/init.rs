@@ -208,3 +208,17 @@ fn bad_input_is_refused_by_name_and_writes_nothing() {
     project.write(DRIVER, "# Written by `repro ci init`.\n#   format: 2\n");
     project.repro(&format!("ci init {PINNED}")).code(2).says("has format 2");
 }
+
+#[test]
+fn a_job_keeps_its_steps_if_an_action_reports_to_github_or_restricts_the_runner() {
+    let project = Project::with_jobs(
+        "report: {LINUX, steps: [uses: mikepenz/action-junit-report@v5]}
+guarded: {LINUX, steps: [{uses: step-security/harden-runner@v2, with: {disable-sudo: true}}, run: sudo true]}
+audited: {LINUX, steps: [{uses: step-security/harden-runner@v2, with: {egress-policy: audit}}, run: sudo true]}",
+    );
+    let written = project.repro(&format!("ci init {PINNED}")).code(0);
+    written
+        .says("action-junit-report@v5: it acts on GitHub")
+        .says("harden-runner@v2: it restricts later steps");
+    assert_eq!(project.read(DRIVER).matches("exec repro ci run").count(), 1);
+}

@@ -88,3 +88,23 @@ fn every_kept_lock_is_read_whole() {
         assert_eq!(lost, None);
     }
 }
+
+/// `make-replay.sh` wrote this run, whose one script prints its variables. By today's rules it would fail.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_run_of_format_1_replays_by_the_rules_that_it_had() {
+    let bundle = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats/1-rules.bundle");
+    let project = machine();
+    let variables = |run: &str| {
+        let log = project.repro(&format!("logs {run} --step 4")).code(0).stdout;
+        log.lines().map(String::from).collect::<std::collections::BTreeSet<_>>()
+    };
+    let mut run = project.repro(&format!("show {bundle:?} --json")).code(0).run();
+    let original = variables(&run);
+    assert!(original.contains("SOURCE_DATE_EPOCH=1700000000") && original.contains("SEEN=[] [] set skipped"));
+    // The second round replays the replay.
+    for _ in 0..2 {
+        run = project.repro(&format!("replay {run} --json")).code(0).says("The outcome matched").run();
+        assert_eq!(variables(&run), original);
+    }
+}

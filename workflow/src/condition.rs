@@ -122,6 +122,10 @@ impl Condition {
         )
     }
 
+    pub fn written(&self) -> Option<&Template> {
+        self.0.as_ref()
+    }
+
     /// Where the condition is written, if it is.
     pub fn span(&self) -> Option<Span> {
         self.0.as_ref().map(|template| template.span)

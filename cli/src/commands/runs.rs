@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anstyle::Style;
 use fs_err::File;
 use repro_cache::{Examiner, RunQuery, Store};
-use repro_model::{Deviation, Outcome, Repeats, RunRecord, StepRecord};
+use repro_model::{Deviation, Outcome, Repeats, RunRecord, StepRecord, TestReport};
 use repro_runner::{Error, Result};
 use serde::{Serialize, Serializer};
 use serde_json::json;
@@ -112,13 +112,28 @@ pub fn show(global: &Global, name: &str) -> Exit {
     let outputs = run.outputs.iter().map(|(name, value)| ("Output", format!("{name}={value}")));
     let rows = facts.chain(outputs).map(|(label, text)| vec![paint(BOLD, label), paint(Style::new(), &text)]);
     Out::Stdout.line(format!("{}\n\n{}", ui::table(&rows.collect::<Vec<_>>(), ""), ui::run_summary(&run)));
-    for step in run.steps.iter().filter(|step| step.summary.is_some() || !step.annotations.is_empty()) {
-        let notes =
-            step.annotations.iter().map(|note| note.heading() + &note.message).chain(step.summary.clone());
-        let notes = notes.collect::<Vec<_>>().join("\n");
-        Out::Stdout.line(format!("\n{}\n{}", paint(BOLD, &step.name), paint(Style::new(), notes.trim_end())));
+    for step in &run.steps {
+        let annotations = step.annotations.iter().map(|note| note.heading() + &note.message);
+        let notes: Vec<String> =
+            annotations.chain(step.tests.as_ref().map(tests)).chain(step.summary.clone()).collect();
+        if !notes.is_empty() {
+            let notes = paint(Style::new(), notes.join("\n").trim_end());
+            Out::Stdout.line(format!("\n{}\n{notes}", paint(BOLD, &step.name)));
+        }
     }
     Ok(SUCCESS)
+}
+
+/// The totals, and a line for each of the first tests, of which the failed ones come first.
+fn tests(report: &TestReport) -> String {
+    const SHOWN: usize = 50;
+    let mut lines = vec![format!("Tests: {}", report.totals())];
+    let shown = report.cases.iter().take(SHOWN);
+    lines.extend(shown.map(|test| format!("  {:7}  {}", test.outcome.as_str(), test.heading())));
+    if report.cases.len() > SHOWN {
+        lines.push(format!("  and {} more, which --json lists", report.cases.len() - SHOWN));
+    }
+    lines.join("\n")
 }
 
 #[derive(Serialize)]

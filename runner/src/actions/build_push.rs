@@ -74,6 +74,9 @@ impl Action for BuildPush {
             "labels",
             "load",
             "no-cache",
+            "no-cache-filters",
+            "call",
+            "network",
             "outputs",
             "platforms",
             "push",
@@ -89,6 +92,10 @@ impl Action for BuildPush {
             "pull",
             "github-token",
         ]
+    }
+
+    fn unsupported_inputs(&self) -> &'static [&'static str] {
+        &["build-contexts"]
     }
 
     fn role(&self) -> Role {
@@ -124,6 +131,8 @@ impl Action for BuildPush {
     }
 
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        step.refuse_unless("call", &["build"])?;
+        step.refuse_unless("network", &["default", "host"])?;
         let mut build = read(|name| step.input(name), step.workspace())?;
         for name in lines(step.input("build-args")).into_iter().filter(|line| !line.contains('=')) {
             build.options.arguments.extend(step.variable(&name).map(|value| (name, value)));
@@ -143,7 +152,8 @@ impl Action for BuildPush {
             _ => others.iter().try_for_each(|fault| step.warn(&format!("{fault}, which is left out")))?,
         }
         build.outputs.extend((is_pushed && !build.outputs.contains(&Output::Push)).then_some(Output::Push));
-        build.ignores_cache = step.flag("no-cache", false)?;
+        build.ignores_cache = step.flag("no-cache", false)?
+            || !step.input("no-cache-filters").is_empty() && !step.request().repeats_format_1();
         let secrets = &mut build.options.secrets;
         secrets.extend(assignments(step.input("secrets")).into_iter().map(|(id, value)| (id, value.into())));
         for (id, name) in assignments(&step.input("secret-envs").replace(',', "\n")) {

@@ -7,11 +7,14 @@ mod checkout;
 mod conda_environment;
 mod cuda_toolkit;
 mod definition;
+mod delete_artifact;
 mod docker_setup;
 mod download_artifact;
+mod find;
 mod get_cmake;
 mod merge_artifacts;
 mod release;
+mod reports;
 mod served;
 mod setup_micromamba;
 mod setup_miniconda;
@@ -19,6 +22,7 @@ mod setup_node;
 mod setup_pixi;
 mod setup_python;
 mod setup_uv;
+mod skipped;
 mod upload_artifact;
 mod version;
 mod walk;
@@ -29,7 +33,8 @@ use repro_envs::image::ImageName;
 pub use self::checkout::Checkout;
 pub use self::definition::{Definition, MAX_DEPTH, plain_path};
 pub use self::release::{Release, retired};
-pub use self::served::{ONLY_PREPARES, Place, Served, served};
+pub use self::served::{Place, Served, served, served_in_format_1, unsupported};
+pub use self::skipped::{ONLY_PREPARES, SkippedUse, is_address_or_token};
 pub use self::upload_artifact::check_name;
 pub use self::walk::Walk;
 use crate::job::{ActionStep, Inputs, Request, StepResult};
@@ -38,8 +43,18 @@ pub trait Action: Sync {
     /// The inputs that the action honours, or that make no difference here. Others get a warning.
     fn inputs(&self) -> &'static [&'static str];
 
+    /// The inputs that cannot be honoured, and without which the step might end otherwise. They make it fail.
+    fn unsupported_inputs(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     fn role(&self) -> Role {
         Role::Layers
+    }
+
+    /// Whether the real action also changes something on GitHub, so that a driver must leave its job there.
+    fn acts_on_github(&self) -> bool {
+        false
     }
 
     /// Changes what the cell starts with, given the inputs that are known before any step.
@@ -90,10 +105,17 @@ const BUILT_IN: &[(&str, &dyn Action)] = &[
     ("docker/login-action", &docker_setup::Login),
     ("docker/setup-buildx-action", &docker_setup::SetupBuildx),
     ("docker/setup-qemu-action", &docker_setup::SetupQemu),
+    ("dorny/test-reporter", &reports::TestReporter),
+    ("EnricoMi/publish-unit-test-result-action", &reports::PublishResults),
+    ("EnricoMi/publish-unit-test-result-action/composite", &reports::PublishResults),
+    ("EnricoMi/publish-unit-test-result-action/docker", &reports::PublishResults),
+    ("EnricoMi/publish-unit-test-result-action/linux", &reports::PublishResults),
+    ("geekyeggo/delete-artifact", &delete_artifact::DeleteArtifact),
     ("goanpeca/setup-miniconda", &setup_miniconda::SetupMiniconda),
     ("hendrikmuhs/ccache-action", &ccache::Ccache),
     ("Jimver/cuda-toolkit", &cuda_toolkit::CudaToolkit),
     ("lukka/get-cmake", &get_cmake::GetCmake),
     ("mamba-org/setup-micromamba", &setup_micromamba::SetupMicromamba),
+    ("mikepenz/action-junit-report", &reports::JunitReport),
     ("prefix-dev/setup-pixi", &setup_pixi::SetupPixi),
 ];

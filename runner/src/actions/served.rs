@@ -2,47 +2,11 @@
 
 use repro_workflow::ActionRef;
 
+use super::skipped::{ON_GITHUB, REPORTS, why_skipped};
 use super::{Action, BUILT_IN};
+use crate::github::repository_of;
 
-pub const ONLY_PREPARES: &str = "it only prepares GitHub's machine";
-
-/// Actions that are skipped, by why. A name also stands for the folders within it.
-#[rustfmt::skip]
-const SKIPPED: &[(&str, &[&str])] = &[
-    ("it publishes", &[
-        "pypa/gh-action-pypi-publish", "softprops/action-gh-release", "ncipollo/release-action", "actions/create-release",
-        "actions/upload-release-asset", "svenstaro/upload-release-action", "marvinpinto/action-automatic-releases",
-        "release-drafter/release-drafter", "googleapis/release-please-action", "scientific-python/upload-nightly-action",
-        "JS-DevTools/npm-publish", "actions/attest", "actions/attest-build-provenance", "sigstore/gh-action-sigstore-python",
-        "actions/configure-pages", "actions/upload-pages-artifact", "actions/deploy-pages", "peaceiris/actions-gh-pages",
-        "JamesIves/github-pages-deploy-action", "crazy-max/ghaction-github-pages", "cloudflare/wrangler-action",
-        "stefanzweifel/git-auto-commit-action", "EndBug/add-and-commit", "dmnemec/copy_file_to_another_repo_action",
-        "ad-m/github-push-action",
-    ]),
-    ("it sends a report to a service", &[
-        "codecov/codecov-action", "codecov/test-results-action", "coverallsapp/github-action", "codacy/codacy-coverage-reporter-action",
-        "SonarSource/sonarqube-scan-action", "SonarSource/sonarcloud-github-action", "github/codeql-action", "ossf/scorecard-action",
-        "EnricoMi/publish-unit-test-result-action", "dorny/test-reporter", "mikepenz/action-junit-report",
-        "benchmark-action/github-action-benchmark", "CodSpeedHQ/action", "AndreMiras/coveralls-python-action",
-    ]),
-    ("it notifies people", &[
-        "zcong1993/actions-ding", "slackapi/slack-github-action", "8398a7/action-slack", "rtCamp/action-slack-notify",
-        "dawidd6/action-send-mail", "sarisia/actions-status-discord", "appleboy/telegram-action",
-    ]),
-    ("it only acts on GitHub", &[
-        "styfle/cancel-workflow-action", "n1hility/cancel-previous-runs", "actions/labeler", "actions/stale", "actions/first-interaction",
-        "actions/add-to-project", "actions/dependency-review-action", "actions/create-github-app-token", "dependabot/fetch-metadata",
-        "dessant/lock-threads", "peter-evans/create-pull-request", "peter-evans/create-or-update-comment", "peter-evans/find-comment",
-        "peter-evans/repository-dispatch", "marocchino/sticky-pull-request-comment", "thollander/actions-comment-pull-request",
-        "scientific-python/circleci-artifacts-redirector-action", "scientific-python/issue-from-pytest-log-action",
-        "xarray-contrib/issue-from-pytest-log", "geekyeggo/delete-artifact", "andymckay/labeler", "srvaroa/labeler",
-        "readthedocs/actions", "scientific-python/attach-next-milestone-action",
-    ]),
-    (ONLY_PREPARES, &[
-        "step-security/harden-runner", "jlumbroso/free-disk-space", "easimon/maximize-build-space", "pierotofy/set-swap-space",
-        "mxschmitt/action-tmate",
-    ]),
-];
+const BY_REPRO_TOML: &str = "skipped by repro.toml";
 
 /// These drive a Docker daemon.
 const OF_DOCKER: [&str; 4] =
@@ -55,6 +19,12 @@ pub enum Served {
     /// `docker://NAME`.
     Image(String),
     Files(Place),
+}
+
+impl Served {
+    pub fn is_skipped_by_user(&self) -> bool {
+        matches!(self, Self::Skipped(why) if why == BY_REPRO_TOML)
+    }
 }
 
 /// Where an action's files are.
@@ -98,7 +68,7 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
     };
     let is_within = |name: &&str| is_it(name) || whole.starts_with(&format!("{}/", name.to_lowercase()));
     match (replacements.iter().filter(|(name, _)| is_it(name)).max_by_key(|(name, _)| name.len()), action) {
-        (Some((_, word)), _) if word == "skip" => Served::Skipped("skipped by repro.toml".into()),
+        (Some((_, word)), _) if word == "skip" => Served::Skipped(BY_REPRO_TOML.into()),
         (Some((_, folder)), _) => Served::Files(Place::Replaced(folder.clone())),
         (_, ActionRef::Local(path)) if let Some(folder) = path.strip_prefix("$/") => {
             Served::Files(Place::Beside(folder.into()))
@@ -115,10 +85,29 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
         {
             served(&ActionRef::Remote { name: format!("actions/cache{rest}"), git_ref: git_ref.clone() }, &[])
         }
-        _ if let Some((why, _)) = SKIPPED.iter().find(|(_, names)| names.iter().any(is_within)) => {
-            Served::Skipped(format!("not run locally: {why}"))
-        }
+        (_, ActionRef::Remote { name, .. }) if let Some(why) = why_skipped(name) => not_run(why),
         _ if OF_DOCKER.iter().any(is_within) => Served::NeedsDocker,
         (_, ActionRef::Remote { name, git_ref }) => Served::Files(Place::remote(name, git_ref)),
     }
+}
+
+/// How a run whose record has format 1 served the action. It skipped some that are now built in.
+pub fn served_in_format_1(action: &ActionRef, replacements: &[(String, String)]) -> Served {
+    match (served(action, replacements), action) {
+        (Served::BuiltIn(built_in), ActionRef::Remote { name, .. }) if built_in.acts_on_github() => {
+            not_run(if repository_of(name).ends_with("/delete-artifact") { ON_GITHUB } else { REPORTS })
+        }
+        (served, _) => served,
+    }
+}
+
+fn not_run(why: &str) -> Served {
+    Served::Skipped(format!("not run locally: {why}"))
+}
+
+/// The message of a step that cannot do what its action would, with the way to go on without it.
+pub fn unsupported(name: &str, why: &str) -> String {
+    format!(
+        "{name} is not supported here: {why}. To go on without it, put `\"{name}\" = \"skip\"` under [actions] in repro.toml"
+    )
 }

@@ -10,6 +10,19 @@ use crate::job::{ActionStep, StepError, StepResult};
 
 const ROOT: &str = "/opt/micromamba";
 
+/// These options of `micromamba create` add and remove no package.
+const HARMLESS_OPTIONS: [&str; 9] = [
+    "-q",
+    "--quiet",
+    "-v",
+    "--verbose",
+    "-y",
+    "--yes",
+    "--always-copy",
+    "--override-channels",
+    "--strict-channel-priority",
+];
+
 pub struct SetupMicromamba;
 
 impl Action for SetupMicromamba {
@@ -54,8 +67,11 @@ impl Action for SetupMicromamba {
         while let Some(word) = words.next() {
             match word.as_str() {
                 "-c" | "--channel" => wanted.file.channels.extend(words.next()),
-                option if option.starts_with('-') => {
+                option if HARMLESS_OPTIONS.contains(&option) => {
                     step.warn(&format!("`{option}` in the input `create-args` is ignored"))?
+                }
+                option if option.starts_with('-') => {
+                    step.refuse(&format!("`{option}` in the input `create-args` cannot be honoured"))?
                 }
                 _ => wanted.add(step, word),
             }

@@ -45,12 +45,16 @@ impl Action for SetupMiniconda {
         ]
     }
 
+    fn unsupported_inputs(&self) -> &'static [&'static str] {
+        &["channel-alias"]
+    }
+
     fn declare(&self, _: &Inputs, spec: &mut Spec) {
         spec.tools.remove(&Tool::Conda);
     }
 
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
-        step.ignore_unless("architecture", &[Arch::HOST.name(), "x86_64"])?;
+        step.refuse_unless("architecture", &[Arch::HOST.name(), "x86_64"])?;
         step.ignore_unless("miniconda-version", &["latest"])?;
         step.ignore_unless("miniforge-version", &["latest"])?;
         let mut wanted = Wanted::read(step)?;

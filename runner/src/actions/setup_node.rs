@@ -5,6 +5,7 @@ use repro_workflow::Arch;
 
 use super::cache::{self, ToolCache};
 use super::{Action, Post, version};
+use crate::github::TEMP;
 use crate::job::{ActionStep, Inputs, StepError, StepResult};
 
 /// The long-term releases, the newest first.
@@ -28,6 +29,8 @@ impl Action for SetupNode {
             "architecture",
             "check-latest",
             "token",
+            "registry-url",
+            "scope",
             "cache",
             "cache-dependency-path",
         ]
@@ -38,7 +41,7 @@ impl Action for SetupNode {
     }
 
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
-        step.ignore_unless("architecture", &[Arch::HOST.name()])?;
+        step.refuse_unless("architecture", &[Arch::HOST.name()])?;
         let wanted = match (step.input("node-version"), step.input("node-version-file")) {
             ("", file) if file.ends_with(".json") => {
                 let manifest: serde_json::Value = serde_json::from_str(&step.read(file)?).unwrap_or_default();
@@ -74,8 +77,34 @@ impl Action for SetupNode {
         step.add_path(&format!("{}/bin", prefix.path))?;
         step.set_output("node-version", &format!("v{version}"))?;
         step.set_output("cache-hit", "false")?;
+        if !step.input("registry-url").is_empty() && !step.request().repeats_format_1() {
+            use_registry(step)?;
+        }
         tool_cache(step)?.map(|cache| cache.restore(step)).transpose()
     }
+}
+
+/// Without this, npm would install a public package that has the name of a private one.
+fn use_registry(step: &mut ActionStep) -> StepResult {
+    let url = format!("{}/", step.input("registry-url").trim_end_matches('/'));
+    let owner = step.github("repository_owner");
+    let scope = step.input_or("scope", if url.contains("//npm.pkg.github.") { &owner } else { "" });
+    let key = match scope.trim_start_matches('@') {
+        "" => "registry".to_owned(),
+        scope => format!("@{}:registry", scope.to_lowercase()),
+    };
+    let path = format!("{TEMP}/.npmrc");
+    let earlier = step.read_if_there(&path)?.unwrap_or_default();
+    let address = url.split_once(':').map_or(url.as_str(), |(_, rest)| rest);
+    // Of two lines with one key, npm takes the later.
+    let settings = format!("{earlier}{address}:_authToken=${{NODE_AUTH_TOKEN}}\n{key}={url}\n");
+    step.files().write(path.as_ref(), settings.as_bytes())?;
+    step.set_env("NPM_CONFIG_USERCONFIG", &path)?;
+    // yarn refuses settings that name a variable which is not set.
+    if step.variable("NODE_AUTH_TOKEN").is_none() {
+        step.set_env("NODE_AUTH_TOKEN", "")?;
+    }
+    Ok(())
 }
 
 fn tool_cache(step: &ActionStep) -> StepResult<Option<ToolCache>> {

@@ -31,6 +31,10 @@ impl Action for SetupPixi {
         ]
     }
 
+    fn unsupported_inputs(&self) -> &'static [&'static str] {
+        &["pixi-url"]
+    }
+
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
         let spec = CondaSpec::tool(
             "/opt/hostedtoolcache/pixi/{version}",

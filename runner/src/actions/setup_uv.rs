@@ -34,10 +34,16 @@ impl Action for SetupUv {
             "ignore-nothing-to-cache",
             "github-token",
             "quiet",
+            "resolution-strategy",
         ]
     }
 
+    fn unsupported_inputs(&self) -> &'static [&'static str] {
+        &["manifest-file"]
+    }
+
     fn run(&self, step: &mut ActionStep) -> StepResult<Option<Post>> {
+        step.refuse_unless("resolution-strategy", &["highest"])?;
         let folder = step.workspace().join(step.input("working-directory"));
         let within = |path: &str| folder.join(path).to_string_lossy().into_owned();
         let mut range = step.input("version").to_owned();

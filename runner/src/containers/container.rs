@@ -2,11 +2,24 @@
 
 use std::path::PathBuf;
 
+use repro_envs::dockerfile::check_platform;
 use repro_envs::image::ImageName;
 use repro_workflow::Value;
 
 use super::{Login, parse_name};
 use crate::actions::plain_path;
+
+/// Options that name the container, size it, or let it do more. Without them, no step passes that would have failed,
+/// unless it runs out of what they allot. Any other that is not honoured makes the job unsupported.
+#[rustfmt::skip]
+const HARMLESS: &[&str] = &[
+    "--cap-add", "--cpu-shares", "--cpus", "--cpuset-cpus", "--cpuset-mems", "--device", "--entrypoint", "--group-add",
+    "--health-cmd", "--health-interval", "--health-retries", "--health-start-period", "--health-timeout", "--hostname",
+    "--init", "--interactive", "--ipc", "--label", "--memory", "--memory-swap", "--name", "--pid", "--privileged",
+    "--publish", "--pull", "--rm", "--runtime", "--security-opt", "--tty", "--ulimit", "--userns", "--workdir",
+    "-h", "-i", "-it", "-l", "-m", "-p", "-t", "-w",
+];
+const HONOURED: [&str; 8] = ["--env", "--gpus", "--shm-size", "--user", "--volume", "-e", "-u", "-v"];
 
 #[derive(Clone)]
 pub struct Container {
@@ -19,6 +32,8 @@ pub struct Container {
     pub user: Option<String>,
     /// The options that have no effect.
     pub ignored: Vec<String>,
+    /// The options without which the job cannot run.
+    pub unsupported: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -70,7 +85,8 @@ impl Container {
             .filter(|image| !image.is_empty())
     }
 
-    pub fn read(value: &Value) -> Result<Option<Self>, String> {
+    /// A run whose record has format 1 ignored all options but `--gpus`, `--shm-size` and `--user`.
+    pub fn read(value: &Value, is_format_1: bool) -> Result<Option<Self>, String> {
         let Some(image) = Self::image_of(value) else { return Ok(None) };
         let [user, password] =
             ["username", "password"].map(|key| value.get("credentials").get(key).text().into_owned());
@@ -90,29 +106,62 @@ impl Container {
             shared_memory: None,
             user: None,
             ignored: Vec::new(),
+            unsupported: Vec::new(),
         };
         container.ignored.extend(
             (!value.get("ports").leaves().iter().all(|port| port.text().is_empty())).then(|| "ports".into()),
         );
-        container.take_options(&value.get("options").text()).map(|()| Some(container))
+        container.take_options(&value.get("options").text(), is_format_1).map(|()| Some(container))
     }
 
-    fn take_options(&mut self, options: &str) -> Result<(), String> {
-        let mut words =
-            shlex::split(options).ok_or("a quote in `options` is not closed")?.into_iter().peekable();
-        while let Some(word) = words.next() {
-            let (name, attached) =
-                word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value.to_owned())));
-            let value = attached.or_else(|| words.next_if(|next| !next.starts_with('-')));
+    pub fn has_unsupported(options: &str) -> bool {
+        split_options(options)
+            .is_ok_and(|all| all.iter().any(|(name, value)| is_unsupported(name, value.as_deref())))
+    }
+
+    fn take_options(&mut self, options: &str, is_format_1: bool) -> Result<(), String> {
+        let mut env = Vec::new();
+        for (name, value) in split_options(options)? {
+            let is_unsupported = is_unsupported(&name, value.as_deref());
             let value = value.ok_or(format!("the option `{name}` needs a value"));
-            match name {
+            match name.as_str() {
                 "--gpus" => self.wants_gpus = value.map(|_| true)?,
                 "--shm-size" => self.shared_memory = Some(parse_size(&value?)?),
                 "--user" | "-u" => self.user = Some(value?),
-                _ => self.ignored.push(name.into()),
+                _ if is_format_1 => self.ignored.push(name),
+                // A name alone would take the value from the host, which a step never sees.
+                "--env" | "-e" => {
+                    env.extend(value?.split_once('=').map(|(name, value)| (name.into(), value.into())))
+                }
+                "--volume" | "-v" => self.volumes.push(Volume::parse(&value?)?),
+                _ if is_unsupported => self.unsupported.push(name),
+                _ => self.ignored.push(name),
             }
         }
+        // The runner gives Docker the container's `env` after its options, so that wins.
+        self.env.splice(..0, env);
         Ok(())
+    }
+}
+
+/// Each option's name, and its value if it has one.
+fn split_options(options: &str) -> Result<Vec<(String, Option<String>)>, String> {
+    let mut words = shlex::split(options).ok_or("a quote in `options` is not closed")?.into_iter().peekable();
+    let mut all = Vec::new();
+    while let Some(word) = words.next() {
+        all.push(match word.split_once('=') {
+            Some((name, value)) => (name.into(), Some(value.into())),
+            None => (word, words.next_if(|next| !next.starts_with('-'))),
+        });
+    }
+    Ok(all)
+}
+
+fn is_unsupported(name: &str, value: Option<&str>) -> bool {
+    match name {
+        "--network" | "--net" => value == Some("none"),
+        "--platform" => value.is_none_or(|platform| check_platform(platform).is_err()),
+        _ => !HARMLESS.contains(&name) && !HONOURED.contains(&name),
     }
 }
 
@@ -123,7 +172,7 @@ mod tests {
     use super::*;
 
     fn with_options(options: &str) -> Result<Container, String> {
-        Container::read(&json!({"image": "ci", "options": options}).into()).map(Option::unwrap)
+        Container::read(&json!({"image": "ci", "options": options}).into(), false).map(Option::unwrap)
     }
 
     #[test]
@@ -136,6 +185,17 @@ mod tests {
             (true, Some(3 << 29), Some("7:8"))
         );
         assert_eq!(found.ignored, ["--privileged", "--cpus", "--ipc"]);
+    }
+
+    #[test]
+    fn an_option_that_changes_the_result_is_honoured_or_refused() {
+        let found = with_options(
+            "-e STRICT=1 --env=B=2 -e HOSTS -v data:/data --read-only --network host --network none",
+        )
+        .unwrap();
+        assert_eq!(found.env, [("STRICT".into(), "1".into()), ("B".into(), "2".into())]);
+        assert_eq!(found.volumes, [Volume::parse("data:/data").unwrap()]);
+        assert_eq!(found.unsupported, ["--read-only", "--network"]);
     }
 
     #[test]

@@ -10,8 +10,9 @@ use repro_workflow::{
 };
 
 use super::Original;
-use crate::actions::{MAX_DEPTH, ONLY_PREPARES, Place, Served, served};
+use crate::actions::{MAX_DEPTH, ONLY_PREPARES, Place, Served, SkippedUse, served};
 use crate::config::{LEFT_OUT, in_job};
+use crate::containers::Container;
 use crate::git::Revision;
 
 /// Commands that write to another machine, or need what no sandbox has, each as a regular expression.
@@ -161,7 +162,12 @@ impl Original<'_> {
     fn why_native(&self, job: &Job, body: &StepsJob) -> Option<String> {
         let signs_in = job.permissions.as_ref().and_then(|all| all.get("id-token")?.literal());
         let url = job.written.get("environment").and_then(|environment| environment.get("url"));
+        let options = body.container.as_ref().and_then(|container| container.get("options")?.literal());
         let reasons = [
+            (
+                options.is_some_and(|options| Container::has_unsupported(&options.text())),
+                "its container has an option that is not supported",
+            ),
             (body.services.is_some(), "it has `services`"),
             (job.written.get("snapshot").is_some(), "it makes an image of its runner"),
             (
@@ -191,8 +197,12 @@ impl Original<'_> {
         };
         let (name, action) = (found.action(), &action.value);
         let why = match self.served(action) {
+            Served::Skipped(why) if why.ends_with(ONLY_PREPARES) && self.may_restrict(found) => {
+                "it restricts later steps".into()
+            }
             Served::Skipped(why) if why.ends_with(ONLY_PREPARES) => return None,
             Served::Skipped(why) => why.trim_start_matches("not run locally: ").to_owned(),
+            Served::BuiltIn(built_in) if built_in.acts_on_github() => "it acts on GitHub".into(),
             Served::NeedsDocker => "it needs Docker".into(),
             _ if name == "docker/setup-qemu-action" => "it builds for other processors".into(),
             _ if name == "docker/build-push-action"
@@ -221,10 +231,24 @@ impl Original<'_> {
         Some(format!("{action}: {why}"))
     }
 
+    /// Whether a step that prepares the machine would fail in a cell, as it does more than that.
+    fn may_restrict(&self, found: &Found) -> bool {
+        let unknown = Context::new(Object::default());
+        let Some(mut skipped) = SkippedUse::new(&found.step, self.file, &unknown) else { return false };
+        for (name, value) in &mut skipped.inputs {
+            // An expression may give the value that restricts most.
+            if found.input(name).is_some_and(|input| input.literal().is_none()) {
+                *value = "true".into();
+            }
+        }
+        skipped.objection().is_some()
+    }
+
     pub(super) fn served(&self, action: &ActionRef) -> Served {
         // A folder that stands in for an action here would stand in for it in CI too.
         match served(action, &[]) {
             skipped @ Served::Skipped(_) => skipped,
+            Served::BuiltIn(built_in) if built_in.acts_on_github() => Served::BuiltIn(built_in),
             _ => served(action, &self.survey.config.actions),
         }
     }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use repro_cache::Lease;
 use repro_envs::Environment;
-use repro_model::{Digest, Level};
+use repro_model::{Digest, Level, Outcome, TestReport, TestResult};
 use repro_sandbox::Files;
 use repro_workflow::{ActionRef, Spanned, Step, StepBody};
 
@@ -14,11 +14,14 @@ use super::effects::Effects;
 use super::limits::Limits;
 use super::state::Variables;
 use super::{Job, Request, StepError, StepResult};
-use crate::actions::Release;
+use crate::actions::{Release, unsupported};
 use crate::containers::{Build, Login};
 use crate::error::{Origin, blame};
 use crate::glob::absent_as_none;
 use crate::{Event, WorkflowFile};
+
+/// How many of a step's failed tests get an annotation.
+const MAX_TEST_ANNOTATIONS: usize = 10;
 
 /// A step's `with`, by lower-case name, with values trimmed.
 #[derive(Default)]
@@ -27,7 +30,8 @@ pub struct Inputs {
     /// The step's place in the workflow, and its `env` context.
     place: String,
     env: Variables,
-    /// The action's ref, and the release that it names.
+    /// The action's name, its ref, and the release that the ref names.
+    action: String,
     git_ref: String,
     release: Option<Release>,
     /// The expressions in the input `key`, and its literal text, with their values.
@@ -48,14 +52,14 @@ impl Inputs {
         env: Variables,
         key_parts: Vec<(Option<String>, String)>,
     ) -> Self {
-        let git_ref = match &step.body {
-            StepBody::Uses { action: Spanned { value: ActionRef::Remote { git_ref, .. }, .. }, .. } => {
-                git_ref.clone()
+        let (action, git_ref) = match &step.body {
+            StepBody::Uses { action: Spanned { value: ActionRef::Remote { name, git_ref }, .. }, .. } => {
+                (name.clone(), git_ref.clone())
             }
-            _ => String::new(),
+            _ => Default::default(),
         };
         let release = Release::of(step, file);
-        Self { place: file.place(step.span), env, git_ref, release, key_parts, ..self }
+        Self { place: file.place(step.span), env, action, git_ref, release, key_parts, ..self }
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -115,6 +119,29 @@ impl<'s, 'a> ActionStep<'s, 'a> {
             }
             value => self.warn(&format!("the input `{name}: {value}` cannot be honoured, and is ignored")),
         }
+    }
+
+    /// Fails as unsupported, unless the input is empty or has one of the `harmless` values.
+    pub fn refuse_unless(&mut self, name: &str, harmless: &[&str]) -> StepResult {
+        match self.input(name) {
+            value if value.is_empty() || harmless.iter().any(|known| known.eq_ignore_ascii_case(value)) => {
+                Ok(())
+            }
+            value => self.refuse(&format!("the input `{name}: {value}` cannot be honoured")),
+        }
+    }
+
+    /// Fails as unsupported. A run of format 1 went on with a warning, so its repeats do.
+    pub fn refuse(&mut self, why: &str) -> StepResult {
+        if self.request().repeats_format_1() {
+            return self.warn(&format!("{why}, and is ignored"));
+        }
+        Err(self.unsupported(why))
+    }
+
+    /// The error of a step that cannot do what the real action would.
+    pub fn unsupported(&self, why: &str) -> StepError {
+        StepError::Failed(unsupported(&self.inputs.action, why))
     }
 
     pub fn flag(&self, name: &str, default: bool) -> StepResult<bool> {
@@ -183,6 +210,29 @@ impl<'s, 'a> ActionStep<'s, 'a> {
 
     pub fn warn(&mut self, message: &str) -> StepResult {
         Ok(self.effects.annotate(Level::Warning, message, None, &mut self.job.log)?)
+    }
+
+    /// Puts a test's result into the step's record.
+    pub fn add_test(&mut self, mut test: TestResult) {
+        for text in [&mut test.suite, &mut test.name].into_iter().chain(&mut test.message) {
+            // Masking comes first, or the start of a secret could be left.
+            let masked = self.job.log.masker.mask(text);
+            *text = masked[..masked.floor_char_boundary(TestResult::MAX_TEXT_BYTES)].to_owned();
+        }
+        self.effects.tests.get_or_insert_default().add(test);
+    }
+
+    /// Shows the totals of the step's tests and the first that failed. Returns the totals, without the tests.
+    pub fn close_tests(&mut self) -> StepResult<TestReport> {
+        let tests = self.effects.tests.get_or_insert_default();
+        let failed = tests.cases.iter().filter(|test| test.outcome == Outcome::Failure);
+        let headings: Vec<String> = failed.take(MAX_TEST_ANNOTATIONS).map(TestResult::heading).collect();
+        let totals = TestReport { cases: Vec::new(), ..*tests };
+        for heading in headings {
+            self.effects.annotate(Level::Error, &heading, None, &mut self.job.log)?;
+        }
+        self.print(&format!("Tests: {}", totals.totals()))?;
+        Ok(totals)
     }
 
     /// The sandbox's filesystem.

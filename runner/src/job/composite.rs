@@ -105,6 +105,7 @@ impl<'a> Job<'a> {
             failed = failed.or((record.conclusion == Outcome::Failure).then_some(record));
         }
         for (name, value) in outputs {
+            self.check_outputs_in(value)?;
             let value = self.with_context(&self.state.env_with(Vec::new()), |context| value.text(context))?;
             whole.set("output", name, &value).map_err(StepError::Failed)?;
         }

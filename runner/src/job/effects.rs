@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use indexmap::IndexMap;
-use repro_model::{Annotation, Level};
+use repro_model::{Annotation, Level, TestReport};
 use repro_sandbox::Files;
 use repro_workflow::{Command, assignments};
 
@@ -42,6 +42,9 @@ pub struct Effects {
     pub path: Vec<String>,
     pub annotations: Vec<Annotation>,
     pub summary: Option<String>,
+    pub tests: Option<TestReport>,
+    /// The step was due, and this is its action, which is skipped.
+    pub skipped_action: Option<String>,
     pub exit_code: Option<i32>,
     /// How long it took when it ran, if its stored result was taken.
     pub saved_ms: Option<u64>,
@@ -79,6 +82,9 @@ impl Effects {
         self.annotations.extend(
             part.annotations.into_iter().take(MAX_ANNOTATIONS.saturating_sub(self.annotations.len())),
         );
+        if let Some(tests) = part.tests {
+            self.tests.get_or_insert_default().merge(tests);
+        }
         if let Some(summary) = part.summary {
             let whole = self.summary.get_or_insert_default();
             whole.extend((whole.len() < MAX_SUMMARY_BYTES).then_some(summary));

@@ -152,7 +152,7 @@ impl Job<'_> {
                     .map(|(name, value)| (name.clone(), screen.mask(value)))
                     .collect(),
                 skipped: steps
-                    .filter(|(_, step)| request.why_skipped(step).is_some())
+                    .filter(|(_, step)| request.is_left_out(step))
                     .map(|(number, _)| number)
                     .collect(),
                 secrets: request.runner.options.secrets.names(),

@@ -33,6 +33,7 @@ mod resume;
 mod run;
 mod script;
 mod shell;
+mod skipped_step;
 mod staged;
 mod state;
 mod step;
@@ -261,7 +262,9 @@ impl<'a> Job<'a> {
         if self.state.status == Status::Success && self.limits.stop().is_some() {
             self.state.status = Status::Cancelled;
         }
-        match body.outputs.as_ref().map(|outputs| outputs.pairs(&self.state.context())).transpose() {
+        let evaluate =
+            |outputs| self.check_outputs_in(outputs).and_then(|()| outputs.pairs(&self.state.context()));
+        match body.outputs.as_ref().map(evaluate).transpose() {
             Ok(outputs) => self.keep_outputs(outputs.unwrap_or_default()),
             Err(fault) => {
                 self.record.error = Some(self.report_fault(fault));

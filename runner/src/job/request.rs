@@ -6,7 +6,7 @@ use repro_sandbox::Network;
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, JobBody, Object, Origin, Step, StepBody, StepsJob, Value, check_labels};
 
-use crate::actions::{Definition, Place, Served, retired, served};
+use crate::actions::{Definition, Place, Served, retired, served, served_in_format_1};
 use crate::config::Declared;
 use crate::containers::{Container, ImageSource};
 use crate::git::Source;
@@ -95,7 +95,8 @@ impl<'a> Request<'a> {
 
     pub fn served(&self, step: &Step) -> Option<Served> {
         let StepBody::Uses { action, .. } = &step.body else { return None };
-        Some(served(&action.value, &self.runner.plan.config.actions))
+        let serve = if self.repeats_format_1() { served_in_format_1 } else { served };
+        Some(serve(&action.value, &self.runner.plan.config.actions))
     }
 
     /// The nearest `cache-mode`: the job's, its workflow's, or a caller's.
@@ -119,7 +120,7 @@ impl<'a> Request<'a> {
         let env: Object = env.flat_map(|env| env.pairs(&context).unwrap_or_default()).collect();
         let value = written.evaluate(&context.with("env", env)).map_err(|fault| self.error(fault))?;
         let masker = self.masker()?;
-        Container::read(&value)
+        Container::read(&value, self.repeats_format_1())
             .map_err(|fault| self.error(Diagnostic::error(written.span, masker.mask(&fault))))
     }
 
@@ -163,6 +164,13 @@ impl<'a> Request<'a> {
         }
         if self.declared.is_native {
             return refuse(self.cell.job().id.span, format!("{} {}", cell.id, crate::config::LEFT_OUT));
+        }
+        if let Some((container, written)) = self.container.as_ref().zip(body.container.as_ref())
+            && let Some(option) = container.unsupported.first()
+        {
+            let message =
+                format!("the option `{option}` is not supported, and the job might end otherwise without it");
+            return refuse(written.get("options").unwrap_or(written).span, self.masker()?.mask(&message));
         }
         let services = self.services()?;
         if let Some(([name, image], written)) = services.first().zip(body.services.as_ref()) {
@@ -231,6 +239,23 @@ impl<'a> Request<'a> {
         if let Some(Served::Skipped(why)) = self.served(step) {
             return Some(why);
         }
+        self.why_named(step)
+    }
+
+    /// Whether the user chose to go without the step.
+    pub fn is_left_out(&self, step: &Step) -> bool {
+        self.served(step).is_some_and(|served| served.is_skipped_by_user()) || self.why_named(step).is_some()
+    }
+
+    /// Whether the step is skipped although nobody asked for that, and so must not change the job's result.
+    pub fn is_skipped_by_default(&self, step: &Step) -> bool {
+        matches!(self.served(step), Some(Served::Skipped(_)))
+            && !self.is_left_out(step)
+            && !self.repeats_format_1()
+    }
+
+    /// The list of steps to skip that names this one, if any does.
+    fn why_named(&self, step: &Step) -> Option<String> {
         // Only the job's own steps can be named, not those within its actions.
         self.body().ok()?.steps.element_offset(step)?;
         let declared =

@@ -18,6 +18,9 @@ use crate::github;
 
 pub type Variables = IndexMap<String, String>;
 
+/// A property of `steps.ID`. Being there, it has the step's scope, and a resumed run has it too.
+const SKIPPED_ACTION: &str = "skipped_action";
+
 /// A composite action whose steps are running.
 #[derive(Clone)]
 pub struct Scope {
@@ -279,13 +282,23 @@ impl State {
         if let Some(id) = &record.id {
             let mut outputs = Object::default();
             effects.outputs.iter().for_each(|(name, value)| outputs.set(name, value.as_str()));
-            let results = [("outcome", record.outcome), ("conclusion", record.conclusion)];
-            let results = results.map(|(name, result)| (name, Value::from(result.as_str())));
-            self.scopes
-                .last_mut()
-                .map_or(&mut self.steps, |scope| &mut scope.steps)
-                .set(id, [("outputs", outputs.into())].into_iter().chain(results).collect::<Object>());
+            // On GitHub the action would have run. Later steps that ask for its success must run too.
+            let seen =
+                |result: Outcome| if effects.skipped_action.is_some() { Outcome::Success } else { result };
+            let mut step = Object::from_iter([("outputs", outputs)]);
+            step.set("outcome", seen(record.outcome).as_str());
+            step.set("conclusion", seen(record.conclusion).as_str());
+            if let Some(action) = &effects.skipped_action {
+                step.set(SKIPPED_ACTION, action.as_str());
+            }
+            self.scopes.last_mut().map_or(&mut self.steps, |scope| &mut scope.steps).set(id, step);
         }
+    }
+
+    /// The action of the step with this id, if the step was due and its action is skipped.
+    pub fn skipped_action(&self, id: &str) -> Option<String> {
+        let steps = self.scopes.last().map_or(&self.steps, |scope| &scope.steps);
+        Some(steps.get(id)?.get(SKIPPED_ACTION).text().into_owned()).filter(|action| !action.is_empty())
     }
 }
 

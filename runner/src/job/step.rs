@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::time::{Instant, SystemTime};
 
-use repro_model::{Level, Outcome, StepRecord};
+use repro_model::{Level, Outcome, StepRecord, TestReport};
 use repro_sandbox::Exit;
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Step, StepBody};
@@ -71,15 +71,16 @@ impl<'a> Job<'a> {
             })
         };
         let runs = holds(self.state.own_status()).map(|holds| holds || self.is_forced(step));
-        if let Some(why) = self.request.why_skipped(step) {
+        let runs = self.check_skips(step, &visible, runs == Ok(true), effects).map(|()| runs);
+        if let Some(why) = self.request.why_skipped(step).filter(|_| runs.is_ok()) {
             record.reason = Some(why);
-        } else if self.limits.stop() != Some(Stop::Aborted) && runs != Ok(false) {
+        } else if self.limits.stop() != Some(Stop::Aborted) && runs != Ok(Ok(false)) {
             let outlasts_cancel = holds(Status::Cancelled) == Ok(true);
             self.hashes.unmatched.replace(unmatched);
             effects.allow_unsafe =
                 visible.get("ACTIONS_ALLOW_UNSECURE_COMMANDS").is_some_and(|set| set == "true");
             self.perform(&mut record, effects, |job, effects| {
-                let env = &runs.and(env)?;
+                let env = &runs?.and(env)?;
                 let minutes = job
                     .with_context(env, |context| step.timeout_minutes.as_ref().map(|it| it.number(context)));
                 let limits = job.limits.for_step(minutes.transpose()?, outlasts_cancel);
@@ -207,7 +208,10 @@ impl<'a> Job<'a> {
         effects: &mut Effects,
     ) -> StepResult {
         let mut step = ActionStep::new(self, &inputs, effects, limits);
-        for ignored in inputs.beyond(action.inputs()) {
+        for name in action.unsupported_inputs() {
+            step.refuse_unless(name, &["false"])?;
+        }
+        for ignored in inputs.beyond(&[action.inputs(), action.unsupported_inputs()].concat()) {
             step.warn(&format!("the input `{ignored}` is not supported, and is ignored"))?;
         }
         let post = action.run(&mut step)?;
@@ -297,6 +301,12 @@ impl<'a> Job<'a> {
         self.pass_on(&record, &effects);
         self.state.count(record.conclusion);
         (record.annotations, record.summary) = (effects.annotations, effects.summary);
+        record.tests = effects.tests;
+        if let Some(tests) = &mut record.tests {
+            let used: usize =
+                self.record.steps.iter().flat_map(|step| &step.tests).map(TestReport::size).sum();
+            tests.trim(TestReport::MAX_BYTES.saturating_sub(used));
+        }
         self.request.runner.report(Event::StepFinished(&record));
         self.record.steps.push(record);
     }

@@ -5,7 +5,7 @@ use repro_workflow::expr::Context;
 use repro_workflow::{ActionRef, Runs, Step, StepBody, Value};
 
 use super::{Planner, StepForecast, Would, how_fetched, is_unknown, verdict};
-use crate::actions::{Definition, MAX_DEPTH, Place, Served, served};
+use crate::actions::{Definition, MAX_DEPTH, Place, Served, SkippedUse, served};
 use crate::containers::{describe, parse_name};
 use crate::job::{Inputs, Request, display_name};
 use crate::{Error, Result};
@@ -33,15 +33,15 @@ impl Walk<'_, '_> {
             let unknown = |path: &[&str]| {
                 is_unknown(workflow, context, path) || !self.within.is_empty() && is_given(path)
             };
+            let why_skipped =
+                self.request.why_skipped(step).filter(|_| self.objection(step, context).is_none());
             let (would, reason) =
-                match (verdict(step.condition.forecast(context, &unknown)), self.request.why_skipped(step)) {
+                match (verdict(step.condition.forecast(context, &unknown)), why_skipped.clone()) {
                     (own @ (Would::Skip, _), _) | (own, None) => own,
                     (_, why) => (Would::Skip, why),
                 };
             let inner = match &step.body {
-                StepBody::Uses { action, .. }
-                    if would < Would::Skip || reason == self.request.why_skipped(step) =>
-                {
+                StepBody::Uses { action, .. } if would < Would::Skip || reason == why_skipped => {
                     self.action(step, &action.value, context, would)
                 }
                 _ => Vec::new(),
@@ -56,6 +56,12 @@ impl Walk<'_, '_> {
         steps.iter().map(forecast).collect()
     }
 
+    /// Why a step whose action is usually skipped would fail, as far as its inputs tell.
+    fn objection(&self, step: &Step, context: &Context) -> Option<String> {
+        let is_in_doubt = self.request.is_skipped_by_default(step);
+        SkippedUse::new(step, self.request.cell.file(), context).filter(|_| is_in_doubt)?.objection()
+    }
+
     fn action(
         &mut self,
         step: &Step,
@@ -65,6 +71,9 @@ impl Walk<'_, '_> {
     ) -> Vec<StepForecast> {
         let (runner, mut inner) = (self.planner.runner, Vec::new());
         let how = match served(action, &runner.plan.config.actions) {
+            Served::Skipped(_) if let Some(why) = self.objection(step, context) => {
+                Err(format!("fails: {why}"))
+            }
             Served::Skipped(why) => Ok(why),
             _ if would == Would::Skip => return inner,
             Served::BuiltIn(built_in) => {
