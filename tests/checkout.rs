@@ -1,5 +1,7 @@
 //! The built-in `actions/checkout`.
 
+mod commit;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
@@ -14,17 +16,26 @@ fn checkout(with: &str, script: &str) -> String {
     ))
 }
 
+/// Gives the project an `origin` beside it, with all its branches and tags.
+fn push_all(project: &Project) {
+    project.git("init -q --bare -b main ../origin.git");
+    project.git("remote add origin ../origin.git");
+    project.git("push -q origin --tags refs/heads/*");
+}
+
 #[test]
-fn the_working_tree_is_copied_with_its_edits_and_nothing_private() {
+fn the_working_tree_is_committed_with_its_edits_and_nothing_private() {
     let project = Project::with_script(
         r#"
         echo ">" $(LC_ALL=C ls) $(cat kept) $(readlink link) $(stat -c %a tool kept)
-        echo ">" $(git diff-index --name-status HEAD)
+        git diff-index --exit-code HEAD
         test $(stat -c %.9Y kept tool .github | sort -u | wc -l) = 1; test $(stat -c %Y kept) -gt 1700000000
         test -z "$(git stash list; ls .git/hooks; find .git -type f -links +1; grep -r 'hunter2\|/scratch/' .git /run/repro/origin*)"
+        test $(git rev-parse HEAD) = $GITHUB_SHA
         test $(git rev-parse HEAD@{0}) = $(cat .git/refs/heads/main); grep -q $GITHUB_SHA .git/logs/HEAD
         if git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
         if git -C /run/repro/origin.git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
+        git fetch -q --deepen 1; echo ">" $(git diff --no-renames --name-status HEAD^)
         "#,
     );
     project
@@ -54,7 +65,7 @@ fn the_working_tree_is_copied_with_its_edits_and_nothing_private() {
     symlink("kept", project.root.join("link")).unwrap();
     project.build("").code(0).marks(&[
         "added kept link moved staged tool new kept 755 644",
-        "D gone M kept D moved/file A staged",
+        "A added D gone M kept A link A moved D moved/file A staged",
     ]);
 }
 
@@ -63,6 +74,7 @@ fn with_history(project: &Project) -> String {
     project.git("tag -a v1 -m v1");
     project.git("branch old");
     project.write("file", "three").commit("third");
+    push_all(project);
     project.write("file", "edited");
     second
 }
@@ -76,7 +88,7 @@ fn ref_and_depth_choose_the_history() {
     for (with, expected) in [
         ("", "edited 1 main origin/main"),
         ("fetch-depth: 2", "edited 2 main origin/main"),
-        ("fetch-depth: 0", "edited 3 v1 main origin/main origin/old"),
+        ("fetch-depth: 0", "edited 4 v1 main origin/main origin/old"),
         ("fetch-tags: true", "edited 1 v1 main origin/main"),
         ("ref: old", "two 1 old origin/old"),
         ("ref: v1", "two 1 v1"),
@@ -142,6 +154,10 @@ fn a_folder_that_is_no_repositorys_root_is_one_commit() {
             .write(&format!("{folder}/a.o"), "");
     }
     project.build("-C inner").code(0).marks(&["a.c 1"]);
+    let library = library(&project, "library");
+    project.git(&format!("submodule add -q {} inner/lib", library.root.display()));
+    project.write("inner/lib/new", "").write(&format!("inner/{WORKFLOW}"), listing.replace("$(ls)", "$(ls lib)"));
+    project.build("-C inner").code(0).marks(&["file new 1"]);
     project.build("-C ../plain").code(0).marks(&["a.c a.o 1"]);
     project.write(WORKFLOW, &listing).build("").code(0).marks(&["inner outer 1"]);
 }
@@ -150,7 +166,7 @@ fn a_folder_that_is_no_repositorys_root_is_one_commit() {
 fn path_and_clean_decide_what_is_replaced() {
     let project = Project::with_steps(
         r#"
-        - {uses: actions/checkout@v4, id: first, with: {path: a/b, lfs: true}}
+        - {uses: actions/checkout@v4, id: first, with: {path: a/b, ssh-user: me}}
         - run: touch a/b/built; echo changed > a/b/src/file; echo "> ${{ steps.first.outputs.ref }}"
         - {uses: actions/checkout@v4, with: {path: a/b, clean: false}}
         - run: echo ">" $(ls a/b) $(cat a/b/src/file)
@@ -161,7 +177,7 @@ fn path_and_clean_decide_what_is_replaced() {
     );
     project.write("src/file", "original");
     (project.build("").code(1).marks(&["refs/heads/main", "built src original", "src"]))
-        .says("the input `lfs` is not supported")
+        .says("the input `ssh-user` is not supported")
         .says("`../escape` is not within the workspace");
 }
 

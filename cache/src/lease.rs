@@ -49,6 +49,22 @@ pub struct Lease<'a> {
 impl Store {
     pub fn lease(&self) -> Result<Lease<'_>> {
         self.sweep_scratch()?;
+        let (directory, lock) = self.scratch()?;
+        let held = fs::OpenOptions::new().create(true).append(true).open(directory.join(HELD))?;
+        Ok(Lease {
+            store: self,
+            directory,
+            held,
+            names: Names::default(),
+            wishes: Default::default(),
+            idle: Default::default(),
+            slow_to_close: Default::default(),
+            lock,
+        })
+    }
+
+    /// A new directory that holds no content. Once the file is closed, the next lease deletes the directory.
+    pub fn scratch(&self) -> Result<(PathBuf, File)> {
         loop {
             let directory = self.root().join(format!("scratch/{:016x}", fastrand::u64(..)));
             fs::create_dir(&directory)?;
@@ -56,17 +72,7 @@ impl Store {
             let Ok(lock) = File::open(&directory) else { continue };
             lock.file().lock()?;
             if lock.metadata()?.nlink() > 0 && directory.exists() {
-                let held = fs::OpenOptions::new().create(true).append(true).open(directory.join(HELD))?;
-                return Ok(Lease {
-                    store: self,
-                    directory,
-                    held,
-                    names: Names::default(),
-                    wishes: Default::default(),
-                    idle: Default::default(),
-                    slow_to_close: Default::default(),
-                    lock,
-                });
+                return Ok((directory, lock));
             }
         }
     }

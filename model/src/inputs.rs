@@ -32,6 +32,9 @@ pub struct RunInputs {
     pub origin: Option<[Digest; 2]>,
     /// The project's files as the steps got them, and where in the home folder.
     pub sources: Option<(Digest, String)>,
+    /// How they were checked out. A run of format 1 does not say.
+    #[serde(default)]
+    pub checkout: Option<crate::SourceCheckout>,
     pub exchanges: Vec<Exchange>,
     /// The tree of the responses' bodies.
     pub bodies: Option<Digest>,

@@ -108,7 +108,8 @@ impl Plan {
                 (format!("{repository}/{folder}@{git_ref}"), Some((repository, git_ref)), bytes)
             }
             Place::Beside(path) | Place::Workspace(path) | Place::Replaced(path) => {
-                (path.clone(), None, self.project.file(path.as_ref(), &self.revision).ok())
+                let bytes = self.project.file_in(path.as_ref(), &self.revision, &cell.workflow.trigger.tested);
+                (path, None, bytes.ok())
             }
         };
         let bytes = bytes.ok_or_else(|| fault(format!("there is no workflow {path}")))?;

@@ -6,6 +6,7 @@
 mod actions;
 mod caching;
 mod call;
+mod commits;
 mod config;
 mod containers;
 pub mod driver;
@@ -29,6 +30,7 @@ mod pinning;
 mod plan;
 mod project;
 mod real_run;
+mod recommit;
 mod recorded;
 mod secrets;
 pub mod slurm;

@@ -13,8 +13,9 @@ use repro_workflow::{
 
 use crate::actions::Place;
 use crate::call::Caller;
+use crate::commits::Commits;
 use crate::config::{Config, LEFT_OUT, in_job};
-use crate::git::Revision;
+use crate::git::{Quarantine, Revision, Tested};
 use crate::glob::absent_as_none;
 use crate::trigger::Trigger;
 use crate::withheld::WithheldFiles;
@@ -125,27 +126,52 @@ pub(crate) fn is_below(id: &str, start: &str) -> bool {
 }
 
 impl Plan {
-    /// Reads the `chosen` workflows, or all, from the working tree or at `rev`.
-    pub fn new(project: Project, chosen: &[PathBuf], rev: Option<&str>, event: EventOptions) -> Result<Self> {
-        let revision = Revision::of(&project, rev)?;
-        let files = project.workflows(chosen, &revision)?;
-        let config = Config::read(&project, &revision)?;
-        let (cells, calls, workflows, job_faults) = Default::default();
+    /// Reads the `chosen` workflows, or all, from the working tree or at `rev`. `home` finds the store, in which
+    /// the commit of the edits and a pull request's merge are made.
+    pub fn new(
+        project: Project,
+        chosen: &[PathBuf],
+        rev: Option<&str>,
+        event: EventOptions,
+        home: fn() -> Result<PathBuf>,
+    ) -> Result<Self> {
+        let mut revision = Revision::of(&project, rev)?;
+        match &event.edits {
+            Some(shared) => revision.take_edits(&project, Quarantine::new(home), shared)?,
+            None => revision.commit_edits(&project, Quarantine::new(home))?,
+        }
+        let commits = Commits::new(&event, &revision);
+        let common = commits.tested_at(event.name.as_deref().unwrap_or("push"))?;
+        let mut files = project.workflows_in(chosen, &revision, &common)?;
+        let mut started = Vec::new();
+        for file in &mut files {
+            let Some(name) = file.workflow.as_ref().map(|model| event.name_for(model)) else { continue };
+            let tested = commits.tested_at(&name)?;
+            if !Arc::ptr_eq(&tested, &common) {
+                *file = project.reread(file.clone(), &revision, &tested);
+            }
+            if let Some(model) = &file.workflow {
+                started.push((file.clone(), Trigger::new(&commits, model, &repository_name(&project, &event))?));
+            }
+        }
+        let mut each: Vec<&Arc<Tested>> = started.iter().map(|(_, trigger)| &trigger.tested).collect();
+        each.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        revision.tested = if let [only] = each[..] { only.clone() } else { common };
+
         let mut plan = Self {
+            config: Config::read(&project, &revision)?,
             project,
             files,
-            config,
-            cells,
-            calls,
-            workflows,
-            job_faults,
+            cells: Vec::new(),
+            calls: Vec::new(),
+            workflows: Vec::new(),
+            job_faults: Vec::new(),
             revision,
             event,
             withheld: WithheldFiles::default(),
         };
-        for file in plan.files.clone() {
-            let Some(model) = &file.workflow else { continue };
-            let trigger = Trigger::new(&plan.event, model, &plan.repository(), &plan.revision)?.into();
+        for (file, trigger) in started {
+            let trigger = trigger.into();
             let (short_name, build) = (plan.short_name(&file), Arc::default());
             let workflow = Arc::new(PlannedWorkflow { short_name, file, trigger, build, caller: None });
             plan.add_cells(&workflow);
@@ -200,21 +226,16 @@ impl Plan {
         slug(&name.unwrap_or_default().to_string_lossy())
     }
 
-    /// `owner/name`, as in `github.repository`.
-    fn repository(&self) -> String {
-        let real = self.event.real.as_ref().and_then(|real| real.fact("repository"));
-        real.map_or_else(|| self.project.full_name(), String::from)
-    }
-
     /// The contexts that all of a workflow sees: `github`, `inputs` and `vars`.
-    pub(crate) fn context(&self, workflow: &PlannedWorkflow, sha: &str) -> Context<'static> {
+    pub(crate) fn context(&self, workflow: &PlannedWorkflow, _sha: &str) -> Context<'static> {
         let root = workflow.lineage().last().unwrap_or(workflow);
         let (path, inputs) = (
             &root.file.path,
             workflow.caller.as_ref().map_or(&workflow.trigger.inputs, |caller| &caller.inputs),
         );
         let name = root.model().name.as_ref().unwrap_or(path);
-        let mut github = github::context(&workflow.trigger, &self.repository(), sha, path, name);
+        let repository = repository_name(&self.project, &self.event);
+        let mut github = github::context(&workflow.trigger, &repository, &workflow.trigger.tested.sha, path, name);
         self.event.real.iter().for_each(|real| real.correct(&mut github));
         Context::new(Object::from_iter([
             ("github", github),
@@ -229,8 +250,8 @@ impl Plan {
             return Ok(Pins::open(&self.project.root, policy)?);
         }
         let in_tree = || std::fs::read(self.project.root.join(LOCK_FILE));
-        let bytes =
-            absent_as_none(self.project.file(LOCK_FILE.as_ref(), &self.revision).or_else(|_| in_tree()))?;
+        let own = self.project.file_in(LOCK_FILE.as_ref(), &self.revision, &Tested::head_of(&self.revision));
+        let bytes = absent_as_none(own.or_else(|_| in_tree()))?;
         Ok(Pins::detached(bytes.as_deref().map(String::from_utf8_lossy).as_deref(), policy)?)
     }
 
@@ -305,6 +326,12 @@ impl Plan {
         };
         Err(Error::Input { message: format!("no cell matches `{selector}`{others}"), hint })
     }
+}
+
+/// `owner/name`, as in `github.repository`.
+fn repository_name(project: &Project, event: &EventOptions) -> String {
+    let real = event.real.as_ref().and_then(|real| real.fact("repository"));
+    real.map_or_else(|| project.full_name(), String::from)
 }
 
 fn listed<'a>(cells: impl IntoIterator<Item = &'a PlannedCell>) -> String {

@@ -1,5 +1,6 @@
 //! The user's project, and its workflow files.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use fs_err as fs;
 use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Span, Workflow, check_calls, parse};
 
-use crate::git::{Address, Repository, Revision};
+use crate::git::{Address, Repository, Revision, Tested};
 use crate::{Error, RealRun, Result};
 
 pub(crate) const WORKFLOWS: &str = ".github/workflows";
@@ -85,30 +86,50 @@ impl Project {
         })
     }
 
-    /// A file of the project, at `revision` if that is fixed. No link leads out of the project.
+    /// A file of the project, as the commit under test has it. No link leads out of the project.
     pub(crate) fn file(&self, path: &Path, revision: &Revision) -> std::io::Result<Vec<u8>> {
-        match self.repository.as_ref().filter(|_| revision.is_fixed) {
-            Some(repository) => repository
-                .file_at(&revision.sha, &format!("./{}", path.display()))
+        self.file_in(path, revision, &revision.tested)
+    }
+
+    /// The same, for a workflow whose event has its own commit.
+    pub(crate) fn file_in(&self, path: &Path, revision: &Revision, tested: &Tested) -> std::io::Result<Vec<u8>> {
+        let plain = crate::actions::plain_path(path).unwrap_or(path.into());
+        match revision.commit_with(&plain, tested) {
+            Some((repository, commit)) => repository
+                .file_at(commit, &plain.to_string_lossy())
                 .map_err(|error| std::io::Error::new(std::io::ErrorKind::NotFound, error.to_string())),
             None => repro_sandbox::Files::under(&self.root)?.read(path, MAX_PROJECT_FILE_BYTES),
         }
     }
 
-    /// The `chosen` files, else all of the project's but for drivers. They are read at `revision` if that is fixed.
-    pub(crate) fn workflows(
+    /// The `chosen` files, else all of the project's but for drivers.
+    pub(crate) fn workflows(&self, chosen: &[PathBuf], revision: &Revision) -> Result<Vec<Arc<WorkflowFile>>> {
+        self.workflows_in(chosen, revision, &revision.tested)
+    }
+
+    /// The same workflow as `tested` has it, if any workflow there differs from the user's.
+    pub(crate) fn reread(&self, file: Arc<WorkflowFile>, revision: &Revision, tested: &Tested) -> Arc<WorkflowFile> {
+        let differs = tested.beyond_head.keys().any(|path| path.starts_with(WORKFLOWS));
+        if !differs || !file.path.starts_with(WORKFLOWS) {
+            return file;
+        }
+        let files = ProjectFiles { project: self, revision, tested };
+        files.load(file.path.clone(), files.read(&file.path))
+    }
+
+    pub(crate) fn workflows_in(
         &self,
         chosen: &[PathBuf],
         revision: &Revision,
+        tested: &Tested,
     ) -> Result<Vec<Arc<WorkflowFile>>> {
-        let files =
-            ProjectFiles { project: self, commit: revision.is_fixed.then_some(revision.sha.as_str()) };
+        let files = ProjectFiles { project: self, revision, tested };
         if !chosen.is_empty() {
             return chosen.iter().map(|path| files.chosen(path)).collect();
         }
         let is_yaml =
             |name: &String| [".yml", ".yaml"].iter().any(|suffix| name.to_lowercase().ends_with(suffix));
-        let mut names: Vec<String> = files.names()?.into_iter().filter(is_yaml).collect();
+        let names: Vec<String> = files.names()?.into_iter().filter(is_yaml).collect();
         if names.is_empty() {
             let message = format!("there are no workflows in {}", self.root.join(WORKFLOWS).display());
             return Err(Error::with_hint(
@@ -116,7 +137,6 @@ impl Project {
                 "start in the project, or name it with -C DIR or a file with -W FILE",
             ));
         }
-        names.sort();
         let paths = names.iter().map(|name| format!("{WORKFLOWS}/{name}"));
         let texts = paths.map(|path| (files.read(&path), path));
         let own = texts.filter(|(text, _)| !text.as_deref().is_ok_and(crate::driver::is_driver));
@@ -124,27 +144,35 @@ impl Project {
     }
 }
 
-/// The project's files, in the working tree or at one commit.
+/// The project's files as the commit under test has them. Most are read from the disk, which is quicker.
 struct ProjectFiles<'a> {
     project: &'a Project,
-    commit: Option<&'a str>,
+    revision: &'a Revision,
+    tested: &'a Tested,
 }
 
 impl ProjectFiles<'_> {
-    fn at_commit(&self) -> Option<(&Repository, &str)> {
-        self.project.repository.as_ref().zip(self.commit)
-    }
-
-    fn names(&self) -> Result<Vec<String>> {
-        if let Some((repository, commit)) = self.at_commit() {
-            return repository.names_in(commit, WORKFLOWS);
+    fn names(&self) -> Result<BTreeSet<String>> {
+        let mut names: BTreeSet<String> = match self.revision.repository.as_ref().filter(|_| self.revision.is_fixed) {
+            Some(repository) => repository.names_in(&self.revision.sha, WORKFLOWS)?.into_iter().collect(),
+            None => {
+                let entries = fs::read_dir(self.project.root.join(WORKFLOWS)).into_iter().flatten().flatten();
+                entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+            }
+        };
+        let unwatched = self.revision.unwatched.iter().map(|path| (path, &true));
+        for (path, exists) in unwatched.chain(&self.tested.beyond_head) {
+            match path.file_name().filter(|_| path.parent() == Some(WORKFLOWS.as_ref())) {
+                Some(name) if *exists => names.insert(name.to_string_lossy().into()),
+                Some(name) => names.remove(&*name.to_string_lossy()),
+                None => continue,
+            };
         }
-        let entries = fs::read_dir(self.project.root.join(WORKFLOWS)).into_iter().flatten().flatten();
-        Ok(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+        Ok(names)
     }
 
     fn read(&self, path: &str) -> Result<String> {
-        match self.at_commit() {
+        match self.revision.commit_with(path.as_ref(), self.tested) {
             Some((repository, commit)) => {
                 decode(&*repository.file_at(commit, path)?, path.as_ref(), MAX_FILE_BYTES)
             }

@@ -1,18 +1,22 @@
 //! The event that a run stands for: its name, ref, payload and inputs.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, Input, InputKind, Object, Value, Workflow, nearest};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
-use crate::git::Revision;
+use crate::commits::{Commits, PULL_REQUEST_TARGET, tests_merge};
+use crate::git::{Refusal, Revision, SharedEdits, Tested};
 use crate::project::read_text;
 use crate::{Error, RealRun, Result};
 
 /// GitHub's limit on a webhook's payload.
 const MAX_PAYLOAD_BYTES: usize = 25 << 20;
+/// The `before` of a push that makes its ref.
+pub(crate) const NO_COMMIT: &str = "0000000000000000000000000000000000000000";
 
 /// What the user says about the event. All of it is optional.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -27,6 +31,9 @@ pub struct EventOptions {
     pub real: Option<RealRun>,
     /// The `inputs` of a workflow that is called on GitHub, where the event is its caller's.
     pub call_inputs: Option<Map<String, Json>>,
+    /// On a Slurm node: the edits as they were when the build began.
+    #[serde(default)]
+    pub edits: Option<SharedEdits>,
 }
 
 pub(crate) fn read_payload(path: &Path) -> Result<Map<String, Json>> {
@@ -37,6 +44,12 @@ pub(crate) fn read_payload(path: &Path) -> Result<Map<String, Json>> {
 impl EventOptions {
     pub fn read_payload(&mut self, path: &Path) -> Result<()> {
         read_payload(path).map(|payload| self.payload = payload)
+    }
+
+    /// The event that was named, else `push`, else the workflow's first.
+    pub(crate) fn name_for(&self, workflow: &Workflow) -> String {
+        let first = workflow.triggers.first().filter(|_| workflow.trigger("push").is_none());
+        self.name.clone().or(first.map(|first| first.event.clone())).unwrap_or("push".into())
     }
 
     /// Takes the event from a real run, unless another is named. What was given wins over it.
@@ -64,17 +77,16 @@ pub struct Trigger {
     pub input_fault: Option<Diagnostic>,
     /// It happened on GitHub, so what is built is a pull request's merge, and does not stand for its head.
     pub is_real: bool,
+    pub tested: Arc<Tested>,
+    /// Why the event cannot happen. That too matters only if this workflow is to run.
+    pub refusal: Option<Refusal>,
 }
 
 impl Trigger {
-    pub fn new(
-        options: &EventOptions,
-        workflow: &Workflow,
-        repository: &str,
-        revision: &Revision,
-    ) -> Result<Self> {
-        let first = workflow.triggers.first().filter(|_| workflow.trigger("push").is_none());
-        let name = options.name.clone().or(first.map(|first| first.event.clone())).unwrap_or("push".into());
+    pub fn new(commits: &Commits, workflow: &Workflow, repository: &str) -> Result<Self> {
+        let Commits { options, revision, .. } = *commits;
+        let name = options.name_for(workflow);
+        let tested = commits.tested_at(&name)?;
         let declared = workflow.trigger(&name);
         let given = Json::Object(options.payload.clone());
         let real_ref =
@@ -100,22 +112,25 @@ impl Trigger {
         {
             payload["action"] = json!(action);
         }
-        merge(&mut payload, details(&name, &source_ref, &repo, revision));
+        merge(&mut payload, details(&name, &source_ref, &repo, commits, &tested)?);
         merge(&mut payload, given);
+        // A real push names the runner's commit, which the commit of the edits follows.
+        for field in ["/after", "/head_commit/id"] {
+            if let Some(id) = payload.pointer_mut(field).filter(|id| **id == *revision.sha) {
+                *id = json!(revision.head);
+            }
+        }
 
         let git_ref = match name.as_str() {
             _ if real_ref.is_some() || source_ref.starts_with("refs/pull/") => source_ref,
-            "pull_request" | "pull_request_review" | "pull_request_review_comment" => {
-                format!("refs/pull/{}/merge", payload["pull_request"]["number"].as_u64().unwrap_or(1))
-            }
-            "pull_request_target" if let Some(base) = payload["pull_request"]["base"]["ref"].as_str() => {
-                revision.qualify(base)?
-            }
+            event if tests_merge(event) => format!("{}/merge", pull_refs(&payload)),
+            PULL_REQUEST_TARGET => revision.default_ref(),
             _ => source_ref,
         };
-        let (inputs, is_real) =
-            (options.call_inputs.clone().into_iter().flatten().collect(), options.real.is_some());
-        let mut trigger = Self { name, git_ref, payload, inputs, input_fault: None, is_real };
+        let inputs = options.call_inputs.clone().into_iter().flatten().collect();
+        let is_real = options.real.is_some();
+        let refusal = tested.refusal.clone().or_else(|| moved_tag(&git_ref, revision).filter(|_| !is_real));
+        let mut trigger = Self { name, git_ref, payload, inputs, input_fault: None, is_real, tested, refusal };
         let declared = declared.filter(|_| options.call_inputs.is_none());
         for input in declared.map_or(&[][..], |declared| &declared.inputs) {
             trigger.add_input(input, options);
@@ -157,6 +172,22 @@ impl Trigger {
         if self.is_real { "" } else { self.pull_request(&format!("head/{field}")) }
     }
 
+    /// The refs that the event itself puts on the server, with their commits. Later ones win.
+    pub fn own_refs(&self, revision: &Revision) -> Vec<(String, String)> {
+        let Tested { sha, head, merge, .. } = &*self.tested;
+        let mut refs = Vec::new();
+        if let Ok(branch) = revision.qualify(self.own_head("ref")) {
+            let pull = pull_refs(&self.payload);
+            refs.push((format!("{pull}/head"), head.clone()));
+            refs.extend(merge.clone().map(|merge| (format!("{pull}/merge"), merge)));
+            let base = revision.qualify(self.pull_request("base/ref")).unwrap_or_default();
+            refs.extend(revision.pushed(&base).map(|tip| (base.clone(), tip.commit.clone())));
+            refs.extend((branch != base).then(|| (branch, head.clone())));
+        }
+        refs.push((self.git_ref.clone(), sha.clone()));
+        refs
+    }
+
     /// The refs whose caches its runs may read, in order.
     pub fn cache_scopes(&self) -> Vec<String> {
         let default_branch = self.payload["repository"]["default_branch"].as_str().unwrap_or_default();
@@ -190,28 +221,48 @@ pub fn typed(input: &Input, text: Option<&str>) -> Result<Value, String> {
     }
 }
 
+/// What the refs of the payload's pull request start with.
+fn pull_refs(payload: &Json) -> String {
+    format!("refs/pull/{}", payload["pull_request"]["number"].as_f64().unwrap_or(1.0))
+}
+
+/// A tag names one commit for good, so a run of another commit cannot go by its name.
+fn moved_tag(git_ref: &str, revision: &Revision) -> Option<Refusal> {
+    let tag = git_ref.strip_prefix("refs/tags/")?;
+    let tagged = &revision.refs.get(git_ref).filter(|tagged| tagged.commit != revision.head)?.commit;
+    let message = if *tagged == revision.sha {
+        format!("the tag {tag} does not have your uncommitted edits")
+    } else {
+        format!("the tag {tag} is at {tagged:.10}, and the commit to build is {:.10}", revision.sha)
+    };
+    Some(Refusal { message, hint: Some(format!("build the tag with --rev {tag}, or name a new tag with --ref")) })
+}
+
 /// The fields of this event's payload that a repository alone can give.
-fn details(event: &str, git_ref: &str, repo: &Json, revision: &Revision) -> Json {
+fn details(event: &str, git_ref: &str, repo: &Json, commits: &Commits, tested: &Tested) -> Result<Json> {
+    let revision = commits.revision;
     let short_ref = crate::github::short_ref(git_ref);
-    match event {
+    Ok(match event {
         "push" => {
-            let commit = json!({"id": revision.sha, "message": revision.message});
-            let before = revision.parent.clone().unwrap_or("0".repeat(40));
-            json!({"ref": git_ref, "before": before, "after": revision.sha, "head_commit": commit, "commits": [commit]})
+            let push = commits.push(git_ref)?;
+            let commit = |id: &str, message: &str| json!({"id": id, "message": message});
+            let pushed: Vec<Json> = push.commits.iter().map(|(id, message)| commit(id, message)).collect();
+            json!({
+                "ref": git_ref, "before": push.before.as_deref().unwrap_or(NO_COMMIT), "after": revision.head,
+                "created": push.before.is_none(), "deleted": false, "commits": pushed,
+                "head_commit": commit(&revision.head, revision.head_message.as_ref().unwrap_or(&revision.message)),
+            })
         }
         "workflow_dispatch" => json!({"ref": git_ref}),
         "release" => json!({"release": {"tag_name": short_ref, "draft": false, "prerelease": false}}),
-        _ if event.starts_with("pull_request") => {
-            let base = revision.refs.get(&format!("refs/heads/{}", revision.default_branch));
-            json!({"number": 1, "pull_request": {
-                "number": 1, "draft": false, "title": revision.message.lines().next(), "labels": [],
-                "requested_reviewers": [],
-                "head": {"ref": short_ref, "sha": revision.sha, "repo": repo},
-                "base": {"ref": revision.default_branch, "sha": base.map_or(&revision.sha, |base| &base.commit), "repo": repo},
-            }})
-        }
+        _ if event.starts_with("pull_request") => json!({"number": 1, "pull_request": {
+            "number": 1, "draft": false, "title": revision.message.lines().next(), "labels": [],
+            "requested_reviewers": [], "merge_commit_sha": tested.merge,
+            "head": {"ref": short_ref, "sha": tested.head, "repo": repo},
+            "base": {"ref": revision.default_branch, "sha": tested.base.as_ref().unwrap_or(&tested.head), "repo": repo},
+        }}),
         _ => json!({}),
-    }
+    })
 }
 
 fn merge(base: &mut Json, over: Json) {

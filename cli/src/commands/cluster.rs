@@ -125,12 +125,13 @@ fn work(folder: &Path, reporter: &Messenger, interrupt: &Interrupt, code: &mut u
         return Err(Error::Machine("this node's repro does not know the build's options".into()));
     };
     let project = repro_runner::Project::find(".".as_ref())?.within(order.event.real.as_ref());
-    let plan = Plan::new(project, &global.workflows, build.situation.rev.as_deref(), order.event.clone())?;
+    claim(&settings::home()?)?;
+    let rev = build.situation.rev.as_deref();
+    let plan = Plan::new(project, &global.workflows, rev, order.event.clone(), settings::home)?;
     let basic =
         super::options(&build.steps, Pins::detached(Some(&order.lock), super::policy(&build.steps))?)?;
     let gpus = basic.gpus.clone().map(|asked| if asked == Gpus::None { asked } else { allotted_gpus() });
     let options = &Options { secrets: order.secrets.clone(), gpus, ..basic };
-    claim(&settings::home()?)?;
     let store = &settings::patient_store(&global, &plan.project.id, build.steps.offline)?;
     let lease = store.lease()?;
     let result =

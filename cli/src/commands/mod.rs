@@ -79,7 +79,7 @@ fn project() -> Result<Project> {
 }
 
 fn plan(global: &Global, situation: &Situation) -> Result<Plan> {
-    Plan::new(project()?, &global.workflows, situation.rev.as_deref(), event(situation)?)
+    Plan::new(project()?, &global.workflows, situation.rev.as_deref(), event(situation)?, settings::home)
 }
 
 fn event(situation: &Situation) -> Result<EventOptions> {

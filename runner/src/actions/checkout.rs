@@ -4,12 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use repro_cache::Lease;
-use repro_model::{Digest, Taken};
+use repro_model::{CheckoutOptions, Digest, SourceCheckout, Submodules, Taken};
 use repro_sandbox::{Files, Kind};
 
 use super::{Action, Post, Role};
 use crate::Error;
-use crate::git::{Address, Cloner, ORIGIN_MOUNT, Submodules, Upstream};
+use crate::git::{Address, Cloner, ORIGIN_MOUNT, Upstream};
 use crate::github::{HOME, short_ref};
 use crate::glob::absent_as_none;
 use crate::job::{ActionStep, StepError, StepResult};
@@ -27,6 +27,9 @@ impl Action for Checkout {
             "fetch-depth",
             "fetch-tags",
             "submodules",
+            "lfs",
+            "sparse-checkout",
+            "sparse-checkout-cone-mode",
             "github-server-url",
             // These change only what is downloaded or shown, or concern credentials, which are never kept.
             "filter",
@@ -69,7 +72,11 @@ impl Action for Checkout {
                     "Checked out {name} at {commit:.10} {}, from the record",
                     short_ref(git_ref)
                 ))?;
-                finish(step, &staged, &destination, is_own, (*tree, git_ref, commit))?;
+                finish(step, &staged, &destination, (*tree, git_ref, commit))?;
+                let checkout = request.repeat.and_then(|repeat| repeat.of.inputs.checkout.as_ref());
+                if is_own && commit == checkout.map_or(&source.revision.sha, |checkout| &checkout.commit) {
+                    step.note_sources(*tree, &destination, checkout.cloned())?;
+                }
                 if step.files().metadata("/bin/sh".as_ref()).is_err() {
                     return Ok(None);
                 }
@@ -85,39 +92,26 @@ impl Action for Checkout {
         let origin = request.runner.plan.project.origin.clone().filter(|_| is_own);
         let address = origin.clone().unwrap_or(address);
         let token = Some(token).filter(|token| !token.is_empty());
-        let (upstream, git_ref) = match step.input("ref") {
-            _ if !is_own && request.runner.options.pins.policy.offline => {
-                return Err(StepError::failed(format!("{name} cannot be fetched offline")));
-            }
-            given if !is_own => (
-                Upstream::remote(
-                    address.through(&request.runner.options.network.hosts),
-                    token.clone(),
-                    &should_stop,
-                )?,
-                given,
-            ),
-            "" => (source.upstream(trigger), trigger.git_ref.as_str()),
-            sha if sha == trigger.own_head("sha") => (source.upstream(trigger), source.revision.sha.as_str()),
-            given => (source.upstream(trigger), given),
+        let git_ref = step.input("ref");
+        let found = if is_own {
+            source.find(trigger, git_ref)?
+        } else if request.runner.options.pins.policy.offline {
+            return Err(StepError::failed(format!("{name} cannot be fetched offline")));
+        } else {
+            let address = address.through(&request.runner.options.network.hosts);
+            let upstream = Upstream::remote(address, token.clone(), &should_stop)?;
+            upstream.find(git_ref).map(|wanted| (upstream, wanted))
         };
-        let missing =
-            || StepError::failed(format!("{name} has no branch, tag or full commit id `{git_ref}`"));
-        let wanted = upstream.find(git_ref).ok_or_else(missing)?;
+        let (upstream, wanted) = found.ok_or_else(|| {
+            let unpushed = if is_own { ". Only what is on `origin` counts: push or fetch it first" } else { "" };
+            StepError::failed(format!("{name} has no branch, tag or full commit id `{git_ref}`{unpushed}"))
+        })?;
 
+        let options = options(step)?;
         let written = &Default::default();
         let cloner = Cloner {
             lease,
-            depth: step
-                .input_or("fetch-depth", "1")
-                .parse()
-                .map_err(|_| StepError::failed("`fetch-depth` must be a whole number"))?,
-            tags: step.flag("fetch-tags", false)?,
-            submodules: match step.input("submodules").to_lowercase().as_str() {
-                "recursive" => Submodules::Recursive,
-                _ if step.flag("submodules", false)? => Submodules::Direct,
-                _ => Submodules::None,
-            },
+            options: &options,
             mtime: step.started().into(),
             written,
             token: token.as_deref().map(|token| (server.trim_end_matches('/'), token)),
@@ -126,8 +120,9 @@ impl Action for Checkout {
         };
         // The store must not get a file that holds a secret.
         let is_storable = is_own && step.screen().is_empty();
+        let root = &request.runner.plan.project.root;
         let stored =
-            is_storable.then(|| cloner.through_store(&upstream, &wanted, &address, &source.edits, &limits));
+            is_storable.then(|| cloner.through_store(&upstream, &wanted, &address, root, &limits));
         let (staged, tree) = match stored.transpose()?.flatten() {
             Some(stored) => stored,
             None => {
@@ -137,17 +132,46 @@ impl Action for Checkout {
                 cloner.refresh().map(|()| (staged, tree))?
             }
         };
-        match is_own.then(|| source.write_origin(&upstream, step.origin_directory(), &should_stop)) {
+        match is_own.then(|| source.write_origin(trigger, step.origin_directory(), &should_stop)) {
             Some(Err(error @ Error::Git { .. })) => {
                 step.warn(&format!("steps cannot fetch from `origin`: {error}"))?
             }
             result => result.transpose().map(drop)?,
         }
         let (commit, git_ref) = (&wanted.target.commit, wanted.name.as_deref().unwrap_or_default());
-        let what = if upstream.work_tree_for(&wanted).is_some() { "the working tree" } else { name };
-        step.print(format!("Checked out {what} at {} {}", &commit[..10], short_ref(git_ref)).trim_end())?;
-        finish(step, &staged, &destination, is_own, (tree, git_ref, commit)).map(|()| None)
+        let tested = &trigger.tested;
+        let is_head = is_own && *commit == tested.head;
+        let is_merge = is_own && tested.merge.as_ref() == Some(commit);
+        let what = match (is_head || is_merge) && source.edits.is_any {
+            true => format!("{name} with your edits"),
+            false => name.into(),
+        };
+        step.print(format!("Checked out {what} at {commit:.10} {}", short_ref(git_ref)).trim_end())?;
+        finish(step, &staged, &destination, (tree, git_ref, commit))?;
+        if is_head || is_merge {
+            let is_head = is_head && tested.merge.is_some();
+            let checkout = SourceCheckout { options, git_ref: git_ref.into(), commit: commit.clone(), is_head };
+            step.note_sources(tree, &destination, Some(checkout))?;
+        }
+        Ok(None)
     }
+}
+
+fn options(step: &ActionStep) -> StepResult<CheckoutOptions> {
+    let depth = step.input_or("fetch-depth", "1").parse();
+    let sparse = step.input("sparse-checkout").lines().map(str::trim).filter(|line| !line.is_empty());
+    Ok(CheckoutOptions {
+        depth: depth.map_err(|_| StepError::failed("`fetch-depth` must be a whole number"))?,
+        tags: step.flag("fetch-tags", false)?,
+        submodules: match step.input("submodules").to_lowercase().as_str() {
+            "recursive" => Submodules::Recursive,
+            _ if step.flag("submodules", false)? => Submodules::Direct,
+            _ => Submodules::None,
+        },
+        lfs: step.flag("lfs", false)?,
+        sparse: sparse.map(String::from).collect(),
+        is_cone: step.flag("sparse-checkout-cone-mode", true)?,
+    })
 }
 
 /// Moves the checkout in, and notes it in the record.
@@ -155,15 +179,11 @@ fn finish(
     step: &mut ActionStep,
     staged: &Path,
     destination: &Path,
-    is_own: bool,
     (tree, git_ref, commit): (Digest, &str, &str),
 ) -> StepResult {
     let keep_others = !step.flag("clean", true)? && step.home().metadata(&destination.join(".git")).is_ok();
     place(step.lease(), staged, step.home(), destination, keep_others)?;
     step.take(Taken::Checkout { tree, git_ref: git_ref.into(), commit: commit.into() });
-    if is_own && commit == step.request().source.revision.sha {
-        step.note_sources(tree, destination)?;
-    }
     step.set_output("ref", git_ref)?;
     step.set_output("commit", commit)
 }

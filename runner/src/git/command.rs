@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -16,6 +16,7 @@ pub struct Git<'a> {
     command: Command,
     name: &'static str,
     input: Vec<u8>,
+    output: Option<fs_err::File>,
     settings: usize,
     should_stop: Option<&'a dyn Fn() -> bool>,
 }
@@ -35,7 +36,7 @@ impl<'a> Git<'a> {
         command.envs([("GIT_TERMINAL_PROMPT", "0"), ("GIT_NO_LAZY_FETCH", "1"), ("GIT_OPTIONAL_LOCKS", "0")]);
         command.env("GIT_DIR", git_dir).current_dir(work_tree.unwrap_or(Path::new("/")));
         command.envs(work_tree.map(|path| ("GIT_WORK_TREE", path))).arg(name);
-        Self { command, name, input: Vec::new(), settings: 0, should_stop: None }
+        Self { command, name, input: Vec::new(), output: None, settings: 0, should_stop: None }
             .setting("core.fsmonitor", "false")
     }
 
@@ -87,7 +88,13 @@ impl<'a> Git<'a> {
 
     pub fn bytes(self) -> Result<Vec<u8>> {
         let name = self.name;
-        self.attempt()?.map_err(|cause| Error::Git { command: name.into(), cause })
+        let output = self.output()?;
+        if output.status.success() { Ok(output.stdout) } else { Err(failure(name, &output)) }
+    }
+
+    /// For output of any size.
+    pub fn write_to(self, file: fs_err::File) -> Result<()> {
+        Self { output: Some(file), ..self }.bytes().map(drop)
     }
 
     pub fn text(self) -> Result<String> {
@@ -102,18 +109,19 @@ impl<'a> Git<'a> {
         }
     }
 
-    /// Standard output, or standard error if the command failed.
-    fn attempt(mut self) -> Result<Result<Vec<u8>, String>> {
-        self.command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    /// For a command whose exit code is a part of its answer.
+    pub fn output(mut self) -> Result<Output> {
+        let stdout = self.output.take().map_or_else(Stdio::piped, |file| file.into_parts().0.into());
+        self.command.stdin(Stdio::piped()).stdout(stdout).stderr(Stdio::piped()).process_group(0);
         let mut child = match self.command.spawn() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Ok(Err("git is not installed".into()));
+                return Err(Error::Git { command: self.name.into(), cause: "git is not installed".into() });
             }
             child => child?,
         };
         let (group, stdin) = (Pid::from_child(&child), child.stdin.take());
         let (sender, receiver) = mpsc::channel();
-        let output = std::thread::scope(|scope| {
+        std::thread::scope(|scope| {
             if self.input.is_empty() && self.should_stop.is_none() {
                 drop(stdin);
                 return Ok(child.wait_with_output()?);
@@ -129,9 +137,16 @@ impl<'a> Git<'a> {
                     return Err(Error::Interrupted);
                 }
             }
-        })?;
-        let complaint =
-            || String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("fatal: ").to_owned();
-        Ok(if output.status.success() { Ok(output.stdout) } else { Err(complaint()) })
+        })
     }
+}
+
+pub fn failure(command: &str, output: &Output) -> Error {
+    let cause = String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("fatal: ").to_owned();
+    Error::Git { command: command.into(), cause }
+}
+
+/// A list for `-z --stdin`.
+pub fn nul_separated(paths: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [path.as_ref().as_encoded_bytes(), b"\0"].concat()).collect()
 }

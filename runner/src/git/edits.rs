@@ -1,104 +1,342 @@
-//! How a working tree differs from its commit.
+//! Commits the working tree's edits as `git add -A` would, in a copy of the index.
 
-use std::collections::HashSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::Arc;
 
-use repro_cache::Lease;
+use fs_err as fs;
+use repro_cache::LAYER_MTIME;
 use repro_envs::LOCK_FILE;
+use serde::{Deserialize, Serialize};
 
-use super::{Repository, project_files};
-use crate::Result;
+use super::command::{Git, nul_separated};
+use super::quarantine::{EditedCommit, NewCommit};
+use super::repository::{Commit, State};
+use super::upstream::init_bare;
+use super::{Quarantine, Repository, Revision, loose};
+use crate::glob::absent_as_none;
+use crate::{Project, Result};
 
-/// The lock does not count, since any build may add to it.
-#[derive(Default)]
+const MESSAGE: &str = "Uncommitted edits";
+/// That of the one commit of a project that has none of its own.
+const FOLDER_MESSAGE: &str = "Working tree";
+const EMPTY_TREE: &str = "4b825dc642cb6eb9a060e54bf8d69288fbee4904";
+
+/// How the working tree differs from its commit. The lock does not count, since any build may add to it.
+#[derive(Debug, Clone, Default)]
 pub struct Edits {
     pub is_any: bool,
+    /// Relative to the project. Those of submodules are among them.
     pub untracked: Vec<String>,
-    /// Unless files are staged to be added or removed.
-    pub tracked: Option<Tracked>,
+    /// The absolute paths of the edited and the untracked files.
+    pub changed: Vec<PathBuf>,
 }
-
-pub struct Tracked {
-    /// Those that may differ from the commit.
-    pub edited: HashSet<OsString>,
-    /// So may any whose mtime, in seconds, is this or later.
-    pub since: i64,
-    /// The other files that a checkout gets.
-    pub untracked: Vec<PathBuf>,
-}
-
-/// They are worked out while the first sandbox starts.
-pub type Awaited = LazyLock<Edits, Box<dyn FnOnce() -> Edits + Send>>;
 
 impl Edits {
-    pub fn known(self) -> Awaited {
-        LazyLock::new(Box::new(|| self))
+    /// For a resumed run, whose filesystem still has the untracked files of the first.
+    pub fn add_untracked_to(&self, earlier: &mut Vec<String>) {
+        earlier.extend_from_slice(&self.untracked);
+        earlier.sort();
+        earlier.dedup();
+    }
+}
+
+/// The commit of the edits, for a process that shares this machine's filesystem. The files may have changed by then.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SharedEdits {
+    sha: String,
+    head: String,
+    objects: Vec<PathBuf>,
+    commits: Vec<EditedCommit>,
+    is_any: bool,
+    untracked: Vec<String>,
+    changed: Vec<String>,
+}
+
+impl Revision {
+    /// Sets `head` and `edits`. A project that has no commits of its own gets one here.
+    pub fn commit_edits(&mut self, project: &Project, quarantine: Quarantine) -> Result<()> {
+        let quarantine = Arc::new(quarantine);
+        let own = self.attach(project, &quarantine)?;
+        if self.is_fixed {
+            return Ok(());
+        }
+        let mut stager = Stager { quarantine: &quarantine, project: &project.root, edits: Edits::default() };
+        if let Some(repository) = own {
+            let committed = Commit { id: self.sha.clone(), tree: self.tree.clone(), time: self.commit_time };
+            std::thread::scope(|scope| {
+                let unwatched = scope.spawn(|| repository.unwatched());
+                self.head = stager.commit(&repository, &project.root, &committed)?;
+                self.unwatched = unwatched.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                Result::<()>::Ok(())
+            })?;
+            stager.edits.is_any = self.head != self.sha;
+            self.head_message = Some(MESSAGE.into()).filter(|_| stager.edits.is_any);
+        } else {
+            self.sha = stager.commit_folder()?;
+            self.head.clone_from(&self.sha);
+            self.message = FOLDER_MESSAGE.into();
+        }
+        self.edits = stager.edits;
+        Ok(())
     }
 
-    pub fn awaited(project: &Path, lease: &Lease) -> Result<Awaited> {
-        let Some(repository) = project.ancestors().find_map(Repository::at) else {
-            return Self::of(project, lease).map(Self::known);
+    /// Does what [`Revision::commit_edits`] did in another process.
+    pub fn take_edits(&mut self, project: &Project, quarantine: Quarantine, shared: &SharedEdits) -> Result<()> {
+        let quarantine = Arc::new(quarantine);
+        if self.attach(project, &quarantine)?.is_none() {
+            self.sha.clone_from(&shared.sha);
+            self.message = FOLDER_MESSAGE.into();
+        }
+        quarantine.objects()?;
+        shared.objects.iter().try_for_each(|objects| quarantine.borrow(objects.clone()))?;
+        shared.commits.iter().for_each(|commit| quarantine.add_edited(commit.clone()));
+        self.head.clone_from(&shared.head);
+        self.head_message = Some(MESSAGE.into()).filter(|_| shared.head != shared.sha);
+        self.unwatched = self.repository.iter().try_fold(Default::default(), |_, own| own.unwatched())?;
+        self.edits = Edits {
+            is_any: shared.is_any,
+            untracked: shared.untracked.clone(),
+            changed: shared.changed.iter().map(PathBuf::from).collect(),
         };
-        let project = project.to_owned();
-        let asking = std::thread::Builder::new().spawn(move || Self::by_git(&repository, &project))?;
-        // Then nothing of the run counts as clean, and the checkout meets the same fault.
-        let unknown =
-            |fault| Self { is_any: true, untracked: vec![format!("(not known: {fault})")], tracked: None };
-        Ok(LazyLock::new(Box::new(move || {
-            asking.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).unwrap_or_else(unknown)
-        })))
+        Ok(())
     }
 
-    pub fn of(project: &Path, lease: &Lease) -> Result<Self> {
-        let Some(repository) = project.ancestors().find_map(Repository::at) else {
-            let files = project_files(project, &lease.directory("listing")?)?;
-            return Ok(Self {
-                is_any: true,
-                untracked: files.iter().map(|path| path.display().to_string()).collect(),
-                tracked: None,
-            });
+    /// Copies the quarantine's objects to `folder`, unless an earlier call has.
+    pub fn share_edits(&self, folder: &Path) -> Result<Option<SharedEdits>> {
+        let Some(quarantine) = self.repository.as_ref().and_then(|own| own.quarantine.as_ref()) else {
+            return Ok(None);
         };
-        Self::by_git(&repository, project)
+        let mut objects = quarantine.borrowed();
+        if let Some(own) = quarantine.objects_if_made() {
+            loose::copy_all(&own, folder)?;
+            objects.push(folder.into());
+        }
+        Ok(Some(SharedEdits {
+            sha: self.sha.clone(),
+            head: self.head.clone(),
+            objects,
+            commits: quarantine.edited(),
+            is_any: self.edits.is_any,
+            untracked: self.edits.untracked.clone(),
+            changed: self.edits.changed.iter().map(|path| path.to_string_lossy().into()).collect(),
+        }))
     }
 
-    fn by_git(repository: &Repository, project: &Path) -> Result<Self> {
-        let since = jiff::Timestamp::now().as_second() - 2;
-        let options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--", "."];
-        let status = repository.git("status").args(options).current_dir(project).bytes()?;
-        let all: Vec<(&[u8], PathBuf)> = status
-            .split(|byte| *byte == 0)
-            .filter_map(|line| Some((line.get(..2)?, OsStr::from_bytes(line.get(3..)?).into())))
-            .collect();
-        let lock = repository
-            .work_tree
-            .as_ref()
-            .and_then(|root| project.strip_prefix(root).ok())
-            .unwrap_or("".as_ref())
-            .join(LOCK_FILE);
-        // The run may be writing it just now.
-        let draft = lock.with_file_name(format!(".{LOCK_FILE}.")).display().to_string();
-        let counted =
-            || all.iter().filter(|(_, path)| *path != lock && !path.to_string_lossy().starts_with(&*draft));
-        let is_plain = all
-            .iter()
-            .all(|(state, _)| matches!(state, [b' ' | b'M' | b'T', b' ' | b'M' | b'T' | b'D'] | [b'?', _]));
-        let untracked = || counted().filter(|(state, _)| state.starts_with(b"?")).map(|(_, path)| path);
-        let tracked = || Tracked {
-            edited: all.iter().map(|(_, path)| path.into()).collect(),
-            since,
-            // A final slash marks another repository.
-            untracked: untracked()
-                .filter(|path| !path.as_os_str().as_bytes().ends_with(b"/"))
-                .cloned()
-                .collect(),
-        };
-        Ok(Self {
-            is_any: counted().next().is_some(),
-            untracked: untracked().map(|path| path.display().to_string()).collect(),
-            tracked: is_plain.then(tracked),
-        })
+    /// Sets `repository`, and returns it if it is the project's own.
+    fn attach(&mut self, project: &Project, quarantine: &Arc<Quarantine>) -> Result<Option<Repository>> {
+        let own = project.repository.as_ref().filter(|_| !self.sha.is_empty());
+        let own = own.map(|own| own.quarantined(quarantine)).transpose()?;
+        self.repository = Some(own.clone().map_or_else(|| empty_repository(quarantine, None), Ok)?);
+        Ok(own)
     }
+}
+
+fn empty_repository(quarantine: &Arc<Quarantine>, work_tree: Option<&Path>) -> Result<Repository> {
+    let git_dir = quarantine.directory("repository")?;
+    init_bare(&git_dir)?;
+    Ok(Repository { git_dir, work_tree: work_tree.map(Into::into), quarantine: Some(quarantine.clone()) })
+}
+
+struct Stager<'a> {
+    quarantine: &'a Arc<Quarantine>,
+    project: &'a Path,
+    edits: Edits,
+}
+
+impl Stager<'_> {
+    /// Returns the commit of the edits, or the same one if there are none.
+    fn commit(&mut self, repository: &Repository, root: &Path, committed: &Commit) -> Result<String> {
+        let Some(index) = self.stage(repository, root, root)? else { return Ok(committed.id.clone()) };
+        let tree = index.git("write-tree").text()?;
+        // A commit ends a merge that is under way.
+        let merging = absent_as_none(fs::read_to_string(repository.path_of("MERGE_HEAD")?))?.unwrap_or_default();
+        if tree == committed.tree && merging.is_empty() {
+            return Ok(committed.id.clone());
+        }
+        let parents: Vec<String> = [&*committed.id].into_iter().chain(merging.lines()).map(Into::into).collect();
+        let new = NewCommit { tree: &tree, parents: &parents, time: committed.time, message: MESSAGE };
+        self.quarantine.commit_edits(&new, &committed.tree)
+    }
+
+    /// Makes one commit of the project's folder, by the rules of the repository around it.
+    fn commit_folder(&mut self) -> Result<String> {
+        let enclosing = self.project.ancestors().find_map(|root| Some((Repository::at(root)?, root)));
+        let mut trees = None;
+        if let Some((repository, root)) = enclosing {
+            trees = self.trees_of_folder(&repository.quarantined(self.quarantine)?, root)?;
+        }
+        if trees.is_none() {
+            // No repository encloses the folder, or that one ignores all of it.
+            let repository = empty_repository(self.quarantine, Some(self.project))?;
+            trees = self.trees_of_folder(&repository, self.project)?;
+            self.edits.is_any = true;
+        }
+        let [tree, committed] = trees.unwrap_or([EMPTY_TREE; 2].map(Into::into));
+        loose::write(&self.quarantine.objects()?, "tree", 0, std::io::empty())?;
+        let new = NewCommit { tree: &tree, parents: &[], time: LAYER_MTIME.seconds, message: FOLDER_MESSAGE };
+        self.quarantine.commit_edits(&new, &committed)
+    }
+
+    /// The tree of the project's folder with its edits, and as it is committed. `None` if it has no files.
+    fn trees_of_folder(&mut self, repository: &Repository, root: &Path) -> Result<Option<[String; 2]>> {
+        let folder = self.project.strip_prefix(root).unwrap_or(self.project);
+        let committed = repository.tree_at("HEAD", folder)?;
+        let tree = match self.stage(repository, root, self.project)? {
+            Some(index) => {
+                self.edits.is_any = true;
+                repository.tree_at(&index.git("write-tree").text()?, folder)?
+            }
+            None => committed.clone(),
+        };
+        let Some(tree) = tree else { return Ok(None) };
+        Ok(Some([self.flatten(repository, &tree, self.project)?, committed.unwrap_or(EMPTY_TREE.into())]))
+    }
+
+    /// Puts the files of the submodules below `folder` in their places, since `.gitmodules` lies above it.
+    fn flatten(&self, repository: &Repository, tree: &str, folder: &Path) -> Result<String> {
+        let mut flat = tree.to_owned();
+        for gitlink in repository.changes(EMPTY_TREE, tree)?.iter().filter(|change| change.is_submodule()) {
+            let root = folder.join(&gitlink.path);
+            let Some(submodule) = Repository::at(&root) else { continue };
+            let inner = self.flatten(&submodule.quarantined(self.quarantine)?, &gitlink.object, &root)?;
+            let index = Index::empty(self.quarantine, repository)?;
+            index.git("read-tree").args([&flat]).bytes()?;
+            index.update(&["--force-remove"], nul_separated([&gitlink.path]))?;
+            let mut prefix = OsStr::new("--prefix=").to_owned();
+            prefix.push(&gitlink.path);
+            index.git("read-tree").args([prefix, inner.into()]).bytes()?;
+            flat = index.git("write-tree").text()?;
+        }
+        Ok(flat)
+    }
+
+    /// Adds the edits below `folder` to a copy of the index. `None` if there are none, staged or not.
+    fn stage<'r>(&mut self, repository: &'r Repository, root: &Path, folder: &Path) -> Result<Option<Index<'r>>> {
+        let options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none"];
+        let status = repository.git("status").args(options).args(["--", "."]).current_dir(folder).bytes()?;
+        let mut is_any = false;
+        let mut removed = Vec::new();
+        let mut added = Vec::new();
+        let mut gitlinks = Vec::new();
+        for line in status.split(|byte| *byte == 0) {
+            let [in_index, in_work_tree, _, name @ ..] = line else { continue };
+            let path = Path::new(OsStr::from_bytes(name));
+            let whole = root.join(path);
+            // A final slash marks another repository that is no submodule.
+            if name.ends_with(b"/") || self.is_lock(&whole) {
+                continue;
+            }
+            is_any = true;
+            match (in_work_tree, Repository::at(&whole).filter(|_| !whole.is_symlink())) {
+                (b' ', _) => {}
+                // In a conflict, `D` tells of one side, and the file may be there.
+                (b'D', _) if !b"UD".contains(in_index) => {
+                    removed.push(path);
+                    continue;
+                }
+                (_, Some(submodule)) => {
+                    let submodule = submodule.quarantined(self.quarantine)?;
+                    let Some(committed) = submodule.read_commit("HEAD")? else { continue };
+                    let commit = self.commit(&submodule, &whole, &committed.commit)?;
+                    gitlinks.extend([format!("160000 {commit}\t").as_bytes(), name, b"\0"].concat());
+                    continue;
+                }
+                _ => added.push(path),
+            }
+            if *in_work_tree == b'?' {
+                let shown = whole.strip_prefix(self.project).unwrap_or(path);
+                self.edits.untracked.push(shown.display().to_string());
+            }
+            self.edits.changed.extend(whole.is_file().then_some(whole));
+        }
+        if !is_any {
+            return Ok(None);
+        }
+        let index = Index::copy(self.quarantine, repository)?;
+        index.update(&["--force-remove"], nul_separated(removed))?;
+        index.update(&["--add", "--remove", "--replace"], nul_separated(added))?;
+        if !gitlinks.is_empty() {
+            index.git("update-index").args(["-z", "--index-info"]).input(gitlinks).bytes()?;
+        }
+        Ok(Some(index))
+    }
+
+    /// Another build may be writing the lock just now, by way of a draft.
+    fn is_lock(&self, path: &Path) -> bool {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        path.parent() == Some(self.project) && (name == LOCK_FILE || name.starts_with(&format!(".{LOCK_FILE}.")))
+    }
+}
+
+/// An index of our own for one of the user's repositories.
+struct Index<'r> {
+    repository: &'r Repository,
+    file: PathBuf,
+    objects: PathBuf,
+}
+
+impl<'r> Index<'r> {
+    fn empty(quarantine: &Quarantine, repository: &'r Repository) -> Result<Self> {
+        let file = quarantine.directory("index")?.join("index");
+        Ok(Self { repository, file, objects: quarantine.objects()? })
+    }
+
+    /// It has what the user staged, and which files git is to leave alone.
+    fn copy(quarantine: &Quarantine, repository: &'r Repository) -> Result<Self> {
+        let index = Self::empty(quarantine, repository)?;
+        if let Some(mut original) = absent_as_none(fs::File::open(repository.path_of("index")?))? {
+            let mut copy = fs::File::create(&index.file)?;
+            std::io::copy(original.file_mut(), copy.file_mut())?;
+            // git trusts an entry only if it is older than the index.
+            copy.file().set_modified(original.metadata()?.modified()?)?;
+        }
+        Ok(index)
+    }
+
+    /// The user's configuration decides on modes, line ends and filters, but not where anything is written.
+    fn git(&self, name: &'static str) -> Git<'static> {
+        let git = self.repository.git(name).env("GIT_INDEX_FILE", &self.file);
+        git.setting("core.hooksPath", "/dev/null")
+            .setting("core.splitIndex", "false")
+            .setting("core.safecrlf", "false")
+            .setting("core.looseCompression", "0")
+            .setting("lfs.storage", &self.objects.join("lfs").to_string_lossy())
+    }
+
+    fn update(&self, options: &[&str], paths: Vec<u8>) -> Result<()> {
+        if !paths.is_empty() {
+            self.git("update-index").args(options).args(["-z", "--stdin"]).input(paths).bytes()?;
+        }
+        Ok(())
+    }
+}
+
+/// The tracked and unignored files of `folder`. An empty repository is made at `git_dir`.
+pub fn project_files(folder: &Path, git_dir: &Path) -> Result<Vec<PathBuf>> {
+    init_bare(git_dir)?;
+    let enclosing = folder.ancestors().find_map(Repository::at);
+    match enclosing.map(|repository| files_in(&repository, folder)).transpose()? {
+        Some(paths) if !paths.is_empty() => Ok(paths),
+        // No repository encloses the folder, or that one ignores all of it.
+        _ => {
+            let empty = Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()), quarantine: None };
+            files_in(&empty, folder)
+        }
+    }
+}
+
+/// The files below `folder`, those of submodules included.
+fn files_in(repository: &Repository, folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for listed in repository.list(folder)? {
+        let inner = folder.join(&listed.path);
+        if !matches!(listed.state, State::Submodule(_)) {
+            paths.push(listed.path);
+        } else if let Some(submodule) = Repository::at(&inner) {
+            paths.extend(files_in(&submodule, &inner)?.into_iter().map(|path| listed.path.join(path)));
+        }
+    }
+    Ok(paths)
 }

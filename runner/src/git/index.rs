@@ -4,7 +4,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY as SHA1, digest};
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, digest};
+use repro_cache::{Mtime, Node};
+
+/// Within a checkout.
+pub const PATH: &str = ".git/index";
 
 /// The offsets in an entry of version 2.
 const MTIME: usize = 8;
@@ -17,44 +21,69 @@ const ID_BYTES: usize = 20;
 pub struct Entry<'i> {
     start: usize,
     pub path: &'i OsStr,
-    pub object: &'i [u8],
-    pub is_submodule: bool,
+    object: &'i [u8],
+    mode: u32,
+    pub stat: Stat,
 }
 
-/// The id that git gives a file with this content.
-pub fn object_id(size: u64, mut content: impl std::io::Read) -> std::io::Result<Vec<u8>> {
-    let (mut hash, mut buffer) = (Context::new(&SHA1), vec![0; size.clamp(1, 1 << 18) as usize]);
-    hash.update(format!("blob {size}\0").as_bytes());
-    while let count @ 1.. = content.read(&mut buffer)? {
-        hash.update(&buffer[..count]);
+/// What git compares to tell whether a file has changed.
+#[derive(Clone, Copy)]
+pub struct Stat {
+    seconds: u32,
+    size: u32,
+}
+
+impl Stat {
+    pub fn of(node: &Node, mtime: Mtime) -> Option<Self> {
+        let size = match node {
+            Node::File { size, .. } => *size as u32,
+            Node::Link(target) => target.as_os_str().len() as u32,
+            _ => return None,
+        };
+        Some(Self { seconds: mtime.seconds as u32, size })
     }
-    Ok(hash.finish().as_ref().into())
+}
+
+impl<'i> Entry<'i> {
+    pub fn is_submodule(&self) -> bool {
+        self.mode == 0o160_000
+    }
+
+    /// Equal for entries that stand for the same file.
+    pub fn identity(&self) -> (&'i OsStr, &'i [u8], u32) {
+        (self.path, self.object, self.mode)
+    }
 }
 
 /// `None` if it has another format.
 pub fn entries(index: &[u8]) -> Option<Vec<Entry<'_>>> {
-    let (count, mut next) = (u32::from_be_bytes(*index.strip_prefix(b"DIRC\0\0\0\x02")?.first_chunk()?), 12);
+    let count = u32::from_be_bytes(*index.strip_prefix(b"DIRC\0\0\0\x02")?.first_chunk()?);
+    let body = index.get(..index.len().checked_sub(ID_BYTES)?)?;
+    let mut next = 12;
     let entry = |_| {
-        let (start, rest) = (next, index.get(next..)?);
-        let name = &rest[NAME..NAME + memchr::memchr(0, rest.get(NAME..)?)?];
-        next += (NAME + name.len() + 1).next_multiple_of(8);
-        let is_submodule = u32::from_be_bytes(*rest[MODE..].first_chunk()?) == 0o160_000;
+        let start = next;
+        let rest = body.get(start..)?;
+        let length = memchr::memchr(0, rest.get(NAME..)?)?;
+        next += (NAME + length + 1).next_multiple_of(8);
+        let number = |offset: usize| Some(u32::from_be_bytes(*rest[offset..].first_chunk()?));
         Some(Entry {
             start,
-            path: OsStr::from_bytes(name),
+            path: OsStr::from_bytes(&rest[NAME..NAME + length]),
             object: &rest[OBJECT..OBJECT + ID_BYTES],
-            is_submodule,
+            mode: number(MODE)?,
+            stat: Stat { seconds: number(MTIME)?, size: number(SIZE)? },
         })
     };
     (0..count).map(entry).collect()
 }
 
-/// A copy in which these entries have this time and their sizes. The others count as changed.
-pub fn dated(index: &[u8], seconds: u32, same: &[(&Entry, u64)]) -> Vec<u8> {
+/// A copy in which its entries have these times and sizes. git reads the files of those that have none.
+pub fn dated<'e>(index: &[u8], stats: impl Iterator<Item = (&'e Entry<'e>, Option<Stat>)>) -> Vec<u8> {
     let mut body = index[..index.len().saturating_sub(ID_BYTES)].to_vec();
-    for (Entry { start, .. }, size) in same {
+    for (Entry { start, .. }, stat) in stats {
+        let Some(Stat { seconds, size }) = stat else { continue };
         body[start + MTIME..][..4].copy_from_slice(&seconds.to_be_bytes());
-        body[start + SIZE..][..4].copy_from_slice(&(*size as u32).to_be_bytes());
+        body[start + SIZE..][..4].copy_from_slice(&size.to_be_bytes());
     }
     body.extend_from_slice(digest(&SHA1, &body).as_ref());
     body

@@ -1,15 +1,20 @@
 //! The commit that a run builds, and the branches and tags around it.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
 use repro_cache::LAYER_MTIME;
 
-use super::Repository;
-use super::repository::{Refs, Target};
+use super::repository::{Described, Refs, Target};
+use super::{Edits, Repository, Tested};
 use crate::{Error, Project, Result};
 
 #[derive(Debug, Clone, Default)]
 pub struct Revision {
-    /// Empty until a project that has no commits is given one.
+    /// The user's commit, which runs are filed under. Empty until a project that has no commits is given one.
     pub sha: String,
+    pub tree: String,
     pub parent: Option<String>,
     pub message: String,
     pub commit_time: i64,
@@ -18,32 +23,53 @@ pub struct Revision {
     /// The branch that is checked out, or the branch or tag that `--rev` names.
     pub named_ref: Option<String>,
     pub default_branch: String,
-    /// As a server would have them: `origin`'s branches, the local ones over those, and tags.
+    /// What a name means to the user: `origin`'s branches, the local ones over those, and tags.
     pub refs: Refs,
+    /// `None` if no branch of a remote is known.
+    pub remote: Option<Remote>,
+    /// The commit that the user would push: that of the edits, else `sha`.
+    pub head: String,
+    /// Its message, if it is the commit of the edits.
+    pub head_message: Option<String>,
+    pub edits: Edits,
+    /// The files whose content on the disk git would not commit.
+    pub unwatched: BTreeSet<PathBuf>,
+    /// Where `head` is found.
+    pub repository: Option<Repository>,
+    /// What the project's files are read from, where no workflow's own event decides.
+    pub tested: Arc<Tested>,
+}
+
+/// `origin`, or the only remote, as it was last fetched.
+#[derive(Debug, Clone)]
+pub struct Remote {
+    pub name: String,
+    /// By the names that they have there, such as `refs/heads/main`.
+    pub branches: Refs,
 }
 
 impl Revision {
     pub fn of(project: &Project, rev: Option<&str>) -> Result<Self> {
         let mut revision = Self {
-            sha: String::new(),
-            parent: None,
-            message: "Working tree".into(),
             commit_time: LAYER_MTIME.seconds,
             is_fixed: rev.is_some(),
-            named_ref: None,
             default_branch: "main".into(),
-            refs: Refs::new(),
+            ..Self::default()
         };
         if let Some(repository) = &project.repository {
             let refs = std::thread::scope(|scope| {
                 let format = "--format=%(refname)\t%(objectname)\t%(*objectname)\t%(symref)\t%(HEAD)\t.";
                 let refs = scope.spawn(move || {
-                    repository
-                        .git("for-each-ref")
-                        .args([format, "refs/heads", "refs/tags", "refs/remotes/origin"])
-                        .text()
+                    repository.git("for-each-ref").args([format, "refs/heads", "refs/tags", "refs/remotes"]).text()
                 });
-                revision.read_commit(repository, rev.unwrap_or("HEAD"))?;
+                if let Some(Described { commit, parent, message }) = repository.read_commit(rev.unwrap_or("HEAD"))? {
+                    revision.head.clone_from(&commit.id);
+                    revision.sha = commit.id;
+                    revision.tree = commit.tree;
+                    revision.commit_time = commit.time;
+                    revision.parent = parent;
+                    revision.message = message;
+                }
                 refs.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             });
             revision.read_refs(&refs?, rev);
@@ -60,56 +86,76 @@ impl Revision {
         }
     }
 
-    fn read_commit(&mut self, repository: &Repository, rev: &str) -> Result<()> {
-        let options = [
-            "-1",
-            "--ignore-missing",
-            "--format=%ct %P%n%B",
-            "--end-of-options",
-            &format!("{rev}^{{commit}}"),
-            "--",
-        ];
-        let text = repository.git("rev-list").args(options).text()?;
-        let mut lines = text.splitn(3, '\n');
-        let Some(sha) = lines.next().and_then(|line| line.strip_prefix("commit ")) else { return Ok(()) };
-        let mut facts = lines.next().unwrap_or_default().split_whitespace();
-        self.sha = sha.into();
-        self.commit_time = facts.next().and_then(|time| time.parse().ok()).unwrap_or(self.commit_time);
-        self.parent = facts.next().map(String::from);
-        self.message = lines.next().unwrap_or_default().into();
-        Ok(())
-    }
-
     fn read_refs(&mut self, text: &str, rev: Option<&str>) {
-        let (mut current, mut origin_default) = (None, None);
+        let mut current = None;
+        let mut remotes: BTreeMap<&str, Refs> = BTreeMap::new();
+        let mut defaults = BTreeMap::new();
         for line in text.lines() {
             let [name, object, peeled, symbolic, head, _] = line.split('\t').collect::<Vec<_>>()[..] else {
                 continue;
             };
-            if !symbolic.is_empty() {
-                origin_default = symbolic.strip_prefix("refs/remotes/origin/").or(origin_default);
-                continue;
+            let commit = if peeled.is_empty() { object } else { peeled };
+            let target = Target { object: object.into(), commit: commit.into() };
+            let tracking = name.strip_prefix("refs/remotes/").map(|rest| rest.split_once('/').unwrap_or_default());
+            match tracking {
+                Some((remote, "HEAD")) => {
+                    defaults.extend(symbolic.splitn(4, '/').nth(3).map(|branch| (remote, branch)));
+                }
+                // A runner's checkout of a pull request leaves `refs/remotes/pull/N/merge`.
+                Some(("pull" | "", _)) => {}
+                _ if !symbolic.is_empty() => {}
+                Some((remote, branch)) => {
+                    remotes.entry(remote).or_default().insert(format!("refs/heads/{branch}"), target);
+                }
+                None => {
+                    current = current.or((head == "*").then_some(name));
+                    self.refs.insert(name.into(), target);
+                }
             }
-            current = current.or((head == "*").then_some(name));
-            let target = Target {
-                object: object.into(),
-                commit: if peeled.is_empty() { object } else { peeled }.into(),
-            };
-            // Local branches sort first, so they win.
-            self.refs.entry(name.replacen("refs/remotes/origin/", "refs/heads/", 1)).or_insert(target);
         }
-        let names_it = |name: &String| self.refs.get(name).is_some_and(|target| target.commit == self.sha);
+        let is_only = remotes.len() == 1;
+        let remote = remotes.into_iter().find(|(name, _)| is_only || *name == "origin");
+        let stated = remote.as_ref().and_then(|(name, _)| defaults.get(name).copied());
+        self.remote = remote.map(|(name, branches)| Remote { name: name.into(), branches });
+        for (name, target) in self.remote.iter().flat_map(|remote| &remote.branches) {
+            self.refs.entry(name.clone()).or_insert(target.clone());
+        }
+
+        let names_it = |name: &String| {
+            [self.refs.get(name), self.pushed(name)].into_iter().flatten().any(|tip| tip.commit == self.sha)
+        };
         let named = rev.and_then(|rev| self.qualify(rev.trim_start_matches("origin/")).ok()).filter(names_it);
         self.named_ref = named.or(current.map(String::from).filter(names_it));
-        let usual =
-            ["main", "master"].into_iter().find(|name| self.refs.contains_key(&format!("refs/heads/{name}")));
+        let usual = |refs: &Refs| {
+            ["main", "master"].into_iter().find(|name| refs.contains_key(&format!("refs/heads/{name}")))
+        };
+        let usual = self.remote.as_ref().and_then(|remote| usual(&remote.branches)).or(usual(&self.refs));
         self.default_branch =
-            origin_default.or(usual).or(current.map(crate::github::short_ref)).unwrap_or("main").into();
+            stated.or(usual).or(current.map(crate::github::short_ref)).unwrap_or("main").into();
+    }
+
+    /// The branch as the server has it. Without a remote, the user's own stands for it.
+    pub fn pushed(&self, branch: &str) -> Option<&Target> {
+        self.remote.as_ref().map_or(&self.refs, |remote| &remote.branches).get(branch)
+    }
+
+    pub fn default_ref(&self) -> String {
+        format!("refs/heads/{}", self.default_branch)
+    }
+
+    /// The commit to read a file of the project from, unless the disk has it as `tested` does.
+    pub fn commit_with<'a>(&'a self, path: &Path, tested: &'a Tested) -> Option<(&'a Repository, &'a str)> {
+        let commit = if tested.beyond_head.contains_key(path) {
+            &tested.sha
+        } else {
+            Some(&self.head).filter(|_| self.is_fixed || self.unwatched.contains(path))?
+        };
+        Some((self.repository.as_ref()?, commit))
     }
 
     /// The ref of the default event. A commit that is not on the default branch must not pass for it.
     pub fn head_ref(&self) -> String {
-        let default = format!("refs/heads/{}", self.default_branch);
+        let default = self.default_ref();
         let is_elsewhere = self.refs.get(&default).is_some_and(|tip| tip.commit != self.sha);
         self.named_ref.clone().unwrap_or(if is_elsewhere { "refs/heads/detached".into() } else { default })
     }

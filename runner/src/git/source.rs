@@ -1,19 +1,20 @@
 //! The project's repository, as runs take it in.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use fs_err as fs;
-use repro_cache::{LAYER_MTIME, Lease};
+use repro_cache::{Choice, Content, LAYER_MTIME, Lease, Screen, Stamps};
 use repro_model::Digest;
+use repro_sandbox::Files;
 
-use super::command::Git;
-use super::edits::{Awaited, Edits};
-use super::repository::{State, Target};
-use super::upstream::{Edited, init_bare};
-use super::{Repository, Revision, Upstream};
+use super::origin::pushed_refs;
+use super::repository::{Refs, Target};
+use super::upstream::{Wanted, init_bare};
+use super::{Edits, Repository, Revision, Upstream, submodules};
+use crate::caching::new_place;
 use crate::trigger::Trigger;
-use crate::{Plan, Result};
+use crate::{Error, Plan, Result};
 
 /// Where the sandbox sees the workspace's `origin`, and the objects behind it.
 pub const ORIGIN_MOUNT: &str = "/run/repro/origin.git";
@@ -21,35 +22,26 @@ pub const OBJECTS_MOUNT: &str = "/run/repro/origin-objects";
 /// git makes this file when a step fetches from `origin`. Only then does the record need that history.
 pub const ORIGIN_USED: &str = "/run/repro/origin-used";
 
+const ALL_REFS: &str = "+refs/*:refs/*";
+
 pub struct Source<'a> {
     pub revision: Revision,
-    pub edits: Awaited,
-    repository: Repository,
-    /// The project's copy in the store, which holds what its branches and tags reach.
+    pub edits: Edits,
+    /// The project's copy in the store, which holds what `origin` reaches, less the edits.
     mirror: PathBuf,
+    pushed: OnceLock<Refs>,
     pub lease: &'a Lease<'a>,
 }
 
 impl<'a> Source<'a> {
-    /// A project that has no commits of its own gets one here.
     pub fn new(plan: &Plan, lease: &'a Lease) -> Result<Self> {
-        let mut revision = plan.revision.clone();
-        let repository = match plan.project.repository.clone().filter(|_| !revision.sha.is_empty()) {
-            Some(repository) => repository,
-            None => {
-                let git_dir = lease.directory("snapshot")?;
-                revision.sha = commit_folder(&plan.project.root, &git_dir, &revision.message)?;
-                Repository { git_dir, work_tree: None }
-            }
-        };
-        let mirror = lease.kept_directory("git", &plan.project.id)?;
+        Self::of(plan.revision.clone(), &plan.project.id, lease)
+    }
+
+    pub fn of(revision: Revision, project: &str, lease: &'a Lease) -> Result<Self> {
+        let mirror = lease.kept_directory("git", project)?;
         fs::create_dir_all(mirror.join("objects"))?;
-        let edits = if revision.is_fixed {
-            Edits::default().known()
-        } else {
-            Edits::awaited(&plan.project.root, lease)?
-        };
-        Ok(Self { revision, edits, repository, mirror, lease })
+        Ok(Self { edits: revision.edits.clone(), revision, mirror, pushed: OnceLock::new(), lease })
     }
 
     /// That of a run that is repeated. It has no repository, and only the objects that its record has.
@@ -57,112 +49,119 @@ impl<'a> Source<'a> {
         let mirror = lease.directory("mirror")?;
         fs::create_dir(mirror.join("objects"))?;
         objects.map(|tree| lease.copy_tree(tree, &mirror.join("objects"), LAYER_MTIME)).transpose()?;
-        let repository = Repository { git_dir: lease.directory("none")?, work_tree: None };
-        Ok(Self {
-            revision: plan.revision.clone(),
-            edits: Edits::default().known(),
-            repository,
-            mirror,
-            lease,
-        })
+        let revision = plan.revision.clone();
+        Ok(Self { revision, edits: Edits::default(), mirror, pushed: OnceLock::new(), lease })
     }
 
     pub fn mirror_objects(&self) -> PathBuf {
         self.mirror.join("objects")
     }
 
-    /// The repository as GitHub would have it at this event: the event's refs point at our commit.
-    pub fn upstream(&self, trigger: &Trigger) -> Upstream {
-        let Revision { sha, refs, default_branch, is_fixed, .. } = &self.revision;
-        let mut refs = refs.clone();
-        let head = Some(trigger.own_head("ref")).filter(|head| !head.is_empty());
-        let head = head.and_then(|head| self.revision.qualify(head).ok());
-        let pull_head = trigger.git_ref.strip_suffix("/merge").map(|pull| format!("{pull}/head"));
-        let pull_head = pull_head.filter(|_| !trigger.is_real);
-        let own = Some(trigger.git_ref.clone())
-            .filter(|_| trigger.is_real || trigger.name != "pull_request_target");
-        let names: Vec<String> = [own, head, pull_head].into_iter().flatten().collect();
-        for name in names.clone() {
-            if refs.get(&name).is_none_or(|target| target.commit != *sha) {
-                // git cannot have both `a` and `a/b`.
-                refs.retain(|other, _| {
-                    !Path::new(other).starts_with(&name) && !Path::new(&name).starts_with(other)
-                });
-                refs.insert(name, Target::commit(sha));
+    fn repository(&self) -> Result<&Repository> {
+        self.revision.repository.as_ref().ok_or_else(|| Error::input("a repeated run has no repository"))
+    }
+
+    /// The repository as GitHub would have it at this event: what was pushed before, and the event's own refs.
+    pub fn upstream(&self, trigger: &Trigger) -> Result<Upstream> {
+        let repository = self.repository()?;
+        let mut refs = match self.pushed.get() {
+            // A runner has no ref that the server lacks.
+            _ if trigger.is_real => self.revision.refs.clone(),
+            Some(pushed) => pushed.clone(),
+            None => {
+                let pushed = pushed_refs(repository, &self.revision, self.lease)?;
+                self.pushed.get_or_init(|| pushed).clone()
             }
+        };
+        for (name, commit) in trigger.own_refs(&self.revision) {
+            // git cannot have both `a` and `a/b`.
+            refs.retain(|other, _| !Path::new(other).starts_with(&name) && !Path::new(&name).starts_with(other));
+            let annotated = self.revision.refs.get(&name).filter(|target| target.commit == commit);
+            refs.insert(name, annotated.cloned().unwrap_or(Target::commit(commit)));
         }
-        let edited_commit = self
-            .repository
-            .work_tree
-            .as_ref()
-            .filter(|_| !is_fixed)
-            .map(|_| Edited { commit: sha.clone(), names });
-        Upstream::local(self.repository.clone(), refs, format!("refs/heads/{default_branch}"), edited_commit)
+        Ok(Upstream::local(repository.clone(), refs, self.revision.default_ref()))
+    }
+
+    /// Reads the `ref` input, and returns the repository with that ref. The user's own ref serves where nothing
+    /// tells whether the server has it.
+    pub fn find(&self, trigger: &Trigger, name: &str) -> Result<Option<(Upstream, Wanted)>> {
+        let head = &trigger.tested.head;
+        let name = match name {
+            "" => &trigger.git_ref,
+            sha if sha == trigger.own_head("sha") => head,
+            // The head may have the name of its base, as in a fork.
+            branch if branch == trigger.own_head("ref") => {
+                return self.named(trigger, &self.revision.qualify(branch)?, head).map(Some);
+            }
+            name => name,
+        };
+        let upstream = self.upstream(trigger)?;
+        if let Some(wanted) = upstream.find(name) {
+            return Ok(Some((upstream, wanted)));
+        }
+        let may_be_pushed = |name: &String| self.revision.remote.is_none() || name.starts_with("refs/tags/");
+        let own = self.revision.qualify(name).ok().filter(may_be_pushed);
+        let own = own.and_then(|name| Some((self.revision.refs.get(&name)?.clone(), name)));
+        Ok(own.map(|(target, name)| (upstream.with_ref(&name, &target), Wanted { name: Some(name), target })))
+    }
+
+    /// The repository with `git_ref`, unless that is empty, at `commit`.
+    pub fn named(&self, trigger: &Trigger, git_ref: &str, commit: &str) -> Result<(Upstream, Wanted)> {
+        let upstream = self.upstream(trigger)?;
+        if git_ref.is_empty() {
+            return Ok((upstream, Wanted::commit(commit)));
+        }
+        let target = Target::commit(commit);
+        Ok((upstream.with_ref(git_ref, &target), Wanted { name: Some(git_ref.into()), target }))
     }
 
     /// Brings the mirror up to date, and writes into `folder` the repository that steps see as `origin`.
-    pub fn write_origin(
-        &self,
-        upstream: &Upstream,
-        folder: &Path,
-        should_stop: &dyn Fn() -> bool,
-    ) -> Result<()> {
+    pub fn write_origin(&self, trigger: &Trigger, folder: &Path, should_stop: &dyn Fn() -> bool) -> Result<()> {
+        let upstream = self.upstream(trigger)?;
+        let committed = upstream.without_edits();
         let _lock = self.lease.store().lock(&self.mirror.to_string_lossy())?;
-        let (stamp, state) = (self.mirror.join("repro-state"), upstream.state()?.hex());
+        let stamp = self.mirror.join("repro-state");
+        let state = committed.state()?.hex();
         if fs::read_to_string(&stamp).ok().as_ref() != Some(&state) {
             init_bare(&self.mirror)?;
             fs::write(&stamp, "")?;
-            upstream.fetch(
-                &self.mirror,
-                &["--prune".into()],
-                &["+refs/*:refs/*".into()],
-                self.lease,
-                should_stop,
-            )?;
+            committed.fetch(&self.mirror, &["--prune".into()], &[ALL_REFS.into()], self.lease, should_stop)?;
             fs::write(&stamp, state)?;
         }
-        upstream.write_view(folder, OBJECTS_MOUNT.as_ref())
+        upstream.write_view(folder, OBJECTS_MOUNT.as_ref())?;
+        upstream.export_edits(&folder.join("objects"))
     }
-}
 
-/// Commits the tracked and unignored files of `folder` to a new repository. The same files give the same commit.
-fn commit_folder(folder: &Path, git_dir: &Path, message: &str) -> Result<String> {
-    let paths = project_files(folder, git_dir)?;
-    let git = |name| Git::own(git_dir, Some(folder), name).setting("core.fsync", "none");
-    let list =
-        paths.iter().flat_map(|path| [path.as_os_str().as_bytes(), b"\0"]).flatten().copied().collect();
-    git("update-index").args(["--add", "--remove", "-z", "--stdin"]).input(list).bytes()?;
-    let tree = git("write-tree").text()?;
-    let signature = format!("repro <repro@localhost> {} +0000", LAYER_MTIME.seconds);
-    let commit = format!("tree {tree}\nauthor {signature}\ncommitter {signature}\n\n{message}\n");
-    git("hash-object").args(["-t", "commit", "-w", "--stdin"]).input(commit.into()).text()
-}
-
-/// The tracked and unignored files of `folder`. An empty repository is made at `git_dir`.
-pub fn project_files(folder: &Path, git_dir: &Path) -> Result<Vec<PathBuf>> {
-    init_bare(git_dir)?;
-    match folder
-        .ancestors()
-        .find_map(Repository::at)
-        .map(|repository| files_in(&repository, folder))
-        .transpose()?
-    {
-        Some(paths) if !paths.is_empty() => Ok(paths),
-        // No repository encloses the folder, or that one ignores all of it.
-        _ => files_in(&Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()) }, folder),
-    }
-}
-
-/// The files below `folder`, those of submodules included.
-fn files_in(repository: &Repository, folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for listed in repository.list(folder)? {
-        let inner = folder.join(&listed.path);
-        if !matches!(listed.state, State::Submodule(_)) {
-            paths.push(listed.path);
-        } else if let Some(submodule) = Repository::at(&inner) {
-            paths.extend(files_in(&submodule, &inner)?.into_iter().map(|path| listed.path.join(path)));
+    /// Stores the objects behind `origin` for a record. The mirror will not do: it has those of earlier builds too.
+    pub fn store_origin_objects(&self, trigger: &Trigger) -> Result<Digest> {
+        let committed = self.upstream(trigger)?.without_edits();
+        let name = format!("git/origin/{}", committed.state()?.hex());
+        if let Some(named) = self.lease.find(&name)? {
+            return Ok(named.content.digest());
         }
+        let git_dir = self.lease.directory("origin")?;
+        init_bare(&git_dir)?;
+        committed.fetch(&git_dir, &["--no-auto-gc".into()], &[ALL_REFS.into()], self.lease, &|| false)?;
+        let tree = self.lease.absorb(&git_dir.join("objects"))?;
+        self.lease.set_name(&name, Content::Tree(tree))?;
+        Ok(tree)
     }
-    Ok(paths)
+
+    /// Stores the files of a commit, with those of the submodules that the user has.
+    pub fn store_files(&self, commit: &str, screen: Screen, should_stop: &dyn Fn() -> bool) -> Result<Digest> {
+        let folder = self.lease.directory("files")?;
+        submodules::extract_all(self.repository()?, commit, &folder, self.lease, should_stop)?;
+        self.store_folder(&folder, screen)
+    }
+
+    /// Stores a folder without mtimes, and without the files in which `screen` finds something.
+    pub fn store_folder(&self, folder: &Path, screen: Screen) -> Result<Digest> {
+        let mut capture = self.lease.capture(Stamps::default(), &())?;
+        capture.with_mtimes = false;
+        capture.screen = screen;
+        capture.unpacks = false;
+        let place = new_place(&Files::under(folder)?, "".as_ref(), true)?;
+        capture.add(&place, "".as_ref(), &|_, _| Choice { keep: true, descend: true })?;
+        Ok(capture.finish()?.tree)
+    }
 }

@@ -1,4 +1,4 @@
-//! Checks a working tree out by way of the store. Only what has changed since the last time is read or written.
+//! Checks a commit out by way of the store. Only the files that differ from the last checkout are written.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
@@ -6,18 +6,14 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use rayon::prelude::*;
-use repro_cache::{Choice, Content, Entry, Meter, Node, Stamps, Tree};
-use repro_model::Digest;
-use repro_sandbox::Files;
+use repro_cache::{Batch, Content, Entry, Meter, Node, Tree};
+use repro_model::{Digest, Submodules};
 
 use super::clone::Config;
-use super::edits::Tracked;
+use super::command::{Git, nul_separated};
 use super::upstream::Wanted;
-use super::{Address, Cloner, Edits, ORIGIN_MOUNT, Submodules, Upstream, index};
+use super::{Address, Cloner, ORIGIN_MOUNT, Upstream, index};
 use crate::Result;
-use crate::caching::new_place;
-
-const INDEX: &str = ".git/index";
 
 impl Cloner<'_> {
     /// Returns a new folder with the checkout, and its tree. `None` leaves it to [`Cloner::clone`].
@@ -26,124 +22,113 @@ impl Cloner<'_> {
         upstream: &Upstream,
         wanted: &Wanted,
         address: &Address,
-        edits: &Edits,
+        project: &Path,
         meter: &dyn Meter,
     ) -> Result<Option<(PathBuf, Digest)>> {
-        let (Some(source), Some(known)) = (upstream.work_tree_for(wanted), &edits.tracked) else {
+        if self.options.lfs || !self.options.sparse.is_empty() {
             return Ok(None);
-        };
-        let (store, history) = (self.lease.store(), self.git_folder(upstream, wanted, address)?);
-        let bytes = history
-            .object_at(INDEX)
-            .map(|(digest, _)| store.read_object(digest))
-            .transpose()?
-            .unwrap_or_default();
+        }
+        let store = self.lease.store();
+        let history = store.read_tree(self.stored_history(upstream, wanted)?)?;
+        let fresh = self.lease.directory("checkout")?;
+        let git_dir = fresh.join(".git");
+        fs::create_dir(&git_dir)?;
+        self.write_edits(upstream, wanted, &history, &git_dir)?;
+        Config::new(address, Some(ORIGIN_MOUNT), wanted, self.options).write(&git_dir)?;
+        let history = history.moved_into(".git".as_ref())?;
+        let bytes = fs::read(fresh.join(index::PATH)).or_else(|_| self.index_of(&history))?;
         let is_plain = |all: &Vec<index::Entry>| {
-            self.submodules == Submodules::None || !all.iter().any(|entry| entry.is_submodule)
+            self.options.submodules == Submodules::None || !all.iter().any(index::Entry::is_submodule)
         };
         let Some(tracked) = index::entries(&bytes).filter(is_plain) else { return Ok(None) };
 
-        let usage = format!("checkout {}", source.display());
+        let usage = format!("commit of {}", project.display());
+        let name = format!("git/last/{}", Digest::of(&usage).hex());
         let spare = self.lease.take_spare(&usage, None)?;
-        let old = spare.as_ref().and_then(|spare| store.read_tree(spare.tree).ok());
-        let (digest, tree, recent) =
-            self.capture(source, (&usage, old.as_ref()), (&tracked, known), history, meter)?;
-        let each = || tracked.par_iter().with_min_len(256);
-        let nodes: Vec<Option<&Node>> =
-            each().map(|entry| Some(&tree.get(entry.path.as_ref())?.node)).collect();
-        // A sparse checkout lacks files that are not deleted.
-        if tracked
-            .iter()
-            .zip(&nodes)
-            .any(|(entry, node)| node.is_none() && !known.edited.contains(entry.path))
-        {
-            return Ok(None);
-        }
-        let size_if_same = |entry: &index::Entry, node: &Node| {
-            let (size, id) = match node {
-                Node::File { size, .. }
-                    if !known.edited.contains(entry.path) && !recent.contains(Path::new(entry.path)) =>
-                {
-                    return Some(*size);
-                }
-                Node::File { size, digest, .. } => {
-                    (*size, index::object_id(*size, store.open_object(*digest).ok()?))
-                }
-                Node::Link(target) => {
-                    let text = target.as_os_str().as_encoded_bytes();
-                    (text.len() as u64, index::object_id(text.len() as u64, text))
-                }
-                _ => return None,
-            };
-            id.is_ok_and(|id| id == entry.object).then_some(size)
+        let of_spare = spare.as_ref().and_then(|spare| store.read_tree(spare.tree).ok());
+        let last = self.lease.find(&name)?.map(|named| named.content.digest());
+        let mut entries = match (&of_spare, last) {
+            (Some(old), _) => self.unchanged(old, &tracked),
+            (None, Some(last)) => {
+                let mut entries = self.unchanged(&store.read_tree(last).unwrap_or_default(), &tracked);
+                // Only a spare's objects were checked as they were copied.
+                entries.retain(|entry| entry.node.object().is_none_or(|object| self.is_whole(object)));
+                entries
+            }
+            (None, None) => Vec::new(),
         };
-        let same: Vec<_> = each()
-            .zip(nodes)
-            .filter_map(|(entry, node)| Some((entry, size_if_same(entry, node?)?)))
-            .collect();
+        let unchanged: HashSet<&OsStr> = entries.iter().map(|entry| entry.path.as_os_str()).collect();
+        let changed = tracked.iter().map(|entry| entry.path).filter(|path| !unchanged.contains(path));
+        self.extract(upstream, &bytes, nul_separated(changed), &fresh)?;
+
+        let batch = self.lease.batch()?;
+        let new = absorb(&batch, &fresh)?;
+        let replaced: HashSet<&Path> = new.iter().map(|entry| &*entry.path).collect();
+        entries.extend(history.entries().iter().filter(|entry| !replaced.contains(&*entry.path)).cloned());
+        entries.extend(new);
+        let tree = Tree::with_parents(entries)?;
+        let digest = batch.add_tree(&tree)?;
+        batch.commit(Content::Tree(digest))?;
+        if last != Some(digest) {
+            self.lease.set_name(&name, Content::Tree(digest))?;
+        }
+
         self.lease.wish_spare(&usage, digest, tree.totals())?;
-        let folder = self.lease.lay_out(&tree, spare.zip(old), self.mtime, meter)?;
+        let folder = self.lease.lay_out(&tree, spare.zip(of_spare), self.mtime, meter)?;
+        let stat = |entry: &index::Entry| index::Stat::of(&tree.get(entry.path.as_ref())?.node, self.mtime);
+        let stats: Vec<_> = tracked.par_iter().with_min_len(256).map(stat).collect();
         // It has the same length. Cutting it first would have some filesystems write it out at once.
-        let file = fs::OpenOptions::new().write(true).open(folder.join(INDEX))?;
-        std::io::Write::write_all(&mut &file, &index::dated(&bytes, self.mtime.seconds as u32, &same))?;
+        let file = fs::OpenOptions::new().write(true).open(folder.join(index::PATH))?;
+        std::io::Write::write_all(&mut &file, &index::dated(&bytes, tracked.iter().zip(stats)))?;
         Ok(Some((folder, digest)))
     }
 
-    /// A tree with only `.git`.
-    fn git_folder(&self, upstream: &Upstream, wanted: &Wanted, address: &Address) -> Result<Tree> {
-        let (history, batch) =
-            (self.lease.store().read_tree(self.stored_history(upstream, wanted)?)?, self.lease.batch()?);
-        let (digest, size) = batch.add(Config::new(address, Some(ORIGIN_MOUNT), wanted).text().as_bytes())?;
-        batch.commit(Content::Object(digest))?;
-        let config = Entry {
-            path: "config".into(),
-            mtime: None,
-            node: Node::File { mode: 0o644, size, digest, crc: None },
-        };
-        Ok(history.overlaid(Tree::new(vec![config])?)?.moved_into(".git".as_ref())?)
+    fn index_of(&self, checkout: &Tree) -> Result<Vec<u8>> {
+        let object = checkout.object_at(index::PATH);
+        Ok(object.map(|(digest, _)| self.lease.store().read_object(digest)).transpose()?.unwrap_or_default())
     }
 
-    /// Stores the working tree with `history`. Also returns the paths that `git status` may not have seen as they are.
-    fn capture(
-        &self,
-        source: &Path,
-        (usage, of_spare): (&str, Option<&Tree>),
-        (tracked, known): (&[index::Entry], &Tracked),
-        history: Tree,
-        meter: &dyn Meter,
-    ) -> Result<(Digest, Tree, HashSet<PathBuf>)> {
-        let untracked = known.untracked.iter().map(|path| (path.as_os_str(), false));
-        let is_folder: HashMap<&OsStr, bool> =
-            tracked.iter().map(|entry| (entry.path, entry.is_submodule)).chain(untracked).collect();
-        let mut above = HashSet::new();
-        for path in is_folder.keys() {
-            Path::new(path).ancestors().skip(1).take_while(|folder| above.insert(folder.as_os_str())).count();
-        }
-        let stamps = self.lease.kept_directory("stamps", usage)?.join("stamps");
-        let mut capture = self.lease.capture(Stamps::load(&stamps), meter)?;
-        capture.sound = of_spare;
-        capture.add(
-            &new_place(&Files::under(source)?, "".as_ref(), true)?,
-            "".as_ref(),
-            &|path, is_directory| {
-                let descend = is_directory && above.contains(path.as_os_str());
-                Choice { keep: descend || is_folder.get(path.as_os_str()) == Some(&is_directory), descend }
-            },
-        )?;
-        let mut recent = HashSet::new();
-        for entry in capture.entries() {
-            recent.extend(
-                entry.mtime.take().filter(|mtime| mtime.seconds >= known.since).map(|_| entry.path.clone()),
-            );
-            match &mut entry.node {
-                Node::File { mode, .. } if *mode & 0o100 == 0 => *mode = 0o644,
-                Node::File { mode, .. } | Node::Directory { mode, .. } => *mode = 0o755,
-                _ => {}
-            }
-        }
-        capture.entries().extend_from_slice(history.entries());
-        let (captured, tree) = capture.finish_with_tree()?;
-        (captured.hashed.files > 0).then(|| captured.stamps.keep(&stamps));
-        Ok((captured.tree, tree, recent))
+    fn is_whole(&self, (digest, size): (Digest, u64)) -> bool {
+        let object = self.lease.store().open_object(digest);
+        object.is_ok_and(|object| object.metadata().is_ok_and(|found| found.len() == size))
     }
+
+    /// The files of an earlier checkout that git would write the same for `tracked`.
+    fn unchanged(&self, old: &Tree, tracked: &[index::Entry]) -> Vec<Entry> {
+        let bytes = self.index_of(old).unwrap_or_default();
+        let before = index::entries(&bytes).unwrap_or_default();
+        // Attributes decide on line ends and encodings, so a change to them may touch any file.
+        let has_attributes = |entry: &&index::Entry| Path::new(entry.path).ends_with(".gitattributes");
+        let attributes = before.iter().filter(has_attributes).map(index::Entry::identity);
+        if !attributes.eq(tracked.iter().filter(has_attributes).map(index::Entry::identity)) {
+            return Vec::new();
+        }
+        let now: HashMap<&OsStr, _> = tracked.iter().map(|entry| (entry.path, entry.identity())).collect();
+        let same = before.iter().filter(|entry| now.get(entry.path) == Some(&entry.identity()));
+        let same: HashSet<&OsStr> = same.map(|entry| entry.path).collect();
+        old.entries().iter().filter(|entry| same.contains(entry.path.as_os_str())).cloned().collect()
+    }
+
+    /// Has git write these paths of the index into `folder`.
+    fn extract(&self, upstream: &Upstream, index: &[u8], paths: Vec<u8>, folder: &Path) -> Result<()> {
+        if !paths.is_empty() {
+            let view = upstream.view(self.lease)?;
+            fs::write(view.join("index"), index)?;
+            let git = Git::own(&view, Some(folder), "checkout-index").until(self.should_stop);
+            git.args(["-z", "--stdin"]).input(paths).bytes()?;
+        }
+        Ok(())
+    }
+}
+
+/// Moves the folder's files into the batch. Its folders lose the set-group-id bit that a store may pass down.
+fn absorb(batch: &Batch, folder: &Path) -> Result<Vec<Entry>> {
+    let mut entries = batch.absorb(folder, false)?;
+    for entry in &mut entries {
+        if let Node::Directory { mode, .. } = &mut entry.node {
+            *mode = 0o755;
+        }
+    }
+    repro_cache::remove_all(folder)?;
+    Ok(entries)
 }

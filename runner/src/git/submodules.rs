@@ -3,21 +3,27 @@
 use std::collections::HashMap;
 use std::path::{Component, Path};
 
+use fs_err as fs;
+use repro_cache::Lease;
+use repro_model::{CheckoutOptions, Submodules};
+
 use super::clone::Config;
 use super::command::Git;
-use super::upstream::{Edited, Wanted};
-use super::work_tree::Gitlink;
-use super::{Address, Cloner, Repository, Submodules, Upstream};
+use super::origin::tags_of_submodule;
+use super::repository::Refs;
+use super::upstream::Wanted;
+use super::work_tree::{Gitlink, gitlinks};
+use super::{Address, Cloner, Repository, Upstream};
 use crate::{Error, Result};
 
 /// Ends a submodule that includes itself.
 const MAX_DEPTH: usize = 20;
+const DEFAULT_REF: &str = "refs/heads/main";
 
 impl Cloner<'_> {
     pub(super) fn clone_submodules(
         &self,
         parent: &Upstream,
-        parent_wanted: &Wanted,
         parent_address: &Address,
         folder: &Path,
         gitlinks: &[Gitlink],
@@ -27,11 +33,17 @@ impl Cloner<'_> {
             return Err(Error::input(format!("submodules nest more than {MAX_DEPTH} deep")));
         }
         let listing = Git::own(&folder.join(".git"), Some(folder), "config");
-        let listing = listing.args(["--file", ".gitmodules", "--no-includes", "--null", "--list"]).text()?;
+        // A sparse checkout may lack the file.
+        let listing = listing.args(["--blob", "HEAD:.gitmodules", "--no-includes", "--null", "--list"]).text()?;
         let settings: HashMap<&str, &str> =
             listing.split('\0').filter_map(|entry| entry.split_once('\n')).collect();
-        let deeper =
-            if self.submodules == Submodules::Recursive { self.submodules } else { Submodules::None };
+        let is_recursive = self.options.submodules == Submodules::Recursive;
+        let options = &CheckoutOptions {
+            depth: self.options.depth,
+            submodules: if is_recursive { Submodules::Recursive } else { Submodules::None },
+            lfs: self.options.lfs,
+            ..CheckoutOptions::default()
+        };
         for (path, commit) in gitlinks {
             let name = settings
                 .iter()
@@ -49,14 +61,17 @@ impl Cloner<'_> {
             } else {
                 Address::parse(setting("url"))
             };
-            let edited = parent.work_tree_for(parent_wanted).is_some();
-            let local = parent.repository().map(|parent| local_clone(parent, name, path, commit, edited));
-            let (upstream, commit) = match (local.transpose()?.flatten(), &address) {
-                (Some(found), _) => found,
+            let local = parent.repository().map(|parent| local_clone(parent, Some(name), path, commit));
+            let upstream = match (local.transpose()?.flatten(), &address) {
+                (Some(repository), _) if options.depth == 0 => {
+                    let tags = tags_of_submodule(&repository, commit, self.lease)?;
+                    Upstream::local(repository, tags, DEFAULT_REF.into())
+                }
+                (Some(repository), _) => Upstream::local(repository, Refs::new(), DEFAULT_REF.into()),
                 (None, Some(address)) => {
                     let token =
                         self.token.filter(|(site, _)| *site == address.site()).map(|(_, token)| token.into());
-                    (Upstream::remote(address.clone(), token, self.should_stop)?, commit.clone())
+                    Upstream::remote(address.clone(), token, self.should_stop)?
                 }
                 (None, None) => {
                     let message =
@@ -64,40 +79,45 @@ impl Cloner<'_> {
                     return Err(Error::with_hint(message, "run `git submodule update --init --recursive`"));
                 }
             };
-            let cloner = Cloner { submodules: deeper, tags: false, has_server: address.is_some(), ..*self };
+            let cloner = Cloner { options, has_server: address.is_some(), ..*self };
             let address = address.unwrap_or_else(|| parent_address.clone());
-            cloner.clone(&upstream, &Wanted::commit(&commit), &address, None, &folder.join(path))?;
+            fs::create_dir_all(folder.join(path))?;
+            cloner.clone(&upstream, &Wanted::commit(commit), &address, None, &folder.join(path))?;
             config.section("submodule", name, &[("url", &address.git_url()), ("active", "true")]);
         }
         Ok(())
     }
 }
 
-/// The user's clone of a submodule and the commit to take from it: the one that is checked out if
-/// the parent's working tree is in use, else the recorded one.
-fn local_clone(
-    parent: &Repository,
-    name: &str,
-    path: &Path,
-    recorded: &str,
-    edited: bool,
-) -> Result<Option<(Upstream, String)>> {
+/// Writes the files of a commit into `folder`, with those of each submodule that the user has checked out.
+pub fn extract_all(
+    repository: &Repository,
+    commit: &str,
+    folder: &Path,
+    lease: &Lease,
+    should_stop: &dyn Fn() -> bool,
+) -> Result<()> {
+    let view = Upstream::local(repository.clone(), Refs::new(), DEFAULT_REF.into()).view(lease)?;
+    Git::own(&view, Some(folder), "read-tree").args(["--reset", "-u", commit]).until(should_stop).bytes()?;
+    for (path, commit) in gitlinks(&view, folder)? {
+        if let Some(submodule) = local_clone(repository, None, &path, &commit)? {
+            extract_all(&submodule, &commit, &folder.join(path), lease, should_stop)?;
+        }
+    }
+    Ok(())
+}
+
+/// The user's clone of a submodule, if it has the commit. By its `name`, one that is not checked out is found too.
+fn local_clone(parent: &Repository, name: Option<&str>, path: &Path, commit: &str) -> Result<Option<Repository>> {
     let checked_out = parent.work_tree.as_ref().and_then(|root| Repository::at(&root.join(path)));
-    let is_plain = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    let kept = Repository { git_dir: parent.path_of("modules")?.join(name), work_tree: None };
-    let Some(repository) = checked_out.or(Some(kept).filter(|kept| is_plain && kept.git_dir.is_dir())) else {
-        return Ok(None);
+    let is_plain = |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    let modules = parent.path_of("modules")?;
+    let kept = name.filter(is_plain).map(|name| modules.join(name)).filter(|git_dir| git_dir.is_dir());
+    let kept = kept.map(|git_dir| Repository { git_dir, work_tree: None, quarantine: None });
+    let repository = match (checked_out.or(kept), &parent.quarantine) {
+        (Some(repository), Some(quarantine)) => repository.quarantined(quarantine)?,
+        (Some(repository), None) => repository,
+        (None, _) => return Ok(None),
     };
-    let edited = edited && repository.work_tree.is_some();
-    let Some(commit) = repository.commit(if edited { "HEAD" } else { recorded })? else { return Ok(None) };
-    let (refs, default_ref) = (repository.tags()?, "refs/heads/main".into());
-    Ok(Some((
-        Upstream::local(
-            repository,
-            refs,
-            default_ref,
-            edited.then(|| Edited { commit: commit.clone(), names: Vec::new() }),
-        ),
-        commit,
-    )))
+    Ok(repository.commit(commit)?.map(|_| repository))
 }

@@ -1,7 +1,7 @@
 //! A repository to check out from: one on this machine, or one on a server.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use fs_err as fs;
@@ -9,23 +9,19 @@ use repro_cache::Lease;
 use repro_model::Digest;
 
 use super::command::Git;
+use super::quarantine::EditedCommit;
 use super::repository::{Refs, Target};
 use super::{Address, Repository};
 use crate::Result;
 
+#[derive(Clone)]
 pub struct Upstream {
     place: Place,
     refs: Refs,
     default_ref: String,
-    edited: Option<Edited>,
 }
 
-/// What the working tree, with its edits, stands in for: a commit, asked for by its id or by these refs.
-pub struct Edited {
-    pub commit: String,
-    pub names: Vec<String>,
-}
-
+#[derive(Clone)]
 enum Place {
     Local(Repository),
     Remote { address: Address, token: Option<String> },
@@ -46,20 +42,20 @@ impl Wanted {
 }
 
 impl Upstream {
-    pub(super) fn local(
-        repository: Repository,
-        refs: Refs,
-        default_ref: String,
-        edited: Option<Edited>,
-    ) -> Self {
-        Self { place: Place::Local(repository), refs, default_ref, edited }
+    pub(super) fn local(repository: Repository, refs: Refs, default_ref: String) -> Self {
+        Self { place: Place::Local(repository), refs, default_ref }
+    }
+
+    pub(super) fn with_ref(mut self, name: &str, target: &Target) -> Self {
+        self.refs.insert(name.into(), target.clone());
+        self
     }
 
     /// Asks the server for its branches and tags. `token` is sent to it alone.
     pub fn remote(address: Address, token: Option<String>, should_stop: &dyn Fn() -> bool) -> Result<Self> {
         let url = address.git_url();
         let place = Place::Remote { address, token };
-        let mut upstream = Self { place, refs: Refs::new(), default_ref: String::new(), edited: None };
+        let mut upstream = Self { place, refs: Refs::new(), default_ref: String::new() };
         let listing = upstream
             .git("/nonexistent".as_ref(), "ls-remote")
             .args(["--symref", &url])
@@ -94,12 +90,33 @@ impl Upstream {
         if let Place::Local(repository) = &self.place { Some(repository) } else { None }
     }
 
-    /// The working tree that gives the files of `wanted`, if one does.
-    pub fn work_tree_for(&self, wanted: &Wanted) -> Option<&Path> {
-        let Edited { commit, names } = self.edited.as_ref()?;
-        let is_meant =
-            *commit == wanted.target.commit && wanted.name.as_ref().is_none_or(|name| names.contains(name));
-        self.repository()?.work_tree.as_deref().filter(|_| is_meant)
+    /// The commits with edits that it may have, parents first.
+    pub(super) fn edited(&self) -> Vec<EditedCommit> {
+        let quarantine = self.repository().and_then(|repository| repository.quarantine.as_ref());
+        quarantine.map(|quarantine| quarantine.edited()).unwrap_or_default()
+    }
+
+    pub(super) fn placeholder_of(&self, target: &Target) -> Target {
+        let Some(quarantine) = self.repository().and_then(|repository| repository.quarantine.as_ref()) else {
+            return target.clone();
+        };
+        Target { object: quarantine.placeholder_of(&target.object), commit: quarantine.placeholder_of(&target.commit) }
+    }
+
+    /// The same, with placeholders for the commits with edits.
+    pub(super) fn without_edits(&self) -> Self {
+        let refs = self.refs.iter().map(|(name, target)| (name.clone(), self.placeholder_of(target))).collect();
+        Self { place: self.place.clone(), refs, default_ref: self.default_ref.clone() }
+    }
+
+    /// Writes into the folder `objects` what its refs reach beyond [`Upstream::without_edits`].
+    pub(super) fn export_edits(&self, objects: &Path) -> Result<()> {
+        let Some(repository @ Repository { quarantine: Some(quarantine), .. }) = self.repository() else {
+            return Ok(());
+        };
+        // A pull request's head has a ref of its own, so parents need no search.
+        let is_named = |commit: &&EditedCommit| self.refs.values().any(|target| target.commit == commit.id);
+        self.edited().iter().filter(is_named).try_for_each(|commit| quarantine.export(repository, commit, objects))
     }
 
     fn packed_refs(&self) -> String {
@@ -108,8 +125,7 @@ impl Upstream {
 
     /// The commits at which a local repository's history is cut off.
     pub(super) fn shallow(&self) -> Result<String> {
-        let path = self.repository().map(|repository| repository.path_of("shallow")).transpose()?;
-        Ok(path.and_then(|path| fs::read_to_string(path).ok()).unwrap_or_default())
+        Ok(self.repository().map(Repository::shallow).transpose()?.unwrap_or_default())
     }
 
     /// Changes whenever what can be fetched does.
@@ -126,6 +142,13 @@ impl Upstream {
         Ok(Some(self.shallow()?)
             .filter(|cut| !cut.is_empty())
             .map_or(Ok(()), |cut| fs::write(folder.join("shallow"), cut))?)
+    }
+
+    /// A repository of our own, through which git reads a local one without its configuration.
+    pub(super) fn view(&self, lease: &Lease) -> Result<PathBuf> {
+        let view = lease.directory("view")?;
+        let objects = self.repository().map(Repository::objects).transpose()?.unwrap_or_default();
+        self.write_view(&view, &objects).map(|()| view)
     }
 
     fn git<'a>(&self, git_dir: &Path, name: &'static str) -> Git<'a> {
@@ -162,11 +185,7 @@ impl Upstream {
     ) -> Result<()> {
         let url = match &self.place {
             Place::Remote { address, .. } => address.git_url().into(),
-            Place::Local(repository) => {
-                let view = lease.directory("view")?;
-                self.write_view(&view, &repository.path_of("objects")?)?;
-                view
-            }
+            Place::Local(_) => self.view(lease)?,
         };
         let fixed =
             ["--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--update-shallow"];

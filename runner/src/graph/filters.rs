@@ -4,7 +4,9 @@ use fancy_regex::Regex;
 use repro_workflow::{Diagnostic, Filter};
 
 use crate::Plan;
+use crate::git::Revision;
 use crate::plan::PlannedWorkflow;
+use crate::trigger::{NO_COMMIT, Trigger};
 
 /// A warning at the filter that rules the event out.
 pub fn why_not_started(plan: &Plan, workflow: &PlannedWorkflow) -> Option<Diagnostic> {
@@ -28,14 +30,23 @@ pub fn why_not_started(plan: &Plan, workflow: &PlannedWorkflow) -> Option<Diagno
         _ => {}
     }
     let filter = of("paths").filter(|_| !is_tag)?;
-    let since = if base.is_some() {
-        Some(trigger.pull_request("base/sha"))
-    } else {
-        trigger.payload["before"].as_str()
-    };
-    let changed = plan.project.repository.as_ref()?.changed_since(since?, &plan.revision).ok()?;
+    let changed = changed_paths(&plan.revision, trigger)?;
     (!changed.iter().any(|path| passes(filter, path)))
         .then(|| warning(filter, "none of its paths has changed".into()))?
+}
+
+/// A push changes what differs from the branch's old tip. A pull request or a new branch changes what differs from
+/// where it forked. `None` if the repository cannot tell.
+fn changed_paths(revision: &Revision, trigger: &Trigger) -> Option<Vec<String>> {
+    let repository = revision.repository.as_ref()?;
+    let fork_from = |other: &str| repository.merge_base(other, &revision.head).ok()?;
+    let since = match (trigger.pull_request("base/sha"), trigger.payload["before"].as_str()) {
+        ("", Some(NO_COMMIT)) => fork_from(&revision.remote.as_ref()?.branches.get(&revision.default_ref())?.commit)?,
+        ("", before) => before?.into(),
+        (base, _) => fork_from(base)?,
+    };
+    let files = repository.changes(&since, &revision.head).ok()?.into_iter().filter(|change| !change.is_folder());
+    Some(files.map(|change| change.path.to_string_lossy().into()).collect())
 }
 
 /// The last pattern that matches decides.

@@ -292,6 +292,9 @@ impl Runner<'_> {
         let mut workflows: Vec<_> = started.iter().map(|cell| cell.root()).collect();
         workflows.dedup_by_key(|workflow| std::ptr::from_ref(*workflow));
         for workflow in &workflows {
+            if let Some(refusal) = &workflow.trigger.refusal {
+                return Err(refusal.error());
+            }
             workflow
                 .file
                 .diagnostics

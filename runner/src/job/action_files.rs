@@ -9,7 +9,7 @@ use repro_model::LockedAction;
 use repro_workflow::{Diagnostic, MAX_FILE_BYTES, Step, StepBody};
 
 use super::staged::Staged;
-use super::{Job, Request, StepError, StepResult, capture_sources};
+use super::{Job, Request, StepError, StepResult};
 use crate::actions::{Definition, MAX_DEPTH, Place, plain_path};
 use crate::caching::write_tree;
 use crate::fetch::name_of;
@@ -183,17 +183,9 @@ impl Job<'_> {
                     return runner.fetch(lease, cell.cell.id.as_str(), &repository, &git_ref);
                 }
                 (Some(_), _) => return Err(Error::input("the run's record does not have this action")),
-                _ if source.revision.is_fixed => source.upstream(&cell.workflow.trigger).store_files(
-                    &source.revision.sha,
-                    lease,
-                    &|| self.limits.stop().is_some(),
-                )?,
-                _ => capture_sources(
-                    lease,
-                    &runner.plan.project.root,
-                    lease.add_tree(&Tree::default())?,
-                    self.log.masker.screen(),
-                )?,
+                _ => source.store_files(&cell.workflow.trigger.tested.sha, self.log.masker.screen(), &|| {
+                    self.limits.stop().is_some()
+                })?,
             };
         Ok(LockedAction { commit: String::new(), digest })
     }

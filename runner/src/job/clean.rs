@@ -10,7 +10,7 @@ use super::{Job, Purpose, Request};
 use crate::Result;
 
 impl Request<'_> {
-    /// What is known before any step. It waits for git to report the edits.
+    /// What is known before any step.
     pub(super) fn deviations(&self) -> Deviations {
         if let Some(repeat) = self.repeat {
             let mut deviations = self.runner.store.deviations(&repeat.of.record, &Examiner::default());

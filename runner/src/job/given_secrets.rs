@@ -1,6 +1,7 @@
 //! Which of the user's secrets a cell gets. Files are screened only for those, since any other is in them by chance.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 
 use super::Request;
 use crate::output::Masker;
@@ -43,13 +44,8 @@ impl Request<'_> {
         let mut masker = Masker::default();
         secrets.iter().try_for_each(|secret| masker.add(secret)).map_err(Error::input)?;
         let screen = masker.screen();
-        let files = self
-            .source
-            .edits
-            .untracked
-            .iter()
-            .map(|path| self.runner.plan.project.root.join(path))
-            .filter(|path| path.symlink_metadata().is_ok_and(|found| found.is_file()));
+        let is_file = |path: &&PathBuf| path.symlink_metadata().is_ok_and(|found| found.is_file());
+        let files = self.source.edits.changed.iter().filter(is_file);
         Ok(files
             .filter_map(|path| std::fs::File::open(path).ok())
             .any(|file| screen.may_be_within(file, &())))

@@ -16,10 +16,11 @@ use super::follow::Submitted;
 use super::order::{FORMAT, Link};
 use super::{COMMAND, Cluster, ORDER, OUTPUT, Order, VARIABLES, queue};
 use crate::actions::Served;
+use crate::git::SharedEdits;
 use crate::gpus::Gpus;
 use crate::job::Request;
 use crate::plan::is_below;
-use crate::{Error, PlannedCell, Result};
+use crate::{Error, EventOptions, PlannedCell, Result};
 
 /// What a job has beyond its cell's `timeout-minutes`, to build its environment and to hand its run back.
 const EXTRA_MINUTES: f64 = 30.0;
@@ -132,7 +133,7 @@ impl Cluster {
             held,
             directory: std::env::current_dir()?,
             arguments: self.settings.arguments.clone(),
-            event: runner.plan.event.clone(),
+            event: EventOptions { edits: self.share_edits(request)?, ..runner.plan.event.clone() },
             secrets: runner.options.secrets.clone(),
             lock: lock.render(),
             sha: request.source.revision.sha.clone(),
@@ -142,6 +143,13 @@ impl Cluster {
             artifacts: self.lay_out_artifacts(request, &build.0)?,
             build,
         })
+    }
+
+    /// Copies the commit of the edits to where the node can read it.
+    fn share_edits(&self, request: &Request) -> Result<Option<SharedEdits>> {
+        // No job may start on a copy that another thread is still making.
+        let _alone = self.laid_out.lock().unwrap_or_else(PoisonError::into_inner);
+        request.source.revision.share_edits(&self.folder.path().join("git-objects"))
     }
 
     /// Copies the build's artifacts to where the node can read them, if any step may ask for one.

@@ -103,6 +103,9 @@ impl Runner<'_> {
             let starts = self.options.force
                 || self.plan.event.name.is_none()
                 || workflow.model().trigger(event).is_some();
+            if let Some(refusal) = workflow.trigger.refusal.as_ref().filter(|_| starts) {
+                return Err(refusal.error());
+            }
             let unstarted = (Would::Skip, Some(format!("the workflow does not start on `{event}`")));
             planner.workflow(workflow, if starts { (Would::Run, None) } else { unstarted }, false);
         }
