@@ -41,6 +41,8 @@ pub struct Environment<'a> {
     pub cuda: Option<String>,
     /// What leads pip, uv and npm to the user's indexes.
     pub clients: ClientSettings,
+    /// While it is set, new layers get the newest packages, and the lock is neither read nor changed.
+    pub takes_newest: bool,
     channels: Option<Vec<String>>,
     /// How many of the layers make up the system, on which a source package is built.
     system: usize,
@@ -72,6 +74,7 @@ impl<'a> Environment<'a> {
             declared: None,
             cuda: None,
             clients: ClientSettings::new(),
+            takes_newest: false,
             channels: spec.channels.clone(),
             system: 0,
             prepared: 0,
@@ -131,6 +134,7 @@ impl<'a> Environment<'a> {
             roles: HashMap::new(),
             recorded: layers,
             clients: recorded.clients.clone(),
+            takes_newest: false,
             image,
             aside: Vec::new(),
             session,
@@ -256,6 +260,12 @@ impl<'a> Environment<'a> {
 
     /// A layer that need not be part of the stack.
     fn find(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+        // The tools that install a layer stay pinned.
+        let is_unpinned = self.takes_newest && ["environment", "pip"].contains(&role);
+        if is_unpinned {
+            let next = self.roles.get(role).map_or(role.into(), |count| format!("{role}-{}", count + 1));
+            self.session.pins.keep_role(&self.cell, &next);
+        }
         let role = self.next_role(role);
         // Another release of repro may word the same request otherwise.
         let by_role =
@@ -263,6 +273,7 @@ impl<'a> Environment<'a> {
         let key = (!self.recorded.is_empty()).then(|| identify(recipe).1);
         match self.recorded.iter().find(|layer| Some(&layer.key) == key.as_ref()).or_else(by_role) {
             Some(recorded) => Layer::recorded(&self.session, recorded),
+            None if is_unpinned => self.session.newest_layer(&role, recipe),
             None => self.session.layer(&self.cell, &role, recipe),
         }
     }

@@ -10,6 +10,7 @@ mod debian;
 pub mod defaults;
 pub mod dockerfile;
 mod download;
+mod edits;
 mod environment;
 mod error;
 mod fittings;

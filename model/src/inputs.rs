@@ -111,6 +111,12 @@ pub struct RecordedEnvironment {
     /// The bases that images were built or run on, which are no part of the stack.
     #[serde(default)]
     pub aside: Vec<RecordedLayer>,
+    /// The settings that led pip, uv and npm to the user's indexes, by client. They name only aliases.
+    #[serde(default)]
+    pub clients: BTreeMap<String, String>,
+    /// The day after which releases were hidden.
+    #[serde(default)]
+    pub as_of: Option<jiff::civil::Date>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use repro_cache::{Lease, Store};
+use repro_cache::{Lease, Screen, Store};
 use repro_envs::Base;
 use repro_model::{
     Difference, Digest, Outcome, Repeats, Resumed, RunInputs, RunRecord, Side, Snapshot, StepRecord,
@@ -11,10 +11,11 @@ use repro_workflow::expr::Context;
 use repro_workflow::{Object, Parsed, Value, cells_of};
 
 use crate::config::{Config, Declared};
-use crate::git::{Edits, Revision, Source};
+use crate::git::{Quarantine, Revision, Source};
 use crate::gpus::{Gpus, grant};
 use crate::job::{self, Request, Shell};
 use crate::plan::PlannedWorkflow;
+use crate::recommit::Recommitted;
 use crate::trigger::Trigger;
 use crate::{
     CellResult, Error, Event, EventOptions, Plan, PlannedCell, Project, Result, Runner, WorkflowFile, github,
@@ -115,6 +116,8 @@ impl Recorded {
             inputs: object("inputs"),
             input_fault: None,
             is_real: false,
+            tested: Arc::default(),
+            refusal: None,
         };
         let workflow = PlannedWorkflow {
             file: file.clone(),
@@ -279,33 +282,57 @@ impl Runner<'_> {
                 snapshot.step + 1
             )));
         }
-        let mut repeat = recorded.at_failure(snapshot, position);
-        let own = recorded.inputs.actions.values().find(|action| action.commit.is_empty()).zip(project);
-        repeat.own_actions = own
-            .map(|(own, project)| job::capture_sources(&lease, &project.root, own.digest, screen.clone()))
-            .transpose()?;
-        match (project, &mut repeat.sources, &mut repeat.resumed) {
-            (Some(project), Some((tree, _)), Some(resumed)) => {
-                resumed.unedited = Some(*tree);
-                // The failed filesystem still has those of the first run.
-                repeat.untracked.extend(Edits::of(&project.root, &lease)?.untracked);
-                repeat.untracked.sort();
-                repeat.untracked.dedup();
-                *tree = job::capture_sources(&lease, &project.root, *tree, screen)?;
-                let current = crate::project::read_text(
-                    &project.root.join(&recorded.record.workflow),
-                    repro_workflow::MAX_FILE_BYTES,
-                );
-                if current.is_ok_and(|text| text != recorded.inputs.workflow) {
-                    self.report(Event::Warning("the workflow has changed, and the run goes on with its own: `repro build` takes the new one"));
-                }
+        let Some(project) = project else {
+            if recorded.inputs.sources.is_some() {
+                self.report(Event::Warning(
+                    "this folder is not the run's project, so there are no edits to take",
+                ));
             }
-            (None, Some(_), _) => self.report(Event::Warning(
-                "this folder is not the run's project, so there are no edits to take",
-            )),
-            _ => {}
+            return self.with_request(&recorded.at_failure(snapshot, position), |request| self.run_one(request));
+        };
+        let current = crate::project::read_text(
+            &project.root.join(&recorded.record.workflow),
+            repro_workflow::MAX_FILE_BYTES,
+        );
+        if recorded.inputs.sources.is_some() && current.is_ok_and(|text| text != recorded.inputs.workflow) {
+            self.report(Event::Warning(
+                "the workflow has changed, and the run goes on with its own: `repro build` takes the new one",
+            ));
         }
-        self.with_request(&repeat, |request| self.run_one(request))
+        let updated = match recorded.record.format {
+            1 => Some(self.recapture(recorded, project, &lease, &screen)?),
+            _ => self.recommit(recorded, project, &lease, &screen)?,
+        };
+        let edited = updated.as_ref().map_or(recorded, |updated| &updated.recorded);
+        let mut repeat = edited.at_failure(snapshot, position);
+        repeat.own_actions = updated.as_ref().and_then(|updated| updated.own_files);
+        if let Some(resumed) = &mut repeat.resumed {
+            resumed.unedited = recorded.inputs.sources.as_ref().map(|(tree, _)| *tree);
+        }
+        // The event names the new commit.
+        let runner = Runner { plan: &edited.plan()?, ..*self };
+        runner.with_request(&repeat, |request| runner.run_one(request))
+    }
+
+    /// A run of format 1 took the project's files from the disk, and made no commit of them.
+    fn recapture(
+        &self,
+        recorded: &Recorded,
+        project: &Project,
+        lease: &Lease,
+        screen: &Screen,
+    ) -> Result<Recommitted> {
+        let capture = |old| job::capture_sources(lease, &project.root, old, screen.clone());
+        let mut inputs = recorded.inputs.clone();
+        if let Some((tree, _)) = &mut inputs.sources {
+            *tree = capture(*tree)?;
+            let mut revision = Revision::of(project, None)?;
+            revision.commit_edits(project, Quarantine::in_store(self.store))?;
+            revision.edits.add_untracked_to(&mut inputs.untracked);
+        }
+        let own = inputs.actions.values().find(|action| action.commit.is_empty());
+        let own_files = own.map(|own| capture(own.digest)).transpose()?;
+        Ok(Recommitted { recorded: Recorded { record: recorded.record.clone(), inputs }, own_files })
     }
 
     /// Opens the filesystem as the failing step left it. Before another step, or after a run that did not fail,

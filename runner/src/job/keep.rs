@@ -5,7 +5,7 @@ use std::path::Path;
 
 use repro_cache::{Choice, Lease, Meter, Place, Screen, Stamps};
 use repro_envs::Progress;
-use repro_model::{Digest, RunInputs, RunRecord, Slice, Snapshot, Taken};
+use repro_model::{Digest, RunInputs, RunRecord, Slice, Snapshot, SourceCheckout, Taken};
 use repro_recorder::Recorder;
 use serde_json::{Value, json};
 
@@ -132,10 +132,9 @@ impl Job<'_> {
             self.inputs.quiet_steps = self.seen_quiet();
             let mut origin = request.repeat.and_then(|repeat| repeat.of.inputs.origin);
             if self.has_used_origin && request.repeat.is_none() {
-                let folders = [self.machine.origin.clone(), request.source.mirror_objects()];
-                let [view, objects] =
-                    folders.map(|folder| self.capture(&folder, "origin".as_ref(), Folder::Timeless, &()));
-                origin = Some([view?, objects?]);
+                let folder = self.machine.origin.clone();
+                let view = self.capture(&folder, "origin".as_ref(), Folder::Timeless, &())?;
+                origin = Some([view, request.source.store_origin_objects(&request.cell.workflow.trigger)?]);
             }
             let steps = (1..).zip(&request.body()?.steps);
             let contexts = request.context.values.iter().filter(|(name, _)| *name != "runner");
@@ -265,7 +264,7 @@ impl<'a> ActionStep<'_, 'a> {
     }
 
     /// Says that the project's own files now lie at `destination`, within the home folder.
-    pub fn note_sources(&mut self, tree: Digest, destination: &Path) -> StepResult {
+    pub fn note_sources(&mut self, tree: Digest, destination: &Path, checkout: Option<SourceCheckout>) -> StepResult {
         let place = destination.to_string_lossy();
         match &self.job.inputs.sources {
             Some((edited, own))
@@ -274,7 +273,10 @@ impl<'a> ActionStep<'_, 'a> {
                 self.job.lay_edits(tree, *edited, destination)?;
             }
             Some(_) => {}
-            None => self.job.inputs.sources = Some((tree, place.into())),
+            None => {
+                self.job.inputs.sources = Some((tree, place.into()));
+                self.job.inputs.checkout = checkout;
+            }
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use crate::job::{self, Request};
 use crate::{CellResult, Error, EventOptions, Plan, PlannedCell, Result, Runner, Secrets};
 
 /// Of all the files in a job's folder. The program may be replaced while its jobs wait.
-pub(super) const FORMAT: u64 = 1;
+pub(super) const FORMAT: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {

@@ -14,30 +14,13 @@ use crate::{Diagnostic, Filter, Input, InputKind, Spanned, Template, Trigger, Va
 pub struct Parsed {
     pub workflow: Option<Workflow>,
     pub diagnostics: Vec<Diagnostic>,
-    wrong_keys: Vec<Diagnostic>,
-}
-
-impl Parsed {
-    /// Makes errors of the warnings about keys that are misspelt or misplaced. Only the workflow of a recorded run
-    /// is read without this, since that has already run.
-    pub fn strict(mut self) -> Self {
-        if !self.wrong_keys.is_empty() {
-            self.workflow = None;
-            self.diagnostics
-                .retain(|one| one.is_error() || self.wrong_keys.iter().all(|key| key.span != one.span));
-            self.diagnostics.append(&mut self.wrong_keys);
-            self.diagnostics.sort_by_key(|diagnostic| diagnostic.span);
-            self.diagnostics.dedup();
-        }
-        self
-    }
 }
 
 pub fn parse(source: &str) -> Parsed {
     let mut warnings = Vec::new();
     let root = match yaml::read(source, &mut warnings) {
         Ok(root) => root,
-        Err(error) => return Parsed { workflow: None, diagnostics: vec![error], wrong_keys: Vec::new() },
+        Err(error) => return Parsed { workflow: None, diagnostics: vec![error] },
     };
     let mut checker = Checker::new(source, warnings);
     let root = checker.workflow(&root);
@@ -45,8 +28,7 @@ pub fn parse(source: &str) -> Parsed {
     let workflow = (!reader.failed()).then(|| reader.workflow(&root, checker.lost_zeros));
     reader.diagnostics.sort_by_key(|diagnostic| diagnostic.span);
     reader.diagnostics.dedup();
-    let workflow = workflow.filter(|_| !reader.failed());
-    Parsed { workflow, diagnostics: reader.diagnostics, wrong_keys: checker.wrong_keys }
+    Parsed { workflow: workflow.filter(|_| !reader.failed()), diagnostics: reader.diagnostics }
 }
 
 /// Whether `word` may name a job, a step or a property.

@@ -199,9 +199,6 @@ const RUN_STEP: &super::Record =
 const USES_STEP: &super::Record = step! { "uses": Name, "with": Within(STEP, &PAIRS) };
 const NO_STEP: &str = "a step needs `run` or `uses`";
 
-/// A key of one of these is a mistake in any other record that lacks it.
-pub static MAIN_RECORDS: [&super::Record; 5] = [&WORKFLOW, &JOB, &CALL, RUN_STEP, USES_STEP];
-
 const ANY_STEP: Shape = Keyed(
     NO_STEP,
     &[

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use crate::expr::Scope;
 use crate::template::{Entry, Kind};
 use crate::yaml::{self, Node};
-use crate::{Diagnostic, Severity, Span, Spanned, Template, Value, nearest, number};
+use crate::{Diagnostic, Severity, Span, Spanned, Template, Value, number};
 
 /// Past this many complaints about one file, the rest are dropped.
 const MAX_DIAGNOSTICS: usize = 100;
@@ -47,12 +47,6 @@ struct Record {
     fields: &'static [(&'static str, Shape)],
 }
 
-impl Record {
-    fn names(&self) -> impl Iterator<Item = &'static str> {
-        self.fields.iter().map(|(name, _)| *name)
-    }
-}
-
 #[derive(Clone, Copy, Default)]
 struct Place {
     scope: Option<Scope<'static>>,
@@ -64,13 +58,11 @@ pub struct Checker<'a> {
     pub diagnostics: Vec<Diagnostic>,
     /// Unquoted versions such as `3.10`, as they are written.
     pub lost_zeros: Vec<Spanned<String>>,
-    /// An error for each unknown key that is misspelt or misplaced, and so cannot be one that GitHub has added.
-    pub wrong_keys: Vec<Diagnostic>,
 }
 
 impl<'a> Checker<'a> {
     pub fn new(source: &'a str, diagnostics: Vec<Diagnostic>) -> Self {
-        Self { source, diagnostics, lost_zeros: Vec::new(), wrong_keys: Vec::new() }
+        Self { source, diagnostics, lost_zeros: Vec::new() }
     }
 
     pub fn workflow(&mut self, root: &Node) -> Template {
@@ -205,18 +197,7 @@ impl<'a> Checker<'a> {
         let field = record.fields.iter().find(|(known, _)| *known == name);
         if field.is_none() && self.diagnostics.len() < MAX_DIAGNOSTICS {
             let warning = Diagnostic::warning(span, format!("unknown key `{name}` is ignored"));
-            self.report(place, warning.suggest(name, record.names()));
-        }
-        if field.is_none() && !place.lenient && self.wrong_keys.len() < MAX_DIAGNOSTICS {
-            let is_misplaced =
-                grammar::MAIN_RECORDS.iter().any(|other| other.names().any(|known| known == name));
-            if is_misplaced || nearest(name, record.names()).is_some() {
-                let error = Diagnostic::error(
-                    span,
-                    format!("GitHub refuses a workflow that has the key `{name}` here"),
-                );
-                self.wrong_keys.push(error.suggest(name, record.names()));
-            }
+            self.report(place, warning.suggest(name, record.fields.iter().map(|(known, _)| *known)));
         }
         field.map(|(_, shape)| shape)
     }

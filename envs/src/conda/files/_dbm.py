@@ -3,8 +3,9 @@
 import ctypes
 import os
 from ctypes import c_char_p, c_int, c_void_p
+from typing import List
 
-from _gdbm import _REPLACE, _bytes, _Database, _Datum, _datum, _load, _path
+from _gdbm import _REPLACE, _bytes, _Database, _Datum, _datum, _Key, _load, _Path, _path
 
 __all__ = ["error", "library", "open"]
 
@@ -38,30 +39,33 @@ class error(OSError):
 
 class dbm(_Database):
     __slots__ = ("_is_writable",)
+    _is_writable: bool
     _library = _library
     _content = staticmethod(_bytes)
 
-    def _closed(self):
+    def _closed(self) -> error:
         return error("DBM object has already been closed")
 
-    def __setitem__(self, key, value):
+    def __setitem__(self, key: _Key, value: _Key) -> None:
         if _library.store(self._handle, _datum(key), _datum(value), _REPLACE) < 0:
             _library.clearerr(self._handle)
             raise error("cannot add item to database")
 
-    def __delitem__(self, key):
+    def __delitem__(self, key: _Key) -> None:
         if _library.delete(self._handle, _datum(key)) < 0:
             _library.clearerr(self._handle)
             raise KeyError(key) if self._is_writable else error("cannot delete item from database")
 
-    def keys(self):
-        keys = [_bytes(_library.firstkey(self._handle))]
-        while keys[-1] is not None:
-            keys.append(_bytes(_library.nextkey(self._handle)))
-        return keys[:-1]
+    def keys(self) -> List[bytes]:
+        keys = []
+        key = _bytes(_library.firstkey(self._handle))
+        while key is not None:
+            keys.append(key)
+            key = _bytes(_library.nextkey(self._handle))
+        return keys
 
 
-def open(filename, flags="r", mode=0o666):
+def open(filename: _Path, flags: str = "r", mode: int = 0o666) -> dbm:
     if flags not in _MODES:
         raise error("arg 2 to open should be 'r', 'w', 'c', or 'n'")
     handle = _library.open(_path(filename), _MODES[flags], mode)

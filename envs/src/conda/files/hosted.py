@@ -12,6 +12,9 @@ import re
 import subprocess
 import sys
 import sysconfig
+from typing import Any, Callable, Dict, Match
+
+Variables = Dict[str, Any]
 
 PREFIX = sys.prefix
 LIBRARIES = sys.argv[1]
@@ -21,12 +24,12 @@ SITE = sysconfig.get_path("purelib")
 VERSION = "%d.%d" % sys.version_info[:2]
 
 
-def read(path):
+def read(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read()
 
 
-def write(path, content, mode=0o644):
+def write(path: str, content: bytes, mode: int = 0o644) -> None:
     # A running program cannot be written to, but it can be replaced.
     with open(path + ".new", "wb") as file:
         file.write(content)
@@ -34,22 +37,22 @@ def write(path, content, mode=0o644):
     os.replace(path + ".new", path)
 
 
-def edit(pattern, change):
+def edit(pattern: str, change: Callable[[bytes], bytes]) -> None:
     for path in glob.glob(pattern):
         if not os.path.islink(path):
             write(path, change(read(path)), os.stat(path).st_mode & 0o777)
 
 
-def remove(*patterns):
+def remove(*patterns: str) -> None:
     subprocess.check_call(["rm", "-rf"] + [path for pattern in patterns for path in glob.glob(pattern)])
 
 
-def link(target, path):
+def link(target: str, path: str) -> None:
     remove(path)
     os.symlink(target, path)
 
 
-def find_libraries_in_their_folder():
+def find_libraries_in_their_folder() -> None:
     """Points the extension modules away from `lib`, which steps have on LD_LIBRARY_PATH."""
     modules = STDLIB + "/lib-dynload"
     os.symlink(os.path.relpath(LIBRARIES + "/lib", modules), modules + "/.libs")
@@ -57,7 +60,7 @@ def find_libraries_in_their_folder():
     edit(modules + "/*.so", lambda elf: re.sub(rb"\$ORIGIN/\.\./\.\.(?=/?[:\0])", b"$ORIGIN/.libs", elf))
 
 
-def hide_other_packages():
+def hide_other_packages() -> None:
     """Keeps the programs and headers of Python's libraries from standing in for the system's."""
     for path in glob.glob(PREFIX + "/conda-meta/*.json"):
         record = json.loads(read(path).decode())
@@ -67,13 +70,13 @@ def hide_other_packages():
                     os.remove(name)
 
 
-def trust_the_system():
+def trust_the_system() -> None:
     if os.path.isdir(LIBRARIES + "/ssl"):
         link("/etc/ssl/certs", LIBRARIES + "/ssl/certs")
         link("/etc/ssl/certs/ca-certificates.crt", LIBRARIES + "/ssl/cert.pem")
 
 
-def remove_what_conda_adds():
+def remove_what_conda_adds() -> None:
     remove("bin/python3.1", "lib/python3.1", "bin/pydoc", "CACHEDIR.TAG")
     remove("compiler_compat", "share/python_compiler_compat")
     remove(SITE + "/pip-*.dist-info/direct_url.json")
@@ -86,12 +89,13 @@ def remove_what_conda_adds():
     plain = b" (%.80s) %.80s\0"
     for pattern in ("bin/python3.*[0-9mt]", "lib/libpython3*.so*"):
         # The end stays, since the linker may have shared it with another string.
-        edit(pattern, lambda elf: elf.replace(branded, plain + branded[len(plain) :]))
+        edit(pattern, lambda elf: elf.replace(branded, plain + branded[len(plain):]))
 
 
-def plain_build_variables(conda):
+def plain_build_variables(conda: Variables) -> Variables:
     """What `./configure --enable-shared --enable-optimizations` gives with the system's gcc."""
-    glibc = tuple(int(number) for number in os.confstr("CS_GNU_LIBC_VERSION").split()[1].split(".")[:2])
+    _, release = str(os.confstr("CS_GNU_LIBC_VERSION")).split()
+    glibc = tuple(int(number) for number in release.split(".")[:2])
     threads = " -pthread" if glibc < (2, 34) else ""
     cc = "gcc" + threads
     cxx = "g++" + threads
@@ -100,7 +104,7 @@ def plain_build_variables(conda):
     rpath = "-Wl,--rpath=%s/lib" % PREFIX
     system = conda["HOST_GNU_TYPE"].split("-")[0]
     system += "-pc-linux-gnu" if system == "x86_64" else "-unknown-linux-gnu"
-    variables = {
+    variables: Variables = {
         "AR": "ar",
         "RANLIB": "ranlib",
         "READELF": "readelf",
@@ -139,23 +143,23 @@ def plain_build_variables(conda):
     return variables
 
 
-def assign(text, variables, form):
+def assign(text: bytes, variables: Variables, form: str) -> bytes:
     """Replaces the one-line assignments to these variables in a Makefile or a shell script."""
 
-    def replace(found):
+    def replace(found: Match[str]) -> str:
         name = found.group(1)
         return form % (name, variables[name]) if name in variables else found.group(0)
 
     return re.sub(r"(?m)^(\w+)=.*(?<!\\)$", replace, text.decode()).encode()
 
 
-def describe_a_plain_build():
+def describe_a_plain_build() -> None:
     """Changes the compilers and flags in each file that build tools read them from."""
     name = "_sysconfigdata_%s_%s_%s" % (sys.abiflags, sys.platform, sys.implementation._multiarch)
     conda = __import__(name).build_time_vars
     plain = plain_build_variables(conda)
 
-    def changed(variables):
+    def changed(variables: Variables) -> Variables:
         return {name: plain.get(name, value) for name, value in variables.items()}
 
     remove(STDLIB + "/_sysconfigdata*")
@@ -170,13 +174,13 @@ def describe_a_plain_build():
     edit(STDLIB + "/config-*/Makefile", lambda text: assign(text, plain, "%s=\t\t%s"))
 
 
-def add_dbm(inputs):
+def add_dbm(inputs: str) -> None:
     for name in ("_gdbm", "_dbm"):
         if not glob.glob("%s/lib-dynload/%s.*" % (STDLIB, name)):
             write("%s/%s.py" % (STDLIB, name), read("%s/%s.py" % (inputs, name)))
 
 
-def add_setuptools():
+def add_setuptools() -> None:
     """Up to 3.11 ensurepip installs setuptools too. GitHub then upgrades only pip."""
     bundled = STDLIB + "/ensurepip/_bundled"
     if glob.glob(bundled + "/setuptools-*.whl"):
@@ -186,7 +190,7 @@ def add_setuptools():
         subprocess.check_call([sys.executable, "-m", "pip", "install", "setuptools"] + options, env=variables)
 
 
-def add_commands():
+def add_commands() -> None:
     link("./bin/python" + VERSION, "python")
     link("python" + VERSION, "bin/python" + VERSION.replace(".", ""))
     if not os.path.exists("bin/pip" + VERSION):
@@ -195,7 +199,7 @@ def add_commands():
     write(PREFIX + ".complete", b"")
 
 
-def main():
+def main() -> None:
     inputs = os.getcwd()
     os.chdir(PREFIX)
     if LIBRARIES == PREFIX:
