@@ -156,7 +156,9 @@ fn a_folder_that_is_no_repositorys_root_is_one_commit() {
     project.build("-C inner").code(0).marks(&["a.c 1"]);
     let library = library(&project, "library");
     project.git(&format!("submodule add -q {} inner/lib", library.root.display()));
-    project.write("inner/lib/new", "").write(&format!("inner/{WORKFLOW}"), listing.replace("$(ls)", "$(ls lib)"));
+    project
+        .write("inner/lib/new", "")
+        .write(&format!("inner/{WORKFLOW}"), listing.replace("$(ls)", "$(ls lib)"));
     project.build("-C inner").code(0).marks(&["file new 1"]);
     project.build("-C ../plain").code(0).marks(&["a.c a.o 1"]);
     project.write(WORKFLOW, &listing).build("").code(0).marks(&["inner outer 1"]);

@@ -67,7 +67,9 @@ SHARED = "a b", 1.5, 2j, 10 ** 30, b"c", "é"
         let [first, second] = ["sets", "sets>0"].map(|wording| {
             let index = format!("--extra-index-url {}/simple", site.url);
             let conda = if is_full() { wording.replace("sets", "pip") } else { "pip".into() };
-            project.declare(&format!("python = '3.{minor}'\nconda = ['{conda}']\npip = ['{index}', '{wording}']"));
+            project.declare(&format!(
+                "python = '3.{minor}'\nconda = ['{conda}']\npip = ['{index}', '{wording}']"
+            ));
             let built = project.build("--json").code(0).marks(&["[True]"]).says("code object from");
             built.json()["cells"][0]["rootfs"].take()
         });

@@ -12,7 +12,9 @@ const MAX_CULPRITS: usize = 4;
 
 /// The packages that the lines name which only one of the two requests has.
 pub fn edited_names(before: &[String], after: &[String]) -> BTreeSet<String> {
-    let read = |lines: &[String]| -> BTreeSet<(String, String)> { lines.iter().filter_map(|line| split(line)).collect() };
+    let read = |lines: &[String]| -> BTreeSet<(String, String)> {
+        lines.iter().filter_map(|line| split(line)).collect()
+    };
     let before = read(before);
     let after = read(after);
     // A bare name that is gone lifts no limit.
@@ -22,7 +24,9 @@ pub fn edited_names(before: &[String], after: &[String]) -> BTreeSet<String> {
 
 /// A line's package and the rest of it. Lines that say where and how have none.
 fn split(line: &str) -> Option<(String, String)> {
-    if ["from ", "at ", "deb ", "-"].iter().any(|start| line.starts_with(start)) || line.ends_with(" priority") {
+    if ["from ", "at ", "deb ", "-"].iter().any(|start| line.starts_with(start))
+        || line.ends_with(" priority")
+    {
         return None;
     }
     let line = line.trim_start_matches("within ").rsplit("::").next()?;
@@ -50,7 +54,9 @@ pub fn follow(
     };
     let unpinned = solve(&[])?;
     let expected = versions(&unpinned);
-    let is_right = |packages: &[Package]| versions(packages).iter().all(|(name, version)| expected.get(name).is_none_or(|own| own == version));
+    let is_right = |packages: &[Package]| {
+        versions(packages).iter().all(|(name, version)| expected.get(name).is_none_or(|own| own == version))
+    };
     if is_right(&best) {
         return Ok(best);
     }
@@ -111,12 +117,15 @@ mod tests {
         for needed in ["", "a", "e", "bd", "abcde"] {
             let solve = |pins: &[Package]| {
                 let is_pinned = |name: &str| pins.iter().any(|pin| pin.name == name);
-                let is_held = is_pinned("app") || libraries.iter().any(|name| needed.contains(name) && is_pinned(name));
-                let chosen = libraries.iter().map(|name| package(name, if is_pinned(name) { "1" } else { "2" }));
+                let is_held =
+                    is_pinned("app") || libraries.iter().any(|name| needed.contains(name) && is_pinned(name));
+                let chosen =
+                    libraries.iter().map(|name| package(name, if is_pinned(name) { "1" } else { "2" }));
                 Ok(chosen.chain([package("app", if is_held { "1" } else { "2" })]).collect())
             };
             let chosen = follow(&["app".into()].into(), &pins, &solve).unwrap();
-            let moved: String = chosen.into_iter().filter(|one| one.version == "2").map(|one| one.name).collect();
+            let moved: String =
+                chosen.into_iter().filter(|one| one.version == "2").map(|one| one.name).collect();
             assert_eq!(moved, format!("{needed}app"));
         }
     }

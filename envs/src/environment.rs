@@ -12,8 +12,8 @@ use crate::layer::{Recipe, identify};
 use crate::pins::BASE_ASIDE;
 use crate::pypi::PipRecipe;
 use crate::{
-    Base, ClientSettings, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session, Spec, Tool,
-    toolchain,
+    Base, ClientSettings, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session,
+    Spec, Tool, toolchain,
 };
 
 /// Where `repro.toml`'s Python, conda and pip packages go.

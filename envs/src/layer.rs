@@ -120,7 +120,9 @@ impl Session<'_> {
             }
             Pinned::Preferably { packages: preferred, request: before } => {
                 let packages = match edits::edited_names(&before, &request) {
-                    edited if edited.is_empty() || preferred.is_empty() => self.resolve(recipe, identity, &preferred)?,
+                    edited if edited.is_empty() || preferred.is_empty() => {
+                        self.resolve(recipe, identity, &preferred)?
+                    }
                     edited => edits::follow(&edited, &preferred, &|pins| self.resolve_anew(recipe, pins))?,
                 };
                 (LockedLayer { request, recipe: version, digest: None, packages }, true)
@@ -154,7 +156,8 @@ impl Session<'_> {
     /// The layer with the newest packages that the recipe allows. The lock has no say in it, and does not change.
     pub(crate) fn newest_layer(&self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
         let packages = self.resolve_anew(recipe, &[])?;
-        let unlocked = LockedLayer { request: recipe.request(), recipe: recipe.version(), digest: None, packages };
+        let unlocked =
+            LockedLayer { request: recipe.request(), recipe: recipe.version(), digest: None, packages };
         self.layer_of(role, recipe, &unlocked)
     }
 

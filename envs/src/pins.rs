@@ -74,7 +74,10 @@ struct State {
 pub(crate) enum Pinned {
     Exactly(LockedLayer),
     /// It must be resolved, keeping what it can of the packages that answered this earlier request.
-    Preferably { packages: Vec<Package>, request: Vec<String> },
+    Preferably {
+        packages: Vec<Package>,
+        request: Vec<String>,
+    },
 }
 
 impl Pins {

@@ -71,10 +71,12 @@ impl Task {
         let proxies = std::env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
             .filter(|(name, _)| name.to_lowercase().ends_with("_proxy"));
-        let (exempt, proxies): (Vec<_>, Vec<_>) = proxies.partition(|(name, _)| name.eq_ignore_ascii_case("no_proxy"));
+        let (exempt, proxies): (Vec<_>, Vec<_>) =
+            proxies.partition(|(name, _)| name.eq_ignore_ascii_case("no_proxy"));
         // The user's own indexes are relayed on loopback.
         let exempt: Vec<&str> = exempt.iter().map(|(_, hosts)| hosts.as_str()).collect();
-        let exempt = if exempt.contains(&"*") { "*".into() } else { [&["127.0.0.1"], &exempt[..]].concat().join(",") };
+        let exempt =
+            if exempt.contains(&"*") { "*".into() } else { [&["127.0.0.1"], &exempt[..]].concat().join(",") };
         proxies
             .into_iter()
             .fold(self, |task, (name, value)| task.env(&name, value))

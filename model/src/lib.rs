@@ -1,5 +1,6 @@
 //! The formats that `repro` stores and shares, as plain types. The crate does no I/O of its own.
 
+mod checkout;
 mod clean;
 mod diff;
 mod digest;
@@ -13,6 +14,7 @@ mod step_pins;
 mod stored_step;
 mod test_report;
 
+pub use checkout::{CheckoutOptions, SourceCheckout, Submodules};
 pub use clean::{Deviation, Deviations};
 pub use diff::{Aspect, Difference, Facts, INDEX_HEADER, Side, differences};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};

@@ -116,7 +116,8 @@ impl Recorder<'_> {
         if pins.is_empty() && as_of.is_none() && is_packed == was_packed {
             return Ok((index, HashSet::new()));
         }
-        let name = format!("index/{}", Digest::of(format!("{index:?} {pins:?} until {as_of:?} {is_packed}")).hex());
+        let name =
+            format!("index/{}", Digest::of(format!("{index:?} {pins:?} until {as_of:?} {is_packed}")).hex());
         if let Some(known) = self.bodies.named(&name)? {
             return Ok((known, HashSet::new()));
         }

@@ -46,7 +46,7 @@ pub use crate::bodies::tree_of_bodies;
 pub use crate::guard::is_private;
 pub use crate::live::Live;
 pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
-pub use crate::network::mirrors::{Mirror, Mirrors, Protocol};
+pub use crate::mirrors::{Mirror, Mirrors, Protocol};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
 pub use crate::requests::{Wishes, Witness};

@@ -23,7 +23,8 @@ const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
 /// What pip escapes in a file's name.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 /// The only headers that go to a mirror, and the only ones that come back.
-const SENT: [&str; 6] = ["accept", "accept-encoding", "content-encoding", "content-type", "range", "user-agent"];
+const SENT: [&str; 6] =
+    ["accept", "accept-encoding", "content-encoding", "content-type", "range", "user-agent"];
 const RETURNED: [&str; 5] =
     ["accept-ranges", "content-encoding", "content-length", "content-range", "content-type"];
 
@@ -222,7 +223,12 @@ impl Recorder<'_> {
     }
 
     /// Returns a whole document, its type, and its real address.
-    fn read_from_mirror(&self, mirror: &Mirror, request: &Request, path: &str) -> Outcome<(Vec<u8>, String, Url)> {
+    fn read_from_mirror(
+        &self,
+        mirror: &Mirror,
+        request: &Request,
+        path: &str,
+    ) -> Outcome<(Vec<u8>, String, Url)> {
         let request = request.get(request.url.clone()).with("accept-encoding", "gzip");
         let (answer, real) = self.send_to_mirror(mirror, &request, mirror.at(path)?, None)?;
         let Body::Stream(stream) = answer.body else { return Err(unreadable(&request)) };
@@ -302,24 +308,29 @@ mod tests {
     #[test]
     fn a_login_stays_with_its_server() {
         let mirror = mirror(Protocol::Pypi, "https://alias.test/simple/");
-        let addresses =
-            ["http://mirror.test/f", "https://mirror.test/f", "http://mirror.test:81/", "http://a.mirror.test/"];
+        let addresses = [
+            "http://mirror.test/f",
+            "https://mirror.test/f",
+            "http://mirror.test:81/",
+            "http://a.mirror.test/",
+        ];
         assert_eq!(addresses.map(|url| mirror.owns(&url.parse().unwrap())), [true, true, false, false]);
     }
 
     #[test]
     fn only_the_files_of_channels_go_to_a_conda_mirror() {
         let mirrors = Mirrors::from_iter([mirror(Protocol::Conda, "https://public.test/")]);
-        let paths = ["forge/noarch/repodata.json", "a/label/b/linux-64/c.conda", "t/own/a/noarch/c.conda", "user"];
-        let is_mirrored = |path| mirrors.find(&format!("https://public.test/{path}").parse().unwrap()).is_some();
+        let paths =
+            ["forge/noarch/repodata.json", "a/label/b/linux-64/c.conda", "t/own/a/noarch/c.conda", "user"];
+        let is_mirrored =
+            |path| mirrors.find(&format!("https://public.test/{path}").parse().unwrap()).is_some();
         assert_eq!(paths.map(is_mirrored), [true, true, false, false]);
     }
 
     #[test]
     fn a_document_loses_the_addresses_that_could_hold_a_login() {
         let kept = ["https://alias.test/a.tgz", "https://home.test/", "httpx"];
-        let mut document =
-            json!({"kept": kept, "of": [{"proof": "https://mirror.test/token/a"}, "https://me:pw@cdn.test/"]});
+        let mut document = json!({"kept": kept, "of": [{"proof": "https://mirror.test/token/a"}, "https://me:pw@cdn.test/"]});
         mirror(Protocol::Npm, "https://alias.test/").scrub(&mut document);
         assert_eq!(document, json!({"kept": kept, "of": [{}]}));
     }

@@ -159,16 +159,9 @@ impl Recorder<'_> {
             && request.header("range").is_empty();
         headers
             .insert("accept-encoding", HeaderValue::from_static(if unpacks { "gzip" } else { "identity" }));
-        let builder = self
-            .upstream
-            .client(chooser)?
-            .request(method.clone(), real)
-            .headers(headers);
+        let builder = self.upstream.client(chooser)?.request(method.clone(), real).headers(headers);
         let builder = body.into_iter().fold(builder, reqwest::RequestBuilder::body);
-        let sent = self
-            .server
-            .wait(async { builder.send().await })
-            .map_err(|ended| ended.to_string())?;
+        let sent = self.server.wait(async { builder.send().await }).map_err(|ended| ended.to_string())?;
         let response = sent.map_err(|error| root_cause(&error.without_url()))?;
 
         let (status, mut headers) = (response.status(), without_hops(response.headers().clone()));

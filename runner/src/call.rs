@@ -108,7 +108,8 @@ impl Plan {
                 (format!("{repository}/{folder}@{git_ref}"), Some((repository, git_ref)), bytes)
             }
             Place::Beside(path) | Place::Workspace(path) | Place::Replaced(path) => {
-                let bytes = self.project.file_in(path.as_ref(), &self.revision, &cell.workflow.trigger.tested);
+                let bytes =
+                    self.project.file_in(path.as_ref(), &self.revision, &cell.workflow.trigger.tested);
                 (path, None, bytes.ok())
             }
         };

@@ -54,7 +54,8 @@ impl<'a> Commits<'a> {
     }
 
     fn base(&self) -> Base<'a> {
-        let given = |field: &str| self.options.payload.get("pull_request")?["base"].get(field).and_then(Json::as_str);
+        let given =
+            |field: &str| self.options.payload.get("pull_request")?["base"].get(field).and_then(Json::as_str);
         Base { branch: given("ref").unwrap_or(&self.revision.default_branch), sha: given("sha") }
     }
 }

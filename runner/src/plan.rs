@@ -151,7 +151,8 @@ impl Plan {
                 *file = project.reread(file.clone(), &revision, &tested);
             }
             if let Some(model) = &file.workflow {
-                started.push((file.clone(), Trigger::new(&commits, model, &repository_name(&project, &event))?));
+                started
+                    .push((file.clone(), Trigger::new(&commits, model, &repository_name(&project, &event))?));
             }
         }
         let mut each: Vec<&Arc<Tested>> = started.iter().map(|(_, trigger)| &trigger.tested).collect();
@@ -235,7 +236,8 @@ impl Plan {
         );
         let name = root.model().name.as_ref().unwrap_or(path);
         let repository = repository_name(&self.project, &self.event);
-        let mut github = github::context(&workflow.trigger, &repository, &workflow.trigger.tested.sha, path, name);
+        let mut github =
+            github::context(&workflow.trigger, &repository, &workflow.trigger.tested.sha, path, name);
         self.event.real.iter().for_each(|real| real.correct(&mut github));
         Context::new(Object::from_iter([
             ("github", github),

@@ -92,7 +92,12 @@ impl Project {
     }
 
     /// The same, for a workflow whose event has its own commit.
-    pub(crate) fn file_in(&self, path: &Path, revision: &Revision, tested: &Tested) -> std::io::Result<Vec<u8>> {
+    pub(crate) fn file_in(
+        &self,
+        path: &Path,
+        revision: &Revision,
+        tested: &Tested,
+    ) -> std::io::Result<Vec<u8>> {
         let plain = crate::actions::plain_path(path).unwrap_or(path.into());
         match revision.commit_with(&plain, tested) {
             Some((repository, commit)) => repository
@@ -103,12 +108,21 @@ impl Project {
     }
 
     /// The `chosen` files, else all of the project's but for drivers.
-    pub(crate) fn workflows(&self, chosen: &[PathBuf], revision: &Revision) -> Result<Vec<Arc<WorkflowFile>>> {
+    pub(crate) fn workflows(
+        &self,
+        chosen: &[PathBuf],
+        revision: &Revision,
+    ) -> Result<Vec<Arc<WorkflowFile>>> {
         self.workflows_in(chosen, revision, &revision.tested)
     }
 
     /// The same workflow as `tested` has it, if any workflow there differs from the user's.
-    pub(crate) fn reread(&self, file: Arc<WorkflowFile>, revision: &Revision, tested: &Tested) -> Arc<WorkflowFile> {
+    pub(crate) fn reread(
+        &self,
+        file: Arc<WorkflowFile>,
+        revision: &Revision,
+        tested: &Tested,
+    ) -> Arc<WorkflowFile> {
         let differs = tested.beyond_head.keys().any(|path| path.starts_with(WORKFLOWS));
         if !differs || !file.path.starts_with(WORKFLOWS) {
             return file;
@@ -153,13 +167,15 @@ struct ProjectFiles<'a> {
 
 impl ProjectFiles<'_> {
     fn names(&self) -> Result<BTreeSet<String>> {
-        let mut names: BTreeSet<String> = match self.revision.repository.as_ref().filter(|_| self.revision.is_fixed) {
-            Some(repository) => repository.names_in(&self.revision.sha, WORKFLOWS)?.into_iter().collect(),
-            None => {
-                let entries = fs::read_dir(self.project.root.join(WORKFLOWS)).into_iter().flatten().flatten();
-                entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
-            }
-        };
+        let mut names: BTreeSet<String> =
+            match self.revision.repository.as_ref().filter(|_| self.revision.is_fixed) {
+                Some(repository) => repository.names_in(&self.revision.sha, WORKFLOWS)?.into_iter().collect(),
+                None => {
+                    let entries =
+                        fs::read_dir(self.project.root.join(WORKFLOWS)).into_iter().flatten().flatten();
+                    entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect()
+                }
+            };
         let unwatched = self.revision.unwatched.iter().map(|path| (path, &true));
         for (path, exists) in unwatched.chain(&self.tested.beyond_head) {
             match path.file_name().filter(|_| path.parent() == Some(WORKFLOWS.as_ref())) {

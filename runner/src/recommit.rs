@@ -35,7 +35,8 @@ impl Runner<'_> {
         revision.commit_edits(project, Quarantine::in_store(self.store))?;
         let workflow = &self.plan.cells[0].workflow;
         let options = same_event(&workflow.trigger);
-        let trigger = Trigger::new(&Commits::new(&options, &revision), workflow.model(), &project.full_name())?;
+        let trigger =
+            Trigger::new(&Commits::new(&options, &revision), workflow.model(), &project.full_name())?;
         if let Some(refusal) = &trigger.tested.refusal {
             return Err(refusal.error());
         }
@@ -46,14 +47,16 @@ impl Runner<'_> {
         inputs.commit_time = revision.commit_time;
         revision.edits.add_untracked_to(&mut inputs.untracked);
         if let Some(github) = inputs.context.get_mut("github").and_then(Json::as_object_mut) {
-            github.extend(["sha", "workflow_sha"].map(|name| (name.into(), trigger.tested.sha.clone().into())));
+            github
+                .extend(["sha", "workflow_sha"].map(|name| (name.into(), trigger.tested.sha.clone().into())));
             github.insert("event".into(), trigger.payload.clone());
         }
         let source = Source::of(revision, &project.id, lease)?;
         let should_stop = || self.interrupt.is_cancelled();
         let again = Again { source: &source, trigger: &trigger, project, screen, should_stop: &should_stop };
         again.check_out(&mut inputs)?;
-        let own_files = has_own_files.then(|| source.store_files(&trigger.tested.sha, screen.clone(), &should_stop));
+        let own_files =
+            has_own_files.then(|| source.store_files(&trigger.tested.sha, screen.clone(), &should_stop));
         Ok(Some(Recommitted { recorded: Recorded { record, inputs }, own_files: own_files.transpose()? }))
     }
 }
@@ -61,7 +64,8 @@ impl Runner<'_> {
 /// The recorded event, less what it says of the user's commit.
 fn same_event(trigger: &Trigger) -> EventOptions {
     let mut payload = trigger.payload.clone();
-    let of_commit = [("", "after"), ("", "head_commit"), ("", "commits"), ("/pull_request", "merge_commit_sha")];
+    let of_commit =
+        [("", "after"), ("", "head_commit"), ("", "commits"), ("/pull_request", "merge_commit_sha")];
     for (place, field) in of_commit.into_iter().chain([("/pull_request/head", "sha")]) {
         payload.pointer_mut(place).and_then(Json::as_object_mut).map(|object| object.remove(field));
     }
@@ -85,7 +89,9 @@ struct Again<'a> {
 impl Again<'_> {
     /// Replaces the checkout of the project's files by one of the new commit.
     fn check_out(&self, inputs: &mut RunInputs) -> Result<()> {
-        let (Some(checkout), Some((tree, _))) = (&mut inputs.checkout, &mut inputs.sources) else { return Ok(()) };
+        let (Some(checkout), Some((tree, _))) = (&mut inputs.checkout, &mut inputs.sources) else {
+            return Ok(());
+        };
         let SourceCheckout { options, git_ref, commit, is_head } = checkout;
         let tested = &self.trigger.tested;
         let new_commit = tested.merge.as_ref().filter(|_| !*is_head).unwrap_or(&tested.head);
@@ -107,10 +113,14 @@ impl Again<'_> {
             should_stop: self.should_stop,
             written: &RefCell::default(),
         };
-        let made_up = || Address::parse(&format!("{}/{}", repro_envs::defaults::GITHUB, self.project.full_name()));
+        let made_up =
+            || Address::parse(&format!("{}/{}", repro_envs::defaults::GITHUB, self.project.full_name()));
         let address = self.project.origin.clone().or_else(made_up);
         let address = address.ok_or_else(|| Error::input("the project's folder cannot name a repository"))?;
-        let stored = self.screen.is_empty().then(|| cloner.through_store(&upstream, &wanted, &address, &self.project.root, &()));
+        let stored = self
+            .screen
+            .is_empty()
+            .then(|| cloner.through_store(&upstream, &wanted, &address, &self.project.root, &()));
         let new_tree = match stored.transpose()?.flatten() {
             Some((_, tree)) => tree,
             None => {
@@ -121,7 +131,8 @@ impl Again<'_> {
         };
         for taken in inputs.taken.values_mut().flatten() {
             if matches!(taken, Taken::Checkout { tree: old, .. } if old == tree) {
-                *taken = Taken::Checkout { tree: new_tree, git_ref: git_ref.clone(), commit: new_commit.clone() };
+                *taken =
+                    Taken::Checkout { tree: new_tree, git_ref: git_ref.clone(), commit: new_commit.clone() };
             }
         }
         *tree = new_tree;

@@ -288,7 +288,8 @@ impl Runner<'_> {
                     "this folder is not the run's project, so there are no edits to take",
                 ));
             }
-            return self.with_request(&recorded.at_failure(snapshot, position), |request| self.run_one(request));
+            return self
+                .with_request(&recorded.at_failure(snapshot, position), |request| self.run_one(request));
         };
         let current = crate::project::read_text(
             &project.root.join(&recorded.record.workflow),

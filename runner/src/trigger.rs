@@ -130,7 +130,8 @@ impl Trigger {
         let inputs = options.call_inputs.clone().into_iter().flatten().collect();
         let is_real = options.real.is_some();
         let refusal = tested.refusal.clone().or_else(|| moved_tag(&git_ref, revision).filter(|_| !is_real));
-        let mut trigger = Self { name, git_ref, payload, inputs, input_fault: None, is_real, tested, refusal };
+        let mut trigger =
+            Self { name, git_ref, payload, inputs, input_fault: None, is_real, tested, refusal };
         let declared = declared.filter(|_| options.call_inputs.is_none());
         for input in declared.map_or(&[][..], |declared| &declared.inputs) {
             trigger.add_input(input, options);
@@ -235,7 +236,10 @@ fn moved_tag(git_ref: &str, revision: &Revision) -> Option<Refusal> {
     } else {
         format!("the tag {tag} is at {tagged:.10}, and the commit to build is {:.10}", revision.sha)
     };
-    Some(Refusal { message, hint: Some(format!("build the tag with --rev {tag}, or name a new tag with --ref")) })
+    Some(Refusal {
+        message,
+        hint: Some(format!("build the tag with --rev {tag}, or name a new tag with --ref")),
+    })
 }
 
 /// The fields of this event's payload that a repository alone can give.

@@ -19,7 +19,8 @@ fn is_in_last_record(project: &Project, text: &str) -> bool {
     );
     project.repro("bundle last -o ../last.repro --with-untracked").code(0);
     let bundle = fs::read(project.root.join("../last.repro")).unwrap();
-    String::from_utf8_lossy(&bundle).contains(text) || project.repro(&format!("shell last -- sh -c '{search}'")).code(0).stdout != "0\n"
+    String::from_utf8_lossy(&bundle).contains(text)
+        || project.repro(&format!("shell last -- sh -c '{search}'")).code(0).stdout != "0\n"
 }
 
 #[test]
@@ -67,7 +68,10 @@ fn edits_are_a_repeatable_commit_that_only_the_cell_has() {
     let first = project.write("file", "old").commit("second");
     project.git("switch -q -c topic");
     push_all(&project);
-    project.write("file", "edited").write("new", "").write(".git/hooks/post-index-change", "#!/bin/sh\ntouch .git/hooked");
+    project
+        .write("file", "edited")
+        .write("new", "")
+        .write(".git/hooks/post-index-change", "#!/bin/sh\ntouch .git/hooked");
     project.sh("chmod +x .git/hooks/*; git config core.splitIndex true");
     let contents = || project.sh("find .git -type f | sort | xargs sha256sum").stdout;
     let untouched = contents();
@@ -92,7 +96,8 @@ fn an_edit_that_holds_a_secret_stays_out_of_the_store() {
     let secret = format!("key{:016x}", fastrand::u64(..));
     project.write(".env", format!("{}KEY={secret}\n", "A=1\n".repeat(16_378))).write("other", "fine");
     project.build(&format!("--secret KEY={secret}")).code(0).says("the record leaves out");
-    let search = "git show HEAD:other; git cat-file -e HEAD:.env; git -C /run/repro/origin.git cat-file -e HEAD:.env";
+    let search =
+        "git show HEAD:other; git cat-file -e HEAD:.env; git -C /run/repro/origin.git cat-file -e HEAD:.env";
     let failed = "cat .env; git show HEAD:.env; git -C /run/repro/origin.git show HEAD:.env";
     project.repro(&format!("shell last -- sh -c '{search}; {failed}'")).says("fine").never_says(&secret);
 }
@@ -122,7 +127,7 @@ fn a_pull_request_is_merged_into_what_origin_has() {
     let head = project.write("test.sh", "old\n").commit("test");
     let built = project.build("--event pull_request --json").code(1).says("old: command not found");
     let merge = &words(&built)[0];
-    assert_eq!(words(&built), [merge, merge, &base, &base, &head, &head, &base, &head]);
+    assert_eq!(words(&built), [merge, merge, &base, &base, &head, &head, &base, &head].map(String::as_str));
     assert_eq!(built.json()["cells"][0]["sha"], head);
     project.build("--event pull_request --rev topic").code(1).says(merge);
 
@@ -150,9 +155,10 @@ fn a_pull_request_takes_its_workflows_and_actions_from_the_merge() {
         )
     };
     let action = |word| format!("runs: {{using: composite, steps: [{{shell: sh, run: echo '>' {word}}}]}}");
-    for (event, expected) in
-        [("pull_request", "new refs/pull/1/merge act mine"), ("pull_request_target", "new refs/heads/main act")]
-    {
+    for (event, expected) in [
+        ("pull_request", "new refs/pull/1/merge act mine"),
+        ("pull_request_target", "new refs/heads/main act"),
+    ] {
         let project = Project::new(&caller(event, "old"));
         project.write("act/action.yml", action("old")).commit("second");
         project.git("branch topic");
@@ -165,7 +171,9 @@ fn a_pull_request_takes_its_workflows_and_actions_from_the_merge() {
 
 #[test]
 fn a_push_starts_from_what_origin_has() {
-    let project = Project::with_script(r#"echo ">" $(jq -r '.before, .created, .commits[].message' $GITHUB_EVENT_PATH)"#);
+    let project = Project::with_script(
+        r#"echo ">" $(jq -r '.before, .created, .commits[].message' $GITHUB_EVENT_PATH)"#,
+    );
     let first = project.git("rev-parse HEAD");
     let tip = project.commit("pushed");
     project.git("tag v1");
@@ -219,7 +227,12 @@ fn a_sparse_checkout_has_only_what_it_names() {
         (r#"sparse-checkout: "a/b\na/b/deep/""#, "a/b/deep/file a/beside top"),
         ("sparse-checkout: '*.md', sparse-checkout-cone-mode: false", "d/file.md"),
     ] {
-        project.write(WORKFLOW, checkout(with, script)).build("").code(0).marks(&[expected]).never_says("warning");
+        project
+            .write(WORKFLOW, checkout(with, script))
+            .build("")
+            .code(0)
+            .marks(&[expected])
+            .never_says("warning");
     }
 }
 

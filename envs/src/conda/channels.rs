@@ -37,9 +37,15 @@ pub fn address(channel: &str, indexes: &Indexes) -> Result<Url> {
 
 /// For each channel, in order: its name, and the indexes of this platform and of `noarch`.
 /// Where a day must be kept, a channel without times is an error.
-pub fn indexes(session: &Session, channels: &[String], is_dated: bool) -> Result<Vec<(String, SparseRepoData)>> {
+pub fn indexes(
+    session: &Session,
+    channels: &[String],
+    is_dated: bool,
+) -> Result<Vec<(String, SparseRepoData)>> {
     let wanted = channels.iter().flat_map(|channel| [(channel, SUBDIR), (channel, "noarch")]).collect();
-    download::each(wanted, |(channel, subdir)| Ok((channel.clone(), index(session, channel, subdir, is_dated)?)))
+    download::each(wanted, |(channel, subdir)| {
+        Ok((channel.clone(), index(session, channel, subdir, is_dated)?))
+    })
 }
 
 fn index(session: &Session, channel: &str, subdir: &str, is_dated: bool) -> Result<SparseRepoData> {
@@ -85,7 +91,9 @@ fn index(session: &Session, channel: &str, subdir: &str, is_dated: bool) -> Resu
         }
     }
     if is_dated && !has_times(&path)? {
-        return Err(Error::Undated(format!("the conda channel {channel} does not say when its packages were released")));
+        return Err(Error::Undated(format!(
+            "the conda channel {channel} does not say when its packages were released"
+        )));
     }
     SparseRepoData::from_file(Channel::from_url(root), subdir, &path, None)
         .map_err(|error| Error::InvalidIndex(format!("{}: {error}", shown(&url))))

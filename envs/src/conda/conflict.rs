@@ -52,7 +52,8 @@ mod tests {
             old * cannot be installed because there are no viable options:\n    old 2 would require\n      \
             lib 1, which conflicts";
         assert_eq!(super::brief(&account), expected);
-        let alone = format!("old * cannot be installed:\n{}", "├─ old 1 would require\n│  └─ lib\n".repeat(9));
+        let alone =
+            format!("old * cannot be installed:\n{}", "├─ old 1 would require\n│  └─ lib\n".repeat(9));
         assert_eq!(super::brief(&alone), "old * cannot be installed:\n  old 1 would require\n    lib");
         assert_eq!(super::brief(&"one more\n".repeat(30)).lines().count(), super::MAX_LINES);
     }

@@ -9,9 +9,9 @@ mod solve;
 
 use repro_model::{LayerId, Package};
 
+pub use self::channels::public_root;
 pub use self::channels::versions;
 pub use self::file::EnvironmentFile;
-pub use self::channels::public_root;
 use crate::layer::Recipe;
 use crate::{Base, Layer, Result, Session};
 

@@ -20,10 +20,12 @@ struct Condarc {
 
 pub fn mirrors(host: &Host) -> Result<Vec<Index>> {
     let chosen = ["MAMBARC", "CONDARC"].into_iter().filter_map(|name| host.path_in(name));
-    let in_home = [".mambarc", ".condarc", ".conda/.condarc", ".conda/condarc"].map(|path| host.home.join(path));
+    let in_home =
+        [".mambarc", ".condarc", ".conda/.condarc", ".conda/condarc"].map(|path| host.home.join(path));
     let in_config = ["conda/.condarc", "conda/condarc"].map(|path| host.config_home().join(path));
     let of_system = ["etc/conda/.condarc", "etc/conda/condarc"].map(|path| host.root.join(path));
-    let mut alias = host.variable("CONDA_CHANNEL_ALIAS").or(host.variable("MAMBA_CHANNEL_ALIAS")).map(String::from);
+    let mut alias =
+        host.variable("CONDA_CHANNEL_ALIAS").or(host.variable("MAMBA_CHANNEL_ALIAS")).map(String::from);
     let mut channels = BTreeMap::new();
     for (path, text) in read_all(chosen.chain(in_home).chain(in_config).chain(of_system)) {
         let condarc: Option<Condarc> = serde_yaml::from_str(&text).map_err(|error| {
@@ -44,7 +46,9 @@ pub fn mirrors(host: &Host) -> Result<Vec<Index>> {
         }
     }
     // In reverse order, `a/label/b` comes before `a`.
-    let single = channels.into_iter().rev().map(|(name, address)| (format!("{}{name}/", public_root()), address));
+    let single =
+        channels.into_iter().rev().map(|(name, address)| (format!("{}{name}/", public_root()), address));
     let all = single.chain(alias.map(|address| (public_root().to_string(), address)));
-    all.map(|(public, address)| Ok(Index::new(&public, &host.expand(&address), "conda")?.with_netrc(host))).collect()
+    all.map(|(public, address)| Ok(Index::new(&public, &host.expand(&address), "conda")?.with_netrc(host)))
+        .collect()
 }

@@ -15,7 +15,8 @@ pub struct Host {
 
 impl Host {
     pub fn real() -> Self {
-        let variables = env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let variables =
+            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         Self { variables: variables.collect(), home: env::home_dir().unwrap_or_default(), root: "/".into() }
     }
 
@@ -54,9 +55,13 @@ impl Host {
     pub fn netrc(&self, machine: &str) -> Option<Login> {
         let (_, text) = read_all([self.path_in("NETRC").unwrap_or(self.home.join(".netrc"))]).pop()?;
         let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let words: Vec<&str> = lines.flat_map(str::split_whitespace).map(|word| word.trim_matches('"')).collect();
-        let start = words.windows(2).position(|pair| pair[0] == "machine" && pair[1].eq_ignore_ascii_case(machine))?;
-        let fields = words[start + 2..].chunks_exact(2).take_while(|pair| !["machine", "default"].contains(&pair[0]));
+        let words: Vec<&str> =
+            lines.flat_map(str::split_whitespace).map(|word| word.trim_matches('"')).collect();
+        let start = words
+            .windows(2)
+            .position(|pair| pair[0] == "machine" && pair[1].eq_ignore_ascii_case(machine))?;
+        let fields =
+            words[start + 2..].chunks_exact(2).take_while(|pair| !["machine", "default"].contains(&pair[0]));
         let field = |name| fields.clone().find(|pair| pair[0] == name).map(|pair| pair[1].to_owned());
         Some(Login::Password { user: field("login").unwrap_or_default(), password: field("password")? })
     }

@@ -44,7 +44,9 @@ impl Login {
     /// The value of an `Authorization` header.
     pub fn header(&self) -> String {
         match self {
-            Self::Password { user, password } => format!("Basic {}", STANDARD.encode(format!("{user}:{password}"))),
+            Self::Password { user, password } => {
+                format!("Basic {}", STANDARD.encode(format!("{user}:{password}")))
+            }
             Self::Token(token) => format!("Bearer {token}"),
         }
     }
@@ -68,10 +70,13 @@ pub struct Index {
 impl Index {
     /// An error names the `client`, and not the text, which may hold a password.
     fn new(alias: &str, text: &str, client: &str) -> Result<Self> {
-        let invalid = || Error::Invalid(format!("this machine's settings of {client} name an index that is no address"));
+        let invalid = || {
+            Error::Invalid(format!("this machine's settings of {client} name an index that is no address"))
+        };
         let text = format!("{}/", text.trim().trim_end_matches('/'));
         // A folder is valid to the client, so only a cell that asks for it fails.
-        let mut root = Url::parse(&text).or_else(|_| Url::from_directory_path(&text)).map_err(|()| invalid())?;
+        let mut root =
+            Url::parse(&text).or_else(|_| Url::from_directory_path(&text)).map_err(|()| invalid())?;
         let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         let login = (!root.username().is_empty() || root.password().is_some()).then(|| Login::Password {
             user: decoded(root.username()),
@@ -83,7 +88,11 @@ impl Index {
 
     /// A user without a password is completed from `.netrc` too.
     fn with_netrc(mut self, host: &Host) -> Self {
-        if self.login.as_ref().is_none_or(|own| matches!(own, Login::Password { password, .. } if password.is_empty())) {
+        if self
+            .login
+            .as_ref()
+            .is_none_or(|own| matches!(own, Login::Password { password, .. } if password.is_empty()))
+        {
             self.login = self.root.host_str().and_then(|name| host.netrc(name)).or(self.login);
         }
         self
@@ -118,10 +127,15 @@ impl Indexes {
     /// Where this machine gets what lies at a channel's public address. The result has the login.
     pub(crate) fn conda_address(&self, public: Url) -> Url {
         let mirrored = |index: &Index| {
-            let mut real = index.root.join(&format!("./{}", public.as_str().strip_prefix(index.alias.as_str())?)).ok()?;
+            let mut real = index
+                .root
+                .join(&format!("./{}", public.as_str().strip_prefix(index.alias.as_str())?))
+                .ok()?;
             if let Some(Login::Password { user, password }) = &index.login {
                 let escaped = |text: &str| text.replace('%', "%25");
-                real.set_username(&escaped(user)).and_then(|()| real.set_password(Some(&escaped(password)))).ok();
+                real.set_username(&escaped(user))
+                    .and_then(|()| real.set_password(Some(&escaped(password))))
+                    .ok();
             }
             Some(real)
         };
@@ -181,8 +195,12 @@ mod tests {
         let files = [(".config/pip/pip.conf", pip), (".config/uv/uv.toml", uv), (".netrc", netrc)];
         let variables = [("UV_INDEX_MY_OWN_USERNAME", "u"), ("UV_INDEX_MY_OWN_PASSWORD", "v")];
         let found = indexes(&variables, &files).unwrap();
-        let expected =
-            ["https://a.test/simple/ me:p@ss", "https://d.test/ u:v", "https://b.test/ you:word", "https://c.test/"];
+        let expected = [
+            "https://a.test/simple/ me:p@ss",
+            "https://d.test/ u:v",
+            "https://b.test/ you:word",
+            "https://c.test/",
+        ];
         assert_eq!(described(&found.python.all), expected);
         let settings = found.client_settings(false, || true);
         let pip = "[global]\nindex-url = https://a.test/simple/\nextra-index-url = https://b.test/ https://c.test/\n";
@@ -198,7 +216,8 @@ mod tests {
                      //a.test/npm/:_authToken=${TOKEN}\n//b.test/:username=me\n//b.test/:_password=cHc=\n";
         let found = indexes(&[("TOKEN", "t0k")], &[(".npmrc", npmrc)]).unwrap();
         assert_eq!(described(found.npm.values()), ["https://a.test/npm/all/ t0k", "https://b.test/ me:pw"]);
-        let found = indexes(&[("NPM_CONFIG_REGISTRY", "https://a.test.c.test")], &[(".npmrc", npmrc)]).unwrap();
+        let found =
+            indexes(&[("NPM_CONFIG_REGISTRY", "https://a.test.c.test")], &[(".npmrc", npmrc)]).unwrap();
         assert_eq!(described(found.npm.values())[0], "https://a.test.c.test/");
     }
 
@@ -209,7 +228,10 @@ mod tests {
         let found = indexes(&[("WORD", "pw")], &[(".condarc", condarc)]).unwrap();
         let real = ["own/", "forge/", "owner/"]
             .map(|name| found.conda_address(crate::conda::public_root().join(name).unwrap()).to_string());
-        assert_eq!(real, ["https://b.test/cloud/own/", "https://c.test/copy/", "https://me:pw@a.test/conda/owner/"]);
+        assert_eq!(
+            real,
+            ["https://b.test/cloud/own/", "https://c.test/copy/", "https://me:pw@a.test/conda/owner/"]
+        );
     }
 
     #[test]

@@ -22,7 +22,10 @@ pub fn registries(host: &Host) -> Result<BTreeMap<String, Index>> {
         // npm drops a registry's path when it takes an address from a lock, so each alias is a host.
         let alias = format!("https://npm-{}.repro.internal/", registries.len() + 1);
         let index = Index::new(&alias, address, "npm")?;
-        registries.insert(scope.to_owned(), Index { login: login_for(&index.root, &settings).or(index.login), ..index });
+        registries.insert(
+            scope.to_owned(),
+            Index { login: login_for(&index.root, &settings).or(index.login), ..index },
+        );
     }
     Ok(registries)
 }
@@ -41,7 +44,8 @@ fn read(host: &Host) -> Settings {
         if let Some((start, key)) = name.split_at_checked("npm_config_".len())
             && start.eq_ignore_ascii_case("npm_config_")
         {
-            settings.insert(if key.starts_with("//") { key.into() } else { key.to_lowercase() }, value.clone());
+            settings
+                .insert(if key.starts_with("//") { key.into() } else { key.to_lowercase() }, value.clone());
         }
     }
     let of_user = settings.get("userconfig").map_or(host.home.join(".npmrc"), Into::into);
@@ -69,8 +73,11 @@ fn login_for(registry: &Url, settings: &Settings) -> Option<Login> {
     folders.flat_map(|(end, _)| [&place[..=end], &place[..end]]).find_map(|folder| {
         let field = |name| settings.get(&format!("{folder}:{name}")).cloned();
         let decoded = |name| String::from_utf8(STANDARD.decode(field(name)?).ok()?).ok();
-        let joined = || decoded("_auth")?.split_once(':').map(|(user, password)| (user.into(), password.into()));
+        let joined =
+            || decoded("_auth")?.split_once(':').map(|(user, password)| (user.into(), password.into()));
         let pair = joined().or_else(|| field("username").zip(decoded("_password")));
-        field("_authToken").map(Login::Token).or(pair.map(|(user, password)| Login::Password { user, password }))
+        field("_authToken")
+            .map(Login::Token)
+            .or(pair.map(|(user, password)| Login::Password { user, password }))
     })
 }

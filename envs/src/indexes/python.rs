@@ -35,7 +35,11 @@ impl Python {
         };
         let uv_variables = Said {
             main: host.variable("UV_DEFAULT_INDEX").or(host.variable("UV_INDEX_URL")).map(String::from),
-            extra: ["UV_INDEX", "UV_EXTRA_INDEX_URL"].iter().filter_map(|name| host.variable(name)).flat_map(words).collect(),
+            extra: ["UV_INDEX", "UV_EXTRA_INDEX_URL"]
+                .iter()
+                .filter_map(|name| host.variable(name))
+                .flat_map(words)
+                .collect(),
         };
         let pip_files = in_pip_files(host);
         let uv_files = in_uv_files(host)?;
@@ -58,7 +62,8 @@ impl Python {
 
     /// Returns its position.
     fn add(&mut self, host: &Host, text: &str) -> Result<usize> {
-        let (name, address) = text.split_once('=').filter(|(name, _)| !name.contains([':', '/'])).unwrap_or(("", text));
+        let (name, address) =
+            text.split_once('=').filter(|(name, _)| !name.contains([':', '/'])).unwrap_or(("", text));
         let alias = format!("https://python-{}.repro.internal/simple/", self.all.len() + 1);
         let mut index = Index::new(&alias, address, "pip or uv")?.with_netrc(host);
         let name = name.to_uppercase().replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
@@ -90,7 +95,9 @@ impl Python {
 
     pub(super) fn uv_settings(&self, address: &dyn Fn(&Index) -> String, is_only_for_uv_pip: bool) -> String {
         let mut text = String::from(if is_only_for_uv_pip { "[pip]\n" } else { "" });
-        text.extend(self.of_uv.map(|main| format!("index-url = {}\n", toml::Value::from(address(&self.all[main])))));
+        text.extend(
+            self.of_uv.map(|main| format!("index-url = {}\n", toml::Value::from(address(&self.all[main])))),
+        );
         text + &format!("extra-index-url = {}\n", toml::Value::from(self.extra_addresses(address)))
     }
 }
@@ -111,17 +118,22 @@ fn in_pip_files(host: &Host) -> Said {
         let in_section = |section| files.iter().find_map(|(_, text)| in_ini(text, section, key));
         in_section("install").or_else(|| in_section("global"))
     };
-    Said { main: setting("index-url"), extra: setting("extra-index-url").as_deref().map(words).unwrap_or_default() }
+    Said {
+        main: setting("index-url"),
+        extra: setting("extra-index-url").as_deref().map(words).unwrap_or_default(),
+    }
 }
 
 /// A value goes on in the lines that are indented further than its key.
 fn in_ini(text: &str, section: &str, key: &str) -> Option<String> {
     let indent = |line: &str| line.len() - line.trim_start().len();
-    let mut lines = text.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with(['#', ';']));
+    let mut lines =
+        text.lines().filter(|line| !line.trim().is_empty() && !line.trim().starts_with(['#', ';']));
     lines.find(|line| line.trim() == format!("[{section}]"))?;
     let mut lines = lines.take_while(|line| !line.trim().starts_with('['));
     let (name, first) = lines.find_map(|line| {
-        let is_key = |name: &str| name.trim().trim_start_matches("--").replace('_', "-").eq_ignore_ascii_case(key);
+        let is_key =
+            |name: &str| name.trim().trim_start_matches("--").replace('_', "-").eq_ignore_ascii_case(key);
         line.split_once(['=', ':']).filter(|(name, _)| is_key(name))
     })?;
     let more = lines.take_while(|line| indent(line) > indent(name));
@@ -150,7 +162,11 @@ struct UvIndex {
 }
 
 fn in_uv_files(host: &Host) -> Result<Said> {
-    let usual = [host.config_home().join("uv/uv.toml"), host.root.join("etc/xdg/uv/uv.toml"), host.root.join("etc/uv/uv.toml")];
+    let usual = [
+        host.config_home().join("uv/uv.toml"),
+        host.root.join("etc/xdg/uv/uv.toml"),
+        host.root.join("etc/uv/uv.toml"),
+    ];
     let paths = match host.path_in("UV_CONFIG_FILE") {
         Some(chosen) => vec![chosen],
         None if host.variable("UV_NO_CONFIG").is_some_and(|set| !["0", "false"].contains(&set)) => Vec::new(),

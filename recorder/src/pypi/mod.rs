@@ -119,8 +119,11 @@ impl Recorder<'_> {
                 page.files.iter().any(|file| file.filename == pin.file),
             )
         });
-        let is_unpinned = |file: &&File| file.identity().is_some_and(|[name, ..]| due.iter().all(|pin| pin.name != name));
-        if self.settings.as_of.is_some() && page.files.iter().filter(is_unpinned).any(|file| file.uploaded().is_none()) {
+        let is_unpinned =
+            |file: &&File| file.identity().is_some_and(|[name, ..]| due.iter().all(|pin| pin.name != name));
+        if self.settings.as_of.is_some()
+            && page.files.iter().filter(is_unpinned).any(|file| file.uploaded().is_none())
+        {
             return Err(Refusal::undated(&request.url));
         }
         page.files.retain_mut(|file| match due.iter().find(|pin| pin.file == file.filename) {

@@ -103,7 +103,8 @@ impl Action for Checkout {
             upstream.find(git_ref).map(|wanted| (upstream, wanted))
         };
         let (upstream, wanted) = found.ok_or_else(|| {
-            let unpushed = if is_own { ". Only what is on `origin` counts: push or fetch it first" } else { "" };
+            let unpushed =
+                if is_own { ". Only what is on `origin` counts: push or fetch it first" } else { "" };
             StepError::failed(format!("{name} has no branch, tag or full commit id `{git_ref}`{unpushed}"))
         })?;
 
@@ -121,8 +122,7 @@ impl Action for Checkout {
         // The store must not get a file that holds a secret.
         let is_storable = is_own && step.screen().is_empty();
         let root = &request.runner.plan.project.root;
-        let stored =
-            is_storable.then(|| cloner.through_store(&upstream, &wanted, &address, root, &limits));
+        let stored = is_storable.then(|| cloner.through_store(&upstream, &wanted, &address, root, &limits));
         let (staged, tree) = match stored.transpose()?.flatten() {
             Some(stored) => stored,
             None => {
@@ -150,7 +150,8 @@ impl Action for Checkout {
         finish(step, &staged, &destination, (tree, git_ref, commit))?;
         if is_head || is_merge {
             let is_head = is_head && tested.merge.is_some();
-            let checkout = SourceCheckout { options, git_ref: git_ref.into(), commit: commit.clone(), is_head };
+            let checkout =
+                SourceCheckout { options, git_ref: git_ref.into(), commit: commit.clone(), is_head };
             step.note_sources(tree, &destination, Some(checkout))?;
         }
         Ok(None)

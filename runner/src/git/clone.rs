@@ -71,7 +71,12 @@ impl Cloner<'_> {
 pub(super) struct Config(String);
 
 impl Config {
-    pub fn new(address: &Address, local_origin: Option<&str>, wanted: &Wanted, options: &CheckoutOptions) -> Self {
+    pub fn new(
+        address: &Address,
+        local_origin: Option<&str>,
+        wanted: &Wanted,
+        options: &CheckoutOptions,
+    ) -> Self {
         // The index is written outside the sandbox, where files have another owner.
         let core = "[core]\n\trepositoryformatversion = 0\n\tbare = false\n\tcheckStat = minimal\n\ttrustctime = false\n";
         let mut config = Self(core.into());

@@ -83,7 +83,12 @@ impl Revision {
     }
 
     /// Does what [`Revision::commit_edits`] did in another process.
-    pub fn take_edits(&mut self, project: &Project, quarantine: Quarantine, shared: &SharedEdits) -> Result<()> {
+    pub fn take_edits(
+        &mut self,
+        project: &Project,
+        quarantine: Quarantine,
+        shared: &SharedEdits,
+    ) -> Result<()> {
         let quarantine = Arc::new(quarantine);
         if self.attach(project, &quarantine)?.is_none() {
             self.sha.clone_from(&shared.sha);
@@ -151,11 +156,13 @@ impl Stager<'_> {
         let Some(index) = self.stage(repository, root, root)? else { return Ok(committed.id.clone()) };
         let tree = index.git("write-tree").text()?;
         // A commit ends a merge that is under way.
-        let merging = absent_as_none(fs::read_to_string(repository.path_of("MERGE_HEAD")?))?.unwrap_or_default();
+        let merging =
+            absent_as_none(fs::read_to_string(repository.path_of("MERGE_HEAD")?))?.unwrap_or_default();
         if tree == committed.tree && merging.is_empty() {
             return Ok(committed.id.clone());
         }
-        let parents: Vec<String> = [&*committed.id].into_iter().chain(merging.lines()).map(Into::into).collect();
+        let parents: Vec<String> =
+            [&*committed.id].into_iter().chain(merging.lines()).map(Into::into).collect();
         let new = NewCommit { tree: &tree, parents: &parents, time: committed.time, message: MESSAGE };
         self.quarantine.commit_edits(&new, &committed.tree)
     }
@@ -213,8 +220,14 @@ impl Stager<'_> {
     }
 
     /// Adds the edits below `folder` to a copy of the index. `None` if there are none, staged or not.
-    fn stage<'r>(&mut self, repository: &'r Repository, root: &Path, folder: &Path) -> Result<Option<Index<'r>>> {
-        let options = ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none"];
+    fn stage<'r>(
+        &mut self,
+        repository: &'r Repository,
+        root: &Path,
+        folder: &Path,
+    ) -> Result<Option<Index<'r>>> {
+        let options =
+            ["--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules=none"];
         let status = repository.git("status").args(options).args(["--", "."]).current_dir(folder).bytes()?;
         let mut is_any = false;
         let mut removed = Vec::new();
@@ -266,7 +279,8 @@ impl Stager<'_> {
     /// Another build may be writing the lock just now, by way of a draft.
     fn is_lock(&self, path: &Path) -> bool {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        path.parent() == Some(self.project) && (name == LOCK_FILE || name.starts_with(&format!(".{LOCK_FILE}.")))
+        path.parent() == Some(self.project)
+            && (name == LOCK_FILE || name.starts_with(&format!(".{LOCK_FILE}.")))
     }
 }
 
@@ -321,7 +335,8 @@ pub fn project_files(folder: &Path, git_dir: &Path) -> Result<Vec<PathBuf>> {
         Some(paths) if !paths.is_empty() => Ok(paths),
         // No repository encloses the folder, or that one ignores all of it.
         _ => {
-            let empty = Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()), quarantine: None };
+            let empty =
+                Repository { git_dir: git_dir.into(), work_tree: Some(folder.into()), quarantine: None };
             files_in(&empty, folder)
         }
     }

@@ -97,7 +97,8 @@ impl Cloner<'_> {
             "refs/remotes/pull/",
             1,
         );
-        let (all_branches, all_tags) = (self.options.depth == 0, self.options.depth == 0 || self.options.tags);
+        let (all_branches, all_tags) =
+            (self.options.depth == 0, self.options.depth == 0 || self.options.tags);
         let is_covered =
             all_branches && name.starts_with("refs/heads/") || all_tags && name.starts_with("refs/tags/");
         let refspecs = [

@@ -22,21 +22,32 @@ pub fn fill_in(repository: Option<&Repository>, folder: &Path) -> Result<()> {
     let mut filled = Vec::new();
     for path in listing.split(|byte| *byte == 0).map(|name| Path::new(OsStr::from_bytes(name))) {
         let file = folder.join(path);
-        let is_small = file.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_POINTER_BYTES);
-        let Some(digest) = is_small.then(|| fs::read(&file)).transpose()?.as_deref().and_then(pointed_at) else {
+        let is_small =
+            file.symlink_metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_POINTER_BYTES);
+        let Some(digest) = is_small.then(|| fs::read(&file)).transpose()?.as_deref().and_then(pointed_at)
+        else {
             continue;
         };
         let name = digest.hex();
-        let mut places = storages.iter().map(|storage| storage.join(format!("objects/{}/{}/{name}", &name[..2], &name[2..4])));
+        let mut places = storages
+            .iter()
+            .map(|storage| storage.join(format!("objects/{}/{}/{name}", &name[..2], &name[2..4])));
         let Some(mut object) = places.find_map(|place| fs::File::open(place).ok()) else {
             return Err(Error::input(match repository {
-                Some(_) => format!("the LFS file {} is not in your repository: run `git lfs fetch`", path.display()),
-                None => format!("{} is in Git LFS, which is not supported for another repository", path.display()),
+                Some(_) => {
+                    format!("the LFS file {} is not in your repository: run `git lfs fetch`", path.display())
+                }
+                None => {
+                    format!("{} is in Git LFS, which is not supported for another repository", path.display())
+                }
             }));
         };
         std::io::copy(object.file_mut(), fs::File::create(&file)?.file_mut())?;
         if Digest::of_reader(fs::File::open(&file)?)?.0 != digest {
-            return Err(Error::input(format!("the LFS file {} is damaged: run `git lfs fsck`", path.display())));
+            return Err(Error::input(format!(
+                "the LFS file {} is damaged: run `git lfs fsck`",
+                path.display()
+            )));
         }
         filled.push(path);
     }
@@ -54,8 +65,9 @@ fn pointed_at(pointer: &[u8]) -> Option<Digest> {
 fn storages(repository: &Repository) -> Result<Vec<PathBuf>> {
     let configured = repository.git("config").args(["--path", "--get", "lfs.storage"]).answer()?;
     let own = repository.path_of("objects")?.with_file_name("").join(configured.as_deref().unwrap_or("lfs"));
-    let quarantined = repository.quarantine.iter().flat_map(|quarantine| {
-        quarantine.objects_if_made().into_iter().chain(quarantine.borrowed())
-    });
+    let quarantined = repository
+        .quarantine
+        .iter()
+        .flat_map(|quarantine| quarantine.objects_if_made().into_iter().chain(quarantine.borrowed()));
     Ok([own].into_iter().chain(quarantined.map(|objects| objects.join("lfs"))).collect())
 }

@@ -27,7 +27,10 @@ impl Push {
         let last = (revision.sha.clone(), revision.message.clone());
         let edits = revision.head_message.clone().map(|message| (revision.head.clone(), message));
         // Where nothing tells of the server, or it has the commit already, the last commit is what was pushed.
-        let mut push = Self { before: revision.parent.clone(), commits: Vec::from_iter([last].into_iter().chain(edits)) };
+        let mut push = Self {
+            before: revision.parent.clone(),
+            commits: Vec::from_iter([last].into_iter().chain(edits)),
+        };
         if git_ref.starts_with("refs/tags/") {
             return Ok(Self { before: None, ..push });
         }
@@ -50,7 +53,11 @@ impl Push {
     }
 }
 
-fn commits_beyond(repository: &Repository, head: &str, known: Option<&Target>) -> Result<Vec<(String, String)>> {
+fn commits_beyond(
+    repository: &Repository,
+    head: &str,
+    known: Option<&Target>,
+) -> Result<Vec<(String, String)>> {
     let options = ["--topo-order", "--reverse", "--encoding=UTF-8", "--format=%B%x00"];
     let git = repository.git("rev-list").args(options).args([&format!("-{MAX_COMMITS}"), head]);
     let text = git.args(known.map(|known| format!("^{}", known.commit))).args(["--"]).text()?;
@@ -107,7 +114,9 @@ fn pushed_tags<'t>(
         return Ok(tags);
     }
     let url = repository.git("config").args(["--get", &format!("remote.{remote}.url")]).answer()?;
-    let folder = url.zip(repository.work_tree.as_ref()).map(|(url, root)| root.join(url.trim_start_matches("file://")));
+    let folder = url
+        .zip(repository.work_tree.as_ref())
+        .map(|(url, root)| root.join(url.trim_start_matches("file://")));
     let listing = folder.filter(|folder| folder.is_dir()).and_then(|folder| {
         let git = Git::own("/nonexistent".as_ref(), None, "ls-remote").env("GIT_ALLOW_PROTOCOL", "file");
         git.args(["--tags"]).args([folder]).text().ok()
@@ -132,7 +141,9 @@ fn tags_within<'t>(
     let question: String = tips.map(|tip| format!("^{tip}\n")).chain([tagged.clone()]).collect();
     let name = format!("git/tags/{}", Digest::of(repository.shallow()? + &question).hex());
     let answer = match lease.find(&name)? {
-        Some(named) => String::from_utf8_lossy(&lease.store().read_object(named.content.digest())?).into_owned(),
+        Some(named) => {
+            String::from_utf8_lossy(&lease.store().read_object(named.content.digest())?).into_owned()
+        }
         None => {
             let beyond = repository.git("rev-list").args(["--stdin"]).input(question.into()).text()?;
             let beyond: HashSet<&str> = beyond.lines().collect();

@@ -115,7 +115,8 @@ impl Quarantine {
     /// Makes a commit that has edits. `committed_tree` is the one that they were made to.
     pub(super) fn commit_edits(&self, new: &NewCommit, committed_tree: &str) -> Result<String> {
         let parents: Vec<String> = new.parents.iter().map(|parent| self.placeholder_of(parent)).collect();
-        let placeholder = NewCommit { tree: committed_tree, parents: &parents, message: "Placeholder", ..*new };
+        let placeholder =
+            NewCommit { tree: committed_tree, parents: &parents, message: "Placeholder", ..*new };
         let edited = EditedCommit {
             id: self.commit(new)?,
             tree: new.tree.into(),
@@ -146,7 +147,12 @@ impl Quarantine {
     }
 
     /// Writes into the folder `objects` what the commit has beyond its placeholder.
-    pub(super) fn export(&self, repository: &Repository, commit: &EditedCommit, objects: &Path) -> Result<()> {
+    pub(super) fn export(
+        &self,
+        repository: &Repository,
+        commit: &EditedCommit,
+        objects: &Path,
+    ) -> Result<()> {
         let mut exported = self.exported.lock().unwrap_or_else(PoisonError::into_inner);
         if !exported.contains_key(&commit.id) {
             exported.insert(commit.id.clone(), self.unpack(repository, commit)?);
@@ -159,7 +165,8 @@ impl Quarantine {
     fn unpack(&self, repository: &Repository, commit: &EditedCommit) -> Result<PathBuf> {
         let changes = repository.changes(&commit.placeholder_tree, &commit.tree)?;
         let new = changes.iter().filter(|change| change.has_object()).map(|change| &change.object);
-        let ids: String = [&commit.id, &commit.tree].into_iter().chain(new).map(|id| format!("{id}\n")).collect();
+        let ids: String =
+            [&commit.id, &commit.tree].into_iter().chain(new).map(|id| format!("{id}\n")).collect();
         let folder = self.directory("exported")?;
         let batch = folder.with_extension("batch");
         repository.git("cat-file").args(["--batch"]).input(ids.into()).write_to(fs::File::create(&batch)?)?;

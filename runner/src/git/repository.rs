@@ -130,7 +130,8 @@ impl Repository {
     }
 
     pub(super) fn read_commit(&self, rev: &str) -> Result<Option<Described>> {
-        let options = ["-1", "--ignore-missing", "--encoding=UTF-8", "--format=%ct %T %P%n%B", "--end-of-options"];
+        let options =
+            ["-1", "--ignore-missing", "--encoding=UTF-8", "--format=%ct %T %P%n%B", "--end-of-options"];
         let text = self.git("rev-list").args(options).args([&format!("{rev}^{{commit}}"), "--"]).text()?;
         let described = || {
             let mut lines = text.splitn(3, '\n');
@@ -165,9 +166,16 @@ impl Repository {
         let fields: Vec<&[u8]> = output.split(|byte| *byte == 0).collect();
         let change = |pair: &[&[u8]]| {
             let facts = str::from_utf8(pair.first()?).ok()?.trim_start_matches(':');
-            let [old_mode, mode, _, object, _] = facts.split(' ').collect::<Vec<_>>()[..] else { return None };
+            let [old_mode, mode, _, object, _] = facts.split(' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
             let path = OsStr::from_bytes(pair.get(1)?).into();
-            Some(Change { path, object: object.into(), mode: mode.into(), was_folder: old_mode == FOLDER_MODE })
+            Some(Change {
+                path,
+                object: object.into(),
+                mode: mode.into(),
+                was_folder: old_mode == FOLDER_MODE,
+            })
         };
         Ok(fields.chunks(2).filter_map(change).collect())
     }

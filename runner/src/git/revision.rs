@@ -60,9 +60,14 @@ impl Revision {
             let refs = std::thread::scope(|scope| {
                 let format = "--format=%(refname)\t%(objectname)\t%(*objectname)\t%(symref)\t%(HEAD)\t.";
                 let refs = scope.spawn(move || {
-                    repository.git("for-each-ref").args([format, "refs/heads", "refs/tags", "refs/remotes"]).text()
+                    repository
+                        .git("for-each-ref")
+                        .args([format, "refs/heads", "refs/tags", "refs/remotes"])
+                        .text()
                 });
-                if let Some(Described { commit, parent, message }) = repository.read_commit(rev.unwrap_or("HEAD"))? {
+                if let Some(Described { commit, parent, message }) =
+                    repository.read_commit(rev.unwrap_or("HEAD"))?
+                {
                     revision.head.clone_from(&commit.id);
                     revision.sha = commit.id;
                     revision.tree = commit.tree;
@@ -96,7 +101,8 @@ impl Revision {
             };
             let commit = if peeled.is_empty() { object } else { peeled };
             let target = Target { object: object.into(), commit: commit.into() };
-            let tracking = name.strip_prefix("refs/remotes/").map(|rest| rest.split_once('/').unwrap_or_default());
+            let tracking =
+                name.strip_prefix("refs/remotes/").map(|rest| rest.split_once('/').unwrap_or_default());
             match tracking {
                 Some((remote, "HEAD")) => {
                     defaults.extend(symbolic.splitn(4, '/').nth(3).map(|branch| (remote, branch)));

@@ -75,9 +75,11 @@ impl<'a> Source<'a> {
         };
         for (name, commit) in trigger.own_refs(&self.revision) {
             // git cannot have both `a` and `a/b`.
-            refs.retain(|other, _| !Path::new(other).starts_with(&name) && !Path::new(&name).starts_with(other));
+            refs.retain(|other, _| {
+                !Path::new(other).starts_with(&name) && !Path::new(&name).starts_with(other)
+            });
             let annotated = self.revision.refs.get(&name).filter(|target| target.commit == commit);
-            refs.insert(name, annotated.cloned().unwrap_or(Target::commit(commit)));
+            refs.insert(name, annotated.cloned().unwrap_or(Target::commit(&commit)));
         }
         Ok(Upstream::local(repository.clone(), refs, self.revision.default_ref()))
     }
@@ -116,7 +118,12 @@ impl<'a> Source<'a> {
     }
 
     /// Brings the mirror up to date, and writes into `folder` the repository that steps see as `origin`.
-    pub fn write_origin(&self, trigger: &Trigger, folder: &Path, should_stop: &dyn Fn() -> bool) -> Result<()> {
+    pub fn write_origin(
+        &self,
+        trigger: &Trigger,
+        folder: &Path,
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<()> {
         let upstream = self.upstream(trigger)?;
         let committed = upstream.without_edits();
         let _lock = self.lease.store().lock(&self.mirror.to_string_lossy())?;
@@ -125,7 +132,13 @@ impl<'a> Source<'a> {
         if fs::read_to_string(&stamp).ok().as_ref() != Some(&state) {
             init_bare(&self.mirror)?;
             fs::write(&stamp, "")?;
-            committed.fetch(&self.mirror, &["--prune".into()], &[ALL_REFS.into()], self.lease, should_stop)?;
+            committed.fetch(
+                &self.mirror,
+                &["--prune".into()],
+                &[ALL_REFS.into()],
+                self.lease,
+                should_stop,
+            )?;
             fs::write(&stamp, state)?;
         }
         upstream.write_view(folder, OBJECTS_MOUNT.as_ref())?;
@@ -148,7 +161,12 @@ impl<'a> Source<'a> {
     }
 
     /// Stores the files of a commit, with those of the submodules that the user has.
-    pub fn store_files(&self, commit: &str, screen: Screen, should_stop: &dyn Fn() -> bool) -> Result<Digest> {
+    pub fn store_files(
+        &self,
+        commit: &str,
+        screen: Screen,
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<Digest> {
         let folder = self.lease.directory("files")?;
         submodules::extract_all(self.repository()?, commit, &folder, self.lease, should_stop)?;
         self.store_folder(&folder, screen)

@@ -10,7 +10,8 @@ pub fn patterns(options: &CheckoutOptions) -> String {
     if !options.is_cone {
         return options.sparse.iter().map(|pattern| format!("{pattern}\n")).collect();
     }
-    let folders = options.sparse.iter().filter_map(|name| crate::actions::plain_path(name.trim_matches('/').as_ref()));
+    let folders =
+        options.sparse.iter().filter_map(|name| crate::actions::plain_path(name.trim_matches('/').as_ref()));
     let folders: BTreeSet<_> = folders.filter(|folder| !folder.as_os_str().is_empty()).collect();
     let is_outermost = |folder: &&Path| !folder.ancestors().skip(1).any(|above| folders.contains(above));
     let whole: Vec<&Path> = folders.iter().map(AsRef::as_ref).filter(is_outermost).collect();

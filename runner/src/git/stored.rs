@@ -75,7 +75,8 @@ impl Cloner<'_> {
 
         self.lease.wish_spare(&usage, digest, tree.totals())?;
         let folder = self.lease.lay_out(&tree, spare.zip(of_spare), self.mtime, meter)?;
-        let stat = |entry: &index::Entry| index::Stat::of(&tree.get(entry.path.as_ref())?.node, self.mtime);
+        let mtime = self.mtime;
+        let stat = |entry: &index::Entry| index::Stat::of(&tree.get(entry.path.as_ref())?.node, mtime);
         let stats: Vec<_> = tracked.par_iter().with_min_len(256).map(stat).collect();
         // It has the same length. Cutting it first would have some filesystems write it out at once.
         let file = fs::OpenOptions::new().write(true).open(folder.join(index::PATH))?;

@@ -34,7 +34,8 @@ impl Cloner<'_> {
         }
         let listing = Git::own(&folder.join(".git"), Some(folder), "config");
         // A sparse checkout may lack the file.
-        let listing = listing.args(["--blob", "HEAD:.gitmodules", "--no-includes", "--null", "--list"]).text()?;
+        let listing =
+            listing.args(["--blob", "HEAD:.gitmodules", "--no-includes", "--null", "--list"]).text()?;
         let settings: HashMap<&str, &str> =
             listing.split('\0').filter_map(|entry| entry.split_once('\n')).collect();
         let is_recursive = self.options.submodules == Submodules::Recursive;
@@ -108,9 +109,15 @@ pub fn extract_all(
 }
 
 /// The user's clone of a submodule, if it has the commit. By its `name`, one that is not checked out is found too.
-fn local_clone(parent: &Repository, name: Option<&str>, path: &Path, commit: &str) -> Result<Option<Repository>> {
+fn local_clone(
+    parent: &Repository,
+    name: Option<&str>,
+    path: &Path,
+    commit: &str,
+) -> Result<Option<Repository>> {
     let checked_out = parent.work_tree.as_ref().and_then(|root| Repository::at(&root.join(path)));
-    let is_plain = |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    let is_plain =
+        |name: &&str| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
     let modules = parent.path_of("modules")?;
     let kept = name.filter(is_plain).map(|name| modules.join(name)).filter(|git_dir| git_dir.is_dir());
     let kept = kept.map(|git_dir| Repository { git_dir, work_tree: None, quarantine: None });

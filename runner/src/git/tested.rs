@@ -56,7 +56,9 @@ impl Tested {
         if let Some(repository) = &revision.repository {
             tested.refusal = tested.merge_into(repository, revision, base).err().map(|fault| match fault {
                 Error::Input { message, hint } => Refusal { message, hint },
-                other => Refusal { message: format!("the pull request cannot be merged: {other}"), hint: None },
+                other => {
+                    Refusal { message: format!("the pull request cannot be merged: {other}"), hint: None }
+                }
             });
         }
         tested
@@ -65,7 +67,9 @@ impl Tested {
     /// For `pull_request_target`: the default branch, whether or not the pull request can be merged.
     pub fn target_of(revision: &Revision, merged: &Self) -> Result<Self> {
         let tip = revision.pushed(&revision.default_ref());
-        let Some((repository, tip)) = revision.repository.as_ref().zip(tip) else { return Ok(merged.clone()) };
+        let Some((repository, tip)) = revision.repository.as_ref().zip(tip) else {
+            return Ok(merged.clone());
+        };
         let mut beyond_head = files_changed(repository, &revision.head, &tip.commit)?;
         // A workflow that the default branch does not have yet can still be tried.
         beyond_head.retain(|_, exists| *exists);
@@ -75,9 +79,10 @@ impl Tested {
     fn merge_into(&mut self, repository: &Repository, revision: &Revision, base: Base) -> Result<()> {
         let stated = base.sha.map(|sha| repository.commit(sha)).transpose()?.flatten();
         let tip = revision.pushed(&revision.qualify(base.branch)?).map(|tip| tip.commit.clone());
-        let shown = revision.remote.as_ref().map_or(base.branch.into(), |remote| {
-            format!("{}/{}", remote.name, base.branch)
-        });
+        let shown = revision
+            .remote
+            .as_ref()
+            .map_or(base.branch.into(), |remote| format!("{}/{}", remote.name, base.branch));
         self.base = stated.or(tip);
         let Some(base) = self.base.clone() else {
             return revision.remote.as_ref().map_or(Ok(()), |remote| {
@@ -87,7 +92,9 @@ impl Tested {
                 ))
             });
         };
-        let Some(quarantine) = repository.quarantine.as_ref().filter(|_| base != self.head) else { return Ok(()) };
+        let Some(quarantine) = repository.quarantine.as_ref().filter(|_| base != self.head) else {
+            return Ok(());
+        };
 
         if repository.merge_base(&base, &self.head)?.is_none() {
             return Err(Error::with_hint(
@@ -100,7 +107,9 @@ impl Tested {
             Merged::Conflict(paths) => {
                 let files = repro_model::first_of(LISTED, paths.iter()).join("\n  ");
                 return Err(Error::with_hint(
-                    format!("the pull request conflicts with {shown}, so GitHub would not test it:\n  {files}"),
+                    format!(
+                        "the pull request conflicts with {shown}, so GitHub would not test it:\n  {files}"
+                    ),
                     format!("merge {shown} or rebase on it, or build the branch alone with --event push"),
                 ));
             }

@@ -100,12 +100,16 @@ impl Upstream {
         let Some(quarantine) = self.repository().and_then(|repository| repository.quarantine.as_ref()) else {
             return target.clone();
         };
-        Target { object: quarantine.placeholder_of(&target.object), commit: quarantine.placeholder_of(&target.commit) }
+        Target {
+            object: quarantine.placeholder_of(&target.object),
+            commit: quarantine.placeholder_of(&target.commit),
+        }
     }
 
     /// The same, with placeholders for the commits with edits.
     pub(super) fn without_edits(&self) -> Self {
-        let refs = self.refs.iter().map(|(name, target)| (name.clone(), self.placeholder_of(target))).collect();
+        let refs =
+            self.refs.iter().map(|(name, target)| (name.clone(), self.placeholder_of(target))).collect();
         Self { place: self.place.clone(), refs, default_ref: self.default_ref.clone() }
     }
 
@@ -116,7 +120,10 @@ impl Upstream {
         };
         // A pull request's head has a ref of its own, so parents need no search.
         let is_named = |commit: &&EditedCommit| self.refs.values().any(|target| target.commit == commit.id);
-        self.edited().iter().filter(is_named).try_for_each(|commit| quarantine.export(repository, commit, objects))
+        self.edited()
+            .iter()
+            .filter(is_named)
+            .try_for_each(|commit| quarantine.export(repository, commit, objects))
     }
 
     fn packed_refs(&self) -> String {

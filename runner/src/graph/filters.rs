@@ -41,11 +41,14 @@ fn changed_paths(revision: &Revision, trigger: &Trigger) -> Option<Vec<String>> 
     let repository = revision.repository.as_ref()?;
     let fork_from = |other: &str| repository.merge_base(other, &revision.head).ok()?;
     let since = match (trigger.pull_request("base/sha"), trigger.payload["before"].as_str()) {
-        ("", Some(NO_COMMIT)) => fork_from(&revision.remote.as_ref()?.branches.get(&revision.default_ref())?.commit)?,
+        ("", Some(NO_COMMIT)) => {
+            fork_from(&revision.remote.as_ref()?.branches.get(&revision.default_ref())?.commit)?
+        }
         ("", before) => before?.into(),
         (base, _) => fork_from(base)?,
     };
-    let files = repository.changes(&since, &revision.head).ok()?.into_iter().filter(|change| !change.is_folder());
+    let files =
+        repository.changes(&since, &revision.head).ok()?.into_iter().filter(|change| !change.is_folder());
     Some(files.map(|change| change.path.to_string_lossy().into()).collect())
 }
 

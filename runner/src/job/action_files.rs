@@ -183,9 +183,11 @@ impl Job<'_> {
                     return runner.fetch(lease, cell.cell.id.as_str(), &repository, &git_ref);
                 }
                 (Some(_), _) => return Err(Error::input("the run's record does not have this action")),
-                _ => source.store_files(&cell.workflow.trigger.tested.sha, self.log.masker.screen(), &|| {
-                    self.limits.stop().is_some()
-                })?,
+                _ => source.store_files(
+                    &cell.workflow.trigger.tested.sha,
+                    self.log.masker.screen(),
+                    &|| self.limits.stop().is_some(),
+                )?,
             };
         Ok(LockedAction { commit: String::new(), digest })
     }

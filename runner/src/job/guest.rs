@@ -152,7 +152,8 @@ impl Job<'_> {
             .user(lease.store(), visit.user.as_ref().or(config.user.as_ref()).map_or("", String::as_str))?;
         let (system, directory) =
             (view.system(lease.store())?, visit.directory.unwrap_or(config.directory().into()));
-        let mut fittings = Fittings::of_image(lease, view, self.recorder.map(network::gateway))?.with_clients(&self.environment.clients)?;
+        let mut fittings = Fittings::of_image(lease, view, self.recorder.map(network::gateway))?
+            .with_clients(&self.environment.clients)?;
         for volume in &visit.volumes {
             binds.push(self.lend(volume)?);
         }

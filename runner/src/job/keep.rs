@@ -264,7 +264,12 @@ impl<'a> ActionStep<'_, 'a> {
     }
 
     /// Says that the project's own files now lie at `destination`, within the home folder.
-    pub fn note_sources(&mut self, tree: Digest, destination: &Path, checkout: Option<SourceCheckout>) -> StepResult {
+    pub fn note_sources(
+        &mut self,
+        tree: Digest,
+        destination: &Path,
+        checkout: Option<SourceCheckout>,
+    ) -> StepResult {
         let place = destination.to_string_lossy();
         match &self.job.inputs.sources {
             Some((edited, own))
@@ -279,12 +284,5 @@ impl<'a> ActionStep<'_, 'a> {
             }
         }
         Ok(())
-    }
-
-    pub fn warn_of_secrets(&mut self, left_out: &[String]) -> StepResult {
-        match left_out {
-            [] => Ok(()),
-            names => self.warn(&format!("what holds a secret is left out: {}", listed(names))),
-        }
     }
 }

@@ -146,7 +146,8 @@ impl Job<'_> {
         self.note_origin_use();
         match recorder.take_fault() {
             Some(Fault::Undated(index)) => {
-                let cause = format!("{} does not say when its packages were released", self.log.masker.mask(&index));
+                let cause =
+                    format!("{} does not say when its packages were released", self.log.masker.mask(&index));
                 Err(repro_envs::Error::Undated(cause).into())
             }
             Some(Fault::Store(error)) => Err(error.into()),

@@ -88,7 +88,8 @@ impl Job<'_> {
             remove_file(home, &place.join(path));
             edits.push(path.clone());
         }
-        let is_changed = |new: &&Entry| before.get(&new.path).is_none_or(|old| !is_same(&old.node, &new.node));
+        let is_changed =
+            |new: &&Entry| before.get(&new.path).is_none_or(|old| !is_same(&old.node, &new.node));
         let now = Timestamp::now().into();
         let changed: Vec<Entry> = after
             .entries()
@@ -130,7 +131,10 @@ impl Job<'_> {
             let is_laid = before.get(entry.path.as_ref()).is_none_or(|old| !is_same(&old.node, node));
             if is_laid { index::Stat::of(node, now) } else { known.get(&entry.identity()).copied() }
         };
-        Ok(home.write(&index_path, &index::dated(&new_index, entries.iter().map(|entry| (entry, stat(entry)))))?)
+        Ok(home.write(
+            &index_path,
+            &index::dated(&new_index, entries.iter().map(|entry| (entry, stat(entry)))),
+        )?)
     }
 }
 

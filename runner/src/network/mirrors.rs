@@ -75,9 +75,12 @@ pub fn relay(session: &Session, work: &mut dyn FnMut(Relay)) -> repro_envs::Resu
     let indexes = &session.sources.indexes.python.all;
     let roots = (1..=indexes.len()).map(|number| address(format!("{number}/simple/")));
     let roots = roots.collect::<Result<Vec<_>, _>>()?;
-    let relayed = |(index, root): (&Index, &Url)| Mirror { alias: root.clone(), ..mirror(Protocol::Pypi, index) };
-    let settings = Settings { mirrors: indexes.iter().zip(&roots).map(relayed).collect(), ..Settings::default() };
-    let recorder = Recorder::new(session.lease, settings, Authority::of_store(session.lease)?, Ipv4Addr::LOCALHOST)?;
+    let relayed =
+        |(index, root): (&Index, &Url)| Mirror { alias: root.clone(), ..mirror(Protocol::Pypi, index) };
+    let settings =
+        Settings { mirrors: indexes.iter().zip(&roots).map(relayed).collect(), ..Settings::default() };
+    let recorder =
+        Recorder::new(session.lease, settings, Authority::of_store(session.lease)?, Ipv4Addr::LOCALHOST)?;
     let names = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
     let _listening = recorder.attach(Doors { names, listeners, destination: Arc::new(|_| None) })?;
     let network = &WithRelay(address(String::new())?);

@@ -213,7 +213,10 @@ impl StepPinning {
             trying: 0,
             trials: 0,
         });
-        format!("step {} {cause}, so the cell starts again to see what it gets without pins", turn.first_step + 1)
+        format!(
+            "step {} {cause}, so the cell starts again to see what it gets without pins",
+            turn.first_step + 1
+        )
     }
 
     /// Takes a search further, if one is waiting for this turn.

@@ -83,7 +83,11 @@ impl Order {
         let root = runner.plan.workflows.iter().find(|workflow| workflow.file.path == self.workflow);
         let mut workflow = root.filter(|_| source.revision.sha == self.sha).ok_or_else(changed)?.clone();
         // A fetch may have moved the base of a pull request.
-        if self.lineage.first().is_some_and(|link| link.contexts["github"]["sha"] != *workflow.trigger.tested.sha) {
+        if self
+            .lineage
+            .first()
+            .is_some_and(|link| link.contexts["github"]["sha"] != *workflow.trigger.tested.sha)
+        {
             return Err(changed());
         }
         workflow.build.get_or_init(|| self.build.clone());

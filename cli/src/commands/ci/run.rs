@@ -173,8 +173,9 @@ impl Driven {
 
     fn plan(&self, global: &Global, arguments: &Build, inputs: Option<Map<String, Value>>) -> Result<Plan> {
         let (mut event, rev) = (commands::event(&arguments.situation)?, arguments.situation.rev.as_deref());
-        let whole =
-            inputs.as_ref().and_then(|_| Plan::new(commands::project().ok()?, &[], rev, event.clone(), crate::settings::home).ok());
+        let whole = inputs.as_ref().and_then(|_| {
+            Plan::new(commands::project().ok()?, &[], rev, event.clone(), crate::settings::home).ok()
+        });
         event.call_inputs = inputs;
         let mut plan = Plan::new(commands::project()?, &global.workflows, rev, event, crate::settings::home)?;
         whole.inspect(|whole| plan.take_callers_name(whole));
