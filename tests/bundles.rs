@@ -148,7 +148,7 @@ fn a_bad_bundle_is_refused_by_name_and_changes_nothing() {
             pack(&small_bundle(&project, |record| record["id"] = json!("../../outside"))),
             "run record is damaged",
         ),
-        (pack(&small_bundle(&project, |record| record["format"] = json!(2))), "has format 2"),
+        (pack(&small_bundle(&project, |record| record["format"] = json!(3))), "has format 3"),
     ] {
         stranger.write("bad.repro", bytes).repro("replay bad.repro").code(2).says("bad.repro").says(cause);
         let stats = stranger.repro("store stats --json").json();

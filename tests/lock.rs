@@ -34,6 +34,8 @@ fn pins_hold_until_they_are_updated_or_no_longer_fit() {
     assert!(!project.root.join("repro.lock").exists());
     project.build("").code(0).marks(&["app 1 lib 1"]);
     project.repro("lock --check").code(0);
+    // This adds which steps install nothing, as any later `lock` would.
+    project.repro("lock").code(0);
     let first = project.read("repro.lock");
 
     site.add_conda("one", &["app 2 2021 lib", "lib 2 2021", "needy 1 2021 lib>=2", "app 3 2023 lib"]);

@@ -28,8 +28,11 @@ fn requirement_files_extras_markers_hashes_and_pins() {
     require(&format!("app[all] \\\n  --hash=sha256:{}", app.hex()))
         .build("")
         .code(0)
-        .marks(&["app==1", "extra==1", "lib==1"]);
-    require("app\nlib>1").build("").code(0).marks(&["app==1", "lib==2"]);
+        .marks(&["app==1", "extra==1", "lib==2"]);
+    // The limit was gone, so `lib` moved. An edit of other lines leaves it where it is.
+    site.add_wheel("lib", "3", "");
+    require("app").build("").code(0).marks(&["app==1", "lib==2"]);
+    require("app\nlib>1").build("").code(0).marks(&["app==1", "lib==3"]);
     require(&format!("app --hash=sha256:{}", "0".repeat(64)))
         .build("")
         .code(3)

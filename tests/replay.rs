@@ -111,11 +111,13 @@ fn a_replay_takes_caches_artifacts_needs_and_origin_from_the_record() {
     ));
     project.git("checkout -qb side");
     project.commit("aside");
+    project.git("update-ref refs/remotes/origin/side side");
     project.git("checkout -q main");
     let expected = ["made cached true a v aside"];
     project.build("--var V=v --skip 'Left out'").code(0).marks(&expected);
     project.repro("cache rm k").code(0);
     project.git("branch -D side");
+    project.git("update-ref -d refs/remotes/origin/side");
     let replay = project
         .repro("replay last --json")
         .code(0)
@@ -156,6 +158,7 @@ fn the_walk_through_works() {
     let (project, commands) =
         (Project::from_example("cmake"), blocks.flat_map(str::lines).collect::<Vec<_>>());
     assert!(commands.len() > 6);
+    project.commit("example");
     for command in commands {
         let script = format!("repro() {{ $REPRO \"$@\"; }}\n{command}");
         let failure = if command.starts_with("repro shell") { 8 } else { 1 };

@@ -47,6 +47,7 @@ fn a_large_checkout_and_a_cache_follow_edits_and_git_sees_them() {
         - {uses: actions/cache@v4, with: {key: k, path: build}}
         - run: |
             echo ">" $(git diff-files --name-only) / $(git status --porcelain) / $(cat files/0/1 | wc -c) $(ls build | wc -l)
+            echo ">" $(git ls-files -s files/0/3 files/0/4 files/1/100 | cut -d ' ' -f 1,3 | sed 's/ 0//')
             [ -z "$(find . -type f ! -path './.git/*' ! -path './build/*' ! -newermt '-2 minutes')" ]
             git fsck --no-progress; [ -e build/0 ] || cp -r files/. build; echo spoilt > files/0/2; mv build moved; mv moved build"#,
     );
@@ -55,18 +56,17 @@ fn a_large_checkout_and_a_cache_follow_edits_and_git_sees_them() {
         .write(".gitignore", "build\nrepro.lock")
         .sh("find files -type f | xargs touch -d 2020-01-01; mkdir -p build");
     project.commit("files");
-    let build = |expected: &str| {
-        project.build("").code(0).marks(&[expected]);
+    let build = |sizes: &str, tracked: &str| {
+        project.build("").code(0).marks(&[sizes, tracked]);
         repro_cache::Store::open(&project.home).unwrap().await_tidying().unwrap();
     };
-    build("/ / 50 0");
-    build("/ / 50 11");
+    let committed = "100644 files/0/3 100644 files/0/4 100644 files/1/100";
+    build("/ / 50 0", committed);
+    build("/ / 50 11", committed);
     project.sh("echo edit > files/0/1; rm -r files/1/100; chmod +x files/0/3; rm files/0/4; mkdir files/0/4; touch files/0/4/new");
-    build(
-        "files/0/1 files/0/3 files/0/4 files/1/100 / M files/0/1 M files/0/3 D files/0/4 D files/1/100 / 5 11",
-    );
+    build("/ / 5 11", "100755 files/0/3 100644 files/0/4/new");
     project.git("checkout -f");
-    build("/ / 50 11");
+    build("/ / 50 11", committed);
 }
 
 #[test]

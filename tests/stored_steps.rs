@@ -25,7 +25,7 @@ fn cached(built: Finished, expected: &[usize]) -> Finished {
 /// Returns the other machine.
 fn fails_and_replays_elsewhere(project: &Project, reused: usize, mark: &str) -> Project {
     cached(project.write("verdict", "red").build("--json --offline").code(1), &[reused]);
-    project.repro("bundle last -o ../red.bundle").code(0);
+    project.repro("bundle last -o ../red.bundle --with-untracked").code(0);
     let (other, bundle) = (machine(), project.folder.path().join("red.bundle"));
     cached(other.repro(&format!("replay {} --json", bundle.display())).code(1), &[reused])
         .marks(&[mark])
@@ -375,7 +375,9 @@ fn a_step_in_doubt_is_not_stored_and_says_why() {
         ("run: ln -s ~/.cache/uv/archive /opt/package", "it left links into a package manager's cache"),
         ("run: echo ::add-mask::later", "it masked a value"),
     ] {
-        set_steps(&project, &format!("- {{id: it, {step}}}"));
+        // Only a secret that the cell uses is looked for.
+        let uses_it = "- {run: 'true', env: {KEY: '${{ secrets.KEY }}'}}";
+        set_steps(&project, &format!("{uses_it}\n- {{id: it, {step}}}"));
         for _ in 0..2 {
             cached(project.build("--json --secret KEY=hidden-text").code(0), &[])
                 .says(&format!("not stored, because {cause}"));

@@ -27,7 +27,7 @@ fn pip_uv_and_npm_find_their_downloads_again() {
     let changed =
         project.write("requirements.txt", "six==1.17.0").build("").code(0).marks(&["false,false,true"; 2]);
     changed
-        .says("the pins of six no longer fit, so the cell starts again")
+        .says("now asks for six==1.17.0, so the cell starts again")
         .says("Cache falls back to `setup-python-pip-debian13-3.12")
         .says("requirements.txt changed since");
 }

@@ -122,13 +122,11 @@ fn a_damaged_archive_is_a_miss_and_is_saved_anew() {
         r#"
         - USE
             say(await cache.restoreCache(["out"], "k"));
-            fs.writeFileSync("out", process.env.GITHUB_SHA + "${{ vars.seed }}"); await cache.saveCache(["out"], "k");"#,
+            fs.writeFileSync("out", "seed${{ vars.seed }}"); await cache.saveCache(["out"], "k");"#,
     );
     let seed = fastrand::u64(..);
-    let (build, content) = (
-        || project.build(&format!("--var seed={seed}")).code(0),
-        format!("{}{seed}", project.git("rev-parse HEAD")),
-    );
+    let build = || project.build(&format!("--var seed={seed}")).code(0);
+    let content = format!("seed{seed}");
     build().marks(&["undefined"]);
     let name = repro_model::Digest::of(&content).hex();
     let object = project.home.join("objects").join(&name[..2]).join(&name[2..]);

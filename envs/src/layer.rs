@@ -123,7 +123,10 @@ impl Session<'_> {
                     edited if edited.is_empty() || preferred.is_empty() => {
                         self.resolve(recipe, identity, &preferred)?
                     }
-                    edited => edits::follow(&edited, &preferred, &|pins| self.resolve_anew(recipe, pins))?,
+                    edited => {
+                        self.pins.require_fresh_indexes();
+                        edits::follow(&edited, &preferred, &|pins| self.resolve_anew(recipe, pins))?
+                    }
                 };
                 (LockedLayer { request, recipe: version, digest: None, packages }, true)
             }
@@ -155,6 +158,7 @@ impl Session<'_> {
 
     /// The layer with the newest packages that the recipe allows. The lock has no say in it, and does not change.
     pub(crate) fn newest_layer(&self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+        self.pins.require_fresh_indexes();
         let packages = self.resolve_anew(recipe, &[])?;
         let unlocked =
             LockedLayer { request: recipe.request(), recipe: recipe.version(), digest: None, packages };

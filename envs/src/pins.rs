@@ -68,6 +68,7 @@ struct State {
     /// The layers that each cell has used in this process.
     used: BTreeMap<String, BTreeMap<String, String>>,
     is_unwritable: bool,
+    needs_fresh_indexes: bool,
 }
 
 /// What the lock has for a layer.
@@ -131,9 +132,18 @@ impl Pins {
         self.policy.as_of.or(self.state().lock.as_of.filter(|_| self.policy.update != Update::Everything))
     }
 
-    /// Whether indexes must be fetched anew.
+    /// Whether the user asked for newer pins.
     pub fn is_updating(&self) -> bool {
         self.policy.update != Update::Nothing
+    }
+
+    /// From now on, an index that an earlier command fetched is too old. It may lack the newest releases.
+    pub(crate) fn require_fresh_indexes(&self) {
+        self.state().needs_fresh_indexes = true;
+    }
+
+    pub(crate) fn needs_fresh_indexes(&self) -> bool {
+        self.is_updating() || self.state().needs_fresh_indexes
     }
 
     pub(crate) fn find(&self, cell: &str, role: &str, key: &str, is_dated: bool) -> Pinned {

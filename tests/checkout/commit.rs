@@ -40,10 +40,11 @@ fn bytes_and_modes_are_those_of_a_clone() {
     project.sh("
         git config core.fileMode false; chmod +x script; chmod -x tool
         git update-index --skip-worktree local .github/workflows/ci.yml; git update-index --assume-unchanged assumed
-        echo private | tee local assumed .github/workflows/ci.yml; echo plaintext > new.coded");
+        echo my-settings | tee local assumed .github/workflows/ci.yml; echo plaintext > new.coded");
     project.build("").code(0).marks(&["644 755 aNbNcRN cynvagrkg shared shared cynvagrkg"]);
     assert!(is_in_last_record(&project, "cynvagrkg"));
-    assert!(!is_in_last_record(&project, "plaintext") && !is_in_last_record(&project, "private"));
+    assert!(!is_in_last_record(&project, "plaintext"));
+    assert!(!is_in_last_record(&project, "my-settings"));
 
     // A change of attributes alone changes files.
     project.write(".gitattributes", "lf eol=crlf\n*coded filter=rot");
@@ -61,8 +62,8 @@ fn edits_are_a_repeatable_commit_that_only_the_cell_has() {
           "$(jq -r '.after + " " + .head_commit.message' $GITHUB_EVENT_PATH)"
         if [ ${{ vars.depth }} = 1 ]; then
           if git cat-file -e ${{ github.event.before }}; then exit 1; fi
-          git fetch -q --unshallow origin
         fi
+        if [ ${{ vars.depth }} != 0 ]; then git fetch -q --unshallow origin; fi
         test "$(git diff --name-only origin/main...HEAD | xargs)" = "file new""#,
     ));
     let first = project.write("file", "old").commit("second");

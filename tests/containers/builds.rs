@@ -57,7 +57,7 @@ fn chained_builds_rerun_only_what_follows_a_change() {
     ran(project.write("requirements/a", "two").build("").code(0), "second third")
         .marks(&["3.9 two README requirements"]);
 
-    project.repro("bundle last -o ../run.bundle").code(0);
+    project.repro("bundle last -o ../run.bundle --with-untracked").code(0);
     let replay = Project::empty()
         .with_own_store()
         .repro(&format!("replay {}/run.bundle", project.folder.path().display()));

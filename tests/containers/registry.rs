@@ -104,7 +104,7 @@ fn a_jobs_credentials_get_a_token_and_stay_out_of_the_record() {
     };
     build("wrong-one").code(3).says("refuses access");
     build("open-sesame").code(0).marks(&["private"]);
-    project.sh("$REPRO bundle last -o ../run.bundle; ! grep -rq open-sesame $REPRO_HOME");
+    project.sh("$REPRO bundle last -o ../run.bundle --had-secrets --with-untracked; ! grep -rq open-sesame $REPRO_HOME");
     drop((front, registry));
     Project::empty()
         .with_own_store()

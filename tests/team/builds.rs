@@ -31,8 +31,10 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
         .never_says("warning:")
         .json();
     first.commit("locked");
-    let red = team.run(first.write("red", ""), 0, &format!("build --cell test --push --json {host}")).code(1);
-    let red = red.says("holds files that git does not track:\n  red").json()["cells"][0]["url"].take();
+    let push = format!("build --cell test --push --json {host}");
+    team.run(first.write("red", ""), 0, &push).code(2).says("holds files that git does not track:\n  red");
+    let red = team.run(&first, 0, &format!("{push} --with-untracked")).code(1);
+    let red = red.json()["cells"][0]["url"].take();
     drop(site);
     fs::remove_dir_all(first.layout("small").0).ok();
 

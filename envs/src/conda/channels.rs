@@ -53,7 +53,7 @@ fn index(session: &Session, channel: &str, subdir: &str, is_dated: bool) -> Resu
     let url = join(&root, &format!("{subdir}/repodata.json"))?;
     let path = session.lease.kept_directory("repodata", url.as_str())?.join("repodata.json");
     let _alone = session.exclusively(&format!("repodata {url}"), "a conda index")?;
-    let fresh = if session.pins.is_updating() { session.pins.opened.elapsed() } else { MAX_AGE };
+    let fresh = if session.pins.needs_fresh_indexes() { session.pins.opened.elapsed() } else { MAX_AGE };
     let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
     if !age.is_some_and(|age| session.pins.policy.offline || age < fresh) {
         let fetch = |url: &Url, is_packed| {

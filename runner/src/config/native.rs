@@ -16,13 +16,15 @@ impl Config {
 
     /// Whether the cell with this context is left out. `None` if that turns on what is `unknown`.
     pub fn is_native(&self, context: &Context, unknown: Unknown) -> Option<bool> {
-        self.native_rules().fold(Some(false), |so_far, (when, native)| {
+        let mut is_native = Some(false);
+        for (when, native) in self.native_rules() {
             match Condition::new(when).forecast(context, unknown) {
-                Forecast::Holds => Some(native),
-                Forecast::Depends(_) => so_far.filter(|so_far| *so_far == native),
-                Forecast::OnlyAfterTrouble(_) | Forecast::Never(_) => so_far,
+                Forecast::Holds => is_native = Some(native),
+                Forecast::Depends(_) if is_native != Some(native) => is_native = None,
+                Forecast::Depends(_) | Forecast::OnlyAfterTrouble(_) | Forecast::Never(_) => {}
             }
-        })
+        }
+        is_native
     }
 
     /// The same question as an expression for GitHub to evaluate.

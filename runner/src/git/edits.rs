@@ -233,12 +233,17 @@ impl Stager<'_> {
         let mut removed = Vec::new();
         let mut added = Vec::new();
         let mut gitlinks = Vec::new();
+        let mut lock = None;
         for line in status.split(|byte| *byte == 0) {
             let [in_index, in_work_tree, _, name @ ..] = line else { continue };
             let path = Path::new(OsStr::from_bytes(name));
             let whole = root.join(path);
             // A final slash marks another repository that is no submodule.
-            if name.ends_with(b"/") || self.is_lock(&whole) {
+            if name.ends_with(b"/") {
+                continue;
+            }
+            if self.is_lock(&whole) {
+                lock = lock.or((*in_index != b'?').then_some(path));
                 continue;
             }
             is_any = true;
@@ -268,6 +273,10 @@ impl Stager<'_> {
             return Ok(None);
         }
         let index = Index::copy(self.quarantine, repository)?;
+        if let Some(lock) = lock {
+            // The lock stays as it is committed. In a merge conflict, git could not write the index as a tree.
+            index.git("reset").args(["-q", "--"]).args([lock]).current_dir(root).bytes()?;
+        }
         index.update(&["--force-remove"], nul_separated(removed))?;
         index.update(&["--add", "--remove", "--replace"], nul_separated(added))?;
         if !gitlinks.is_empty() {
