@@ -8,11 +8,12 @@ use crate::measure::{Given, Sample, compare_sizes, once, shell};
 use crate::{repro, scale};
 
 pub const FILES: usize = 30_000;
-/// What `actions/cache` runs.
+/// The arguments that `actions/cache` gives to `tar`.
 const PACK: &str = "--posix -cf ../cache.tzst --use-compress-program zstdmt out";
 const UNPACK: &str = "-xf ../cache.tzst --use-compress-program unzstd";
 
-/// Sizes run from 1 kB to 1 MB, mostly small. The content compresses about threefold, as object files do.
+/// Writes the files with these numbers. Sizes run from 1 kB to 1 MB, mostly small, and the content compresses about
+/// threefold, as object files do.
 pub fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
     let mut random = fastrand::Rng::with_seed(seed);
     let words: Vec<[u8; 8]> = (0..4096).map(|_| random.u64(..).to_le_bytes()).collect();
@@ -30,27 +31,34 @@ pub fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
     }
 }
 
-/// Several deleters are quicker than one.
+/// Deletes the folder with several processes, which is quicker than with one.
 fn delete(folder: &Path) {
     let script = r#"find . -mindepth 3 -maxdepth 3 -print0 | xargs -0r -P16 -n4 rm -rf; rm -r "$PWD""#;
     once(&mut shell(folder, script), 0, "");
 }
 
 pub fn run() {
-    let (scratch, files) = (tempfile::tempdir().unwrap(), FILES * scale());
+    let scratch = tempfile::tempdir().unwrap();
+    let files = FILES * scale();
     let work = &scratch.path().join("work");
     let part = |number: usize| work.join(format!("out/{number}"));
     let counter = std::cell::Cell::new(0);
     let next = || counter.replace(counter.get() + 1);
-    let write_each =
-        |step| (0..scale()).for_each(|number| write(&part(number), (0..FILES).step_by(step), next()));
+    let write_each = |step| {
+        for number in 0..scale() {
+            write(&part(number), (0..FILES).step_by(step), next());
+        }
+    };
     write_each(1);
     // Deleting slows the next contender, so it waits for the end unless room is short.
-    let set_aside = |path: &Path| match scale() {
-        1 => fs::rename(path, scratch.path().join(next().to_string())).ok(),
-        _ => path.exists().then(|| delete(path)),
+    let set_aside = |path: &Path| {
+        if scale() == 1 {
+            fs::rename(path, scratch.path().join(next().to_string())).ok();
+        } else if path.exists() {
+            delete(path);
+        }
     };
-    // No contender waits for another's writes.
+    // Each contender syncs first, so that it does not wait for another's writes.
     let tar = |arguments: &str| {
         rustix::fs::sync();
         once(Command::new("tar").args(arguments.split(' ')).current_dir(work), 0, "")

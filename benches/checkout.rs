@@ -8,7 +8,8 @@ use crate::{commit, project, repro, scale};
 const WORKFLOW: &str = "on: push\njobs: {test: {runs-on: ubuntu-latest, steps: [uses: actions/checkout@v4, run: cat edited src/0/0.c]}}";
 
 fn project_of(files: usize) -> tempfile::TempDir {
-    let (project, mut random) = (project(WORKFLOW), fastrand::Rng::new());
+    let project = project(WORKFLOW);
+    let mut random = fastrand::Rng::new();
     for number in 0..files {
         let folder = project.path().join(format!("src/{}", number / 30));
         let text: String = (0..random.usize(10..300))

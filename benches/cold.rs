@@ -23,7 +23,7 @@ pub fn build(project: &Path, store: &Path, arguments: &str, expected: &str) -> S
     once(repro(project, arguments).env("REPRO_HOME", store), 0, expected)
 }
 
-/// A folder that is deleted even where a peer has left it without permissions.
+/// Runs `work` in a new folder, and deletes that even if a peer has left it without permissions.
 pub fn in_scratch(work: impl FnOnce(&Path) -> Sample) -> Sample {
     let folder = tempfile::tempdir().unwrap();
     let sample = work(folder.path());
@@ -40,7 +40,7 @@ pub fn in_copy_of(original: &Path, work: impl FnOnce(&Path) -> Sample) -> Sample
     })
 }
 
-/// mmdebstrap gets the same packages, and needs root.
+/// Times the Debian base beside mmdebstrap, which gets the same packages and needs root.
 pub fn base() {
     let Some(Mirror::At { main, .. }) = Mirror::from_apt("/etc/apt".as_ref()) else {
         panic!("apt names no Debian mirror")
@@ -68,7 +68,7 @@ pub fn base() {
 
 const IMPORT: &str = "import numpy; print('answer', numpy.arange(7).sum() * 2)";
 
-/// A store that has the base and nothing else.
+/// Creates a store that has the base and nothing else.
 pub fn store_with_base() -> tempfile::TempDir {
     let store = tempfile::tempdir().unwrap();
     build(project(&workflow("", "exit 0")).path(), store.path(), "build --cell test", "");
@@ -76,7 +76,8 @@ pub fn store_with_base() -> tempfile::TempDir {
 }
 
 pub fn conda() {
-    let (project, base) = (project(&workflow("", &format!("python -c \"{IMPORT}\""))), store_with_base());
+    let project = project(&workflow("", &format!("python -c \"{IMPORT}\"")));
+    let base = store_with_base();
     std::fs::write(project.path().join("repro.toml"), "[[env]]\npython = '3.11'\nconda = ['numpy']\n")
         .unwrap();
     let mut peer = || {
@@ -98,11 +99,11 @@ pub fn conda() {
     );
 }
 
-/// What two cells that differ only in numpy add to the store.
+/// Prints what each of two cells that differ only in NumPy adds to the store.
 pub fn sharing() {
     let matrix = "strategy: {matrix: {numpy: ['2.2', '2.3']}}";
-    let (project, store) =
-        (project(&workflow(matrix, &format!("python -c \"{IMPORT}\""))), store_with_base());
+    let project = project(&workflow(matrix, &format!("python -c \"{IMPORT}\"")));
+    let store = store_with_base();
     std::fs::write(
         project.path().join("repro.toml"),
         "[[env]]\npython = '3.11'\nconda = ['numpy=${{ matrix.numpy }}']\n",

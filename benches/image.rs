@@ -8,8 +8,8 @@ use crate::measure::{compare, once, shell};
 use crate::{project, repro};
 
 pub fn run() {
-    let (source, address) =
-        (project(&workflow("", "exit 0")), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap());
+    let source = project(&workflow("", "exit 0"));
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     once(&mut repro(source.path(), "export --cell test -o image"), 0, "");
     let settings = format!(
         "version: 0.1\nhttp: {{addr: '{address}'}}\nstorage: {{filesystem: {{rootdirectory: stored}}}}"

@@ -35,7 +35,7 @@ fn main() {
         ("image", image::run),
         ("refusals", refusals::run),
         ("sharing", cold::sharing),
-        // Last, since a child's peak memory is never less than what this process has held.
+        // This comes last, because a child's peak memory is never less than what this process has held.
         ("server", server::run),
     ];
     let wanted: Vec<String> =
@@ -57,7 +57,7 @@ fn scale() -> usize {
     if std::env::args().any(|argument| argument == "--large") { 10 } else { 1 }
 }
 
-/// Kept between runs, for the store and for peers.
+/// Returns the folder that keeps the store and the peers between runs.
 fn kept() -> &'static Path {
     env!("CARGO_TARGET_TMPDIR").as_ref()
 }
@@ -68,7 +68,7 @@ fn repro(project: &Path, arguments: &str) -> Command {
     command
 }
 
-/// A repository with this workflow in its one commit.
+/// Creates a repository with this workflow in its one commit.
 fn project(workflow: &str) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::create_dir_all(folder.path().join(".github/workflows")).unwrap();

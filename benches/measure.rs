@@ -10,12 +10,12 @@ use wait4::Wait4;
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub milliseconds: f64,
-    /// How long `repro` went on working after it had ended.
+    /// The milliseconds for which `repro` went on working in the background after the command ended.
     pub background: f64,
     pub peak_megabytes: f64,
 }
 
-/// Several commands as one piece of work.
+/// Adds up several commands as one piece of work.
 impl std::iter::Sum for Sample {
     fn sum<All: Iterator<Item = Self>>(all: All) -> Self {
         let add = |sum: Self, next: Self| Self {
@@ -27,7 +27,7 @@ impl std::iter::Sum for Sample {
     }
 }
 
-/// Each comparison's title, and how many times quicker its second contender was.
+/// Holds each comparison's title, and how many times quicker its second contender was.
 pub static RESULTS: Mutex<Vec<(String, f64)>> = Mutex::new(Vec::new());
 
 /// Runs the command, which must exit with `code` and print `expected`.
@@ -68,9 +68,11 @@ pub fn compare(title: &str, rounds: usize, contenders: &mut [Contender]) {
     let is_long = crate::scale() > 1 && rounds < 10;
     let mut samples = vec![Vec::new(); contenders.len()];
     for round in 0..if is_long { 3 } else { rounds } {
-        // Then the peer takes minutes, and runs once.
+        // At the large size the peer takes minutes, so it runs only once.
         let taking_part = contenders.iter_mut().zip(&mut samples).skip((is_long && round > 0).into());
-        taking_part.for_each(|((_, run), samples)| samples.push(run()));
+        for ((_, run), samples) in taking_part {
+            samples.push(run());
+        }
     }
     let time = |milliseconds: f64| match milliseconds {
         0.0 => String::new(),
@@ -84,25 +86,28 @@ pub fn compare(title: &str, rounds: usize, contenders: &mut [Contender]) {
             all.sort_by(f64::total_cmp);
             [0, all.len() / 2, all.len() - 1].map(|rank| all[rank])
         };
-        let (times, peak) = (ranked(|sample| sample.milliseconds), ranked(|sample| sample.peak_megabytes)[2]);
+        let times = ranked(|sample| sample.milliseconds);
+        let peak = ranked(|sample| sample.peak_megabytes)[2];
         let ratio = *peer.get_or_insert(times[1]) / times[1];
-        let ([fastest, median, slowest], after) =
-            (times.map(time), time(ranked(|sample| sample.background)[1]));
-        let (work, quicker) =
-            if position == 0 { (title, String::new()) } else { ("", format!("{ratio:.2}")) };
+        let [fastest, median, slowest] = times.map(time);
+        let after = time(ranked(|sample| sample.background)[1]);
+        let work = if position == 0 { title } else { "" };
+        let quicker = if position == 0 { String::new() } else { format!("{ratio:.2}") };
         println!(
             "| {work} | {name} | {median} | {fastest} to {slowest} | {quicker} | {after} | {peak:.0} MB |"
         );
-        RESULTS.lock().unwrap().extend((position == 1).then(|| (title.into(), ratio)));
+        if position == 1 {
+            RESULTS.lock().unwrap().push((title.into(), ratio));
+        }
     }
 }
 
-/// How `repro` is given the files of a comparison.
+/// Says whether `repro` gets a comparison's files at once or in parts.
 #[derive(Clone, Copy)]
 pub enum Given {
     Whole,
-    /// In pieces of the usual size, one after another. They fill memory and the disk's queue as the whole does, so what
-    /// the whole takes longer is what size alone costs.
+    /// The files come in pieces of the usual size, one after another. They fill memory and the disk's queue as the
+    /// whole does, so any extra time for the whole is the cost of size alone.
     InParts,
 }
 
@@ -113,19 +118,20 @@ pub fn compare_sizes(
     peer: Contender,
     (name, ours): (&str, &dyn Fn(Given) -> Sample),
 ) {
-    let (mut whole, mut parts) = (|| ours(Given::Whole), || ours(Given::InParts));
+    let mut whole = || ours(Given::Whole);
+    let mut parts = || ours(Given::InParts);
     let mut all: [Contender; _] =
         [(peer.0, peer.1), (name, &mut whole), ("The same in ten parts", &mut parts)];
     compare(title, rounds, &mut all[..1 + Given::all().len()]);
 }
 
 impl Given {
-    /// The ways that this run measures.
+    /// Returns the variants that this run measures.
     pub fn all() -> &'static [Self] {
         if crate::scale() > 1 { &[Self::Whole, Self::InParts] } else { &[Self::Whole] }
     }
 
-    /// How many commands share the work.
+    /// Returns how many commands share the work.
     pub fn pieces(self) -> usize {
         match self {
             Self::Whole => 1,

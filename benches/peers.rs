@@ -6,14 +6,16 @@ use std::process::Command;
 use crate::kept;
 use crate::measure::{once, shell};
 
-/// Each is Debian's package of the same name.
+/// Installs each missing program from Debian's package of the same name.
 pub fn from_debian(programs: &str) {
     let install =
         r#"command -v $0 || $([ $UID = 0 ] || echo sudo) apt-get install -y --no-install-recommends $0"#;
-    programs.split(' ').for_each(|program| _ = once(shell("/", install).arg(program), 0, ""));
+    for program in programs.split(' ') {
+        once(shell("/", install).arg(program), 0, "");
+    }
 }
 
-/// It needs `micromamba`.
+/// Installs a program from conda-forge with `micromamba`, and returns its path.
 pub fn from_conda(name: &str) -> PathBuf {
     let prefix = kept().join(name);
     if !prefix.join("bin").join(name).exists() {

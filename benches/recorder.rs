@@ -18,7 +18,8 @@ fn installing() -> tempfile::TempDir {
 }
 
 pub fn run() {
-    let (project, base) = (installing(), store_with_base());
+    let project = installing();
+    let base = store_with_base();
     let cold = |arguments| {
         in_copy_of(base.path(), |store: &Path| build(project.path(), store, arguments, "answer 42"))
     };
@@ -34,7 +35,8 @@ pub fn run() {
 }
 
 pub fn stored() {
-    let (project, edits) = (installing(), std::cell::Cell::new(0));
+    let project = installing();
+    let edits = std::cell::Cell::new(0);
     let build = |options: &str, expected| {
         std::fs::write(project.path().join("main.c"), edits.replace(edits.get() + 1).to_string()).unwrap();
         once(&mut repro(project.path(), &format!("build --cell test{options}")), 0, expected)

@@ -21,10 +21,10 @@ use crate::{cache, repro};
 const ENTRIES: usize = 100_000;
 const CLIENTS: [usize; 3] = [1, 32, 256];
 const ROUND: Duration = Duration::from_secs(8);
-/// What each client asks in a second, at an even pace.
+/// The lookups that each paced client makes in a second.
 const PACE: u32 = 10;
 
-/// Ends with its guard.
+/// A server's process, which is killed when this is dropped.
 struct Daemon {
     child: Child,
     address: String,
@@ -50,8 +50,11 @@ impl Daemon {
 
     /// Gives each of the clients a connection, and returns what they return.
     fn with_clients<T: Send>(&self, count: usize, work: impl Fn(&mut Client) -> Vec<T> + Sync) -> Vec<T> {
-        let connect =
-            || TcpStream::connect(&self.address).inspect(|stream| stream.set_nodelay(true).unwrap()).unwrap();
+        let connect = || {
+            let stream = TcpStream::connect(&self.address).unwrap();
+            stream.set_nodelay(true).unwrap();
+            stream
+        };
         let clients =
             std::iter::repeat_with(|| Client(BufReader::with_capacity(64 << 10, connect()), &self.token));
         std::thread::scope(|scope| {
@@ -69,13 +72,14 @@ impl Drop for Daemon {
     }
 }
 
-/// As little HTTP as both servers need, so that the cores go to them.
+/// A client with only as much HTTP as both servers need, which leaves the cores to them.
 struct Client<'a>(BufReader<TcpStream>, &'a str);
 
 impl Client<'_> {
-    /// Returns the size of the answer.
+    /// Sends a request, writes the response's body to `out`, and returns its size.
     fn ask(&mut self, line: &str, body: impl AsRef<[u8]>, out: &mut impl Write) -> u64 {
-        let (body, token) = (body.as_ref(), self.1);
+        let body = body.as_ref();
+        let token = self.1;
         let head = format!(
             "{line} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {}\r\n\r\n",
             body.len()
@@ -89,7 +93,10 @@ impl Client<'_> {
         }
         let chunk = || {
             let size = u64::from_str_radix(&self.line(), 16).unwrap();
-            (self.copy(size, out), self.line()).0
+            self.copy(size, out);
+            // Each chunk is followed by a line end.
+            self.line();
+            size
         };
         std::iter::repeat_with(chunk).take_while(|size| *size > 0).sum()
     }
@@ -104,7 +111,7 @@ impl Client<'_> {
     }
 }
 
-/// Megabytes a second, when all clients go through `requests`.
+/// Returns the megabytes a second that the clients download while they cycle through `requests`.
 fn throughput(server: &Daemon, clients: usize, requests: &[(String, String)]) -> f64 {
     let start = Instant::now();
     let sizes = server.with_clients(clients, |client| {
@@ -118,7 +125,7 @@ fn throughput(server: &Daemon, clients: usize, requests: &[(String, String)]) ->
     sizes.iter().sum::<u64>() as f64 / 1e6 / start.elapsed().as_secs_f64()
 }
 
-/// The 99th percentile in milliseconds, and how many were made in a second.
+/// Times lookups for one round, and describes their 99th percentile and their rate.
 fn lookups(server: &Daemon, clients: usize, pause: Duration, look_up: impl Fn(&mut Client) + Sync) -> String {
     let start = Instant::now();
     let mut times = server.with_clients(clients, |client| {
@@ -168,7 +175,8 @@ pub fn run() {
     )
     .unwrap();
     let serve = || Daemon::start(token.trim(), |address| ours(&format!("serve --listen {address}")));
-    let (server, route) = (serve(), format!("POST /api/v1/projects/{}", project_key("bench")));
+    let server = serve();
+    let route = format!("POST /api/v1/projects/{}", project_key("bench"));
     let on_server = |home: &str, arguments: &str, expected| {
         let mut command = ours(&format!("cache {arguments} --remote http://{}", server.address));
         once(command.env("REPRO_HOME", work.join(home)).env("REPRO_TOKEN", token.trim()), 0, expected)
@@ -189,7 +197,8 @@ pub fn run() {
         tree.totals
     );
 
-    let (next, start) = (AtomicUsize::new(0), Instant::now());
+    let next = AtomicUsize::new(0);
+    let start = Instant::now();
     server.with_clients(8, |client| {
         let numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|number| *number < ENTRIES);
         let entry = |number| json!({"project": "bench", "ref": "refs/heads/main", "key": format!("deps-{number:06}"), "paths": ["a"], "tree": small.tree});
@@ -205,14 +214,17 @@ pub fn run() {
 
     // A third are exact hits, a third fall back to the newest of all, and a third miss.
     let look_up = |client: &mut Client| {
-        let (kind, mut answer) = (fastrand::usize(..3), Vec::new());
+        let kind = fastrand::usize(..3);
+        let mut answer = Vec::new();
         let key = format!("deps-{:06}{}", fastrand::usize(..ENTRIES), if kind == 0 { "" } else { "x" });
         let start = ["a", "deps-", "z"][kind];
         let search = json!({"refs": ["refs/pull/1/merge", "refs/heads/main"], "key": key, "restore_keys": [start], "paths": ["a"]});
         client.ask(&format!("{route}/lookup"), search.to_string(), &mut answer);
         assert_eq!(answer == b"null", kind == 2);
     };
-    let (start, server, peer) = (Instant::now(), serve(), nginx(work));
+    let start = Instant::now();
+    let server = serve();
+    let peer = nginx(work);
     server.with_clients(1, |client| vec![look_up(client)]);
     println!("A new replica answers its first lookup after {:.1} s\n", start.elapsed().as_secs_f64());
     std::thread::sleep(Duration::from_secs(5));
@@ -246,20 +258,23 @@ pub fn run() {
 
     println!("\n| Clients | Uploads | Peak memory |\n|---|---|---|");
     let fresh = |number: usize| {
-        let (mut packer, mut chunk) =
-            (repro_cache::remote::chunk::Packer::new().unwrap(), vec![0; 256 << 10]);
+        let mut packer = repro_cache::remote::chunk::Packer::new().unwrap();
+        let mut chunk = vec![0; 256 << 10];
         fastrand::Rng::with_seed(number as u64).fill(&mut chunk);
-        packer.add(repro_model::Digest::of(&chunk), &chunk).map(|()| packer.frames).unwrap()
+        packer.add(repro_model::Digest::of(&chunk), &chunk).unwrap();
+        packer.frames
     };
     let usual: Vec<u8> = (0..15).flat_map(fresh).collect();
     for clients in CLIENTS {
-        let (start, left) = (Instant::now(), AtomicUsize::new(0));
+        let start = Instant::now();
+        let left = AtomicUsize::new(0);
         let sizes = server.with_clients(clients, |client| {
             let packs = std::iter::repeat_with(|| {
                 [fresh(next.fetch_add(1, Ordering::Relaxed)), usual.clone()].concat()
             });
             let upload = |pack: Vec<u8>| {
-                (client.ask(&format!("{route}/chunks"), &pack, &mut std::io::sink()), pack.len()).1
+                client.ask(&format!("{route}/chunks"), &pack, &mut std::io::sink());
+                pack.len()
             };
             packs.take_while(|_| left.fetch_add(1, Ordering::Relaxed) < 512).map(upload).collect()
         });

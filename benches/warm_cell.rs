@@ -20,7 +20,8 @@ jobs:
 ";
 
 pub fn run() {
-    let (project, home) = (project(WORKFLOW), tempfile::tempdir().unwrap());
+    let project = project(WORKFLOW);
+    let home = tempfile::tempdir().unwrap();
     let mut act = Command::new(from_conda("act"));
     act.args(["-P", "ubuntu-latest=-self-hosted", "--action-offline-mode", "--no-cache-server"])
         .current_dir(&project);
@@ -30,7 +31,8 @@ pub fn run() {
         .env("DOCKER_HOST", "unix:///nonexistent")
         .env("ACT_DISABLE_VERSION_CHECK", "1");
     let mut ours = repro(project.path(), "build --cell test");
-    let (mut act, mut ours) = (|| once(&mut act, 0, "answer 42"), || once(&mut ours, 0, "answer 42"));
+    let mut act = || once(&mut act, 0, "answer 42");
+    let mut ours = || once(&mut ours, 0, "answer 42");
     // The first runs build the base and fill caches.
     act();
     ours();
@@ -44,7 +46,9 @@ pub fn run() {
 const NUMPY: &str = "[[env]]\npython = '3.11'\nconda = ['numpy']\n";
 
 pub fn enter() {
-    let (ours, theirs, pixi) = (project(WORKFLOW), tempfile::tempdir().unwrap(), from_conda("pixi"));
+    let ours = project(WORKFLOW);
+    let theirs = tempfile::tempdir().unwrap();
+    let pixi = from_conda("pixi");
     std::fs::write(ours.path().join("repro.toml"), NUMPY).unwrap();
     let pixi = |arguments: &str, expected| {
         let mut command = Command::new(&pixi);
@@ -71,9 +75,11 @@ pub fn enter() {
     );
 }
 
-/// The same cell in a store that has nothing else, and in one with a million objects and 10,000 runs.
+/// Times the same cell in a store that has nothing else, and in one with a million objects and 10,000 runs.
 pub fn crowded() {
-    let (project, bare, crowded) = (project(WORKFLOW), store_with_base(), store_with_base());
+    let project = project(WORKFLOW);
+    let bare = store_with_base();
+    let crowded = store_with_base();
     let build = |store: &tempfile::TempDir| {
         once(repro(project.path(), "build --cell test").env("REPRO_HOME", store.path()), 0, "answer 42")
     };
@@ -105,7 +111,7 @@ pub fn crowded() {
     );
 }
 
-/// The base with Python and NumPy. At ten times the size, a stored step adds 9 GB to it.
+/// Times the start of the base with Python and NumPy. At ten times the size, a stored step adds 9 GB to it.
 pub fn ready() {
     let fill = format!("for n in $(seq {}); do cp -a /usr /opt/copy-$n; done", (scale() - 1) * 4 / 3);
     let steps = if scale() == 1 {
@@ -113,8 +119,9 @@ pub fn ready() {
     } else {
         format!("{fill}\n        id: fill\n      - run: echo answer 42")
     };
-    let (project, store, archive) =
-        (project(&workflow("", &steps)), store_with_base(), tempfile::tempdir().unwrap());
+    let project = project(&workflow("", &steps));
+    let store = store_with_base();
+    let archive = tempfile::tempdir().unwrap();
     let declared = if scale() == 1 { "" } else { "[[step]]\nname = 'fill'\ninputs = []" };
     std::fs::write(project.path().join("repro.toml"), format!("{NUMPY}{declared}")).unwrap();
     let mut ours =

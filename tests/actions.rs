@@ -131,7 +131,7 @@ fn a_remote_action_stays_pinned_when_its_tag_moves_and_runs_offline() {
         "old 2 usual failure v1 20",
         "old 2 a failure v1 20",
     ];
-    project.build("--locked").code(3);
+    project.build("--locked").code(3).says("has no pins for");
     project.repro("lock").code(0);
     assert!(project.read("repro.lock").contains(&commit));
     project
@@ -160,8 +160,10 @@ fn a_pinned_commit_is_fetched_again_into_an_empty_store_and_checked() {
     tools.write(".github/workflows/mac.yml", workflow("old")).commit("one");
     project.repro("lock").code(0);
     tools.write(".github/workflows/mac.yml", workflow("new")).commit("two");
-    let anew =
-        |project: &Project| std::fs::remove_dir_all(&project.home).map(|()| project.build("")).unwrap();
+    let anew = |project: &Project| {
+        std::fs::remove_dir_all(&project.home).unwrap();
+        project.build("")
+    };
     anew(&project).says("ci/test/old needs macOS");
     let lock = project.read("repro.lock");
     let digest = lock.split("sha256:").nth(1).unwrap()[..64].to_owned();

@@ -3,7 +3,8 @@
 use crate::support::files::snapshot;
 use crate::support::{Project, indented};
 
-/// Two cells of `make` run the first steps, then `test` runs the others.
+/// Creates a project in which two cells of the job `make` run the first steps, and then the job `test` runs the
+/// others.
 fn passing(make: &str, test: &str) -> Project {
     Project::new(&format!(
         "on: push\njobs:\n  make:\n    runs-on: ubuntu-latest\n    strategy: {{matrix: {{n: [1, 2]}}}}\n    steps:\n{}  \

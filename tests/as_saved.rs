@@ -32,7 +32,7 @@ fn line_ends_a_byte_order_mark_and_blank_lines_change_nothing() {
         .declare("python = '3.11'\npip = ['-r requirements.txt']\nvars = { LEVEL = 'high' }");
     let build = |options: &str| {
         let built = project.build(&format!("--json --secret-file secrets {options}"));
-        built.code(0).marks(&["app 1 1 high 7"]).json()["cells"][0]["rootfs"].take()
+        built.code(0).marks(&["app 1 1 high 7"]).rootfs()
     };
     let rootfs = build("");
     let names = [WORKFLOW, "repro.toml", "repro.lock", "environment.yml", "requirements.txt", "secrets"];
@@ -45,7 +45,9 @@ fn line_ends_a_byte_order_mark_and_blank_lines_change_nothing() {
         |text| format!("\u{feff}\r\n{}", text.trim_end().replace('\n', "\r\n")),
     ];
     for form in forms {
-        clean.iter().for_each(|(name, text)| _ = project.write(name, form(text)));
+        for (name, text) in &clean {
+            project.write(name, form(text));
+        }
         assert_eq!(build("--locked --offline"), rootfs);
         assert_eq!(project.read("repro.lock"), form(&clean[2].1));
     }
@@ -71,7 +73,8 @@ fn spaces_commas_colons_and_other_letters_work_in_every_path() {
     project.write("in é, x:y/a ñ,;", "content").commit("odd");
     let folder = project.folder.path().join(ODD);
     fs::create_dir(&folder).and_then(|()| fs::rename(&project.root, folder.join(ODD))).unwrap();
-    (project.root, project.home) = (folder.join(ODD), folder.join("store: é, 1"));
+    project.root = folder.join(ODD);
+    project.home = folder.join("store: é, 1");
     let repro = |arguments: &str| project.command(arguments).env("TMPDIR", &folder).finish().code(0);
 
     repro("build --cell test").marks(&["content a ñ,;"]);

@@ -32,11 +32,12 @@ fn an_ordinary_user_builds_the_example_from_an_empty_store_and_a_flaky_mirror() 
     project.sh("chmod a+w .");
     let theirs =
         through(&mut build(), &mirror).finish().code(0).says("Downloading").says("100% tests passed");
-    // Their lock gives another user the same files, in another store.
+    // The lock that the unprivileged user wrote gives this user the same files, in another store.
     let ours = project.repro("build --cell std=17 --json --locked").code(0).never_says("differs");
-    assert_eq!(ours.json()["cells"][0]["rootfs"].as_str().unwrap(), theirs.json()["cells"][0]["rootfs"]);
+    assert_eq!(ours.rootfs(), theirs.rootfs());
 
-    let (mut again, mut doctor) = (build(), project.unprivileged("doctor"));
+    let mut again = build();
+    let mut doctor = project.unprivileged("doctor");
     through(&mut again, &mirror);
     drop(mirror);
     again.finish().code(0).never_says("Fetching").says("100% tests passed");
@@ -53,7 +54,9 @@ fn a_mirror_that_alters_anything_is_refused() {
     let altering = |part: &'static str, alter: fn(&mut Vec<u8>)| {
         Server::mirror(move |path, real| {
             let (status, mut body) = real(path);
-            path.contains(part).then(|| alter(&mut body));
+            if path.contains(part) {
+                alter(&mut body);
+            }
             (status, body)
         })
     };
@@ -99,14 +102,12 @@ fn every_base_works_and_is_the_same_for_any_user() {
                   echo "> $(lsb_release -rs)"; git status; sudo dpkg --audit; sudo apt-get check
                   sudo apt install openssh-client man-db dbus postgresql; ssh -V; sudo apt-get update
                   echo '#include <iostream>' > a.cpp; echo 'int main() { std::cout << "> built\n"; }' >> a.cpp; c++ a.cpp; ./a.out
-                  pip install six; python -v -c 'import six, json' 2>&1 | { ! grep 'bytecode is stale'; }
+                  pip install six; python -v -c 'import six, json' 2> /tmp/log; ! grep 'bytecode is stale' /tmp/log
         "#;
         project.write(WORKFLOW, workflow(script).replace("ubuntu-latest", label)).commit("first");
         let arguments = "build --cell test --json";
-        let [first, second] =
-            [project.command(arguments), project.unprivileged(arguments)].map(|mut command| {
-                command.finish().code(0).marks(&[release, "built"]).json()["cells"][0]["rootfs"].take()
-            });
+        let [first, second] = [project.command(arguments), project.unprivileged(arguments)]
+            .map(|mut command| command.finish().code(0).marks(&[release, "built"]).rootfs());
         assert_eq!(first, second, "{label}");
     }
 }

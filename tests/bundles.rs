@@ -103,7 +103,7 @@ fn pack(members: &Members) -> Vec<u8> {
     [&bytes[..], &Digest::of(&bytes).0].concat()
 }
 
-/// A real run's documents, changed to name one tree, with one file, as its only content.
+/// Returns the members of a small valid bundle: the last run's record, changed to name only one tree with one file.
 fn small_bundle(project: &Project, edit: impl Fn(&mut Value)) -> Members {
     let store = repro_cache::Store::open(&project.home).unwrap();
     let query = repro_cache::RunQuery { project: project.root.to_str(), id_prefix: "", limit: 1 };
@@ -112,7 +112,8 @@ fn small_bundle(project: &Project, edit: impl Fn(&mut Value)) -> Members {
     let tree = repro_cache::Tree::new(vec![repro_cache::Entry { path: "file".into(), mtime: None, node }])
         .unwrap()
         .encode();
-    (record["trees"], record["layers"]) = (json!([Digest::of(&tree)]), json!([]));
+    record["trees"] = json!([Digest::of(&tree)]);
+    record["layers"] = json!([]);
     record["artifacts"] = json!({"../../up": Digest::of(&tree)});
     edit(&mut record);
     vec![
@@ -125,11 +126,12 @@ fn small_bundle(project: &Project, edit: impl Fn(&mut Value)) -> Members {
 
 #[test]
 fn a_bad_bundle_is_refused_by_name_and_changes_nothing() {
-    let (project, stranger) = (Project::with_script("true"), Project::empty().with_own_store());
+    let project = Project::with_script("true");
+    let stranger = Project::empty().with_own_store();
     project.build("").code(0);
     let members = small_bundle(&project, |_| ());
-    let (good, with) =
-        (pack(&members), |name: &str| pack(&[members.clone(), vec![(name.into(), "x".into())]].concat()));
+    let good = pack(&members);
+    let with = |name: &str| pack(&[members.clone(), vec![(name.into(), "x".into())]].concat());
     let mut flipped = good.clone();
     flipped[good.len() / 2] ^= 1;
     let mut swapped = members.clone();

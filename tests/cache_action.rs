@@ -2,7 +2,8 @@
 
 use crate::support::{Project, WORKFLOW, indented, workflow};
 
-/// Checks out, caches with these inputs, prints the outputs and what `out/origin` holds, then runs `script`.
+/// Creates a project whose job checks out, caches with these inputs, prints `cache-hit` and `out/origin`, and then
+/// runs `script`.
 fn cached(with: &str, script: &str) -> Project {
     let project = Project::empty();
     set_steps(&project, with, script);

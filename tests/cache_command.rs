@@ -90,9 +90,8 @@ fn an_ordinary_user_restores_over_read_only_folders_and_never_saves_the_store() 
 
 fn one_percent_changes(files: usize, bytes: usize) {
     let project = project();
-    let (folder, size) = (project.root.join("out"), || {
-        project.repro("store stats --json").json()["real_bytes"].as_u64().unwrap()
-    });
+    let folder = project.root.join("out");
+    let size = || project.repro("store stats --json").json()["real_bytes"].as_u64().unwrap();
     fill(&folder, 0..files, bytes, 1);
     // A file that was written in the current clock tick is read again by the next save.
     std::thread::sleep(std::time::Duration::from_millis(50));
@@ -133,7 +132,7 @@ fn is_streamed_and_keeps_its_holes(size: u64) {
     let file = fs::File::options().write(true).open(project.root.join("out/large")).unwrap();
     file.write_all_at(b"end", size).unwrap();
     round_trip_within(100, &project);
-    assert!(project.repro("store stats --json").json()["real_bytes"].as_u64() < Some(10_000_000));
+    assert!(project.repro("store stats --json").json()["real_bytes"].as_u64().unwrap() < 10_000_000);
 }
 
 #[test]

@@ -10,7 +10,8 @@ use crate::support::{Project, WORKFLOW, shared, workflow};
 fn the_founding_workflows_have_their_45_cells() {
     let Some(folder) = shared::folder("workflows") else { return };
     let expected: Value = serde_json::from_slice(&fs::read(folder.join("cells.json")).unwrap()).unwrap();
-    let (project, mut all) = (Project::empty(), Vec::new());
+    let project = Project::empty();
+    let mut all = Vec::new();
     for (name, cells) in expected.as_object().unwrap() {
         project.write(&format!(".github/workflows/{name}"), fs::read(folder.join(name)).unwrap());
         all.extend(cells.as_array().unwrap().iter().map(|cell| (name.clone(), cell.clone())));

@@ -8,7 +8,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use crate::support::server::Server;
 use crate::support::{Project, WORKFLOW, indented, workflow};
 
-/// A workflow that checks out with these inputs, then runs the script.
+/// Returns a workflow that checks out with these inputs, then runs the script.
 fn checkout(with: &str, script: &str) -> String {
     let script = indented(script, 6);
     workflow(&format!(
@@ -25,6 +25,7 @@ fn push_all(project: &Project) {
 
 #[test]
 fn the_working_tree_is_committed_with_its_edits_and_nothing_private() {
+    // `git cat-file -e` exits 1 for an absent object, and 128 if it cannot read the repository.
     let project = Project::with_script(
         r#"
         echo ">" $(LC_ALL=C ls) $(cat kept) $(readlink link) $(stat -c %a tool kept)
@@ -33,8 +34,9 @@ fn the_working_tree_is_committed_with_its_edits_and_nothing_private() {
         test -z "$(git stash list; ls .git/hooks; find .git -type f -links +1; grep -r 'hunter2\|/scratch/' .git /run/repro/origin*)"
         test $(git rev-parse HEAD) = $GITHUB_SHA
         test $(git rev-parse HEAD@{0}) = $(cat .git/refs/heads/main); grep -q $GITHUB_SHA .git/logs/HEAD
-        if git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
-        if git -C /run/repro/origin.git cat-file -e $(echo stashed | git hash-object --stdin); then exit 1; fi
+        for repository in .git /run/repro/origin.git; do
+          git -C $repository cat-file -e $(echo stashed | git hash-object --stdin) && exit 1; test $? = 1
+        done
         git fetch -q --deepen 1; echo ">" $(git diff --no-renames --name-status HEAD^)
         "#,
     );
@@ -183,7 +185,7 @@ fn path_and_clean_decide_what_is_replaced() {
         .says("`../escape` is not within the workspace");
 }
 
-/// A repository under `server/team/` whose `file` holds its name.
+/// Creates a repository, linked under `server/team/`, whose `file` holds its name.
 fn library(project: &Project, name: &str) -> Project {
     let library = Project::empty();
     library.write("file", name).commit("first");
@@ -196,7 +198,8 @@ fn library(project: &Project, name: &str) -> Project {
 #[test]
 fn submodules_come_from_the_users_clones_or_from_their_server() {
     let project = Project::empty();
-    let (outer, inner) = (library(&project, "outer"), library(&project, "inner"));
+    let outer = library(&project, "outer");
+    let inner = library(&project, "inner");
     outer.git(&format!("submodule add -q {} inner", inner.root.display()));
     outer.git("config -f .gitmodules submodule.inner.url ../inner.git");
     outer.commit("second");

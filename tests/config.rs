@@ -69,7 +69,8 @@ fn publish(site: &Site, versions: &str) {
 
 #[test]
 fn a_signed_repository_serves_packages_and_their_pins_hold() {
-    let (site, project) = (Site::start(), Project::with_steps("- run: echo '>' $(vendor-tool)"));
+    let site = Site::start();
+    let project = Project::with_steps("- run: echo '>' $(vendor-tool)");
     let declare = |packages: &str, key: &str| {
         project.write("ci/key.asc", fs::read(site.root.join(key)).unwrap());
         project.declare(&format!(
@@ -85,10 +86,11 @@ fn a_signed_repository_serves_packages_and_their_pins_hold() {
     project.repro("lock --update vendor-tool").code(0).says("vendor-tool 1 → 2");
 }
 
-/// Gives `check` a project on Ubuntu, and the command that builds it once the archive's key is trusted.
+/// Calls `check` with a project on Ubuntu, and a build command that trusts the test archive's key.
 fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
-    // Debian 13's packages, listed and signed as the release `jammy`.
-    let (site, (debian, _)) = (Site::start(), crate::support::mirror());
+    // The archive holds Debian 13's packages, listed and signed as the release `jammy`.
+    let site = Site::start();
+    let (debian, _) = crate::support::mirror();
     site.make(&format!(
         r#"{SIGNING}
         new_key key.asc

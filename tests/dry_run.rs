@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Project, WORKFLOW, shared};
 
-/// For each cell whose id starts so, what it would do.
+/// Joins the `would` fields of the cells whose ids begin with `start`.
 fn would(plan: &Value, start: &str) -> String {
     let cells = plan["cells"]
         .as_array()

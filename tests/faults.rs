@@ -24,7 +24,7 @@ fn wherever_the_disk_fills_up_that_is_named_and_the_next_build_works() {
             [ $code = 0 ] || grep -q 'the disk is full\|No space left' ../log || { cat ../log; echo "$code at $size"; exit 1; }
             [ $code != 0 ] || grep -q '^> same' ../log
             mount -o remount,size=200m "$REPRO_HOME"
-            $REPRO store verify > /dev/null; $REPRO build --cell test 2>&1 | grep -q '^> same'
+            $REPRO store verify > /dev/null; $REPRO build --cell test > ../next 2>&1; grep -q '^> same' ../next
             umount "$REPRO_HOME"; echo "$code"
             [ $code != 0 ] || grep -q warning ../log || break
         done"#;
@@ -61,7 +61,7 @@ fn a_store_that_cannot_be_written_is_named_as_that() {
             let ended = project.script(starter, &format!("$REPRO {command}")).finish();
             ended.code(3).says(cause).says("REPRO_HOME");
         }
-        project.script(starter, "$REPRO logs last").finish().code(0).says("hello");
+        project.script(starter, "$REPRO logs last").finish().code(0).says("\nhello\n");
     }
     project.sh("chmod -R u+w $REPRO_HOME");
 }
@@ -73,9 +73,11 @@ enum Fault {
     Stall,
 }
 
-/// Serves a folder, and spoils its answers for archives with these faults, one for each request.
+/// Serves a folder, and returns its address. Each request for an archive takes one of the faults, which spoils its
+/// response.
 fn spoiling(root: PathBuf, faults: &Arc<Mutex<Vec<Fault>>>) -> String {
-    let (listener, faults) = (TcpListener::bind("127.0.0.1:0").unwrap(), faults.clone());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let faults = faults.clone();
     let address = listener.local_addr().unwrap().to_string();
     let answer = move |mut stream: std::net::TcpStream| -> std::io::Result<()> {
         let lines = BufReader::new(&stream).lines().map_while(Result::ok);
@@ -84,30 +86,33 @@ fn spoiling(root: PathBuf, faults: &Arc<Mutex<Vec<Fault>>>) -> String {
         let (status, mut body) =
             std::fs::read(root.join(&path[1..])).map_or((404, vec![]), |body| (200, body));
         write!(stream, "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len())?;
-        let (half, fault) = (body.len() / 2, path.ends_with(".bz2").then(|| faults.lock().unwrap().pop()));
-        match fault.flatten() {
+        let half = body.len() / 2;
+        let fault = if path.ends_with(".bz2") { faults.lock().unwrap().pop() } else { None };
+        match fault {
             Some(Fault::Cut | Fault::Stall) => body.truncate(half),
             Some(Fault::Corrupt) => body[half] ^= 1,
             None => {}
         }
         stream.write_all(&body)?;
-        if let Some(Some(Fault::Stall)) = fault {
+        if let Some(Fault::Stall) = fault {
             stream.read_to_end(&mut body)?;
         }
         Ok(())
     };
     std::thread::spawn(move || {
-        listener.incoming().flatten().for_each(|stream| {
+        for stream in listener.incoming().flatten() {
             let answer = answer.clone();
             std::thread::spawn(move || answer(stream));
-        });
+        }
     });
     address
 }
 
-/// A project whose one package no store has met, the faults of its channel, and that channel's address.
+/// Returns a project that needs a package which no store has yet, its channel's list of faults, and that channel's
+/// address.
 fn needing_a_package(site: &Site) -> (Project, Arc<Mutex<Vec<Fault>>>, String) {
-    let (faults, project) = (Arc::default(), Project::with_steps("- run: app > /dev/null && echo '> ran'"));
+    let faults = Arc::default();
+    let project = Project::with_steps("- run: app > /dev/null && echo '> ran'");
     site.add_conda("one", &[&format!("app {} 2019", fastrand::u32(..))]);
     let address = spoiling(site.root.clone(), &faults);
     project.declare(&format!("conda = ['app']\nchannels = ['http://{address}/one']"));
@@ -139,7 +144,8 @@ fn a_stalled_package_is_fetched_again() {
 
 #[test]
 fn a_steps_download_that_is_cut_or_stalls_fails_in_the_step_and_is_not_pinned() {
-    let (site, faults) = (Site::start(), Arc::default());
+    let site = Site::start();
+    let faults = Arc::default();
     let content = fastrand::u64(..).to_string().repeat(10_000);
     site.write("data.bz2", &content);
     let host = format!("--add-host site.test={}", spoiling(site.root.clone(), &faults));

@@ -11,8 +11,8 @@ use crate::support::{Project, WORKFLOW, workflow};
 const NAMES: [&str; 10] = ["a", "b", "ab", "a.txt", "b.txt", "A.TXT", ".a", "a b", "é.txt", "{a,b}"];
 const WILD: [&str; 10] = ["*", "**", "**", "*.txt", "a*", "?", "[ab]", "[!a]*", ".*", "*b*"];
 
-/// For each case, the library's hash and the files that it finds. It has no answer if a pattern starts with a
-/// path through a file, which here matches nothing.
+/// A script that gives the library's hash and matches for each case. It gives `null` if a pattern starts with a path
+/// through a file: the library fails there, and `repro` matches nothing.
 const ORACLE: &str = r"
 import * as glob from '@actions/glob';
 import fs from 'fs';
@@ -57,7 +57,8 @@ fn patterns(root: &str, random: &mut Rng) -> String {
 
 #[test]
 fn hashes_and_matches_are_those_of_the_library() {
-    let (project, mut random) = (Project::empty(), Rng::with_seed(7));
+    let project = Project::empty();
+    let mut random = Rng::with_seed(7);
     let mut cases = Vec::new();
     // A root's length sets the number of patterns.
     for root in (1..=6).map(|length| "t".repeat(length)) {
@@ -82,14 +83,15 @@ steps:
     let answers: Vec<Value> = serde_json::from_str(outputs["answers"].as_str().unwrap()).unwrap();
     assert!(answers.iter().filter(|answer| answer["files"][0].is_string()).count() > cases.len() / 2);
 
-    let ours = outputs["ours"].as_str().unwrap().split(',');
+    let ours: Vec<&str> = outputs["ours"].as_str().unwrap().split(',').collect();
+    assert_eq!([answers.len(), ours.len()], [cases.len(); 2]);
     for (number, ((case, answer), hash)) in cases.iter().zip(answers).zip(ours).enumerate() {
         if answer.is_null() {
             continue;
         }
         assert_eq!(answer["hash"], hash, "{case}");
-        let (copy, paths) =
-            (project.root.join(format!("copy-{number}")), shlex::try_join(case.lines()).unwrap());
+        let copy = project.root.join(format!("copy-{number}"));
+        let paths = shlex::try_join(case.lines()).unwrap();
         std::fs::create_dir(&copy).unwrap();
         project.repro(&format!("cache save --key {number}. {paths}"));
         project.repro(&format!("-C copy-{number} cache restore --key {number}. {paths}"));

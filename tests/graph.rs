@@ -42,13 +42,15 @@ fn cells_side_by_side_may_use_one_port_and_one_interrupt_cancels_all() {
         "strategy: {{matrix: {{n: [1, 2, 3, 4]}}}}\nsteps:\n- run: |\n    {listen}"
     ));
     let running = project.command("build --all -j 3 --json").start();
-    (1..=3).for_each(|cell| _ = running.wait_for(&format!("[ci/test/{cell}] bound")));
+    for cell in 1..=3 {
+        running.wait_for(&format!("[ci/test/{cell}] bound"));
+    }
     running.signal(Signal::INT);
     assert_eq!(results(&running.finish().code(130)), ["cancelled"; 4].join(" "));
     assert_eq!(processes_with("sleep 7001"), 0);
 }
 
-/// The memory that the process and its descendants hold, with what they share counted once.
+/// Returns the bytes of memory that the process and its descendants hold, with shared pages counted once.
 fn memory(process: u32) -> u64 {
     let text = |path: String| fs::read_to_string(path).unwrap_or_default();
     let own = text(format!("/proc/{process}/smaps_rollup"));
@@ -69,7 +71,8 @@ fn the_largest_matrix_runs_in_little_memory_and_leaves_nothing() {
         "strategy: {{matrix: {{a: {axis:?}, b: {axis:?}}}}}\nsteps: [run: sleep 7002 &]"
     ));
     project.repro("build --cell a=0,b=0").code(0);
-    let (running, mut peak) = (project.command("build --all -j 8 --json").start(), 0);
+    let running = project.command("build --all -j 8 --json").start();
+    let mut peak = 0;
     wait_until(|| {
         peak = peak.max(memory(running.id()) / 1_000_000);
         running.has_ended()

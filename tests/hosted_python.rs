@@ -63,7 +63,7 @@ SHARED = "a b", 1.5, 2j, 10 ** 30, b"c", "é"
         "- run: python -v -c 'import sets; print(\">\", sets.member((None, 3)))' 2>&1 | grep -E '^>|code object from.*sets.*pyc'",
     );
     for minor in if is_full() { 6..=15 } else { 7..=7 } {
-        // Each wording is a request of its own, so the same packages are installed again.
+        // Each wording is a different request, so the same packages are installed into a new layer.
         let [first, second] = ["sets", "sets>0"].map(|wording| {
             let index = format!("--extra-index-url {}/simple", site.url);
             let conda = if is_full() { wording.replace("sets", "pip") } else { "pip".into() };
@@ -71,7 +71,7 @@ SHARED = "a b", 1.5, 2j, 10 ** 30, b"c", "é"
                 "python = '3.{minor}'\nconda = ['{conda}']\npip = ['{index}', '{wording}']"
             ));
             let built = project.build("--json").code(0).marks(&["[True]"]).says("code object from");
-            built.json()["cells"][0]["rootfs"].take()
+            built.rootfs()
         });
         assert_eq!(first, second, "3.{minor}");
     }
@@ -79,7 +79,7 @@ SHARED = "a b", 1.5, 2j, 10 ** 30, b"c", "é"
 
 /// `REPRO_CPYTHON` may name a folder with the sources of another release, as in `/tmp/Python-3.12.9`.
 #[test]
-#[ignore = "runs CPython's own tests, for half an hour"]
+#[ignore = "runs CPython's own tests, for seven minutes"]
 fn cpython_passes_its_own_tests() {
     let given = std::env::var("REPRO_CPYTHON").ok();
     let sources = given.as_deref().unwrap_or("../Python-3.13.5");

@@ -1,4 +1,4 @@
-//! Ctrl-C and worse.
+//! What Ctrl-C and SIGKILL do to a running build.
 
 use std::fs;
 
@@ -6,7 +6,8 @@ use rustix::process::Signal;
 
 use crate::support::{Project, Run, Running, processes_with, wait_until};
 
-/// A run whose first step waits. `marker` tells its processes and files from other tests'.
+/// Starts a run, and returns once its first step waits. `marker` tells its processes and files from those of other
+/// tests.
 fn waiting(marker: &str, later: &str) -> (Project, Running) {
     let first = format!("touch ~/{marker}; setsid sleep {marker} & echo '>' waiting; sleep {marker}");
     let project = Project::with_steps(&format!("- run: {first}\n{later}"));

@@ -6,19 +6,26 @@ use std::process::Command;
 
 use crate::support::{Project, Run, indented};
 
-/// Runs the script as `runner` and again as root. `never COMMAND` fails it if the command succeeds.
+/// Writes the script that [`TRY`] runs. In it, `never COMMAND` fails the step unless the command starts and fails.
 fn both_users(project: &Project, script: &str) {
-    let never = r#"never() { if eval "$1" > /dev/null 2>&1; then echo "it could: $1"; exit 1; fi; }"#;
+    // A shell gives 126 or 127 for a command that it cannot start, which proves nothing.
+    let never = r#"never() {
+        local code=0; eval "$1" > /dev/null 2>&1 || code=$?
+        case $code in 0) echo "it could: $1"; exit 1;; 126 | 127) echo "it cannot start: $1"; exit 1;; esac
+    }"#;
     project.write("try.sh", format!("set -e\n{never}\n{}echo \"> $(id -un)\"", indented(script, 0)));
 }
 
+/// Runs `try.sh` as `runner`, and again as root.
 const TRY: &str = "bash try.sh; sudo -E bash try.sh";
 
 #[test]
 fn a_step_cannot_see_the_hosts_files_variables_or_processes() {
     let project = Project::with_script(TRY);
     project.write("../private", "host-only");
-    let (private, home) = (project.folder.path().join("private"), project.home.display());
+    let private = project.folder.path().join("private");
+    let home = project.home.display();
+    // `repro` inherits this descriptor, and must not pass it on to a step.
     let inherited = fs::File::open(&private).unwrap();
     let inherited = rustix::io::fcntl_dupfd_cloexec(&inherited, 200).unwrap();
     rustix::io::fcntl_setfd(&inherited, rustix::io::FdFlags::empty()).unwrap();
@@ -29,9 +36,9 @@ fn a_step_cannot_see_the_hosts_files_variables_or_processes() {
             r#"
             never 'cat {private}'; never 'cat /proc/1/root/{private}'; never 'cat /tmp/../../{private}'
             never 'ls {home}'; never 'ls {root}'; never 'cat /proc/self/fd/{fd}'
-            never 'printenv HOST_ONLY'; never 'grep -a HOST_ONLY= /proc/*/environ'; never 'printenv REPRO_HOME'
+            never 'printenv HOST_ONLY'; never 'grep -aq HOST_ONLY= /proc/*/environ'; never 'printenv REPRO_HOME'
             never 'pgrep -f "sleep 8640[3]"'; never 'pgrep -f "build --cel[l]"'
-            never 'ls /proc/1/fd/0'; never 'cat /proc/1/exe'; never 'ls /dev/[sv]d? /dev/kmsg'; never 'echo > /dev/tty'
+            never 'ls /proc/1/fd/0'; never 'cat /proc/1/exe'; never 'ls /dev/[sv]d?'; never 'ls /dev/kmsg'; never 'echo > /dev/tty'
             "#,
             private = private.display(),
             root = project.root.display(),
@@ -57,7 +64,8 @@ fn a_step_cannot_change_the_store_the_checkout_or_the_kernel() {
         never 'chmod 666 /dev/null'; never 'chmod 444 /proc/cpuinfo'; never 'test -w /sys/devices/system/cpu'
         "#,
     );
-    project.write("file", "original").commit("files");
+    // The base has neither `mount` nor `umount`.
+    project.declare("apt = ['mount']").write("file", "original").commit("files");
     let probe = "shell --cell test -- sh -c 'cat /etc/debian_version file; stat -c %a /etc/passwd; ls /usr/share/doc'";
     let before = project.repro(probe).code(0).stdout;
     project.build("").code(0).marks(&["runner", "root"]);

@@ -10,7 +10,8 @@ use crate::support::images::has;
 use crate::support::team::{PROJECT, Team};
 use crate::support::{Project, Run, processes_with, wait_until};
 
-/// Its job has an image, a large checkout, a cache, a stored step, an artifact and a background process.
+/// Creates a project whose job has an image, a large checkout, a cache, a stored step, an artifact and a background
+/// process.
 pub fn busy_project(marker: &str) -> Project {
     let project = Project::with_job(&format!(
         r#"
@@ -36,8 +37,9 @@ fn kill_at_random_moments(rounds: usize) {
         return;
     }
     let marker = format!("8{}", fastrand::u32(..));
-    let (project, team, mut random) =
-        (busy_project(&marker), Team::start(None, ""), fastrand::Rng::with_seed(11));
+    let project = busy_project(&marker);
+    let team = Team::start(None, "");
+    let mut random = fastrand::Rng::with_seed(11);
     let commands = [
         "build --cell test",
         "lock --update",
@@ -45,7 +47,7 @@ fn kill_at_random_moments(rounds: usize) {
         "push last",
         "store gc --max-size 1MB",
     ];
-    let start = |arguments| team.client(&project, (0, &team.admin), arguments).start();
+    let start = |arguments| team.client(&project, 0, &team.admin, arguments).start();
     let lengths = commands.map(|arguments| {
         let clock = Instant::now();
         start(arguments).finish().code(0);
@@ -90,6 +92,8 @@ fn eight_builds_share_a_store_with_its_collection() {
     while !builds.iter().all(|build| build.has_ended()) {
         project.repro("store gc --max-size 1kB").code(0);
     }
-    builds.into_iter().for_each(|build| _ = build.finish().code(0).marks(&["same"]));
+    for build in builds {
+        build.finish().code(0).marks(&["same"]);
+    }
     project.repro("store verify").code(0);
 }

@@ -7,8 +7,8 @@ use crate::support::packages::Site;
 use crate::support::server::Server;
 use crate::support::{Project, Run, WORKFLOW, workflow};
 
-/// A channel with `app`, which needs `lib`, and a project that prints the versions that it gets.
-fn setting() -> (Site, Project) {
+/// Creates a channel with `app`, which needs `lib`, and a project that prints the versions that it gets.
+fn site_and_project() -> (Site, Project) {
     let site = Site::start();
     site.add_conda("one", &["app 1 2019 lib", "lib 1 2019", "other 1 2019", "other 2 2019"]);
     let project = Project::with_steps("- run: echo '>' $(app) $(lib)");
@@ -20,7 +20,7 @@ fn declare(project: &Project, site: &Site, packages: &str) {
     project.declare(&format!("channels = ['{}/one']\nconda = [{packages}]", site.url));
 }
 
-/// How many lines only `after` has, and how many only `before`.
+/// Counts the lines that only `after` has, and those that only `before` has.
 fn difference(before: &str, after: &str) -> [usize; 2] {
     [(after, before), (before, after)]
         .map(|(one, other)| one.lines().filter(|line| !other.lines().any(|known| known == *line)).count())
@@ -28,7 +28,7 @@ fn difference(before: &str, after: &str) -> [usize; 2] {
 
 #[test]
 fn pins_hold_until_they_are_updated_or_no_longer_fit() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     project.build("--locked").code(3).says("repro.lock has no pins").says("run `repro lock`");
     project.repro("lock --check").code(1);
     assert!(!project.root.join("repro.lock").exists());
@@ -44,7 +44,7 @@ fn pins_hold_until_they_are_updated_or_no_longer_fit() {
     project.build("--locked").code(0).marks(&["app 3 lib 1"]);
     project.repro("lock --update absent").code(2).says("no package `absent`");
 
-    // The cell's line, the layer's name, request and digest, and the one new package.
+    // A new package changes the cell's line and the layer's name, request and digest, and adds a line of its own.
     let before = project.read("repro.lock");
     declare(&project, &site, r#""app", "other""#);
     project.build("").code(0).marks(&["app 3 lib 1"]);
@@ -55,13 +55,13 @@ fn pins_hold_until_they_are_updated_or_no_longer_fit() {
 
 #[test]
 fn an_edited_line_gets_the_newest_that_it_allows_and_other_pins_stay() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     project.write(WORKFLOW, workflow("steps: [run: 'echo \">\" $(app) $(lib) $(other)']"));
     declare(&project, &site, r#""app", "other=1""#);
     project.build("").code(0).marks(&["app 1 lib 1 other 1"]);
     site.add_conda("one", &["app 2 2021 lib", "lib 2 2021", "needy 1 2021 lib", "needy 2 2021 lib>=2"]);
     declare(&project, &site, r#""app", "other""#);
-    project.build("--locked").code(3);
+    project.build("--locked").code(3).says("has no pins for");
     project.build("").code(0).marks(&["app 1 lib 1 other 2"]);
     declare(&project, &site, r#""app", "other", "needy""#);
     project.repro("shell --cell test -- sh -c 'echo $(app) $(needy)'").code(0).says("app 1 needy 2");
@@ -69,7 +69,7 @@ fn an_edited_line_gets_the_newest_that_it_allows_and_other_pins_stay() {
 
 #[test]
 fn a_nightly_job_solves_its_environment_file_anew() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     let steps = "steps:
       - {uses: mamba-org/setup-micromamba@v2, with: {environment-name: own, create-args: lib}}
       - {run: 'echo \">\" $(lib)', shell: 'bash -l {0}'}";
@@ -86,7 +86,7 @@ fn a_nightly_job_solves_its_environment_file_anew() {
 
 #[test]
 fn as_of_goes_back_in_time_and_only_lock_keeps_it() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     site.add_conda("one", &["app 2 2021 lib", "lib 2 2021", "other 3 2021"]);
     project.build("").code(0).marks(&["app 2 lib 2"]);
     let newest = project.read("repro.lock");
@@ -98,12 +98,12 @@ fn as_of_goes_back_in_time_and_only_lock_keeps_it() {
     project.repro("shell --cell test -- other").code(0).says("other 2");
     project.repro("lock --update").code(0).says("other 2 → 3");
     assert!(!project.read("repro.lock").contains("as-of"));
-    project.build("--as-of soon").code(2);
+    project.build("--as-of soon").code(2).says("invalid value 'soon'");
 }
 
 #[test]
 fn after_one_build_a_locked_one_needs_no_network() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     project.write(
         WORKFLOW,
         workflow("steps: [run: 'app; cat $CONDA_PREFIX/linked; echo $ACTIVE_lib; getent hosts localhost']"),
@@ -122,7 +122,7 @@ fn after_one_build_a_locked_one_needs_no_network() {
 
 #[test]
 fn cells_share_downloads_content_and_lines_and_may_be_locked_at_once() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     project.write(WORKFLOW, workflow("strategy: {matrix: {n: [1, 2], copy: [a, b]}}\nsteps: [run: other]"));
     declare(&project, &site, r#""app", "other=${{ matrix.n }}""#);
     project.repro("build --cell n=1,copy=a").code(0);
@@ -149,7 +149,7 @@ fn cells_share_downloads_content_and_lines_and_may_be_locked_at_once() {
 
 #[test]
 fn a_merge_conflict_says_what_to_run_and_that_mends_it() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     project.repro("lock").code(0);
     project.commit("locked");
     for (branch, packages) in [("theirs", r#""app", "other=1""#), ("ours", r#""app", "other=2""#)] {
@@ -172,7 +172,7 @@ fn a_merge_conflict_says_what_to_run_and_that_mends_it() {
 
 #[test]
 fn a_download_with_the_wrong_digest_exits_3_and_stores_nothing() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     let file = site.root.join("one/noarch/lib-1-0.tar.bz2");
     let good = fs::read(&file).unwrap();
     let bad: Vec<u8> = good.iter().map(|byte| !byte).collect();
@@ -187,7 +187,7 @@ fn a_download_with_the_wrong_digest_exits_3_and_stores_nothing() {
 
 #[test]
 fn an_unsolvable_request_names_the_conflict_and_its_lines() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     site.add_conda("one", &["needy 1 2021 other>=2"]);
     declare(&project, &site, "\n'app',\n'needy',\n'other=1',\n");
     (project
@@ -208,7 +208,7 @@ fn an_unsolvable_request_names_the_conflict_and_its_lines() {
 
 #[test]
 fn earlier_channels_win_unless_a_spec_names_another() {
-    let (site, project) = setting();
+    let (site, project) = site_and_project();
     site.add_conda("two", &["app 5 2019 lib", "lib 5 2019"]);
     project.declare(&format!(
         "channels = ['one', 'two']\nconda = ['app', 'two::lib']\nvars = {{ SITE = '{}' }}",
@@ -225,7 +225,7 @@ fn earlier_channels_win_unless_a_spec_names_another() {
 
 #[test]
 fn a_layer_that_differs_from_the_lock_is_reported_with_its_package() {
-    let (_site, project) = setting();
+    let (_site, project) = site_and_project();
     let layer = project.build("--json").code(0).json()["cells"][0]["layers"][1].as_str().unwrap().to_owned();
     let forge = |line: &str| {
         if line.contains("name = \"lib\"") {
@@ -250,12 +250,10 @@ fn a_layer_that_differs_from_the_lock_is_reported_with_its_package() {
 #[ignore = "builds a base and a conda environment once more, in 3 GB"]
 fn one_lock_gives_one_rootfs_for_two_users_in_two_stores() {
     let project = Project::with_steps(
-        "- run: fc-list | grep -c DejaVu; python -v -c 'import numpy, yaml, six' 2>&1 | { ! grep stale; }",
+        "- run: fc-list | grep -c DejaVu; python -v -c 'import numpy, yaml, six' 2> /tmp/log; ! grep stale /tmp/log",
     );
     project.declare("apt = ['fontconfig']\npython = '3.11'\nconda = ['numpy']\npip = ['pyyaml', 'six']");
-    let rootfs = |mut command: Command| {
-        command.finish().code(0).never_says("differs").json()["cells"][0]["rootfs"].take()
-    };
+    let rootfs = |mut command: Command| command.finish().code(0).never_says("differs").rootfs();
     let first = rootfs(project.command("build --cell test --json"));
     // The second user's mirror has dropped fontconfig, which then comes from a snapshot.
     let mirror = Server::mirror(|path, real| match path.strip_prefix("/snapshots/debian/") {

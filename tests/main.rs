@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod actions;
+mod architecture;
 mod artifacts;
 mod as_saved;
 mod background;
@@ -19,6 +20,7 @@ mod ci;
 mod commands;
 mod config;
 mod containers;
+mod diagnostics;
 mod dry_run;
 mod events;
 mod faults;

@@ -22,7 +22,7 @@ fn options(text: &str) -> BTreeSet<&str> {
     words.filter(|word| word.len() > 2 && word.starts_with("--") && !word.starts_with("---")).collect()
 }
 
-/// Each command, such as `repro cache save`, with its help.
+/// Adds the help of `command` and of all its subcommands to `found`, under names such as `repro cache save`.
 fn helps(project: &Project, command: &str, found: &mut BTreeMap<String, String>) {
     let help = project.repro(&format!("{} --help", &command["repro".len()..])).code(0).stdout;
     let listed = help.split_once("Commands:\n").map_or("", |(_, rest)| rest).lines();
@@ -34,16 +34,22 @@ fn helps(project: &Project, command: &str, found: &mut BTreeMap<String, String>)
 
 #[test]
 fn the_manual_has_every_command_and_option_and_no_other() {
-    let (project, pages, mut commands) = (Project::empty(), pages(), BTreeMap::new());
+    let project = Project::empty();
+    let pages = pages();
+    let mut commands = BTreeMap::new();
     helps(&project, "repro", &mut commands);
+    assert!(commands.contains_key("repro cache save"), "{:?}", commands.keys());
     project.repro("man -o pages").code(0);
     let all: String = pages.values().map(String::as_str).collect();
-    let (known, mut faults) = (options(&all), Vec::new());
+    let known = options(&all);
+    let mut faults = Vec::new();
     for (command, help) in &commands {
         assert!(project.read(&format!("pages/{}.1", command.replace(' ', "-"))).contains(".SH SYNOPSIS"));
         let is_named =
             all.contains(command) || all.contains(&format!("`{}`", command.rsplit(' ').next().unwrap()));
-        faults.extend((!is_named).then(|| format!("the manual lacks `{command}`")));
+        if !is_named {
+            faults.push(format!("the manual lacks `{command}`"));
+        }
         let lacking = options(help).into_iter().filter(|option| !known.contains(option));
         let has_short = |option: &&str| {
             let short =

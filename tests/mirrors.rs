@@ -12,11 +12,11 @@ use crate::support::server::Server;
 use crate::support::{Project, Run};
 
 const PASSWORD: &str = "hunter2hunter2";
-/// `me:` and the password, in base64.
+/// The login `me:PASSWORD`, in base64.
 const BASIC: &str = "bWU6aHVudGVyMmh1bnRlcjI=";
 const TOKEN: &str = "t0ken-in-the-path";
 
-/// No public index has it.
+/// Returns a package name that no public index has.
 fn private_name() -> String {
     format!("reprotest{:032x}", fastrand::u128(..))
 }
@@ -26,11 +26,12 @@ fn header(request: &Request, name: &'static str) -> String {
     found.map(|header| header.value.to_string()).unwrap_or_default()
 }
 
-/// Serves a site below [`TOKEN`] to those who log in, and sends them to another server for each package.
+/// A private index. It serves a site below [`TOKEN`] to clients that log in, and redirects each package download to a
+/// second server.
 struct Private {
     gate: Server,
     _files: Server,
-    /// The `Authorization` of each request to that other server.
+    /// The `Authorization` header of each request to the second server.
     passed_on: Arc<Mutex<Vec<String>>>,
 }
 
@@ -68,7 +69,7 @@ impl Private {
         format!("{}/{TOKEN}/{path}", self.gate.url.replace("://", &format!("://{login}")))
     }
 
-    /// Fails if what the command printed, the lock, or anything that its run left names the mirror or a login.
+    /// Runs the command. Fails if its output, the lock or the run's record holds the index's address or a login.
     fn stays_private(&self, project: &Project, command: &mut Command) -> crate::support::Finished {
         let finished = command.finish();
         let run = project.repro("show last --json").code(0).run();
@@ -76,14 +77,15 @@ impl Private {
         let mut texts: Vec<Vec<u8>> = folder.filter_map(|file| fs::read(file.unwrap().path()).ok()).collect();
         let store = repro_cache::Store::open(&project.home).unwrap();
         let inputs = texts.iter().find_map(|text| serde_json::from_slice::<repro_model::RunInputs>(text).ok());
-        let bodies = inputs.into_iter().flat_map(|inputs| inputs.exchanges).filter_map(|exchange| exchange.body);
+        let bodies = inputs.unwrap().exchanges.into_iter().filter_map(|exchange| exchange.body);
         texts.extend(bodies.map(|(digest, _)| store.read_object(digest).unwrap()));
         texts.push(project.read("repro.lock").into());
         let secrets = [PASSWORD, BASIC, TOKEN, self.gate.url.trim_start_matches("http://")];
         for text in texts.iter().map(|text| String::from_utf8_lossy(text)) {
             assert!(!secrets.iter().any(|secret| text.contains(secret)), "{text}");
         }
-        assert!(self.passed_on.lock().unwrap().iter().all(String::is_empty));
+        let passed_on = self.passed_on.lock().unwrap();
+        assert!(!passed_on.is_empty() && passed_on.iter().all(String::is_empty), "{passed_on:?}\n{}", finished.stdout);
         secrets.into_iter().fold(finished, |finished, secret| finished.never_says(secret))
     }
 }
@@ -91,7 +93,9 @@ impl Private {
 #[test]
 fn pip_and_uv_take_the_users_indexes_and_never_see_their_logins() {
     let site = Site::start();
-    let [main, extra, layered] = [(); 3].map(|()| private_name());
+    let main = private_name();
+let extra = private_name();
+let layered = private_name();
     site.add_wheel(&extra, "2.0", "");
     fs::create_dir(site.root.join("extra")).unwrap();
     fs::rename(site.root.join("simple"), site.root.join("extra/simple")).unwrap();
@@ -165,7 +169,7 @@ fn as_of_asks_in_its_own_name_and_fails_where_the_day_cannot_be_kept() {
     let index = site.root.join("own/noarch/repodata.json");
     fs::write(&index, fs::read_to_string(&index).unwrap().replace("timestamp", "other")).unwrap();
     site.write("npm-lib", &json!({"name": "npm-lib", "versions": {"1.0.0": {}}}).to_string());
-    // As some mirrors do, it gives no times to what it takes for an old pip.
+    // Like some mirrors, this server gives no upload times to a client whose user agent is pip's.
     let choosy = Server::start(|request| {
         let file = |(version, year)| {
             let name = format!("lib-{version}-py3-none-any.whl");

@@ -34,7 +34,7 @@ fn a_cell_that_cannot_be_solved_stops_no_other_and_can_stay_native() {
     let cells = project.repro("cells --json").code(0).json();
     assert_eq!([0, 1].map(|index| cells[index]["runnable"].clone()), [false, true]);
     project.repro("build --all --locked").code(0).says("is left out by `native` in repro.toml");
-    project.repro("build --cell test/odd").code(2);
+    project.repro("build --cell ci/test/odd").code(2).says("is left out by `native`");
 
     let init = format!(
         "ci init --json --actions team/repro@v1 --binary-url https://files.test/r --binary-sha256 {:064}",

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 
 use crate::support::files::{fill, snapshot};
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, shared};
 
 #[test]
 fn an_output_replaces_only_an_earlier_one_of_its_kind() {
@@ -25,7 +25,8 @@ fn an_output_replaces_only_an_earlier_one_of_its_kind() {
     }
 }
 
-/// Kills a restore over existing files once one waits to replace another. Returns the names in the user's folder then.
+/// Kills a restore over existing files while it has a temporary file. Returns the names that are then in the user's
+/// folder.
 fn kill_a_restore(project: &Project) -> Vec<String> {
     let names = |folder: &Path| {
         let all = walkdir::WalkDir::new(folder).into_iter().flatten();
@@ -60,7 +61,7 @@ fn a_killed_restore_leaves_no_stray_file() {
     assert_eq!(left.len(), 3031);
 
     // Nothing can be moved from another filesystem, so there the next command has to clean up.
-    let Ok(elsewhere) = tempfile::tempdir_in("/dev/shm") else { return };
+    let Some(elsewhere) = shared::or_skip(tempfile::tempdir_in("/dev/shm").ok(), "/dev/shm") else { return };
     let project = Project { home: elsewhere.path().join("store"), ..Project::empty() };
     kill_a_restore(&project);
     project.repro("cache restore --lookup-only --key all files").code(0);

@@ -8,7 +8,7 @@ use crate::support::{Project, WORKFLOW};
 
 const SHOW: &str = r#"python -c 'import lib, other; print(">", lib.VERSION, other.VERSION)'"#;
 
-/// A project that is pinned to `lib` 1 and `other` 1, on an index that has since got newer releases of both.
+/// Creates a project that is pinned to `lib` 1 and `other` 1, on an index that then gets newer releases of both.
 fn pinned_at_1(script: &str) -> (Site, Project) {
     let site = Site::start();
     site.add_wheel("lib", "1", "");

@@ -8,7 +8,8 @@ const SHOW: &str =
 
 #[test]
 fn requirement_files_extras_markers_hashes_and_pins() {
-    let (site, project) = (Site::start(), Project::with_steps(SHOW));
+    let site = Site::start();
+    let project = Project::with_steps(SHOW);
     let app = site.add_wheel(
         "app",
         "1",

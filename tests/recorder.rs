@@ -12,7 +12,7 @@ fn header(line: &str) -> Header {
     line.parse().unwrap()
 }
 
-/// Notes the method, address and body of each request.
+/// Starts a server that notes the method, path and body of each request.
 fn noting(
     answer: impl Fn(&Request) -> Response<std::io::Cursor<Vec<u8>>> + Send + Sync + 'static,
 ) -> (Server, Arc<Mutex<Vec<String>>>) {
@@ -76,9 +76,9 @@ fn unconfigured_package_managers_work_and_replay() {
         r#"
         - uses: astral-sh/setup-uv@v4
         - run: |
-            uv pip install --target lib idna==3.7 && ls lib/idna
-            yarn add ms@2.1.3 && npm install is-number@7.0.0
-            cargo new -q app && cd app && cargo add itoa@1 && cargo fetch
+            uv pip install --target lib idna==3.7; ls lib/idna
+            yarn add ms@2.1.3; npm install is-number@7.0.0
+            cargo new -q app; cd app; cargo add itoa@1; cargo fetch
             git config --get-all url.https://github.com/.insteadOf | grep -x git@github.com:"#,
     );
     project.build("").code(0).never_says("warning: POST");
@@ -125,6 +125,7 @@ fn other_protocols_and_the_hosts_loopback_are_refused_with_a_hint() {
         curl -s -H 'Host: {address}' http://site.test/ || echo "> by header""#
     ));
     let refused = project.build("").code(0).marks(&["ftp", "git", "ssh", "own loopback", "by header"]);
+    let refused = refused.says("port 21 (ftp) was refused").says("port 9418 (git) was refused");
     refused.says("port 22 (ssh) was refused").says("--network host").says("it is on the host's loopback");
     assert!(seen.lock().unwrap().is_empty());
 

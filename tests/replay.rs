@@ -54,7 +54,8 @@ fn a_shell_opens_where_the_step_failed_or_before_any_step() {
 
 #[test]
 fn resume_asks_again_for_what_failed_to_arrive() {
-    let (project, site) = (Project::with_steps("- run: curl -fsS https://site.test/word"), Site::start());
+    let project = Project::with_steps("- run: curl -fsS https://site.test/word");
+    let site = Site::start();
     site.write("word", "> arrived\n");
     project.build("--add-host site.test=127.0.0.1:9").code(1).says("502");
     project.repro("replay last").code(1).says("502");
@@ -155,8 +156,8 @@ fn the_walk_through_works() {
     let page =
         std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reproduce.md")).unwrap();
     let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let (project, commands) =
-        (Project::from_example("cmake"), blocks.flat_map(str::lines).collect::<Vec<_>>());
+    let project = Project::from_example("cmake");
+    let commands = blocks.flat_map(str::lines).collect::<Vec<_>>();
     assert!(commands.len() > 6);
     project.commit("example");
     for command in commands {

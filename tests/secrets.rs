@@ -9,7 +9,8 @@ use crate::support::Project;
 use crate::support::files::await_empty_scratch;
 use crate::support::server::Server;
 
-/// The second job is not given the secret. It prints the size of the file that holds it, and fails.
+/// Two jobs that pass a secret in an artifact. The second is not given the secret, prints the size of the file that
+/// holds it, and fails.
 pub const SECRET_IN_ARTIFACT: &str = r#"
     make:
       LINUX
@@ -25,10 +26,11 @@ pub const SECRET_IN_ARTIFACT: &str = r#"
 
 #[test]
 fn a_secret_is_nowhere_in_the_store_the_lock_the_logs_or_the_bundle() {
-    // Every form of each holds this word, or its base64.
+    // Each secret holds this word, so a search for the word and its base64 finds every encoding of them.
     let word = format!("w{:08x}", fastrand::u32(..));
-    let (secret, late, granted) =
-        (format!("{word} \"a/b\"+c"), format!("{word}-late"), format!("{word}-granted"));
+    let secret = format!("{word} \"a/b\"+c");
+    let late = format!("{word}-late");
+    let granted = format!("{word}-granted");
     let server = Server::start(move |request| {
         let authorization = request.headers().iter().find(|header| header.field.equiv("Authorization"));
         let response = match request.url() {
@@ -85,11 +87,12 @@ fn a_secret_is_nowhere_in_the_store_the_lock_the_logs_or_the_bundle() {
     assert_is_nowhere(&project, &word);
 }
 
-/// Searches the store, the lock and the bundle `red.repro`.
+/// Fails if the store, the lock or the bundle `red.repro` holds the word or its base64.
 #[track_caller]
 fn assert_is_nowhere(project: &Project, word: &str) {
     let bundle = fs::read(project.folder.path().join("red.repro")).unwrap();
     let unpacked = fs::File::create(project.folder.path().join("red.tar")).unwrap();
+    // A bundle is a heading of 15 bytes, the compressed archive, and a digest of 32 bytes.
     zstd::stream::copy_decode(&bundle[15..bundle.len() - 32], unpacked).unwrap();
     await_empty_scratch(&project.home);
     let places = [&project.home, Path::new("repro.lock"), Path::new("../red.tar")]

@@ -93,7 +93,8 @@ fn repro_toml_replaces_channels_and_packages_of_a_file_in_a_replay_too() {
     declare("pip:./local").build("").code(1).says("installed by pip, and are not pinned: ./local");
 }
 
-/// As PyTorch Lightning does it: a step rewrites the environment file from the matrix, and the action reads it.
+/// Creates a project in which a step rewrites the environment file from the matrix before the action reads it, as in
+/// PyTorch Lightning.
 fn rewriting(package: &str, versions: &str, python: &str, last_steps: &str) -> Project {
     let project = Project::with_job(&indented(
         &format!(

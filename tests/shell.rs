@@ -102,7 +102,8 @@ impl Terminal {
 
 #[test]
 fn the_shell_has_a_real_terminal() {
-    let (project, mut terminal) = (project(), Terminal::open());
+    let project = project();
+    let mut terminal = Terminal::open();
     terminal.resize(31, 97);
     let running = project.command("shell --cell test").start_with(terminal.end(), Some(terminal.end()));
     terminal.exchange("", "runner@runner:~/work/app/app$");
@@ -122,7 +123,8 @@ fn colour_shows_only_on_a_terminal_without_no_color() {
     let project = Project::with_steps("- run: 'true'");
     project.build("").code(0).never_says("\x1b");
     for (no_color, has_colour) in [("", true), ("1", false)] {
-        let (mut terminal, mut command) = (Terminal::open(), project.command("build --cell test"));
+        let mut terminal = Terminal::open();
+        let mut command = project.command("build --cell test");
         command.env("TERM", "xterm").env("NO_COLOR", no_color);
         let running = command.start_with(Stdio::null(), Some(terminal.end()));
         drop(command);

@@ -33,8 +33,8 @@ const GRAPH: &str = r#"
       - run: echo "> ${{ needs.test.result }} ${{ needs.test.outputs.said }}" $(cat word-*/word)
     release: {LINUX, needs: test, steps: [run: x]}"#;
 
-/// What must not depend on where cells run.
-fn essence(built: &Finished) -> Vec<Value> {
+/// Returns the parts of each cell's result that must not depend on where it ran.
+fn comparable(built: &Finished) -> Vec<Value> {
     let step = |step: &Value| json!([step["name"], step["conclusion"], step["exit_code"]]);
     let cell = |cell: &Value| {
         let steps: Vec<Value> = cell["steps"].as_array().unwrap().iter().map(step).collect();
@@ -44,16 +44,18 @@ fn essence(built: &Finished) -> Vec<Value> {
 }
 
 fn results(built: &Finished) -> Vec<String> {
-    essence(built).iter().map(|cell| cell[1].as_str().unwrap().into()).collect()
+    comparable(built).iter().map(|cell| cell[1].as_str().unwrap().into()).collect()
 }
 
-/// `run` builds with these arguments: here, or with `true` on the cluster.
+/// Checks that [`GRAPH`] ends the same here and on the cluster, and returns the cluster's build. `run` builds with
+/// the given arguments, on the cluster if its flag is `true`.
 fn compare(slurm: &Slurm, project: &Project, run: impl Fn(&str, bool) -> Finished) -> Finished {
     project.write("edit", "edited");
     let arguments = "build --all --json --secret KEY=hunter22";
-    let (here, there) = (run(arguments, false).code(1), run(arguments, true).code(1));
+    let here = run(arguments, false).code(1);
+    let there = run(arguments, true).code(1);
     assert_eq!(results(&there), ["success", "failure", "success", "skipped"], "{}", there.stderr);
-    assert_eq!(essence(&there), essence(&here));
+    assert_eq!(comparable(&there), comparable(&here));
     assert!(there.json()["cells"][0]["rootfs"].as_str().unwrap().starts_with("sha256:"));
 
     slurm.wait_until_idle();
@@ -75,8 +77,9 @@ fn a_matrix_and_the_job_that_needs_it_end_as_they_do_here() {
     let project = Project::with_jobs(GRAPH);
     let Some(slurm) = Slurm::start() else { return };
     let slurm = slurm.with_store_of(&project);
-    // Notes what `sbatch` is given.
-    let (folder, sbatch) = (project.folder.path(), crate::support::tools::installed("sbatch").unwrap());
+    // A wrapper around `sbatch` notes its arguments and its script.
+    let folder = project.folder.path();
+    let sbatch = crate::support::tools::installed("sbatch").unwrap();
     let noting = format!(
         "#!/bin/sh\necho \"$*\" >> {folder:?}/calls\ntee -a {folder:?}/calls | exec {sbatch:?} \"$@\"\n"
     );
@@ -100,35 +103,39 @@ fn a_matrix_and_the_job_that_needs_it_end_as_they_do_here() {
 #[test]
 #[ignore = "fills three stores and a server, with 3 GB"]
 fn nodes_with_empty_stores_share_their_work_through_the_server() {
-    let (project, team) = (Project::with_jobs(GRAPH), Team::start(None, ""));
+    let project = Project::with_jobs(GRAPH);
+    let team = Team::start(None, "");
     let Some(slurm) = Slurm::start() else { return };
     // One node builds the base, and the submitter gets that and its pins.
     let first = Project::with_steps("- run: 'true'").with_own_store();
-    let mut build = team.client(&first, (0, &team.admin), "build --all --json --sbatch=--nodelist=n1");
+    let mut build = team.client(&first, 0, &team.admin, "build --all --json --sbatch=--nodelist=n1");
     let built = slurm.submit(&mut build).finish().code(0).says("Installing the toolchain");
     assert!(first.read("repro.lock").contains("digest = "));
     first.repro("replay last").code(0);
     first.repro("store verify").code(0);
     assert!(!slurm.store_of("n2").exists());
 
-    // The other takes it from the server, with no mirror in reach.
+    // The other node takes the base from the server, with no mirror in reach.
     let mut build =
-        team.client(&first, (1, &team.admin), "build --all --json --locked --push --sbatch=--nodelist=n2");
+        team.client(&first, 1, &team.admin, "build --all --json --locked --push --sbatch=--nodelist=n2");
     build.env("REPRO_DEBIAN_MIRROR", "http://127.0.0.1:9").env_remove("REPRO_DEBIAN_SECURITY_MIRROR");
     let again = slurm.submit(&mut build).finish().code(0).says("Taking the base layer from the server");
-    assert_eq!(essence(&again), essence(&built));
+    assert_eq!(comparable(&again), comparable(&built));
     assert!(again.json()["cells"][0]["url"].as_str().unwrap().contains("/runs/"));
     assert!(NODES.iter().all(|node| bytes_in(&slurm.store_of(node)) > 100_000_000));
 
     let Some(second) = Slurm::start() else { return };
-    NODES.iter().for_each(|node| fs::rename(slurm.store_of(node), second.store_of(node)).unwrap());
+    for node in NODES {
+        fs::rename(slurm.store_of(node), second.store_of(node)).unwrap();
+    }
     compare(&second, &project, |arguments, is_there| match is_there {
-        true => second.submit(&mut team.client(&project, (0, &team.admin), arguments)).finish(),
+        true => second.submit(&mut team.client(&project, 0, &team.admin, arguments)).finish(),
         false => project.repro(arguments),
     });
 }
 
-/// Two cells that wait in a command with this number, and a job that needs them.
+/// Creates a project with two cells that run `sleep MARKER`, and a job that needs them. `more` adds values to the
+/// matrix.
 fn waiting(marker: &str, more: &str) -> Project {
     Project::with_jobs(&format!(
         r#"
@@ -149,7 +156,7 @@ fn a_killed_job_and_a_lost_node_are_failed_cells() {
     let slurm = slurm.with_store_of(&project);
     let running = slurm.submit(&mut project.command("build --all --json")).start();
     running.wait_for("> waiting 1").wait_for("> waiting 2");
-    // The job of the first node, by the script that Slurm has started there.
+    // The first node's job is found by its command line and Slurm's variables.
     let is_its = |process: &fs::DirEntry| {
         let [words, variables] = ["cmdline", "environ"].map(|name| {
             String::from_utf8_lossy(&fs::read(process.path().join(name)).unwrap_or_default()).into_owned()

@@ -1,4 +1,4 @@
-//! What is made ready after a run for the next one, and deleted after it.
+//! The spare copies that are prepared after a run for the next one, and the clean-up in the background.
 
 use std::fs;
 
@@ -25,9 +25,12 @@ fn a_second_restore_moves_a_spare_that_equals_a_copy() {
     assert_eq!(spares(&project), 0);
     project.command("cache restore --key k out").env("REPRO_NO_BACKGROUND", "1").finish().code(0);
     assert_eq!(spares(&project), 0);
-    for clear in ["rm -r out", "echo spoilt > out/0/0; rm -r out", "rm -r out; mkdir out"] {
+    let rounds =
+        [("rm -r out", false), ("echo spoilt > out/0/0; rm -r out", true), ("rm -r out; mkdir out", true)];
+    for (clear, has_spare) in rounds {
         project.sh(clear);
         let inodes = project.sh("stat -c %i $REPRO_HOME/cache/spare-*/*/files/0/0/0 || true").stdout;
+        assert_eq!(!inodes.is_empty(), has_spare, "{clear}");
         project.sh("$REPRO cache restore --key k out; stat -c %i out/0/0").says(&inodes);
         assert_eq!((spares(&project), snapshot(&out) == original), (1, true), "{clear}");
     }
@@ -48,7 +51,7 @@ fn a_large_checkout_and_a_cache_follow_edits_and_git_sees_them() {
         - run: |
             echo ">" $(git diff-files --name-only) / $(git status --porcelain) / $(cat files/0/1 | wc -c) $(ls build | wc -l)
             echo ">" $(git ls-files -s files/0/3 files/0/4 files/1/100 | cut -d ' ' -f 1,3 | sed 's/ 0//')
-            [ -z "$(find . -type f ! -path './.git/*' ! -path './build/*' ! -newermt '-2 minutes')" ]
+            old=$(find . -type f ! -path './.git/*' ! -path './build/*' ! -newermt '-2 minutes'); [ -z "$old" ]
             git fsck --no-progress; [ -e build/0 ] || cp -r files/. build; echo spoilt > files/0/2; mv build moved; mv moved build"#,
     );
     fill(&project.root.join("files"), 0..1100, 50, 1);

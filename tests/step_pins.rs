@@ -10,7 +10,7 @@ use crate::support::server::Server;
 
 pub const PIP: &str = "pip install -i https://site.test/simple";
 
-/// The names and versions that the lock has for steps.
+/// Returns the names and versions that the lock pins for the steps of `ci/test`.
 pub fn pins(project: &Project) -> String {
     let lock = repro_model::Lock::parse(&project.read("repro.lock")).unwrap();
     let pins = lock.steps_of("ci/test");
@@ -19,7 +19,8 @@ pub fn pins(project: &Project) -> String {
 
 #[test]
 fn a_breaking_release_stays_out_until_an_update_and_diff_names_it_first() {
-    let (site, unique) = (Site::start(), fastrand::u64(..));
+    let site = Site::start();
+    let unique = fastrand::u64(..);
     site.add_wheel("aaa", "1.0", "");
     site.add_wheel("lib", "1.0", "");
     let first = format!("echo '> first' # {unique}");
@@ -27,7 +28,8 @@ fn a_breaking_release_stays_out_until_an_update_and_diff_names_it_first() {
     let script = format!(
         "{PIP} aaa lib\ncurl -fsS https://site.test/tool.sh | sh\npython -c 'import lib; assert lib.VERSION < \"2\"'"
     );
-    let (project, host) = (Project::with_script(&script), site.option());
+    let project = Project::with_script(&script);
+    let host = site.option();
     project.repro(&format!("lock {host}")).code(0);
     assert_eq!(pins(&project), "aaa 1.0, lib 1.0");
     site.add_wheel("aaa", "1.1", "");
@@ -36,9 +38,9 @@ fn a_breaking_release_stays_out_until_an_update_and_diff_names_it_first() {
     project.build(&format!("--locked --offline {host}")).code(0);
     project.build(&format!("--locked {host}")).code(0).marks(&["first"]);
 
-    // As if it were pinned on another machine, whose copy this store lacks.
-    let [here, there] =
-        [&first, &first.replace("first", "other")].map(|text| repro_model::Digest::of(text).hex());
+    // The lock now names content that this store lacks, as if another machine had pinned it.
+    let here = repro_model::Digest::of(&first).hex();
+    let there = repro_model::Digest::of(first.replace("first", "other")).hex();
     project.write("repro.lock", project.read("repro.lock").replace(&here, &there));
     let moved =
         project.build(&format!("--locked {host}")).code(3).marks(&[]).says("has changed since it was pinned");
@@ -72,8 +74,8 @@ fn a_new_requirement_moves_only_the_pins_that_no_longer_fit() {
     let site = Site::start();
     site.add_wheel("one", "1.0", "Requires-Dist: base");
     site.add_wheel("base", "1.0", "");
-    let (project, host) =
-        (Project::with_script(&format!("mkdir once; {PIP} -r requirements.txt")), site.option());
+    let project = Project::with_script(&format!("mkdir once; {PIP} -r requirements.txt"));
+    let host = site.option();
     project.write("requirements.txt", "one").build(&host).code(0);
     site.add_wheel("one", "2.0", "");
     site.add_wheel("base", "2.0", "");
@@ -118,7 +120,8 @@ fn conda_in_a_step_is_pinned_and_goes_back_in_time() {
     let site = Site::start();
     site.add_conda("own", &["app 1 2019 lib", "lib 1 2019", "lib 2 2021"]);
     let script = r#"conda create -qy -p ./env --override-channels -c https://site.test/own $(cat wanted); echo ">" $(env/bin/app) $(env/bin/lib)"#;
-    let (project, host) = (Project::with_script(script), site.option());
+    let project = Project::with_script(script);
+    let host = site.option();
     project.write("wanted", "app").build(&host).code(0).marks(&["app 1 lib 2"]);
     site.add_conda("own", &["app 2 2022 lib", "lib 3 2022", "other 1 2022 lib>=3"]);
     project.build(&host).code(0).marks(&["app 1 lib 2"]);

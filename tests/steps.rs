@@ -94,7 +94,7 @@ fn conditions_follow_the_jobs_status() {
 #[test]
 fn timeouts_stop_steps_and_jobs() {
     let step = Project::with_steps(
-        "- {run: sleep 86401 & sleep 86401, timeout-minutes: 0.005}\n- {if: failure(), run: '! pgrep sleep'}",
+        "- {run: sleep 86401 & sleep 86401, timeout-minutes: 0.005}\n- {if: failure(), run: 'pgrep sleep && exit 1; test $? = 1'}",
     );
     step.build("--json").code(1).outcomes("failure success").says("timed out after 0.005 minutes");
     let job = Project::with_job(

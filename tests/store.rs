@@ -9,7 +9,7 @@ use crate::support::files::fill;
 use crate::support::images::{has, layer};
 use crate::support::{Project, Run};
 
-/// With an entry of 1 MB for each key, saved in this order.
+/// Creates a project with a cache entry of 1 MB for each key, saved in this order.
 fn with_entries(keys: &[&str]) -> Project {
     let project = Project::empty().with_own_store();
     for (seed, key) in (0..).zip(keys) {
@@ -94,8 +94,9 @@ fn collection_spares_a_running_cell_and_keeps_failed_runs_longer() {
         project.build(&format!("--json --var WAIT=0 --var CODE={code}")).code(code).json()["cells"][0]["run"]
             .clone()
     };
-    let (red, green) = (run(1), run(0));
-    // Room for the image, which both runs used, and for one log.
+    let red = run(1);
+    let green = run(0);
+    // The limit leaves room for the image, which both runs used, and for one log.
     let used =
         project.repro("store stats --json").json()["projects"][project.root.to_str().unwrap()]["real_bytes"]
             .clone();

@@ -10,7 +10,8 @@ use crate::support::{Project, Run};
 
 #[test]
 fn a_kill_at_any_moment_leaves_each_entry_whole_or_absent() {
-    let (project, mut random) = (Project::empty().with_own_store(), fastrand::Rng::with_seed(7));
+    let project = Project::empty().with_own_store();
+    let mut random = fastrand::Rng::with_seed(7);
     let folder = project.root.join("out");
     fill(&folder, 0..300, 20_000, 0);
     let clock = Instant::now();
@@ -33,6 +34,12 @@ fn a_kill_at_any_moment_leaves_each_entry_whole_or_absent() {
         kill("store gc --max-size 30MB");
         project.repro("store verify").code(0);
     }
+    // Every save above may have been killed in time. This one ends, and may use what the last one left.
+    fs::remove_dir_all(&folder).unwrap();
+    fill(&folder, 0..300, 20_000, 19);
+    saved.push(snapshot(&folder));
+    project.repro("cache save --key 20. out").code(0);
+    // This fails if the collection has evicted it.
     project.repro("cache rm first");
     for entry in project.repro("cache list --json").json().as_array().unwrap() {
         let key = entry["key"].as_str().unwrap();
@@ -67,7 +74,11 @@ fn eight_processes_save_restore_and_collect_and_lose_nothing() {
             assert!(snapshot(&folder) == saved);
         }
     };
-    std::thread::scope(|scope| (0..8).for_each(|worker| drop(scope.spawn(move || work(worker)))));
+    std::thread::scope(|scope| {
+        for worker in 0..8 {
+            scope.spawn(move || work(worker));
+        }
+    });
     project.repro("store verify").code(0);
 }
 

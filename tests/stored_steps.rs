@@ -13,7 +13,7 @@ fn set_steps<'p>(project: &'p Project, steps: &str) -> &'p Project {
     project.write(WORKFLOW, workflow(&format!("steps:\n- uses: actions/checkout@v4\n{}", indented(steps, 0))))
 }
 
-/// The positions of the steps that were not run.
+/// Asserts that exactly the steps at these positions were reused from the store.
 #[track_caller]
 fn cached(built: Finished, expected: &[usize]) -> Finished {
     let steps = built.json()["cells"][0]["steps"].as_array().cloned().unwrap();
@@ -22,11 +22,12 @@ fn cached(built: Finished, expected: &[usize]) -> Finished {
     built
 }
 
-/// Returns the other machine.
+/// Makes the job fail, and replays its bundle in an empty store. Returns the project that has that store.
 fn fails_and_replays_elsewhere(project: &Project, reused: usize, mark: &str) -> Project {
     cached(project.write("verdict", "red").build("--json --offline").code(1), &[reused]);
     project.repro("bundle last -o ../red.bundle --with-untracked").code(0);
-    let (other, bundle) = (machine(), project.folder.path().join("red.bundle"));
+    let other = machine();
+    let bundle = project.folder.path().join("red.bundle");
     cached(other.repro(&format!("replay {} --json", bundle.display())).code(1), &[reused])
         .marks(&[mark])
         .says("The outcome matched");
@@ -35,7 +36,8 @@ fn fails_and_replays_elsewhere(project: &Project, reused: usize, mark: &str) -> 
 
 #[test]
 fn an_install_is_reused_until_any_part_of_its_key_changes() {
-    let (site, project) = (Site::start(), Project::empty());
+    let site = Site::start();
+    let project = Project::empty();
     site.add_wheel("alpha", "1.0", "");
     site.add_wheel("beta", "1.0", "");
     let steps = |earlier: &str, variable: &str, option: &str| {
@@ -61,7 +63,7 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     let first = cached(build(""), &[]).marks(&["1.0"]);
     project.write("main.c", "edited").commit("second");
     let second = cached(build("--locked --offline"), &[2]).marks(&["1.0"]).says("cached, saved ");
-    assert_eq!(first.json()["cells"][0]["rootfs"], second.json()["cells"][0]["rootfs"]);
+    assert_eq!(first.rootfs(), second.rootfs());
     project
         .repro(&format!("diff {} {}", first.run(), second.run()))
         .code(0)
@@ -89,7 +91,7 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     reruns("the pin of alpha changed").marks(&["1.0"]);
 
     drop(site);
-    // That would pack a base.
+    // This bundle would hold a whole base, so only the full form makes it.
     if is_full() {
         fails_and_replays_elsewhere(&project, 2, "1.0")
             .repro("shell last -- python -c 'import alpha, beta'")
@@ -100,13 +102,15 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
 /// Each install finds its constraint, or its wheels, in a way that its command line does not show.
 #[test]
 fn an_install_follows_its_inputs_however_it_finds_them() {
-    let (site, project) = (Site::start(), Project::empty());
+    let site = Site::start();
+    let project = Project::empty();
     let wheel = |version: &str| {
         site.add_wheel("alpha", version, "");
         std::fs::read(site.root.join(format!("simple/alpha/alpha-{version}-py3-none-any.whl"))).unwrap()
     };
-    let (old, new) = (wheel("1.0"), wheel("2.0"));
-    // What an earlier step does, the install's variables and arguments, and what changes.
+    let old = wheel("1.0");
+    let new = wheel("2.0");
+    // Each row has an earlier step's script, the install's variables, its arguments, and the input that changes.
     let ways = [
         ("true", "PIP_CONFIG_FILE: ci/limited.conf", "alpha", "c/sub.txt"),
         ("pip config set install.constraint c/all.txt", "", "alpha", "c/sub.txt"),
@@ -268,7 +272,9 @@ fn a_local_requirement_within_a_file_follows_its_sources_and_so_does_an_actions(
 
 #[test]
 fn what_git_or_an_api_answers_is_asked_for_again_but_a_pinned_download_is_not() {
-    let (site, project, library) = (Site::start(), Project::empty(), Project::empty());
+    let site = Site::start();
+    let project = Project::empty();
+    let library = Project::empty();
     let git = Server::git(library.folder.path().into(), None);
     write_package(&library, "");
     library.commit("first");
@@ -306,7 +312,8 @@ fn what_git_or_an_api_answers_is_asked_for_again_but_a_pinned_download_is_not() 
 
 #[test]
 fn apt_and_a_virtual_environment_are_reused_one_upon_the_other() {
-    let (site, project) = (Site::start(), Project::empty());
+    let site = Site::start();
+    let project = Project::empty();
     site.add_wheel("alpha", "1.0", "");
     let steps = format!(
         r#"
@@ -328,7 +335,8 @@ fn a_declared_step_keeps_its_files_and_outputs_and_is_shared() {
     if !has("busybox") {
         return;
     }
-    let (team, project) = (Team::start(None, ""), Project::empty().with_own_store().boxed());
+    let team = Team::start(None, "");
+    let project = Project::empty().with_own_store().boxed();
     let steps = r#"
         - id: third
           name: Build third party
@@ -387,9 +395,13 @@ fn a_step_in_doubt_is_not_stored_and_says_why() {
         &project,
         "- {id: it, run: echo retal-nwonk | rev > /opt/file}\n- run: echo ::add-mask::$(cat /opt/file)",
     );
-    (0..2).for_each(|_| _ = cached(project.build("--json").code(0), &[]));
+    for _ in 0..2 {
+        cached(project.build("--json").code(0), &[]);
+    }
     set_steps(&project, "- {id: it, run: exit 1}");
-    (0..2).for_each(|_| _ = cached(project.build("--json").code(1), &[]));
+    for _ in 0..2 {
+        cached(project.build("--json").code(1), &[]);
+    }
 }
 
 #[test]
@@ -401,7 +413,8 @@ fn random_steps_leave_the_same_files_with_and_without_the_cache() {
             let folder = random.choice(["/opt/x", "/usr/share/common-licenses", "/tmp", "~/x", "x"]).unwrap();
             let [path, other] =
                 [(); 2].map(|()| format!("{folder}/{}", random.choice(["a", "b", "a/c", "GPL"]).unwrap()));
-            let (number, mode) = (random.u8(..), random.choice([700, 755, 711]).unwrap());
+            let number = random.u8(..);
+            let mode = random.choice([700, 755, 711]).unwrap();
             match random.u8(..8) {
                 0 | 1 => format!("echo {number} >> {path}"),
                 2 => format!("mkdir -p {path}"),
@@ -428,6 +441,7 @@ fn random_steps_leave_the_same_files_with_and_without_the_cache() {
         );
         let plain = project.build("--no-step-cache").code(0).stdout;
         let expected: Vec<&str> = plain.lines().filter_map(|line| line.strip_prefix("> ")).collect();
+        assert!(!expected.is_empty(), "{plain}");
         cached(project.build("--json").code(0), &[]).marks(&expected);
         cached(project.build("--json").code(0), &[2, 4, 5]).marks(&expected);
     }

@@ -12,7 +12,8 @@ const FAILED: &str = r#"<?xml version="1.0" encoding="utf-8"?>
 </testsuite></testsuites>"#;
 const PASSED: &str = r#"<testsuite name="s"><testcase name="fine"/></testsuite>"#;
 
-/// Each step may fail without failing the job, so that one run shows how all of them end.
+/// Creates a project with sample reports and these steps. Each may fail without failing the job, so one run shows how
+/// all of them end.
 fn with_reports(steps: &[(&str, &str)]) -> Project {
     let step = |(action, with): &(&str, &str)| {
         format!("- {{uses: {action}, continue-on-error: true, with: {{{with}}}}}\n")

@@ -19,7 +19,8 @@ int main() {
 
 /// Declares the compiler, and uses it by its versioned path and through CMake's default.
 fn compiles(label: &str, family: &str, version: u32) {
-    let (project, cxx) = (Project::empty(), if family == "gcc" { "g++" } else { "clang++" });
+    let project = Project::empty();
+    let cxx = if family == "gcc" { "g++" } else { "clang++" };
     let steps = format!(
         "steps:\n- uses: actions/checkout@v4\n- run: |\n    /usr/bin/{cxx}-{version} -pthread main.cpp -lcrypto; ./a.out\n    \
          cmake -B build . > /dev/null; make -sC build > /dev/null; build/main"
@@ -60,8 +61,12 @@ fn compilers_from_conda_come_when_named_and_satisfy_apt() {
 #[test]
 #[ignore = "installs 14 compilers"]
 fn every_compiler_works() {
-    (9..=14).for_each(|version| compiles("ubuntu-latest", "gcc", version));
-    (12..=19).for_each(|version| compiles("ubuntu-latest", "clang", version));
+    for version in 9..=14 {
+        compiles("ubuntu-latest", "gcc", version);
+    }
+    for version in 12..=19 {
+        compiles("ubuntu-latest", "clang", version);
+    }
 }
 
 #[test]
@@ -107,11 +112,11 @@ fn one_cuda_stands_in_for_another_only_where_it_is_told_to() {
 #[ignore = "installs five toolkits, in 25 GB"]
 fn every_cuda_builds_the_example() {
     let project = Project::from_example("cuda");
-    let built = project.repro("build --all").code(0);
+    let mut built = project.repro("build --all").code(0);
     project.repro("shell --cell cuda=11.2 -- test -f /usr/local/cuda/lib64/stubs/libcuda.so").code(0);
-    ["11.2, ", "11.8, ", "12.4, ", "12.6, ", "13."]
-        .iter()
-        .fold(built, |built, version| built.says(&format!("\nCUDA {version}")));
+    for version in ["11.2, ", "11.8, ", "12.4, ", "12.6, ", "13."] {
+        built = built.says(&format!("\nCUDA {version}"));
+    }
 }
 
 #[test]

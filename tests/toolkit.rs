@@ -15,7 +15,8 @@ const code = `(async () => { ${core.getInput("code", {required: true})} })()`;
 await (0, eval)(code);
 "#;
 
-/// `USE` starts a step whose input is JavaScript with those packages at hand, bundled as real actions are.
+/// Creates a project with these steps. `USE` starts a step whose input is JavaScript that can use the toolkit's
+/// packages, which are bundled as in real actions.
 fn project(steps: &str) -> Project {
     static BUNDLED: LazyLock<String> = LazyLock::new(|| {
         let packages = "@actions/core@3.0.1 @actions/cache@6.3.0 @actions/artifact@6.3.1 esbuild@0.25.0";

@@ -1,25 +1,28 @@
 //! Looks for a screen's texts inside archives and compressed files, and inside those that they hold.
 //!
-//! All is streamed. Only a zip file within another archive is copied, to a file with no name, since its list of
-//! members is at its end.
+//! Everything is streamed, except a zip file within another archive. Its list of members is at its end, so it is
+//! first copied to an unnamed file.
 
 use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::path::PathBuf;
+
+use repro_model::Digest;
 
 use crate::screen::Scan;
 use crate::sparse::fill;
-use crate::{Meter, Screen};
+use crate::{Entry, Meter, Result, Screen, Store};
 
-/// How many layers are unpacked. A `.tar.gz` has two.
+/// The limit on nested formats. A `.tar.gz` file has two.
 const MAX_DEPTH: usize = 8;
-/// How much is read for one file, in all its layers together.
+/// The limit on the bytes that are read for one file, at all depths together.
 const MAX_BYTES: u64 = 32 << 30;
-/// A decoder may use 2 to this power in bytes, which is 128 MiB.
+/// The base-2 logarithm of the memory that a decoder may use, which is 128 MiB.
 const MAX_WINDOW_LOG: u32 = 27;
 /// A zip file of up to this size is copied to memory.
 const SPOOLED_BYTES: usize = 8 << 20;
-/// Enough of a file's start to tell its format.
+/// This many bytes at the start of a file are enough to tell its format.
 const HEAD: usize = 512;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +39,7 @@ impl Format {
     fn of(head: &[u8]) -> Option<Self> {
         match head {
             [0x1f, 0x8b, 8, ..] => Some(Self::Gzip),
-            // The second is a frame to skip, with which `pzstd` begins.
+            // The second pattern is a skippable frame, with which the output of `pzstd` begins.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
             [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41, ..] => Some(Self::Bzip2),
@@ -46,13 +49,32 @@ impl Format {
     }
 }
 
+impl Store {
+    /// Returns the first path in the tree whose name, link target or content may hold one of the screen's texts.
+    pub fn first_secret_in(&self, tree: Digest, screen: &Screen) -> Result<Option<PathBuf>> {
+        if screen.is_empty() {
+            return Ok(None);
+        }
+        for Entry { path, node, .. } in self.read_tree(tree)?.entries() {
+            let content = node.object().map(|(digest, _)| self.open_object(digest)).transpose()?;
+            if screen.finds(format!("{path:?} {node:?}"))
+                || content.is_some_and(|file| screen.may_be_within(file, &()))
+            {
+                return Ok(Some(path.clone()));
+            }
+        }
+        Ok(None)
+    }
+}
+
 impl Screen {
     /// Whether the stream holds a text, at any depth, or has a part that cannot be searched.
     pub fn may_be_within(&self, mut content: impl Read, meter: &dyn Meter) -> bool {
         !self.is_empty() && Search::new(self, meter).stream(&mut content, 0).is_err()
     }
 
-    /// The same for what an archive holds, and false for any other file. The file is left at its start.
+    /// Like [`Screen::may_be_within`] for an archive, and false for any other file. It leaves the file at its
+    /// start.
     pub(crate) fn may_be_packed_in(&self, mut file: &File, meter: &dyn Meter) -> io::Result<bool> {
         if self.is_empty() {
             return Ok(false);
@@ -65,27 +87,28 @@ impl Screen {
             Some(Format::Zip) => search.zip(file, 0),
             Some(format) => search.unpack(format, &mut file, 0),
         };
-        file.rewind().map(|()| searched.is_err())
+        file.rewind()?;
+        Ok(searched.is_err())
     }
 }
 
-/// Any error ends it, and means that the file is not known to be free of the texts.
+/// Searches one file. Any error ends the search, and means that the file may hold one of the texts.
 struct Search<'a> {
     screen: &'a Screen,
     meter: &'a dyn Meter,
     bytes_left: Cell<u64>,
 }
 
-/// Passes a stream on, and fails once a text has gone by.
-struct Watched<'a> {
+/// Passes a stream on, and fails once one of the screen's texts has appeared in it.
+struct ScanningReader<'a> {
     search: &'a Search<'a>,
     scan: Scan<'a>,
     source: &'a mut dyn Read,
-    /// Every later read fails too, in case a decoder has swallowed the error.
+    /// After one failure every read fails, in case a decoder has swallowed the error.
     has_failed: bool,
 }
 
-impl Read for Watched<'_> {
+impl Read for ScanningReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = match self.source.read(buffer) {
             // All that a truncated file can give has been seen.
@@ -108,13 +131,14 @@ impl<'a> Search<'a> {
     }
 
     fn stream(&self, source: &mut dyn Read, depth: usize) -> io::Result<()> {
-        let mut watched = Watched { search: self, scan: self.screen.scan(), source, has_failed: false };
+        let mut reader = ScanningReader { search: self, scan: self.screen.scan(), source, has_failed: false };
         let mut buffer = [0; HEAD];
-        let head = fill(&mut watched, &mut buffer)?;
+        let head = fill(&mut reader, &mut buffer)?;
         if let Some(format) = Format::of(head) {
-            self.unpack(format, &mut head.chain(&mut watched), depth)?;
+            self.unpack(format, &mut head.chain(&mut reader), depth)?;
         }
-        io::copy(&mut watched, &mut io::sink()).map(drop)
+        // The raw bytes are searched too, including any that the decoder left unread.
+        io::copy(&mut reader, &mut io::sink()).map(drop)
     }
 
     fn unpack(&self, format: Format, packed: &mut dyn Read, depth: usize) -> io::Result<()> {
@@ -141,17 +165,19 @@ impl<'a> Search<'a> {
                 self.zip(copy, depth)
             }
             Format::Tar => {
-                let searched =
-                    tar::Archive::new(&mut packed).entries()?.raw(true).try_for_each(|member| match member {
-                        Ok(mut member) => self.stream(&mut member, depth + 1).map_err(Some),
-                        Err(_) => Err(None),
-                    });
-                match searched {
-                    Err(Some(error)) => Err(error),
-                    // A header that cannot be read hides nothing if the file ends there.
-                    Err(None) if !packed.fill_buf()?.is_empty() => Err(io::Error::other("it is damaged")),
-                    _ => Ok(()),
+                let mut has_bad_header = false;
+                for member in tar::Archive::new(&mut packed).entries()?.raw(true) {
+                    let Ok(mut member) = member else {
+                        has_bad_header = true;
+                        break;
+                    };
+                    self.stream(&mut member, depth + 1)?;
                 }
+                // A header that cannot be read hides nothing if the file ends there.
+                if has_bad_header && !packed.fill_buf()?.is_empty() {
+                    return Err(io::Error::other("it is damaged"));
+                }
+                Ok(())
             }
         }
     }
@@ -207,7 +233,7 @@ mod tests {
 
     const SECRET: &str = "hunter2 hunter2 hunter2 hunter2";
 
-    /// A file and a stream must agree.
+    /// Searches the bytes both as a file and as a stream, and checks that the two agree.
     fn is_unsafe(packed: &[u8]) -> bool {
         let screen = Screen::new(&[SECRET]);
         let mut file = tempfile::tempfile().unwrap();

@@ -14,7 +14,8 @@ pub struct Artifact {
     pub name: String,
     #[serde(skip)]
     pub project: String,
-    /// The run that uploaded it. Empty if several did, so that none takes it along when it starts again.
+    /// The run that uploaded the artifact. It is empty if several did, so that restarting one of them does not
+    /// delete the artifact.
     pub run: String,
     #[serde(rename = "digest")]
     pub tree: Digest,
@@ -24,7 +25,7 @@ pub struct Artifact {
     pub expires: Option<Timestamp>,
 }
 
-/// What to do if the build has an artifact of that name.
+/// What to do if the build already has an artifact of that name.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum IfPresent {
     Refuse,
@@ -33,7 +34,7 @@ pub enum IfPresent {
 }
 
 impl Lease<'_> {
-    /// Makes an artifact of a tree that the lease holds. `None` if it is refused.
+    /// Makes an artifact of a tree that the lease holds. Returns `None` if [`IfPresent::Refuse`] applies.
     pub fn add_artifact(
         &self,
         run: &RunRecord,
@@ -45,7 +46,7 @@ impl Lease<'_> {
         self.add_artifact_of((&run.project, &run.build, &run.id), name, tree, expires, if_present)
     }
 
-    /// The same, for a run whose record the store may lack.
+    /// Like [`Lease::add_artifact`], for a run whose record the store may lack.
     pub fn add_artifact_of(
         &self,
         (project, build, run): (&str, &RunId, &RunId),
@@ -86,36 +87,38 @@ impl Lease<'_> {
         find()
     }
 
-    /// Those of the run's build. A run that came in a bundle has only its own, for as long as it is kept.
+    /// Returns the artifacts of the run's build. An imported run has only its own, which last as long as the run is
+    /// kept.
     pub fn artifacts_of(&self, run: &RunRecord) -> Result<Vec<Artifact>> {
         if run.imported.is_none() {
             return self.artifacts(&run.build);
         }
         let own = |(name, tree): (&String, &Digest)| {
-            let totals =
-                self.require(Content::Tree(*tree)).and_then(|()| self.store.read_tree(*tree))?.totals();
-            let (project, created) = (run.project.clone(), run.started);
+            self.require(Content::Tree(*tree))?;
+            let totals = self.store.read_tree(*tree)?.totals();
             Ok(Artifact {
                 id: 0,
                 name: name.clone(),
-                project,
+                project: run.project.clone(),
                 run: run.id.to_string(),
                 tree: *tree,
                 totals,
-                created,
+                created: run.started,
                 expires: None,
             })
         };
         run.artifacts.iter().map(own).collect()
     }
 
-    /// The build's artifacts that have not expired, by name. The lease holds them.
+    /// Returns the build's unexpired artifacts, sorted by name, and holds them.
     pub fn artifacts(&self, build: &RunId) -> Result<Vec<Artifact>> {
         let _deferred = self.store.defer_collection()?;
         let query = "SELECT id, name, run, tree, files, bytes, created, expires, project FROM artifacts
                      WHERE build = ? AND expires > ? ORDER BY name";
         let artifacts = self.store.index.rows(query, (build.as_str(), now()), artifact)?;
-        artifacts.iter().try_for_each(|artifact| self.hold(Content::Tree(artifact.tree)).map(drop))?;
+        for artifact in &artifacts {
+            self.hold(Content::Tree(artifact.tree))?;
+        }
         Ok(artifacts)
     }
 }

@@ -14,10 +14,11 @@ use repro_model::{Digest, Hasher};
 use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use crate::error::about;
+use crate::disk_usage::allocated_size;
+use crate::error::with_path;
 use crate::sparse::{self, PIECE};
-use crate::store::{object_name, room_for};
-use crate::{Content, Lease, Lock, Result, Tree, remove_all};
+use crate::store::object_name;
+use crate::{Content, Error, Lease, Lock, Result, Tree, remove_all};
 
 /// Up to this many files are synced one by one. For more, one sync of the filesystem is quicker.
 const FEW: usize = 512;
@@ -34,14 +35,16 @@ pub struct Batch<'a> {
 
 #[derive(Default)]
 struct Contents {
-    /// New objects, by the number of their file in `staging`.
+    /// Maps each new object to the number that names its file in `staging`.
     staged: HashMap<Digest, u32>,
-    /// The first bytes of all digests. An object that is there already may not be synced yet.
+    /// The first byte of every digest, which names a folder to sync. Objects that the store already has count too,
+    /// since their writer may not have synced them yet.
     prefixes: BTreeSet<u8>,
+    /// The disk space that the new objects take.
     room: u64,
 }
 
-/// What a file holds.
+/// The digest, size and CRC-32 of content that was added to a batch.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Added {
     pub digest: Digest,
@@ -62,33 +65,37 @@ impl Lease<'_> {
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
         let batch = self.batch()?;
         let digest = batch.add_tree(tree)?;
-        batch.commit(Content::Tree(digest)).map(|()| digest)
+        batch.commit(Content::Tree(digest))?;
+        Ok(digest)
     }
 }
 
 impl<'a> Batch<'a> {
     /// Adds all that `reader` gives, and returns its digest and size.
     pub fn add(&self, reader: impl Read) -> Result<(Digest, u64)> {
-        let added = self.add_with(reader, &mut vec![0; PIECE], |_| Ok(()))?;
+        let added = self.add_with(reader, &mut vec![0; PIECE], Error::Io, |_| Ok(()))?;
         Ok((added.digest, added.size))
     }
 
-    /// A function that adds one file after another, through one buffer.
+    /// Returns a function that adds one file after another, and reuses one buffer for all of them.
     pub fn adder(&self) -> impl FnMut(&mut dyn Read) -> Result<Added> {
         let mut buffer = vec![0; PIECE];
-        move |reader| self.add_with(reader, &mut buffer, |_| Ok(()))
+        move |reader| self.add_with(reader, &mut buffer, Error::Io, |_| Ok(()))
     }
 
-    /// Like [`Batch::add`], through a buffer of [`PIECE`] bytes. `inspect` sees each piece, and may end the work.
+    /// Like [`Batch::add`], through a buffer of [`PIECE`] bytes.
+    ///
+    /// `read_error` wraps the errors of `reader`. `inspect` sees each piece, and ends the work if it fails.
     pub(crate) fn add_with(
         &self,
         mut reader: impl Read,
         buffer: &mut [u8],
+        read_error: impl Fn(io::Error) -> Error,
         mut inspect: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<Added> {
         let mut object = self.object();
         loop {
-            let piece = sparse::fill(&mut reader, buffer)?;
+            let piece = sparse::fill(&mut reader, buffer).map_err(&read_error)?;
             inspect(piece)?;
             if piece.len() < PIECE {
                 return object.finish_with(piece);
@@ -97,7 +104,7 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// An object to write piece by piece.
+    /// Begins an object that the caller writes piece by piece.
     pub fn object(&self) -> NewObject<'_, 'a> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         NewObject { batch: self, number, file: None, sums: Sums::default() }
@@ -106,17 +113,19 @@ impl<'a> Batch<'a> {
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
         let mut out = io::BufWriter::with_capacity(PIECE, self.object());
         tree.write_to(&mut out)?;
+        // The buffered rest is not flushed, so a small tree that the store already has is never written.
         let (object, rest) = out.into_parts();
         Ok(object.finish_with(&rest.unwrap_or_else(io::WriterPanicked::into_inner))?.digest)
     }
 
-    /// Adds a file of the lease's own by moving it, if its content is new.
+    /// Adds a file in the lease's folder. The file is moved if its content is new, and otherwise stays.
     pub(crate) fn adopt(&self, path: &Path) -> Result<(Digest, u64)> {
         let (digest, size) = Digest::of_reader(fs::File::open(path)?)?;
-        self.adopt_known(path, digest, size).map(|()| (digest, size))
+        self.adopt_known(path, digest, size)?;
+        Ok((digest, size))
     }
 
-    /// The same, for one that the caller has hashed.
+    /// Adds a file in the lease's folder that the caller has hashed. The file is moved if its content is new.
     pub fn adopt_known(&self, path: &Path, digest: Digest, size: u64) -> Result<()> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         if self.claim(digest, size, number) {
@@ -129,17 +138,18 @@ impl<'a> Batch<'a> {
         self.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes that file the source of `digest`, unless the store or this batch has one.
+    /// Makes the staged file `number` the source of `digest`. Returns false if the store or this batch already has
+    /// that content.
     fn claim(&self, digest: Digest, size: u64, number: u32) -> bool {
         let stored = self.lease.store.has_whole(digest, size);
         let mut contents = self.contents();
         contents.prefixes.insert(digest.0[0]);
         let is_new = !stored && *contents.staged.entry(digest).or_insert(number) == number;
-        contents.room += if is_new { room_for(size) } else { 0 };
+        contents.room += if is_new { allocated_size(size) } else { 0 };
         is_new
     }
 
-    /// The room that the new objects take.
+    /// Returns the disk space that the new objects take.
     pub fn new_bytes(&self) -> u64 {
         self.contents().room
     }
@@ -152,22 +162,26 @@ impl<'a> Batch<'a> {
     pub(crate) fn commit_all(self, contents: &[Content]) -> Result<()> {
         let store = self.lease.store;
         let Contents { mut staged, mut prefixes, room } = std::mem::take(&mut *self.contents());
-        // Whoever published all this has synced it, or is about to.
-        prefixes.retain(|_| !staged.is_empty());
+        // If nothing is new, whoever published these objects has synced their folders, or is about to.
+        if staged.is_empty() {
+            prefixes.clear();
+        }
+        let _span = tracing::debug_span!("commit", objects = staged.len(), bytes = room).entered();
         store.index.count_growth(room)?;
         self.sync(staged.len(), staged.par_iter().map(|(_, number)| self.staging.join(number.to_string())))?;
         // A tree goes last, so that even after a crash a tree in the store has all its files.
         let last: Vec<_> =
             contents.iter().filter_map(|content| staged.remove_entry(&content.digest())).collect();
-        // Files that were made one after another have their inodes in the same blocks.
+        // Renaming in the order of creation is quicker, since such files have their inodes in the same blocks.
         let mut staged: Vec<_> = staged.into_iter().collect();
         staged.sort_unstable_by_key(|(_, number)| *number);
         for (digest, number) in staged.into_iter().chain(last) {
-            let (from, to) = (number.to_string(), object_name(digest));
+            let from = number.to_string();
+            let to = object_name(digest);
             match rustix::fs::renameat_with(&self.directory, from, &store.objects, to, RenameFlags::NOREPLACE)
             {
                 Ok(()) | Err(Errno::EXIST) => {}
-                Err(error) => return Err(about(&store.object_path(digest))(error).into()),
+                Err(error) => return Err(with_path(&store.object_path(digest))(error).into()),
             }
         }
         self.sync(prefixes.len(), prefixes.par_iter().map(|prefix| store.object_folder(*prefix)))?;
@@ -176,7 +190,7 @@ impl<'a> Batch<'a> {
 
     fn sync(&self, count: usize, paths: impl ParallelIterator<Item = PathBuf>) -> io::Result<()> {
         if count > FEW {
-            return rustix::fs::syncfs(&self.directory).map_err(about(&self.staging));
+            return rustix::fs::syncfs(&self.directory).map_err(with_path(&self.staging));
         }
         paths.try_for_each(|path| fs::File::open(path)?.sync_all())
     }
@@ -212,7 +226,7 @@ impl Sums {
     }
 }
 
-/// It is part of its batch only once it is finished.
+/// An object that is being written. It joins its batch only when it is finished.
 pub struct NewObject<'b, 'a> {
     batch: &'b Batch<'a>,
     number: u32,
@@ -227,11 +241,13 @@ impl NewObject<'_, '_> {
 
     /// The last piece is written only if the content is new, so a small, known file costs no write.
     fn finish_with(mut self, last: &[u8]) -> Result<Added> {
-        let (offset, mut sums) = (self.sums.size, std::mem::take(&mut self.sums));
+        let offset = self.sums.size;
+        let mut sums = std::mem::take(&mut self.sums);
         sums.update(last);
         let added = Added { digest: sums.hasher.finish(), size: sums.size, crc: sums.crc.finalize() };
         if self.batch.claim(added.digest, added.size, self.number) {
             self.write_at(offset, last)?;
+            // Dropping an object that still has its file deletes that file.
             self.file = None;
         }
         Ok(added)
@@ -244,10 +260,10 @@ impl NewObject<'_, '_> {
             none => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let made = rustix::fs::openat(directory, self.number.to_string(), flags, Mode::from(0o644));
-                none.insert(made.map_err(about(staging))?.into())
+                none.insert(made.map_err(with_path(staging))?.into())
             }
         };
-        sparse::append(file, offset, piece).map_err(about(staging))
+        sparse::append(file, offset, piece).map_err(with_path(staging))
     }
 }
 

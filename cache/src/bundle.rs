@@ -12,29 +12,29 @@ use std::path::Path;
 use fs_err::{self as fs, File};
 use repro_model::{Digest, RunRecord};
 
+use crate::documents::{INPUTS, MAX_DOCUMENT_BYTES, RECORD, parse_documents};
+use crate::error::with_path;
 use crate::place::advance;
-use crate::runs::{INPUTS, RECORD, check_documents};
 use crate::sparse::PIECE;
 use crate::{Content, Error, Lease, Meter, NewFile, Result, Totals, Tree};
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-bundle ";
-/// The limit on what is read into memory: the record, the inputs, and each tree.
-pub(crate) const MAX_DOCUMENT_BYTES: u64 = 512 << 20;
 const MAX_LOG_BYTES: u64 = 64 << 30;
 
-/// Whether a file that starts so is a bundle, of any format.
+/// Whether a file that starts with these bytes is a bundle, of any format.
 pub fn is_bundle(start: &[u8]) -> bool {
     start.starts_with(FORMAT_PREFIX.as_bytes())
 }
 
 impl Lease<'_> {
-    /// Returns the bundle's size. The file appears whole or not at all, and only its owner may read it.
+    /// Writes a run's bundle, and returns its size. The file appears whole or not at all, and only its owner may
+    /// read it.
     pub fn write_bundle(&self, run: &RunRecord, path: &Path, meter: &dyn Meter) -> Result<u64> {
         self.write_bundle_without(run, &[], path, meter)
     }
 
-    /// The same without some trees, for a reader who gets those in another way.
+    /// Like [`Lease::write_bundle`], but leaves out some trees that the reader gets in another way.
     pub fn write_bundle_without(
         &self,
         run: &RunRecord,
@@ -42,7 +42,9 @@ impl Lease<'_> {
         path: &Path,
         meter: &dyn Meter,
     ) -> Result<u64> {
-        let (store, inputs) = (self.store, serde_json::to_vec(&self.inputs(run)?)?);
+        let _span = tracing::info_span!("write_bundle", run = %run.id).entered();
+        let store = self.store;
+        let inputs = serde_json::to_vec(&self.inputs(run)?)?;
         let trees: Vec<&Digest> = run.trees.iter().filter(|tree| !left_out.contains(tree)).collect();
         let mut objects = BTreeSet::new();
         for &tree in &trees {
@@ -51,17 +53,19 @@ impl Lease<'_> {
         meter
             .begin(Totals { files: objects.len() as u64, bytes: objects.iter().map(|(_, size)| size).sum() });
 
-        let new = NewFile::beside(path, 0o600)?;
+        let file_error = file_error(path);
+        let new = NewFile::beside(path, 0o600).map_err(Error::File)?;
         let mut staged = new.file();
-        writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
-        let mut packer = zstd::Encoder::new(&mut staged, 0)?;
-        packer.multithread(rayon::current_num_threads().min(8) as u32)?;
+        writeln!(staged, "{FORMAT_PREFIX}{FORMAT}").map_err(&file_error)?;
+        let mut packer = zstd::Encoder::new(&mut staged, 0).map_err(&file_error)?;
+        packer.multithread(rayon::current_num_threads().min(8) as u32).map_err(&file_error)?;
         let mut archive = tar::Builder::new(packer);
         let mut add = |name: &str, size: u64, content: &mut dyn Read| {
             let mut header = tar::Header::new_gnu();
             header.set_size(size);
             header.set_mode(0o644);
-            archive.append_data(&mut header, name, BufReader::with_capacity(PIECE, content.take(size)))
+            let content = BufReader::with_capacity(PIECE, content.take(size));
+            archive.append_data(&mut header, name, content).map_err(&file_error)
         };
         let record = RunRecord { imported: None, ..run.clone() }.to_json();
         add(RECORD, record.len() as u64, &mut record.as_bytes())?;
@@ -79,31 +83,36 @@ impl Lease<'_> {
             if Digest::of_reader(&mut object)? != (digest, size) {
                 return Err(Error::Damaged(digest));
             }
-            object.rewind().and_then(|()| add(&format!("objects/{}", digest.hex()), size, &mut object))?;
+            object.rewind()?;
+            add(&format!("objects/{}", digest.hex()), size, &mut object)?;
             advance(meter, size as usize)?;
         }
-        archive.into_inner()?.finish()?;
-        let (digest, size) = staged.rewind().and_then(|()| Digest::of_reader(&mut staged))?;
-        staged.write_all(&digest.0)?;
-        new.persist(path)?;
+        archive.into_inner().and_then(zstd::Encoder::finish).map_err(&file_error)?;
+        staged.rewind().map_err(&file_error)?;
+        let (digest, size) = Digest::of_reader(&mut staged).map_err(&file_error)?;
+        staged.write_all(&digest.0).map_err(&file_error)?;
+        new.persist(path).map_err(Error::File)?;
         Ok(size + digest.0.len() as u64)
     }
 
-    /// Adds a bundle's run and its content, and nothing else. One that is refused adds nothing.
+    /// Imports a bundle's run and its content, and nothing else. A bundle that is refused adds nothing.
     pub fn read_bundle(&self, path: &Path, meter: &dyn Meter) -> Result<RunRecord> {
         self.read(path, None, meter)
     }
 
-    /// Adds a run that this user had made on another machine, as if it were made here. The lease holds the
-    /// trees that were `left_out`.
+    /// Adds a run that this user made on another machine, as if it had been made here. The lease must already hold
+    /// the trees that were `left_out`.
     pub fn read_own_bundle(&self, path: &Path, left_out: &[Digest], meter: &dyn Meter) -> Result<RunRecord> {
         self.read(path, Some(left_out), meter)
     }
 
     fn read(&self, path: &Path, left_out: Option<&[Digest]>, meter: &dyn Meter) -> Result<RunRecord> {
         let invalid = |cause: String| Error::InvalidBundle { path: path.into(), cause };
-        let (file, mut header) = (File::open(path)?, Vec::new());
-        BufReader::new(file.file().take(32)).read_until(b'\n', &mut header)?;
+        let _span = tracing::info_span!("read_bundle").entered();
+        let file_error = file_error(path);
+        let mut file = File::open(path).map_err(Error::File)?.into_parts().0;
+        let mut header = Vec::new();
+        BufReader::new((&file).take(32)).read_until(b'\n', &mut header).map_err(&file_error)?;
         match String::from_utf8_lossy(&header)
             .strip_prefix(FORMAT_PREFIX)
             .and_then(|rest| rest.trim().parse().ok())
@@ -116,19 +125,24 @@ impl Lease<'_> {
             }
             _ => return Err(invalid("is not a bundle of repro's".into())),
         }
-        let (length, mut stated) = (file.metadata()?.len().saturating_sub(32), Digest([0; 32]));
-        file.file().read_at(&mut stated.0, length)?;
-        if Digest::of_reader(File::open(path)?.take(length))?.0 != stated {
+        // The checksum in the last 32 bytes is checked before anything is unpacked.
+        let length = file.metadata().map_err(&file_error)?.len().saturating_sub(32);
+        let mut stated = Digest([0; 32]);
+        file.read_at(&mut stated.0, length).map_err(&file_error)?;
+        file.rewind().map_err(&file_error)?;
+        if Digest::of_reader((&file).take(length)).map_err(&file_error)?.0 != stated {
             return Err(invalid("is damaged: it is truncated or altered, and fails its checksum".into()));
         }
         if let Some(known) = self.store.imported_run(stated)? {
             return Ok(known);
         }
 
-        file.file().seek(io::SeekFrom::Start(header.len() as u64))?;
+        file.seek(io::SeekFrom::Start(header.len() as u64)).map_err(&file_error)?;
         let packed = file.take(length.saturating_sub(header.len() as u64));
         let logs = self.directory("run")?;
-        let unpacked = self.unpack(zstd::Decoder::new(packed)?, left_out.unwrap_or_default(), &logs, meter);
+        let archive = zstd::Decoder::new(packed).map_err(&file_error)?;
+        let unpacked = self.unpack(archive, left_out.unwrap_or_default(), &logs, meter);
+        // Most failures to unpack are the bundle's fault. These few are this machine's, and keep their kind.
         let record = unpacked.map_err(|error| match error {
             Error::Interrupted | Error::Index(_) => error,
             _ if error.is_disk_full() => error,
@@ -137,6 +151,7 @@ impl Lease<'_> {
         if left_out.is_some() { self.add_run(record, &logs) } else { self.import_run(record, stated, &logs) }
     }
 
+    /// Checks and stores the archive's content, and writes its inputs and logs to the folder `logs`.
     fn unpack(
         &self,
         archive: impl Read,
@@ -144,28 +159,36 @@ impl Lease<'_> {
         logs: &Path,
         meter: &dyn Meter,
     ) -> Result<RunRecord> {
-        let fault = |cause: String| Error::Io(io::Error::other(cause));
+        let fault = |cause: String| Error::File(io::Error::other(cause));
         let mut archive = tar::Archive::new(archive);
         let mut members = archive.entries()?.raw(true).map(|member| {
             member.map(|member| (String::from_utf8_lossy(&member.path_bytes()).into_owned(), member))
         });
-        let document = |name: &str, mut member: tar::Entry<_>| match (member.size(), Vec::new()) {
-            (..=MAX_DOCUMENT_BYTES, mut bytes) => Ok(member.read_to_end(&mut bytes).map(|_| bytes)?),
-            _ => Err(fault(format!("`{name}` is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20))),
+        let document = |name: &str, mut member: tar::Entry<_>| {
+            if member.size() > MAX_DOCUMENT_BYTES {
+                return Err(fault(format!("`{name}` is larger than {} MiB", MAX_DOCUMENT_BYTES >> 20)));
+            }
+            let mut bytes = Vec::new();
+            member.read_to_end(&mut bytes).map_err(Error::File)?;
+            Ok(bytes)
         };
         let mut next = |wanted: &str| match members.next().transpose()? {
             Some((name, member)) if name == wanted => document(wanted, member),
             _ => Err(fault(format!("it lacks `{wanted}`"))),
         };
-        let (record, inputs) = (next(RECORD)?, next(INPUTS)?);
-        let record = check_documents(&record, &inputs)?;
+        let record = next(RECORD)?;
+        let inputs = next(INPUTS)?;
+        let (record, _) = parse_documents(&record, &inputs).map_err(fault)?;
         let trees: BTreeSet<Digest> =
             record.trees.iter().copied().filter(|tree| !left_out.contains(tree)).collect();
         fs::write(logs.join(INPUTS), inputs)?;
 
-        // Each must come with the bundle, so that knowing a digest brings nothing of this store into a sandbox.
-        let (mut due_trees, mut due) = (trees.clone(), HashMap::new());
-        let (batch, mut buffer) = (self.batch()?, vec![0; PIECE]);
+        // Every tree and object must come with the bundle, even if the store has it. Otherwise knowing a digest
+        // would be enough to bring this store's content into a sandbox.
+        let mut pending_trees = trees.clone();
+        let mut pending_objects = HashMap::new();
+        let batch = self.batch()?;
+        let mut buffer = vec![0; PIECE];
         for member in members {
             let (name, mut member) = member?;
             let (kind, id) = name.split_once('/').unwrap_or_default();
@@ -174,19 +197,20 @@ impl Lease<'_> {
                     io::copy(&mut member, &mut File::create(logs.join(format!("{step}.log")))?)?;
                     continue;
                 }
-                ("trees", Ok(digest), _) if due_trees.remove(&digest) => {
+                ("trees", Ok(digest), _) if pending_trees.remove(&digest) => {
                     let bytes = document(&name, member)?;
-                    due.extend(Tree::decode(&bytes)?.objects());
-                    if due_trees.is_empty() {
+                    pending_objects.extend(Tree::decode(&bytes)?.objects());
+                    if pending_trees.is_empty() {
                         meter.begin(Totals {
-                            files: due.len() as u64,
-                            bytes: due.values().fold(0, |sum, size| size.saturating_add(sum)),
+                            files: pending_objects.len() as u64,
+                            bytes: pending_objects.values().fold(0, |sum, size| size.saturating_add(sum)),
                         });
                     }
                     (digest, batch.add(bytes.as_slice())?.0)
                 }
-                ("objects", Ok(digest), _) if due.remove(&digest) == Some(member.size()) => {
-                    (digest, batch.add_with(member, &mut buffer, |piece| advance(meter, piece.len()))?.digest)
+                ("objects", Ok(digest), _) if pending_objects.remove(&digest) == Some(member.size()) => {
+                    let progress = |piece: &[u8]| advance(meter, piece.len());
+                    (digest, batch.add_with(member, &mut buffer, Error::File, progress)?.digest)
                 }
                 _ => return Err(fault(format!("`{}` does not belong in it", name.escape_debug()))),
             };
@@ -194,9 +218,15 @@ impl Lease<'_> {
                 return Err(fault(format!("`{name}` has other content than its name says")));
             }
         }
-        if let Some(absent) = due_trees.iter().chain(due.keys()).next() {
+        if let Some(absent) = pending_trees.iter().chain(pending_objects.keys()).next() {
             return Err(fault(format!("it lacks {absent}")));
         }
-        batch.commit_all(&trees.into_iter().map(Content::Tree).collect::<Vec<_>>()).map(|()| record)
+        batch.commit_all(&trees.into_iter().map(Content::Tree).collect::<Vec<_>>())?;
+        Ok(record)
     }
+}
+
+/// Returns a function that reports an I/O error as one about the bundle at `path`.
+fn file_error(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| Error::File(with_path(path)(error))
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{Read, Seek};
+use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use repro_model::Digest;
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 use rustix::io::Errno;
 
-use crate::place::{advance, joined};
+use crate::place::{advance, joined, mode};
 use crate::sparse::PIECE;
 use crate::stamps::{Stamp, is_settled};
 use crate::threads::for_files;
@@ -23,23 +23,24 @@ use crate::{
     Tree,
 };
 
-/// How many names one thread looks at in a row.
-const RUN: usize = 512;
+/// How many names one thread examines in a row.
+const NAMES_PER_TASK: usize = 512;
 
 /// What to do with a path.
 #[derive(Clone, Copy)]
 pub struct Choice {
     pub keep: bool,
-    /// Look at what the directory holds.
+    /// Whether to look inside the directory.
     pub descend: bool,
 }
 
-/// Is given a path within the place, and whether it is a directory.
+/// Chooses what to capture. It receives a path within the place, and whether that path is a directory.
 pub type Select<'a> = &'a (dyn Fn(&Path, bool) -> Choice + Sync);
 
-/// Is given the path in the tree and the content of a file that the screen keeps out of the store.
-pub type Withhold<'a> = &'a (dyn Fn(&Path, &mut dyn Read) -> std::io::Result<()> + Sync);
+/// Receives each file that the screen keeps out of the store: its path in the tree, and its content.
+pub type Withhold<'a> = &'a (dyn Fn(&Path, &mut dyn Read) -> io::Result<()> + Sync);
 
+/// Builds one tree from the files of one or more places. Its public fields are options.
 pub struct Capture<'a> {
     batch: Batch<'a>,
     meter: &'a dyn Meter,
@@ -48,31 +49,33 @@ pub struct Capture<'a> {
     hashed: Totals,
     /// Whether entries get their mtimes.
     pub with_mtimes: bool,
-    /// A file whose content, path or target this finds something in is left out.
+    /// A file is left out if this screen finds a text in its content, its path or its link target.
     pub screen: Screen,
-    /// The screen also looks inside archives, and one that it cannot search is left out.
+    /// Whether the screen also looks inside archives. An archive that it cannot search is then left out.
     pub unpacks: bool,
     /// Archives with these digests are kept, whatever is inside.
     pub trusted: HashSet<Digest>,
     pub with_hard_links: bool,
-    /// With this, only files become entries, and links are left to [`Capture::take_links`].
+    /// If this is set, only regular files become entries. Links are kept for [`Capture::take_links`], and files
+    /// that the screen rejects go to this function.
     pub files_only: Option<Withhold<'a>>,
-    /// The place is an overlay's upper directory, with deletions and opaque directories.
+    /// Whether the place is an overlay's upper directory, with deletions and opaque directories.
     pub is_overlay: bool,
-    /// What this user may not read is left out. Otherwise it is an error.
+    /// Whether a file that this user may not read is left out. Otherwise it is an error.
     pub is_lenient: bool,
-    /// A tree that the lease holds, and whose objects were found sound. They are not looked for again.
+    /// A tree that the lease holds and whose objects are known to be intact. The capture does not check again that
+    /// the store has them.
     pub sound: Option<&'a Tree>,
 }
 
 #[derive(Default)]
 struct Found {
-    /// A file that is yet to be read has no CRC.
+    /// The entries so far. A file that has not been read yet has no CRC.
     entries: Vec<Entry>,
     stamps: Vec<Stamp>,
-    /// Those to list next, by their paths within the place.
+    /// The directories to list next, by their paths within the place.
     directories: Vec<PathBuf>,
-    /// Sockets, pipes and devices.
+    /// The number of sockets, pipes and devices.
     special: u64,
     left_out: Vec<PathBuf>,
     /// The files that have several names, by their device and inode.
@@ -81,7 +84,7 @@ struct Found {
 }
 
 pub struct Captured {
-    /// The lease holds it.
+    /// The digest of the tree, which the lease holds.
     pub tree: Digest,
     pub totals: Totals,
     /// The files that had to be read.
@@ -90,13 +93,13 @@ pub struct Captured {
     pub new_bytes: u64,
     /// How many sockets, pipes and devices were left out.
     pub special: u64,
-    /// What the screen found, or could not be read, as messages call it.
+    /// The paths that the screen rejected or that could not be read, as messages show them.
     pub left_out: Vec<String>,
     pub stamps: Stamps,
 }
 
 impl Lease<'_> {
-    /// Files that are as `known` says are not read.
+    /// Begins a capture. A file that still matches its stamp in `known` is not read.
     pub fn capture<'a>(&'a self, known: Stamps, meter: &'a dyn Meter) -> Result<Capture<'a>> {
         Ok(Capture {
             batch: self.batch()?,
@@ -118,15 +121,18 @@ impl Lease<'_> {
 }
 
 impl Capture<'_> {
-    /// Adds what `select` chooses of `place`, at the path `at` of the tree. What vanishes is left out.
+    /// Adds the files of `place` that `select` chooses, under the path `at` of the tree. A file that vanishes
+    /// meanwhile is left out.
     pub fn add(&mut self, place: &Place, at: &Path, select: Select) -> Result<()> {
-        if is_kernels(&place.directory) {
+        if is_proc_or_sys(&place.directory) {
             return Ok(());
         }
+        let _span = tracing::debug_span!("capture").entered();
+        // Entries of earlier calls are set aside, since their paths do not lie in this place.
         let mut earlier = std::mem::take(&mut self.found.entries);
         let found = Mutex::new(std::mem::take(&mut self.found));
         let walk = Walk { capture: self, place, at, select, found: &found };
-        walk.look(&place.directory, &[(place.name.clone(), PathBuf::new())])?;
+        walk.examine(&place.directory, &[(place.name.clone(), PathBuf::new())])?;
         loop {
             let level = std::mem::take(&mut walk.found().directories);
             if level.is_empty() {
@@ -142,6 +148,7 @@ impl Capture<'_> {
         let unread = entries.par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
         let read = |buffer: &mut Vec<u8>, entry: &mut Entry| walk.read(entry, buffer);
         for_files(work.files as usize, || unread.try_for_each_init(|| vec![0; PIECE], read))?;
+        // A file that is still unread has vanished, or was left out.
         entries.retain(|entry| !is_unread(entry));
         // The shorter list is the one that is copied.
         if entries.len() < earlier.len() {
@@ -153,7 +160,7 @@ impl Capture<'_> {
         Ok(())
     }
 
-    /// What was added so far, in no order.
+    /// Returns the entries that were added so far, in no particular order.
     pub fn entries(&mut self) -> &mut Vec<Entry> {
         &mut self.found.entries
     }
@@ -162,7 +169,7 @@ impl Capture<'_> {
         !self.found.left_out.is_empty()
     }
 
-    /// What was left out so far, as messages call it.
+    /// Returns the paths that were left out so far, sorted and with secrets masked.
     pub fn left_out(&self) -> Vec<String> {
         let mut names: Vec<String> =
             self.found.left_out.iter().map(|path| self.screen.mask(&path.to_string_lossy())).collect();
@@ -170,12 +177,14 @@ impl Capture<'_> {
         names
     }
 
-    /// With [`Capture::files_only`]: the links met since the last call, chosen or not, by their paths within their place.
+    /// Returns the links that were met since the last call, chosen or not, by their paths within their place. Links
+    /// are collected only with [`Capture::files_only`].
     pub fn take_links(&mut self) -> Vec<PathBuf> {
         std::mem::take(&mut self.found.links)
     }
 
-    /// Publishes the tree. Directories that were not chosen, but hold what was, are in it without mtimes.
+    /// Publishes the tree. A directory that was not chosen, but holds something that was, is added without an
+    /// mtime.
     pub fn finish(self) -> Result<Captured> {
         self.finish_with_tree().map(|(captured, _)| captured)
     }
@@ -183,9 +192,11 @@ impl Capture<'_> {
     pub fn finish_with_tree(self) -> Result<(Captured, Tree)> {
         let left_out = self.left_out();
         let Self { batch, known, found: Found { entries, stamps, special, names, .. }, hashed, .. } = self;
+        // The old stamps are freed first, to lower the peak of memory.
         drop(known);
         let whole = Tree::with_parents(entries)?.with_hard_links(names.into_values())?;
-        let (tree, totals) = (batch.add_tree(&whole)?, whole.totals());
+        let tree = batch.add_tree(&whole)?;
+        let totals = whole.totals();
         let new_bytes = batch.new_bytes();
         batch.commit(Content::Tree(tree))?;
         Ok((
@@ -195,8 +206,8 @@ impl Capture<'_> {
     }
 }
 
-/// Whether this lies in `/proc` or `/sys`. With this process's rights, those may show the host.
-fn is_kernels(file: impl AsFd) -> bool {
+/// Whether the file lies in `/proc` or `/sys`. Read with this process's rights, those could reveal the host.
+fn is_proc_or_sys(file: impl AsFd) -> bool {
     const SYSFS: rustix::fs::FsWord = 0x6265_6572;
     rustix::fs::fstatfs(file).is_ok_and(|found| [rustix::fs::PROC_SUPER_MAGIC, SYSFS].contains(&found.f_type))
 }
@@ -214,7 +225,7 @@ impl Walk<'_> {
         self.found.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `None` if it has vanished, or is left out.
+    /// Opens a path within the place. Returns `None` if it has vanished, or is left out as unreadable.
     fn open(&self, within: &Path, flags: OFlags) -> Result<Option<OwnedFd>> {
         match self.place.open(&self.place.route(within), flags) {
             Err(Errno::NOENT) => Ok(None),
@@ -222,7 +233,7 @@ impl Walk<'_> {
                 self.leave_out(within);
                 Ok(None)
             }
-            opened => Ok(Some(opened.map_err(self.place.about(within))?)),
+            opened => Ok(Some(opened.map_err(self.place.file_error(within))?)),
         }
     }
 
@@ -231,8 +242,8 @@ impl Walk<'_> {
     }
 
     fn is_opaque(&self, within: &Path) -> bool {
-        let (mut value, open) =
-            ([0], || self.place.open(&self.place.route(within), OFlags::RDONLY | OFlags::DIRECTORY));
+        let mut value = [0];
+        let open = || self.place.open(&self.place.route(within), OFlags::RDONLY | OFlags::DIRECTORY);
         self.capture.is_overlay
             && open().and_then(|folder| rustix::fs::fgetxattr(folder, OPAQUE, &mut value)).is_ok()
             && value == *b"y"
@@ -241,28 +252,31 @@ impl Walk<'_> {
     fn list(&self, within: &Path) -> Result<()> {
         advance(self.capture.meter, 0)?;
         let Some(directory) = self.open(within, OFlags::RDONLY | OFlags::DIRECTORY)? else { return Ok(()) };
-        if is_kernels(&directory) {
+        if is_proc_or_sys(&directory) {
             return Ok(());
         }
         let mut names = Vec::new();
-        for entry in Dir::read_from(&directory).map_err(self.place.about(within))? {
-            let entry = entry.map_err(self.place.about(within))?;
+        for entry in Dir::read_from(&directory).map_err(self.place.file_error(within))? {
+            let entry = entry.map_err(self.place.file_error(within))?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            names.extend((name != "." && name != "..").then(|| name.to_owned()));
+            if name != "." && name != ".." {
+                names.push(name.to_owned());
+            }
         }
-        names.into_par_iter().chunks(RUN).try_for_each(|names| {
+        names.into_par_iter().chunks(NAMES_PER_TASK).try_for_each(|names| {
             let paths: Vec<PathBuf> = names.iter().map(|name| within.join(name)).collect();
-            self.look(&directory, &names.into_iter().zip(paths).collect::<Vec<_>>())
+            self.examine(&directory, &names.into_iter().zip(paths).collect::<Vec<_>>())
         })
     }
 
-    /// Looks at names of one directory, each with its path within the place.
-    fn look(&self, directory: impl AsFd, names: &[(OsString, PathBuf)]) -> Result<()> {
+    /// Examines some names of one directory, each given with its path within the place.
+    fn examine(&self, directory: impl AsFd, names: &[(OsString, PathBuf)]) -> Result<()> {
+        // Results are gathered here, so that the shared lock is taken once for all the names.
         let mut new = Found::default();
         for (name, within) in names {
             let found = match rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
                 Err(Errno::NOENT) => continue,
-                found => found.map_err(self.place.about(within))?,
+                found => found.map_err(self.place.file_error(within))?,
             };
             let kind = FileType::from_raw_mode(found.st_mode);
             let Choice { keep, descend } = (self.select)(within, kind.is_dir());
@@ -276,7 +290,9 @@ impl Walk<'_> {
                 self.leave_out(within);
                 continue;
             }
-            new.directories.extend((descend && kind.is_dir()).then(|| within.clone()));
+            if descend && kind.is_dir() {
+                new.directories.push(within.clone());
+            }
             let mut path = joined(self.at, within);
             if !keep || path.as_os_str().is_empty() || is_files_only && kind.is_dir() {
                 continue;
@@ -285,15 +301,15 @@ impl Walk<'_> {
                 FileType::Directory => Node::Directory { mode: mode(&found), opaque: self.is_opaque(within) },
                 FileType::CharacterDevice if self.capture.is_overlay && found.st_rdev == 0 => Node::Deleted,
                 FileType::Symlink => {
-                    let target =
-                        rustix::fs::readlinkat(&directory, name, []).map_err(self.place.about(within))?;
+                    let target = rustix::fs::readlinkat(&directory, name, [])
+                        .map_err(self.place.file_error(within))?;
                     if self.capture.screen.finds(target.as_bytes()) {
                         self.leave_out(within);
                         continue;
                     }
                     Node::Link(OsString::from_vec(target.into_bytes()).into())
                 }
-                FileType::RegularFile => self.recall(&path, &found, &mut new.stamps),
+                FileType::RegularFile => self.file_node(&path, &found, &mut new.stamps),
                 _ => {
                     new.special += 1;
                     continue;
@@ -320,8 +336,11 @@ impl Walk<'_> {
             .then_some(Mtime { seconds: found.st_mtime, nanoseconds: found.st_mtime_nsec as u32 })
     }
 
-    fn recall(&self, path: &Path, found: &Stat, stamps: &mut Vec<Stamp>) -> Node {
-        let (size, store) = (found.st_size.cast_unsigned(), self.capture.batch.lease.store);
+    /// Makes a file's node from its stamp, if the file is unchanged and the store still has its content. Otherwise
+    /// the node has no CRC, which marks it for reading.
+    fn file_node(&self, path: &Path, found: &Stat, stamps: &mut Vec<Stamp>) -> Node {
+        let size = found.st_size.cast_unsigned();
+        let store = self.capture.batch.lease.store;
         let is_stored = |digest: Digest| {
             let sound = self.capture.sound.and_then(|tree| tree.get(path)?.node.object());
             sound == Some((digest, size)) || store.has_whole(digest, size)
@@ -332,42 +351,48 @@ impl Walk<'_> {
         Node::File { mode: mode(found), size, digest, crc: stamp.map(|stamp| stamp.crc()) }
     }
 
-    fn is_unsafe_archive(&self, mut file: &File) -> Result<bool> {
+    fn is_unsafe_archive(&self, mut file: &File) -> io::Result<bool> {
         let Capture { screen, unpacks, trusted, meter, .. } = self.capture;
         if !unpacks || !screen.may_be_packed_in(file, *meter)? {
             return Ok(false);
         }
         let is_trusted = !trusted.is_empty() && trusted.contains(&Digest::of_reader(&mut file)?.0);
-        Ok(file.rewind().map(|()| !is_trusted)?)
+        file.rewind()?;
+        Ok(!is_trusted)
     }
 
+    /// Stores a file's content and completes its entry. The entry stays unread if the file is gone or is left out.
     fn read(&self, entry: &mut Entry, buffer: &mut [u8]) -> Result<()> {
         let within = entry.path.strip_prefix(self.at).unwrap_or(&entry.path);
+        // The name may have become a pipe or a terminal since it was listed, and opening it must not block.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
         let Some(file) = self.open(within, flags)?.map(File::from) else { return Ok(()) };
-        let found = rustix::fs::fstat(&file).map_err(self.place.about(within))?;
+        let found = rustix::fs::fstat(&file).map_err(self.place.file_error(within))?;
         if !FileType::from_raw_mode(found.st_mode).is_file() {
             return Ok(());
         }
+        // This is decided before reading, so that a change during the read cannot hide behind the stamp.
         let is_settled = is_settled(&found);
-        // A file that keeps growing must not keep us for ever.
+        // Reading stops at the present size, so that a file which keeps growing cannot hold the capture up.
         let content = || (&file).take(found.st_size.cast_unsigned());
         let withhold = || -> Result<()> {
-            // A search that was stopped has found nothing.
+            // An interrupted search looks like a find, so the interruption is reported first.
             advance(self.capture.meter, 0)?;
             self.leave_out(within);
             let Some(withhold) = self.capture.files_only else { return Ok(()) };
-            (&file).rewind()?;
+            (&file).rewind().map_err(self.place.file_error(within))?;
             Ok(withhold(&entry.path, &mut content())?)
         };
         let is_named =
             self.capture.files_only.is_some() && self.capture.screen.finds(entry.path.as_os_str().as_bytes());
-        if is_named || self.is_unsafe_archive(&file)? {
+        if is_named || self.is_unsafe_archive(&file).map_err(self.place.file_error(within))? {
             return withhold();
         }
-        let (mut scan, mut is_found) = (self.capture.screen.scan(), false);
-        let added = self.capture.batch.add_with(content(), buffer, |piece| {
+        let mut scan = self.capture.screen.scan();
+        let mut is_found = false;
+        let added = self.capture.batch.add_with(content(), buffer, self.place.file_error(within), |piece| {
             is_found = scan.finds(piece);
+            // The error only stops the copy. `is_found` tells it from a real interruption.
             if is_found { Err(Error::Interrupted) } else { advance(self.capture.meter, piece.len()) }
         });
         if is_found {
@@ -383,8 +408,4 @@ impl Walk<'_> {
             Node::File { mode: mode(&found), size: added.size, digest: added.digest, crc: Some(added.crc) };
         Ok(())
     }
-}
-
-pub(crate) fn mode(found: &Stat) -> u16 {
-    (found.st_mode & 0o7777) as u16
 }

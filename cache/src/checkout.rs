@@ -11,8 +11,9 @@ use rayon::prelude::*;
 use repro_model::{Digest, LayerId};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags};
 
-use crate::error::about;
-use crate::store::{missing, room_for};
+use crate::disk_usage::allocated_size;
+use crate::error::with_path;
+use crate::store::missing;
 use crate::{Content, Entry, Error, LINKED, Lease, Mtime, Node, Result, Store, Tree};
 
 /// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
@@ -21,7 +22,8 @@ pub const LAYER_MTIME: Mtime = Mtime { seconds: 315_619_200, nanoseconds: 0 };
 pub const OPAQUE: &str = "user.overlay.opaque";
 
 impl Lease<'_> {
-    /// The directory that holds `layer`, for use below an overlay and nowhere else.
+    /// Returns the directory that holds `layer`, and writes it if need be. Its files may share inodes with objects,
+    /// so it may only be used below an overlay.
     pub fn checkout(&self, layer: LayerId) -> Result<PathBuf> {
         self.require(Content::Tree(layer.0))?;
         let path = self.store.root().join("layers").join(layer.0.hex());
@@ -31,11 +33,12 @@ impl Lease<'_> {
         // One checkout at a time, so that two cannot both take an object's inode.
         let _lock = self.store.lock("checkout")?;
         if !path.exists() {
+            let _span = tracing::info_span!("check_out_layer", layer = %layer.0).entered();
             let staged = self.directory("checkout")?;
             let tree = self.store.read_tree(layer.0)?;
             let copied = self.store.write_tree(&tree, &staged, LAYER_MTIME, Inodes::Take)?;
             self.store.index.note_checkout(layer, copied)?;
-            rustix::fs::syncfs(File::open(&staged)?).map_err(about(self.root()))?;
+            rustix::fs::syncfs(File::open(&staged)?).map_err(with_path(self.root()))?;
             fs::rename(&staged, &path)?;
         }
         Ok(path)
@@ -48,6 +51,7 @@ impl Lease<'_> {
     }
 }
 
+/// Whether a file may be a hard link to its object, or must be a copy.
 #[derive(Clone, Copy, PartialEq)]
 enum Inodes {
     Take,
@@ -59,7 +63,7 @@ impl Store {
         self.write_tree(tree, directory, mtime, Inodes::Copy).map(drop)
     }
 
-    /// Returns the room that it takes beyond the objects.
+    /// Writes a tree into `root`, and returns the disk space that it takes beyond the objects.
     fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<u64> {
         let all = tree.entries();
         let written = (0..all.len()).filter(|position| !tree.is_hard_link(*position));
@@ -67,19 +71,24 @@ impl Store {
             written.map(|position| &all[position]).partition(|entry| entry.node.is_directory());
         directories.iter().try_for_each(|entry| fs::create_dir(root.join(&entry.path)))?;
 
-        let (mut firsts, mut links) = (HashMap::new(), Vec::new());
+        // Of equal files that are marked `LINKED`, only the first is written. The others become links to it.
+        let mut firsts = HashMap::new();
+        let mut links = Vec::new();
         others.retain(|entry| match entry.node {
             Node::File { digest, mode, .. } if mode & LINKED != 0 => {
                 let first = *firsts.entry((digest, mode)).or_insert(&entry.path);
-                links.extend((*first != entry.path).then_some((first, &entry.path)));
-                *first == entry.path
+                let is_first = *first == entry.path;
+                if !is_first {
+                    links.push((first, &entry.path));
+                }
+                is_first
             }
             _ => true,
         });
         links.extend(tree.hard_links().iter().map(|one| (&all[one.original].path, &all[one.link].path)));
         let mut seen = HashSet::new();
         let may_take = |entry: &Entry| match entry.node {
-            // The object must stay readable.
+            // A linked object gets the file's mode, and must stay readable.
             Node::File { digest, mode, .. } => {
                 inodes == Inodes::Take && mode & 0o400 != 0 && seen.insert(digest)
             }
@@ -108,22 +117,22 @@ impl Store {
                 if take && found.nlink() == 1 {
                     fs::hard_link(&object, path)?;
                 } else {
-                    // Shares blocks where the filesystem can.
-                    room = room_for(fs::copy(&object, path)?);
+                    // The copy shares blocks with the object where the filesystem can.
+                    room = allocated_size(fs::copy(&object, path)?);
                 }
                 set_mode(path, *mode)?;
             }
             Node::Directory { mode, opaque } => {
-                room = room_for(1);
+                room = allocated_size(1);
                 if *opaque {
-                    rustix::fs::setxattr(path, OPAQUE, b"y", XattrFlags::empty()).map_err(about(path))?;
+                    rustix::fs::setxattr(path, OPAQUE, b"y", XattrFlags::empty()).map_err(with_path(path))?;
                 }
                 set_mode(path, *mode)?;
             }
             Node::Link(target) => fs::os::unix::fs::symlink(target, path)?,
             Node::Deleted => {
                 rustix::fs::mknodat(CWD, path, FileType::CharacterDevice, Mode::empty(), 0)
-                    .map_err(about(path))?;
+                    .map_err(with_path(path))?;
             }
         }
         entry.mtime.unwrap_or(default_mtime).apply(path)?;
@@ -144,7 +153,8 @@ impl From<jiff::Timestamp> for Mtime {
 impl Mtime {
     /// Gives this time to the file, directory or link at `path`.
     pub fn apply(self, path: &Path) -> io::Result<()> {
-        rustix::fs::utimensat(CWD, path, &self.timestamps(), AtFlags::SYMLINK_NOFOLLOW).map_err(about(path))
+        rustix::fs::utimensat(CWD, path, &self.timestamps(), AtFlags::SYMLINK_NOFOLLOW)
+            .map_err(with_path(path))
     }
 
     pub(crate) fn timestamps(self) -> Timestamps {

@@ -13,7 +13,7 @@ use crate::{Node, Store, Tree, git_index};
 /// A file of a checkout, or its index, is read whole up to this size.
 pub const MAX_EXAMINED_BYTES: u64 = 128 << 20;
 
-/// Where a run's content lies: in the store, or on the server.
+/// Reads a run's content, from the store or from the server's storage.
 pub trait RunContent {
     type Error;
 
@@ -21,12 +21,13 @@ pub trait RunContent {
     fn object(&self, digest: Digest) -> Result<Vec<u8>, Self::Error>;
 }
 
-/// Remembers git's id of each file that it has read, since the runs of a project share most of their files.
+/// Examines records of format 1. It remembers git's id of each file that it has read, since the runs of a project
+/// share most of their files.
 #[derive(Default)]
-pub struct Examiner(Mutex<HashMap<Digest, Vec<u8>>>);
+pub struct LegacyRunExaminer(Mutex<HashMap<Digest, Vec<u8>>>);
 
-impl Examiner {
-    /// For a record that lacks [`RunRecord::deviations`].
+impl LegacyRunExaminer {
+    /// Works out the deviations of a record that lacks [`RunRecord::deviations`].
     pub fn deviations<C: RunContent>(
         &self,
         record: &RunRecord,
@@ -50,7 +51,8 @@ impl Examiner {
         Ok(found.into_iter().filter_map(|(deviation, holds)| holds.then_some(deviation)).collect())
     }
 
-    /// Such a checkout has the commit's index beside the files of the working tree.
+    /// Whether the checkout has edits. In format 1 it holds the commit's index beside the files of the working
+    /// tree, so the two can be compared. What cannot be compared counts as edited.
     fn differs_from_index<C: RunContent>(&self, checkout: &Tree, content: &C) -> Result<bool, C::Error> {
         let Some((index, ..=MAX_EXAMINED_BYTES)) = checkout.object_at(".git/index") else { return Ok(true) };
         let index = content.object(index)?;
@@ -106,8 +108,8 @@ impl RunContent for Store {
 }
 
 impl Store {
-    /// Why a run of this store is not clean. One whose content is gone cannot be shown to be.
-    pub fn deviations(&self, record: &RunRecord, examiner: &Examiner) -> Deviations {
+    /// Returns why a run of this store is not clean. The cause is unknown if the content to examine is gone.
+    pub fn deviations(&self, record: &RunRecord, examiner: &LegacyRunExaminer) -> Deviations {
         let examined = || {
             let inputs = serde_json::from_slice(&std::fs::read(self.inputs_path(&record.id)).ok()?).ok()?;
             examiner.deviations(record, &inputs, self).ok()

@@ -9,13 +9,12 @@ use repro_model::Digest;
 use serde::Serialize;
 
 use crate::inventory::Inventory;
-use crate::store::{RESERVE, reserve};
+use crate::store::{COLLECTION_LOCK, RESERVE, reserve};
 use crate::threads::for_files;
 use crate::{Content, Item, Loss, Result, Store, Tree};
 
-pub(crate) const LOCK: &str = "collect";
 /// How long the index remembers lookups, and entries that are gone.
-const MEMORY: SignedDuration = SignedDuration::from_hours(90 * 24);
+const HISTORY: SignedDuration = SignedDuration::from_hours(90 * 24);
 
 #[derive(Debug, Default, Serialize)]
 pub struct Collected {
@@ -30,36 +29,42 @@ impl Store {
     /// is in the middle of adding content.
     pub fn collect(&self, max_bytes: u64) -> Result<Collected> {
         self.await_tidying()?;
-        let _lock = self.hold_still()?;
+        let _lock = self.block_writers()?;
         self.collect_now(max_bytes, None)
     }
 
-    /// If the store has outgrown `limit`, and nobody is adding content, brings it down to nine tenths of
-    /// that. What was used `since` stays.
+    /// Brings the store down to nine tenths of `limit`, if it has outgrown the limit and nobody is adding content.
+    /// Anything that was used at or after `since` stays.
     pub fn keep_within(&self, limit: u64, since: Timestamp) -> Result<Option<Collected>> {
         if self.index.estimated_size()? <= limit {
             return Ok(None);
         }
-        let Some(_lock) = self.try_lock(LOCK)? else { return Ok(None) };
+        let Some(_lock) = self.try_lock(COLLECTION_LOCK)? else { return Ok(None) };
         self.collect_now(limit / 10 * 9, Some(since)).map(Some)
     }
 
     fn collect_now(&self, max_bytes: u64, since: Option<Timestamp>) -> Result<Collected> {
+        let _span = tracing::info_span!("collect", max_bytes).entered();
+        // Deleting the reserve gives the index space to write in, even on a full disk.
         fs::remove_file(self.root().join(RESERVE)).ok();
         let Inventory { leased, items, objects, checkouts } = self.inventory()?;
         let before = objects.values().chain(checkouts.values()).sum::<u64>()
-            + items.iter().map(Item::own_room).sum::<u64>();
+            + items.iter().map(Item::folder_bytes).sum::<u64>();
         let mut sweep = Sweep { store: self, objects, checkouts, kept: HashSet::new(), bytes: 0 };
-        sweep.keep(&leased.content.into_iter().collect::<Vec<_>>(), 0, u64::MAX).map(drop)?;
+        sweep.keep(&leased.content.into_iter().collect::<Vec<_>>(), 0, u64::MAX)?;
         let is_new =
             |item: &Item| since.is_some_and(|since| item.touched.as_millisecond() >= since.as_millisecond());
         let (needed, others): (Vec<_>, Vec<_>) =
             items.into_iter().partition(|item| item.is_busy || is_new(item));
-        needed.iter().try_for_each(|item| sweep.keep(&item.content, item.own_room(), u64::MAX).map(drop))?;
+        for item in &needed {
+            sweep.keep(&item.content, item.folder_bytes(), u64::MAX)?;
+        }
 
-        let (mut evicted, mut is_full) = (Vec::new(), false);
+        // The most recently used items come first. Once the store is full, only those that cost nothing stay.
+        let mut evicted = Vec::new();
+        let mut is_full = false;
         for item in others {
-            let own = item.own_room();
+            let own = item.folder_bytes();
             let is_free = own == 0
                 && !item.content.is_empty()
                 && item.content.iter().all(|one| sweep.kept.contains(one));
@@ -68,15 +73,17 @@ impl Store {
                 (_, true, _) => true,
                 (.., true) => false,
                 _ => match sweep.keep(&item.content, own, max_bytes)? {
-                    Ok(()) => true,
+                    Fit::Kept => true,
                     // One item that could never fit must not take all older ones with it.
-                    Err(needs) => {
+                    Fit::Needs(needs) => {
                         is_full = needs <= max_bytes;
                         false
                     }
                 },
             };
-            evicted.extend((!stays).then_some(item));
+            if !stays {
+                evicted.push(item);
+            }
         }
 
         let lease = self.lease()?;
@@ -84,7 +91,7 @@ impl Store {
         sweep.checkouts.keys().try_for_each(|tree| lease.discard_checkout(*tree))?;
         self.delete(sweep.objects.into_keys().collect())?;
         drop(lease);
-        let forgotten = (Timestamp::now() - MEMORY).as_millisecond();
+        let forgotten = (Timestamp::now() - HISTORY).as_millisecond();
         self.index.execute("DELETE FROM lookups WHERE at < ?", [forgotten])?;
         self.index.execute("DELETE FROM losses WHERE at < ?", [forgotten])?;
         self.index
@@ -93,7 +100,7 @@ impl Store {
         Ok(Collected { evicted, freed_bytes: before.saturating_sub(sweep.bytes), bytes: sweep.bytes })
     }
 
-    /// Trees go first, so that even after a crash a tree in the store has all its files.
+    /// Deletes objects. Trees go first, so that even after a crash a tree in the store has all its files.
     fn delete(&self, objects: Vec<Digest>) -> Result<()> {
         let is_tree = |digest: &Digest| self.open_object(*digest).is_ok_and(Tree::has_header);
         let delete = |digest: &Digest| crate::remove_all(&self.object_path(*digest));
@@ -107,6 +114,14 @@ impl Store {
     }
 }
 
+/// The result of trying to keep something within a limit.
+enum Fit {
+    Kept,
+    /// It was not kept, and would have added this many bytes.
+    Needs(u64),
+}
+
+/// Starts with everything marked for deletion, and unmarks what is kept.
 struct Sweep<'a> {
     store: &'a Store,
     /// What is to be deleted, unless something is kept that needs it.
@@ -117,10 +132,10 @@ struct Sweep<'a> {
 }
 
 impl Sweep<'_> {
-    /// Keeps `content` and `own` more bytes if all that is kept then fits in `limit`. Otherwise the inner
-    /// error is how much it would add.
-    fn keep(&mut self, content: &[Content], own: u64, limit: u64) -> Result<Result<(), u64>> {
-        let (mut objects, mut checkouts) = (Vec::new(), Vec::new());
+    /// Keeps `content` and `own` more bytes, if everything that is kept then still fits in `limit`.
+    fn keep(&mut self, content: &[Content], own: u64, limit: u64) -> Result<Fit> {
+        let mut objects = Vec::new();
+        let mut checkouts = Vec::new();
         for one in content.iter().filter(|one| !self.kept.contains(one)) {
             let needed = self.store.objects_of(*one)?.into_iter();
             objects.extend(needed.filter_map(|(digest, _)| self.objects.remove_entry(&digest)));
@@ -130,10 +145,10 @@ impl Sweep<'_> {
         if needs > 0 && self.bytes.saturating_add(needs) > limit {
             self.objects.extend(objects);
             self.checkouts.extend(checkouts);
-            return Ok(Err(needs));
+            return Ok(Fit::Needs(needs));
         }
         self.bytes += needs;
         self.kept.extend(content);
-        Ok(Ok(()))
+        Ok(Fit::Kept)
     }
 }

@@ -6,27 +6,26 @@ use rusqlite::{Connection, Row};
 use serde::{Deserialize, Serialize};
 
 use crate::index::{amount, json, now, time};
-use crate::remote::Remote;
-use crate::{Content, Error, KeyOrigin, Lease, Meter, Result, Store, Totals};
+use crate::{Content, Error, KeyOrigin, Lease, Result, Store, Totals};
 
 const COLUMNS: &str = "id, project, key, scope, paths, tree, files, bytes, created, used, is_private";
-/// A third value of the column `is_private`, which also reads as true.
+/// The value of the column `is_private` for [`CacheEntry::is_tokens_own`]. It also reads as true.
 const TOKENS_OWN: u8 = 2;
-/// GitHub's limits.
+/// GitHub sets this limit and the next.
 const MAX_KEY_LENGTH: usize = 512;
 const MAX_KEYS: usize = 10;
 
-/// It never changes. Its project, key, scope and paths name it.
+/// A saved cache, which never changes. Its project, key, scope and paths identify it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct CacheEntry {
     #[serde(skip)]
     pub(crate) id: i64,
     pub project: String,
     pub key: String,
-    /// The ref that saved it.
+    /// The ref that saved the entry.
     #[serde(rename = "ref")]
     pub scope: String,
-    /// As they were written. GitHub calls their digest the entry's version.
+    /// The paths as the workflow wrote them. GitHub calls their digest the entry's version.
     pub paths: Vec<String>,
     #[serde(rename = "digest")]
     pub tree: Digest,
@@ -34,16 +33,16 @@ pub struct CacheEntry {
     pub totals: Totals,
     pub created: Timestamp,
     pub used: Timestamp,
-    /// It is never sent to a server.
+    /// A private entry is never sent to a server.
     #[serde(rename = "private")]
     pub is_private: bool,
-    /// It is private only because the server keeps it for one token, and came of no edits.
+    /// Whether the entry is private only because the server keeps it for one token, and not because of local edits.
     #[serde(skip)]
     pub is_tokens_own: bool,
 }
 
 impl CacheEntry {
-    /// How a run's record names it.
+    /// Returns the digest by which a run's inputs refer to this entry.
     pub fn identity(&self) -> Digest {
         Digest::of(serde_json::json!([self.key, self.scope, self.paths, self.tree]).to_string())
     }
@@ -59,7 +58,7 @@ pub struct CacheRequest {
     pub restore_keys: Vec<String>,
     pub paths: Vec<String>,
     pub origin: KeyOrigin,
-    /// What it saves is never sent to a server.
+    /// Whether the entry that a save makes is private, and so never sent to a server.
     pub is_private: bool,
 }
 
@@ -91,19 +90,21 @@ pub fn check_keys(key: &str, restore_keys: &[String]) -> Result<(), String> {
 }
 
 impl CacheRequest {
-    /// The lower, the sooner the request chooses the entry. `None` if it never does.
+    /// Ranks an entry by its scope and then by its key. The lowest rank wins, and `None` means that the entry does
+    /// not match.
     pub(crate) fn rank(&self, entry: &CacheEntry) -> Option<(usize, usize)> {
         let by_scope =
             self.scopes.iter().position(|scope| *scope == entry.scope && entry.paths == self.paths);
         by_scope.zip(self.rank_of_key(&entry.key))
     }
 
+    /// Ranks an exact match first, then a key that starts with the request's key, then each restore key in order.
     fn rank_of_key(&self, key: &str) -> Option<usize> {
         let starts = [&self.key].into_iter().chain(&self.restore_keys).map(|start| key.starts_with(start));
         [key == self.key].into_iter().chain(starts).position(|fits| fits)
     }
 
-    /// The one of `entries`, which are the newest first, that the keys choose.
+    /// Returns the entry that the keys choose, whatever its scope and paths. `entries` must be sorted newest first.
     pub(crate) fn choose<'a>(&self, entries: impl Iterator<Item = &'a CacheEntry>) -> Option<&'a CacheEntry> {
         let ranked = entries.filter_map(|entry| Some((self.rank_of_key(&entry.key)?, entry)));
         ranked.min_by_key(|(rank, _)| *rank).map(|(_, entry)| entry)
@@ -111,28 +112,8 @@ impl CacheRequest {
 }
 
 impl Lease<'_> {
-    /// Finds the entry to restore, in the store or on its server, and holds it. That counts as a use. With
-    /// `lookup_only`, nothing is fetched.
-    pub fn find_entry(
-        &self,
-        request: &CacheRequest,
-        lookup_only: bool,
-        meter: &dyn Meter,
-    ) -> Result<Option<CacheEntry>> {
-        self.store.drop_partial_entries()?;
-        let own = self.find_own_entry(request)?;
-        let better = |remote: &Remote| remote.better_entry(self, (request, own.as_ref()), lookup_only, meter);
-        Ok(self
-            .store
-            .remote()
-            .map(|remote| remote.if_possible(better))
-            .transpose()?
-            .flatten()
-            .flatten()
-            .or(own))
-    }
-
-    fn find_own_entry(&self, request: &CacheRequest) -> Result<Option<CacheEntry>> {
+    /// Finds the best entry in this store and holds it. Entries whose tree is gone are dropped on the way.
+    pub(crate) fn find_own_entry(&self, request: &CacheRequest) -> Result<Option<CacheEntry>> {
         let _deferred = self.store.defer_collection()?;
         loop {
             let entries = self.store.entries(Some(&request.project))?;
@@ -146,10 +127,11 @@ impl Lease<'_> {
         }
     }
 
-    /// Makes an entry of a tree that the lease holds. False if there is one of that name already.
+    /// Makes an entry of a tree that the lease holds. Returns false if that entry already exists.
     pub fn add_entry(&self, request: &CacheRequest, tree: Digest, totals: Totals) -> Result<bool> {
         let CacheRequest { project, key, paths, is_private, .. } = request.clone();
-        let (scope, created) = (request.scopes[0].clone(), Timestamp::now());
+        let scope = request.scopes[0].clone();
+        let created = Timestamp::now();
         let entry = CacheEntry {
             id: 0,
             project,
@@ -166,7 +148,7 @@ impl Lease<'_> {
         Ok(self.insert("IGNORE", &entry, &request.origin)?.is_some())
     }
 
-    /// Makes a server's entry the store's, in the place of any with that name.
+    /// Adds an entry from the server to the store, replacing any with the same project, key, scope and paths.
     pub(crate) fn adopt_entry(&self, entry: CacheEntry, request: &CacheRequest) -> Result<CacheEntry> {
         let origin = if entry.key == request.key { &request.origin } else { &KeyOrigin::default() };
         Ok(CacheEntry { id: self.insert("REPLACE", &entry, origin)?.unwrap_or_default(), ..entry })
@@ -199,7 +181,7 @@ impl Lease<'_> {
 }
 
 impl Store {
-    /// A project's entries, or all. The newest come first.
+    /// Returns the entries of one project, or of all, with the newest first.
     pub fn entries(&self, project: Option<&str>) -> Result<Vec<CacheEntry>> {
         let filter = if project.is_some() { "project = ?1" } else { "?1 IS NULL" };
         self.index.rows(
@@ -209,7 +191,7 @@ impl Store {
         )
     }
 
-    /// The entry that a save of this request makes, if it is there.
+    /// Returns the entry that saving this request would make, if it already exists.
     pub fn entry_of(&self, request: &CacheRequest) -> Result<Option<CacheEntry>> {
         let query = format!(
             "SELECT {COLUMNS} FROM entries WHERE project = ? AND key = ? AND scope = ? AND paths = ?"
@@ -226,7 +208,7 @@ impl Store {
         Ok(found?.pop().unwrap_or_default())
     }
 
-    /// Its content goes with the next collection.
+    /// Removes an entry from the index. The next collection deletes its content.
     pub fn drop_entry(&self, entry: &CacheEntry, loss: Loss) -> Result<()> {
         self.index.durably(|index| drop_entry(index, entry.id, loss))
     }
@@ -235,7 +217,9 @@ impl Store {
     /// next save stores both anew. Any other fault is returned.
     pub fn drop_if_damaged(&self, entry: &CacheEntry, fault: Error) -> Result<()> {
         match fault {
-            Error::Damaged(object) => drop(self.discard_if_damaged(object)),
+            Error::Damaged(object) => {
+                self.discard_if_damaged(object);
+            }
             Error::Missing(_) | Error::InvalidTree(_) => {}
             other => return Err(other),
         }
@@ -243,6 +227,7 @@ impl Store {
     }
 }
 
+/// Deletes an entry's row, and records why it is gone so that a later miss can be explained.
 pub(crate) fn drop_entry(index: &Connection, id: i64, loss: Loss) -> rusqlite::Result<()> {
     let note = "INSERT OR REPLACE INTO losses SELECT project, key, ?, ? FROM entries WHERE id = ?";
     index.execute(note, (serde_json::json!(loss).to_string(), now(), id))?;

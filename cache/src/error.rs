@@ -10,8 +10,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}", describe(.0))]
+    /// Reading or writing the store's own files failed.
+    #[error("{}", describe_io(.0))]
     Io(#[from] io::Error),
+    /// Reading or writing a file of the user's or of a step's failed: the source of a capture, the target of a
+    /// restore, or a bundle.
+    #[error("{}", describe_io(.0))]
+    File(#[source] io::Error),
     #[error("{}: {}", if is_full(.0) { "the disk is full" } else { "the store's index failed" }, .0)]
     Index(#[from] rusqlite::Error),
     #[error("{what} has format {found}, and this repro reads up to format {known}")]
@@ -40,12 +45,15 @@ pub enum Error {
 
 impl Error {
     pub fn is_disk_full(&self) -> bool {
-        matches!(self, Self::Index(error) if is_full(error))
-            || matches!(self, Self::Io(error) if lacks_room(error))
+        match self {
+            Self::Index(error) => is_full(error),
+            Self::Io(error) | Self::File(error) => lacks_room(error),
+            _ => false,
+        }
     }
 }
 
-fn lacks_room(error: &io::Error) -> bool {
+pub fn lacks_room(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
@@ -54,12 +62,13 @@ fn is_full(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_extended_error_code(), Some(SQLITE_FULL | SQLITE_IOERR_SHMSIZE))
 }
 
-fn describe(error: &io::Error) -> String {
+/// The text of an I/O error, which says so first if the disk is full.
+pub fn describe_io(error: &io::Error) -> String {
     if lacks_room(error) { format!("the disk is full: {error}") } else { error.to_string() }
 }
 
 /// Adds `path` to the message of an error from a raw system call, and keeps its kind.
-pub(crate) fn about<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> io::Error {
+pub(crate) fn with_path<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> io::Error {
     move |error| {
         let error = error.into();
         io::Error::new(error.kind(), format!("{}: {error}", path.display()))

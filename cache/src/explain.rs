@@ -20,7 +20,7 @@ pub struct Lookup {
     pub restore_keys: Vec<String>,
     /// The key of the entry that was found.
     pub matched: Option<String>,
-    /// The likeliest first. An exact hit has none.
+    /// The causes of the miss, with the likeliest first. An exact hit has none.
     pub causes: Vec<Cause>,
     pub origin: KeyOrigin,
 }
@@ -59,7 +59,7 @@ pub enum Cause {
 }
 
 impl Store {
-    /// Works out why `found` is not the exact entry, if it is not, and keeps that for [`Store::last_lookup`].
+    /// Records a lookup for [`Store::last_lookup`]. Unless `found` is an exact hit, it also works out why not.
     pub fn note_lookup(&self, request: &CacheRequest, found: Option<&CacheEntry>) -> Result<Lookup> {
         let is_exact = found.is_some_and(|entry| entry.key == request.key);
         let lookup = Lookup {
@@ -77,14 +77,14 @@ impl Store {
         Ok(lookup)
     }
 
-    /// The latest lookup of the project's key, else of the keys that start with it.
+    /// Returns the project's latest lookup of this key, or else of a key that starts with it.
     pub fn last_lookup(&self, project: &str, key: &str) -> Result<Option<Lookup>> {
         let query = "SELECT report FROM lookups WHERE project = ?1 AND substr(key, 1, length(?2)) = ?2
                      ORDER BY key = ?2 DESC, at DESC LIMIT 1";
         Ok(self.index.rows(query, (project, key), |row| json(row, 0))?.pop())
     }
 
-    /// The project's entries that are gone, the latest first.
+    /// Returns the project's entries that are gone, with the latest loss first.
     pub fn losses(&self, project: &str) -> Result<Vec<Cause>> {
         let query = "SELECT key, cause, at FROM losses WHERE project = ? ORDER BY at DESC";
         self.index.rows(query, [project], |row| {
@@ -118,14 +118,16 @@ impl Store {
         {
             causes.extend(earlier.map(|lookup| Cause::NeverSaved { at: lookup.at }));
         }
-        causes.extend(causes.is_empty().then_some(Cause::First));
+        if causes.is_empty() {
+            causes.push(Cause::First);
+        }
         let elsewhere = foreign.iter().find(|entry| exact(entry) && entry.paths == request.paths);
         causes.extend(elsewhere.map(|entry| Cause::OtherProject { project: entry.project.clone() }));
         Ok(causes)
     }
 
-    /// Compares with the entry that was found, else with the readable one whose key differs in the fewest
-    /// parts. So one cell of a matrix is compared with its own past, and not with its neighbour.
+    /// Compares the key with that of the entry that was found, or else with the readable entry whose key differs in
+    /// the fewest parts. One cell of a matrix is thus compared with its own past, and not with another cell.
     fn nearest(
         &self,
         request: &CacheRequest,
@@ -135,10 +137,12 @@ impl Store {
         let is_rival = |entry: &&CacheEntry| {
             entry.paths == request.paths && request.scopes.contains(&entry.scope) && entry.key != request.key
         };
+        let candidates = match found {
+            Some(found) => vec![found],
+            None => own.iter().filter(is_rival).take(COMPARED).collect(),
+        };
         let mut compared = Vec::new();
-        for entry in
-            found.map_or_else(|| own.iter().filter(is_rival).take(COMPARED).collect(), |found| vec![found])
-        {
+        for entry in candidates {
             let changes =
                 request.origin.changes_since(&self.origin_of(entry)?).filter(|parts| !parts.is_empty());
             let values =
@@ -154,7 +158,7 @@ impl Store {
     }
 }
 
-/// What the keys would choose of `entries` if its ref were readable, and if its paths were the same.
+/// Names the entries that the keys would have chosen but for their ref, or but for their paths.
 fn out_of_reach<'a>(
     request: &CacheRequest,
     entries: impl Iterator<Item = &'a CacheEntry> + Clone,
@@ -175,7 +179,7 @@ fn out_of_reach<'a>(
 }
 
 impl Cause {
-    /// One line.
+    /// Describes the cause in one line.
     pub fn describe(&self) -> String {
         match self {
             Self::Lost { key, how, at } => {
@@ -201,8 +205,7 @@ impl Cause {
             }
             Self::Changed { saved, changes, .. } => {
                 const NAMED: usize = 3;
-                let mut named: Vec<String> = changes.iter().take(NAMED).map(Change::to_string).collect();
-                named.extend((changes.len() > NAMED).then(|| format!("and {} more", changes.len() - NAMED)));
+                let named = repro_model::first_of(NAMED, changes.iter());
                 format!("{} since the entry of {}", named.join(", "), day(*saved, Timestamp::now()))
             }
             Self::NeverSaved { at } => format!(
@@ -214,7 +217,7 @@ impl Cause {
     }
 }
 
-/// A moment as one would say it.
+/// Names a moment as in speech, such as "yesterday" or "Tuesday".
 fn day(moment: Timestamp, now: Timestamp) -> String {
     let [then, now] = [moment, now].map(|time| time.to_zoned_datetime(TimeZone::system()));
     let format = match now.date().duration_since(then.date()).as_hours() / 24 {

@@ -19,11 +19,12 @@ pub fn blob_id(content: &[u8]) -> Vec<u8> {
     digest(&SHA1, &[format!("blob {}\0", content.len()).as_bytes(), content].concat()).as_ref().into()
 }
 
-/// `None` if it has another format.
+/// Returns the files that the index tracks, or `None` if it has another format.
 pub fn read(index: &[u8]) -> Option<Vec<Tracked<'_>>> {
     let (count, mut rest) = index.strip_prefix(b"DIRC\0\0\0\x02")?.split_first_chunk()?;
     let mut all = Vec::new();
     for _ in 0..u32::from_be_bytes(*count) {
+        // An entry has 62 bytes of fixed fields and then its name. The mode is at byte 24, and the id at byte 40.
         let (fixed, after) = rest.split_first_chunk::<62>()?;
         let name = after.split(|byte| *byte == 0).next()?;
         let mode = u32::from_be_bytes(*fixed[24..].first_chunk()?);

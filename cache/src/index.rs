@@ -13,20 +13,13 @@ use rusqlite::types::Type;
 use rusqlite::{Connection, Params, Row, Transaction, TransactionBehavior};
 use serde::de::DeserializeOwned;
 
-use crate::{Content, Result};
+use crate::{Content, Named, Result};
 
 const SCHEMA: &str = include_str!("schema.sql");
 /// A name's time of use is written at most this often, so that a warm run seldom writes it.
 const TOUCH_MS: i64 = 60_000;
 
 pub struct Index(Mutex<Connection>);
-
-/// What a name leads to.
-#[derive(Debug, Clone, Copy)]
-pub struct Named {
-    pub content: Content,
-    pub since: Timestamp,
-}
 
 impl Index {
     pub fn create(path: &Path) -> Result<()> {
@@ -50,7 +43,7 @@ impl Index {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// All the rows of a query.
+    /// Returns all the rows of a query.
     pub fn rows<T>(
         &self,
         query: &str,
@@ -60,13 +53,14 @@ impl Index {
         Ok(self.connection().prepare(query)?.query_map(parameters, read)?.collect::<Result<_, _>>()?)
     }
 
-    /// Returns how many rows changed.
+    /// Runs a statement, and returns how many rows changed.
     pub fn execute(&self, statement: &str, parameters: impl Params) -> Result<usize> {
         Ok(self.connection().execute(statement, parameters)?)
     }
 
     /// Makes all of these changes or none, and returns once they are on the disk.
     pub fn durably(&self, change: impl FnOnce(&Transaction) -> rusqlite::Result<()>) -> Result<()> {
+        let _span = tracing::debug_span!("sync_index").entered();
         let mut connection = self.connection();
         connection.pragma_update(None, "synchronous", "FULL")?;
         let changed = connection
@@ -76,7 +70,7 @@ impl Index {
         Ok(changed?)
     }
 
-    /// What the name leads to. That counts as a use.
+    /// Looks a name up, which counts as a use of it.
     pub fn name(&self, name: &str) -> Result<Option<Named>> {
         let query = "SELECT digest, is_tree, named, used FROM names WHERE name = ?";
         let read = |row: &Row| Ok((Named { content: content(row)?, since: time(row, 2)? }, row.get(3)?));
@@ -139,7 +133,7 @@ pub fn json<T: DeserializeOwned>(row: &Row, column: usize) -> rusqlite::Result<T
         .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into()))
 }
 
-/// Reads the first two columns.
+/// Reads content from a row that starts with the columns `digest` and `is_tree`.
 pub fn content(row: &Row) -> rusqlite::Result<Content> {
     let digest = Digest(row.get(0)?);
     Ok(if row.get(1)? { Content::Tree(digest) } else { Content::Object(digest) })

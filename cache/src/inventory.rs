@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use repro_model::{Digest, Outcome, RunRecord};
 use serde::Serialize;
 
+use crate::disk_usage::folder_size;
 use crate::entries::drop_entry;
 use crate::index::{amount, content, time};
 use crate::lease::Leased;
@@ -47,7 +48,7 @@ impl Kind {
 #[derive(Debug, Clone, Serialize)]
 pub struct Item {
     pub kind: Kind,
-    /// Layers and packages belong to none.
+    /// The project that the item belongs to. Layers and packages have none.
     pub project: Option<String>,
     pub name: String,
     #[serde(skip)]
@@ -58,17 +59,17 @@ pub struct Item {
     pub(crate) folder: Option<PathBuf>,
     #[serde(skip)]
     pub(crate) touched: Timestamp,
-    /// It is evicted as if it had been used this much later.
+    /// Eviction treats the item as if it had been used this much later.
     #[serde(skip)]
     bonus: SignedDuration,
-    /// A live process is using it.
+    /// Whether a live process is using the item.
     #[serde(skip)]
     pub(crate) is_busy: bool,
     #[serde(skip)]
     pub(crate) is_expired: bool,
 }
 
-/// Its row in the index.
+/// Identifies an item's row in the index.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum RowOf {
     Name,
@@ -80,39 +81,44 @@ pub(crate) enum RowOf {
 
 pub(crate) struct Inventory {
     pub leased: Leased,
-    /// The most recently used first.
+    /// The items, with the most recently used first.
     pub items: Vec<Item>,
-    /// The room that each object takes, and each checkout beyond its objects.
+    /// The disk space that each object takes.
     pub objects: HashMap<Digest, u64>,
+    /// The disk space that each checkout takes beyond its objects.
     pub checkouts: HashMap<Digest, u64>,
 }
 
 impl Item {
     fn new(kind: Kind, name: String, row: RowOf, content: Vec<Content>, touched: Timestamp) -> Self {
-        let (project, folder, bonus, is_busy, is_expired) = Default::default();
-        Self { kind, project, name, row, content, folder, touched, bonus, is_busy, is_expired }
+        Self {
+            kind,
+            project: None,
+            name,
+            row,
+            content,
+            folder: None,
+            touched,
+            bonus: SignedDuration::ZERO,
+            is_busy: false,
+            is_expired: false,
+        }
     }
 
-    pub(crate) fn own_room(&self) -> u64 {
-        self.folder.as_deref().map_or(0, room_of)
+    pub(crate) fn folder_bytes(&self) -> u64 {
+        self.folder.as_deref().map_or(0, folder_size)
     }
-}
-
-/// The room that the files in a folder take.
-pub(crate) fn room_of(folder: &Path) -> u64 {
-    let entries = walkdir::WalkDir::new(folder).min_depth(1).into_iter().flatten();
-    entries.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()
 }
 
 impl Store {
     pub(crate) fn inventory(&self) -> Result<Inventory> {
-        // Leases first: what one stops holding meanwhile is in the index by then.
+        // Leases are read first: whatever a lease stops holding meanwhile is in the index by the time that is read.
         let leased = self.leased()?;
         let mut items = self.indexed_items()?;
         for folder in fs::read_dir(self.root().join("cache"))? {
             let folder = folder?;
             let name = folder.file_name().to_string_lossy().into_owned();
-            // A spare goes before anything else.
+            // A spare counts as never used, so that it is evicted before anything else.
             let used = Some(folder.metadata()?.modified()?).filter(|_| !name.starts_with("spare-"));
             let used = used.and_then(|time| time.try_into().ok()).unwrap_or_default();
             let is_busy = leased.folders.contains(&name);
@@ -166,7 +172,8 @@ impl Store {
         let bonus = |run: &str| if failed.contains(run) { FAILURE_BONUS } else { SignedDuration::ZERO };
         let query = "SELECT id, project, name, run, tree, created, expires FROM artifacts";
         items.extend(self.index.rows(query, [], |row| {
-            let (used, bonus) = (time(row, 5)?, bonus(row.get_ref(3)?.as_str()?));
+            let used = time(row, 5)?;
+            let bonus = bonus(row.get_ref(3)?.as_str()?);
             let content = vec![Content::Tree(Digest(row.get(4)?))];
             let item = Item::new(Kind::Artifact, row.get(2)?, RowOf::Artifact(row.get(0)?), content, used);
             Ok(Item { project: row.get(1)?, bonus, is_expired: time(row, 6)? <= Timestamp::now(), ..item })
@@ -194,7 +201,8 @@ impl Store {
         Ok(items)
     }
 
-    /// The objects that `content` is made of, with their sizes. A tree that cannot be read is only itself.
+    /// Returns the objects that `content` consists of: itself, and a tree's files with their sizes. A tree that is
+    /// missing or damaged has no files.
     pub(crate) fn objects_of(&self, content: Content) -> Result<Vec<(Digest, Option<u64>)>> {
         let mut objects = vec![(content.digest(), None)];
         if let Content::Tree(digest) = content {
@@ -236,7 +244,8 @@ impl Lease<'_> {
     }
 }
 
-/// The digests that the names in `folder` give after `prefix`, each with the room that its file takes.
+/// Lists the files in `folder` whose names, after `prefix`, are digests. Each comes with the disk space that it
+/// takes.
 fn named_by_digest(folder: &Path, prefix: &str) -> Result<Vec<(Digest, u64)>> {
     let read = |entry: fs::DirEntry| {
         let digest = Digest::from_hex(&format!("{prefix}{}", entry.file_name().display())).ok()?;

@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyOrigin {
-    /// In order. A key that was given as plain text has none.
+    /// The key's parts, in order. A key that was given as plain text has none.
     pub parts: Vec<KeyPart>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyPart {
-    /// What gave the value. Literal text has none.
+    /// The expression that gave the value. Literal text has none.
     pub expression: Option<String>,
     pub value: String,
     /// The files whose hash is in the value, each with the start of its own digest.
@@ -46,20 +46,18 @@ pub enum Change {
 }
 
 impl KeyOrigin {
-    /// What each expression gave that differs from `before`. `None` unless both are written alike.
+    /// Returns the changes of each part whose value differs from `before`. Returns `None` unless both keys have the
+    /// same expressions and literal text.
     pub fn changes_since(&self, before: &Self) -> Option<Vec<Vec<Change>>> {
         let pairs = || before.parts.iter().zip(&self.parts);
         let is_alike = |(old, new): (&KeyPart, &KeyPart)| {
             old.expression == new.expression && (old.expression.is_some() || old.value == new.value)
         };
-        (!self.parts.is_empty() && self.parts.len() == before.parts.len() && pairs().all(is_alike)).then(
-            || {
-                pairs()
-                    .filter(|(old, new)| old.value != new.value)
-                    .map(|(old, new)| changes(old, new))
-                    .collect()
-            },
-        )
+        if self.parts.is_empty() || self.parts.len() != before.parts.len() || !pairs().all(is_alike) {
+            return None;
+        }
+        let changed = pairs().filter(|(old, new)| old.value != new.value);
+        Some(changed.map(|(old, new)| changes(old, new)).collect())
     }
 }
 

@@ -10,38 +10,25 @@ use std::time::SystemTime;
 use fs_err::{self as fs, File};
 use repro_model::Digest;
 
-use crate::remote::Names;
+use crate::error::with_path;
+use crate::shared_names::SharedNames;
 use crate::staging::remove_staged;
-use crate::{Named, Result, Store, remove_all};
+use crate::{Content, Named, Result, Store, remove_all};
 
 /// The file in a lease's directory that lists what it holds.
 const HELD: &str = "held";
 
-/// Something that can be kept: one object, or a tree with all its files.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Content {
-    Object(Digest),
-    Tree(Digest),
-}
-
-impl Content {
-    pub fn digest(self) -> Digest {
-        let (Self::Object(digest) | Self::Tree(digest)) = self;
-        digest
-    }
-}
-
-/// While it lives, collection spares what it holds. Dropping it has its directory deleted.
+/// A working directory, and a list of content that collection must keep. Dropping the lease deletes the directory.
 pub struct Lease<'a> {
     pub(crate) store: &'a Store,
     directory: PathBuf,
     held: File,
-    pub(crate) names: Names,
-    /// The spares to make when it ends.
-    pub(crate) wishes: std::sync::Mutex<Vec<(PathBuf, Digest)>>,
-    /// Empty folders that batches have left.
+    pub(crate) names: SharedNames,
+    /// The spares to make when the lease ends: the folder for each, and its tree.
+    pub(crate) spare_requests: std::sync::Mutex<Vec<(PathBuf, Digest)>>,
+    /// Empty staging folders that earlier batches left for reuse.
     pub(crate) idle: std::sync::Mutex<Vec<PathBuf>>,
-    /// What [`Lease::close_later`] was given.
+    /// The descriptor that [`Lease::close_later`] was given.
     pub(crate) slow_to_close: std::sync::Mutex<Option<OwnedFd>>,
     lock: File,
 }
@@ -55,22 +42,23 @@ impl Store {
             store: self,
             directory,
             held,
-            names: Names::default(),
-            wishes: Default::default(),
+            names: SharedNames::default(),
+            spare_requests: Default::default(),
             idle: Default::default(),
             slow_to_close: Default::default(),
             lock,
         })
     }
 
-    /// A new directory that holds no content. Once the file is closed, the next lease deletes the directory.
+    /// Makes a working directory without a lease, and returns it with its lock. Once the lock is closed, the next
+    /// lease deletes the directory.
     pub fn scratch(&self) -> Result<(PathBuf, File)> {
         loop {
             let directory = self.root().join(format!("scratch/{:016x}", fastrand::u64(..)));
             fs::create_dir(&directory)?;
             // Until it is locked, another process may take the new directory for a dead one's.
             let Ok(lock) = File::open(&directory) else { continue };
-            lock.file().lock()?;
+            lock.file().lock().map_err(with_path(&directory))?;
             if lock.metadata()?.nlink() > 0 && directory.exists() {
                 return Ok((directory, lock));
             }
@@ -103,7 +91,7 @@ impl Store {
             .is_ok_and(|lock| lock.file().try_lock_shared().is_err())
     }
 
-    /// What live leases hold.
+    /// Returns what all live leases hold.
     pub(crate) fn leased(&self) -> Result<Leased> {
         let mut leased = Leased::default();
         for directory in self.sweep_scratch()? {
@@ -113,7 +101,9 @@ impl Store {
             };
             for (kind, name) in held.lines().filter_map(|line| line.split_once(' ')) {
                 match kind {
-                    "folder" => leased.folders.extend([name.to_owned()]),
+                    "folder" => {
+                        leased.folders.insert(name.to_owned());
+                    }
                     "tree" => leased.content.extend(name.parse().map(Content::Tree)),
                     _ => leased.content.extend(name.parse().map(Content::Object)),
                 }
@@ -138,7 +128,7 @@ impl<'a> Lease<'a> {
         self.directory.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// A new, empty directory on the store's filesystem. It lasts as long as the lease.
+    /// Makes an empty directory on the store's filesystem. It lasts as long as the lease.
     pub fn directory(&self, purpose: &str) -> Result<PathBuf> {
         let path = self.directory.join(format!("{purpose}-{:08x}", fastrand::u32(..)));
         fs::create_dir(&path)?;
@@ -160,20 +150,21 @@ impl<'a> Lease<'a> {
         Ok(present)
     }
 
-    /// Holds content that must be there.
+    /// Holds `content`, and fails if the store lacks it.
     pub fn require(&self, content: Content) -> Result<()> {
         if self.hold(content)? { Ok(()) } else { Err(crate::Error::Missing(content.digest())) }
     }
 
-    /// A folder for data that can be made again, such as a git mirror. It outlasts the lease, until it is
-    /// evicted. Equal kinds and identities give the same folder.
+    /// Returns a folder for data that can be made again, such as a git mirror. It outlasts the lease, until it is
+    /// evicted. The same kind and identity always give the same folder.
     pub fn kept_directory(&self, kind: &str, identity: impl AsRef<[u8]>) -> Result<PathBuf> {
         let _deferred = self.store.defer_collection()?;
         let path = self.store.kept_path(kind, identity);
         (&self.held)
             .write_all(format!("folder {}\n", path.file_name().unwrap_or_default().display()).as_bytes())?;
         fs::create_dir_all(&path)?;
-        File::open(&path)?.file().set_modified(SystemTime::now())?;
+        // Collection takes the folder's mtime for the time of its last use.
+        File::open(&path)?.file().set_modified(SystemTime::now()).map_err(with_path(&path))?;
         Ok(path)
     }
 
@@ -200,8 +191,8 @@ impl<'a> Lease<'a> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        let wishes = self.wishes.get_mut().map(std::mem::take).unwrap_or_default();
+        let spare_requests = self.spare_requests.get_mut().map(std::mem::take).unwrap_or_default();
         let slow_to_close = self.slow_to_close.get_mut().ok().and_then(Option::take);
-        self.store.end_lease(&self.directory, &self.lock, &wishes, slow_to_close);
+        self.store.end_lease(&self.directory, &self.lock, &spare_requests, slow_to_close);
     }
 }

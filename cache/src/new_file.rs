@@ -13,14 +13,15 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::error::about;
+use crate::error::with_path;
 
 const SUFFIX: &str = ".repro-part";
 
 pub struct NewFile {
     file: File,
-    /// Its temporary name, and whether it has that name now.
+    /// The file's temporary name.
     temporary: PathBuf,
+    /// Whether the file has its temporary name now.
     is_named: bool,
 }
 
@@ -38,17 +39,18 @@ impl NewFile {
             let is_named = unnamed.is_err();
             let named =
                 |_| File::options().read(true).write(true).create_new(true).mode(mode).open(&temporary);
-            let file = unnamed.or_else(named).map_err(about(folder))?;
+            let file = unnamed.or_else(named).map_err(with_path(folder))?;
             // Where there are no locks, no name counts as abandoned either.
             file.lock().ok();
-            // Until it was locked, another process could take it for abandoned.
-            if !is_named || file.metadata()?.nlink() > 0 {
+            // Until the file was locked, another process could take it for abandoned and delete it.
+            if !is_named || file.metadata().map_err(with_path(&temporary))?.nlink() > 0 {
                 return Ok(Self { file, temporary, is_named });
             }
         }
     }
 
-    /// Gives `path` this content. A link there is followed, and a file keeps its mode. A device or a pipe is written to.
+    /// Writes `content` to `path`, following a link there. A file is replaced and keeps its mode. A device or a
+    /// pipe is written to directly.
     pub fn write(path: &Path, content: &[u8]) -> io::Result<()> {
         let found = std::fs::metadata(path).ok();
         if found.as_ref().is_some_and(|found| !found.is_file()) {
@@ -57,9 +59,11 @@ impl NewFile {
         let path = std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
         let new = Self::beside(&path, 0o666)?;
         if let Some(found) = found {
-            new.file.set_permissions(Permissions::from_mode(found.mode() & 0o777))?;
+            new.file
+                .set_permissions(Permissions::from_mode(found.mode() & 0o777))
+                .map_err(with_path(&path))?;
         }
-        new.file().write_all(content).map_err(about(&path))?;
+        new.file().write_all(content).map_err(with_path(&path))?;
         new.persist(&path)
     }
 
@@ -67,19 +71,20 @@ impl NewFile {
         &self.file
     }
 
-    /// Syncs it, and puts it in the place of any file at `path`, on the same filesystem.
+    /// Syncs the file and moves it to `path`, replacing any file there. `path` must be on the same filesystem.
     pub fn persist(mut self, path: &Path) -> io::Result<()> {
-        self.file.sync_all().map_err(about(path))?;
+        self.file.sync_all().map_err(with_path(path))?;
         if !self.is_named {
             let open = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             let link = |name: &Path| rustix::fs::linkat(CWD, &open, CWD, name, AtFlags::SYMLINK_FOLLOW);
+            // A link cannot replace a file, so that case goes through the temporary name.
             match link(path) {
-                Err(Errno::EXIST) => link(&self.temporary).map_err(about(path))?,
-                linked => return linked.map_err(about(path)),
+                Err(Errno::EXIST) => link(&self.temporary).map_err(with_path(path))?,
+                linked => return linked.map_err(with_path(path)),
             }
             self.is_named = true;
         }
-        std::fs::rename(&self.temporary, path).map_err(about(path))?;
+        std::fs::rename(&self.temporary, path).map_err(with_path(path))?;
         self.is_named = false;
         Ok(())
     }

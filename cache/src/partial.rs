@@ -8,16 +8,17 @@ use repro_model::{Digest, RunInputs, RunRecord};
 
 use crate::{CacheEntry, Loss, Result, Store};
 
-/// The line that came right before the one about the save.
+/// The warning that release 0.1.0 printed on the line before it reported such a save.
 const WARNING: &str = "what holds a secret is left out: ";
-/// Names among the counters: that the runs have been searched, and the start of one for each entry that was found.
+/// The counter that says that the runs have been searched.
 const SEARCHED: &str = "searched for partial entries";
+/// The prefix of the counter that marks one entry as partial.
 const PARTIAL: &str = "partial entry";
-/// The save was the last thing that its step printed.
+/// Only this much of the end of each log is read, since the save was the last thing that its step printed.
 const LOG_BYTES: u64 = 1 << 20;
 
 impl Store {
-    /// Drops those entries, once for each store.
+    /// Drops the partial entries. The search runs once for each store.
     pub(crate) fn drop_partial_entries(&self) -> Result<()> {
         if self.has_counter(SEARCHED)? {
             return Ok(());
@@ -38,7 +39,7 @@ impl Store {
         self.index.count(SEARCHED, 1).map(drop)
     }
 
-    /// Whether this store has dropped such an entry, which a server may still have.
+    /// Whether this store has dropped the entry as partial. A server may still have it.
     pub(crate) fn is_partial(&self, entry: &CacheEntry) -> bool {
         self.has_counter(&format!("{PARTIAL} {}", entry.identity())).unwrap_or(false)
     }

@@ -5,21 +5,22 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags, Stat};
 
-use crate::Totals;
+use crate::error::with_path;
+use crate::{Error, Result, Totals};
 
 /// A name in an open directory, or `.` for the directory itself. No link is followed from there on, so
 /// nothing outside is read or written, whatever another process does meanwhile.
 pub struct Place {
     pub directory: OwnedFd,
     pub name: OsString,
-    /// What messages call it.
+    /// The path that messages show for this place.
     pub shown: PathBuf,
 }
 
 impl Place {
-    /// The path from the directory to what lies at `within`.
+    /// Turns a path within the place into a path from [`Place::directory`].
     pub(crate) fn route(&self, within: &Path) -> PathBuf {
         joined(self.name.as_ref(), within)
     }
@@ -29,9 +30,9 @@ impl Place {
         rustix::fs::openat2(&self.directory, route, flags | OFlags::CLOEXEC, Mode::empty(), confined)
     }
 
-    /// Names what lies at `within` in an error.
-    pub(crate) fn about<E: Into<std::io::Error>>(&self, within: &Path) -> impl Fn(E) -> std::io::Error {
-        move |error| crate::error::about(&joined(&self.shown, within))(error)
+    /// Returns a function that reports an I/O error as one about the file at `within`.
+    pub(crate) fn file_error<E: Into<std::io::Error>>(&self, within: &Path) -> impl Fn(E) -> Error {
+        move |error| Error::File(with_path(&joined(&self.shown, within))(error))
     }
 }
 
@@ -40,7 +41,7 @@ pub fn joined(base: &Path, rest: &Path) -> PathBuf {
     if rest.as_os_str().is_empty() { base.into() } else { [base, rest].iter().collect() }
 }
 
-/// A route's directory and its last name.
+/// Splits a path into its directory and its last name.
 pub(crate) fn split(route: &Path) -> (&Path, &OsStr) {
     let bytes = route.as_os_str().as_bytes();
     match bytes.iter().rposition(|byte| *byte == b'/') {
@@ -55,7 +56,7 @@ pub trait Meter: Sync {
 
     fn advance(&self, _bytes: u64) {}
 
-    /// Asked often. Once it is true, work stops with [`crate::Error::Interrupted`].
+    /// The work calls this often, and stops with [`Error::Interrupted`] once it returns true.
     fn should_stop(&self) -> bool {
         false
     }
@@ -63,7 +64,13 @@ pub trait Meter: Sync {
 
 impl Meter for () {}
 
-pub(crate) fn advance(meter: &dyn Meter, bytes: usize) -> crate::Result<()> {
+/// Reports progress, and fails if the meter asks to stop.
+pub(crate) fn advance(meter: &dyn Meter, bytes: usize) -> Result<()> {
     meter.advance(bytes as u64);
-    if meter.should_stop() { Err(crate::Error::Interrupted) } else { Ok(()) }
+    if meter.should_stop() { Err(Error::Interrupted) } else { Ok(()) }
+}
+
+/// Returns a file's permission bits, as a tree stores them.
+pub(crate) fn mode(found: &Stat) -> u16 {
+    (found.st_mode & 0o7777) as u16
 }

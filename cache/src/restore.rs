@@ -15,19 +15,19 @@ use repro_model::{Digest, Hasher};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use crate::capture::mode;
-use crate::place::{advance, split};
+use crate::error::with_path;
+use crate::place::{advance, mode, split};
 use crate::sparse::{self, PIECE};
 use crate::staging::Staging;
-use crate::stamps::{Stamp, let_settle, settles_soon};
+use crate::stamps::{Stamp, settles_soon, wait_for_clock_tick};
 use crate::store::{missing, object_name};
 use crate::threads::for_files;
 use crate::{Entry, Error, HardLink, Lease, Meter, Node, Place, Result, Stamps, Store, Tree};
 
 /// How many entries one thread writes in a row.
-const RUN: usize = 64;
+const ENTRIES_PER_TASK: usize = 64;
 
-/// The place that takes what a tree has at `top`. An empty `top` is the whole tree.
+/// Says that the part of a tree below `top` is written to `place`. An empty `top` means the whole tree.
 pub struct Target {
     pub top: PathBuf,
     pub place: Place,
@@ -38,16 +38,17 @@ pub struct Target {
 enum Done {
     Nothing,
     Created,
-    /// It lies under its spare name, and is to replace what has its own.
+    /// The new file lies beside the old one under a temporary name, and is yet to replace it.
     Staged,
-    /// The same, but in the lease's folder.
+    /// The new file lies in the lease's folder, and is yet to replace the old one.
     StagedApart,
-    /// A directory was made, and what had its name lies under the spare name.
+    /// A directory was made, and the file that had its name now has the temporary name.
     Displaced,
 }
 
 impl Lease<'_> {
-    /// Files that `known` says are right already are left alone. Returns the stamps of all.
+    /// Writes a tree to its targets, and returns the stamps of its files. A file is left alone if its stamp in
+    /// `known` shows that it is already right.
     ///
     /// A directory that has no mtime in the tree is made if need be, and otherwise left as it is.
     pub fn restore(
@@ -62,7 +63,7 @@ impl Lease<'_> {
 }
 
 impl Store {
-    /// `scratch` is the folder of a lease.
+    /// Like [`Lease::restore`], with the lease given by its folder, `scratch`.
     pub(crate) fn restore(
         &self,
         tree: &Tree,
@@ -71,6 +72,7 @@ impl Store {
         meter: &dyn Meter,
         scratch: &Path,
     ) -> Result<Stamps> {
+        let _span = tracing::debug_span!("restore", entries = tree.entries().len()).entered();
         let linked = &tree.hard_links().iter().flat_map(|one| [one.link, one.original]).collect();
         let attempt = |staging: &Staging| {
             meter.begin(tree.totals());
@@ -86,12 +88,15 @@ impl Store {
             };
             let mut done = vec![Done::Nothing; work.entries.len()];
             let written = work.write(&mut done).and_then(|stamps| work.commit(&mut done, stamps));
-            written.inspect_err(|_| work.take_back(&done))
+            if written.is_err() {
+                work.roll_back(&done);
+            }
+            written
         };
         let staging = Staging::new(scratch)?;
         match attempt(&staging) {
             // Project quotas and encryption refuse moves even within one mount.
-            Err(Error::Io(error)) if error.kind() == io::ErrorKind::CrossesDevices => {
+            Err(Error::File(error)) if error.kind() == io::ErrorKind::CrossesDevices => {
                 attempt(&staging.only_beside())
             }
             result => result,
@@ -116,7 +121,7 @@ struct Restore<'a> {
 struct Cursor(Option<(usize, PathBuf, OwnedFd)>);
 
 /// Where one entry goes.
-struct Spot<'a> {
+struct Destination<'a> {
     entry: &'a Entry,
     directory: &'a OwnedFd,
     name: OsString,
@@ -126,25 +131,26 @@ struct Spot<'a> {
     staging: &'a Staging,
 }
 
-impl Spot<'_> {
-    fn spare_name(&self) -> OsString {
+impl Destination<'_> {
+    fn temporary_name(&self) -> OsString {
         self.staging.name(self.index)
     }
 
-    /// The directory and the name that the new file has for now.
+    /// Returns the directory and the name under which the new file lies now.
     fn location(&self, done: Done) -> (&OwnedFd, OsString) {
         match done {
-            Done::Staged => (self.directory, self.spare_name()),
-            Done::StagedApart => (&self.staging.folder, self.spare_name()),
+            Done::Staged => (self.directory, self.temporary_name()),
+            Done::StagedApart => (&self.staging.folder, self.temporary_name()),
             _ => (self.directory, self.name.clone()),
         }
     }
 
+    /// Reports an error as one about this entry's file.
     fn check<T>(&self, result: Result<T, impl Into<io::Error>>) -> Result<T> {
-        Ok(result.map_err(self.place.about(self.within))?)
+        result.map_err(self.place.file_error(self.within))
     }
 
-    fn look(&self) -> Result<Stat> {
+    fn stat(&self) -> Result<Stat> {
         self.check(rustix::fs::statat(self.directory, &self.name, AtFlags::SYMLINK_NOFOLLOW))
     }
 
@@ -161,27 +167,36 @@ impl Spot<'_> {
         self.check(rustix::fs::openat(self.directory, &self.name, flags, Mode::empty()))
     }
 
-    /// Calls `create` with the entry's own place, or with a spare one if something has that.
+    /// Calls `create` with the entry's own directory and name, or with temporary ones if that name is taken.
     fn create<T>(
         &self,
         done: &mut Done,
         create: impl Fn(&OwnedFd, &OsStr) -> rustix::io::Result<T>,
     ) -> Result<T> {
         let state = match create(self.directory, &self.name) {
-            Err(Errno::EXIST) if FileType::from_raw_mode(self.look()?.st_mode).is_dir() => {
+            Err(Errno::EXIST) if FileType::from_raw_mode(self.stat()?.st_mode).is_dir() => {
                 return self.check(Err(io::Error::other("a directory is in the way of this file")));
             }
             Err(Errno::EXIST) if self.staging.can_move_to(self.directory) => Done::StagedApart,
-            Err(Errno::EXIST) => self.staging.note(self.directory, self.index).map(|()| Done::Staged)?,
-            made => return self.check(made).inspect(|_| *done = Done::Created),
+            Err(Errno::EXIST) => {
+                self.staging.note(self.directory, self.index)?;
+                Done::Staged
+            }
+            made => {
+                let made = self.check(made)?;
+                *done = Done::Created;
+                return Ok(made);
+            }
         };
         let (directory, name) = self.location(state);
-        self.check(create(directory, &name)).inspect(|_| *done = state)
+        let made = self.check(create(directory, &name))?;
+        *done = state;
+        Ok(made)
     }
 }
 
 impl<'a> Restore<'a> {
-    fn spot<'c>(&self, index: usize, cursor: &'c mut Cursor) -> Result<Spot<'c>>
+    fn destination<'c>(&self, index: usize, cursor: &'c mut Cursor) -> Result<Destination<'c>>
     where
         'a: 'c,
     {
@@ -198,33 +213,36 @@ impl<'a> Restore<'a> {
             Some(open) => open,
             none => {
                 let opened =
-                    place.open(parent, OFlags::PATH | OFlags::DIRECTORY).map_err(place.about(within))?;
+                    place.open(parent, OFlags::PATH | OFlags::DIRECTORY).map_err(place.file_error(within))?;
                 none.insert((number, parent.into(), opened))
             }
         };
-        Ok(Spot { entry, directory, name: name.into(), index, place, within, staging: self.staging })
+        Ok(Destination { entry, directory, name: name.into(), index, place, within, staging: self.staging })
     }
 
+    /// Writes every entry without replacing any file yet. Directories come first, so that files can be written in
+    /// parallel.
     fn write(&self, done: &mut [Done]) -> Result<Vec<Stamp>> {
         let mut cursor = Cursor::default();
         for (index, done) in done.iter_mut().enumerate() {
             if self.entries[index].node.is_directory() {
-                make_directory(&self.spot(index, &mut cursor)?, done)?;
+                make_directory(&self.destination(index, &mut cursor)?, done)?;
             }
         }
         let stamps = std::sync::Mutex::new(Vec::new());
-        let write_run = |buffer: &mut Vec<u8>, (run, done): (usize, &mut [Done])| {
-            let (mut cursor, mut new) = (Cursor::default(), Vec::new());
-            for (index, done) in (run * RUN..).zip(done) {
+        let write_task = |buffer: &mut Vec<u8>, (task, done): (usize, &mut [Done])| {
+            let mut cursor = Cursor::default();
+            let mut new = Vec::new();
+            for (index, done) in (task * ENTRIES_PER_TASK..).zip(done) {
                 if !self.entries[index].node.is_directory() && !self.tree.is_hard_link(index) {
-                    new.extend(self.write_entry(&self.spot(index, &mut cursor)?, done, buffer)?);
+                    new.extend(self.write_entry(&self.destination(index, &mut cursor)?, done, buffer)?);
                 }
             }
             stamps.lock().unwrap_or_else(std::sync::PoisonError::into_inner).append(&mut new);
             Result::<()>::Ok(())
         };
         for_files(done.len(), || {
-            done.par_chunks_mut(RUN).enumerate().try_for_each_init(|| vec![0; PIECE], write_run)
+            done.par_chunks_mut(ENTRIES_PER_TASK).enumerate().try_for_each_init(|| vec![0; PIECE], write_task)
         })?;
         self.write_hard_links(done)?;
         Ok(stamps.into_inner().unwrap_or_default())
@@ -234,56 +252,81 @@ impl<'a> Restore<'a> {
         let mut at_link = Cursor::default();
         let mut at_original = Cursor::default();
         for &HardLink { link, original } in self.tree.hard_links() {
-            let source = self.spot(original, &mut at_original)?;
+            let source = self.destination(original, &mut at_original)?;
             let (from, old) = source.location(done[original]);
-            let spot = self.spot(link, &mut at_link)?;
+            let destination = self.destination(link, &mut at_link)?;
             let create =
                 |to: &OwnedFd, new: &OsStr| rustix::fs::linkat(from, &old, to, new, AtFlags::empty());
-            match spot.create(&mut done[link], create) {
-                Ok(()) => advance(self.meter, spot.entry.node.object().map_or(0, |(_, size)| size as usize))?,
+            match destination.create(&mut done[link], create) {
+                Ok(()) => {
+                    advance(self.meter, destination.entry.node.object().map_or(0, |(_, size)| size as usize))?
+                }
                 // The two lie on different mounts here, or the filesystem has no hard links.
-                Err(_) => drop(self.write_entry(&spot, &mut done[link], &mut vec![0; PIECE])?),
+                Err(_) => {
+                    self.write_entry(&destination, &mut done[link], &mut vec![0; PIECE])?;
+                }
             }
         }
         Ok(())
     }
 
-    fn write_entry(&self, spot: &Spot, done: &mut Done, buffer: &mut [u8]) -> Result<Option<Stamp>> {
-        let times = spot.entry.mtime.map(crate::Mtime::timestamps);
-        match &spot.entry.node {
+    fn write_entry(
+        &self,
+        destination: &Destination,
+        done: &mut Done,
+        buffer: &mut [u8],
+    ) -> Result<Option<Stamp>> {
+        let times = destination.entry.mtime.map(crate::Mtime::timestamps);
+        match &destination.entry.node {
             Node::File { mode, size, digest, crc } => {
-                let is_linked = self.linked.contains(&spot.index);
-                if !is_linked && let Some(stamp) = self.if_in_place(spot) {
-                    return advance(self.meter, *size as usize).map(|()| Some(stamp));
+                let is_linked = self.linked.contains(&destination.index);
+                if !is_linked && let Some(stamp) = self.stamp_if_current(destination) {
+                    advance(self.meter, *size as usize)?;
+                    return Ok(Some(stamp));
                 }
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
                 let create = |directory: &OwnedFd, name: &OsStr| {
                     rustix::fs::openat(directory, name, flags, Mode::from(0o600))
                 };
-                let file = File::from(spot.create(done, create)?);
-                self.copy((*digest, *size, *crc), spot, &file, buffer)?;
-                spot.check(rustix::fs::fchmod(&file, Mode::from(u32::from(*mode))))?;
-                spot.check(times.map(|times| rustix::fs::futimens(&file, &times)).transpose())?;
-                Ok(stamp(spot.entry, &spot.check(rustix::fs::fstat(&file))?)
+                let file = File::from(destination.create(done, create)?);
+                self.copy(*digest, *size, *crc, destination, &file, buffer)?;
+                destination.check(rustix::fs::fchmod(&file, Mode::from(u32::from(*mode))))?;
+                if let Some(times) = times {
+                    destination.check(rustix::fs::futimens(&file, &times))?;
+                }
+                // A later rename or link changes the ctime, so `commit` stamps those files.
+                Ok(stamp(destination.entry, &destination.check(rustix::fs::fstat(&file))?)
                     .filter(|_| *done == Done::Created && !is_linked))
             }
             Node::Link(target) => {
-                spot.create(done, |directory, name| rustix::fs::symlinkat(target, directory, name))?;
-                let (directory, name) = spot.location(*done);
-                let set = |times| rustix::fs::utimensat(directory, name, &times, AtFlags::SYMLINK_NOFOLLOW);
-                spot.check(times.map(set).transpose()).map(|_| None)
+                destination.create(done, |directory, name| rustix::fs::symlinkat(target, directory, name))?;
+                if let Some(times) = times {
+                    let (directory, name) = destination.location(*done);
+                    destination.check(rustix::fs::utimensat(
+                        directory,
+                        name,
+                        &times,
+                        AtFlags::SYMLINK_NOFOLLOW,
+                    ))?;
+                }
+                Ok(None)
             }
             Node::Directory { .. } | Node::Deleted => Ok(None),
         }
     }
 
-    fn if_in_place(&self, spot: &Spot) -> Option<Stamp> {
-        let Entry { path, mtime: Some(mtime), node: Node::File { mode: wanted, digest, .. } } = spot.entry
+    /// Returns the stamp of the file at the destination, if it already has the entry's content, mode and mtime.
+    fn stamp_if_current(&self, destination: &Destination) -> Option<Stamp> {
+        let Entry { path, mtime: Some(mtime), node: Node::File { mode: wanted, digest, .. } } =
+            destination.entry
         else {
             return None;
         };
-        let found = (!self.known.is_empty())
-            .then(|| rustix::fs::statat(spot.directory, &spot.name, AtFlags::SYMLINK_NOFOLLOW).ok())??;
+        if self.known.is_empty() {
+            return None;
+        }
+        let found =
+            rustix::fs::statat(destination.directory, &destination.name, AtFlags::SYMLINK_NOFOLLOW).ok()?;
         let is_alike = (mode(&found), found.st_mtime, found.st_mtime_nsec as u32)
             == (*wanted, mtime.seconds, mtime.nanoseconds);
         self.known
@@ -291,23 +334,30 @@ impl<'a> Restore<'a> {
             .filter(|stamp| is_alike && found.st_nlink == 1 && stamp.digest() == *digest)
     }
 
+    /// Copies an object into `to`. It checks the content by its CRC-32, or by its digest if the tree has no CRC.
     fn copy(
         &self,
-        content: (Digest, u64, Option<u32>),
-        spot: &Spot,
+        digest: Digest,
+        size: u64,
+        expected: Option<u32>,
+        destination: &Destination,
         to: &File,
         buffer: &mut [u8],
     ) -> Result<()> {
-        let ((digest, size, expected), flags) = (content, OFlags::RDONLY | OFlags::CLOEXEC);
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
         let object = rustix::fs::openat(&self.store.objects, object_name(digest), flags, Mode::empty());
-        let mut object = File::from(object.map_err(|error| missing(error.into(), digest))?);
-        let (mut crc, mut hasher) = (crc32fast::Hasher::new(), expected.is_none().then(Hasher::default));
+        let cannot_open = |error| missing(with_path(&self.store.object_path(digest))(error), digest);
+        let mut object = File::from(object.map_err(cannot_open)?);
+        let mut crc = crc32fast::Hasher::new();
+        let mut hasher = expected.is_none().then(Hasher::default);
         let mut length = 0;
         loop {
             let piece = sparse::fill(&mut object, buffer).map_err(|_| Error::Damaged(digest))?;
             crc.update(piece);
-            hasher.iter_mut().for_each(|hasher| hasher.update(piece));
-            spot.check(sparse::append(to, length, piece))?;
+            if let Some(hasher) = &mut hasher {
+                hasher.update(piece);
+            }
+            destination.check(sparse::append(to, length, piece))?;
             length += piece.len() as u64;
             advance(self.meter, piece.len())?;
             if piece.len() < PIECE {
@@ -318,73 +368,88 @@ impl<'a> Restore<'a> {
         if is_sound && length == size { Ok(()) } else { Err(Error::Damaged(digest)) }
     }
 
-    /// Children first, since they change their directory's mtime, and its mode may shut us out.
+    /// Renames the staged files into place, and gives directories their modes and mtimes.
+    ///
+    /// Children come first, since they change their directory's mtime, and its mode may shut us out.
     fn commit(&self, done: &mut [Done], mut stamps: Vec<Stamp>) -> Result<Stamps> {
         let mut cursor = Cursor::default();
         for (index, entry) in self.entries.iter().enumerate().rev() {
             let state = &mut done[index];
             let done = *state;
             if matches!(done, Done::Staged | Done::StagedApart) {
-                let spot = self.spot(index, &mut cursor)?;
-                let (directory, name) = spot.location(done);
-                spot.check(rustix::fs::renameat(directory, name, spot.directory, &spot.name))?;
+                let destination = self.destination(index, &mut cursor)?;
+                let (directory, name) = destination.location(done);
+                destination.check(rustix::fs::renameat(
+                    directory,
+                    name,
+                    destination.directory,
+                    &destination.name,
+                ))?;
             }
+            // From here on, a rollback leaves this entry alone.
             *state = Done::Nothing;
             if matches!(done, Done::Staged | Done::StagedApart) && !self.linked.contains(&index) {
-                stamps.extend(stamp(entry, &self.spot(index, &mut cursor)?.look()?));
+                stamps.extend(stamp(entry, &self.destination(index, &mut cursor)?.stat()?));
             } else if let Node::Directory { mode, .. } = entry.node
                 && (done != Done::Nothing || entry.mtime.is_some())
             {
-                let spot = self.spot(index, &mut cursor)?;
+                let destination = self.destination(index, &mut cursor)?;
                 if done == Done::Displaced {
-                    spot.remove(&spot.spare_name(), AtFlags::empty())?;
+                    destination.remove(&destination.temporary_name(), AtFlags::empty())?;
                 }
-                let directory = spot.open_directory()?;
+                let directory = destination.open_directory()?;
                 let timed = entry.mtime.map(|mtime| rustix::fs::futimens(&directory, &mtime.timestamps()));
                 match timed.transpose().and_then(|_| rustix::fs::fchmod(&directory, u32::from(mode).into())) {
                     // Another user's directory, such as `/tmp`, stays as it is.
                     Err(Errno::PERM) if done == Done::Nothing => {}
-                    result => spot.check(result)?,
+                    result => destination.check(result)?,
                 }
             }
         }
         // Each name that a file gets changes its ctime, so these are stamped last.
         for &index in self.linked {
-            let found = self.spot(index, &mut cursor).and_then(|spot| spot.look());
+            let found = self.destination(index, &mut cursor).and_then(|destination| destination.stat());
             stamps.extend(found.ok().and_then(|found| stamp(&self.entries[index], &found)));
         }
-        let_settle();
+        wait_for_clock_tick();
         Ok(Stamps::new(stamps))
     }
 
-    fn take_back(&self, done: &[Done]) {
+    fn roll_back(&self, done: &[Done]) {
         let mut cursor = Cursor::default();
         for (index, done) in done.iter().enumerate().rev().filter(|(_, done)| **done != Done::Nothing) {
-            let Ok(spot) = self.spot(index, &mut cursor) else { continue };
-            let flags = if spot.entry.node.is_directory() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            let (directory, name) = spot.location(*done);
+            let Ok(destination) = self.destination(index, &mut cursor) else { continue };
+            let flags =
+                if destination.entry.node.is_directory() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+            let (directory, name) = destination.location(*done);
             rustix::fs::unlinkat(directory, name, flags).ok();
             if *done == Done::Displaced {
-                spot.rename(&spot.spare_name(), &spot.name).ok();
+                destination.rename(&destination.temporary_name(), &destination.name).ok();
             }
         }
     }
 }
 
-fn make_directory(spot: &Spot, done: &mut Done) -> Result<()> {
-    let make = || rustix::fs::mkdirat(spot.directory, &spot.name, Mode::from(0o700));
+fn make_directory(destination: &Destination, done: &mut Done) -> Result<()> {
+    let make = || rustix::fs::mkdirat(destination.directory, &destination.name, Mode::from(0o700));
     match make() {
         Err(Errno::EXIST) => {}
-        made => return spot.check(made).map(|()| *done = Done::Created),
+        made => {
+            destination.check(made)?;
+            *done = Done::Created;
+            return Ok(());
+        }
     }
-    let found = spot.look()?;
+    let found = destination.stat()?;
     if !FileType::from_raw_mode(found.st_mode).is_dir() {
-        spot.staging.note(spot.directory, spot.index)?;
-        spot.rename(&spot.name, &spot.spare_name())?;
+        destination.staging.note(destination.directory, destination.index)?;
+        destination.rename(&destination.name, &destination.temporary_name())?;
         *done = Done::Displaced;
-        spot.check(make())?;
-    } else if found.st_mode & 0o300 != 0o300 && spot.entry.mtime.is_some() {
-        spot.check(rustix::fs::fchmod(spot.open_directory()?, Mode::from(found.st_mode | 0o700)))?;
+        destination.check(make())?;
+    } else if found.st_mode & 0o300 != 0o300 && destination.entry.mtime.is_some() {
+        // The directory must be writable for now. `commit` gives it the tree's mode.
+        destination
+            .check(rustix::fs::fchmod(destination.open_directory()?, Mode::from(found.st_mode | 0o700)))?;
     }
     Ok(())
 }

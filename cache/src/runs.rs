@@ -1,17 +1,15 @@
 //! Run records, and where their logs lie.
 
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_model::{Digest, Outcome, RunId, RunInputs, RunRecord};
 use rusqlite::Row;
 
-use crate::inventory::room_of;
+use crate::disk_usage::folder_size;
+use crate::documents::INPUTS;
 use crate::{Content, Error, Lease, Result, Store};
-
-pub const RECORD: &str = "run.json";
-pub const INPUTS: &str = "inputs.json";
 
 /// Which runs to list. The newest come first.
 #[derive(Debug, Clone, Copy)]
@@ -23,19 +21,6 @@ pub struct RunQuery<'a> {
 
 pub fn random_run_id() -> RunId {
     RunId::new(fastrand::u32(..))
-}
-
-/// The record of a run from elsewhere, if it has ended, and keeps every tree that it and its inputs name.
-pub(crate) fn check_documents(record: &[u8], inputs: &[u8]) -> Result<RunRecord> {
-    let record = RunRecord::from_json(&String::from_utf8_lossy(record))?;
-    let inputs: RunInputs = serde_json::from_slice(inputs).map_err(repro_model::RecordError::from)?;
-    let of_record = record.artifacts.values().copied().chain(record.layers.iter().map(|layer| layer.0));
-    if !inputs.trees().into_iter().chain(of_record).all(|tree| record.trees.contains(&tree))
-        || record.result.is_none()
-    {
-        return Err(io::Error::other("its record and its inputs disagree").into());
-    }
-    Ok(record)
 }
 
 impl Lease<'_> {
@@ -54,26 +39,30 @@ impl Lease<'_> {
         if let Some(known) = same_id.into_iter().find(is_same) {
             return Ok(known);
         }
-        (record.imported, record.is_foreign) = (Some(identity), true);
+        record.imported = Some(identity);
+        record.is_foreign = true;
         self.add_run(record, folder)
     }
 
-    /// Files a run that has ended, under another id if its own is taken. `folder` has its logs, and is moved.
+    /// Adds a run that has ended, under a new id if its own is taken. `folder` has its logs, and is moved into the
+    /// store.
     pub fn add_run(&self, mut record: RunRecord, folder: &Path) -> Result<RunRecord> {
         if self.store.run_directory(&record.id).exists() {
             record.id = self.begin_run()?;
         }
         fs::rename(folder, self.store.run_directory(&record.id))?;
-        self.save_run(&record).map(|()| record)
+        self.save_run(&record)?;
+        Ok(record)
     }
 
-    /// Takes an unused id for a run.
+    /// Reserves an unused id for a run, by making its folder.
     pub fn begin_run(&self) -> Result<RunId> {
         loop {
             let id = random_run_id();
             match fs::create_dir(self.store.run_directory(&id)) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                created => return Ok(created.map(|()| id)?),
+                Err(error) => return Err(error.into()),
+                Ok(()) => return Ok(id),
             }
         }
     }
@@ -84,17 +73,17 @@ impl Lease<'_> {
                       ON CONFLICT (id) DO UPDATE SET record = excluded.record";
         let row = (record.id.as_str(), &record.project, self.name(), record.to_json());
         self.store.index.execute(upsert, row)?;
-        let logs = record.result.map(|_| room_of(&self.store.run_directory(&record.id)));
+        let logs = record.result.map(|_| folder_size(&self.store.run_directory(&record.id)));
         self.store.index.count_growth(logs.unwrap_or(0))
     }
 
-    /// The run's record must name the same trees.
+    /// Writes a run's inputs. The run's record must list the trees that they refer to.
     pub fn save_inputs(&self, run: &RunId, inputs: &RunInputs) -> Result<()> {
         self.save_offered(run)?;
         Ok(fs::write(self.store.inputs_path(run), serde_json::to_vec(inputs)?)?)
     }
 
-    /// What the run consumed. The lease holds all that it names.
+    /// Reads a run's inputs, and holds all the trees that they refer to.
     pub fn inputs(&self, run: &RunRecord) -> Result<RunInputs> {
         let text = match fs::read(self.store.inputs_path(&run.id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -133,16 +122,16 @@ impl Store {
         self.root().join("runs").join(run.as_str())
     }
 
-    /// The log of the step at this position of the record. A step that printed nothing has none.
+    /// Returns the path of the log of the step at this position in the record. A step that printed nothing has no
+    /// log.
     pub fn log_path(&self, run: &RunId, step: usize) -> PathBuf {
         self.run_directory(run).join(format!("{step}.log"))
     }
 
-    /// At most that many bytes. A step that printed nothing has no log.
-    pub fn end_of_log(&self, run: &RunId, step: usize, bytes: u64) -> std::io::Result<Vec<u8>> {
-        use std::io::{Read, Seek, SeekFrom};
+    /// Returns up to `bytes` from the end of a step's log. The result is empty if the step has no log.
+    pub fn end_of_log(&self, run: &RunId, step: usize, bytes: u64) -> io::Result<Vec<u8>> {
         let mut end = Vec::new();
-        if let Ok(mut log) = std::fs::File::open(self.log_path(run, step)) {
+        if let Ok(mut log) = fs::File::open(self.log_path(run, step)) {
             log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(bytes)))?;
             log.read_to_end(&mut end)?;
         }

@@ -20,7 +20,7 @@ impl Lease<'_> {
         let batch = self.batch()?;
         let entries = batch.absorb(directory, false)?;
         let digest = batch.add_tree(&Tree::new(entries)?)?;
-        // What is left is duplicates. Deleting them first spares syncing them.
+        // Only duplicates are left. Deleting them before the commit avoids syncing them.
         remove_all(directory)?;
         batch.commit(Content::Tree(digest))?;
         Ok(digest)
@@ -28,7 +28,8 @@ impl Lease<'_> {
 }
 
 impl Batch<'_> {
-    /// Moves in the files of a directory of the lease's own. `exactly` keeps their mtimes and hard links.
+    /// Moves the files of a directory in the lease's folder into the batch. With `exactly`, the entries keep their
+    /// mtimes and hard links.
     pub fn absorb(&self, directory: &Path, exactly: bool) -> Result<Vec<Entry>> {
         let entry = |(path, metadata): (PathBuf, Metadata)| {
             let node = node(self, &directory.join(&path), &metadata).transpose()?;
@@ -48,14 +49,15 @@ impl Batch<'_> {
     }
 }
 
-/// Everything below `root`, as it was found. It is then made readable.
+/// Lists everything below `root` with its original metadata, and makes each directory readable on the way.
 fn list(root: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
     let mut found = Vec::new();
     let mut pending = vec![PathBuf::new()];
     while let Some(directory) = pending.pop() {
         for entry in fs::read_dir(root.join(&directory))? {
             let entry = entry?;
-            let (path, metadata) = (directory.join(entry.file_name()), entry.metadata()?);
+            let path = directory.join(entry.file_name());
+            let metadata = entry.metadata()?;
             if metadata.is_dir() {
                 grant(&entry.path(), &metadata, 0o700)?;
                 pending.push(path.clone());

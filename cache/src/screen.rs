@@ -1,46 +1,28 @@
 //! Finds texts that must never enter the store.
 
 use std::io::{self, Read};
-use std::ops::Not;
 
 use aho_corasick::AhoCorasick;
 
+use crate::sparse::{PIECE, fill};
+
+/// Searches for a set of texts, such as a run's secrets.
 #[derive(Default, Clone)]
 pub struct Screen(Option<AhoCorasick>);
 
-/// Looks at a stream piece by piece.
+/// Searches a stream piece by piece.
 pub(crate) struct Scan<'a> {
     screen: &'a Screen,
-    /// The end of what came before, in which a text may begin.
+    /// The end of the earlier pieces, kept because a text may span two pieces.
     end: Vec<u8>,
-}
-
-impl crate::Store {
-    /// The first path of the tree in whose name, content or target the screen may find something.
-    pub fn first_secret_in(
-        &self,
-        tree: repro_model::Digest,
-        screen: &Screen,
-    ) -> crate::Result<Option<std::path::PathBuf>> {
-        for crate::Entry { path, node, .. } in
-            (!screen.is_empty()).then(|| self.read_tree(tree)).transpose()?.unwrap_or_default().entries()
-        {
-            let content = node.object().map(|(digest, _)| self.open_object(digest)).transpose()?;
-            if screen.finds(format!("{path:?} {node:?}"))
-                || content.is_some_and(|file| screen.may_be_within(file, &()))
-            {
-                return Ok(Some(path.clone()));
-            }
-        }
-        Ok(None)
-    }
 }
 
 impl Screen {
     pub fn new(texts: &[&str]) -> Self {
-        Self(
-            texts.is_empty().not().then(|| AhoCorasick::new(texts).expect("the texts are of a limited size")),
-        )
+        if texts.is_empty() {
+            return Self(None);
+        }
+        Self(Some(AhoCorasick::new(texts).expect("the texts are of a limited size")))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -52,10 +34,13 @@ impl Screen {
     }
 
     pub fn finds_in(&self, mut reader: impl Read) -> io::Result<bool> {
-        let (mut scan, mut buffer) =
-            (self.scan(), vec![0; self.0.as_ref().map_or(0, |_| crate::sparse::PIECE)]);
+        if self.is_empty() {
+            return Ok(false);
+        }
+        let mut scan = self.scan();
+        let mut buffer = vec![0; PIECE];
         loop {
-            match crate::sparse::fill(&mut reader, &mut buffer)? {
+            match fill(&mut reader, &mut buffer)? {
                 [] => return Ok(false),
                 piece if scan.finds(piece) => return Ok(true),
                 _ => {}
@@ -67,9 +52,14 @@ impl Screen {
     pub fn mask(&self, text: &str) -> String {
         let mut found: Vec<_> = self.0.iter().flat_map(|texts| texts.find_overlapping_iter(text)).collect();
         found.sort_by_key(aho_corasick::Match::start);
-        let (mut masked, mut done) = (String::new(), 0);
+        let mut masked = String::new();
+        let mut done = 0;
         for found in found {
-            masked.extend(text.get(done..found.start()).into_iter().flat_map(|before| [before, "***"]));
+            // A match that overlaps the last one gives no range here, and only extends that mask.
+            if let Some(before) = text.get(done..found.start()) {
+                masked.push_str(before);
+                masked.push_str("***");
+            }
             done = done.max(found.end());
         }
         masked + &text[done..]

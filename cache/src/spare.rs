@@ -1,10 +1,10 @@
 //! Copies of trees that are made ahead, so that the next run only moves one into place.
 //!
-//! Each use, such as a project's checkout or the paths of a cache, has a kept directory for one spare. That lies under its
-//! tree's digest, with `files` and their `stamps`. It was checked as it was copied, and synced before it got that name. No
-//! step has seen it.
+//! Each use, such as a project's checkout or the paths of a cache, has a kept directory for one spare. The spare is
+//! a folder named by its tree's digest, which holds `files` and their `stamps`. It was checked as it was copied,
+//! and synced before it got that name. No step has seen it.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use fs_err::{self as fs, File};
@@ -12,14 +12,14 @@ use rayon::prelude::*;
 use repro_model::Digest;
 use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags};
 
-use crate::error::about;
-use crate::store::room_for;
+use crate::disk_usage::allocated_size;
+use crate::error::with_path;
 use crate::threads::for_files;
 use crate::{
     Content, Entry, Lease, Meter, Mtime, Node, Place, Result, Stamps, Store, Target, Totals, Tree, remove_all,
 };
 
-/// Less than both is copied about as quickly as a spare is found.
+/// A tree with fewer files and fewer bytes than this gets no spare, since copying it is about as quick.
 const WORTHWHILE: Totals = Totals { files: 1000, bytes: 32 << 20 };
 
 /// A spare that a lease has taken.
@@ -28,7 +28,8 @@ pub struct Spare {
     folder: PathBuf,
 }
 
-fn whole(folder: &Path) -> Result<Target> {
+/// Returns the target that restores a whole tree into `folder`.
+fn whole_target(folder: &Path) -> Result<Target> {
     let place = Place {
         directory: File::open(folder)?.into_parts().0.into(),
         name: ".".into(),
@@ -38,27 +39,32 @@ fn whole(folder: &Path) -> Result<Target> {
 }
 
 impl Store {
-    /// `scratch` is the folder of a lease that holds the tree.
+    /// Makes a spare of a tree in `place`, replacing any other. `scratch` is the folder of a lease that holds the
+    /// tree.
     pub(crate) fn make_spare(&self, place: &Path, digest: Digest, scratch: &Path) -> Result<()> {
-        let (_alone, tree) = (self.lock(&place.to_string_lossy())?, self.read_tree(digest)?);
+        let _lock = self.lock(&place.to_string_lossy())?;
+        let tree = self.read_tree(digest)?;
         let room = tree
             .entries()
             .iter()
-            .map(|entry| room_for(entry.node.object().map_or(1, |(_, size)| size)))
+            .map(|entry| allocated_size(entry.node.object().map_or(1, |(_, size)| size)))
             .sum::<u64>();
-        let disk = rustix::fs::statvfs(place).map_err(about(place))?;
+        let disk = rustix::fs::statvfs(place).map_err(with_path(place))?;
+        // A spare only saves time, so it may take at most half of the free space.
         if place.join(digest.hex()).exists() || disk.f_bavail * disk.f_frsize < 2 * room {
             return Ok(());
         }
         for old in fs::read_dir(place)? {
-            let (old, aside) = (old?.path(), scratch.join(format!("old-{:x}", fastrand::u64(..))));
-            fs::rename(old, aside).ok();
+            // The old spare is deleted with the lease's folder.
+            let aside = scratch.join(format!("old-{:x}", fastrand::u64(..)));
+            fs::rename(old?.path(), aside).ok();
         }
         let staged = scratch.join(format!("spare-{:x}", fastrand::u64(..)));
-        fs::create_dir(&staged).and_then(|()| fs::create_dir(staged.join("files")))?;
-        self.restore(&tree, &[whole(&staged.join("files"))?], &Stamps::default(), &(), scratch)?
+        fs::create_dir(&staged)?;
+        fs::create_dir(staged.join("files"))?;
+        self.restore(&tree, &[whole_target(&staged.join("files"))?], &Stamps::default(), &(), scratch)?
             .keep(&staged.join("stamps"));
-        rustix::fs::syncfs(File::open(&staged)?).map_err(about(&staged))?;
+        rustix::fs::syncfs(File::open(&staged)?).map_err(with_path(&staged))?;
         fs::write(staged.join("room"), room.to_string())?;
         fs::rename(staged, place.join(digest.hex()))?;
         self.index.count_growth(room)
@@ -66,18 +72,20 @@ impl Store {
 }
 
 impl Lease<'_> {
-    /// Has a spare of a tree that the lease holds made for this use once the lease ends, instead of any other.
-    pub fn wish_spare(&self, usage: &str, tree: Digest, totals: Totals) -> Result<()> {
+    /// Asks for a spare of a tree to be made for this use when the lease ends. The lease must hold the tree. The
+    /// request replaces any earlier one for the same use.
+    pub fn request_spare(&self, usage: &str, tree: Digest, totals: Totals) -> Result<()> {
         if self.store.tidies_later && (totals.files >= WORTHWHILE.files || totals.bytes >= WORTHWHILE.bytes) {
             let place = self.kept_directory("spare", usage)?;
-            let mut wishes = self.wishes.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-            wishes.retain(|(other, _)| *other != place);
-            wishes.push((place, tree));
+            let mut spare_requests =
+                self.spare_requests.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            spare_requests.retain(|(other, _)| *other != place);
+            spare_requests.push((place, tree));
         }
         Ok(())
     }
 
-    /// The spare for this use, if there is one, and it is of `tree` where that is given.
+    /// Takes the spare for this use, if there is one. If `tree` is given, the spare must be of that tree.
     pub fn take_spare(&self, usage: &str, tree: Option<Digest>) -> Result<Option<Spare>> {
         let found =
             std::fs::read_dir(self.store.kept_path("spare", usage)).into_iter().flatten().flatten().find_map(
@@ -88,7 +96,7 @@ impl Lease<'_> {
             );
         let Some((tree, path)) = found else { return Ok(None) };
         let folder = self.directory("spare")?;
-        // Another run may be first.
+        // Another run may take the spare first.
         if !self.hold(Content::Tree(tree))? || fs::rename(path, &folder).is_err() {
             return Ok(None);
         }
@@ -108,6 +116,7 @@ impl Lease<'_> {
             |place: &Place| match place.open(place.name.as_ref(), OFlags::RDONLY | OFlags::DIRECTORY) {
                 Ok(folder) => {
                     mount(&folder) == mount(&place.directory)
+                        // An empty directory lists only `.` and `..`.
                         && rustix::fs::Dir::new(folder).is_ok_and(|names| names.take(3).count() == 2)
                 }
                 Err(error) => error == rustix::io::Errno::NOENT,
@@ -122,8 +131,8 @@ impl Lease<'_> {
         })
     }
 
-    /// A new folder with the tree's files, all of which have this time. It is made from a spare if there is one, whatever
-    /// tree that is of.
+    /// Returns a new folder with the tree's files, all with this mtime. If a spare is given, with its own tree,
+    /// only the differences are written.
     pub fn lay_out(
         &self,
         tree: &Tree,
@@ -133,7 +142,8 @@ impl Lease<'_> {
     ) -> Result<PathBuf> {
         let Some((spare, old)) = spare else {
             let folder = self.directory("files")?;
-            return self.store.copy(tree, &folder, mtime).map(|()| folder);
+            self.store.copy(tree, &folder, mtime)?;
+            return Ok(folder);
         };
         let folder = spare.folder.join("files");
         let is_mode_only = |entry: &Entry| {
@@ -143,12 +153,13 @@ impl Lease<'_> {
         gone.iter().rev().try_for_each(|entry| remove_all(&folder.join(&entry.path)))?;
         let new = Tree::with_parents(tree.beyond(&old).cloned().collect())?;
         if !new.entries().is_empty() {
-            self.restore(&new, &[whole(&folder)?], &Stamps::default(), meter)?;
+            self.restore(&new, &[whole_target(&folder)?], &Stamps::default(), meter)?;
         }
-        let (top, times): (OwnedFd, _) = (whole(&folder)?.place.directory, mtime.timestamps());
+        let top = whole_target(&folder)?.place.directory;
+        let times = mtime.timestamps();
         let touch = |entry: &Entry| {
             rustix::fs::utimensat(&top, &entry.path, &times, AtFlags::SYMLINK_NOFOLLOW)
-                .map_err(about(&folder))
+                .map_err(with_path(&folder))
         };
         for_files(tree.entries().len(), || {
             Ok(tree.entries().par_iter().with_min_len(256).try_for_each(touch)?)
@@ -158,12 +169,13 @@ impl Lease<'_> {
 }
 
 impl Spare {
-    /// Moves the files to places that [`Lease::could_move_to`] accepts, and their stamps to that file.
+    /// Moves the files to targets that [`Lease::could_move_to`] accepts, and their stamps to the file `stamps`.
     pub fn move_to(self, tree: &Tree, targets: &[Target], stamps: &Path) -> Result<()> {
         for Target { top, place } in targets {
-            let (from, flags) = (self.folder.join("files").join(top), RenameFlags::NOREPLACE);
-            let fault = place.about("".as_ref());
-            // A folder that is there already stays, since a process may stand in it.
+            let from = self.folder.join("files").join(top);
+            let flags = RenameFlags::NOREPLACE;
+            let fault = place.file_error("".as_ref());
+            // An existing folder is filled rather than replaced, since it may be a process's working directory.
             let Ok(folder) = place.open(place.name.as_ref(), OFlags::RDONLY | OFlags::DIRECTORY) else {
                 rustix::fs::renameat_with(CWD, &from, &place.directory, &place.name, flags).map_err(fault)?;
                 continue;

@@ -17,22 +17,23 @@ const PREFIX: &str = ".repro-";
 
 pub struct Staging {
     pub folder: OwnedFd,
-    /// `None` if nothing is to be moved from the folder.
-    habitat: Option<Habitat>,
+    /// The properties of `folder`, or `None` if every file must be staged beside the one that it replaces.
+    properties: Option<DirectoryProperties>,
     journal: PathBuf,
-    /// Keeps the names of this restore apart from all others.
+    /// A random number that keeps this restore's temporary names apart from all others.
     token: u64,
 }
 
-/// What two directories must share for a file that is made in one to pass for a file of the other.
+/// What two directories must share so that a file made in one can be moved to the other, and looks as if it was
+/// made there.
 #[derive(PartialEq)]
-struct Habitat {
+struct DirectoryProperties {
     mount: u64,
     device: (u32, u32),
     inherited_group: Option<u32>,
 }
 
-impl Habitat {
+impl DirectoryProperties {
     fn of(directory: &OwnedFd) -> Option<Self> {
         let wanted = StatxFlags::MNT_ID | StatxFlags::MODE | StatxFlags::GID;
         let found = rustix::fs::statx(directory, "", AtFlags::EMPTY_PATH, wanted).ok()?;
@@ -47,32 +48,32 @@ impl Habitat {
 }
 
 impl Staging {
-    /// `lease` is the folder of a lease.
+    /// Prepares to stage files in `lease`, which is the folder of a lease.
     pub fn new(lease: &Path) -> io::Result<Self> {
         let folder: OwnedFd = fs::File::open(lease)?.into_parts().0.into();
         Ok(Self {
-            habitat: Habitat::of(&folder),
+            properties: DirectoryProperties::of(&folder),
             folder,
             journal: lease.join(JOURNAL),
             token: fastrand::u64(..),
         })
     }
 
-    /// The same, with every file beside the one that it replaces.
+    /// Stages every file beside the one that it replaces.
     pub fn only_beside(self) -> Self {
-        Self { habitat: None, ..self }
+        Self { properties: None, ..self }
     }
 
     pub fn can_move_to(&self, directory: &OwnedFd) -> bool {
-        self.habitat.is_some() && self.habitat == Habitat::of(directory)
+        self.properties.is_some() && self.properties == DirectoryProperties::of(directory)
     }
 
-    /// The temporary name of the entry at this position.
+    /// Returns the temporary name of the entry at this position.
     pub fn name(&self, position: usize) -> OsString {
         format!("{PREFIX}{:016x}-{position}", self.token).into()
     }
 
-    /// Call it before that name is made in `directory`.
+    /// Writes a temporary name to the journal. Call this before creating that name in `directory`.
     pub fn note(&self, directory: &OwnedFd, position: usize) -> io::Result<()> {
         // A sandbox's path leads elsewhere on the host, where nothing has this name.
         let Ok(folder) = fs::read_link(format!("/proc/self/fd/{}", directory.as_raw_fd())) else {

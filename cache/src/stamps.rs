@@ -16,14 +16,14 @@ use rustix::time::{ClockId, clock_gettime};
 
 const HEADER: &[u8; 15] = b"repro-stamps 1\n";
 const KEY: usize = 16;
-/// The tick of a filesystem that keeps no fractions of a second.
+/// The tick, in nanoseconds, of a filesystem that keeps no fractions of a second.
 const COARSE_TICK: i128 = 2_000_000_000;
 
-/// The key, the content's digest, and its CRC-32.
+/// What one file held: a key that is hashed from its path and metadata, then its digest, then its CRC-32.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp([u8; KEY + 32 + 4]);
 
-/// The file has a header, the sorted stamps, and the CRC-32 of those.
+/// The stamps of a tree's files. On disk they are a header, the sorted stamps, and the CRC-32 of those.
 #[derive(Default)]
 pub struct Stamps {
     sorted: Vec<Stamp>,
@@ -31,7 +31,8 @@ pub struct Stamps {
     starts: Vec<usize>,
 }
 
-/// Keys are hashes, so `count` of them spread evenly over as many buckets, and a lookup reads about one.
+/// Returns which of `count` buckets a key falls in. Keys are hashes, so they spread evenly, and a lookup reads
+/// about one stamp.
 fn bucket(key: &[u8], count: usize) -> usize {
     let leading = u64::from_be_bytes(std::array::from_fn(|index| key[index]));
     ((u128::from(leading) * count as u128) >> u64::BITS) as usize
@@ -71,13 +72,14 @@ fn is_over(ctime: i128, now: i128) -> bool {
     ctime + if ctime % 1_000_000_000 == 0 { COARSE_TICK } else { 0 } < now
 }
 
-/// Whether [`let_settle`] is enough for this file.
+/// Whether the file will be settled after [`wait_for_clock_tick`]. It will not on a filesystem that keeps only whole
+/// seconds.
 pub fn settles_soon(found: &Stat) -> bool {
     found.st_ctime_nsec != 0
 }
 
 /// Waits until the files that were just written are settled.
-pub fn let_settle() {
+pub fn wait_for_clock_tick() {
     let now = clock_gettime(ClockId::Realtime);
     for _ in 0..100 {
         if tick() > nanoseconds(now.tv_sec, now.tv_nsec) {
@@ -91,7 +93,9 @@ impl Stamp {
     pub fn new(path: &Path, found: &Stat, digest: Digest, crc: u32) -> Self {
         let mut bytes = [0; _];
         let parts = key(path, found).into_iter().chain(digest.0).chain(crc.to_le_bytes());
-        bytes.iter_mut().zip(parts).for_each(|(byte, part)| *byte = part);
+        for (byte, part) in bytes.iter_mut().zip(parts) {
+            *byte = part;
+        }
         Self(bytes)
     }
 
@@ -118,14 +122,17 @@ impl Stamps {
         self.sorted.is_empty()
     }
 
-    /// The stamp of the file that has this path in its tree, if it is as it was.
+    /// Returns the stamp of the file that has this path in its tree, if the file has not changed.
     pub(crate) fn find(&self, path: &Path, found: &Stat) -> Option<Stamp> {
-        let key = (!self.is_empty()).then(|| key(path, found))?;
+        if self.is_empty() {
+            return None;
+        }
+        let key = key(path, found);
         let near = &self.sorted[*self.starts.get(bucket(&key, self.sorted.len()))?..];
         near.iter().find(|stamp| stamp.0[..KEY] >= key[..]).filter(|stamp| stamp.0[..KEY] == key).copied()
     }
 
-    /// A file that is missing or damaged gives none.
+    /// Reads stamps from a file. A missing or damaged file gives no stamps.
     pub fn load(path: &Path) -> Self {
         Self::read(path).ok().flatten().unwrap_or_default()
     }
@@ -134,7 +141,9 @@ impl Stamps {
         let mut file = BufReader::new(File::open(path)?);
         let count =
             (file.get_ref().metadata()?.len() as usize).saturating_sub(HEADER.len()) / size_of::<Stamp>();
-        let (mut header, mut stamps, mut crc) = ([0; HEADER.len()], vec![Stamp([0; _]); count], [0; 4]);
+        let mut header = [0; HEADER.len()];
+        let mut stamps = vec![Stamp([0; _]); count];
+        let mut crc = [0; 4];
         file.read_exact(&mut header)?;
         stamps.iter_mut().try_for_each(|stamp| file.read_exact(&mut stamp.0))?;
         file.read_exact(&mut crc)?;
@@ -143,14 +152,16 @@ impl Stamps {
 
     fn crc(&self) -> [u8; 4] {
         let mut crc = crc32fast::Hasher::new();
-        self.sorted.iter().for_each(|stamp| crc.update(&stamp.0));
+        for stamp in &self.sorted {
+            crc.update(&stamp.0);
+        }
         crc.finalize().to_le_bytes()
     }
 
-    /// Stamps only save time, so a failure to write them is no error.
+    /// Writes the stamps to a file. They only save time, so a failure is ignored.
     pub fn keep(&self, path: &Path) {
         let write = || {
-            // Cutting a file that has content would have some filesystems write the new one out at once.
+            // Some filesystems flush a file at once if it was truncated and rewritten, so the old one is deleted.
             std::fs::remove_file(path).ok();
             let mut file = BufWriter::with_capacity(64 << 10, File::create(path)?);
             file.write_all(HEADER)?;
@@ -168,7 +179,8 @@ mod tests {
     #[test]
     fn each_kept_stamp_is_found_and_no_other() {
         let folder = tempfile::tempdir().unwrap();
-        let (found, file) = (rustix::fs::stat(folder.path()).unwrap(), folder.path().join("stamps"));
+        let found = rustix::fs::stat(folder.path()).unwrap();
+        let file = folder.path().join("stamps");
         let name = |number: u32| std::path::PathBuf::from(number.to_string());
         for count in [0, 1, 2, 3, 50, 5000] {
             let all = (0..count).map(|number| Stamp::new(&name(number), &found, Digest::of(""), number));

@@ -16,16 +16,16 @@ pub struct Stats {
     /// What the next collection frees without evicting anything.
     pub unused_bytes: u64,
     pub kinds: BTreeMap<Kind, Usage>,
-    /// With the layers that their runs used. Shared content counts in each.
+    /// The usage of each project, with the layers that its runs used. Shared content counts in each project.
     pub projects: BTreeMap<String, Usage>,
 }
 
 #[derive(Debug, Default, Clone, Copy, Serialize)]
 pub struct Usage {
     pub count: u64,
-    /// What it would take if nothing were shared.
+    /// The bytes that the items would take if nothing were shared.
     pub logical_bytes: u64,
-    /// What it takes on the disk.
+    /// The bytes that the items take on the disk.
     pub real_bytes: u64,
 }
 
@@ -33,10 +33,13 @@ impl Store {
     pub fn stats(&self) -> Result<Stats> {
         let _deferred = self.defer_collection()?;
         let inventory = self.inventory()?;
-        let (mut kinds, mut projects) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        let mut projects = BTreeMap::<_, Vec<_>>::new();
         for item in &inventory.items {
             kinds.entry(item.kind).or_default().push(item);
-            item.project.iter().for_each(|project| projects.entry(project.clone()).or_default().push(item));
+            if let Some(project) = &item.project {
+                projects.entry(project.clone()).or_default().push(item);
+            }
         }
         let layers =
             kinds.get(&Kind::Layer).into_iter().flatten().flat_map(|item| item.content.clone()).collect();
@@ -49,9 +52,10 @@ impl Store {
             stats.projects.insert(project, counter.usage(&items, true)?);
         }
         stats.total = counter.usage(&inventory.items.iter().collect::<Vec<_>>(), true)?;
-        let folders: u64 = inventory.items.iter().map(Item::own_room).sum();
+        let folders: u64 = inventory.items.iter().map(Item::folder_bytes).sum();
         let on_disk = folders + inventory.objects.values().chain(inventory.checkouts.values()).sum::<u64>();
-        stats.unused_bytes = on_disk.saturating_sub(std::mem::replace(&mut stats.total.real_bytes, on_disk));
+        stats.unused_bytes = on_disk.saturating_sub(stats.total.real_bytes);
+        stats.total.real_bytes = on_disk;
         Ok(stats)
     }
 }
@@ -63,16 +67,18 @@ struct Counter<'a> {
 }
 
 impl Counter<'_> {
-    /// A layer counts once however many runs used it, and only `with_layers`.
+    /// Adds up what the items take. Layers count only if `with_layers` is set, and then once, however many runs
+    /// used them.
     fn usage(&self, items: &[&Item], with_layers: bool) -> Result<Usage> {
         let Inventory { objects, checkouts, .. } = self.inventory;
-        let own = items.iter().map(|item| item.own_room()).sum();
+        let own = items.iter().map(|item| item.folder_bytes()).sum();
         let mut usage = Usage { count: items.len() as u64, logical_bytes: own, real_bytes: own };
         let mut uses: HashMap<Content, u64> = HashMap::new();
         for content in items.iter().flat_map(|item| &item.content) {
-            match self.layers.contains(content) {
-                true => uses.extend(with_layers.then_some((*content, 1))),
-                false => *uses.entry(*content).or_default() += 1,
+            if !self.layers.contains(content) {
+                *uses.entry(*content).or_default() += 1;
+            } else if with_layers {
+                uses.insert(*content, 1);
             }
         }
         let mut seen: HashSet<Digest> = HashSet::new();

@@ -10,15 +10,18 @@ use fs_err::{self as fs, File};
 use repro_model::Digest;
 use rustix::fs::AtFlags;
 
+use crate::api::client::Remote;
+use crate::error::with_path;
 use crate::index::Index;
-use crate::remote::Remote;
 use crate::{Error, Result, Tree};
 
 const FORMAT: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-store ";
 pub(crate) const RESERVE: &str = "reserve";
+/// Collection takes this lock exclusively. Whoever is about to refer to content takes it shared.
+pub(crate) const COLLECTION_LOCK: &str = "collect";
 
-/// Any number of processes may have one store open.
+/// An open store. Any number of processes may have the same store open.
 pub struct Store {
     root: PathBuf,
     pub(crate) objects: OwnedFd,
@@ -27,7 +30,7 @@ pub struct Store {
     pub(crate) tidies_later: bool,
 }
 
-/// Released when dropped, or when its process dies.
+/// A file lock, which is released when it is dropped or its process dies.
 pub struct Lock(#[expect(dead_code, reason = "held for its flock")] std::fs::File);
 
 impl Store {
@@ -42,7 +45,8 @@ impl Store {
     }
 
     pub(crate) fn existing(root: &Path) -> Result<Self> {
-        let (root, marker) = (root.to_owned(), root.join("format"));
+        let root = root.to_owned();
+        let marker = root.join("format");
         let text = fs::read_to_string(&marker)?;
         match text.trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
             Some(FORMAT) => Ok(Self {
@@ -61,7 +65,7 @@ impl Store {
         }
     }
 
-    /// What the store lacks is then looked for on that server.
+    /// Sets the server on which to look for content that the store lacks.
     pub fn with_remote(self, remote: Option<Remote>) -> Self {
         Self { remote, ..self }
     }
@@ -83,7 +87,7 @@ impl Store {
         self.root.join("objects").join(object_name(digest))
     }
 
-    /// That of the objects whose digest starts with this byte.
+    /// Returns the folder of the objects whose digests start with this byte.
     pub(crate) fn object_folder(&self, prefix: u8) -> PathBuf {
         self.root.join(format!("objects/{prefix:02x}"))
     }
@@ -97,28 +101,29 @@ impl Store {
         found.ok().map(|found| found.st_size.cast_unsigned())
     }
 
-    /// Whether the object is there with this size. One of another size is damaged, and makes way.
+    /// Whether the store has the object. If its size is not `size`, the object is checked, and deleted if it is
+    /// damaged.
     pub(crate) fn has_whole(&self, digest: Digest, size: u64) -> bool {
         self.length_of(digest).is_some_and(|length| length == size || !self.discard_if_damaged(digest))
     }
 
-    /// Deletes the object if its content does not give its digest. Says whether it is now absent.
+    /// Deletes the object if its content does not match its digest. Returns whether the object is now absent.
     pub(crate) fn discard_if_damaged(&self, digest: Digest) -> bool {
         let path = self.object_path(digest);
-        !holds(&path, digest) && crate::remove_all(&path).is_ok()
+        !has_digest(&path, digest) && crate::remove_all(&path).is_ok()
     }
 
     pub fn open_object(&self, digest: Digest) -> Result<File> {
         File::open(self.object_path(digest)).map_err(|error| missing(error, digest))
     }
 
-    /// The same, after it has been read once to check it.
+    /// Like [`Store::open_object`], but first reads the object once to check its digest.
     pub fn open_checked(&self, digest: Digest) -> Result<File> {
         let is_sound = Digest::of_reader(self.open_object(digest)?)?.0 == digest;
         if is_sound { self.open_object(digest) } else { Err(Error::Damaged(digest)) }
     }
 
-    /// An object's content, checked against its digest.
+    /// Returns an object's content, after checking it against its digest.
     pub fn read_object(&self, digest: Digest) -> Result<Vec<u8>> {
         let bytes = fs::read(self.object_path(digest)).map_err(|error| missing(error, digest))?;
         if Digest::of(&bytes) == digest { Ok(bytes) } else { Err(Error::Damaged(digest)) }
@@ -134,48 +139,60 @@ impl Store {
         match file.try_lock() {
             Ok(()) => Ok(Some(Lock(file))),
             Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error.into()),
+            Err(TryLockError::Error(error)) => Err(with_path(&self.lock_path(name))(error).into()),
         }
     }
 
     /// Waits for the lock with this name.
     pub fn lock(&self, name: &str) -> Result<Lock> {
         let file = self.lock_file(name)?;
-        file.lock()?;
+        if file.try_lock().is_err() {
+            let _span = waiting_for(name);
+            file.lock().map_err(with_path(&self.lock_path(name)))?;
+        }
         Ok(Lock(file))
     }
 
-    /// Keeps collection from starting while the result lives.
+    /// Keeps collection from starting until the returned lock is dropped.
     pub(crate) fn defer_collection(&self) -> Result<Lock> {
-        let file = self.lock_file(crate::collect::LOCK)?;
-        file.lock_shared()?;
+        let file = self.lock_file(COLLECTION_LOCK)?;
+        if file.try_lock_shared().is_err() {
+            let _span = waiting_for(COLLECTION_LOCK);
+            file.lock_shared().map_err(with_path(&self.lock_path(COLLECTION_LOCK)))?;
+        }
         Ok(Lock(file))
+    }
+
+    fn lock_path(&self, name: &str) -> PathBuf {
+        self.root.join("locks").join(&Digest::of(name).hex()[..16])
     }
 
     fn lock_file(&self, name: &str) -> Result<std::fs::File> {
-        let path = self.root.join("locks").join(&Digest::of(name).hex()[..16]);
-        Ok(fs::OpenOptions::new().create(true).append(true).open(path)?.into_parts().0)
+        Ok(fs::OpenOptions::new().create(true).append(true).open(self.lock_path(name))?.into_parts().0)
     }
 
-    /// Waits until nobody is adding content, and keeps them from it while the result lives.
-    pub(crate) fn hold_still(&self) -> Result<Lock> {
-        self.lock(crate::collect::LOCK)
+    /// Waits until nobody is adding content, and blocks all writers until the returned lock is dropped.
+    pub(crate) fn block_writers(&self) -> Result<Lock> {
+        self.lock(COLLECTION_LOCK)
     }
 }
 
-/// An object's path within `objects/`.
+/// Logs that a lock is busy, and returns a span that covers the wait.
+fn waiting_for(lock: &str) -> tracing::span::EnteredSpan {
+    // The rest of a lock's name may be a private address, so only its first word is logged.
+    let kind = lock.split(|letter: char| !letter.is_alphanumeric()).next();
+    tracing::info!(kind, "waiting for a lock");
+    tracing::debug_span!("lock", kind).entered()
+}
+
+/// Returns an object's path within `objects/`.
 pub(crate) fn object_name(digest: Digest) -> String {
     let mut name = digest.hex();
     name.insert(2, '/');
     name
 }
 
-/// About how much of a disk a file of this size takes.
-pub(crate) fn room_for(size: u64) -> u64 {
-    size.next_multiple_of(4096)
-}
-
-/// Sets aside the room that collection needs on a full disk.
+/// Sets aside the disk space that collection needs to work on a full disk.
 pub(crate) fn reserve(root: &Path) {
     fs::write(root.join(RESERVE), vec![1; 1 << 20]).ok();
 }
@@ -184,10 +201,11 @@ pub(crate) fn missing(error: io::Error, digest: Digest) -> Error {
     if error.kind() == io::ErrorKind::NotFound { Error::Missing(digest) } else { error.into() }
 }
 
+/// Lays out a new store. The format file `marker` is written last, so a store that has one is complete.
 fn create(root: &Path, marker: &Path) -> Result<()> {
     fs::create_dir_all(root)?;
     let guard = File::open(root)?;
-    guard.file().lock()?;
+    guard.file().lock().map_err(with_path(root))?;
     if marker.exists() {
         return Ok(());
     }
@@ -205,11 +223,12 @@ fn create(root: &Path, marker: &Path) -> Result<()> {
     reserve(root);
     let mut staged = tempfile::NamedTempFile::new_in(root)?;
     writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
-    rustix::fs::syncfs(&staged).map_err(io::Error::from)?;
-    staged.persist(marker).map_err(io::Error::from)?;
+    rustix::fs::syncfs(&staged).map_err(with_path(root))?;
+    staged.persist(marker).map_err(with_path(marker))?;
     Ok(guard.sync_all()?)
 }
 
-pub(crate) fn holds(path: &Path, digest: Digest) -> bool {
+/// Whether the file at `path` can be read and has this digest.
+pub(crate) fn has_digest(path: &Path, digest: Digest) -> bool {
     File::open(path).and_then(Digest::of_reader).is_ok_and(|(found, _)| found == digest)
 }

@@ -20,24 +20,22 @@ pub const TIDY: &str = "__tidy";
 /// Marks the folder of a lease that has ended.
 const ENDED: &str = "ended";
 
-/// So little is deleted sooner than a process starts.
+/// A folder with fewer entries and fewer bytes than these is deleted sooner than a process could start.
 const FEW_FILES: usize = 10;
 const FEW_BYTES: u64 = 32 << 20;
 
 fn is_small(folder: &Path) -> bool {
-    let sizes = walkdir::WalkDir::new(folder)
-        .into_iter()
-        .flatten()
-        .map(|entry| entry.file_type().is_file().then(|| entry.metadata()));
-    let sizes: Vec<u64> = sizes
-        .take(FEW_FILES)
-        .map(|found| found.and_then(Result::ok).map_or(0, |found| found.len()))
-        .collect();
+    let size = |entry: walkdir::DirEntry| {
+        if entry.file_type().is_file() { entry.metadata().map_or(0, |found| found.len()) } else { 0 }
+    };
+    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
+    let sizes: Vec<u64> = entries.take(FEW_FILES).map(size).collect();
     sizes.len() < FEW_FILES && sizes.iter().sum::<u64>() < FEW_BYTES
 }
 
 impl Lease<'_> {
-    /// Leaves the closing of a descriptor to the process that tidies up. It takes one, and closes any earlier one now.
+    /// Leaves the closing of a descriptor to the process that tidies up. Only one is kept, so any earlier one is
+    /// closed now.
     pub fn close_later(&self, descriptor: OwnedFd) {
         if let Ok(mut slot) = self.slow_to_close.lock() {
             *slot = Some(descriptor);
@@ -46,12 +44,13 @@ impl Lease<'_> {
 }
 
 impl Store {
-    /// Ends the lease that has this folder and this lock. `wishes` are places for spares, each with its tree.
+    /// Ends the lease that has this folder and this lock. `spare_requests` lists the folder and the tree of each spare to
+    /// make.
     pub(crate) fn end_lease(
         &self,
         folder: &Path,
         lock: &File,
-        wishes: &[(PathBuf, Digest)],
+        spare_requests: &[(PathBuf, Digest)],
         slow_to_close: Option<OwnedFd>,
     ) {
         let hand_over = || {
@@ -65,17 +64,21 @@ impl Store {
                 .env_clear()
                 .process_group(0);
             command.args(
-                wishes.iter().flat_map(|(place, tree)| [place.into(), OsString::from(tree.to_string())]),
+                spare_requests
+                    .iter()
+                    .flat_map(|(place, tree)| [place.into(), OsString::from(tree.to_string())]),
             );
+            // The child inherits the lock as its input, which keeps the folder from being taken for a dead lease's.
             let mut child = command
                 .stdin(lock.file().try_clone()?)
-                // It prints nothing.
+                // The child prints nothing, so its output can carry the descriptor that it is to close.
                 .stdout(slow_to_close.map_or_else(Stdio::null, Stdio::from))
                 .stderr(Stdio::null())
                 .spawn()?;
+            // The thread reaps the child, so that no zombie is left.
             std::thread::Builder::new().spawn(move || child.wait()).map(drop)
         };
-        if !self.tidies_later || wishes.is_empty() && is_small(folder) || hand_over().is_err() {
+        if !self.tidies_later || spare_requests.is_empty() && is_small(folder) || hand_over().is_err() {
             remove_all(folder).ok();
         }
     }
@@ -84,31 +87,37 @@ impl Store {
     pub fn await_tidying(&self) -> io::Result<()> {
         for entry in fs::read_dir(self.root().join("scratch"))? {
             let folder = entry?.path();
-            folder
-                .join(ENDED)
-                .exists()
-                .then(|| File::open(&folder).and_then(|lock| lock.file().lock_shared()));
+            if folder.join(ENDED).exists()
+                && let Ok(lock) = File::open(&folder)
+            {
+                let _span = tracing::debug_span!("await_tidying").entered();
+                // The process that tidies holds the lock until it exits.
+                lock.file().lock_shared().ok();
+            }
         }
         Ok(())
     }
 }
 
-/// Takes the arguments after [`TIDY`]. Its standard input is the lease's lock.
+/// Makes a lease's spares and deletes its folder. `arguments` are those after [`TIDY`], and the process's standard
+/// input must be the lease's lock.
 pub fn tidy(arguments: &[OsString]) -> Result<()> {
-    let [root, folder, wishes @ ..] = arguments else { return Ok(()) };
-    let (root, folder) = (Path::new(root), Path::new(folder));
+    let [root, folder, spare_requests @ ..] = arguments else { return Ok(()) };
+    let root = Path::new(root);
+    let folder = Path::new(folder);
     if folder.parent() != Some(&root.join("scratch")) || !folder.join(ENDED).exists() {
         return Ok(());
     }
     rustix::process::nice(10).ok();
-    for [place, tree] in wishes.as_chunks().0 {
-        // Without a spare, the next run only copies.
-        tree.to_string_lossy()
-            .parse()
-            .map(|tree| Store::existing(root)?.make_spare(place.as_ref(), tree, folder))
-            .ok();
+    for [place, tree] in spare_requests.as_chunks().0 {
+        if let Ok(tree) = tree.to_string_lossy().parse()
+            && let Ok(store) = Store::existing(root)
+        {
+            // A failure is ignored: without a spare, the next run simply copies.
+            store.make_spare(place.as_ref(), tree, folder).ok();
+        }
     }
-    // The mark goes last, since those who wait go by it.
+    // The mark is deleted last, since `await_tidying` waits only for folders that have it.
     for entry in fs::read_dir(folder)?.flatten().filter(|entry| entry.file_name() != ENDED) {
         remove_all(&entry.path())?;
     }

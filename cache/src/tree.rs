@@ -50,7 +50,7 @@ pub struct HardLink {
 pub struct Entry {
     #[serde(with = "path_bytes")]
     pub path: PathBuf,
-    /// Layers and artifacts have none, so that their digests do not depend on when they were made.
+    /// Entries of layers and artifacts have no mtime, so that their digests do not depend on when they were made.
     pub mtime: Option<Mtime>,
     pub node: Node,
 }
@@ -85,7 +85,7 @@ impl Node {
         matches!(self, Self::Directory { .. })
     }
 
-    /// A file's digest and size.
+    /// Returns a file's digest and size.
     pub fn object(&self) -> Option<(Digest, u64)> {
         if let Self::File { digest, size, .. } = *self { Some((digest, size)) } else { None }
     }
@@ -118,7 +118,7 @@ impl fmt::Display for Totals {
     }
 }
 
-/// Such as `1.5 GB`.
+/// Formats a size for people, such as `1.5 GB`.
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
 }
@@ -138,6 +138,7 @@ impl Tree {
             let parent = entry.path.parent().unwrap_or(checked);
             let is_absent =
                 |path: &&Path| entries.binary_search_by(|other| order(&other.path, path)).is_err();
+            // Neighbours usually share their parent, which then needs only one search.
             if std::mem::replace(&mut checked, parent).as_os_str() != parent.as_os_str() {
                 let above = parent.ancestors().filter(|path| !path.as_os_str().is_empty());
                 missing.extend(above.take_while(is_absent).map(Path::to_owned));
@@ -148,7 +149,7 @@ impl Tree {
         Self::new(entries)
     }
 
-    /// This tree with `top` laid over it.
+    /// Returns this tree with `top` laid over it.
     pub fn overlaid(self, top: Self) -> Result<Self> {
         let is_hidden = |entry: &Entry| {
             let mut above = entry.path.ancestors().skip(1).filter_map(|path| top.get(path));
@@ -160,7 +161,7 @@ impl Tree {
         Self::new(entries)
     }
 
-    /// The same entries, within `folder`.
+    /// Returns the same entries, moved below `folder`.
     pub fn moved_into(self, folder: &Path) -> Result<Self> {
         Self::with_parents(
             self.entries.into_iter().map(|entry| Entry { path: folder.join(&entry.path), ..entry }).collect(),
@@ -168,12 +169,13 @@ impl Tree {
     }
 
     fn checked(entries: Vec<Entry>) -> Result<Self> {
-        let mut order = Order::default();
-        entries.iter().try_for_each(|entry| order.check(entry))?;
+        let mut validator = Validator::default();
+        entries.iter().try_for_each(|entry| validator.check(entry))?;
         Ok(Self { entries, hard_links: Vec::new() })
     }
 
-    /// Makes the files of each group names of one file, as far as they are in the tree and equal.
+    /// Makes the paths of each group hard links to one file. Paths that are missing from the tree, or differ from
+    /// the group's first, are ignored.
     pub fn with_hard_links(mut self, groups: impl IntoIterator<Item = Vec<PathBuf>>) -> Result<Self> {
         let mut hard_links = Vec::new();
         for paths in groups {
@@ -187,9 +189,11 @@ impl Tree {
         self.with_checked_links()
     }
 
-    /// The same tree, in which `change` gives each entry its mtime. The names of one file get the same.
+    /// Sets each entry's mtime to what `change` returns. A hard link gets the mtime of its original.
     pub fn with_mtimes(mut self, mut change: impl FnMut(&Entry) -> Option<Mtime>) -> Self {
-        self.entries.iter_mut().for_each(|entry| entry.mtime = change(entry));
+        for entry in &mut self.entries {
+            entry.mtime = change(entry);
+        }
         for &HardLink { link, original } in &self.hard_links {
             self.entries[link].mtime = self.entries[original].mtime;
         }
@@ -210,7 +214,8 @@ impl Tree {
         if is_sound { Ok(self) } else { Err(Error::InvalidTree("a hard link does not fit its files".into())) }
     }
 
-    /// In the order of the entries. A tree that is made from this one's entries has copies instead.
+    /// Returns the hard links, in the order of the entries. A tree that is built from this one's entries has copies
+    /// instead.
     pub fn hard_links(&self) -> &[HardLink] {
         &self.hard_links
     }
@@ -232,7 +237,7 @@ impl Tree {
         self.entries.binary_search_by(|entry| order(&entry.path, &plain)).ok()
     }
 
-    /// The entries that `other` lacks, or has as another node.
+    /// Returns the entries that `other` lacks, or has with a different node.
     pub fn beyond<'t>(&'t self, other: &'t Self) -> impl Iterator<Item = &'t Entry> {
         let mut theirs = other.entries.iter().peekable();
         self.entries.iter().filter(move |own| {
@@ -243,7 +248,7 @@ impl Tree {
         })
     }
 
-    /// The objects that the tree's files are, with their sizes.
+    /// Returns the digest and size of each file.
     pub fn objects(&self) -> impl Iterator<Item = (Digest, u64)> {
         self.entries.iter().filter_map(|entry| entry.node.object())
     }
@@ -252,7 +257,7 @@ impl Tree {
         self.get(path.as_ref())?.node.object()
     }
 
-    /// What each file and link outside `.git` holds.
+    /// Describes the content of each file and link outside `.git`, for comparing two runs.
     pub fn source_facts(&self) -> repro_model::Facts {
         let sources = self.entries.iter().filter(|entry| !entry.path.iter().any(|name| name == ".git"));
         let fact = |entry: &Entry| match &entry.node {
@@ -299,7 +304,7 @@ impl Tree {
         Self { entries: Self::read_entries(rest).collect::<Result<_>>()?, hard_links }.with_checked_links()
     }
 
-    /// The entries of an encoded tree, each checked as it comes.
+    /// Decodes a tree's entries one at a time, and checks each as it comes.
     pub fn scan(bytes: &[u8]) -> Result<impl Iterator<Item = Result<Entry>>> {
         Ok(Self::read_entries(Self::read_header(bytes)?.1))
     }
@@ -323,13 +328,15 @@ impl Tree {
     }
 
     fn read_entries(mut rest: &[u8]) -> impl Iterator<Item = Result<Entry>> {
-        let mut order = Order::default();
+        let mut validator = Validator::default();
         std::iter::from_fn(move || {
+            // Taking the rest ends the iteration if this entry cannot be decoded.
             let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
             let taken = postcard::take_from_bytes(all).map_err(|error| Error::InvalidTree(error.to_string()));
             Some(taken.and_then(|(entry, after)| {
                 rest = after;
-                order.check(&entry).map(|()| entry)
+                validator.check(&entry)?;
+                Ok(entry)
             }))
         })
     }
@@ -345,14 +352,18 @@ fn order(left: &Path, right: &Path) -> Ordering {
     }
 }
 
-/// The last entry's path, and whether that was a directory.
+/// Checks, one entry at a time, that entries form a valid [`Tree`].
 #[derive(Default)]
-struct Order(PathBuf, bool);
+struct Validator {
+    previous: PathBuf,
+    previous_is_directory: bool,
+}
 
-impl Order {
+impl Validator {
     fn check(&mut self, Entry { path, node, .. }: &Entry) -> Result<()> {
         let invalid = |fault| Err(Error::InvalidTree(format!("`{}` {fault}", path.display())));
-        let (bytes, Self(previous, is_directory)) = (path.as_os_str().as_bytes(), &*self);
+        let bytes = path.as_os_str().as_bytes();
+        let previous = &self.previous;
         if bytes.contains(&0)
             || bytes.split(|byte| *byte == b'/').any(|part| matches!(part, b"" | b"." | b".."))
         {
@@ -361,21 +372,21 @@ impl Order {
         if order(path, previous).is_le() {
             return invalid("is repeated or out of order");
         }
-        // All that lies above the last entry is a directory of the tree.
+        // The parent must be the previous entry or one of its ancestors, which are all directories of the tree.
         let is_known = |slash: usize| match previous.as_os_str().as_bytes().strip_prefix(&bytes[..slash]) {
-            Some([]) => *is_directory,
+            Some([]) => self.previous_is_directory,
             below => matches!(below, Some([b'/', ..])),
         };
         if !bytes.iter().rposition(|byte| *byte == b'/').is_none_or(is_known) {
             return invalid("does not lie in a directory of the tree");
         }
-        self.0.clone_from(path);
-        self.1 = node.is_directory();
+        self.previous.clone_from(path);
+        self.previous_is_directory = node.is_directory();
         Ok(())
     }
 }
 
-/// Paths are bytes, which need not be UTF-8.
+/// Serializes a path as bytes, since it need not be UTF-8.
 mod path_bytes {
     use serde::{Deserializer, Serializer};
 

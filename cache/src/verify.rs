@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::inventory::Inventory;
 use crate::place::advance;
-use crate::store::holds;
+use crate::store::has_digest;
 use crate::{Content, Entry, Item, LINKED, Loss, Meter, Node, Result, Store, Totals, remove_all};
 
 #[derive(Debug, Default, Serialize)]
@@ -20,18 +20,20 @@ pub struct Verdict {
     pub damaged_objects: Vec<Digest>,
     /// Layers whose checkout differs from their tree.
     pub damaged_checkouts: Vec<Digest>,
-    /// What needs an object that is damaged or missing.
+    /// The items that need a damaged or missing object.
     pub broken: Vec<Item>,
     /// What SQLite finds wrong with the index.
     pub index_faults: Vec<String>,
-    /// How much of the damage is still there.
+    /// How many of these faults have not been repaired.
     pub left: usize,
 }
 
 impl Store {
-    /// With `repair`, drops what is damaged and all that depends on it, but for what running cells use.
+    /// Checks the whole store. With `repair`, it drops what is damaged and all that depends on it, except what
+    /// running cells use.
     pub fn verify(&self, repair: bool, meter: &dyn Meter) -> Result<Verdict> {
-        let _lock = if repair { self.hold_still()? } else { self.defer_collection()? };
+        let _span = tracing::info_span!("verify", repair).entered();
+        let _lock = if repair { self.block_writers()? } else { self.defer_collection()? };
         let Inventory { leased, items, objects, checkouts } = self.inventory()?;
         let mut verdict = Verdict {
             checked: Totals { files: objects.len() as u64, bytes: objects.values().sum() },
@@ -41,10 +43,12 @@ impl Store {
         verdict.index_faults.retain(|fault| fault != "ok");
         meter.begin(verdict.checked);
         let check = |(digest, room): (&Digest, &u64)| {
-            let is_damaged = !holds(&self.object_path(*digest), *digest);
-            advance(meter, *room as usize).map(|()| is_damaged.then_some(*digest)).transpose()
+            let is_damaged = !has_digest(&self.object_path(*digest), *digest);
+            advance(meter, *room as usize)?;
+            Ok(is_damaged.then_some(*digest))
         };
-        let damaged: HashSet<Digest> = objects.par_iter().filter_map(check).collect::<Result<_>>()?;
+        let damaged: HashSet<Digest> =
+            objects.par_iter().map(check).filter_map(Result::transpose).collect::<Result<_>>()?;
 
         let mut soundness = HashMap::new();
         for content in items.iter().flat_map(|item| &item.content) {
@@ -73,7 +77,7 @@ impl Store {
                 lease.discard_checkout(*tree)?;
                 left -= 1;
             }
-            // A lock names a layer by its tree, which must not pass for whole.
+            // A lock names a layer by its tree, so a tree that lacks files must go too, or it would pass for whole.
             for (content, _) in soundness
                 .iter()
                 .filter(|(content, is_sound)| !**is_sound && !leased.content.contains(content))
@@ -99,8 +103,9 @@ impl Store {
                 Node::File { mode, .. } if found.mode() & 0o7777 != u32::from(*mode & !LINKED) => false,
                 Node::File { mode, size, .. } if mode & 0o400 == 0 => found.len() == *size,
                 Node::File { digest, .. } => match fs::metadata(self.object_path(*digest)) {
+                    // A file that shares its object's inode has been hashed already.
                     Ok(object) if object.ino() == found.ino() => !damaged.contains(digest),
-                    _ => holds(&path, *digest),
+                    _ => has_digest(&path, *digest),
                 },
                 Node::Directory { .. } => found.is_dir(),
                 Node::Link(target) => fs::read_link(&path).is_ok_and(|found| found == *target),

@@ -33,7 +33,8 @@ fn restore(lease: &Lease, tree: &Tree, folder: &Path) -> repro_cache::Result<Sta
 fn a_file_that_changes_twice_in_one_tick_is_seen_to_change() {
     let home = tempfile::tempdir().unwrap();
     let store = Store::open(home.path()).unwrap();
-    let (lease, mut known) = (store.lease().unwrap(), Stamps::default());
+    let lease = store.lease().unwrap();
+    let mut known = Stamps::default();
     let folder = lease.directory("files").unwrap();
     let write = |content: &str| {
         fs::write(folder.join("file"), content).unwrap();
@@ -55,7 +56,7 @@ fn a_file_that_changes_twice_in_one_tick_is_seen_to_change() {
 enum Thing {
     File(u32, Vec<u8>),
     Directory(u32),
-    /// To a folder outside.
+    /// A link to a folder outside.
     Link,
 }
 

@@ -157,7 +157,8 @@ fn collection_spares_what_is_named_or_leased() {
 fn many_writers_share_a_new_store() {
     let home = tempfile::tempdir().unwrap();
     let write = |number: usize| {
-        let (store, own) = (Store::open(home.path()).unwrap(), number.to_string());
+        let store = Store::open(home.path()).unwrap();
+        let own = number.to_string();
         let lease = store.lease().unwrap();
         let digest =
             publish(&lease, &tree([("own", file(&own)), ("shared", file("all"))]).unwrap(), &[&own, "all"]);
@@ -216,7 +217,8 @@ proptest! {
         let home = tempfile::tempdir().unwrap();
         let store = Store::open(home.path()).unwrap();
         let lease = store.lease().unwrap();
-        let (digest, copy) = (publish(&lease, &tree, &CONTENTS), lease.directory("copy").unwrap());
+        let digest = publish(&lease, &tree, &CONTENTS);
+        let copy = lease.directory("copy").unwrap();
         lease.copy_tree(digest, &copy, LAYER_MTIME).unwrap();
         prop_assert_eq!(store.read_tree(lease.absorb(&copy).unwrap()).unwrap(), tree);
     }

@@ -1,7 +1,7 @@
 //! Exit codes, and errors as the user sees them.
 
+use repro_core::Error;
 use repro_model::LockError;
-use repro_runner::Error;
 use serde_json::json;
 
 use crate::ui::{self, Out};
@@ -13,6 +13,8 @@ pub const BAD_INPUT: u8 = 2;
 /// The environment or the machine failed.
 pub const MACHINE: u8 = 3;
 pub const INTERRUPTED: u8 = 130;
+
+const MAKE_ROOM: &str = "make room, for one with `repro store gc --max-size SIZE`";
 
 /// A command's exit code, or why it could not do its work.
 pub type Exit = Result<u8, Failure>;
@@ -115,16 +117,16 @@ pub fn classify(error: &Error) -> (u8, Option<&str>) {
         }
         Error::Store(Store::InvalidBundle { .. } | Store::NoInputs(_)) => (BAD_INPUT, None),
         Error::Store(Store::Remote { .. }) => (MACHINE, None),
-        Error::Store(error) if error.is_disk_full() => {
-            (MACHINE, Some("make room, for one with `repro store gc --max-size SIZE`"))
-        }
+        Error::Store(error) if error.is_disk_full() => (MACHINE, Some(MAKE_ROOM)),
+        Error::Io(cause) if repro_cache::lacks_room(cause) => (MACHINE, Some(MAKE_ROOM)),
         Error::Store(Store::Damaged(_) | Store::Missing(_)) => {
             (MACHINE, Some("run `repro store verify --repair`"))
         }
         Error::Store(_) => (MACHINE, Some("the store is in REPRO_HOME, which `repro doctor` checks")),
         Error::Git { .. }
         | Error::Moved { .. }
-        | Error::Unfit(_)
+        | Error::StartAgain(_)
+        | Error::Io(_)
         | Error::Machine(_)
         | Error::Environment(_)
         | Error::Sandbox(_) => (MACHINE, None),

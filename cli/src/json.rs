@@ -1,7 +1,8 @@
 //! The documents that `--json` prints. Scripts depend on these fields, so they are only ever added to.
 
+use repro_core::CellResult;
 use repro_model::{RunRecord, StepRecord};
-use repro_runner::{CellResult, Plan, PlannedCell};
+use repro_plan::{Plan, PlannedCell};
 use serde_json::{Value, json};
 
 pub fn cell(plan: &Plan, planned: &PlannedCell) -> Value {

@@ -2,11 +2,18 @@
 
 mod args;
 mod commands;
+mod conclusion;
+mod diagnostics;
 mod failure;
+mod history;
+mod io_error;
 mod json;
 mod output_file;
+mod progress;
 mod report;
 mod settings;
+mod setup;
+mod sharing;
 mod signals;
 mod terminal;
 mod ui;
@@ -19,6 +26,7 @@ use crate::args::Arguments;
 use crate::ui::Out;
 
 fn main() -> ExitCode {
+    // The sandbox starts this same program as its helpers, such as `sudo`.
     match repro_sandbox::run_helper() {
         Some(Ok(code)) => return code.into(),
         Some(Err(message)) => {
@@ -29,15 +37,21 @@ fn main() -> ExitCode {
     }
     // What is written for a sandbox must not depend on the user's umask. The store's folders are private.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
-    if let Some((_, rest)) = Vec::from_iter(std::env::args_os().skip(1))
-        .split_first()
-        .filter(|(first, _)| *first == repro_cache::TIDY)
+    // The store starts this same program to tidy up in the background.
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    if let [first, rest @ ..] = words.as_slice()
+        && first == repro_cache::TIDY
     {
-        return repro_cache::tidy(rest).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        return if repro_cache::tidy(rest).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     let arguments = Arguments::parse();
-    let code = commands::run(&arguments).unwrap_or_else(|failure| failure.report(arguments.global.json));
-    let fault =
-        ui::write_fault().inspect(|fault| ui::error(&format!("cannot write the output: {fault}"), None));
-    fault.map_or(code, |_| failure::MACHINE).into()
+    let code = diagnostics::start(arguments.global.verbose)
+        .map_err(Into::into)
+        .and_then(|()| commands::run(&arguments))
+        .unwrap_or_else(|failure| failure.report(arguments.global.json));
+    if let Some(fault) = ui::write_fault() {
+        ui::error(&format!("cannot write the output: {fault}"), None);
+        return failure::MACHINE.into();
+    }
+    code.into()
 }

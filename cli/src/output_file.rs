@@ -3,11 +3,11 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-/// How much of a file's start says what kind it is.
+/// How many bytes are read to tell what kind of file it is.
 const START_BYTES: u64 = 4096;
 
-/// Whether writing to `path` would lose a file of the user's: one that is not empty, and that `is_ours` does not know
-/// by its start for an earlier output.
+/// Whether writing to `path` would destroy a file of the user's. An empty file may be replaced, and so may an
+/// earlier output, which `is_ours` recognises by its first bytes.
 pub fn would_lose(path: &Path, is_ours: impl Fn(&[u8]) -> bool) -> io::Result<bool> {
     if !path.is_file() {
         return Ok(false);

@@ -1,4 +1,4 @@
-//! What the environment says.
+//! Settings that come from environment variables, and the store and the server that they name.
 
 use std::env;
 use std::path::PathBuf;
@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use repro_cache::Store;
 use repro_cache::remote::{Remote, RemoteSettings};
-use repro_runner::{Error, RealRun, Result};
+use repro_core::{Error, Result};
+use repro_plan::GitHubRun;
 use url::Url;
 
 use crate::args::Global;
@@ -15,7 +16,7 @@ fn variable(name: &str) -> Option<std::ffi::OsString> {
     env::var_os(name).filter(|value| !value.is_empty())
 }
 
-/// `REPRO_HOME`, else `repro` under the XDG data directory.
+/// Returns the store's folder: `REPRO_HOME`, else `repro` under the XDG data directory.
 pub fn home() -> Result<PathBuf> {
     let xdg = || variable("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let data = || xdg().or_else(|| Some(env::home_dir()?.join(".local/share")));
@@ -25,7 +26,7 @@ pub fn home() -> Result<PathBuf> {
     })
 }
 
-/// Where a build and its Slurm jobs meet.
+/// Returns the default folder through which a build and its Slurm jobs exchange files.
 pub fn spool() -> Result<PathBuf> {
     let xdg = variable("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = xdg.or_else(|| Some(env::home_dir()?.join(".cache")));
@@ -34,16 +35,16 @@ pub fn spool() -> Result<PathBuf> {
         .join("repro/slurm"))
 }
 
-/// The run on GitHub Actions that this process is a step of.
-pub fn real_run() -> Option<RealRun> {
-    RealRun::find(|name| variable(name)?.into_string().ok())
+/// Returns the run on GitHub Actions that this process is a step of, if there is one.
+pub fn real_run() -> Option<GitHubRun> {
+    GitHubRun::find(|name| variable(name)?.into_string().ok())
 }
 
 pub fn store() -> Result<Store> {
     Ok(Store::open(&home()?)?.tidying_later(variable("REPRO_NO_BACKGROUND").is_none()))
 }
 
-/// The size that the store is kept within.
+/// Returns the size that the store is kept within.
 pub fn max_size() -> Result<u64> {
     const DEFAULT: u64 = 50_000_000_000;
     let parse = |text: std::ffi::OsString| crate::args::size(&text.to_string_lossy());
@@ -52,13 +53,13 @@ pub fn max_size() -> Result<u64> {
         .map_err(|fault| Error::input(format!("REPRO_MAX_SIZE: {fault}")))
 }
 
-/// Where actions and reusable workflows are fetched from.
+/// Returns the address from which actions and reusable workflows are fetched.
 pub fn actions_server() -> String {
     variable("REPRO_ACTIONS_SERVER")
         .map_or(repro_envs::defaults::GITHUB.into(), |address| address.to_string_lossy().trim().into())
 }
 
-/// The address of the team's server.
+/// Returns the address of the team's server, if one is set.
 pub fn server(global: &Global) -> Result<Option<Url>> {
     let given = global.remote.clone().or_else(|| Some(variable("REPRO_REMOTE")?.to_string_lossy().into()));
     let is_plain = |url: &Url| {
@@ -74,7 +75,14 @@ pub fn server(global: &Global) -> Result<Option<Url>> {
     given.map(|text| Url::parse(text.trim()).ok().filter(is_plain).ok_or_else(invalid)).transpose()
 }
 
-/// A client for work that can do without the server, or a more patient one for work that `is_needed`.
+/// Returns the address of the team's server, for a command that cannot do without one.
+pub fn required_server(global: &Global) -> Result<Url> {
+    server(global)?
+        .ok_or_else(|| Error::with_hint("there is no server", "pass --remote URL, or set REPRO_REMOTE"))
+}
+
+/// Makes a client of the server. It waits longer for an answer if the work cannot do without the server
+/// (`is_needed`).
 pub fn remote(address: Url, project: &str, is_needed: bool) -> Result<Remote> {
     let text = |name| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
     let patience = text("REPRO_REMOTE_TIMEOUT").map(|time| crate::args::duration(&time)).transpose();
@@ -88,12 +96,13 @@ pub fn remote(address: Url, project: &str, is_needed: bool) -> Result<Remote> {
     }))
 }
 
-/// The store, which takes what it lacks from the team's server, unless the work is `offline`.
+/// Opens the store. It takes what it lacks from the team's server, unless the work is `offline`.
 pub fn shared_store(global: &Global, project: &str, offline: bool) -> Result<Store> {
     store_with_server(global, project, offline, false)
 }
 
-/// The same for work that nobody sits waiting for, and whose results go through the server.
+/// Opens the store as [`shared_store`] does, but waits longer for the server. This suits unattended work,
+/// whose results go through the server.
 pub fn patient_store(global: &Global, project: &str, offline: bool) -> Result<Store> {
     store_with_server(global, project, offline, true)
 }

@@ -9,10 +9,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use repro_runner::{Interrupt, Result, Shell};
+use repro_core::{Interrupt, Result};
+use repro_job::Shell;
 use repro_sandbox::{Process, Sandbox, Signal};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
 
+use crate::io_error::cannot;
+
+/// How often a wait looks for an interrupt or a resized window.
 const TICK: Duration = Duration::from_millis(50);
 
 /// A command that has ended. Its last output arrives once its sandbox is gone.
@@ -25,7 +29,9 @@ pub struct Ended {
 impl Ended {
     /// Waits for the rest of the output, and returns the command's exit status.
     pub fn finish(self) -> u8 {
-        self.copiers.into_iter().for_each(|copier| drop(copier.join()));
+        for copier in self.copiers {
+            copier.join().ok();
+        }
         self.code as u8
     }
 }
@@ -35,13 +41,17 @@ pub fn is_interactive() -> bool {
 }
 
 pub fn attach(shell: Shell, interrupt: &Interrupt) -> Result<Ended> {
+    tracing::info!(interactive = is_interactive(), "starting the command in the sandbox");
     if is_interactive() { through_terminal(shell, interrupt) } else { through_pipes(shell, interrupt) }
 }
 
 fn through_pipes(Shell { sandbox, command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
-    let ((input, to_input), (from_output, output), (from_error, error)) =
-        (io::pipe()?, io::pipe()?, io::pipe()?);
+    let pipe = || io::pipe().map_err(cannot("create a pipe"));
+    let (input, to_input) = pipe()?;
+    let (from_output, output) = pipe()?;
+    let (from_error, error) = pipe()?;
     let process = sandbox.spawn(&command, [input.as_fd(), output.as_fd(), error.as_fd()])?;
+    // Nobody waits for this thread, since its read of our input may never return.
     copy(io::stdin(), to_input);
     let copiers = vec![copy(from_output, io::stdout()), copy(from_error, io::stderr())];
     Ok(Ended { code: wait(sandbox, process, interrupt, || ())?, copiers, _raw_mode: None })
@@ -49,21 +59,27 @@ fn through_pipes(Shell { sandbox, command, .. }: Shell, interrupt: &Interrupt) -
 
 fn through_terminal(Shell { sandbox, mut command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
     let (controller, terminal) = sandbox.open_terminal()?;
-    // Setting the size that it has already does nothing, so there is no need to wait for a signal.
+    // Setting an unchanged size does nothing, so this runs on every tick instead of on SIGWINCH.
     let follow_size = || _ = tcgetwinsize(io::stdout()).and_then(|size| tcsetwinsize(&controller, size));
     follow_size();
     command.terminal = true;
     command.env.push(("TERM".into(), terminal_type(sandbox)));
     let process = sandbox.spawn(&command, [terminal.as_fd(); 3])?;
+    // Reads of the controller end only once every copy of this end is closed.
     drop(terminal);
-    let _raw_mode = Some(RawMode::enter()?);
-    let end = || controller.try_clone().map(<File as From<OwnedFd>>::from);
+    let _raw_mode = Some(RawMode::enter().map_err(cannot("put the terminal in raw mode"))?);
+    let end = || {
+        controller
+            .try_clone()
+            .map(<File as From<OwnedFd>>::from)
+            .map_err(cannot("duplicate the sandbox's terminal"))
+    };
     copy(io::stdin(), end()?);
     let copiers = vec![copy(end()?, io::stdout())];
     Ok(Ended { code: wait(sandbox, process, interrupt, follow_size)?, copiers, _raw_mode })
 }
 
-/// The user's `TERM` if the sandbox knows it, else one that nearly every terminal can follow.
+/// Returns the user's `TERM` if the sandbox knows it, else one that nearly every terminal can follow.
 fn terminal_type(sandbox: &Sandbox) -> String {
     let is_known = |name: &String| {
         let initial = name.get(..1).unwrap_or_default();
@@ -79,7 +95,7 @@ fn wait(sandbox: &mut Sandbox, process: Process, interrupt: &Interrupt, tick: im
             return Ok(exit.code());
         }
         if interrupt.is_aborted() {
-            return Err(repro_runner::Error::Interrupted);
+            return Err(repro_core::Error::Interrupted);
         }
         if interrupt.is_cancelled() && !std::mem::replace(&mut passed_on, true) {
             sandbox.signal(process, Signal::SIGINT)?;
@@ -88,7 +104,7 @@ fn wait(sandbox: &mut Sandbox, process: Process, interrupt: &Interrupt, tick: im
     }
 }
 
-/// Copies until either side closes, without holding anything back.
+/// Copies on a new thread until either side closes, and flushes after every read.
 fn copy(mut from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];

@@ -8,7 +8,7 @@ use repro_cache::{Content, Entry, Lease, Node, Store, Tree};
 use repro_model::{Hasher, LayerId, Package};
 use serde::{Deserialize, Serialize};
 
-use crate::{Layer, Result};
+use crate::Result;
 
 /// How many files a warning lists.
 const SHOWN: usize = 10;
@@ -33,6 +33,7 @@ pub struct Difference {
 }
 
 impl Listing {
+    /// Lists the files of a stored layer.
     pub fn of(store: &Store, layer: LayerId) -> Result<Self> {
         let tree = store.read_tree(layer.0)?;
         let owners = owners(store, &tree)?;
@@ -51,7 +52,7 @@ impl Listing {
         Ok(Self(tree.entries().iter().map(listed).collect()))
     }
 
-    /// Reads what [`fmt::Display`] wrote. An error is the number of the line at fault.
+    /// Parses the text that [`fmt::Display`] writes. The error is the number of the malformed line.
     pub fn parse(text: &str) -> Result<Self, usize> {
         let entry = |(index, line): (usize, &str)| match line.split('\t').collect::<Vec<_>>()[..] {
             [path, content, package] => Ok((
@@ -81,6 +82,7 @@ impl Listing {
             .collect()
     }
 
+    /// Computes a short checksum of each package's installed files.
     fn checksums(&self) -> HashMap<String, String> {
         let mut hashers: HashMap<&str, Hasher> = HashMap::new();
         for (path, listed) in &self.0 {
@@ -100,17 +102,20 @@ impl Listing {
 
 impl fmt::Display for Listing {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let line = |(path, listed): (&String, &Listed)| {
-            writeln!(out, "{path}\t{}\t{}", listed.content, listed.package.as_deref().unwrap_or("-"))
-        };
-        self.0.iter().try_for_each(line)
+        for (path, listed) in &self.0 {
+            writeln!(out, "{path}\t{}\t{}", listed.content, listed.package.as_deref().unwrap_or("-"))?;
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for Difference {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{:8}{}", self.change, self.path)?;
-        self.package.iter().try_for_each(|package| write!(out, " ({package})"))
+        if let Some(package) = &self.package {
+            write!(out, " ({package})")?;
+        }
+        Ok(())
     }
 }
 
@@ -118,7 +123,7 @@ fn escaped(path: &Path) -> String {
     path.as_os_str().as_encoded_bytes().escape_ascii().to_string()
 }
 
-/// Which package each path belongs to, by the records that dpkg, conda and pip keep in the layer.
+/// Finds the package that owns each path, from the records that dpkg, conda and pip keep in the layer.
 fn owners(store: &Store, tree: &Tree) -> Result<HashMap<PathBuf, String>> {
     #[derive(Default, Deserialize)]
     struct CondaRecord {
@@ -127,9 +132,10 @@ fn owners(store: &Store, tree: &Tree) -> Result<HashMap<PathBuf, String>> {
     }
     let mut owners = HashMap::new();
     for Entry { path, node, .. } in tree.entries() {
-        let (Node::File { digest, .. }, Some(folder)) = (node, path.parent()) else { continue };
-        let (name, above) =
-            (path.file_name().unwrap_or_default().to_string_lossy(), folder.parent().unwrap_or(folder));
+        let Node::File { digest, .. } = node else { continue };
+        let Some(folder) = path.parent() else { continue };
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let above = folder.parent().unwrap_or(folder);
         let text =
             || Ok::<_, crate::Error>(String::from_utf8_lossy(&store.read_object(*digest)?).into_owned());
         if let Some(package) = name.strip_suffix(".list").filter(|_| folder == "var/lib/dpkg/info") {
@@ -157,7 +163,7 @@ fn owners(store: &Store, tree: &Tree) -> Result<HashMap<PathBuf, String>> {
     Ok(owners)
 }
 
-/// Notes in each pin what its files came out as.
+/// Gives each pin the checksum of the files that its package installed in `layer`.
 pub(crate) fn add_checksums(store: &Store, layer: LayerId, packages: &mut [Package]) -> Result<()> {
     let name = format!("checksums/{}", layer.0.hex());
     let lease = store.lease()?;
@@ -166,7 +172,8 @@ pub(crate) fn add_checksums(store: &Store, layer: LayerId, packages: &mut [Packa
             serde_json::from_slice(&store.read_object(known.content.digest())?).unwrap_or_default()
         }
         None => {
-            let (checksums, batch) = (Listing::of(store, layer)?.checksums(), lease.batch()?);
+            let checksums = Listing::of(store, layer)?.checksums();
+            let batch = lease.batch()?;
             let content =
                 Content::Object(batch.add(serde_json::to_vec(&checksums).unwrap_or_default().as_slice())?.0);
             batch.commit(content)?;
@@ -174,28 +181,36 @@ pub(crate) fn add_checksums(store: &Store, layer: LayerId, packages: &mut [Packa
             checksums
         }
     };
-    packages.iter_mut().for_each(|package| package.installed = checksums.get(&package.name).cloned());
+    for package in packages {
+        package.installed = checksums.get(&package.name).cloned();
+    }
     Ok(())
 }
 
-/// Says what is known about why `layer` is not the one that the lock has.
-pub(crate) fn explain(lease: &Lease, role: &str, expected: LayerId, layer: &Layer) -> Result<String> {
-    let mut rebuilt = layer.packages.clone();
-    add_checksums(lease.store(), layer.id, &mut rebuilt)?;
-    let changed = rebuilt.iter().zip(&layer.packages).filter(|(new, old)| new.installed != old.installed);
+/// Explains why the `built` layer differs from the `expected` one in the lock.
+pub(crate) fn explain(
+    lease: &Lease,
+    role: &str,
+    expected: LayerId,
+    built: LayerId,
+    pins: &[Package],
+) -> Result<String> {
+    let mut rebuilt = pins.to_vec();
+    add_checksums(lease.store(), built, &mut rebuilt)?;
+    let changed = rebuilt.iter().zip(pins).filter(|(new, old)| new.installed != old.installed);
     let changed: Vec<&str> = changed.map(|(package, _)| package.name.as_str()).collect();
     let fault =
         if changed.is_empty() { "files that install scripts wrote".into() } else { changed.join(", ") };
     let mut message = format!("the {role} layer differs from the one in repro.lock, because of {fault}");
     if lease.hold(Content::Tree(expected.0))? {
         let differences =
-            Listing::of(lease.store(), expected)?.differences(&Listing::of(lease.store(), layer.id)?);
+            Listing::of(lease.store(), expected)?.differences(&Listing::of(lease.store(), built)?);
         message.extend(differences.iter().take(SHOWN).map(|difference| format!("\n  {difference}")));
-        message += &format!("\nTo list all files, run `repro layer diff {} {}`", expected.0, layer.id.0);
+        message += &format!("\nTo list all files, run `repro layer diff {} {}`", expected.0, built.0);
     } else {
         message += &format!(
             "\nTo list the files, run `repro layer files {} > listing` where the lock was made, and here `repro layer diff listing {}`",
-            expected.0, layer.id.0
+            expected.0, built.0
         );
     }
     Ok(message)

@@ -6,12 +6,14 @@ use std::time::Duration;
 use rayon::prelude::*;
 use repro_cache::Content;
 use repro_model::{Digest, Package};
+use tracing::{Span, debug, debug_span, info};
 use url::Url;
 
+use crate::address::redacted;
 use crate::{Error, NetworkError, Progress, Result, Session};
 
 const CONNECTIONS: usize = 8;
-const ATTEMPTS: u32 = 5;
+const ATTEMPTS: usize = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A file whose digest and size a trusted index gave.
@@ -22,14 +24,19 @@ pub struct Download {
     pub size: u64,
 }
 
-/// Runs `work` on the items, as many at a time as downloads should. Stops at the first error.
-pub fn each<T: Send, U: Send>(items: Vec<T>, work: impl Fn(T) -> Result<U> + Sync + Send) -> Result<Vec<U>> {
+/// Runs `work` on the items, at most [`CONNECTIONS`] at a time. Stops at the first error.
+pub fn in_parallel<T: Send, U: Send>(
+    items: Vec<T>,
+    work: impl Fn(T) -> Result<U> + Sync + Send,
+) -> Result<Vec<U>> {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(CONNECTIONS).build().map_err(io::Error::other)?;
-    pool.install(|| items.into_par_iter().with_max_len(1).map(work).collect())
+    // The pool's threads do not inherit the caller's span.
+    let span = Span::current();
+    pool.install(|| items.into_par_iter().with_max_len(1).map(|item| span.in_scope(|| work(item))).collect())
 }
 
 impl Session<'_> {
-    /// Makes the lease hold the file. One that the store has is not fetched again.
+    /// Downloads the file unless the store has it, and makes the lease hold it.
     pub(crate) fn download(&self, file: &Download) -> Result<()> {
         if self.lease.hold(Content::Object(file.digest))? {
             self.observer.progress(Progress::Bytes(file.size.cast_signed()));
@@ -42,7 +49,9 @@ impl Session<'_> {
                     Err(body.fail(NetworkError::Connection("it was cut short".into())).into())
                 }
                 (found, _) if found == file.digest => Ok(batch.commit(Content::Object(found))?),
-                (found, _) => Err(Error::WrongDigest { url: shown(&file.url), expected: file.digest, found }),
+                (found, _) => {
+                    Err(Error::WrongDigest { url: redacted(&file.url), expected: file.digest, found })
+                }
             }
         })
     }
@@ -61,24 +70,26 @@ impl Session<'_> {
                 [only] => format!("Downloading {} {}", only.name, only.version),
                 _ => format!("Downloading {} packages", missing.len()),
             };
-            self.observer.progress(Progress::Task {
-                title,
-                bytes: Some(missing.iter().map(|package| package.size).sum()),
-            });
-            each(missing, fetch)?;
+            let bytes = missing.iter().map(|package| package.size).sum();
+            info!(packages = missing.len(), bytes, "downloading packages");
+            self.observer.progress(Progress::Task { title, bytes: Some(bytes) });
+            in_parallel(missing, fetch)?;
         }
         Ok(())
     }
 
-    /// The packages that the store and its server lack. The lease holds the others.
+    /// Returns the packages that neither the store nor its server has. The lease holds all the others.
     pub(crate) fn missing<'p>(&self, packages: &'p [Package]) -> Result<Vec<&'p Package>> {
         let content = |package: &Package| Content::Object(package.sha256);
-        let (mut lacking, mut missing) = (Vec::new(), Vec::new());
+        let mut lacking = Vec::new();
         for package in packages {
-            lacking.extend((!self.lease.hold(content(package))?).then_some(package));
+            if !self.lease.hold(content(package))? {
+                lacking.push(package);
+            }
         }
         let contents: Vec<Content> = lacking.iter().copied().map(content).collect();
-        self.lease.obtain(&contents, &self.fetching("packages"))?;
+        self.lease.obtain(&contents, &self.server_meter("packages"))?;
+        let mut missing = Vec::new();
         for package in lacking {
             if self.lease.hold(content(package))? {
                 self.keep_package(package.sha256)?
@@ -118,60 +129,35 @@ impl Session<'_> {
         })
     }
 
+    /// Requests `url` and gives the body, of at most `limit` bytes, to `consume`. A transient fault starts both
+    /// again.
     pub(crate) fn with_retries<T>(
         &self,
         url: &Url,
         limit: u64,
         consume: impl Fn(&mut Body) -> Result<T>,
     ) -> Result<T> {
-        self.require_network(shown(url))?;
-        let mut attempt = 1;
-        loop {
+        self.require_network(redacted(url))?;
+        // The path may be that of a private index, or hold a token, so only the host is logged.
+        let _span = debug_span!("download", host = url.host_str()).entered();
+        let failed = |cause| Error::Download { url: redacted(url), cause };
+        self.retry(ATTEMPTS, FIRST_PAUSE, || {
+            debug!("sending the request");
+            let reader = self.network.get(url).map_err(failed)?;
+            let mut body = Body { session: *self, reader, received: 0, limit, failure: None };
+            let result = consume(&mut body);
+            debug!(bytes = body.received, is_ok = result.is_ok(), "read the response");
+            // `consume` sees an interruption or a network fault only as an I/O error, so both are checked first.
             self.check_interrupt()?;
-            let cause = match self.network.get(url) {
-                Ok(reader) => {
-                    let mut body = Body { session: *self, reader, received: 0, limit, failure: None };
-                    let result = consume(&mut body);
-                    self.check_interrupt()?;
-                    let Some(cause) = body.failure else { return result };
-                    self.observer.progress(Progress::Bytes(-body.received.cast_signed()));
-                    cause
-                }
-                Err(cause) => cause,
-            };
-            if !cause.may_pass() || attempt == ATTEMPTS {
-                return Err(Error::Download { url: shown(url), cause });
-            }
-            self.pause(FIRST_PAUSE * 2u32.pow(attempt - 1))?;
-            attempt += 1;
-        }
+            let Some(cause) = body.failure else { return result };
+            self.observer.progress(Progress::Bytes(-body.received.cast_signed()));
+            Err(failed(cause))
+        })
     }
 }
 
-pub fn join(root: &Url, path: &str) -> Result<Url> {
-    // The dot keeps a colon in a file's name from being read as a scheme.
-    root.join(&format!("./{path}")).map_err(|error| Error::InvalidIndex(format!("`{path}`: {error}")))
-}
-
-/// The address with a final slash, so that paths can be joined to it.
-pub fn web_address(text: &str) -> Result<Url> {
-    let url = Url::parse(&format!("{}/", text.trim().trim_end_matches('/'))).ok();
-    url.filter(|url| matches!(url.scheme(), "http" | "https"))
-        .ok_or_else(|| Error::InvalidMirror(text.into()))
-}
-
-/// An address without its credentials, for messages.
-pub fn shown(url: &Url) -> String {
-    let mut url = url.clone();
-    url.set_password(None).and_then(|()| url.set_username("")).ok();
-    // conda's servers take a token as `/t/TOKEN/` in the path.
-    if let Some((before, after)) = url.path().split_once("/t/") {
-        url.set_path(&format!("{before}/t/***/{}", after.split_once('/').unwrap_or_default().1));
-    }
-    url.into()
-}
-
-/// A response that reports progress, and tells the network's faults from the disk's.
+/// A response body that reports its progress. It keeps any network fault in `failure`, so that the caller can
+/// tell that from a fault of the disk.
 pub(crate) struct Body<'a> {
     session: Session<'a>,
     reader: Box<dyn Read>,
@@ -214,7 +200,7 @@ mod tests {
     use super::*;
     use crate::{Network, Observer, Pins, Policy, Sources};
 
-    /// Gives its answers in order.
+    /// A network that gives its prepared answers in order, and counts the bytes of progress.
     struct Script(Mutex<Vec<Result<&'static str, NetworkError>>>, AtomicI64);
 
     impl Network for Script {
@@ -243,9 +229,10 @@ mod tests {
     fn download(answers: Vec<Result<&'static str, NetworkError>>) -> Result<(), String> {
         let home = tempfile::tempdir().unwrap();
         let store = Store::open(home.path()).unwrap();
-        let (lease, script) = (store.lease().unwrap(), Script(answers.into(), 0.into()));
-        let (sources, pins) =
-            (Sources::discover().unwrap(), Pins::detached(None, Policy::default()).unwrap());
+        let lease = store.lease().unwrap();
+        let script = Script(answers.into(), 0.into());
+        let sources = Sources::discover().unwrap();
+        let pins = Pins::detached(None, Policy::default()).unwrap();
         let session =
             Session { lease: &lease, network: &script, observer: &script, sources: &sources, pins: &pins };
         let url = "http://user:password@mirror.example/file".parse().unwrap();

@@ -10,19 +10,20 @@ use crate::Result;
 /// After this many pins were found in the way one by one, all that are still in question move.
 const MAX_CULPRITS: usize = 4;
 
-/// The packages that the lines name which only one of the two requests has.
+/// Returns the packages whose lines differ between the two requests.
 pub fn edited_names(before: &[String], after: &[String]) -> BTreeSet<String> {
     let read = |lines: &[String]| -> BTreeSet<(String, String)> {
         lines.iter().filter_map(|line| split(line)).collect()
     };
     let before = read(before);
     let after = read(after);
-    // A bare name that is gone lifts no limit.
+    // Removing a line without a version specifier lifts no limit, so it is no edit.
     let removed = before.difference(&after).filter(|(_, specifier)| !specifier.is_empty());
     after.difference(&before).chain(removed).map(|(name, _)| name.clone()).collect()
 }
 
-/// A line's package and the rest of it. Lines that say where and how have none.
+/// Splits a line into its package's name and its specifier. Lines that give a source or an option have no
+/// package.
 fn split(line: &str) -> Option<(String, String)> {
     if ["from ", "at ", "deb ", "-"].iter().any(|start| line.starts_with(start))
         || line.ends_with(" priority")
@@ -35,8 +36,9 @@ fn split(line: &str) -> Option<(String, String)> {
     Some((normalised(name), rest.split_whitespace().collect()))
 }
 
-/// `solve` keeps as many of its pins as it can, and for that it may choose an older release of an edited package.
-/// So its answer is compared with the one that it gives without pins.
+/// Solves an edited request, and releases the pins that would hold an edited package back. `solve` keeps as many
+/// pins as it can, even if that takes an older release of an edited package, so its answer is compared with the
+/// one that it gives without pins.
 pub fn follow(
     edited: &BTreeSet<String>,
     pins: &[Package],
@@ -61,13 +63,15 @@ pub fn follow(
         return Ok(best);
     }
 
+    // Only a pin that the unpinned answer does not have can be in the way.
     let has_moved = |pin: &mut Package| !unpinned.iter().any(|package| package.sha256 == pin.sha256);
     let mut suspects: Vec<Package> = kept.extract_if(.., has_moved).collect();
     best = solve(&kept)?;
     if !is_right(&best) {
         return Ok(unpinned);
     }
-    // `best` is always the answer with `kept` alone. Each round keeps the longest run of suspects that does no harm.
+    // `best` is always the answer with `kept` alone. Each round bisects for the longest harmless prefix of
+    // `suspects`, keeps it, and releases the pin that follows it.
     for _ in 0..MAX_CULPRITS {
         let mut harmless = 0;
         let mut harmful = suspects.len() + 1;

@@ -9,64 +9,66 @@ use crate::conda::{self, CONDA_ROOT, CondaRecipe};
 use crate::debian::{self, BaseRecipe, lists};
 use crate::image::{View, mountable};
 use crate::layer::{Recipe, identify};
-use crate::pins::BASE_ASIDE;
+use crate::pins::EXTRA_BASE_ROLE;
 use crate::pypi::PipRecipe;
 use crate::{
-    Base, ClientSettings, CondaSpec, Error, Fittings, Gateway, Layer, Prefix, Requirements, Result, Session,
-    Spec, Tool, toolchain,
+    Base, ClientSettings, CondaSpec, Error, Gateway, Layer, Prefix, Requirements, Result, RuntimeOverlay,
+    Session, Spec, Tool,
 };
 
-/// Where `repro.toml`'s Python, conda and pip packages go.
+/// The prefix that gets the Python, conda and pip packages of `repro.toml`.
 const DECLARED: &str = "/opt/conda/envs/repro";
 
 pub struct Environment<'a> {
     pub session: Session<'a>,
     cell: String,
-    /// For an image, the release that it is, else the oldest.
+    /// The base release. For an image it is the image's own release, or the oldest base if that release is
+    /// unknown.
     pub base: Base,
-    /// What it starts from, unless that is a base, and what that shows.
+    /// The image at the bottom of the stack, with the view of its files. It is `None` on a base.
     pub image: Option<(Image, View)>,
-    /// The bases that are no part of the stack.
-    aside: Vec<Layer>,
-    /// From the bottom up. Setup actions add to it.
+    /// The bases that the cell uses outside its stack, to build a layer on or to stand in for an image.
+    extra_bases: Vec<Layer>,
+    /// The stack, from the bottom up. Setup actions add to it.
     pub layers: Vec<Layer>,
     /// apt's lists, which lie above the first layers, outside the digest.
     pub lists: Vec<LayerId>,
-    /// For the front of `PATH`, the first first.
+    /// The folders to put at the front of `PATH`, in order.
     pub path: Vec<String>,
     pub variables: Vec<(String, String)>,
     /// The declared conda environment, whose activation scripts are yet to run.
     pub declared: Option<String>,
-    /// The `X.Y` of the toolkit.
+    /// The `X.Y` version of the CUDA toolkit.
     pub cuda: Option<String>,
-    /// What leads pip, uv and npm to the user's indexes.
+    /// The settings that point pip, uv and npm at the user's indexes.
     pub clients: ClientSettings,
     /// While it is set, new layers get the newest packages, and the lock is neither read nor changed.
     pub takes_newest: bool,
     channels: Option<Vec<String>>,
     /// How many of the layers make up the system, on which a source package is built.
     system: usize,
-    /// How many were there before any step.
+    /// How many layers there were before the first step.
     prepared: usize,
+    /// How often each role has been used.
     roles: HashMap<String, u32>,
-    /// The layers of an earlier run, which serve the requests that they served then.
+    /// The layers of the run that is being repeated. Each answers the same request as it did then.
     recorded: Vec<RecordedLayer>,
 }
 
 impl<'a> Environment<'a> {
-    /// Finds or builds all that `spec` declares. The session's lease holds it.
-    pub fn prepare(session: Session<'a>, cell: &str, spec: &Spec, image: Option<Image>) -> Result<Self> {
-        let image = with_view(&session, image)?;
-        let spec = &image
-            .as_ref()
-            .map_or(Ok(spec.clone()), |(_, view)| spec.on_image(view, session.lease.store()))?;
-        let plan = toolchain::Plan::new(spec)?;
+    /// Starts a stack with the layers of the image, or else with the base that `spec` asks for.
+    pub(crate) fn start(
+        session: Session<'a>,
+        cell: &str,
+        spec: &Spec,
+        image: Option<(Image, View)>,
+    ) -> Result<Self> {
         let mut environment = Self {
             session,
             cell: cell.into(),
             base: spec.base(),
             image,
-            aside: Vec::new(),
+            extra_bases: Vec::new(),
             layers: Vec::new(),
             lists: Vec::new(),
             path: Vec::new(),
@@ -88,19 +90,25 @@ impl<'a> Environment<'a> {
                     .map(|id| Layer::of_image(&session, id));
                 environment.layers = layers.collect::<Result<_>>()?;
             }
-            None => drop(environment.add("base", &BaseRecipe(spec.base()))?),
+            None => {
+                environment.add("base", &BaseRecipe(spec.base()))?;
+            }
         }
-        plan.install(&mut environment, spec)?;
-        environment.system = environment.layers.len();
-        for tool in &spec.tools {
-            environment.add_tool(*tool)?;
-        }
-        environment.add_declared(spec)?;
-        environment.prepared = environment.layers.len();
         Ok(environment)
     }
 
-    /// An earlier run's environment, as it was when it had `count` layers.
+    /// Takes the layers so far as the system, and adds the tools and the declared packages above them.
+    pub(crate) fn finish(&mut self, spec: &Spec) -> Result<()> {
+        self.system = self.layers.len();
+        for tool in &spec.tools {
+            self.add_tool(*tool)?;
+        }
+        self.add_declared(spec)?;
+        self.prepared = self.layers.len();
+        Ok(())
+    }
+
+    /// Restores an earlier run's environment as it was when it had `count` layers.
     pub fn recorded(
         session: Session<'a>,
         cell: &str,
@@ -121,10 +129,10 @@ impl<'a> Environment<'a> {
             ..
         } = recorded.clone();
         let image = with_view(&session, image)?;
-        let of_image = |(_, view): &(Image, View)| {
-            Spec::default().on_image(view, session.lease.store()).map(|spec| spec.base())
+        let base = match &image {
+            Some((_, view)) => Spec::default().on_image(view, session.lease.store())?.base(),
+            None => base,
         };
-        let base = image.as_ref().map_or(Ok(base), of_image)?;
         let present = layers.get(..count).filter(|present| (1..=present.len()).contains(&system));
         let present = present.ok_or_else(|| Error::Invalid("the run's record names no base".into()))?;
         Ok(Self {
@@ -136,7 +144,7 @@ impl<'a> Environment<'a> {
             clients: recorded.clients.clone(),
             takes_newest: false,
             image,
-            aside: Vec::new(),
+            extra_bases: Vec::new(),
             session,
             base,
             lists,
@@ -163,56 +171,58 @@ impl<'a> Environment<'a> {
             clients: self.clients.clone(),
             as_of: self.session.pins.as_of(),
             image: self.image.as_ref().map(|(image, _)| image.clone()),
-            aside: self.aside.iter().map(Layer::record).collect(),
+            aside: self.extra_bases.iter().map(Layer::record).collect(),
         }
     }
 
     /// Gives apt its lists. With `pins`, its sources name the recorder, and it prefers those versions. An image
     /// keeps its own sources.
     pub fn add_lists(&mut self, pins: Option<&[Package]>) -> Result<()> {
-        let own = self.image.is_none().then(|| self.lists_of(self.base, pins.is_some())).transpose()?;
+        let own = if self.image.is_none() { self.lists_of(self.base, pins.is_some())? } else { None };
         let pinned = self.pinned_lists(pins.unwrap_or_default())?;
-        self.lists.extend(own.flatten().into_iter().chain(pinned));
+        self.lists.extend(own.into_iter().chain(pinned));
         Ok(())
     }
 
-    /// A base's lists, if they can be had.
+    /// Returns the tree of a base's apt lists, or `None` if they are neither stored nor reachable.
     pub fn lists_of(&self, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
         lists::for_steps(&self.session, base, is_recorded)
     }
 
-    /// What makes apt prefer the pins of one system.
+    /// Returns the tree that makes apt prefer these pins, which all belong to one system.
     pub fn pinned_lists(&self, pins: &[Package]) -> Result<Option<LayerId>> {
-        (!pins.is_empty()).then(|| lists::pinned(&self.session, pins)).transpose()
+        if pins.is_empty() { Ok(None) } else { lists::pinned(&self.session, pins).map(Some) }
     }
 
-    /// Where this machine finds the archives of the bases, by what the lock calls them.
+    /// Maps the lock's name for each archive of the bases to its address on this machine.
     pub fn mirrors(&self) -> Result<HashMap<String, Url>> {
         let names = ["debian", "debian-security", "ubuntu"];
         names.iter().map(|name| Ok(((*name).into(), debian::root_of(&self.session, name)?))).collect()
     }
 
-    /// Writes the directory that goes above the lists.
-    pub fn fittings(&self, gateway: Option<Gateway>) -> Result<Fittings> {
-        let fittings = match &self.image {
-            Some((_, view)) => Fittings::of_image(self.session.lease, view.clone(), gateway),
-            None => Fittings::of_base(self.session.lease, &self.layers[0].path, gateway),
+    /// Writes the runtime overlay, which is mounted above apt's lists.
+    pub fn runtime_overlay(&self, gateway: Option<Gateway>) -> Result<RuntimeOverlay> {
+        let overlay = match &self.image {
+            Some((_, view)) => RuntimeOverlay::of_image(self.session.lease, view.clone(), gateway),
+            None => RuntimeOverlay::of_base(self.session.lease, &self.layers[0].path, gateway),
         };
-        fittings?.with_clients(&self.clients)
+        overlay?.with_clients(&self.clients)
     }
 
-    /// A base, pinned for this cell, that need not be part of the stack.
+    /// Finds or builds a base that is pinned for this cell, without adding it to the stack.
     fn base_layer(&mut self, base: Base) -> Result<Layer> {
-        // An image may have the same name.
-        let role = format!("{BASE_ASIDE}{base}");
+        // The prefix keeps this role apart from that of an image with the same name.
+        let role = format!("{EXTRA_BASE_ROLE}{base}");
         let own = self.layers.first().filter(|_| self.image.is_none() && base == self.base);
-        if let Some(known) = own.or(self.aside.iter().find(|layer| layer.role == role)) {
+        if let Some(known) = own.or(self.extra_bases.iter().find(|layer| layer.role == role)) {
             return Ok(known.clone());
         }
-        self.find(&role, &BaseRecipe(base)).inspect(|layer| self.aside.push(layer.clone()))
+        let layer = self.find(&role, &BaseRecipe(base))?;
+        self.extra_bases.push(layer.clone());
+        Ok(layer)
     }
 
-    /// A base in the place of an image.
+    /// Presents a base as an image, so that it can replace one.
     pub fn stand_in(&mut self, base: Base) -> Result<Image> {
         let mut config = ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
         config.set_variable("PATH", ImageConfig::PATH);
@@ -225,25 +235,30 @@ impl<'a> Environment<'a> {
     }
 
     fn conda_recipe<'s>(&mut self, spec: &'s CondaSpec) -> Result<CondaRecipe<'s>> {
-        let mut recipe = CondaRecipe { spec, base: self.base, workbench: None };
+        let mut recipe = CondaRecipe { spec, base: self.base, base_layer: None };
         if self.image.as_ref().is_some_and(|(_, view)| !view.has_glibc()) {
             return Err(Error::Unavailable(format!(
                 "{} needs the GNU C library, which the image lacks",
                 spec.packages.join(", ")
             )));
         }
-        if !self.is_recorded(&recipe) && (self.image.is_none() || !self.session.is_at_hand(&recipe)?) {
+        // A base is needed only to build the layer. On an image it costs an extra layer, so it is skipped if
+        // possible.
+        if !self.is_recorded(&recipe) && (self.image.is_none() || !self.session.is_stored(&recipe)?) {
             let base = if self.image.is_some() { self.base.as_debian() } else { self.base };
-            recipe.workbench = Some(self.base_layer(base)?);
+            recipe.base_layer = Some(self.base_layer(base)?);
         }
         Ok(recipe)
     }
 
+    /// Whether the repeated run supplies this layer. Offline, any recorded layer may, since `find` also matches
+    /// by role.
     fn is_recorded(&self, recipe: &dyn Recipe) -> bool {
         let key = identify(recipe).1;
         self.recorded.iter().any(|layer| layer.key == key || self.session.pins.policy.offline)
     }
 
+    /// Finds or builds the recipe's layer, and puts it on the stack unless it is there already.
     pub(crate) fn add(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
         let layer = self.find(role, recipe)?;
         if !self.layers.iter().any(|known| known.id == layer.id) {
@@ -252,22 +267,22 @@ impl<'a> Environment<'a> {
         Ok(layer)
     }
 
-    /// A role that is used again gets a number.
+    /// Counts a use of `role`, and returns its name in the lock: `pip`, then `pip-2`, and so on.
     fn next_role(&mut self, role: &str) -> String {
         let count = self.roles.entry(role.into()).and_modify(|count| *count += 1).or_insert(1);
         if *count == 1 { role.into() } else { format!("{role}-{count}") }
     }
 
-    /// A layer that need not be part of the stack.
+    /// Finds or builds the recipe's layer, without adding it to the stack.
     fn find(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
-        // The tools that install a layer stay pinned.
+        // Only the project's own packages are unpinned. The tools that install them keep their pins.
         let is_unpinned = self.takes_newest && ["environment", "pip"].contains(&role);
         if is_unpinned {
             let next = self.roles.get(role).map_or(role.into(), |count| format!("{role}-{}", count + 1));
             self.session.pins.keep_role(&self.cell, &next);
         }
         let role = self.next_role(role);
-        // Another release of repro may word the same request otherwise.
+        // Another release of repro may word the request differently, so offline the role alone is enough.
         let by_role =
             || self.recorded.iter().find(|layer| layer.role == role && self.session.pins.policy.offline);
         let key = (!self.recorded.is_empty()).then(|| identify(recipe).1);
@@ -280,7 +295,7 @@ impl<'a> Environment<'a> {
 
     /// Adds a conda environment. `repro.toml`'s channels replace those that a project's own spec lists.
     pub fn add_conda(&mut self, role: &str, mut spec: CondaSpec) -> Result<Prefix> {
-        if let Some(channels) = self.channels.as_ref().filter(|_| spec.is_users) {
+        if let Some(channels) = self.channels.as_ref().filter(|_| spec.is_project_environment) {
             spec.channels.clone_from(channels);
         }
         let recipe = self.conda_recipe(&spec)?;
@@ -296,9 +311,10 @@ impl<'a> Environment<'a> {
         let spec = CondaSpec::tool("/opt/repro/uv", ["uv=0.11"]);
         let below = self.layers[..self.system].iter().chain([&prefix.layer]).cloned().collect();
         let mut pip = PipRecipe { requirements, prefix, below, uv: None };
-        // A record has what uv made, and not uv itself.
+        // A record has the layer that uv built, but not uv itself.
         if PipRecipe::can_use_uv(prefix) && !self.is_recorded(&pip) {
-            if self.session.is_at_hand(&pip)? {
+            if self.session.is_stored(&pip)? {
+                // uv is not needed now, but its pins must stay in the lock.
                 let role = self.next_role("installer");
                 self.session.pins.keep_role(&self.cell, &role);
             } else {
@@ -306,7 +322,8 @@ impl<'a> Environment<'a> {
                 pip.uv = Some(self.find("installer", &recipe)?);
             }
         }
-        self.add("pip", &pip).map(drop)
+        self.add("pip", &pip)?;
+        Ok(())
     }
 
     pub fn has_role(&self, role: &str) -> bool {
@@ -342,9 +359,12 @@ impl<'a> Environment<'a> {
     }
 }
 
-fn with_view(session: &Session, image: Option<Image>) -> Result<Option<(Image, View)>> {
-    if image.as_ref().is_some_and(|image| image.layers.is_empty()) {
+/// Pairs an image with the view of its files.
+pub fn with_view(session: &Session, image: Option<Image>) -> Result<Option<(Image, View)>> {
+    let Some(image) = image else { return Ok(None) };
+    if image.layers.is_empty() {
         return Err(Error::Unavailable("the image has no files, so no step can run in it".into()));
     }
-    image.map(|image| View::of(session.lease.store(), &image.layers).map(|view| (image, view))).transpose()
+    let view = View::of(session.lease.store(), &image.layers)?;
+    Ok(Some((image, view)))
 }

@@ -1,6 +1,7 @@
 //! Why an environment could not be built.
 
 use std::io;
+use std::path::Path;
 
 use repro_model::Digest;
 
@@ -9,9 +10,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot download {url}: {cause}")]
-    Download { url: String, cause: crate::NetworkError },
+    Download { url: String, cause: NetworkError },
     #[error("cannot pull {name}: {cause}")]
-    Image { name: String, cause: crate::NetworkError },
+    Image { name: String, cause: NetworkError },
     #[error("{url} has the wrong digest: expected {expected}, got {found}")]
     WrongDigest { url: String, expected: Digest, found: Digest },
     #[error("cannot trust {url}: {cause}")]
@@ -42,14 +43,41 @@ pub enum Error {
     Task { task: String, status: i32, output: String },
     #[error("interrupted")]
     Interrupted,
+    /// An operation on a file or a stream failed outside the store's own code.
+    #[error("{}", repro_cache::describe_io(.0))]
+    Io(#[from] io::Error),
     #[error(transparent)]
     Store(#[from] repro_cache::Error),
     #[error(transparent)]
     Sandbox(#[from] repro_sandbox::Error),
 }
 
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        Self::Store(error.into())
+/// Why a request failed.
+#[derive(Debug, thiserror::Error)]
+pub enum NetworkError {
+    #[error("the server answered with status {0}")]
+    Status(u16),
+    /// The connection could not be made, or was cut.
+    #[error("{0}")]
+    Connection(String),
+    #[error("it is larger than {0} bytes")]
+    TooLarge(u64),
+    /// The request failed for a reason that a retry cannot change.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl NetworkError {
+    /// Whether the fault is transient, so that a retry may succeed.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Connection(_) | Self::Status(408 | 429 | 500..))
+    }
+}
+
+/// Adds the operation and the path to the error of a call that `fs_err` does not wrap, and keeps its kind.
+pub(crate) fn failed_to<E: Into<io::Error>>(operation: &str, path: &Path) -> impl FnOnce(E) -> io::Error {
+    move |error| {
+        let error = error.into();
+        io::Error::new(error.kind(), format!("failed to {operation} `{}`: {error}", path.display()))
     }
 }

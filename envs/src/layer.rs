@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use jiff::{SignedDuration, Timestamp};
 use repro_cache::Content;
 use repro_model::{Digest, LayerId, LockedLayer, Package, RecordedLayer};
+use tracing::{debug, info, info_span};
 
-use crate::debian::ARCHITECTURE;
+use crate::base::ARCHITECTURE;
 use crate::pins::Pinned;
 use crate::{Error, Result, Session, compare, edits};
 
@@ -17,15 +18,16 @@ const REUSE_PINS: SignedDuration = SignedDuration::from_hours(24);
 pub(crate) trait Recipe {
     fn kind(&self) -> &'static str;
 
-    /// Raise it with any change to what the recipe puts into layers, so that stored ones are built again.
+    /// The recipe's version. Raise it with any change to what the recipe puts into layers, so that stored ones
+    /// are built again.
     fn version(&self) -> u32 {
         1
     }
 
-    /// What is asked for, in words. Equal requests on equal stacks share their pins.
+    /// Describes the request as lines of text. Equal requests on equal stacks share their pins.
     fn request(&self) -> Vec<String>;
 
-    /// The layers that the result holds changes to.
+    /// The layers that this one is built on, and only works on.
     fn below(&self) -> &[Layer] {
         &[]
     }
@@ -38,7 +40,7 @@ pub(crate) trait Recipe {
     /// Chooses the packages, keeping as many of `preferred` as fit.
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>>;
 
-    /// Downloads the packages, and makes of them a layer that the lease holds.
+    /// Downloads the packages and builds a layer from them. The lease holds the layer.
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId>;
 }
 
@@ -48,9 +50,9 @@ pub struct Layer {
     pub id: LayerId,
     pub path: PathBuf,
     pub packages: Vec<Package>,
-    /// Covers the request, the packages and the layers below, but not what the build made of them.
+    /// A digest of the request, the packages and the layers below. It does not depend on the build's output.
     pub(crate) inputs: Digest,
-    /// Its place in the lock.
+    /// The name under which the lock lists this layer for its cell.
     pub(crate) role: String,
     /// The version of the recipe that built it.
     pub(crate) recipe: u32,
@@ -58,7 +60,7 @@ pub struct Layer {
     request: Vec<String>,
 }
 
-/// The identity of a request on its stack, and the key that the lock has it under.
+/// Returns the digest of a request and the layers below it, and the key under which the lock has that request.
 pub(crate) fn identify(recipe: &dyn Recipe) -> (Digest, String) {
     let below: Vec<Digest> = recipe.below().iter().map(|layer| layer.inputs).collect();
     let identity = digest_of(&(ARCHITECTURE, recipe.kind(), recipe.request(), &below));
@@ -76,18 +78,17 @@ impl Layer {
         Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs, role, recipe, key, request })
     }
 
-    /// One of an image's.
+    /// Checks out a layer of an image, which has no request and no packages.
     pub(crate) fn of_image(session: &Session, id: LayerId) -> Result<Self> {
-        let (role, (packages, key, request)) = (repro_model::IMAGE.into(), Default::default());
         Ok(Self {
             id,
             path: session.lease.checkout(id)?,
-            packages,
+            packages: Vec::new(),
             inputs: id.0,
-            role,
+            role: repro_model::IMAGE.into(),
             recipe: 1,
-            key,
-            request,
+            key: String::new(),
+            request: Vec::new(),
         })
     }
 
@@ -96,22 +97,13 @@ impl Layer {
     }
 }
 
-/// Lets go of the pins that a solver's `complaint` names, else of all. False if there were none left.
-pub(crate) fn release_pins(preferred: &mut Vec<Package>, complaint: &str) -> bool {
-    let words: Vec<&str> =
-        complaint.split(|letter: char| !letter.is_alphanumeric() && !"-_.+".contains(letter)).collect();
-    let before = preferred.len();
-    preferred.retain(|package| !words.contains(&package.name.as_str()));
-    if preferred.len() == before {
-        preferred.clear();
-    }
-    before > 0
-}
-
 impl Session<'_> {
-    /// The layer that fills `role` in `cell`: pinned if the lock has it, and stored if the store has it.
+    /// Returns the layer that fills `role` in `cell`. It is resolved unless the lock pins it, and built unless
+    /// the store has it.
     pub(crate) fn layer(&self, cell: &str, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
-        let (request, (identity, key)) = (recipe.request(), identify(recipe));
+        let _span = info_span!("layer", role).entered();
+        let request = recipe.request();
+        let (identity, key) = identify(recipe);
         let version = recipe.version();
         let (mut locked, mut was_resolved) = match self.pins.find(cell, role, &key, recipe.is_dated()) {
             Pinned::Exactly(locked) => (locked, false),
@@ -136,28 +128,34 @@ impl Session<'_> {
             let id = layer.id;
             match locked.digest.filter(|_| locked.recipe == version) {
                 Some(expected) if expected != id => {
-                    self.warn(compare::explain(self.lease, role, expected, &layer)?)
+                    self.warn(compare::explain(self.lease, role, expected, id, &layer.packages)?)
                 }
                 Some(_) => {}
-                // The pins of a lock from another release still hold, so a check of that lock passes.
+                // The digest is from another version of the recipe. Its pins still hold, so `--locked` accepts
+                // it as it is.
                 None if self.pins.policy.locked && locked.digest.is_some() => {}
                 None => {
-                    (locked.recipe, locked.digest) = (version, Some(id));
+                    locked.recipe = version;
+                    locked.digest = Some(id);
                     compare::add_checksums(self.lease.store(), id, &mut locked.packages)?;
                 }
             }
-            let (recorded, warning) = self.pins.record((cell, role, &key), locked, was_resolved)?;
-            warning.into_iter().for_each(|warning| self.warn(warning));
+            let (recorded, warning) = self.pins.record(cell, role, &key, locked, was_resolved)?;
+            if let Some(warning) = warning {
+                self.warn(warning);
+            }
             if inputs_of(identity, &recorded.packages) == layer.inputs {
                 return Ok(layer);
             }
-            // Another process pinned this request first.
-            (locked, was_resolved) = (recorded, false);
+            // Another process pinned this request first, so go round again with its pins.
+            locked = recorded;
+            was_resolved = false;
         }
     }
 
-    /// The layer with the newest packages that the recipe allows. The lock has no say in it, and does not change.
+    /// Returns the layer with the newest packages that the recipe allows. The lock is neither read nor changed.
     pub(crate) fn newest_layer(&self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
+        let _span = info_span!("layer", role).entered();
         self.pins.require_fresh_indexes();
         let packages = self.resolve_anew(recipe, &[])?;
         let unlocked =
@@ -181,6 +179,7 @@ impl Session<'_> {
         })
     }
 
+    /// Resolves the request, or reuses the store's answer to the same question if that is recent.
     fn resolve(&self, recipe: &dyn Recipe, identity: Digest, preferred: &[Package]) -> Result<Vec<Package>> {
         let day = self.pins.as_of().filter(|_| recipe.is_dated());
         let question = (identity, recipe.version(), day, preferred, format!("{:?}", self.sources));
@@ -191,6 +190,7 @@ impl Session<'_> {
             && let Ok(packages) =
                 serde_json::from_slice(&self.lease.store().read_object(known.content.digest())?)
         {
+            debug!("reusing a recent solution");
             return Ok(packages);
         }
         let packages = self.resolve_anew(recipe, preferred)?;
@@ -202,6 +202,7 @@ impl Session<'_> {
     }
 
     fn resolve_anew(&self, recipe: &dyn Recipe, preferred: &[Package]) -> Result<Vec<Package>> {
+        info!(kind = recipe.kind(), pins = preferred.len(), "resolving packages");
         let mut packages = recipe.resolve(self, preferred)?;
         for package in &mut packages {
             // A pin that stays keeps its line in the lock.
@@ -215,8 +216,9 @@ impl Session<'_> {
         Ok(packages)
     }
 
-    /// Whether the layer is pinned, and stored here or on the server. Then nothing that builds it is needed.
-    pub(crate) fn is_at_hand(&self, recipe: &dyn Recipe) -> Result<bool> {
+    /// Whether the layer is pinned, and is in the store or on its server. If so, the tools that build it are not
+    /// needed.
+    pub(crate) fn is_stored(&self, recipe: &dyn Recipe) -> Result<bool> {
         match self.pins.find("", "", &identify(recipe).1, recipe.is_dated()) {
             Pinned::Exactly(LockedLayer { recipe: version, digest: Some(id), .. })
                 if version == recipe.version() =>
@@ -227,23 +229,30 @@ impl Session<'_> {
         }
     }
 
+    /// Makes the lease hold a layer that the lock names, if the store or its server has it.
     fn obtain(&self, id: LayerId, recipe: &dyn Recipe) -> Result<bool> {
-        // Only a lock that has this digest leads to it. What one project's lock says never counts for another.
-        let (name, content) = (format!("layer/locked/{}", id.0.hex()), Content::Tree(id.0));
+        // The layer is named by its digest and not by its request, so one project's lock cannot choose another's
+        // layers.
+        let name = format!("layer/locked/{}", id.0.hex());
+        let content = Content::Tree(id.0);
         if self.lease.find(&name)?.is_some() {
             return Ok(true);
         }
         let is_held =
-            self.lease.obtain(&[content], &self.fetching(&format!("the {} layer", recipe.kind())))?;
-        is_held.then(|| self.lease.set_name(&name, content)).transpose()?;
+            self.lease.obtain(&[content], &self.server_meter(&format!("the {} layer", recipe.kind())))?;
+        if is_held {
+            self.lease.set_name(&name, content)?;
+        }
         Ok(is_held)
     }
 
+    /// Returns the layer for the pins in `locked`: from the store, else from the server, else newly built.
     fn build(&self, recipe: &dyn Recipe, inputs: Digest, locked: &LockedLayer) -> Result<LayerId> {
         let name = format!("layer/{}/{}", recipe.version(), inputs.hex());
         let stored = || Ok::<_, Error>(self.lease.find(&name)?.map(|named| LayerId(named.content.digest())));
         let expected = locked.digest.filter(|_| locked.recipe == recipe.version());
         if let Some(id) = stored()?.filter(|id| expected.is_none_or(|expected| expected == *id)) {
+            debug!("the store has the layer");
             return Ok(id);
         }
         let _lock = self.exclusively(&name, recipe.kind())?;
@@ -252,7 +261,14 @@ impl Session<'_> {
         {
             return Ok(id);
         }
-        let id = stored()?.map_or_else(|| recipe.build(self, &locked.packages), Ok)?;
+        // Another process may have built it while this one waited for the lock.
+        let id = match stored()? {
+            Some(id) => id,
+            None => {
+                info!(kind = recipe.kind(), packages = locked.packages.len(), "building the layer");
+                recipe.build(self, &locked.packages)?
+            }
+        };
         self.lease.set_name(&name, Content::Tree(id.0))?;
         Ok(id)
     }

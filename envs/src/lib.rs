@@ -4,7 +4,13 @@
 //! the recipe its packages, or the recipe resolves them and they enter the lock. The store gives the
 //! layer for those packages, or the recipe builds it.
 
+mod address;
+mod base;
+mod build_sandbox;
+mod bytecode;
 mod compare;
+mod complaint;
+mod compression;
 mod conda;
 mod debian;
 pub mod defaults;
@@ -13,32 +19,36 @@ mod download;
 mod edits;
 mod environment;
 mod error;
-mod fittings;
 pub mod image;
+mod image_name;
 mod indexes;
 mod layer;
+mod mirror;
 mod normalise;
 mod pins;
+mod prepare;
 mod pypi;
+mod runtime_overlay;
 mod session;
 mod sources;
 mod spec;
 pub mod specifier;
 mod toolchain;
-mod workshop;
 
+pub use base::Base;
 pub use compare::{Difference, Listing};
+pub use complaint::names_in_complaint;
 pub use conda::{CONDA_ROOT, CondaSpec, EnvironmentFile, Prefix, Priority};
+pub use debian::AptSource;
 pub use debian::lists::{APT_HOST, APT_LISTS};
-pub use debian::{AptSource, Base, Mirror};
 pub use environment::Environment;
-pub use error::{Error, Result};
-pub use fittings::{CA_BUNDLE, Fittings, Gateway, IMAGE_TRUST, TRUST_VARIABLES};
+pub use error::{Error, NetworkError, Result};
 pub use indexes::{ClientSettings, Index, Indexes, Login, client_variable};
 pub use layer::Layer;
+pub use mirror::Mirror;
 pub use pins::{LOCK_FILE, Pins, Policy, Update};
 pub use pypi::Requirements;
-pub use session::{Network, NetworkError, Observer, Progress, Relay, Session};
+pub use runtime_overlay::{CA_BUNDLE, Gateway, IMAGE_TRUST, RuntimeOverlay, TRUST_VARIABLES};
+pub use session::{Network, Observer, Progress, Relay, Session};
 pub use sources::Sources;
-pub use spec::Spec;
-pub use toolchain::{Compiler, CudaVersion, Tool, packaged};
+pub use spec::{Compiler, CudaVersion, Spec, Tool, packaged};

@@ -4,10 +4,11 @@
 
 use std::fs::Permissions;
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
+use fs_err::os::unix::fs::FileExt;
 use repro_cache::{LAYER_MTIME, OPAQUE, remove_all};
 use repro_sandbox::Files;
 use walkdir::WalkDir;
@@ -22,21 +23,23 @@ const REMOVED: [&str; 8] = [
     "var/lib/systemd/random-seed",
     "run/repro",
 ];
-/// These keep their directories and lose their files.
+/// These folders keep their subfolders and lose their files.
 const CLEARED: [&str; 4] = ["var/log", "var/tmp", "var/cache/man", "tmp"];
-/// Here dpkg and debconf leave backups.
+/// dpkg and debconf leave backups in these folders.
 const WITH_BACKUPS: [&str; 2] = ["var/lib/dpkg", "var/cache/debconf"];
 
-/// `below` are the layers that `root` was the upper directory of.
+/// Normalises `root`, which was the upper directory of an overlay on the layers `below`.
 pub fn normalise(root: &Path, below: &[PathBuf]) -> io::Result<()> {
     // The walk follows no link, so nothing outside `root` is touched.
     let entries =
         WalkDir::new(root).min_depth(1).contents_first(true).into_iter().collect::<Result<Vec<_>, _>>()?;
-    let (files, below) =
-        (Files::under(root)?, below.iter().map(|layer| Files::under(layer)).collect::<io::Result<Vec<_>>>()?);
+    let files = Files::under(root)?;
+    let below = below.iter().map(|layer| Files::under(layer)).collect::<io::Result<Vec<_>>>()?;
     for entry in entries {
         let path = entry.path().strip_prefix(root).unwrap_or(entry.path());
-        if REMOVED.iter().any(|removed| path == *removed) || entry.file_type().is_file() && is_litter(path) {
+        if REMOVED.iter().any(|removed| path == *removed)
+            || entry.file_type().is_file() && is_disposable(path)
+        {
             remove_all(entry.path())?;
         } else if entry.file_type().is_file() && path.extension().is_some_and(|extension| extension == "pyc")
         {
@@ -49,7 +52,7 @@ pub fn normalise(root: &Path, below: &[PathBuf]) -> io::Result<()> {
     Ok(())
 }
 
-fn is_litter(file: &Path) -> bool {
+fn is_disposable(file: &Path) -> bool {
     let within = |folders: &[&str]| folders.iter().any(|folder| file.starts_with(folder));
     let name = file.file_name().unwrap_or_default().as_encoded_bytes();
     // fontconfig's caches hold times and random ids, and it makes them again when it needs them.
@@ -75,5 +78,5 @@ fn stamp_bytecode(files: &Files, path: &Path, on_host: &Path) -> io::Result<()> 
     let header = [0, LAYER_MTIME.seconds as u32, source.len() as u32].map(u32::to_le_bytes);
     let header = &header[usize::from(u16::from_le_bytes(magic) < FIRST_WITH_FLAGS)..];
     fs::set_permissions(on_host, Permissions::from_mode(0o644))?;
-    fs::OpenOptions::new().write(true).open(on_host)?.file().write_all_at(header.as_flattened(), 4)
+    fs::OpenOptions::new().write(true).open(on_host)?.write_all_at(header.as_flattened(), 4)
 }

@@ -14,13 +14,14 @@ use repro_model::{
     ACTION, Coverage, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Manager, Package, PinName,
     RecordedLayer, RunInputs, STEPS, StepPins,
 };
+use tracing::debug;
 
-use crate::image::unversioned;
+use crate::image_name::unversioned;
 use crate::{Error, Result};
 
 pub const LOCK_FILE: &str = "repro.lock";
-/// How the role begins of a base that is not part of its cell's stack.
-pub(crate) const BASE_ASIDE: &str = "base ";
+/// The prefix of the role of a base that is not part of its cell's stack.
+pub(crate) const EXTRA_BASE_ROLE: &str = "base ";
 
 #[derive(Debug, Clone, Default)]
 pub struct Policy {
@@ -32,6 +33,7 @@ pub struct Policy {
     pub update: Update,
 }
 
+/// Which pins `--update` releases.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub enum Update {
     #[default]
@@ -47,13 +49,16 @@ impl Update {
     }
 }
 
-/// An action may be named without its ref, and an image without its tag.
+/// Whether `given` refers to the pin `name`. An action may be given without its ref, and an image without its
+/// tag.
 fn is_called(name: &str, given: &str) -> bool {
     name == given || unversioned(name) != name && unversioned(name).eq_ignore_ascii_case(given)
 }
 
+/// The project's lock, shared by all the cells of this process.
 pub struct Pins {
     pub policy: Policy,
+    /// When the lock was read. An update trusts only the indexes that were fetched since.
     pub(crate) opened: std::time::Instant,
     /// The project's folder. Without one, changes stay in memory.
     folder: Option<PathBuf>,
@@ -65,7 +70,7 @@ struct State {
     lock: Lock,
     /// The keys that this process has resolved. An update resolves each only once.
     resolved: HashSet<String>,
-    /// The layers that each cell has used in this process.
+    /// For each cell, the key of each role that it has used in this process.
     used: BTreeMap<String, BTreeMap<String, String>>,
     is_unwritable: bool,
     needs_fresh_indexes: bool,
@@ -74,7 +79,7 @@ struct State {
 /// What the lock has for a layer.
 pub(crate) enum Pinned {
     Exactly(LockedLayer),
-    /// It must be resolved, keeping what it can of the packages that answered this earlier request.
+    /// The layer must be resolved. `packages` answered the earlier `request`, and stay as far as they fit.
     Preferably {
         packages: Vec<Package>,
         request: Vec<String>,
@@ -88,7 +93,7 @@ impl Pins {
         Ok(Self { folder: Some(folder.into()).filter(|_| !pins.policy.locked), ..pins })
     }
 
-    /// A lock with this text, which is never written.
+    /// Parses a lock that is kept in memory and never written.
     pub fn detached(text: Option<&str>, policy: Policy) -> Result<Self> {
         let lock = text.map(Lock::parse).transpose()?.unwrap_or_default();
         if let Update::Packages(names) = &policy.update {
@@ -110,11 +115,14 @@ impl Pins {
     }
 
     /// Replaces a lock that has a merge conflict with both of its sides, joined. Says whether it did.
-    pub fn mend_conflict(folder: &Path) -> Result<bool> {
+    pub fn resolve_merge_conflict(folder: &Path) -> Result<bool> {
         match read(folder)?
             .filter(|text| matches!(Lock::parse(text), Err(repro_model::LockError::Conflict(_))))
         {
-            Some(text) => Ok(write(folder, &Lock::parse_merging(&text)?).map(|()| true)?),
+            Some(text) => {
+                write(folder, &Lock::parse_merging(&text)?)?;
+                Ok(true)
+            }
             None => Ok(false),
         }
     }
@@ -127,7 +135,7 @@ impl Pins {
         self.state().lock.clone()
     }
 
-    /// The day as of which conda and PyPI packages are resolved.
+    /// Returns the day as of which conda and PyPI packages are resolved.
     pub fn as_of(&self) -> Option<Date> {
         self.policy.as_of.or(self.state().lock.as_of.filter(|_| self.policy.update != Update::Everything))
     }
@@ -146,6 +154,7 @@ impl Pins {
         self.is_updating() || self.state().needs_fresh_indexes
     }
 
+    /// Looks up the pins of the request `key`. `is_dated` says whether `--as-of` applies to it.
     pub(crate) fn find(&self, cell: &str, role: &str, key: &str, is_dated: bool) -> Pinned {
         let State { lock, resolved, .. } = &*self.state();
         let exact = lock.layers.get(key);
@@ -172,13 +181,17 @@ impl Pins {
     /// layer if that came first, and a warning if the file could not be written.
     pub(crate) fn record(
         &self,
-        (cell, role, key): (&str, &str, &str),
+        cell: &str,
+        role: &str,
+        key: &str,
         layer: LockedLayer,
         was_resolved: bool,
     ) -> Result<(LockedLayer, Option<String>)> {
         let mut state = self.state();
         state.used.entry(cell.into()).or_default().insert(role.into(), key.into());
-        state.resolved.extend(was_resolved.then(|| key.to_owned()));
+        if was_resolved {
+            state.resolved.insert(key.into());
+        }
         let known = state.lock.layers.get(key).cloned();
         let warning = self.change(&mut state, |lock| {
             lock.cells.entry(cell.into()).or_default().insert(role.into(), key.into());
@@ -196,7 +209,7 @@ impl Pins {
         used.entry(cell.into()).or_default().extend(key.map(|key| (role.into(), key.clone())));
     }
 
-    /// The pin of `owner/repository@ref`, unless an update is yet to move it.
+    /// Returns the pin of `owner/repository@ref`, unless an update has yet to move it.
     pub fn action(&self, name: &str) -> Option<LockedAction> {
         let State { lock, resolved, .. } = &*self.state();
         lock.actions.get(name).filter(|_| resolved.contains(name) || !self.policy.update.moves(name)).cloned()
@@ -204,21 +217,24 @@ impl Pins {
 
     /// Notes that the cell uses the action. Returns a warning if the file could not be written.
     pub fn record_action(&self, cell: &str, name: &str, action: &LockedAction) -> Result<Option<String>> {
-        self.record_use((cell, name, ACTION), |lock| _ = lock.actions.insert(name.into(), action.clone()))
+        self.record_use(cell, name, ACTION, |lock| _ = lock.actions.insert(name.into(), action.clone()))
     }
 
+    /// Returns the pin of an image, unless an update has yet to move it.
     pub fn image(&self, name: &str) -> Option<LockedImage> {
         let State { lock, resolved, .. } = &*self.state();
         lock.images.get(name).filter(|_| resolved.contains(name) || !self.policy.update.moves(name)).cloned()
     }
 
     pub(crate) fn record_image(&self, cell: &str, name: &str, image: &LockedImage) -> Result<Option<String>> {
-        self.record_use((cell, name, IMAGE), |lock| _ = lock.images.insert(name.into(), image.clone()))
+        self.record_use(cell, name, IMAGE, |lock| _ = lock.images.insert(name.into(), image.clone()))
     }
 
     fn record_use(
         &self,
-        (cell, name, key): (&str, &str, &str),
+        cell: &str,
+        name: &str,
+        key: &str,
         pin: impl Fn(&mut Lock),
     ) -> Result<Option<String>> {
         let mut state = self.state();
@@ -230,12 +246,12 @@ impl Pins {
         })
     }
 
-    /// The pins that hold for the cell's steps.
+    /// Returns the pins that apply to the cell's steps.
     pub fn steps_of(&self, cell: &str) -> StepPins {
         self.still_holding(self.state().lock.steps_of(cell))
     }
 
-    /// Those of `pins` that neither an update nor `--as-of` moves.
+    /// Removes from `pins` those that an update or `--as-of` moves.
     pub fn still_holding(&self, pins: StepPins) -> StepPins {
         pins.without(|manager, name| self.moves_in_steps(manager, name))
     }
@@ -245,14 +261,14 @@ impl Pins {
             || self.policy.update.moves(name)
     }
 
-    /// The pinned names of the cell's steps that an update or `--as-of` is to move.
+    /// Lists the packages of the cell's steps whose pins an update or `--as-of` moves.
     pub fn moving_in_steps_of(&self, cell: &str) -> BTreeSet<PinName> {
         let names = self.state().lock.steps_of(cell).versions().into_keys();
         names.filter(|(manager, name)| self.moves_in_steps(*manager, name)).collect()
     }
 
-    /// Adds what the cell's steps met. That replaces the pins of the names in `released`. Returns a warning if
-    /// the file could not be written.
+    /// Pins the packages that the cell's steps downloaded, and replaces the pins of the names in `released`.
+    /// Returns a warning if the file could not be written.
     pub fn record_steps(
         &self,
         cell: &str,
@@ -275,24 +291,26 @@ impl Pins {
         })
     }
 
-    /// Forgets what the cell's steps met. Returns a warning if the file could not be written.
+    /// Removes the pins of the cell's steps. Returns a warning if the file could not be written.
     pub fn drop_steps(&self, cell: &str) -> Result<Option<String>> {
         self.change(&mut self.state(), |lock| lock.set_steps(cell, StepPins::default()))
     }
 
-    /// The steps of the cell that the lock knows to install nothing.
+    /// Lists the cell's steps that the lock knows to install nothing.
     pub fn quiet_steps(&self, cell: &str) -> BTreeSet<String> {
         self.state().lock.quiet.get(cell).cloned().unwrap_or_default()
     }
 
-    /// Returns a warning if the file could not be written.
+    /// Records which of the cell's steps install nothing. Returns a warning if the file could not be written.
     pub fn record_quiet_steps(&self, cell: &str, steps: &BTreeSet<String>) -> Result<Option<String>> {
         self.change(&mut self.state(), |lock| _ = lock.quiet.insert(cell.into(), steps.clone()))
     }
 
-    /// Makes the cell's pins those of a run.
+    /// Replaces the cell's pins with those of a recorded run.
     pub fn adopt(&self, cell: &str, inputs: &RunInputs) -> Result<()> {
-        let (layers, met, mut adopted) = (&inputs.environment.layers, &inputs.met, Lock::default());
+        let layers = &inputs.environment.layers;
+        let met = &inputs.met;
+        let mut adopted = Lock::default();
         for (name, action) in inputs.actions.iter().filter(|(_, action)| !action.commit.is_empty()) {
             adopted.cells.entry(cell.into()).or_default().insert(name.clone(), ACTION.into());
             adopted.actions.insert(name.clone(), action.clone());
@@ -325,11 +343,12 @@ impl Pins {
             &met.versions().into_keys().collect(),
             &Coverage::default(),
         )?);
-        warning.map_or(Ok(()), |cause| Err(io::Error::other(cause).into()))
+        fail_if_unwritten(warning)
     }
 
-    /// Counts as used what the cell has, and `stays` wants by its role and its key. A script may run any image, so
-    /// an image stays until the cell uses another tag of it, or an update is to move it.
+    /// Marks as used each of the cell's pins for which `stays(role, key)` is true, so that [`Self::tidy`] keeps
+    /// it. A script may run any image, so an image stays until the cell uses another tag of it or an update
+    /// moves it.
     pub fn keep(&self, cell: &str, stays: impl Fn(&str, &str) -> bool) {
         let State { lock, used, .. } = &mut *self.state();
         let used = used.entry(cell.into()).or_default();
@@ -337,17 +356,18 @@ impl Pins {
             used.iter().filter(|(_, key)| *key == IMAGE).map(|(name, _)| unversioned(name).into()).collect();
         let stays = |(role, key): &(&String, &String)| match key.as_str() {
             IMAGE => !replaced.contains(unversioned(role)) && !self.policy.update.moves(role),
-            _ => *role != STEPS && (stays(role, key) || role.starts_with(BASE_ASIDE)),
+            _ => *role != STEPS && (stays(role, key) || role.starts_with(EXTRA_BASE_ROLE)),
         };
         for (role, key) in lock.cells.get(cell).into_iter().flatten().filter(stays) {
             used.entry(role.clone()).or_insert_with(|| key.clone());
         }
     }
 
-    /// Makes the entries of `cells` hold just what they have used. With `existing`, other cells that are
-    /// not among those are dropped.
+    /// Removes the pins that `cells` have not used. With `existing`, it also removes each other cell that this
+    /// function rejects.
     pub fn tidy(&self, cells: &BTreeSet<String>, existing: Option<&dyn Fn(&str) -> bool>) -> Result<()> {
-        let (as_of, mut state) = (self.as_of(), self.state());
+        let as_of = self.as_of();
+        let mut state = self.state();
         let used = state.used.clone();
         let warning = self.change(&mut state, |lock| {
             lock.as_of = as_of;
@@ -358,13 +378,11 @@ impl Pins {
                 lock.cells.insert(cell.clone(), roles.into_iter().chain(steps).collect());
             }
         })?;
-        match warning.or(state.is_unwritable.then(|| "repro.lock cannot be written".into())) {
-            Some(cause) => Err(io::Error::other(cause).into()),
-            None => Ok(()),
-        }
+        fail_if_unwritten(warning.or(state.is_unwritable.then(|| "repro.lock cannot be written".into())))
     }
 
-    /// Applies `edit` to the file as it is now, so that what other processes added is kept.
+    /// Applies `edit` in memory, and then to the file as it is now, so that what other processes added is kept.
+    /// Returns a warning if the file is not writable.
     fn change(&self, state: &mut State, edit: impl Fn(&mut Lock)) -> Result<Option<String>> {
         let edited = |mut lock: Lock| {
             edit(&mut lock);
@@ -377,8 +395,10 @@ impl Pins {
         let Some(folder) = self.folder.as_ref().filter(|_| !is_same && !state.is_unwritable) else {
             return Ok(None);
         };
+        // Each write replaces the file, so processes take turns by locking its folder.
         let guard = fs::File::open(folder)?;
-        guard.file().lock()?;
+        debug!("locking the folder of repro.lock");
+        guard.lock()?;
         let merged = edited(read(folder)?.as_deref().map(Lock::parse).transpose()?.unwrap_or_default());
         match write(folder, &merged) {
             Err(error)
@@ -399,6 +419,14 @@ impl Pins {
                 Ok(None)
             }
         }
+    }
+}
+
+/// Turns the warning of [`Pins::change`] into an error, for callers whose purpose is to write the lock.
+fn fail_if_unwritten(warning: Option<String>) -> Result<()> {
+    match warning {
+        Some(cause) => Err(io::Error::other(cause).into()),
+        None => Ok(()),
     }
 }
 

@@ -1,12 +1,14 @@
-//! What the caller supplies: a lease, a network, the lock, and someone to tell.
+//! What the caller supplies: a lease, a network, the lock, and an observer of progress.
 
 use std::io::Read;
 use std::time::Duration;
 
+use backon::{BlockingRetryable, ExponentialBuilder};
 use repro_cache::{Lease, Lock, Meter, Totals};
+use tracing::{debug, debug_span, info};
 use url::Url;
 
-use crate::{Error, Pins, Result, Sources};
+use crate::{Error, NetworkError, Pins, Result, Sources};
 
 #[derive(Clone, Copy)]
 pub struct Session<'a> {
@@ -18,43 +20,25 @@ pub struct Session<'a> {
 }
 
 pub trait Network: Sync {
-    /// The body at `url`, after any redirects.
+    /// Requests `url`, follows any redirects, and returns the body.
     fn get(&self, url: &Url) -> Result<Box<dyn Read>, NetworkError>;
 
     /// Calls `work` once, while a server on loopback answers for the session's Python indexes.
     fn relay(&self, session: &Session, work: &mut dyn FnMut(Relay)) -> Result<()>;
 }
 
+/// A server on loopback that forwards requests to the user's Python indexes and adds their logins.
 pub struct Relay<'a> {
-    /// What the server calls each index, in their order.
+    /// The server's address for each index, in the order of the indexes.
     pub roots: &'a [Url],
-    /// It reaches that server, whatever the host's proxy.
+    /// A network that reaches the server directly, even if the host has a proxy.
     pub network: &'a dyn Network,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum NetworkError {
-    #[error("the server answered with status {0}")]
-    Status(u16),
-    /// No connection, or one that was cut.
-    #[error("{0}")]
-    Connection(String),
-    #[error("it is larger than {0} bytes")]
-    TooLarge(u64),
-    /// Another try would fare no better.
-    #[error("{0}")]
-    Refused(String),
-}
-
-impl NetworkError {
-    pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Connection(_) | Self::Status(408 | 429 | 500..))
-    }
 }
 
 pub trait Observer: Sync {
     fn progress(&self, progress: Progress);
-    /// Asked often. Once it is true, work stops with [`Error::Interrupted`].
+    /// Whether the user has interrupted the run. It is polled often, and work then stops with
+    /// [`Error::Interrupted`].
     fn is_interrupted(&self) -> bool;
 }
 
@@ -72,28 +56,32 @@ pub enum Progress {
 }
 
 /// How long work may go on before it looks for an interruption.
-pub(crate) const PATIENCE: Duration = Duration::from_millis(50);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Shows what comes from the team's server.
-pub(crate) struct Fetching<'a>(&'a dyn Observer, String);
+/// Reports the progress of a fetch from the team's server.
+pub(crate) struct ServerMeter<'a> {
+    observer: &'a dyn Observer,
+    title: String,
+}
 
-impl Meter for Fetching<'_> {
+impl Meter for ServerMeter<'_> {
     fn begin(&self, work: Totals) {
-        self.0.progress(Progress::Task { title: self.1.clone(), bytes: Some(work.bytes) });
+        debug!(bytes = work.bytes, "fetching from the server");
+        self.observer.progress(Progress::Task { title: self.title.clone(), bytes: Some(work.bytes) });
     }
 
     fn advance(&self, bytes: u64) {
-        self.0.progress(Progress::Bytes(bytes.cast_signed()));
+        self.observer.progress(Progress::Bytes(bytes.cast_signed()));
     }
 
     fn should_stop(&self) -> bool {
-        self.0.is_interrupted()
+        self.observer.is_interrupted()
     }
 }
 
 impl Session<'_> {
-    pub(crate) fn fetching(&self, what: &str) -> Fetching<'_> {
-        Fetching(self.observer, format!("Taking {what} from the server"))
+    pub(crate) fn server_meter(&self, what: &str) -> ServerMeter<'_> {
+        ServerMeter { observer: self.observer, title: format!("Taking {what} from the server") }
     }
 
     /// Gives `work` a session whose Python indexes need no login. Resolving runs the code of source packages, which
@@ -114,6 +102,7 @@ impl Session<'_> {
         result
     }
 
+    /// Reports that a task begins. Fails if the run was interrupted.
     pub(crate) fn task(&self, title: impl Into<String>) -> Result<()> {
         self.observer.progress(Progress::Task { title: title.into(), bytes: None });
         self.check_interrupt()
@@ -129,15 +118,20 @@ impl Session<'_> {
 
     /// Waits for a lock of the store, so that one process does a piece of work and the others find it done.
     pub(crate) fn exclusively(&self, name: &str, what: &str) -> Result<Lock> {
-        let mut waiting = false;
+        // The name may hold an address with a login, so only `what` is logged.
+        let _span = debug_span!("lock", what).entered();
+        let mut is_waiting = false;
         loop {
             if let Some(lock) = self.lease.store().try_lock(name)? {
+                debug!("took the lock");
                 return Ok(lock);
             }
-            if !std::mem::replace(&mut waiting, true) {
+            if !is_waiting {
+                is_waiting = true;
+                info!("waiting for another cell to prepare {what}");
                 self.task(format!("Waiting for another cell to prepare {what}"))?;
             }
-            self.pause(PATIENCE)?;
+            self.pause(POLL_INTERVAL)?;
         }
     }
 
@@ -149,10 +143,41 @@ impl Session<'_> {
         if self.observer.is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
     }
 
-    pub(crate) fn pause(&self, duration: Duration) -> Result<()> {
-        (0..duration.as_millis().div_ceil(PATIENCE.as_millis())).try_for_each(|_| {
-            std::thread::sleep(PATIENCE);
-            self.check_interrupt()
-        })
+    /// Calls `work` up to `attempts` times while it fails with a transient network error. The pause between
+    /// attempts starts at `first_pause` and doubles.
+    pub(crate) fn retry<T>(
+        &self,
+        attempts: usize,
+        first_pause: Duration,
+        work: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let attempt = || {
+            self.check_interrupt()?;
+            work()
+        };
+        let is_transient = |error: &Error| match error {
+            Error::Download { cause, .. } | Error::Image { cause, .. } => cause.is_transient(),
+            _ => false,
+        };
+        attempt
+            .retry(ExponentialBuilder::new().with_min_delay(first_pause).with_max_times(attempts - 1))
+            .when(is_transient)
+            // backon's sleeper cannot borrow the session, so the pause happens in `notify`. An interruption cuts
+            // it short, and the next attempt reports that.
+            .sleep(|_| {})
+            .notify(|_, pause| {
+                debug!(?pause, "retrying after a network error");
+                self.pause(pause).ok();
+            })
+            .call()
+    }
+
+    /// Sleeps in short slices, so that an interruption ends the wait.
+    fn pause(&self, duration: Duration) -> Result<()> {
+        for _ in 0..duration.as_millis().div_ceil(POLL_INTERVAL.as_millis()) {
+            std::thread::sleep(POLL_INTERVAL);
+            self.check_interrupt()?;
+        }
+        Ok(())
     }
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use url::Url;
 
-use crate::download::web_address;
+use crate::address::web_address;
 use crate::{Indexes, Mirror, Result, defaults};
 
+/// The `Debug` text of this type is part of the key under which solutions are stored.
 #[derive(Debug, Clone)]
 pub struct Sources {
     pub debian: Mirror,

@@ -1,4 +1,5 @@
-//! What each parser must hold for any input, beyond not panicking. Each function says whether its input was valid.
+//! Checks the properties that each parser must keep for any input, beyond not panicking. Each function
+//! returns whether its input was valid.
 
 #![allow(clippy::unwrap_used)]
 
@@ -30,24 +31,34 @@ fn context() -> Context<'static> {
     Context::new([("github", github)].into_iter().collect())
 }
 
-/// What is printed parses to something with the same value.
+/// Checks that a printed expression parses back to one with the same value.
 fn expression(data: &[u8]) -> bool {
-    let (text, scope) = (String::from_utf8_lossy(data), &["github", "always", "success", "hashFiles"]);
-    let parsed =
-        expr::parse(&text, scope).inspect_err(|error| assert!(text.get(error.range.clone()).is_some()));
-    let Ok(parsed) = parsed else { return false };
+    let text = String::from_utf8_lossy(data);
+    let scope = &["github", "always", "success", "hashFiles"];
+    let parsed = match expr::parse(&text, scope) {
+        Ok(parsed) => parsed,
+        Err(error) => {
+            assert!(text.get(error.range).is_some());
+            return false;
+        }
+    };
     let value = |expr: &expr::Expr| format!("{:?}", expr.evaluate(&context()));
     assert_eq!(value(&expr::parse(&parsed.to_string(), scope).unwrap()), value(&parsed));
     true
 }
 
-/// Every complaint points into the text, and no two cells have one id. The text is also read as an action.
+/// Checks that every diagnostic points into the text, and that no two cells share an id. The text is also
+/// read as an action.
 fn workflow(data: &[u8]) -> bool {
     let text = String::from_utf8_lossy(data);
     let check = |found: &Diagnostic| assert!(text.get(found.span.range()).is_some(), "{found:?}");
     let parsed = repro_workflow::parse(&text);
-    parsed.diagnostics.iter().chain(&repro_workflow::parse_action(&text).1).for_each(check);
-    repro_workflow::read_document(&text).inspect_err(check).ok();
+    for found in parsed.diagnostics.iter().chain(&repro_workflow::parse_action(&text).1) {
+        check(found);
+    }
+    if let Err(found) = repro_workflow::read_document(&text) {
+        check(&found);
+    }
     let Some(workflow) = parsed.workflow else { return false };
     let mut ids = std::collections::HashSet::new();
     for job in &workflow.jobs {
@@ -77,7 +88,7 @@ fn lock(data: &[u8]) -> bool {
     true
 }
 
-/// No path leads out of a tree.
+/// Checks that no path leads out of a tree.
 fn tree(data: &[u8]) -> bool {
     let Ok(tree) = Tree::decode(data) else { return false };
     let mut parts = tree.entries().iter().flat_map(|entry| entry.path.components());
@@ -86,13 +97,14 @@ fn tree(data: &[u8]) -> bool {
     true
 }
 
-/// The input is the archive within a bundle, since no changed byte would get past the checksum.
+/// Wraps the input in a bundle with a valid checksum, since a mutated bundle would never get past that check.
 fn bundle(data: &[u8]) -> bool {
     thread_local! {
         static HOME: tempfile::TempDir = tempfile::tempdir().unwrap();
     }
     let home = HOME.with(|home| home.path().to_owned());
-    let (store, path) = (Store::open(&home.join("store")).unwrap(), home.join("bundle"));
+    let store = Store::open(&home.join("store")).unwrap();
+    let path = home.join("bundle");
     let bytes = [b"repro-bundle 1\n".into(), zstd::bulk::compress(data, 1).unwrap()].concat();
     std::fs::write(&path, [&bytes[..], &Digest::of(&bytes).0].concat()).unwrap();
     let lease = store.lease().unwrap();
@@ -108,9 +120,11 @@ fn wire(data: &[u8]) -> bool {
         serde_json::from_slice(data).map(again).is_ok()
     }
     let opens = |frame: chunk::Frame| {
-        let chunk = chunk::Unpacker::default().open(frame);
-        chunk.inspect(|chunk| assert_eq!(Digest::of(chunk), frame.digest)).is_ok()
+        let Ok(chunk) = chunk::Unpacker::default().open(frame) else { return false };
+        assert_eq!(Digest::of(&chunk), frame.digest);
+        true
     };
+    // `|` does not short-circuit, so every parser sees the input.
     chunk::frames(data).all(|frame| frame.is_ok_and(opens))
         | body::<wire::Digests>(data)
         | body::<wire::NewObject>(data)
@@ -129,7 +143,7 @@ fn dockerfile(data: &[u8]) -> bool {
 mod tests {
     use super::*;
 
-    /// Those that are named `bad-` are to be refused.
+    /// Seeds whose names start with `bad-` must be refused.
     #[test]
     fn each_seed_is_judged_as_its_name_says() {
         for (name, target) in TARGETS {

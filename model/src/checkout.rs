@@ -5,12 +5,12 @@ use serde::{Deserialize, Serialize};
 /// The inputs of `actions/checkout` that decide what a checkout holds.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CheckoutOptions {
-    /// How many commits of history, or 0 for all of every branch and tag.
+    /// The number of commits to fetch. Zero means the whole history of every branch and tag.
     pub depth: u32,
     pub tags: bool,
     pub submodules: Submodules,
     pub lfs: bool,
-    /// The folders, or without `is_cone` the patterns, of a sparse checkout.
+    /// The folders of a sparse checkout, or its patterns if `is_cone` is false.
     pub sparse: Vec<String>,
     pub is_cone: bool,
 }
@@ -24,14 +24,14 @@ pub enum Submodules {
     Recursive,
 }
 
-/// The checkout that [`crate::RunInputs::sources`] is.
+/// Describes the checkout that produced [`crate::RunInputs::sources`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SourceCheckout {
     pub options: CheckoutOptions,
-    /// Empty if a bare commit was asked for.
+    /// The ref is empty if the workflow asked for a bare commit.
     #[serde(rename = "ref")]
     pub git_ref: String,
     pub commit: String,
-    /// It is of a pull request's head, and not of its merge.
+    /// Whether the commit is a pull request's head rather than its merge commit.
     pub is_head: bool,
 }

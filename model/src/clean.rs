@@ -1,4 +1,4 @@
-//! Why a run does not speak for its commit.
+//! The reasons why a run's result may differ from CI's result for the same commit.
 
 use std::collections::BTreeSet;
 
@@ -21,7 +21,7 @@ pub enum Deviation {
     Unknown,
 }
 
-/// A run with none is clean.
+/// All the deviations of one run. The run is clean if the set is empty.
 pub type Deviations = BTreeSet<Deviation>;
 
 impl Deviation {
@@ -39,7 +39,7 @@ impl Deviation {
         }
     }
 
-    /// All the causes as one clause. A clean run has none.
+    /// Joins the causes into one clause. Returns `None` for a clean run.
     pub fn describe_all(deviations: &Deviations) -> Option<String> {
         let causes: Vec<&str> = deviations.iter().map(|deviation| deviation.describe()).collect();
         (!causes.is_empty()).then(|| causes.join(", and "))

@@ -7,9 +7,9 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Digest, Host, RunInputs, RunRecord, Taken};
+use crate::{Digest, Facts, Host, INDEX_HEADER, RunInputs, RunRecord, Taken};
 
-/// In the order in which they are likely to cause a failure.
+/// The kind of a difference. The kinds that most often cause a failure come first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Aspect {
@@ -32,10 +32,7 @@ pub struct Difference {
     pub after: Option<String>,
 }
 
-/// Values by name.
-pub type Facts = BTreeMap<String, String>;
-
-/// One of two runs.
+/// One of the two runs that are compared.
 pub struct Side<'a> {
     pub record: &'a RunRecord,
     pub inputs: &'a RunInputs,
@@ -43,9 +40,11 @@ pub struct Side<'a> {
     pub files: Facts,
 }
 
-/// The likeliest causes come first. Among packages, those are the ones that `complaint`, the end of a failed
-/// step's log, names, and then those that moved furthest.
-pub fn differences(before: &Side, after: &Side, complaint: &str) -> Vec<Difference> {
+/// Lists what differs between two runs, with the likeliest causes of a failure first.
+///
+/// `failure_log` is the end of the failed step's log. Packages that it names come first, followed by those whose
+/// versions moved furthest.
+pub fn differences(before: &Side, after: &Side, failure_log: &str) -> Vec<Difference> {
     let mut all: Vec<Difference> = before
         .facts()
         .iter()
@@ -61,10 +60,11 @@ pub fn differences(before: &Side, after: &Side, complaint: &str) -> Vec<Differen
             [difference.before, difference.after] = versions;
         }
     }
-    let complaint = complaint.to_lowercase().replace('_', "-");
+    let failure_log = failure_log.to_lowercase().replace('_', "-");
     let words: BTreeSet<&str> =
-        complaint.split(|letter: char| !letter.is_alphanumeric() && letter != '-').collect();
+        failure_log.split(|letter: char| !letter.is_alphanumeric() && letter != '-').collect();
     all.sort_by_key(|Difference { kind, name, before, after }| {
+        // The fewer leading parts two versions share, the further the package moved.
         let alike = before
             .as_ref()
             .zip(after.as_ref())
@@ -84,7 +84,8 @@ fn without_builds(versions: &str) -> String {
 fn compare(kind: Aspect, before: &Facts, after: &Facts) -> Vec<Difference> {
     let names: BTreeSet<&String> = before.keys().chain(after.keys()).collect();
     let difference = |name: &String| {
-        let (before, after) = (before.get(name).cloned(), after.get(name).cloned());
+        let before = before.get(name).cloned();
+        let after = after.get(name).cloned();
         // A failed run stops early, so what it never reached says nothing.
         let is_unreached =
             after.is_none() && [Aspect::Cache, Aspect::Response, Aspect::Artifact].contains(&kind);
@@ -102,7 +103,7 @@ impl Side<'_> {
         let RunInputs { met, taken, exchanges, .. } = self.inputs;
         let mut files = self.files.clone();
         files.insert(self.record.workflow.clone(), short(Digest::of(&self.inputs.workflow)));
-        // What changes in it shows in the packages.
+        // A change to the lock already shows as a change of packages.
         files.remove("repro.lock");
         let restored = taken.iter().flat_map(|(step, all)| all.iter().map(move |one| (step, one)));
         let restored = restored.filter_map(|(step, taken)| match taken {
@@ -165,11 +166,13 @@ impl Side<'_> {
     }
 
     fn variables(&self) -> Facts {
-        let (record, inputs) = (self.record, self.inputs);
+        let Self { record, inputs, .. } = self;
         let own = [("the event", &record.event), ("the ref", &record.git_ref), ("the base", &record.base)];
         let mut facts: Facts = own.into_iter().map(|(name, value)| (name.into(), value.clone())).collect();
         for name in ["inputs", "vars", "matrix", "needs"] {
-            inputs.context.get(name).into_iter().for_each(|value| flatten(name.into(), value, &mut facts));
+            if let Some(value) = inputs.context.get(name) {
+                flatten(name.into(), value, &mut facts);
+            }
         }
         facts.extend(inputs.variables.iter().map(|(name, value)| (format!("env.{name}"), value.clone())));
         facts.extend(inputs.secrets.iter().map(|name| (format!("secrets.{name}"), "given".into())));
@@ -178,10 +181,7 @@ impl Side<'_> {
     }
 }
 
-/// The header with which the recorder marks a package index.
-pub const INDEX_HEADER: &str = "x-repro-index";
-
-/// Reads `…/NAME/-/NAME-VERSION.tgz`.
+/// Reads a package's name and version from a URL of the form `…/NAME/-/NAME-VERSION.tgz`.
 fn npm_package(url: &str) -> Option<(String, &str)> {
     let (folder, file) = url.strip_suffix(".tgz")?.rsplit_once("/-/")?;
     let (above, name) = folder.rsplit_once('/')?;
@@ -190,17 +190,23 @@ fn npm_package(url: &str) -> Option<(String, &str)> {
     Some((scope.map_or(name.into(), |scope| format!("{scope}/{name}")), version))
 }
 
+/// Adds a fact for each leaf of `value`, under its dotted path.
 fn flatten(name: String, value: &Value, facts: &mut Facts) {
     match value {
         Value::Null => {}
         Value::Object(object) => {
-            object.iter().for_each(|(key, value)| flatten(format!("{name}.{key}"), value, facts))
+            for (key, value) in object {
+                flatten(format!("{name}.{key}"), value, facts);
+            }
         }
-        other => drop(facts.insert(name, other.as_str().map_or_else(|| other.to_string(), String::from))),
+        other => {
+            facts.insert(name, other.as_str().map_or_else(|| other.to_string(), String::from));
+        }
     }
 }
 
 impl Host {
+    /// Describes this host. Of the processor's many features, it lists only those that `other` lacks.
     fn facts(&self, other: &Self) -> Facts {
         let only_here: Vec<&str> = self.features.difference(&other.features).map(String::as_str).collect();
         let facts = [

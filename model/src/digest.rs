@@ -3,11 +3,11 @@
 use std::str::FromStr;
 use std::{fmt, io};
 
-use aws_lc_rs::digest::{Context, SHA256};
+// Without SHA instructions, this assembly hashes about half again as fast as the `sha2` crate.
+use aws_lc_rs::digest::{self, Context, SHA256};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use sha2::{Digest as _, Sha256};
 
-/// Written as `sha256:HEX` in text, and as its 32 bytes in binary formats.
+/// A SHA-256 digest. Text formats write it as `sha256:HEX`, and binary formats as its 32 bytes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Digest(pub [u8; 32]);
 
@@ -17,15 +17,15 @@ pub struct InvalidDigest(String);
 
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
-        if bytes.as_ref().len() < 4096 {
-            return Self(Sha256::digest(bytes).into());
-        }
-        let mut hasher = Hasher::default();
-        hasher.update(bytes.as_ref());
-        hasher.finish()
+        // Unlike a `Hasher`, the one-shot function allocates nothing, which matters for many short inputs.
+        Self::from_output(digest::digest(&SHA256, bytes.as_ref()))
     }
 
-    /// The digest and the length of all that `reader` gives.
+    fn from_output(output: digest::Digest) -> Self {
+        Self(output.as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+    }
+
+    /// Reads `reader` to its end, and returns the content's digest and length.
     pub fn of_reader(reader: impl io::Read) -> io::Result<(Self, u64)> {
         let mut hasher = Hasher::default();
         let size = io::copy(&mut io::BufReader::with_capacity(128 << 10, reader), &mut hasher)?;
@@ -81,7 +81,7 @@ impl<'de> Deserialize<'de> for Digest {
     }
 }
 
-/// Computes a [`Digest`] piece by piece, in assembly that is quick even without SHA instructions.
+/// Computes a [`Digest`] piece by piece.
 pub struct Hasher(Context);
 
 impl Default for Hasher {
@@ -96,7 +96,7 @@ impl Hasher {
     }
 
     pub fn finish(self) -> Digest {
-        Digest(self.0.finish().as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+        Digest::from_output(self.0.finish())
     }
 }
 
@@ -120,11 +120,28 @@ pub struct LayerId(pub Digest);
 pub struct RootfsId(pub Digest);
 
 impl RootfsId {
-    /// Covers the digests of `layers`, from the bottom up.
+    /// Hashes the digests of `layers`, which are listed from the bottom up.
     pub fn of(layers: &[LayerId]) -> Self {
         let mut hasher = Hasher::default();
         hasher.update(b"repro-rootfs 1\n");
-        layers.iter().for_each(|layer| hasher.update(&layer.0.0));
+        for LayerId(digest) in layers {
+            hasher.update(&digest.0);
+        }
         Self(hasher.finish())
+    }
+}
+
+/// Serializes a digest as hexadecimal digits without `sha256:`, as package indexes write it.
+pub(crate) mod bare_hex {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::Digest;
+
+    pub fn serialize<S: Serializer>(digest: &Digest, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&digest.hex())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Digest, D::Error> {
+        Digest::from_hex(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }

@@ -8,13 +8,13 @@ use crate::{Digest, LayerId};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Image {
-    /// From the bottom up.
+    /// The layers, from the bottom up.
     pub layers: Vec<LayerId>,
     pub config: ImageConfig,
     pub author: Option<String>,
-    /// The base that its first layer is, such as `debian:12`.
+    /// The name of the base system, such as `debian:12`, if the first layer is one.
     pub base: Option<String>,
-    /// That of the manifest or index that it was read from.
+    /// The digest of the manifest or index that the image was read from.
     pub digest: Option<Digest>,
 }
 
@@ -48,12 +48,12 @@ pub struct ImageConfig {
     pub healthcheck: Option<serde_json::Value>,
 }
 
-/// The format writes a set as a map to these.
+/// The empty value in a map that stands for a set, which is how OCI writes sets.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Member {}
 
 impl ImageConfig {
-    /// What an image has that names no `PATH`.
+    /// The `PATH` of an image that does not set one.
     pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
     pub fn variables(&self) -> impl Iterator<Item = (String, String)> {
@@ -61,9 +61,10 @@ impl ImageConfig {
         pairs.map(|(name, value)| (name.into(), value.into()))
     }
 
-    /// A variable that is set again keeps its place.
+    /// Sets a variable. One that is already set keeps its position in the list.
     pub fn set_variable(&mut self, name: &str, value: &str) {
-        let (all, entry) = (self.env.get_or_insert_default(), format!("{name}={value}"));
+        let all = self.env.get_or_insert_default();
+        let entry = format!("{name}={value}");
         match all.iter_mut().find(|known| known.split('=').next() == Some(name)) {
             Some(known) => *known = entry,
             None => all.push(entry),
@@ -77,26 +78,28 @@ impl ImageConfig {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LockedImage {
-    /// Of the manifest or index that the name led to.
+    /// The digest of the manifest or index that the image's name resolved to.
     pub digest: Digest,
-    /// For each architecture, the tree that describes the [`Image`], by which a team's server finds it.
+    /// Maps each architecture to the tree that describes the [`Image`]. A team's server finds the image by that
+    /// tree.
+    // An entry that a user writes into the lock may have only the digest.
     #[serde(default)]
     pub unpacked: BTreeMap<String, Digest>,
 }
 
 /// The images that a run used, and what its builds took from earlier ones.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct ImageInputs {
-    /// By the names that the workflow gave.
+    /// The images, by the names that the workflow gave them.
     pub named: BTreeMap<String, Image>,
-    /// By the names that the lock has.
+    /// The pins of those images, by their names in the lock.
     pub pins: BTreeMap<String, LockedImage>,
     /// apt's lists and pins for each system.
     pub lists: BTreeMap<String, LayerId>,
-    /// For each instruction and cache mount, each time that it was met: the tree that the store had for it.
+    /// The results of build-cache lookups. Each instruction and cache mount has one item for each time that it was
+    /// looked up: the stored tree, or `None` for a miss.
     pub reused: BTreeMap<String, Vec<Option<Digest>>>,
-    /// The digest of each image that a registry took, by its name.
+    /// The digest of each image that was pushed to a registry, by its name.
     pub pushed: BTreeMap<String, Digest>,
 }
 

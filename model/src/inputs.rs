@@ -6,16 +6,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Image, ImageInputs, LayerId, LockedAction, Package, StepPins, StepRecord, StoredStep};
+use crate::{
+    Digest, Exchange, Image, ImageInputs, LayerId, LockedAction, Package, StepPins, StepRecord, StoredStep,
+};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunInputs {
-    /// The workflow's text, and what its cells' ids start with.
+    /// The workflow's text.
     pub workflow: String,
+    /// The prefix of the ids of the workflow's cells.
     pub short_name: String,
-    /// `github`, `inputs`, `vars`, `needs`, `matrix` and `strategy`.
+    /// The contexts `github`, `inputs`, `vars`, `needs`, `matrix` and `strategy`.
     pub context: serde_json::Map<String, serde_json::Value>,
-    /// `github.run_id` and `github.run_number`.
+    /// The values of `github.run_id` and `github.run_number`.
     pub build: (u32, u64),
     pub commit_time: i64,
     /// `repro.toml`'s variables.
@@ -26,13 +29,13 @@ pub struct RunInputs {
     pub secrets: Vec<String>,
     pub host: Host,
     pub environment: RecordedEnvironment,
-    /// What built-in actions took in, by the position of their step.
+    /// The checkouts, caches and artifacts that built-in actions fetched, by the position of their step.
     pub taken: BTreeMap<usize, Vec<Taken>>,
     /// The trees of `origin` and of its objects, if a step fetched from it.
     pub origin: Option<[Digest; 2]>,
-    /// The project's files as the steps got them, and where in the home folder.
+    /// The tree of the project's files as the steps got them, and its path within the home folder.
     pub sources: Option<(Digest, String)>,
-    /// How they were checked out. A run of format 1 does not say.
+    /// How `sources` was checked out. A run of format 1 does not record this.
     #[serde(default)]
     pub checkout: Option<crate::SourceCheckout>,
     pub exchanges: Vec<Exchange>,
@@ -45,32 +48,25 @@ pub struct RunInputs {
     /// The files and responses that held a secret, or could not be read.
     pub left_out: Vec<String>,
     /// The project's files that git did not track.
-    #[serde(default)]
     pub untracked: Vec<String>,
-    /// The identities of the cache entries that it restored or saved.
-    #[serde(default)]
+    /// The identities of the cache entries that the run restored or saved.
     pub entries: BTreeSet<Digest>,
-    /// The repositories of its actions, by their names in the lock. Folders of the project have no commit.
-    #[serde(default)]
+    /// The repositories of the run's actions, by their names in the lock. An action in a folder of the project has
+    /// an empty commit.
     pub actions: BTreeMap<String, LockedAction>,
-    /// `[actions]` of `repro.toml`.
-    #[serde(default)]
+    /// The `[actions]` table of `repro.toml`.
     pub replacements: Vec<(String, String)>,
-    /// Its `replace`.
-    #[serde(default)]
+    /// The `replace` setting of `repro.toml`.
     pub replaced_packages: Vec<(String, String)>,
     /// What JavaScript actions asked about caches and artifacts, and what they were told each time.
-    #[serde(default)]
     pub lookups: BTreeMap<String, Vec<Vec<Found>>>,
-    /// In a called workflow that does not inherit them: for each of its secrets, the given one that it is.
-    #[serde(default)]
+    /// Maps each secret of a called workflow to the name of the caller's secret that fills it. It is `None` unless
+    /// the run is of a called workflow that does not inherit secrets.
     pub passed_secrets: Option<BTreeMap<String, String>>,
-    #[serde(default)]
     pub cache_mode: Option<String>,
-    #[serde(default)]
     pub images: ImageInputs,
-    /// The results that it took instead of running those steps. Their recordings are among `exchanges`.
-    #[serde(default)]
+    /// The stored results that the run reused instead of running their steps. Their recordings are among
+    /// `exchanges`.
     pub reused: BTreeMap<String, StoredStep>,
     /// Short digests of the steps that had nothing to pin.
     #[serde(default)]
@@ -85,17 +81,17 @@ pub struct Host {
     pub features: BTreeSet<String>,
     pub cores: usize,
     /// The version of NVIDIA's driver and the cards, if any were granted.
-    #[serde(default)]
     pub driver: String,
-    #[serde(default)]
     pub gpus: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RecordedEnvironment {
-    /// From the bottom up. The first `prepared` were there before any step, and the first `system` are the system.
+    /// The layers, from the bottom up.
     pub layers: Vec<RecordedLayer>,
+    /// How many of the first layers were there before any step ran.
     pub prepared: usize,
+    /// How many of the first layers make up the operating system.
     pub system: usize,
     /// The trees of apt's lists.
     pub lists: Vec<LayerId>,
@@ -105,11 +101,9 @@ pub struct RecordedEnvironment {
     pub declared: Option<String>,
     pub cuda: Option<String>,
     pub channels: Option<Vec<String>>,
-    /// What the first layers are, unless that is a base.
-    #[serde(default)]
+    /// The image that the first layers come from. It is `None` if they come from a base.
     pub image: Option<Image>,
     /// The bases that images were built or run on, which are no part of the stack.
-    #[serde(default)]
     pub aside: Vec<RecordedLayer>,
     /// The settings that led pip, uv and npm to the user's indexes, by client. They name only aliases.
     #[serde(default)]
@@ -122,10 +116,10 @@ pub struct RecordedEnvironment {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RecordedLayer {
     pub role: String,
-    /// As in the lock.
+    /// The layer's key in the lock.
     pub key: String,
     pub id: LayerId,
-    /// Covers its request, its packages and the layers below.
+    /// The digest of the layer's request, its packages and the layers below it.
     pub inputs: Digest,
     pub request: Vec<String>,
     pub recipe: u32,
@@ -161,7 +155,7 @@ impl Taken {
     }
 }
 
-/// An artifact, or a cache entry with its key for a name.
+/// An artifact or a cache entry that a lookup found. A cache entry's name is its key.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Found {
     pub id: i64,
@@ -169,44 +163,23 @@ pub struct Found {
     pub tree: Digest,
 }
 
-/// A request of a step, without its headers, and the answer.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Exchange {
-    pub step: usize,
-    pub method: String,
-    /// `***` stands for a secret.
-    pub url: String,
-    pub range: Option<String>,
-    /// The digest of the request's decoded body.
-    pub request: Option<Digest>,
-    /// A short hash of the types that the client accepts.
-    pub variant: String,
-    pub status: u16,
-    pub headers: Vec<(String, String)>,
-    /// The digest and the size. A response that is left out has none.
-    pub body: Option<(Digest, u64)>,
-    /// The connection ended before the body did.
-    pub is_cut: bool,
-}
-
-/// A job between two steps.
+/// The state of a job between two steps.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     /// The position of the step that failed.
     pub step: usize,
     /// How many of the environment's layers had been added.
     pub layers: usize,
-    /// From the bottom up: the layers, and between them what steps changed.
+    /// The root filesystem, from the bottom up: the layers, and between them the changes that steps made.
     pub stack: Vec<Slice>,
     /// The trees of the home folder and of `/tmp`.
     pub folders: Vec<Digest>,
-    /// What the earlier steps passed on.
+    /// The variables that the earlier steps passed on.
     pub env: IndexMap<String, String>,
     pub path: Vec<String>,
     pub of_layers: IndexMap<String, String>,
     pub steps: serde_json::Value,
-    /// The images that they built.
-    #[serde(default)]
+    /// The images that the earlier steps built, by tag.
     pub tags: BTreeMap<String, Image>,
 }
 
@@ -221,14 +194,14 @@ pub enum Slice {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Resumed {
     pub snapshot: Snapshot,
-    /// The steps that it does not run again.
+    /// The steps that the resumed run does not run again.
     pub earlier: Vec<StepRecord>,
     /// The project's files before the edits. [`RunInputs::sources`] has them after.
     pub unedited: Option<Digest>,
 }
 
 impl RunInputs {
-    /// Every tree that this names.
+    /// Returns every tree that these inputs refer to.
     pub fn trees(&self) -> BTreeSet<Digest> {
         let RecordedEnvironment { layers, lists, image, .. } = &self.environment;
         let mut trees: BTreeSet<Digest> =

@@ -7,12 +7,14 @@ use indexmap::{IndexMap, IndexSet};
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId, LockedImage, StepPins};
+use crate::{Digest, LayerId, LockedImage, Package, StepPins};
 
 const FORMAT: u32 = 2;
-/// The role of a cell that names an entry of [`Lock::steps`].
+/// The role under which a cell names its entry of [`Lock::steps`].
 pub const STEPS: &str = "steps";
+/// The key of a role that names an entry of [`Lock::actions`].
 pub const ACTION: &str = "action";
+/// The key of a role that names an entry of [`Lock::images`].
 pub const IMAGE: &str = "image";
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -25,13 +27,14 @@ pub struct Lock {
     pub cells: BTreeMap<String, BTreeMap<String, String>>,
     #[serde(default)]
     pub layers: BTreeMap<String, LockedLayer>,
-    /// By a key that is derived from the pins.
+    /// The pins of steps, under keys that are derived from the pins.
     #[serde(default)]
     pub steps: BTreeMap<String, StepPins>,
-    /// By `owner/repository@ref`. A cell that uses one has that name as a role, with the key [`ACTION`].
+    /// The actions, by `owner/repository@ref`. A cell that uses one has that name as a role, with the key
+    /// [`ACTION`].
     #[serde(default)]
     pub actions: BTreeMap<String, LockedAction>,
-    /// A cell that uses one has its name as a role, with the key [`IMAGE`].
+    /// The images, by name. A cell that uses one has that name as a role, with the key [`IMAGE`].
     #[serde(default)]
     pub images: BTreeMap<String, LockedImage>,
     /// For each cell, short digests of its last steps, which were seen to install nothing. `repro lock` need not
@@ -43,7 +46,7 @@ pub struct Lock {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct LockedAction {
     pub commit: String,
-    /// Of the tree of that commit's files.
+    /// The digest of the tree of that commit's files.
     pub digest: Digest,
 }
 
@@ -55,66 +58,6 @@ pub struct LockedLayer {
     pub recipe: u32,
     pub digest: Option<LayerId>,
     pub packages: Vec<Package>,
-}
-
-/// One file of an archive, a channel or an index. No field names a mirror.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Package {
-    pub name: String,
-    pub version: String,
-    /// An architecture, a conda build string, or a wheel's tags.
-    pub build: String,
-    /// Such as `debian`, `conda-forge` or `pypi`, or an address that the project gave.
-    pub source: String,
-    /// Its path within the source.
-    pub file: String,
-    pub size: u64,
-    #[serde(with = "bare_hex")]
-    pub sha256: Digest,
-    /// The day of the list that had it, by which a snapshot of Debian's archive is found.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub listed: Option<Date>,
-    /// A short checksum of its files in the layer, which tells the package at fault if a rebuild differs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub installed: Option<String>,
-    /// The system of the image that apt installed it in, unless that was the job's own sandbox.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub system: Option<String>,
-}
-
-impl Package {
-    pub fn new(
-        name: &str,
-        version: &str,
-        build: &str,
-        source: &str,
-        file: &str,
-        size: u64,
-        sha256: Digest,
-    ) -> Self {
-        let [name, version, build, source, file] = [name, version, build, source, file].map(String::from);
-        Self { name, version, build, source, file, size, sha256, listed: None, installed: None, system: None }
-    }
-
-    /// From the fields of its stanza in a Debian index.
-    pub fn of_stanza<'t>(
-        field: impl Fn(&str) -> Option<&'t str>,
-        source: &str,
-        listed: Option<Date>,
-    ) -> Option<Self> {
-        let [name, version, build, file, size, digest] =
-            ["Package", "Version", "Architecture", "Filename", "Size", "SHA256"].map(field);
-        let (size, digest) = (size?.parse().ok()?, Digest::from_hex(digest?).ok()?);
-        Some(Self { listed, ..Self::new(name?, version?, build?, source, file?, size, digest) })
-    }
-
-    pub fn is_same_pin(&self, other: &Self) -> bool {
-        (self.sha256, &self.system) == (other.sha256, &other.system)
-    }
-
-    pub fn file_name(&self) -> &str {
-        self.file.rsplit('/').next().unwrap_or_default()
-    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -142,6 +85,7 @@ impl Lock {
         if let Some(line) = text.lines().position(|line| line.starts_with("<<<<<<<")) {
             return Err(LockError::Conflict(line + 1));
         }
+        // A newer format may not parse at all, and must still be reported as newer rather than as damaged.
         let lock = match toml::from_str(text) {
             Ok(Versioned { version: 1..=FORMAT, lock }) => lock,
             Ok(Versioned { version, .. }) => return Err(LockError::Newer(version)),
@@ -152,7 +96,7 @@ impl Lock {
                 });
             }
         };
-        // These become parts of paths and of command lines.
+        // Names, versions and files become parts of paths and of command lines, so they must be plain.
         let is_plain = |part: &str| {
             !part.is_empty() && !part.starts_with(['.', '-']) && !part.contains(['/', '\0', '\n'])
         };
@@ -174,9 +118,10 @@ impl Lock {
         }
     }
 
-    /// Both sides of a merge conflict, joined. Where they disagree, ours wins.
+    /// Parses both sides of a merge conflict and joins them. Where they disagree, our side wins.
     pub fn parse_merging(text: &str) -> Result<Self, LockError> {
         let side = |wanted: char| {
+            // `current` is the side that the line belongs to. Lines outside a conflict belong to both.
             let mut current = wanted;
             let keep = |line: &&str| {
                 let marker = ["<<<<<<<", "|||||||", "=======", ">>>>>>>"]
@@ -187,7 +132,8 @@ impl Lock {
             };
             Self::parse(&text.lines().filter(keep).collect::<Vec<_>>().join("\n"))
         };
-        let (ours, mut joined) = (side('<')?, side('=')?);
+        let ours = side('<')?;
+        let mut joined = side('=')?;
         joined.as_of = ours.as_of;
         joined.layers.extend(ours.layers);
         joined.steps.extend(ours.steps);
@@ -213,7 +159,7 @@ impl Lock {
         let roles = self.cells.entry(cell.into()).or_default();
         roles.remove(STEPS);
         if !pins.is_empty() {
-            // Cells that got the same on different days share one table.
+            // The key leaves the date out, so that cells which got the same pins on different days share one table.
             let undated = StepPins { resolved: None, ..pins.clone() };
             let key = format!("{STEPS}-{}", &Digest::of(inline(&undated)).hex()[..10]);
             roles.insert(STEPS.into(), key.clone());
@@ -233,7 +179,8 @@ impl Lock {
         self.quiet.retain(|cell, steps| self.cells.contains_key(cell) && !steps.is_empty());
     }
 
-    /// Layers stand in the order in which cells first use them, so a changed request keeps its place.
+    /// Returns the file's text. Layers are written in the order in which cells first use them, so a layer whose
+    /// request changes keeps its place and the diff stays small.
     pub fn render(&self) -> String {
         let mut text =
             format!("# Written by repro. Commit it, and change it with `repro lock`.\nversion = {FORMAT}\n");
@@ -246,9 +193,15 @@ impl Lock {
             writeln!(out, "as-of = \"{day}\"")?;
         }
         write_table(out, "cells", &self.cells)?;
-        (!self.actions.is_empty()).then(|| write_table(out, "actions", &self.actions)).transpose()?;
-        (!self.images.is_empty()).then(|| write_table(out, "images", &self.images)).transpose()?;
-        (!self.quiet.is_empty()).then(|| write_table(out, "quiet", &self.quiet)).transpose()?;
+        if !self.actions.is_empty() {
+            write_table(out, "actions", &self.actions)?;
+        }
+        if !self.images.is_empty() {
+            write_table(out, "images", &self.images)?;
+        }
+        if !self.quiet.is_empty() {
+            write_table(out, "quiet", &self.quiet)?;
+        }
         let order: IndexSet<&String> = self
             .cells
             .values()
@@ -265,12 +218,16 @@ impl Lock {
                 inline(&layer.request),
                 layer.recipe
             )?;
-            layer.digest.map(|digest| writeln!(out, "digest = \"{}\"", digest.0)).transpose()?;
+            if let Some(LayerId(digest)) = layer.digest {
+                writeln!(out, "digest = \"{digest}\"")?;
+            }
             write_list(out, "packages", &layer.packages)?;
         }
         for (key, pins) in order.iter().filter_map(|key| self.steps.get_key_value(*key)) {
             writeln!(out, "\n[steps.{}]", quoted(key))?;
-            pins.resolved.map(|day| writeln!(out, "resolved = \"{day}\"")).transpose()?;
+            if let Some(day) = pins.resolved {
+                writeln!(out, "resolved = \"{day}\"")?;
+            }
             for (manager, packages) in
                 pins.by_manager().into_iter().filter(|(_, packages)| !packages.is_empty())
             {
@@ -310,20 +267,6 @@ fn inline(value: &impl Serialize) -> String {
     let mut text = String::new();
     value.serialize(toml::ser::ValueSerializer::new(&mut text)).expect("the lock's values are all TOML");
     text
-}
-
-pub(crate) mod bare_hex {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use crate::Digest;
-
-    pub fn serialize<S: Serializer>(digest: &Digest, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&digest.hex())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Digest, D::Error> {
-        Digest::from_hex(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-    }
 }
 
 #[cfg(test)]
@@ -385,7 +328,9 @@ mod tests {
         ) {
             let mut lock = lock(&cells);
             for (cell, key, _) in &cells {
-                let (url, sha256, content_type) = (format!("http://{cell}"), Digest::of(key), Some(key.clone()));
+                let url = format!("http://{cell}");
+                let sha256 = Digest::of(key);
+                let content_type = Some(key.clone());
                 let downloads = [crate::Download { url, size: 1, sha256, content_type, disposition: None }].into();
                 let pypi = lock.layers[key].packages.iter().cloned().collect();
                 let request = crate::PinRequest {

@@ -6,9 +6,9 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Deviations, Digest, LayerId, RootfsId, TestReport};
+use crate::{Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
 
-/// Eight hexadecimal digits.
+/// Identifies a run by eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct RunId(String);
@@ -30,7 +30,7 @@ impl RunId {
         &self.0
     }
 
-    /// The same id in decimal, since workflows expect a number in `github.run_id`.
+    /// Returns the id as a number, which workflows expect in `github.run_id`.
     pub fn number(&self) -> u32 {
         u32::from_str_radix(&self.0, 16).unwrap_or_default()
     }
@@ -42,27 +42,7 @@ impl fmt::Display for RunId {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Success,
-    Failure,
-    Cancelled,
-    Skipped,
-}
-
-impl Outcome {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Success => "success",
-            Self::Failure => "failure",
-            Self::Cancelled => "cancelled",
-            Self::Skipped => "skipped",
-        }
-    }
-}
-
-/// All text in a record has its secrets masked.
+/// Describes one run of one cell. Secrets are masked in all of its text.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
     /// [`RunRecord::FORMAT`] for a new run. A replayed or resumed run keeps the format of its original.
@@ -84,29 +64,30 @@ pub struct RunRecord {
     pub sha: String,
     pub started: Timestamp,
     pub duration_ms: u64,
-    /// `None` until the run ends.
+    /// The result is `None` until the run ends.
     pub result: Option<Outcome>,
     /// What went wrong outside any step.
     pub error: Option<String>,
-    /// Such as `debian:12`.
+    /// The base system, such as `debian:12`.
     pub base: String,
     pub layers: Vec<LayerId>,
     pub rootfs: Option<RootfsId>,
     pub outputs: IndexMap<String, String>,
     /// What this cell uploaded under each name, before any merge with other cells' files.
     pub artifacts: IndexMap<String, Digest>,
-    /// In the order in which they ran, post steps included. A step's position names its log.
+    /// The steps in the order in which they ran, post steps included. A step's position names its log.
     pub steps: Vec<StepRecord>,
-    /// The trees that its inputs and artifacts name. It keeps them in the store.
+    /// The trees that the run's inputs and artifacts refer to. The store keeps them as long as it keeps the run.
     pub trees: Vec<Digest>,
-    /// It ended, and the recorder saw all that it fetched.
+    /// Whether the run ended and the recorder saw all that it fetched.
     pub is_replayable: bool,
     pub repeats: Option<Repeats>,
-    /// The digest of the bundle that it came in, or of its record on a server.
+    /// For an imported run, the digest of its bundle or of its record on a server.
     pub imported: Option<Digest>,
-    /// It came from elsewhere, or repeats a run that did. Nothing that it says is trusted.
+    /// Whether the run came from another machine, or repeats one that did. Nothing in such a record is trusted.
     pub is_foreign: bool,
-    /// Why it does not speak for its commit. Format 1 does not say, and nor does a run that has hardly begun.
+    /// How the run differs from CI's run of its commit. It is `None` in format 1, and in a run that has only just
+    /// begun.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deviations: Option<Deviations>,
 }
@@ -132,8 +113,7 @@ pub struct StepRecord {
     pub annotations: Vec<Annotation>,
     /// What the step wrote to `GITHUB_STEP_SUMMARY`.
     pub summary: Option<String>,
-    /// Its stored result was taken, which had taken this long to make.
-    #[serde(default)]
+    /// If the step's stored result was reused, how long the step took when it made that result.
     pub saved_ms: Option<u64>,
     /// What the step read from a test runner's reports.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -168,7 +148,7 @@ impl StepRecord {
     }
 }
 
-/// From `::error`, `::warning` or `::notice`.
+/// A message that a step gave with `::error`, `::warning` or `::notice`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Annotation {
     pub level: Level,
@@ -179,7 +159,7 @@ pub struct Annotation {
 }
 
 impl Annotation {
-    /// What stands before the message in a log, such as `error: src/a.c:3: `.
+    /// Returns the text that precedes the message in a log, such as `error: src/a.c:3: `.
     pub fn heading(&self) -> String {
         let level = match self.level {
             Level::Notice => "notice",
@@ -220,6 +200,7 @@ impl RunRecord {
         struct Versioned {
             format: u32,
         }
+        // The format is read alone first, since the rest of a newer record may not parse.
         match serde_json::from_str::<Versioned>(json)?.format {
             format if format > Self::FORMAT => Err(RecordError::Newer(format)),
             _ => Ok(serde_json::from_str(json)?),

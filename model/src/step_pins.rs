@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Manager, Package, PinRequest};
 
-/// One set serves all steps of a cell. A resolver that sees only these makes each step's choice again.
+/// The pins that all steps of a cell share. A resolver that sees only these files repeats each step's choice.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepPins {
@@ -15,9 +15,9 @@ pub struct StepPins {
     pub conda: BTreeSet<Package>,
     pub pypi: BTreeSet<Package>,
     pub downloads: BTreeSet<Download>,
-    /// What the pins answer. A lock of format 1 has none.
+    /// The requests that led to these pins. A lock of format 1 has none.
     pub requests: BTreeSet<PinRequest>,
-    /// In the lock: the day on which all of these were last the newest.
+    /// The last day on which all of these pins were the newest versions. Only the lock records it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resolved: Option<Date>,
 }
@@ -25,14 +25,15 @@ pub struct StepPins {
 /// A file that no index describes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Download {
-    /// As the step gave it, before any redirect.
+    /// The address as the step gave it, before any redirect.
     pub url: String,
     pub size: u64,
-    #[serde(with = "crate::lock::bare_hex")]
+    #[serde(with = "crate::digest::bare_hex")]
     pub sha256: Digest,
-    /// The two headers by which clients name and read a file.
+    /// The `Content-Type` header, by which clients decide how to read the file.
     #[serde(default, rename = "type", skip_serializing_if = "Option::is_none")]
     pub content_type: Option<String>,
+    /// The `Content-Disposition` header, by which clients name the file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub disposition: Option<String>,
 }
@@ -70,7 +71,7 @@ impl StepPins {
         self
     }
 
-    /// Those that `known` lacks.
+    /// Keeps only the pins and requests that `known` lacks.
     pub fn beyond(mut self, known: &Self) -> Self {
         for (own, known) in
             [(&mut self.apt, &known.apt), (&mut self.conda, &known.conda), (&mut self.pypi, &known.pypi)]
@@ -82,7 +83,7 @@ impl StepPins {
         self
     }
 
-    /// Whether `known` would have led to the same files: for each name that it has, it has the file here.
+    /// Whether `known` would have led to the same files: it pins none of these names to another file.
     pub fn agrees_with(&self, known: &Self) -> bool {
         let new = self.clone().beyond(known);
         let mut managers = new.by_manager().into_iter().zip(known.by_manager());
@@ -100,12 +101,12 @@ impl StepPins {
             })
     }
 
-    /// apt's pins for the job's own sandbox, or for the images with this system.
+    /// Returns apt's pins for the images with this system, or for the job's own sandbox if `system` is `None`.
     pub fn apt_in(&self, system: Option<&str>) -> Vec<Package> {
         self.apt.iter().filter(|pin| pin.system.as_deref() == system).cloned().collect()
     }
 
-    /// A pin that is there already keeps its line in the lock.
+    /// Adds pins. One that is already here is left unchanged, so that its line in the lock stays the same.
     pub fn add(&mut self, more: Self) {
         let Self { apt, conda, pypi, downloads, requests, resolved: _ } = more.beyond(self);
         self.apt.extend(apt);
@@ -116,7 +117,7 @@ impl StepPins {
     }
 }
 
-/// The build of a PyPI package that is no wheel.
+/// The value of [`Package::build`] for a PyPI source distribution.
 pub const SOURCE: &str = "source";
 
 /// A package's name as PEP 503 spells it.

@@ -8,37 +8,41 @@ use crate::{Annotation, Digest, Exchange, Facts, StepPins};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoredStep {
-    /// All that the result depends on but for its pins, each part as a digest under its name in a message.
+    /// Everything that the result depends on, except its pins. Each part is a digest, under the name that messages
+    /// give it.
     pub key: Facts,
-    /// The sources that it opened, and the runner's variables that a file it opened names. `key` covers both.
+    /// The source files that the step opened. `key` covers them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub opened: Vec<String>,
+    /// The runner's variables that are named in a file which the step opened. `key` covers them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub variables: Vec<String>,
-    /// What it installed and downloaded.
+    /// What the step installed and downloaded.
     pub met: StepPins,
     pub duration_ms: u64,
-    /// It holds an index, which is too old from then on.
+    /// If the result holds a package index, the time at which that index becomes too old to reuse.
     pub expires: Option<Timestamp>,
-    /// The trees of what it wrote: a layer of the root filesystem, and files of the home folder and of `/tmp`.
+    /// The tree of the step's changes to the root filesystem, which is used as a layer.
     pub root: Digest,
+    /// The trees of the files that the step wrote in the home folder and in `/tmp`.
     pub folders: [Digest; 2],
-    /// What it deleted in those two folders.
+    /// The paths that the step deleted in those two folders.
     pub deleted: [Vec<String>; 2],
-    /// Its files in those folders are to look as if they had just been made.
+    /// Whether the restored files in those folders get the current time, as if the step had just made them.
     pub is_renewed: bool,
     pub env: IndexMap<String, String>,
     pub path: Vec<String>,
     pub outputs: IndexMap<String, String>,
     pub annotations: Vec<Annotation>,
     pub summary: Option<String>,
-    /// Its recording, and the tree of those bodies.
+    /// The step's recorded requests.
     pub exchanges: Vec<Exchange>,
+    /// The tree of the bodies of their responses.
     pub bodies: Option<Digest>,
 }
 
 impl StoredStep {
-    /// It is part of the names that these are stored under, so one of another format is never found.
+    /// The format is part of the name that a step is stored under, so a step of another format is never found.
     pub const FORMAT: u32 = 2;
 
     pub fn trees(&self) -> impl Iterator<Item = Digest> {

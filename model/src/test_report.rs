@@ -20,7 +20,7 @@ pub struct TestResult {
     pub name: String,
     pub outcome: Outcome,
     pub duration_ms: u64,
-    /// Why it failed or was skipped.
+    /// Why the test failed or was skipped.
     pub message: Option<String>,
 }
 
@@ -28,7 +28,7 @@ impl TestResult {
     /// The most bytes that are kept of each text.
     pub const MAX_TEXT_BYTES: usize = 1000;
 
-    /// Its suite, its name and the first line of its message.
+    /// Joins the test's suite, its name and the first line of its message.
     pub fn heading(&self) -> String {
         let message = self.message.as_deref().and_then(|message| message.lines().next());
         let parts = [Some(self.suite.as_str()), Some(self.name.as_str()), message];
@@ -43,7 +43,8 @@ impl TestResult {
 impl TestReport {
     /// The most bytes of JSON that the tests of one run take in its record.
     pub const MAX_BYTES: usize = 4 << 20;
-    /// Twice as many as could ever fit in [`Self::MAX_BYTES`], so that a huge report is trimmed now and then.
+    /// A report is trimmed when it has more tests than this. It is twice as many as could fit in
+    /// [`Self::MAX_BYTES`], so that trimming is rare.
     const MAX_UNTRIMMED: usize = 120_000;
 
     pub fn add(&mut self, test: TestResult) {
@@ -75,12 +76,12 @@ impl TestReport {
         });
     }
 
-    /// The bytes that its tests take in a record.
+    /// Returns how many bytes the report's tests take in a record.
     pub fn size(&self) -> usize {
         self.cases.iter().map(TestResult::size).sum()
     }
 
-    /// Such as `3 passed, 1 failed, 0 skipped`.
+    /// Returns the counts as text, such as `3 passed, 1 failed, 0 skipped`.
     pub fn totals(&self) -> String {
         format!("{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
     }

@@ -1,53 +1,32 @@
-//! apt's archives.
+//! Serves apt's lists and packages.
 //!
 //! The sandbox's own sources name the recorder. It serves lists whose signatures were checked before the run, and
 //! fetches their packages from the user's mirror. A third party's lists are signed, and pass through unchanged.
 
 use std::collections::{BTreeSet, HashMap};
-
 use std::sync::Arc;
 
 use hyper::StatusCode;
 use jiff::civil::Date;
 use repro_model::{Digest, Package};
-use url::Url;
 
 use crate::bodies::Blob;
 use crate::call::{Answer, Outcome, Request};
 use crate::{Recorder, locked};
 
 #[derive(Default)]
-pub struct Archives {
-    /// The name in the sandbox's sources. The first part of a path there is what the lock calls the archive.
-    pub host: String,
-    pub mirrors: HashMap<String, Url>,
-}
-
-#[derive(Default)]
 pub struct Lists {
-    /// The files of apt's folders of lists, by their names there.
+    /// Holds the files of apt's folders of lists, by their names there.
     files: HashMap<String, Blob>,
-    /// Their packages, by `ARCHIVE/PATH`, once any is asked for.
+    /// Maps `ARCHIVE/PATH` to a package. It is built from the lists when the first package is requested.
     index: Option<Arc<HashMap<String, Package>>>,
-}
-
-impl Archives {
-    /// The archive and the path in it.
-    fn split<'u>(&self, url: &'u Url) -> Option<(&'u str, &'u str)> {
-        url.path().get(1..).filter(|_| url.host_str() == Some(&self.host))?.split_once('/')
-    }
-
-    pub(crate) fn real_address(&self, url: &Url) -> Option<Url> {
-        let (archive, path) = self.split(url)?;
-        let root = self.mirrors.get(archive)?;
-        root.join(&format!("./{path}")).ok().filter(|real| real.as_str().starts_with(root.as_str()))
-    }
 }
 
 impl Recorder<'_> {
     /// Serves these files of a folder of lists, each with its digest and size.
     pub fn add_lists(&self, files: impl IntoIterator<Item = (String, (Digest, u64))>) {
         let mut lists = locked(&self.lists);
+        // The index is stale once any list is new or has changed.
         for (name, (digest, size)) in files {
             if lists.files.insert(name, Blob { digest, size }) != Some(Blob { digest, size }) {
                 lists.index = None;
@@ -58,6 +37,7 @@ impl Recorder<'_> {
     pub(crate) fn apt(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
         let archives = &self.settings.archives;
         let Some((archive, path)) = archives.split(&request.url) else { return self.third_party(request) };
+        // apt names a stored list after its address, with `_` for each `/`.
         let name = format!("{}_{archive}_{}", archives.host, path.replace('/', "_"));
         if let Some(list) = locked(&self.lists).files.get(&name) {
             return Ok(Some(Answer::whole(*list).into_index()));
@@ -70,10 +50,10 @@ impl Recorder<'_> {
             return Ok(Some(Answer::text(StatusCode::NOT_FOUND, String::new()).into_index()));
         };
         let answer = self.immutable(request, Some(package.sha256))?;
-        Ok(Some(answer.and_then(move |_| self.meet_deb(&package))))
+        Ok(Some(answer.on_complete(move |_| self.meet_deb(&package))))
     }
 
-    /// Two systems may have other bytes under one name.
+    /// Finds the pin of a file for the current system. Two systems may have different bytes under one name.
     fn apt_pin(&self, file: &str) -> Option<&Package> {
         let system = self.state().system.clone();
         self.settings.pins.apt.iter().find(|pin| pin.file == file && pin.system == system)
@@ -85,6 +65,7 @@ impl Recorder<'_> {
         state.met.apt.insert(package);
     }
 
+    /// Answers apt's request to an archive that a step has added.
     fn third_party(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
         if !request.header("user-agent").contains("APT-") {
             return Ok(None);
@@ -97,22 +78,23 @@ impl Recorder<'_> {
             return self.forward(request, None).map(|answer| Some(answer.into_index()));
         };
         let source = request.url.join(".").map(String::from).unwrap_or_default();
+        // The size and the digest are filled in once the body has arrived.
         let pin = Package::new(name, version, build, &source, &file, 0, Digest([0; 32]));
         let pinned = self.apt_pin(&file);
         let answer = self.immutable(request, pinned.map(|pin| pin.sha256))?.expecting(pinned);
-        Ok(Some(
-            answer.and_then(move |Blob { digest, size }| {
-                self.meet_deb(&Package { sha256: digest, size, ..pin })
-            }),
-        ))
+        Ok(Some(answer.on_complete(move |Blob { digest, size }| {
+            self.meet_deb(&Package { sha256: digest, size, ..pin })
+        })))
     }
 
     fn apt_index(&self) -> Arc<HashMap<String, Package>> {
         let Lists { files, index } = &mut *locked(&self.lists);
         Arc::clone(index.get_or_insert_with(|| {
-            let (archives, mut index) = (&self.settings.archives, HashMap::new());
+            let archives = &self.settings.archives;
+            let mut index = HashMap::new();
             let read = |list: &Blob| self.bodies.read(*list).unwrap_or_default();
             for (name, list) in files.iter().filter(|(name, _)| name.ends_with("_Packages")) {
+                // The name starts with `HOST_ARCHIVE_dists_SUITE`, as does that of its release file.
                 let parts: Vec<&str> = name.split('_').collect();
                 let Some([_, archive, ..]) =
                     parts.get(..4).filter(|parts| archives.mirrors.contains_key(parts[1]))
@@ -124,11 +106,15 @@ impl Recorder<'_> {
                 let day = field(&release, "\nDate: ")
                     .and_then(|date| jiff::fmt::rfc2822::parse(date).ok())
                     .map(|time| time.date());
-                let (text, mut start) = (read(list), 0);
+                let text = read(list);
+                let mut start = 0;
                 for end in memchr::memmem::find_iter(&text, "\n\n").chain([text.len()]) {
-                    let stanza = &text[std::mem::replace(&mut start, end + 1).min(end)..end];
+                    let stanza = &text[start.min(end)..end];
+                    start = end + 1;
                     let package = package(stanza, archive, day.filter(|_| archive.starts_with("debian")));
-                    index.extend(package.map(|package| (format!("{archive}/{}", package.file), package)));
+                    if let Some(package) = package {
+                        index.insert(format!("{archive}/{}", package.file), package);
+                    }
                 }
             }
             index.into()
@@ -141,16 +127,20 @@ impl Recorder<'_> {
             |package: &Package| [&package.name, &package.version, &package.build].map(String::clone);
         let mut unseen = installed.clone();
         let state = self.state();
-        let met = state.met.apt.iter().filter(|package| package.system == state.system);
-        met.for_each(|package| _ = unseen.remove(&identity(package)));
+        for package in state.met.apt.iter().filter(|package| package.system == state.system) {
+            unseen.remove(&identity(package));
+        }
         drop(state);
         if !unseen.is_empty() {
             let index = self.apt_index();
             let mut listed: Vec<&Package> =
                 index.values().filter(|package| unseen.contains(&identity(package))).collect();
             listed.sort();
+            // Pins come first, so that a pinned package keeps its pin.
             for package in self.settings.pins.apt.iter().chain(listed) {
-                unseen.remove(&identity(package)).then(|| self.meet_deb(package));
+                if unseen.remove(&identity(package)) {
+                    self.meet_deb(package);
+                }
             }
         }
     }

@@ -13,7 +13,7 @@ use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
 pub struct Authority {
-    /// In PEM.
+    /// The authority's certificate, in PEM.
     pub certificate: String,
     key: String,
     issued: Mutex<HashMap<String, Arc<ServerConfig>>>,
@@ -38,14 +38,14 @@ impl Authority {
             let mut staged = tempfile::NamedTempFile::new_in(folder)?;
             staged.write_all(&serde_json::to_vec(&(certificate, key.serialize_pem()))?)?;
             staged.as_file().sync_all()?;
-            // Another process may come first.
+            // If another process came first, its key stays, and is the one that is read below.
             staged.persist_noclobber(&path).ok();
         }
         let (certificate, key) = serde_json::from_slice(&fs_err::read(path)?)?;
         Ok(Self { certificate, key, issued: Mutex::default() })
     }
 
-    /// What a server of this name or address would present.
+    /// Returns the TLS configuration of a server with this name or address. Its certificate is issued on first use.
     pub(crate) fn server(
         &self,
         name: &str,
@@ -54,7 +54,8 @@ impl Authority {
         if let Some(known) = issued.get(name) {
             return Ok(known.clone());
         }
-        let (key, mut own) = (KeyPair::generate()?, CertificateParams::new([name.to_owned()])?);
+        let key = KeyPair::generate()?;
+        let mut own = CertificateParams::new([name.to_owned()])?;
         own.distinguished_name.push(DnType::CommonName, "a server, through repro's recorder");
         own.use_authority_key_identifier_extension = true;
         own.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];

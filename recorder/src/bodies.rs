@@ -1,4 +1,4 @@
-//! The contents that pass through: those in the store, and new ones that wait for the end of the run.
+//! Holds the bodies of responses: those in the store, and new ones that wait for the end of the run.
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Read, Write};
@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use crate::locked;
 
-/// The limit on what is read into memory, such as one project's page of an index.
+/// Limits a document that is read into memory, such as one project's page of an index.
 const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,14 +23,14 @@ pub struct Blob {
 
 pub struct Bodies<'a> {
     pub lease: &'a Lease<'a>,
-    /// Holds the new ones, by their digests.
+    /// Holds the new bodies, each named by its digest.
     folder: PathBuf,
-    /// What the store is to call them.
+    /// Holds the names that these bodies will get in the store.
     names: Mutex<HashMap<String, Blob>>,
 }
 
 /// A body that is being written.
-pub struct Draft<'a> {
+pub struct BodyWriter<'a> {
     folder: &'a std::path::Path,
     file: BufWriter<NamedTempFile>,
     hasher: Hasher,
@@ -42,9 +42,9 @@ impl<'a> Bodies<'a> {
         Ok(Self { lease, folder: lease.directory("bodies")?, names: Mutex::default() })
     }
 
-    pub fn draft(&self) -> io::Result<Draft<'_>> {
+    pub fn draft(&self) -> io::Result<BodyWriter<'_>> {
         let file = BufWriter::with_capacity(64 << 10, NamedTempFile::new_in(&self.folder)?);
-        Ok(Draft { folder: &self.folder, file, hasher: Hasher::default(), size: 0 })
+        Ok(BodyWriter { folder: &self.folder, file, hasher: Hasher::default(), size: 0 })
     }
 
     pub fn scratch(&self) -> io::Result<std::fs::File> {
@@ -53,7 +53,8 @@ impl<'a> Bodies<'a> {
 
     pub fn add(&self, bytes: &[u8]) -> io::Result<Blob> {
         let mut draft = self.draft()?;
-        draft.write_all(bytes).and_then(|()| draft.finish())
+        draft.write_all(bytes)?;
+        draft.finish()
     }
 
     pub fn open(&self, digest: Digest) -> Result<File> {
@@ -66,14 +67,14 @@ impl<'a> Bodies<'a> {
         Ok(bytes)
     }
 
-    /// Among the new ones, in the store, or on its server.
+    /// Looks for a body among the new ones, in the store, and on the store's server.
     pub fn find(&self, digest: Digest) -> Result<Option<Blob>> {
         let content = Content::Object(digest);
         if self.folder.join(digest.hex()).exists() {
-            self.lease.hold(content)
+            self.lease.hold(content)?;
         } else {
-            self.lease.obtain(&[content], &())
-        }?;
+            self.lease.obtain(&[content], &())?;
+        }
         Ok(self.open(digest).ok().and_then(|file| Some(Blob { digest, size: file.metadata().ok()?.len() })))
     }
 
@@ -95,7 +96,7 @@ impl<'a> Bodies<'a> {
         locked(&self.names).insert(name, blob);
     }
 
-    /// What is in the store was screened on its way in.
+    /// Screens a new body. One that is already in the store was screened on its way in.
     pub fn holds_secret(&self, digest: Digest, screen: &Screen) -> bool {
         File::open(self.folder.join(digest.hex())).is_ok_and(|file| screen.finds_in(file).unwrap_or(true))
     }
@@ -114,7 +115,9 @@ impl<'a> Bodies<'a> {
         let batch = self.lease.batch()?;
         for Blob { digest, size } in recorded.iter().chain(names.values()) {
             let path = self.folder.join(digest.hex());
-            path.exists().then(|| batch.adopt_known(&path, *digest, *size)).transpose()?;
+            if path.exists() {
+                batch.adopt_known(&path, *digest, *size)?;
+            }
         }
         let tree = batch.add_tree(&tree_of_bodies(recorded.iter().map(|blob| (blob.digest, blob.size)))?)?;
         batch.commit(Content::Tree(tree))?;
@@ -128,7 +131,7 @@ impl<'a> Bodies<'a> {
     }
 }
 
-/// What keeps bodies with these digests and sizes in the store.
+/// Builds the tree that keeps bodies with these digests and sizes in the store.
 pub fn tree_of_bodies(bodies: impl Iterator<Item = (Digest, u64)>) -> Result<Tree> {
     let entry = |(digest, size): (Digest, u64)| Entry {
         path: digest.hex().into(),
@@ -138,7 +141,7 @@ pub fn tree_of_bodies(bodies: impl Iterator<Item = (Digest, u64)>) -> Result<Tre
     Tree::new(std::collections::BTreeSet::from_iter(bodies).into_iter().map(entry).collect())
 }
 
-impl Draft<'_> {
+impl BodyWriter<'_> {
     pub fn finish(self) -> io::Result<Blob> {
         let digest = self.hasher.finish();
         self.file.into_inner()?.persist(self.folder.join(digest.hex()))?;
@@ -146,7 +149,7 @@ impl Draft<'_> {
     }
 }
 
-impl Write for Draft<'_> {
+impl Write for BodyWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.write_all(bytes)?;
         self.hasher.update(bytes);

@@ -1,4 +1,4 @@
-//! A step's request, and what may become of it.
+//! A step's request, and the answer or refusal that it gets.
 
 use std::io::{self, Read};
 
@@ -14,6 +14,7 @@ use crate::bodies::Blob;
 
 pub type Reply = oneshot::Sender<Response<crate::outgoing::Outgoing>>;
 
+/// A request that is waiting for its response.
 pub struct Call {
     pub request: Request,
     pub body: Incoming,
@@ -40,7 +41,7 @@ impl Call {
     }
 }
 
-/// Empty if it is absent.
+/// Returns a header's value, or an empty string if it is absent.
 pub fn text(headers: &HeaderMap, name: impl AsHeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
@@ -50,25 +51,25 @@ impl Request {
         text(&self.headers, name)
     }
 
-    /// The last part of the path, decoded.
+    /// Returns the last part of the path, decoded.
     pub fn file_name(&self) -> String {
         file_name(&self.url)
     }
 
-    /// A plain GET of another address. Credentials go only to the same host.
+    /// Returns a GET of the whole of `url`, with this request's headers. Credentials go only to the same origin.
     pub fn get(&self, url: Url) -> Self {
         let mut headers = self.headers.clone();
-        for name in ["range", "if-range"] {
-            headers.remove(name);
-        }
-        for name in ["authorization", "cookie"].into_iter().filter(|_| url.origin() != self.url.origin()) {
-            headers.remove(name);
+        headers.remove("range");
+        headers.remove("if-range");
+        if url.origin() != self.url.origin() {
+            headers.remove("authorization");
+            headers.remove("cookie");
         }
         Self { method: Method::GET, url, headers }
     }
 
-    /// Some servers answer an old client without the times of releases.
-    pub fn in_own_name(self) -> Self {
+    /// Sets repro's own user agent, because some servers leave out the times of releases for an old client.
+    pub fn with_own_agent(self) -> Self {
         self.with("user-agent", concat!("repro/", env!("CARGO_PKG_VERSION")))
     }
 
@@ -84,29 +85,36 @@ pub fn file_name(url: &Url) -> String {
         .into()
 }
 
+/// A response that has yet to be checked, noted and sent.
 pub struct Answer<'a> {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Body<'a>,
-    /// What the body must be, and the name of the pin that says so, if one does.
-    pub expected: Option<(Digest, Option<String>)>,
+    pub expected: Option<Expected>,
     /// Runs once the whole body is known to be right, before the client has all of it.
-    pub then: Option<Box<dyn FnOnce(Blob) + 'a>>,
+    pub on_complete: Option<Box<dyn FnOnce(Blob) + 'a>>,
     /// The connection ends after the body, as if more were to come.
     pub is_cut: bool,
+}
+
+/// The digest that a body must have.
+pub struct Expected {
+    pub digest: Digest,
+    /// Names the pin that demands the digest. Without one, an index gave it.
+    pub pin: Option<String>,
 }
 
 pub enum Body<'a> {
     /// The whole of a file, of which the client may ask for a range.
     Whole(Blob),
-    /// To be sent as it is.
+    /// A recorded body, which is sent as it is, whatever range the client asks for.
     Exact(Blob),
     Stream(Box<dyn Read + 'a>),
 }
 
 impl<'a> Answer<'a> {
     pub fn new(status: StatusCode, body: Body<'a>) -> Self {
-        Self { status, headers: HeaderMap::new(), body, expected: None, then: None, is_cut: false }
+        Self { status, headers: HeaderMap::new(), body, expected: None, on_complete: None, is_cut: false }
     }
 
     pub fn text(status: StatusCode, text: String) -> Self {
@@ -119,7 +127,7 @@ impl<'a> Answer<'a> {
         Self::new(StatusCode::OK, Body::Whole(blob)).with("content-type", "application/octet-stream")
     }
 
-    /// No client may rely on an index that it kept, or it would not see pins change.
+    /// Marks the answer as an index, which no client may cache, or it would not see pins change.
     pub fn into_index(mut self) -> Self {
         for name in ["etag", "last-modified", "expires", "age"] {
             self.headers.remove(name);
@@ -135,27 +143,32 @@ impl<'a> Answer<'a> {
     }
 
     pub fn expecting(self, pin: Option<&Package>) -> Self {
-        Self { expected: pin.map(|pin| (pin.sha256, Some(pin.name.clone()))).or(self.expected), ..self }
+        let pinned = pin.map(|pin| Expected { digest: pin.sha256, pin: Some(pin.name.clone()) });
+        Self { expected: pinned.or(self.expected), ..self }
     }
 
-    /// Adds to what runs once the body is known.
-    pub fn and_then(mut self, more: impl FnOnce(Blob) + 'a) -> Self {
-        let earlier = self.then.take();
-        self.then = Some(Box::new(move |blob| {
-            earlier.into_iter().for_each(|earlier| earlier(blob));
+    /// Adds to the work that runs once the whole body is known to be right.
+    pub fn on_complete(mut self, more: impl FnOnce(Blob) + 'a) -> Self {
+        let earlier = self.on_complete.take();
+        self.on_complete = Some(Box::new(move |blob| {
+            if let Some(earlier) = earlier {
+                earlier(blob);
+            }
             more(blob);
         }));
         self
     }
 }
 
-/// Why a request gets no answer of a server's.
+/// Says why a request does not get a server's answer.
 pub enum Refusal {
+    /// The recorder does not allow the request, or does not accept the answer.
     Denied(String),
     /// A real client would have got no response at all.
     Unreachable(String),
-    /// The server answered a request of the recorder's own like this.
+    /// The server gave this status to a request that the recorder made itself.
     Status(StatusCode, HeaderMap),
+    /// The run cannot go on.
     Fatal(Fault),
 }
 
@@ -173,6 +186,8 @@ impl From<repro_cache::Error> for Refusal {
     }
 }
 
+/// Treats an I/O error as the store's, where bodies are kept. Map a connection's error to
+/// [`Refusal::Unreachable`] instead.
 impl From<io::Error> for Refusal {
     fn from(error: io::Error) -> Self {
         repro_cache::Error::from(error).into()

@@ -9,15 +9,15 @@ use std::os::unix::fs::FileExt;
 
 use hyper::header::HeaderMap;
 use hyper::{Method, Response, StatusCode};
-use repro_model::{Digest, Exchange, Hasher};
+use repro_model::{Exchange, Hasher};
 
 use crate::bodies::Blob;
-use crate::call::{Answer, Body, Outcome, Refusal, Reply, Request, text};
-use crate::outgoing::{Out, outgoing};
+use crate::call::{Answer, Body, Expected, Outcome, Refusal, Reply, Request, text};
+use crate::outgoing::{BodySender, outgoing};
 use crate::{Fault, Recorder};
 
 pub const PIECE: usize = 256 << 10;
-/// These may hold credentials, or describe one moment.
+/// These headers are not recorded, because they may hold credentials, or describe one moment.
 const UNRECORDED: [&str; 5] = ["set-cookie", "authentication-info", "authorization", "date", "age"];
 
 impl Recorder<'_> {
@@ -28,7 +28,8 @@ impl Recorder<'_> {
         mut exchange: Exchange,
         reply: Reply,
     ) {
-        let (mut status, mut part) = (answer.status, None);
+        let mut status = answer.status;
+        let mut part = None;
         if let Body::Whole(blob) = answer.body {
             // Clients may keep a file, but must ask each time, so that each use is seen.
             let tag = format!("\"{}\"", blob.digest.hex());
@@ -38,13 +39,15 @@ impl Recorder<'_> {
             }
             part = range(request.header("range"), blob.size);
             if request.header("if-none-match") == tag {
-                (status, part) = (StatusCode::NOT_MODIFIED, Some(0..0));
+                status = StatusCode::NOT_MODIFIED;
+                part = Some(0..0);
             } else if let Some(Range { start, end }) = part {
                 status =
                     if start < end { StatusCode::PARTIAL_CONTENT } else { StatusCode::RANGE_NOT_SATISFIABLE };
             }
             // The record has the whole file, from which any part can be served again.
-            (exchange.method, exchange.range) = (Method::GET.to_string(), None);
+            exchange.method = Method::GET.to_string();
+            exchange.range = None;
         }
         if answer.is_cut {
             answer.headers.remove("content-length");
@@ -57,14 +60,18 @@ impl Recorder<'_> {
 
         let (out, channel) = outgoing();
         let mut response = Response::new(channel);
-        (*response.status_mut(), *response.headers_mut()) = (status, answer.headers.clone());
+        *response.status_mut() = status;
+        *response.headers_mut() = answer.headers.clone();
+        tracing::debug!(status = status.as_u16(), "answering");
         if let (Some(part), Body::Whole(blob)) = (&part, &answer.body) {
             describe_part(response.headers_mut(), status, part, blob.size);
         }
         let is_brief = request.method == Method::HEAD || part.is_some();
         let sent = match answer.body {
             Body::Whole(blob) if is_brief => {
-                answer.then.into_iter().for_each(|then| then(blob));
+                if let Some(on_complete) = answer.on_complete {
+                    on_complete(blob);
+                }
                 self.note(exchange, blob, false);
                 reply.send(response).ok();
                 let file = self.bodies.open(blob.digest).map_err(Refusal::from);
@@ -73,6 +80,7 @@ impl Recorder<'_> {
             _ => self.send_whole(request, answer, exchange, || drop(reply.send(response)), &out),
         };
         if let Err(refusal) = sent {
+            // It is too late for another answer, so this only notes the notice or the fault.
             self.refuse(request, refusal);
             // What was sent must leave before the connection is cut.
             self.server.wait(async { tokio::time::sleep(std::time::Duration::from_millis(20)).await }).ok();
@@ -84,11 +92,17 @@ impl Recorder<'_> {
         self.state().exchanges.push(Exchange { body: Some((blob.digest, blob.size)), is_cut, ..exchange });
     }
 
-    pub(crate) fn send(&self, out: &Out, piece: Vec<u8>) -> bool {
+    /// Sends a piece of a body. Returns false if the client is gone, or the run has ended.
+    pub(crate) fn send(&self, out: &BodySender, piece: Vec<u8>) -> bool {
         piece.is_empty() || self.server.wait(out.send(Ok(piece.into()))).is_ok_and(|sent| sent.is_ok())
     }
 
-    pub(crate) fn send_part(&self, file: &std::fs::File, mut part: Range<u64>, out: &Out) -> Outcome<()> {
+    pub(crate) fn send_part(
+        &self,
+        file: &std::fs::File,
+        mut part: Range<u64>,
+        out: &BodySender,
+    ) -> Outcome<()> {
         loop {
             let mut piece = vec![0; part.end.saturating_sub(part.start).min(PIECE as u64) as usize];
             file.read_exact_at(&mut piece, part.start)?;
@@ -99,28 +113,32 @@ impl Recorder<'_> {
         }
     }
 
+    /// Sends a body while hashing it. `begin` sends the response's head.
     fn send_whole(
         &self,
         request: &Request,
         answer: Answer,
         exchange: Exchange,
         begin: impl FnOnce(),
-        out: &Out,
+        out: &BodySender,
     ) -> Outcome<()> {
-        let Answer { status, headers, body, expected, then, is_cut } = answer;
+        let Answer { status, headers, body, expected, on_complete, is_cut } = answer;
         let (mut source, stored): (Box<dyn Read>, _) = match body {
             Body::Whole(blob) | Body::Exact(blob) => (Box::new(self.bodies.open(blob.digest)?), Some(blob)),
             Body::Stream(stream) => (stream, None),
         };
         let length = text(&headers, "content-length").parse::<u64>().ok();
-        let (mut draft, mut hasher) =
-            (stored.is_none().then(|| self.bodies.draft()).transpose()?, Hasher::default());
-        // A response without a body is whole once its head is sent.
+        let mut draft = if stored.is_none() { Some(self.bodies.draft()?) } else { None };
+        let mut hasher = Hasher::default();
+        // A response without a body is whole once its head is sent, so then the head waits until the exchange is noted.
         let mut begin = Some(begin);
-        if length != Some(0) && request.method != Method::HEAD && status.as_u16() != 204 {
-            begin.take().into_iter().for_each(|begin| begin());
+        let has_body = length != Some(0) && request.method != Method::HEAD && status.as_u16() != 204;
+        if has_body && let Some(begin) = begin.take() {
+            begin();
         }
-        let (mut received, mut last, mut buffer) = (0, Vec::new(), vec![0; PIECE]);
+        let mut received = 0;
+        let mut last = Vec::new();
+        let mut buffer = vec![0; PIECE];
         let fault = loop {
             let piece = match source.read(&mut buffer) {
                 Ok(0) => break None,
@@ -131,6 +149,8 @@ impl Recorder<'_> {
             };
             draft.as_mut().map_or(&mut hasher as &mut dyn Write, |draft| draft).write_all(piece)?;
             received += piece.len() as u64;
+            // The last piece is held back until the body is checked. Without a length, the client waits for the end
+            // of the stream anyway.
             if length.is_some_and(|length| received >= length) {
                 last.extend(piece);
             } else if !self.send(out, piece.into()) {
@@ -147,32 +167,40 @@ impl Recorder<'_> {
             && (request.method == Method::GET || stored.is_some());
         if is_whole {
             check(request, expected, blob)?;
-            then.into_iter().for_each(|then| then(blob));
+            if let Some(on_complete) = on_complete {
+                on_complete(blob);
+            }
         }
         self.note(exchange, blob, is_cut || fault.is_some() && stored.is_none());
-        begin.into_iter().for_each(|begin| begin());
+        if let Some(begin) = begin {
+            begin();
+        }
         self.send(out, last);
         fault.or(is_cut.then(hung_up)).map_or(Ok(()), Err)
     }
 }
 
-/// Ends a connection with nothing to tell the user.
+/// Returns a refusal that ends the connection, and gives the user no notice.
 fn hung_up() -> Refusal {
     Refusal::Status(StatusCode::BAD_GATEWAY, HeaderMap::new())
 }
 
-pub fn check(request: &Request, expected: Option<(Digest, Option<String>)>, blob: Blob) -> Outcome<()> {
-    let (url, found) = (request.url.to_string(), blob.digest);
-    match expected.filter(|(expected, _)| *expected != found) {
-        Some((expected, Some(name))) => Err(Refusal::Fatal(Fault::Moved { url, name, expected, found })),
-        Some((expected, None)) => {
+/// Checks a body against the digest that a pin or an index demands.
+pub fn check(request: &Request, expected: Option<Expected>, blob: Blob) -> Outcome<()> {
+    let url = request.url.to_string();
+    let found = blob.digest;
+    match expected.filter(|expected| expected.digest != found) {
+        Some(Expected { digest: expected, pin: Some(name) }) => {
+            Err(Refusal::Fatal(Fault::Moved { url, name, expected, found }))
+        }
+        Some(Expected { digest: expected, pin: None }) => {
             Err(Refusal::Denied(format!("{url} has the digest {found}, and its index says {expected}")))
         }
         None => Ok(()),
     }
 }
 
-/// One range of a file. Any other form of the header asks for the whole.
+/// Parses a `Range` header with one range. Any other form gives `None`, which asks for the whole file.
 pub fn range(header: &str, size: u64) -> Option<Range<u64>> {
     match header.strip_prefix("bytes=")?.split_once('-')? {
         ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
@@ -181,6 +209,7 @@ pub fn range(header: &str, size: u64) -> Option<Range<u64>> {
     }
 }
 
+/// Sets the headers of a response that has only `part` of a file of `size` bytes.
 pub fn describe_part(headers: &mut HeaderMap, status: StatusCode, part: &Range<u64>, size: u64) {
     headers.insert("content-length", part.end.saturating_sub(part.start).into());
     let which = if part.is_empty() { "*".into() } else { format!("{}-{}", part.start, part.end - 1) };

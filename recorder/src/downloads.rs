@@ -6,18 +6,18 @@ use repro_model::{Digest, Download};
 use url::Url;
 
 use crate::Recorder;
-use crate::call::{Answer, Outcome, Request, file_name, text};
+use crate::call::{Answer, Expected, Outcome, Request, file_name, text};
 use crate::deliver::check;
 use crate::upstream::redirect_of;
 
 /// A pinned file up to this size is checked before its first byte is sent, so that `curl | sh` runs none of it.
 const CHECKED_FIRST_BYTES: u64 = 32 << 20;
-/// With one of these in its query, an address is good only for a while.
-const PASSING: [&str; 7] =
+/// An address with one of these in its query expires, so it cannot be pinned.
+const EXPIRING_PARAMETERS: [&str; 7] =
     ["x-amz-signature", "x-goog-signature", "signature", "sig", "token", "expires", "jwt"];
 
 impl Recorder<'_> {
-    /// A package's file, which is fetched only once. Its index may have given its digest.
+    /// Answers with a package's file, which is fetched only once. `digest` is given if an index or a pin has it.
     pub(crate) fn immutable(&self, request: &Request, digest: Option<Digest>) -> Outcome<Answer<'_>> {
         let name = self.name_of("package", &request.url, "");
         let known = match digest {
@@ -35,13 +35,18 @@ impl Recorder<'_> {
             }
             _ => answer,
         };
-        let answer = Answer { expected: digest.map(|digest| (digest, None)), ..answer };
-        // What a teammate's run called so stays that project's.
+        let answer = Answer { expected: digest.map(|digest| Expected { digest, pin: None }), ..answer };
+        // A name that was only looked up may have come from a project's server. It must not become the store's own,
+        // which other projects would use too.
         let is_new = known.is_none() || digest.is_some();
-        Ok(answer.and_then(move |blob| _ = is_new.then(|| self.bodies.name(name, blob))))
+        Ok(answer.on_complete(move |blob| {
+            if is_new {
+                self.bodies.name(name, blob);
+            }
+        }))
     }
 
-    /// Anything that is no package or index.
+    /// Answers a request that is for neither a package nor an index, and pins the answer if it is a file.
     pub(crate) fn download(&self, request: &Request) -> Outcome<Answer<'_>> {
         let url = request.url.to_string();
         if let Some(pin) = self.settings.pins.downloads.iter().find(|pin| pin.url == url) {
@@ -51,13 +56,14 @@ impl Recorder<'_> {
             return self.immutable(request, None);
         }
         let answer = self.forward(request, None)?;
+        // The client follows redirects itself, and the pin belongs to the address at the start of the chain.
         let first = self.state().redirects.get(&url).cloned().unwrap_or(url);
         if let Some(target) = redirect_of(&answer, &request.url) {
             self.state().redirects.insert(target.into(), first);
             return Ok(answer);
         }
         self.note_live(&first, &answer);
-        if is_of_own_lock(request) {
+        if has_own_lock(request) {
             return Ok(answer.into_index());
         }
         if !first.parse().is_ok_and(|first| is_file(&first, &answer.headers)) {
@@ -69,9 +75,9 @@ impl Recorder<'_> {
         let renamed = first.parse().is_ok_and(|first| file_name(&first) != request.file_name());
         let disposition = header("content-disposition")
             .or(renamed.then(|| format!("attachment; filename={:?}", request.file_name())));
-        Ok(answer.and_then(move |blob| {
+        Ok(answer.on_complete(move |blob| {
             if !self.grants_token(blob) {
-                self.meet(
+                self.meet_download(
                     Download { url: first, size: blob.size, sha256: blob.digest, content_type, disposition },
                     blob,
                 );
@@ -79,7 +85,7 @@ impl Recorder<'_> {
         }))
     }
 
-    fn meet(&self, file: Download, blob: crate::bodies::Blob) {
+    fn meet_download(&self, file: Download, blob: crate::bodies::Blob) {
         self.bodies.name(format!("package/{}", blob.digest.hex()), blob);
         let met = &mut self.state().met.downloads;
         if !met.iter().any(|known| known.url == file.url) {
@@ -88,24 +94,29 @@ impl Recorder<'_> {
     }
 
     fn pinned<'s>(&'s self, request: &Request, pin: &'s Download) -> Outcome<Answer<'s>> {
-        let (expected, whole) = (Some((pin.sha256, Some(pin.url.clone()))), request.get(request.url.clone()));
+        let expected = Some(Expected { digest: pin.sha256, pin: Some(pin.url.clone()) });
+        let whole = request.get(request.url.clone());
         let is_plain = request.method == whole.method && request.header("range").is_empty();
-        let answer = match self.bodies.find(pin.sha256)? {
+        let mut answer = match self.bodies.find(pin.sha256)? {
             Some(blob) => Answer::whole(blob),
             None if pin.size > CHECKED_FIRST_BYTES && is_plain => {
                 Answer { expected, ..self.follow(&whole)?.0 }
             }
             None => {
                 let blob = self.fetch(&whole)?.0;
-                check(request, expected, blob).map(|()| Answer::whole(blob))?
+                check(request, expected, blob)?;
+                Answer::whole(blob)
             }
         };
-        let headers = [("content-type", &pin.content_type), ("content-disposition", &pin.disposition)];
-        let answer = headers.into_iter().fold(answer, |answer, (name, value)| match value {
-            Some(value) if answer.status == StatusCode::OK => answer.with(name, value),
-            _ => answer,
-        });
-        Ok(answer.and_then(move |blob| self.meet(pin.clone(), blob)))
+        for (name, value) in [("content-type", &pin.content_type), ("content-disposition", &pin.disposition)]
+        {
+            if let Some(value) = value
+                && answer.status == StatusCode::OK
+            {
+                answer = answer.with(name, value);
+            }
+        }
+        Ok(answer.on_complete(move |blob| self.meet_download(pin.clone(), blob)))
     }
 }
 
@@ -117,15 +128,16 @@ fn is_crate(request: &Request) -> bool {
     request.url.path().ends_with(".crate") || is_cargo(request) && request.file_name() == "download"
 }
 
-/// What cargo and git read. They have locks and hashes of their own.
-fn is_of_own_lock(request: &Request) -> bool {
+/// Reports whether cargo or git made the request. They check hashes of their own, so nothing is pinned.
+fn has_own_lock(request: &Request) -> bool {
     is_cargo(request)
         || request.header("user-agent").starts_with("git/") && !request.url.path().contains("/lfs/")
 }
 
-/// Whether this is a file, rather than a page or an API's answer, which change without meaning anything.
+/// Reports whether a response is a file. Pages and the answers of APIs change all the time, so they are not pinned.
 fn is_file(url: &Url, headers: &HeaderMap) -> bool {
-    let (kind, name) = (text(headers, "content-type"), file_name(url));
+    let kind = text(headers, "content-type");
+    let name = file_name(url);
     let extension = name
         .rsplit_once('.')
         .map(|(_, end)| end)
@@ -134,9 +146,10 @@ fn is_file(url: &Url, headers: &HeaderMap) -> bool {
         && extension.is_none_or(|end| end == "php");
     let is_api = url.host_str().is_some_and(|host| host.starts_with("api.")) || url.path().contains("/api/");
     let is_answer = (kind.contains("json") || kind.contains("xml")) && (extension.is_none() || is_api);
-    let is_passing = url.query_pairs().any(|(name, _)| PASSING.contains(&name.to_lowercase().as_str()))
-        || text(headers, "cache-control").contains("no-store") && extension.is_none();
-    !(is_page || is_answer || is_passing)
+    let is_temporary =
+        url.query_pairs().any(|(name, _)| EXPIRING_PARAMETERS.contains(&name.to_lowercase().as_str()))
+            || text(headers, "cache-control").contains("no-store") && extension.is_none();
+    !(is_page || is_answer || is_temporary)
 }
 
 #[cfg(test)]

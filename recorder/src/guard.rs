@@ -1,4 +1,4 @@
-//! What a step may not do: write to the world, or reach the host itself.
+//! Recognises what a step may not do: write to a server, or reach the host itself.
 
 use std::net::IpAddr;
 
@@ -7,7 +7,7 @@ use url::{Host, Url};
 
 use crate::call::Request;
 
-/// Whether the request could change something. `body` is given if it is small.
+/// Reports whether the request could change something. `body` is given if it is small.
 pub fn writes(request: &Request, body: Option<&[u8]>) -> bool {
     let path = request.url.path();
     match request.method {
@@ -26,7 +26,7 @@ pub fn writes(request: &Request, body: Option<&[u8]>) -> bool {
 
 const GIT_READ: &str = "application/x-git-upload-pack-request";
 
-/// The host's loopback, and link-local addresses, where clouds keep a machine's credentials.
+/// Reports whether an address is the host's loopback, or link-local, where clouds keep a machine's credentials.
 pub fn is_private(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => address.is_loopback() || address.is_link_local() || address.octets()[0] == 0,
@@ -40,7 +40,7 @@ pub fn is_private(address: IpAddr) -> bool {
     }
 }
 
-/// Whether the address is private on its face. Other names are judged by what they resolve to.
+/// Reports whether a URL's host is private as it is written. Other names are checked when they are resolved.
 pub fn names_private(url: &Url) -> bool {
     match url.host() {
         Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
@@ -92,8 +92,8 @@ mod tests {
             ("PUT", "r/git-upload-pack", "", true),
             ("DELETE", "a", "", true),
         ] {
-            let (method, url) =
-                (method.parse().unwrap(), format!("https://example.test/{path}").parse().unwrap());
+            let method = method.parse().unwrap();
+            let url = format!("https://example.test/{path}").parse().unwrap();
             let request = Request { method, url, headers: Default::default() }.with("content-type", GIT_READ);
             assert_eq!(writes(&request, Some(body.as_bytes())), is_write, "{path}");
         }

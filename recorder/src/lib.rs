@@ -5,23 +5,29 @@
 //!
 //! Bodies wait in the lease's working space until the run ends. Only then is every secret known that they must
 //! not hold, and only then do they enter the store.
+//!
+//! A package or a download is *met* once a step has fetched or installed it. What a run has met becomes its pins.
 
 mod apt;
+mod archives;
 mod authority;
 mod bodies;
 mod call;
 mod conda;
 mod deliver;
+mod dns;
 mod downloads;
+mod forward;
 mod guard;
 mod live;
 mod local;
 mod mirrors;
-mod names;
 mod npm;
 mod outgoing;
 mod pypi;
+mod pypi_page;
 mod recording;
+mod refuse;
 mod requests;
 mod route;
 mod server;
@@ -39,42 +45,43 @@ use jiff::Timestamp;
 use repro_cache::{Lease, Result, Screen};
 use repro_model::{Digest, Exchange, PinName, StepPins, Versions};
 
-pub use crate::apt::Archives;
+pub use crate::archives::Archives;
 pub use crate::authority::Authority;
 use crate::bodies::Bodies;
 pub use crate::bodies::tree_of_bodies;
 pub use crate::guard::is_private;
 pub use crate::live::Live;
-pub use crate::local::{LOCAL_HOST, LocalAnswer, LocalCall};
+pub use crate::local::{LOCAL_HOST, LocalRequest, LocalResponse};
 pub use crate::mirrors::{Mirror, Mirrors, Protocol};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
-pub use crate::requests::{Wishes, Witness};
+pub use crate::requests::{InstallObserver, Requested};
 use crate::server::Server;
-pub use crate::server::{Attached, Doors};
+pub use crate::server::{AttachedGateway, GatewaySockets};
 use crate::tape::Tape;
 use crate::upstream::Upstream;
 
 /// Only the user's own options go in here. A record gives nothing but the tape and the pins.
 #[derive(Default)]
 pub struct Settings {
-    /// Names whose requests go to an `ADDRESS:PORT`, as plain HTTP.
+    /// Maps a host name to the `ADDRESS:PORT` that gets its requests, as plain HTTP.
     pub hosts: HashMap<String, String>,
     pub allow_writes: bool,
     pub offline: bool,
     /// No pin may be added, so a stored index that has all the pins is as good as a new one.
     pub locked: bool,
-    /// Trust nothing that the store knows by its address alone.
+    /// Fetches again whatever the store knows only by its address.
     pub refresh: bool,
+    /// Hides the packages that were released after this time.
     pub as_of: Option<Timestamp>,
     pub pins: StepPins,
-    /// The steps from which the indexes of conda and PyPI hide nothing.
+    /// During these steps, the indexes of conda and PyPI are not narrowed to the pins.
     pub unpinned_steps: Option<RangeInclusive<usize>>,
-    /// Without one, nothing is noted of what steps ask for.
-    pub witness: Option<Arc<dyn Witness>>,
+    /// Tells what steps ask installers for. Without one, no such request is noted.
+    pub observer: Option<Arc<dyn InstallObserver>>,
     pub archives: Archives,
     pub mirrors: Mirrors,
-    /// An earlier run's exchanges, which are answered first.
+    /// Holds an earlier run's exchanges, which answer requests before any server does.
     pub tape: Option<Vec<Exchange>>,
 }
 
@@ -88,7 +95,7 @@ pub struct Recorder<'a> {
     state: Arc<Mutex<State>>,
     /// Whether the current step is one of [`Settings::unpinned_steps`].
     is_unpinned: AtomicBool,
-    local_calls: Mutex<VecDeque<LocalCall>>,
+    local_calls: Mutex<VecDeque<LocalRequest>>,
 }
 
 #[derive(Default)]
@@ -97,39 +104,40 @@ struct State {
     exchanges: Vec<Exchange>,
     notices: IndexSet<String>,
     fault: Option<Fault>,
+    /// The packages and files that steps have fetched or installed.
     met: StepPins,
-    /// That of the image which is running.
+    /// Identifies the system of the running image, which apt's packages are for. `None` is the job's own.
     system: Option<String>,
     /// For each pinned name that an index was narrowed for, whether any index had the pinned file.
     narrowed: HashMap<PinName, bool>,
-    /// The current step's readings of indexes.
+    /// Lists each time that the current step read an index.
     lookups: Vec<requests::Lookup>,
-    /// The Python packages that were installed after one.
+    /// The Python packages that steps installed after reading an index.
     installed: Versions,
     pypi: pypi::Seen,
     conda: conda::Seen,
-    /// For the target of each redirect, the address that was first asked for.
+    /// Maps the target of each redirect to the address that the step first asked for.
     redirects: HashMap<String, String>,
-    /// What was asked of servers that may answer differently tomorrow.
+    /// The addresses whose answers no pin holds, and which may differ in the next run.
     live: IndexSet<Live>,
 }
 
 /// Why a run cannot go on.
 #[derive(Debug)]
 pub enum Fault {
-    /// `name` is what `repro lock --update` takes.
+    /// A pinned file has changed. `name` is what `repro lock --update` takes.
     Moved {
         url: String,
         name: String,
         expected: Digest,
         found: Digest,
     },
-    /// The index at this address does not say when its packages were released, and a day is to be kept.
+    /// [`Settings::as_of`] is set, but the index at this address does not say when its packages were released.
     Undated(String),
     Store(repro_cache::Error),
 }
 
-/// What is installed in the sandbox. Clients with a warm cache install without fetching.
+/// Tells what a step has installed in the sandbox. Requests do not, since a client with a warm cache makes none.
 pub trait Installed {
     /// The Python distributions that this step installed.
     fn distributions(&self) -> Vec<Distribution>;
@@ -144,7 +152,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl<'a> Recorder<'a> {
-    /// Every name resolves to `address`.
+    /// Creates a recorder whose name server resolves every name to `address`.
     pub fn new(
         lease: &'a Lease<'a>,
         mut settings: Settings,
@@ -154,11 +162,10 @@ impl<'a> Recorder<'a> {
         let state = Arc::<Mutex<State>>::default();
         let server =
             Server::new(authority, address, settings.hosts.keys().cloned().collect(), state.clone())?;
-        let (tape, bodies) = (Tape::new(settings.tape.take()), Bodies::new(lease)?);
         Ok(Self {
+            tape: Tape::new(settings.tape.take()),
+            bodies: Bodies::new(lease)?,
             settings,
-            bodies,
-            tape,
             server,
             upstream: Upstream::default(),
             lists: Mutex::default(),
@@ -172,7 +179,7 @@ impl<'a> Recorder<'a> {
         locked(&self.state)
     }
 
-    /// The pins that the indexes of conda and PyPI are narrowed to now.
+    /// Returns the pins that the indexes of conda and PyPI are narrowed to in the current step.
     fn index_pins(&self) -> &StepPins {
         static NONE: LazyLock<StepPins> = LazyLock::new(StepPins::default);
         if self.is_unpinned.load(Ordering::SeqCst) { &NONE } else { &self.settings.pins }
@@ -186,19 +193,20 @@ impl<'a> Recorder<'a> {
                     scope.spawn(move || self.serve(call));
                 }
             });
-            let _stops = self.server.stop.drop_guard_ref();
+            // Stops those threads even if `work` panics, or the scope would wait for ever.
+            let _stop = self.server.stop.drop_guard_ref();
             work()
         })
     }
 
-    /// The authority's, in PEM.
+    /// Returns the authority's certificate, in PEM.
     pub fn certificate(&self) -> &str {
         self.server.certificate()
     }
 
     /// Starts listening at a sandbox's gateway.
-    pub fn attach(&self, doors: Doors) -> std::io::Result<Attached> {
-        self.server.attach(doors)
+    pub fn attach(&self, sockets: GatewaySockets) -> std::io::Result<AttachedGateway> {
+        self.server.attach(sockets)
     }
 
     pub fn begin_step(&self, position: usize) {
@@ -218,7 +226,7 @@ impl<'a> Recorder<'a> {
         self.note_requests();
     }
 
-    /// The Python packages that steps have installed from an index since the last call.
+    /// Returns the Python packages that steps have installed from an index since the last call.
     pub fn take_installed(&self) -> Versions {
         std::mem::take(&mut self.state().installed)
     }
@@ -228,22 +236,23 @@ impl<'a> Recorder<'a> {
         self.state().system = system;
     }
 
-    /// Forgets what has been met so far, and returns it. So one piece of work can be told from the rest.
-    pub fn take_met(&self) -> StepPins {
+    /// Returns what has been met so far, and forgets it, so that the caller can tell what later work meets.
+    pub fn take_used_pins(&self) -> StepPins {
         std::mem::take(&mut self.state().met)
     }
 
     /// Counts these as met.
-    pub fn add_met(&self, met: StepPins) {
+    pub fn add_used_pins(&self, met: StepPins) {
         self.state().met.add(met);
     }
 
-    /// How many requests have been answered.
+    /// Returns how many requests have been answered.
     pub fn answered(&self) -> usize {
         self.state().exchanges.len()
     }
 
-    /// Whether an answer from that one on was cut short, or a server's fault, or anything was refused.
+    /// Reports whether a notice or a fault is waiting, or whether any answer from number `first` on was cut short,
+    /// refused, or a server's error.
     pub fn had_trouble_since(&self, first: usize) -> bool {
         let state = self.state();
         !state.notices.is_empty()
@@ -257,7 +266,7 @@ impl<'a> Recorder<'a> {
         all.extend(exchanges.into_iter().map(|exchange| Exchange { step: *step, ..exchange }));
     }
 
-    /// What the user should hear of since the last call, such as refusals.
+    /// Returns the messages for the user since the last call, such as refusals.
     pub fn take_notices(&self) -> IndexSet<String> {
         std::mem::take(&mut self.state().notices)
     }
@@ -266,12 +275,12 @@ impl<'a> Recorder<'a> {
         self.state().fault.take()
     }
 
-    /// The pinned names that this step's indexes were narrowed for, and whether each pinned file was still on offer.
+    /// Returns the pinned names that this step's indexes were narrowed for, and whether each pinned file was listed.
     pub fn narrowed(&self) -> HashMap<PinName, bool> {
         self.state().narrowed.clone()
     }
 
-    /// What the steps have installed and downloaded so far, but for what holds a secret.
+    /// Returns what the steps have installed and downloaded so far, except anything that holds a secret.
     pub fn met(&self, screen: &Screen) -> StepPins {
         let mut met = self.state().met.clone();
         met.downloads.retain(|file| {
@@ -290,7 +299,9 @@ impl<'a> Recorder<'a> {
 impl State {
     fn notice(&mut self, text: String) {
         const MAX_NOTICES: usize = 20;
-        self.notices.extend((self.notices.len() < MAX_NOTICES).then_some(text));
+        if self.notices.len() < MAX_NOTICES {
+            self.notices.insert(text);
+        }
     }
 
     fn note_narrowed(&mut self, name: PinName, is_offered: bool) {

@@ -8,7 +8,7 @@ use crate::call::Answer;
 
 #[derive(PartialEq, Eq, Hash)]
 pub struct Live {
-    /// As the step gave it, before any redirect.
+    /// The address as the step gave it, before any redirect.
     pub url: String,
     /// The server has nothing there.
     pub is_absent: bool,
@@ -19,7 +19,7 @@ impl Recorder<'_> {
         self.state().live.insert(Live { url: url.into(), is_absent: answer.status == StatusCode::NOT_FOUND });
     }
 
-    /// Those since the last call, but for the downloads that became pins of `met`.
+    /// Returns the unpinned answers since the last call, except the downloads that became pins of `met`.
     pub fn take_live(&self, met: &StepPins) -> Vec<Live> {
         let all = std::mem::take(&mut self.state().live);
         all.into_iter().filter(|live| !met.downloads.iter().any(|file| file.url == live.url)).collect()

@@ -16,21 +16,21 @@ use crate::{Recorder, locked};
 
 pub const LOCAL_HOST: &str = "results.repro.internal";
 
-pub struct LocalCall {
+pub struct LocalRequest {
     request: Request,
-    /// It has no name, and goes when it is closed.
+    /// The request's body, in a file that has no name and goes when it is closed.
     pub body: File,
-    reply: mpsc::Sender<LocalAnswer>,
+    reply: mpsc::Sender<LocalResponse>,
 }
 
-pub enum LocalAnswer {
+pub enum LocalResponse {
     Json(u16, serde_json::Value),
     Empty(u16),
-    /// With its type. A client may ask for a range of it.
+    /// A file and its content type. A client may ask for a range of it.
     File(File, &'static str),
 }
 
-impl LocalCall {
+impl LocalRequest {
     pub fn method(&self) -> &str {
         self.request.method.as_str()
     }
@@ -39,19 +39,19 @@ impl LocalCall {
         &self.request.url
     }
 
-    /// Empty if it is absent.
+    /// Returns a header's value, or an empty string if it is absent.
     pub fn header(&self, name: &str) -> &str {
         self.request.header(name)
     }
 
-    pub fn answer(self, answer: LocalAnswer) {
+    pub fn answer(self, answer: LocalResponse) {
         self.reply.send(answer).ok();
     }
 }
 
 impl Recorder<'_> {
-    /// One whose whole body has arrived.
-    pub fn take_local_call(&self) -> Option<LocalCall> {
+    /// Takes the next request whose whole body has arrived.
+    pub fn take_local_request(&self) -> Option<LocalRequest> {
         locked(&self.local_calls).pop_front()
     }
 
@@ -61,13 +61,19 @@ impl Recorder<'_> {
         mut incoming: Incoming,
         reply: Reply,
     ) -> Outcome<()> {
-        let ((sender, answered), mut body) = (mpsc::channel(), self.bodies.scratch()?);
-        while let Some(frame) = self.server.wait(incoming.frame())? {
-            let Ok(frame) = frame else { return Ok(()) };
-            body.write_all(frame.data_ref().map_or(&[], |data| data))?;
+        let mut body = self.bodies.scratch()?;
+        loop {
+            match self.server.wait(incoming.frame()) {
+                Ok(Some(Ok(frame))) => body.write_all(frame.data_ref().map_or(&[], |data| data))?,
+                Ok(None) => break,
+                // The client is gone, or the run has ended.
+                Ok(Some(Err(_))) | Err(_) => return Ok(()),
+            }
         }
         body.rewind()?;
-        locked(&self.local_calls).push_back(LocalCall { request: request.clone(), body, reply: sender });
+        let (sender, answered) = mpsc::channel();
+        locked(&self.local_calls).push_back(LocalRequest { request: request.clone(), body, reply: sender });
+        // The job's thread may never take the call, so keep looking whether the run has ended.
         let answer = loop {
             match answered.recv_timeout(std::time::Duration::from_millis(50)) {
                 Ok(answer) => break answer,
@@ -79,9 +85,9 @@ impl Recorder<'_> {
         let (out, channel) = outgoing();
         let mut response = Response::new(channel);
         let (status, kind, text, file) = match answer {
-            LocalAnswer::Json(status, value) => (status, "application/json", value.to_string(), None),
-            LocalAnswer::Empty(status) => (status, "text/plain", String::new(), None),
-            LocalAnswer::File(file, kind) => (200, kind, String::new(), Some(file)),
+            LocalResponse::Json(status, value) => (status, "application/json", value.to_string(), None),
+            LocalResponse::Empty(status) => (status, "text/plain", String::new(), None),
+            LocalResponse::File(file, kind) => (200, kind, String::new(), Some(file)),
         };
         let size =
             file.as_ref().map_or(Ok(text.len() as u64), |file| file.metadata().map(|found| found.len()))?;
@@ -94,8 +100,9 @@ impl Recorder<'_> {
             .map_or(StatusCode::from_u16(status).unwrap_or_default(), |_| StatusCode::PARTIAL_CONTENT);
         response.headers_mut().insert("content-type", hyper::header::HeaderValue::from_static(kind));
         response.headers_mut().insert("content-length", size.into());
-        part.iter()
-            .for_each(|part| describe_part(response.headers_mut(), StatusCode::PARTIAL_CONTENT, part, size));
+        if let Some(part) = &part {
+            describe_part(response.headers_mut(), StatusCode::PARTIAL_CONTENT, part, size);
+        }
         reply.send(response).ok();
         self.send(&out, text.into());
         file.map_or(Ok(()), |file| self.send_part(&file, part.unwrap_or(0..size), &out))

@@ -15,16 +15,17 @@ use serde_json::Value;
 use url::Url;
 
 use crate::call::{Answer, Body, Outcome, Refusal, Request, text};
-use crate::pypi::page::{ACCEPTED, JSON, Page};
-use crate::upstream::{Chooser, MAX_REDIRECTS, redirect_of};
+use crate::pypi_page::{ACCEPTED, JSON, Page};
+use crate::upstream::{Chooser, Destination, MAX_REDIRECTS, redirect_of};
 use crate::{Recorder, guard, locked};
 
 const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
-/// What pip escapes in a file's name.
+/// The characters that pip escapes in a file's name.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
-/// The only headers that go to a mirror, and the only ones that come back.
+/// Only these headers go to a mirror.
 const SENT: [&str; 6] =
     ["accept", "accept-encoding", "content-encoding", "content-type", "range", "user-agent"];
+/// Only these headers come back from a mirror.
 const RETURNED: [&str; 5] =
     ["accept-ranges", "content-encoding", "content-length", "content-range", "content-type"];
 
@@ -37,7 +38,7 @@ pub enum Protocol {
 
 pub struct Mirror {
     pub protocol: Protocol,
-    /// What steps call it. Like `root`, it ends with a slash.
+    /// The address by which steps know the mirror. Like `root`, it ends with a slash.
     pub alias: Url,
     pub root: Url,
     /// The value of the `Authorization` header.
@@ -46,9 +47,9 @@ pub struct Mirror {
 
 #[derive(Default)]
 pub struct Mirrors {
-    /// The first whose alias fits a request answers it.
+    /// The first mirror whose alias fits a request answers it.
     all: Vec<Mirror>,
-    /// Where the files that indexes have offered really are, by their aliases.
+    /// Maps the alias of each file that an index has listed to its real address.
     files: Mutex<HashMap<String, Url>>,
 }
 
@@ -83,7 +84,7 @@ impl Mirror {
         self.root.join(&format!("./{path}")).map_err(|_| not_found())
     }
 
-    /// Whether the login may go to this address: the mirror's own server, also once it has moved to HTTPS.
+    /// Reports whether the login may go to this address: the mirror's own server, also after a redirect to HTTPS.
     fn owns(&self, url: &Url) -> bool {
         let is_upgrade = url.scheme() == "https"
             && url.host() == self.root.host()
@@ -102,11 +103,15 @@ impl Mirror {
         match value {
             Value::Array(items) => {
                 items.retain(|item| !is_private(item));
-                items.iter_mut().for_each(|item| self.scrub(item));
+                for item in items {
+                    self.scrub(item);
+                }
             }
             Value::Object(fields) => {
                 fields.retain(|_, field| !is_private(field));
-                fields.values_mut().for_each(|field| self.scrub(field));
+                for field in fields.values_mut() {
+                    self.scrub(field);
+                }
             }
             _ => {}
         }
@@ -136,7 +141,7 @@ fn unreadable(request: &Request) -> Refusal {
 }
 
 impl Recorder<'_> {
-    /// Only what an installer reads is asked for, since the login may be good for much more.
+    /// Answers a request from a mirror. It passes on only what an installer reads, since the login may allow much more.
     pub(crate) fn ask_mirror(
         &self,
         mirror: &Mirror,
@@ -145,6 +150,7 @@ impl Recorder<'_> {
     ) -> Outcome<Answer<'_>> {
         let path = mirror.path_of(&request.url).unwrap_or_default();
         let decoded = percent_decode_str(path).decode_utf8_lossy();
+        // A server may take any of these for a way out of the mirror's folder.
         if decoded.contains(['\\', ';', '%']) || decoded.split('/').any(|part| part == "..") {
             return Err(not_found());
         }
@@ -199,8 +205,8 @@ impl Recorder<'_> {
             // A mirror elsewhere does not get to send requests to the host's own loopback.
             let is_trusted = mirror.owns(&real) || guard::names_private(&mirror.root);
             let destination = match self.destination(&real) {
-                added @ Ok((_, Chooser::User)) => added,
-                _ if is_trusted => Ok((real.clone(), Chooser::Mirror)),
+                added @ Ok(Destination { chooser: Chooser::User, .. }) => added,
+                _ if is_trusted => Ok(Destination { url: real.clone(), chooser: Chooser::Mirror }),
                 other => other,
             };
             let hop = Request { method: request.method.clone(), url: real.clone(), headers };
@@ -215,7 +221,7 @@ impl Recorder<'_> {
                     let what = if login.is_some() { "refuses your login" } else { "wants a login" };
                     return Err(Refusal::Denied(format!("your mirror for {} {what}", request.url)));
                 }
-                // The page of an error may repeat the request.
+                // An error's page may repeat the real address or the login, so only its status is passed on.
                 _ => return Err(Refusal::Status(answer.status, HeaderMap::new())),
             }
         }
@@ -242,11 +248,11 @@ impl Recorder<'_> {
         }
     }
 
-    /// A project's page, on which each file lies beside the page.
+    /// Returns a project's page, with each file's address replaced by an alias beside the page.
     fn mirrored_page(&self, mirror: &Mirror, request: &Request, project: &str) -> Outcome<Answer<'static>> {
         let escaped = |name| utf8_percent_encode(name, ESCAPED).to_string();
         let folder = escaped(project) + "/";
-        let request = &request.clone().with("accept", ACCEPTED).in_own_name();
+        let request = &request.clone().with("accept", ACCEPTED).with_own_agent();
         let (bytes, kind, real) = self.read_from_mirror(mirror, request, &folder)?;
         let mut page = Page::read(&bytes, &kind, &real).ok_or_else(|| unreadable(request))?;
         page.files.retain(|file| file.identity().is_some());
@@ -260,7 +266,7 @@ impl Recorder<'_> {
         Ok(mirror.answer(serde_json::json!(page), JSON))
     }
 
-    /// The step may have had the page from the store, which does not know where its files are.
+    /// Returns a file's real address. If the step got its page from the store, this fetches the page to learn it.
     fn mirrored_file(&self, mirror: &Mirror, request: &Request, project: &str, name: &str) -> Outcome<Url> {
         let file = name.strip_suffix(".metadata").unwrap_or(name);
         let known = || self.settings.mirrors.real_file(&format!("{}{project}/{file}", mirror.alias));
@@ -272,7 +278,7 @@ impl Recorder<'_> {
         Ok(real)
     }
 
-    /// What npm's registry says of a package or of one version, with each tarball at its usual path.
+    /// Returns npm's document for a package or for one version, with an alias at the usual path for each tarball.
     fn mirrored_document(&self, mirror: &Mirror, request: &Request, path: &str) -> Outcome<Answer<'static>> {
         let (bytes, _, real) = self.read_from_mirror(mirror, request, path)?;
         let document = serde_json::from_slice(&bytes).ok();

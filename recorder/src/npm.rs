@@ -17,9 +17,9 @@ impl Recorder<'_> {
         if !is_client || request.method != "GET" {
             return Ok(None);
         }
-        // Only the long form of a package's document has times.
+        // Only the long form of a package's document has the times of releases.
         let asked = match self.settings.as_of {
-            Some(_) => request.get(request.url.clone()).with("accept", "application/json").in_own_name(),
+            Some(_) => request.get(request.url.clone()).with("accept", "application/json").with_own_agent(),
             None => request.get(request.url.clone()),
         };
         let name = self.name_of("index", &request.url, asked.header("accept"));
@@ -32,7 +32,7 @@ impl Recorder<'_> {
             && let Ok(mut document) = serde_json::from_slice::<Value>(&self.bodies.read(blob)?)
             && document["versions"].as_object().is_some_and(|versions| !versions.is_empty())
         {
-            turn_back(&mut document, day).ok_or_else(|| Refusal::undated(&request.url))?;
+            drop_newer_versions(&mut document, day).ok_or_else(|| Refusal::undated(&request.url))?;
             blob = self.bodies.add(document.to_string().as_bytes())?;
         }
         // `npm --offline` needs the documents that it has seen. Online, it asks for a stale one again.
@@ -45,9 +45,9 @@ impl Recorder<'_> {
     }
 }
 
-/// Drops the versions that are not known to be as old as the day. `latest` becomes the highest release that is left,
-/// and other lost tags go. `None` if no version has a time.
-fn turn_back(document: &mut Value, day: Timestamp) -> Option<()> {
+/// Drops the versions that are not known to have been released by `day`, and the tags that name them. A dropped
+/// `latest` becomes the highest release that is left. Returns `None` if no version has a time.
+fn drop_newer_versions(document: &mut Value, day: Timestamp) -> Option<()> {
     let times = document.get("time")?.clone();
     let released = |version: &String| times[version].as_str()?.parse::<Timestamp>().ok();
     let versions = document.get_mut("versions")?.as_object_mut()?;

@@ -1,7 +1,7 @@
 //! A response's body, which a thread fills.
 //!
-//! Its pieces and its end share one queue. http-body-util's channel has one for each, and loses the last piece
-//! if the sender goes between its two looks.
+//! Its pieces and its end share one queue. http-body-util's channel has a queue for each, and loses the last piece
+//! if the sender is dropped between the reader's polls of the two.
 
 use std::io;
 use std::pin::Pin;
@@ -10,12 +10,12 @@ use std::task::{Context, Poll};
 use hyper::body::{Body, Bytes, Frame};
 use tokio::sync::mpsc;
 
-/// An error cuts the connection.
-pub type Out = mpsc::Sender<io::Result<Bytes>>;
+/// Sends the pieces of a body. Sending an error cuts the connection.
+pub type BodySender = mpsc::Sender<io::Result<Bytes>>;
 
 pub struct Outgoing(mpsc::Receiver<io::Result<Bytes>>);
 
-pub fn outgoing() -> (Out, Outgoing) {
+pub fn outgoing() -> (BodySender, Outgoing) {
     let (out, pieces) = mpsc::channel(2);
     (out, Outgoing(pieces))
 }
@@ -36,7 +36,8 @@ mod tests {
     #[test]
     fn the_last_piece_arrives_however_its_sender_races_with_the_reader() {
         for _ in 0..300 {
-            let ((out, mut body), mut context) = (outgoing(), Context::from_waker(std::task::Waker::noop()));
+            let (out, mut body) = outgoing();
+            let mut context = Context::from_waker(std::task::Waker::noop());
             let sender = std::thread::spawn(move || out.try_send(Ok("last".into())).is_ok());
             let first = loop {
                 if let Poll::Ready(frame) = Pin::new(&mut body).poll_frame(&mut context) {

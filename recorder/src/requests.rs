@@ -1,4 +1,4 @@
-//! Works out what a step asked for, from the indexes that it read and from what a witness saw at those moments.
+//! Works out what a step asked for, from the indexes that it read and from what an observer saw at those moments.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,37 +7,40 @@ use repro_model::{EVERY_PACKAGE, Manager, PinRequest, Versions, normalised};
 
 use crate::Recorder;
 
-/// Sees the step from the side of its sandbox.
-pub trait Witness: Send + Sync {
-    /// What the clients of that manager are asking for. For conda and PyPI the recorder calls it while one waits
-    /// for an index. apt reads its lists from the disk, so for apt it is called when the step has ended.
-    fn wishes(&self, manager: Manager) -> Wishes;
+/// Looks into a step's sandbox to learn what its installers were asked for.
+pub trait InstallObserver: Send + Sync {
+    /// Returns what this manager's clients were asked to install. For conda and PyPI, the recorder calls it while a
+    /// client waits for an index. apt reads its lists from the disk, so for apt it is called when the step has ended.
+    fn requested(&self, manager: Manager) -> Requested;
 }
 
-/// Names are as the user wrote them, in lower case.
+/// Describes what an installer was asked for. Names are as the user wrote them, in lower case.
 #[derive(Debug, Default, PartialEq)]
-pub struct Wishes {
+pub struct Requested {
     /// The packages that the command names itself, or in a file.
     pub names: BTreeSet<String>,
     /// The version specifiers that stand beside each name.
     pub specifiers: BTreeMap<String, BTreeSet<String>>,
     /// The named packages are to be upgraded.
     pub upgrades: bool,
-    /// The options that sway the choice of every package.
+    /// The options that affect the choice of every package.
     pub options: BTreeSet<String>,
     /// The client installs the build tools of a source package, which one with a warm cache would not.
     pub is_for_build: bool,
 }
 
-impl Wishes {
+impl Requested {
     fn is_named(&self, name: &str) -> bool {
         self.names.iter().any(|written| normalised(written) == normalised(name))
     }
 
+    /// Returns the specifiers and options that apply to one package, as one line.
     fn asks(&self, name: &str, manager: Manager) -> String {
         let own = self.specifiers.iter().filter(|(written, _)| normalised(written) == normalised(name));
         let mut parts: BTreeSet<&str> = own.flat_map(|(_, all)| all).map(String::as_str).collect();
-        parts.extend((self.upgrades && self.is_named(name)).then_some("--upgrade"));
+        if self.upgrades && self.is_named(name) {
+            parts.insert("--upgrade");
+        }
         // conda and apt do not say which packages they looked at, so their options get a request of their own.
         if manager == Manager::Pypi || name == EVERY_PACKAGE {
             parts.extend(self.options.iter().map(String::as_str));
@@ -48,26 +51,28 @@ impl Wishes {
     }
 }
 
-/// One reading of an index.
+/// Records that a client read an index, and what it had been asked for at that moment.
 pub struct Lookup {
     manager: Manager,
     /// The projects on a page of a Python index. Other indexes have every name.
     projects: BTreeSet<String>,
-    wishes: Arc<Wishes>,
+    requested: Arc<Requested>,
 }
 
 impl Lookup {
     fn requests(&self, met: &Versions) -> Vec<PinRequest> {
-        let Self { manager, projects, wishes } = self;
+        let Self { manager, projects, requested } = self;
         let versions_of = |name: &str| met.get(&(*manager, name.into()));
-        let mut names = wishes.names.clone();
-        names.extend((!wishes.options.is_empty()).then(|| EVERY_PACKAGE.into()));
+        let mut names = requested.names.clone();
+        if !requested.options.is_empty() {
+            names.insert(EVERY_PACKAGE.into());
+        }
         match manager {
             Manager::Pypi => {
                 names = projects.clone();
                 // From time to time pip looks for a newer release of itself.
-                names.retain(|name| name != "pip" || wishes.is_named(name) || versions_of(name).is_some());
-                names.retain(|name| !wishes.is_for_build || !wishes.asks(name, *manager).is_empty());
+                names.retain(|name| name != "pip" || requested.is_named(name) || versions_of(name).is_some());
+                names.retain(|name| !requested.is_for_build || !requested.asks(name, *manager).is_empty());
             }
             Manager::Conda => {
                 names.extend(met.keys().filter(|(own, _)| own == manager).map(|(_, name)| name.clone()));
@@ -75,7 +80,7 @@ impl Lookup {
             Manager::Apt | Manager::Download => {}
         }
         let requests_for = |name: String| {
-            let asks = wishes.asks(&name, *manager);
+            let asks = requested.asks(&name, *manager);
             let versions =
                 versions_of(&name).map_or(vec![None], |all| all.iter().cloned().map(Some).collect());
             let request = PinRequest { step: String::new(), manager: *manager, name, asks, got: None };
@@ -87,12 +92,12 @@ impl Lookup {
 
 impl Recorder<'_> {
     pub(crate) fn note_lookup(&self, manager: Manager, projects: BTreeSet<String>) {
-        let Some(witness) = &self.settings.witness else { return };
-        let wishes = witness.wishes(manager);
+        let Some(observer) = &self.settings.observer else { return };
+        let requested = observer.requested(manager);
         let lookups = &mut self.state().lookups;
-        // One command reads hundreds of pages, all with the same wishes.
-        let known = lookups.last().map(|last| &last.wishes).filter(|last| ***last == wishes).cloned();
-        lookups.push(Lookup { manager, projects, wishes: known.unwrap_or_else(|| wishes.into()) });
+        // One command reads hundreds of pages, all for the same request.
+        let known = lookups.last().map(|last| &last.requested).filter(|last| ***last == requested).cloned();
+        lookups.push(Lookup { manager, projects, requested: known.unwrap_or_else(|| requested.into()) });
     }
 
     /// Counts the step's requests as met. They get the step's name from the job.

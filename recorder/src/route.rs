@@ -3,9 +3,10 @@
 use std::io::Read;
 
 use http_body_util::{BodyExt, Limited};
+use hyper::Method;
 use hyper::body::{Body as _, Bytes, Incoming};
-use hyper::{Method, StatusCode};
 use repro_model::{Digest, Exchange};
+use tracing::{debug, debug_span};
 
 use crate::call::{Answer, Call, Outcome, Refusal, Request};
 use crate::{Recorder, guard};
@@ -13,18 +14,22 @@ use crate::{Recorder, guard};
 /// A request's body is read whole up to this size. A larger one is a write, and is streamed.
 const MAX_BODY_BYTES: usize = 16 << 20;
 
-enum Sent {
+enum RequestBody {
     Whole(Bytes),
     Streamed(Incoming),
 }
 
 impl Recorder<'_> {
     pub(crate) fn serve(&self, Call { request, body, reply }: Call) {
-        if request.url.host_str() == Some(crate::LOCAL_HOST) {
-            return drop(
-                self.serve_locally(request.clone(), body, reply)
-                    .map_err(|fault| self.refuse(&request, fault)),
-            );
+        // The span has the address as the step gave it, so a mirror shows only as its alias. A query may hold a token.
+        let Request { method, url, .. } = &request;
+        let _span = debug_span!("request", %method, host = url.host_str(), path = url.path()).entered();
+        debug!("received");
+        if url.host_str() == Some(crate::LOCAL_HOST) {
+            if let Err(refusal) = self.serve_locally(request.clone(), body, reply) {
+                self.refuse(&request, refusal);
+            }
+            return;
         }
         let mut exchange = Exchange {
             step: self.state().step,
@@ -35,7 +40,7 @@ impl Recorder<'_> {
             ..Exchange::default()
         };
         let answer = self.receive(&request, body).and_then(|sent| {
-            let small = if let Sent::Whole(bytes) = &sent { Some(&**bytes) } else { None };
+            let small = if let RequestBody::Whole(bytes) = &sent { Some(&**bytes) } else { None };
             let writes = guard::writes(&request, small);
             // What a write sends may be a secret, which even a digest would help to guess.
             exchange.request =
@@ -45,26 +50,23 @@ impl Recorder<'_> {
                 None => self.route(&request, sent, writes),
             }
         });
-        self.deliver(
-            &request,
-            answer.unwrap_or_else(|refusal| self.refuse(&request, refusal)),
-            exchange,
-            reply,
-        );
+        let answer = answer.unwrap_or_else(|refusal| self.refuse(&request, refusal));
+        self.deliver(&request, answer, exchange, reply);
+        debug!("finished");
     }
 
-    fn receive(&self, request: &Request, body: Incoming) -> Outcome<Sent> {
+    fn receive(&self, request: &Request, body: Incoming) -> Outcome<RequestBody> {
         let is_small = body.size_hint().upper().is_some_and(|size| size <= MAX_BODY_BYTES as u64);
         if !is_small && guard::writes(request, None) {
-            return Ok(Sent::Streamed(body));
+            return Ok(RequestBody::Streamed(body));
         }
         let whole = self.server.wait(Limited::new(body, MAX_BODY_BYTES).collect()).ok().and_then(Result::ok);
         let unread =
             || Refusal::Denied(format!("the body of a read of {} is cut, or over 16 MiB", request.url));
-        whole.map(|whole| Sent::Whole(whole.to_bytes())).ok_or_else(unread)
+        whole.map(|whole| RequestBody::Whole(whole.to_bytes())).ok_or_else(unread)
     }
 
-    fn route(&self, request: &Request, sent: Sent, writes: bool) -> Outcome<Answer<'_>> {
+    fn route(&self, request: &Request, sent: RequestBody, writes: bool) -> Outcome<Answer<'_>> {
         let Request { method, url, .. } = request;
         if writes && !self.settings.allow_writes {
             return Err(Refusal::Denied(format!(
@@ -73,10 +75,11 @@ impl Recorder<'_> {
         }
         let note = |answer: &Answer| self.note_live(url.as_str(), answer);
         match sent {
-            Sent::Whole(bytes)
+            RequestBody::Whole(bytes)
                 if bytes.is_empty() && !writes && [Method::GET, Method::HEAD].contains(method) =>
             {
-                // What `latest` leads to is pinned as that download, even if it looks like a package.
+                // The target of a redirect, such as one from `latest`, is pinned as the original download, even if it
+                // looks like a package.
                 let is_archive = [".conda", ".tar.bz2", ".tgz"].iter().any(|end| url.path().ends_with(end));
                 if is_archive && self.state().redirects.contains_key(url.as_str()) {
                     return self.download(request);
@@ -85,45 +88,15 @@ impl Recorder<'_> {
                 let known = kinds.iter().find_map(|kind| kind(self, request).transpose());
                 known.unwrap_or_else(|| self.download(request))
             }
-            Sent::Whole(bytes) => self.forward(request, Some(bytes.into())).inspect(note),
-            Sent::Streamed(body) => self.forward(request, Some(reqwest::Body::wrap(body))).inspect(note),
+            RequestBody::Whole(bytes) => self.forward(request, Some(bytes.into())).inspect(note),
+            RequestBody::Streamed(body) => {
+                self.forward(request, Some(reqwest::Body::wrap(body))).inspect(note)
+            }
         }
     }
-
-    pub(crate) fn refuse(&self, request: &Request, refusal: Refusal) -> Answer<'_> {
-        let (status, message) = match refusal {
-            Refusal::Status(status, headers) => {
-                let mut answer = Answer::text(status, String::new());
-                answer.headers.extend(
-                    headers.get("www-authenticate").map(|how| (hyper::header::WWW_AUTHENTICATE, how.clone())),
-                );
-                return answer;
-            }
-            Refusal::Fatal(fault) => {
-                self.state().fault.get_or_insert(fault);
-                return cut_for_curl(
-                    request,
-                    Answer::text(StatusCode::FORBIDDEN, "repro: the run cannot go on\n".into()),
-                );
-            }
-            Refusal::Denied(message) => (None, message),
-            // Clients try again after a 502, which is of no use without a network.
-            Refusal::Unreachable(message) if self.settings.offline => (Some(StatusCode::FORBIDDEN), message),
-            Refusal::Unreachable(message) => (Some(StatusCode::BAD_GATEWAY), message),
-        };
-        let answer = Answer::text(status.unwrap_or(StatusCode::FORBIDDEN), format!("repro: {message}\n"));
-        self.state().notice(message);
-        if status.is_some() { cut_for_curl(request, answer) } else { answer }
-    }
 }
 
-/// Unless told otherwise, curl takes any whole response for a success.
-fn cut_for_curl<'a>(request: &Request, mut answer: Answer<'a>) -> Answer<'a> {
-    answer.is_cut = request.header("user-agent").starts_with("curl/");
-    answer
-}
-
-/// The digest of a request's decoded body, without what names git's version.
+/// Returns the digest of a request's decoded body. It leaves out git's version and session, which differ between runs.
 fn identity(request: &Request, body: &[u8]) -> Digest {
     let mut plain = Vec::new();
     let is_unpacked = request.header("content-encoding") == "gzip"

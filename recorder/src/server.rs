@@ -17,27 +17,29 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::call::Call;
-use crate::names::Names;
+use crate::dns::NameServer;
 use crate::{Authority, State, locked};
 
-/// More wait until one closes.
+/// Further connections wait until one closes.
 const MAX_CONNECTIONS: usize = 256;
-/// On a port that is not the web's, a client that is silent for this long waits for another protocol's greeting.
-const SILENCE: Duration = Duration::from_secs(3);
+/// On a port other than 80 or 443, a client that is silent for this long is taken to speak another protocol, in
+/// which the server speaks first.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 const TLS_HANDSHAKE: u8 = 0x16;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// A sandbox's gateway.
-pub struct Doors {
+/// The sockets of a sandbox's gateway.
+pub struct GatewaySockets {
+    /// Receives DNS queries.
     pub names: std::net::UdpSocket,
     pub listeners: [std::net::TcpListener; 2],
-    /// Where a peer meant to connect, if not to the listener.
+    /// Returns where a peer meant to connect, if its connection was redirected to a listener.
     pub destination: Arc<dyn Fn(SocketAddr) -> Option<SocketAddr> + Send + Sync>,
 }
 
-/// Dropping it closes the doors.
-pub struct Attached(#[expect(dead_code, reason = "held for its tasks")] JoinSet<()>);
+/// Keeps a gateway served. Dropping it closes the sockets.
+pub struct AttachedGateway(#[expect(dead_code, reason = "held for its tasks")] JoinSet<()>);
 
 pub struct Server {
     runtime: Option<Runtime>,
@@ -48,10 +50,10 @@ pub struct Server {
 
 struct Shared {
     authority: Authority,
-    names: Names,
+    names: NameServer,
     state: Arc<Mutex<State>>,
     calls: mpsc::UnboundedSender<Call>,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Server {
@@ -62,8 +64,9 @@ impl Server {
         state: Arc<Mutex<State>>,
     ) -> io::Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let ((calls, waiting), places) = (mpsc::unbounded_channel(), Semaphore::new(MAX_CONNECTIONS).into());
-        let shared = Shared { authority, names: Names { address, added }, state, calls, places }.into();
+        let (calls, waiting) = mpsc::unbounded_channel();
+        let permits = Semaphore::new(MAX_CONNECTIONS).into();
+        let shared = Shared { authority, names: NameServer { address, added }, state, calls, permits }.into();
         Ok(Self { runtime: Some(runtime), shared, calls: waiting.into(), stop: CancellationToken::new() })
     }
 
@@ -82,11 +85,13 @@ impl Server {
         self.wait(locked(&self.calls).recv()).ok()?
     }
 
-    pub fn attach(&self, Doors { names, listeners, destination }: Doors) -> io::Result<Attached> {
+    pub fn attach(&self, sockets: GatewaySockets) -> io::Result<AttachedGateway> {
+        let GatewaySockets { names, listeners, destination } = sockets;
         let mut tasks = JoinSet::new();
         let _context = self.runtime.as_ref().map(Runtime::enter);
         names.set_nonblocking(true)?;
-        let (names, shared) = (UdpSocket::from_std(names)?, self.shared.clone());
+        let names = UdpSocket::from_std(names)?;
+        let shared = self.shared.clone();
         tasks.spawn(async move {
             let mut query = [0; 1500];
             while let Ok((length, peer)) = names.recv_from(&mut query).await {
@@ -97,41 +102,53 @@ impl Server {
         });
         for listener in listeners {
             listener.set_nonblocking(true)?;
-            let (own, listener) = (listener.local_addr()?, TcpListener::from_std(listener)?);
-            let (shared, destination) = (self.shared.clone(), destination.clone());
+            let own = listener.local_addr()?;
+            let listener = TcpListener::from_std(listener)?;
+            let shared = self.shared.clone();
+            let destination = destination.clone();
             tasks.spawn(async move {
                 loop {
                     let Ok((stream, peer)) = listener.accept().await else {
+                        // The process may be out of descriptors, and asking again at once would only spin.
                         tokio::time::sleep(Duration::from_millis(50)).await;
                         continue;
                     };
-                    let (shared, wanted) = (shared.clone(), destination(peer).unwrap_or(own));
-                    let place = shared.places.clone().acquire_owned().await;
-                    tokio::spawn(async move { (shared.connection(stream, wanted).await.ok(), place).0 });
+                    let shared = shared.clone();
+                    let wanted = destination(peer).unwrap_or(own);
+                    let permit = shared.permits.clone().acquire_owned().await;
+                    tokio::spawn(async move {
+                        let _permit = permit;
+                        shared.connection(stream, wanted).await.ok();
+                    });
                 }
             });
         }
-        Ok(Attached(tasks))
+        Ok(AttachedGateway(tasks))
     }
 }
 
 impl Drop for Server {
     /// A name that is still being looked up must not hold the run up.
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
 impl Shared {
+    /// Serves one connection. Its first bytes tell TLS from plain HTTP and from other protocols.
     async fn connection(&self, stream: TcpStream, wanted: SocketAddr) -> Result<(), Failure> {
         stream.set_nodelay(true)?;
-        let (mut start, port) = ([0; 4], wanted.port());
-        let patience = match port {
+        let mut start = [0; 4];
+        let port = wanted.port();
+        let timeout = match port {
             80 | 443 => Duration::MAX,
+            // These are the ports of FTP, SSH and SMTP.
             21 | 22 | 25 | 587 => Duration::ZERO,
-            _ => SILENCE,
+            _ => GREETING_TIMEOUT,
         };
-        match tokio::time::timeout(patience, stream.peek(&mut start)).await.map(Result::ok) {
+        match tokio::time::timeout(timeout, stream.peek(&mut start)).await.map(Result::ok) {
             Ok(None | Some(0)) => Ok(()),
             Ok(_) if start[0] == TLS_HANDSHAKE => {
                 let hello = LazyConfigAcceptor::new(Default::default(), stream).await?;
@@ -164,7 +181,9 @@ impl Shared {
         let service = service_fn(move |request: hyper::Request<Incoming>| {
             let (reply, response) = oneshot::channel();
             // A request that names no host gets no reply, which closes its connection.
-            Call::new(request, scheme, reply).map(|call| calls.send(call).ok()).ok();
+            if let Ok(call) = Call::new(request, scheme, reply) {
+                calls.send(call).ok();
+            }
             response
         });
         let mut connection = hyper::server::conn::http1::Builder::new();

@@ -16,7 +16,7 @@ const MASK: &str = "***";
 #[derive(Default)]
 pub struct Tape {
     exchanges: Option<Vec<Exchange>>,
-    /// Positions by address. Those whose address held a secret are all under [`MASK`].
+    /// Maps an address to the positions of its exchanges. All whose address held a secret are under [`MASK`].
     by_url: HashMap<String, Vec<usize>>,
     used: Mutex<HashSet<usize>>,
 }
@@ -33,13 +33,15 @@ impl Tape {
         Self { exchanges, by_url, ..Self::default() }
     }
 
-    pub fn is_there(&self) -> bool {
+    pub fn is_loaded(&self) -> bool {
         self.exchanges.is_some()
     }
 
-    /// Equal requests get their answers in order, those of the same step first, and then the last one again.
+    /// Finds the recorded answer to a request. Equal requests get their answers in order, those of the same step
+    /// first. Once all are used, the last one repeats.
     fn find(&self, asked: &Exchange) -> Option<&Exchange> {
-        let (all, mut used) = (self.exchanges.as_ref()?, locked(&self.used));
+        let all = self.exchanges.as_ref()?;
+        let mut used = locked(&self.used);
         let positions =
             [asked.url.as_str(), MASK].into_iter().filter_map(|url| self.by_url.get(url)).flatten();
         let fits = |position: &&usize| {
@@ -49,7 +51,8 @@ impl Tape {
             (is_same || covers) && known.request == asked.request && matches(&known.url, &asked.url)
         };
         let rank = |position: &&usize| {
-            let (known, is_used) = (&all[**position], used.contains(*position));
+            let known = &all[**position];
+            let is_used = used.contains(*position);
             let order = if is_used { usize::MAX - **position } else { **position };
             (
                 known.variant != asked.variant,
@@ -65,7 +68,7 @@ impl Tape {
     }
 }
 
-/// Whether asking again, or with other rights, may go better.
+/// Reports whether an exchange failed in a way that another attempt, or another login, might not.
 pub fn is_trouble(exchange: &Exchange) -> bool {
     exchange.is_cut || matches!(exchange.status, 401 | 403 | 407 | 408 | 429 | 500..)
 }
@@ -74,7 +77,7 @@ fn is_whole(exchange: &Exchange) -> bool {
     exchange.method == "GET" && exchange.status == 200 && !exchange.is_cut
 }
 
-/// Whether `url` is `pattern`, with any text or none for each mask.
+/// Reports whether `url` fits `pattern`, in which each mask stands for any text or none.
 fn matches(pattern: &str, url: &str) -> bool {
     let Some((start, rest)) = pattern.split_once(MASK) else { return pattern == url };
     let (middle, end) = rest.rsplit_once(MASK).unwrap_or(("", rest));

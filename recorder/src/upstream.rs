@@ -4,19 +4,18 @@ use std::io::{self, Read};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use hyper::Method;
 use hyper::body::{Buf, Bytes};
 use hyper::header::{HeaderMap, HeaderValue};
-use hyper::{Method, StatusCode};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, redirect};
 use url::{Position, Url};
 
-use crate::bodies::Blob;
-use crate::call::{Answer, Body, Outcome, Refusal, Request, text};
-use crate::{Mirror, Recorder, guard};
+use crate::call::{Answer, Body, Request, text};
+use crate::{Recorder, guard};
 
 pub const MAX_REDIRECTS: usize = 20;
-/// These concern one connection only.
+/// These headers concern one connection only, so they are not passed on.
 const HOP_HEADERS: [&str; 9] = [
     "connection",
     "keep-alive",
@@ -28,25 +27,32 @@ const HOP_HEADERS: [&str; 9] = [
     "expect",
     "alt-svc",
 ];
-/// A client's own cache must not keep a body out of the record.
+/// These headers are not passed on, so that a client's own cache cannot keep a body out of the record.
 const CONDITIONS: [&str; 2] = ["if-none-match", "if-modified-since"];
 
-/// Who chose an address.
+/// Says who chose an address, which decides how far it is trusted.
 #[derive(Clone, Copy)]
 pub enum Chooser {
+    /// A step asked for it, so it must not be private.
     Step,
     /// The user's configuration names it as a mirror.
     Mirror,
-    /// `--add-host`.
+    /// The user named it with `--add-host`.
     User,
 }
 
-/// A client for each [`Chooser`], made when it is first needed.
+/// The address that a request really goes to.
+pub struct Destination {
+    pub url: Url,
+    pub chooser: Chooser,
+}
+
+/// Holds a client for each [`Chooser`], which is made when it is first needed.
 #[derive(Default)]
 pub struct Upstream([OnceLock<Result<Client, String>>; 3]);
 
-/// Resolves no name to a private address, but for those of the host's proxies.
-struct Guarded;
+/// Resolves names only to public addresses, except the names of the host's proxies.
+struct PublicResolver;
 
 const PRIVATE: &str =
     "it is on the host's loopback or link-local. To let steps reach it, pass --add-host NAME=ADDRESS:PORT";
@@ -62,7 +68,7 @@ fn is_proxy(name: &str) -> bool {
     })
 }
 
-impl Resolve for Guarded {
+impl Resolve for PublicResolver {
     fn resolve(&self, name: Name) -> Resolving {
         Box::pin(async move {
             let found = tokio::net::lookup_host((name.as_str(), 0)).await?;
@@ -79,71 +85,36 @@ impl Upstream {
             let builder = Client::builder().redirect(redirect::Policy::none()).no_gzip().no_zstd();
             let builder = builder.connect_timeout(Duration::from_secs(20));
             let builder = match chooser {
-                Chooser::Step => builder.dns_resolver(Arc::new(Guarded)),
+                Chooser::Step => builder.dns_resolver(Arc::new(PublicResolver)),
                 Chooser::Mirror => builder,
                 Chooser::User => builder.no_proxy(),
             };
-            builder.build().map_err(|error| root_cause(&error))
+            builder.build().map_err(|error| repro_model::root_cause(&error))
         };
         self.0[chooser as usize].get_or_init(build).as_ref().map_err(String::clone)
     }
 }
 
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
 impl Recorder<'_> {
-    /// `--add-host` wins over a mirror.
-    fn mirror_for(&self, url: &Url) -> Option<&Mirror> {
-        let is_added = self.settings.hosts.contains_key(url.host_str().unwrap_or_default());
-        self.settings.mirrors.find(url).filter(|_| !is_added)
-    }
-
-    /// Where a request really goes.
-    pub(crate) fn destination(&self, url: &Url) -> Result<(Url, Chooser), String> {
+    /// Works out where a request really goes, and refuses a private address that only a step chose.
+    pub(crate) fn destination(&self, url: &Url) -> Result<Destination, String> {
         let host = url.host_str().unwrap_or_default();
         if let Some(address) = self.settings.hosts.get(host) {
             let real = Url::parse(&format!("http://{address}{}", &url[Position::BeforePath..]));
-            return Ok((real.map_err(|error| error.to_string())?, Chooser::User));
+            return Ok(Destination { url: real.map_err(|error| error.to_string())?, chooser: Chooser::User });
         }
         match self.settings.archives.real_address(url) {
-            Some(real) => Ok((real, Chooser::Mirror)),
+            Some(real) => Ok(Destination { url: real, chooser: Chooser::Mirror }),
             None if guard::names_private(url) || is_proxy(host) => Err(PRIVATE.into()),
-            None => Ok((url.clone(), Chooser::Step)),
+            None => Ok(Destination { url: url.clone(), chooser: Chooser::Step }),
         }
-    }
-
-    /// What the store calls the content at an address.
-    pub(crate) fn name_of(&self, kind: &str, url: &Url, variant: &str) -> String {
-        let real = match self.mirror_for(url) {
-            Some(mirror) => Ok(mirror.root.to_string()),
-            None => self.destination(url).map(|(real, _)| real.to_string()),
-        };
-        format!("{kind}/{}", repro_model::Digest::of(format!("{url} {real:?} {variant}")).hex())
-    }
-
-    /// Passes a request on. A body that the client would have unpacked arrives unpacked.
-    pub(crate) fn forward(&self, request: &Request, body: Option<reqwest::Body>) -> Outcome<Answer<'_>> {
-        let Request { method, url, .. } = request;
-        if self.settings.offline {
-            let known = if self.tape.is_there() { "the recording" } else { "the store" };
-            return Err(Refusal::Unreachable(format!(
-                "{method} {url} is not in {known}, and the network is off"
-            )));
-        }
-        if let Some(mirror) = self.mirror_for(url) {
-            return self.ask_mirror(mirror, request, body);
-        }
-        let sent = self.destination(url).and_then(|destination| self.exchange(request, destination, body));
-        sent.map_err(|cause| Refusal::Unreachable(format!("cannot reach {url}: {cause}")))
     }
 
     /// Sends one request to its destination. An error names no address.
     pub(crate) fn exchange(
         &self,
         request: &Request,
-        (real, chooser): (Url, Chooser),
+        Destination { url: real, chooser }: Destination,
         body: Option<reqwest::Body>,
     ) -> Result<Answer<'_>, String> {
         let Request { method, url, .. } = request;
@@ -159,12 +130,18 @@ impl Recorder<'_> {
             && request.header("range").is_empty();
         headers
             .insert("accept-encoding", HeaderValue::from_static(if unpacks { "gzip" } else { "identity" }));
-        let builder = self.upstream.client(chooser)?.request(method.clone(), real).headers(headers);
-        let builder = body.into_iter().fold(builder, reqwest::RequestBuilder::body);
+        let mut builder = self.upstream.client(chooser)?.request(method.clone(), real).headers(headers);
+        if let Some(body) = body {
+            builder = builder.body(body);
+        }
+        // No address is logged here, since that of a mirror may hold a token.
+        tracing::debug!("waiting for the server");
+        // `send` starts timers, so it must be called inside the runtime.
         let sent = self.server.wait(async { builder.send().await }).map_err(|ended| ended.to_string())?;
-        let response = sent.map_err(|error| root_cause(&error.without_url()))?;
+        let response = sent.map_err(|error| repro_model::root_cause(&error.without_url()))?;
 
-        let (status, mut headers) = (response.status(), without_hops(response.headers().clone()));
+        let status = response.status();
+        let mut headers = without_hops(response.headers().clone());
         let mut body: Box<dyn Read> = Box::new(Reader { recorder: self, response, piece: Bytes::new() });
         if unpacks && text(&headers, "content-encoding") == "gzip" && text(&headers, "content-length") != "0"
         {
@@ -173,42 +150,6 @@ impl Recorder<'_> {
             body = Box::new(flate2::read::MultiGzDecoder::new(body));
         }
         Ok(Answer { headers, ..Answer::new(status, Body::Stream(body)) })
-    }
-
-    /// The same, through any redirects. Also returns the address that answered.
-    pub(crate) fn follow(&self, request: &Request) -> Outcome<(Answer<'_>, Url)> {
-        let mut current = request.clone();
-        for _ in 0..MAX_REDIRECTS {
-            let answer = self.forward(&current, None)?;
-            match redirect_of(&answer, &current.url) {
-                Some(next) => {
-                    let range = current.headers.remove("range");
-                    current = Request { method: current.method.clone(), ..current.get(next) };
-                    current.headers.extend(range.map(|range| (hyper::header::RANGE, range)));
-                }
-                None => return Ok((answer, current.url)),
-            }
-        }
-        Err(Refusal::Unreachable(format!("{} redirects more than {MAX_REDIRECTS} times", request.url)))
-    }
-
-    /// Fetches a whole file for the recorder's own use.
-    pub(crate) fn fetch(&self, request: &Request) -> Outcome<(Blob, HeaderMap, Url)> {
-        match self.follow(request)? {
-            (Answer { status: StatusCode::OK, headers, body: Body::Stream(mut body), .. }, url) => {
-                let (mut draft, mut buffer) = (self.bodies.draft()?, vec![0; crate::deliver::PIECE]);
-                loop {
-                    match body
-                        .read(&mut buffer)
-                        .map_err(|cause| Refusal::Unreachable(format!("cannot read {url}: {cause}")))?
-                    {
-                        0 => return Ok((draft.finish()?, headers, url)),
-                        count => io::Write::write_all(&mut draft, &buffer[..count])?,
-                    }
-                }
-            }
-            (answer, _) => Err(Refusal::Status(answer.status, answer.headers)),
-        }
     }
 }
 
@@ -226,6 +167,7 @@ fn without_hops(mut headers: HeaderMap) -> HeaderMap {
     headers
 }
 
+/// Reads a response's body on a thread that may block.
 struct Reader<'a, 'r> {
     recorder: &'a Recorder<'r>,
     response: reqwest::Response,
@@ -236,7 +178,7 @@ impl Read for Reader<'_, '_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.piece.is_empty() {
             let next = self.recorder.server.wait(self.response.chunk())?;
-            match next.map_err(|error| io::Error::other(root_cause(&error)))? {
+            match next.map_err(|error| io::Error::other(repro_model::root_cause(&error)))? {
                 Some(piece) => self.piece = piece,
                 None => break,
             }

@@ -1,53 +1,32 @@
-//! Runs the cells of a project's workflows. It emits [`Event`]s and prints nothing.
+//! What the commands do with cells. It emits [`repro_core::Event`]s and prints nothing.
 //!
-//! A [`Project`] has workflow files. A [`Plan`] lists their cells under one event, and selects among
-//! them. A [`Runner`] takes each selected cell, after the jobs that it needs, through its steps.
+//! Each command makes a [`repro_plan::JobSpec`], chooses the job's inputs and outputs, and hands all three to
+//! `repro_job`. A [`Runner`] does that for the cells of a plan, and a [`Recorded`] run for itself. `graph` takes a build
+//! through its jobs, and an [`Executor`] runs each cell, here or on a cluster.
 
-mod actions;
-mod caching;
-mod call;
-mod commits;
-mod config;
-mod containers;
-pub mod driver;
-mod error;
-mod events;
-mod fetch;
-mod git;
-mod github;
-mod glob;
-pub mod gpus;
+mod announce;
+mod clean;
+mod executor;
+mod export;
 mod graph;
 mod handover;
-mod hash_files;
-mod host;
-mod installs;
-mod job;
-mod named;
-mod network;
-mod output;
-mod pinning;
-mod plan;
-mod project;
-mod real_run;
-mod recommit;
+mod host_cache;
+mod inputs;
+mod lock;
+mod planned;
+mod quiet;
+mod record;
 mod recorded;
-mod secrets;
+mod runner;
+mod set_up;
+mod shell;
 pub mod slurm;
-mod trigger;
-mod withheld;
+mod vet;
 
-pub use caching::{HostCache, Restored, Saved, new_place};
-pub use error::{Error, Result};
-pub use events::{Event, Interrupt, Reporter};
-pub use graph::{
-    CellForecast, CellResult, DryRun, Locked, NetworkOptions, Options, Runner, StepForecast, Would,
-};
-pub use job::Shell;
-pub use plan::{Plan, PlannedCell};
-pub use project::{Project, WorkflowFile};
-pub use real_run::RealRun;
+pub use executor::{Attempt, Executor, Local};
+pub use handover::receive_artifact;
+pub use host_cache::HostCache;
+pub use lock::Locked;
+pub use planned::PlannedJob;
 pub use recorded::{Recorded, Verdict};
-pub use secrets::Secrets;
-pub use trigger::EventOptions;
-pub use withheld::lacking_files;
+pub use runner::{Options, Runner};

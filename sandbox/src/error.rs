@@ -1,4 +1,4 @@
-//! What can fail, named by the kernel feature that it needs.
+//! The sandbox's errors. An error during setup names the kernel feature that failed.
 
 use std::{fmt, io};
 
@@ -64,6 +64,7 @@ pub(crate) struct Failure {
     pub cause: String,
 }
 
+/// Attributes an error to the stage in which it happened.
 pub(crate) trait During<T> {
     fn during(self, stage: Stage) -> Result<T, Failure>;
 }
@@ -82,4 +83,7 @@ pub enum Error {
     Spawn { program: String, cause: String },
     #[error("lost contact with the sandbox: {0}")]
     Contact(#[from] io::Error),
+    /// The host could not prepare a folder for a sandbox.
+    #[error(transparent)]
+    Folder(io::Error),
 }

@@ -10,17 +10,19 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
+use backon::{BlockingRetryable, ConstantBuilder};
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-const SYSFS: rustix::fs::FsWord = 0x6265_6572;
+const SYSFS_MAGIC: rustix::fs::FsWord = 0x6265_6572;
 
 /// A directory tree that paths cannot escape.
 #[derive(Debug)]
 pub struct Files(OwnedFd);
 
-/// What a directory entry is. Links are not followed.
+/// The type of a directory entry. Links are not followed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     File,
@@ -71,29 +73,28 @@ impl Files {
             rustix::fs::openat2(&self.0, Path::new("/").join(path), flags | OFlags::CLOEXEC, mode, confined)
         };
         // The kernel asks for another try when any rename races with a `..`.
-        let mut tries = std::iter::repeat_with(open).take(100);
-        tries
-            .find(|result| !matches!(result, Err(Errno::AGAIN)))
-            .unwrap_or(Err(Errno::AGAIN))
-            .map_err(about(path))
+        let at_once = ConstantBuilder::new().with_delay(Duration::ZERO).with_max_times(99);
+        open.retry(at_once).when(|error| *error == Errno::AGAIN).call().map_err(about(path))
     }
 
-    /// Follows links.
+    /// Returns the metadata of `path`, following links.
     pub fn metadata(&self, path: &Path) -> io::Result<Metadata> {
-        File::from(self.resolve(path, OFlags::PATH)?).metadata()
+        File::from(self.resolve(path, OFlags::PATH)?).metadata().map_err(about(path))
     }
 
-    /// What is at `path` itself, which may be a link.
+    /// Returns the type of `path` itself, which may be a link.
     pub fn kind(&self, path: &Path) -> io::Result<Kind> {
-        Ok((&File::from(self.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?).metadata()?).into())
+        let entry = File::from(self.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?);
+        Ok(Kind::from(&entry.metadata().map_err(about(path))?))
     }
 
     /// Opens a regular file for reading. A pipe or a device is refused, so reads cannot hang. So is a file
     /// of `/proc` or `/sys`, which would be read with this process's rights.
     pub fn open(&self, path: &Path) -> io::Result<File> {
         let file = File::from(self.resolve(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?);
-        let is_kernels = [rustix::fs::PROC_SUPER_MAGIC, SYSFS].contains(&rustix::fs::fstatfs(&file)?.f_type);
-        if file.metadata()?.is_file() && !is_kernels {
+        let filesystem = rustix::fs::fstatfs(&file).map_err(about(path))?.f_type;
+        let is_virtual = [rustix::fs::PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&filesystem);
+        if file.metadata().map_err(about(path))?.is_file() && !is_virtual {
             Ok(file)
         } else {
             Err(about(path)(io::Error::other("not a regular file")))
@@ -103,7 +104,8 @@ impl Files {
     /// Reads a regular file of at most `limit` bytes.
     pub fn read(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
         let mut content = Vec::new();
-        if self.open(path)?.take(limit + 1).read_to_end(&mut content)? as u64 > limit {
+        let size = self.open(path)?.take(limit + 1).read_to_end(&mut content).map_err(about(path))?;
+        if size as u64 > limit {
             return Err(about(path)(io::Error::new(
                 io::ErrorKind::FileTooLarge,
                 format!("larger than {limit} bytes"),
@@ -115,8 +117,10 @@ impl Files {
     /// Creates a file, and its parents, in place of any file or link at `path`.
     pub fn write(&self, path: &Path, content: &[u8]) -> io::Result<()> {
         let (parent, name) = self.parent_of(path)?;
+        // Replacing the entry, instead of truncating it, never writes through a link that a step left there.
         rustix::fs::unlinkat(&parent, name, AtFlags::empty()).ok();
-        File::from(self.resolve(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?).write_all(content)
+        let mut file = File::from(self.resolve(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+        file.write_all(content).map_err(about(path))
     }
 
     /// Opens a directory, which is created with its parents if need be.
@@ -134,23 +138,25 @@ impl Files {
         }
     }
 
-    /// The directory that holds `path`, created if need be, and the name within it.
+    /// Opens the directory that holds `path`, creating it if need be. Also returns the name within it.
     pub fn parent_of<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(|| about(path)(Errno::INVAL))?;
         Ok((self.create_directory(parent)?, name))
     }
 
-    /// A directory's entries, sorted by name.
+    /// Lists a directory's entries, sorted by name.
     pub fn list(&self, path: &Path) -> io::Result<Vec<(OsString, Kind)>> {
         let directory = self.resolve(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
         let mut entries = Vec::new();
-        for entry in Dir::read_from(&directory)? {
-            let entry = entry?;
+        for entry in Dir::read_from(&directory).map_err(about(path))? {
+            let entry = entry.map_err(about(path))?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             let kind = match entry.file_type() {
-                FileType::Unknown => FileType::from_raw_mode(
-                    rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode,
-                ),
+                // Some filesystems do not give the type in a listing.
+                FileType::Unknown => {
+                    let status = rustix::fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW);
+                    FileType::from_raw_mode(status.map_err(about(&path.join(name)))?.st_mode)
+                }
                 known => known,
             };
             if name != "." && name != ".." {
@@ -180,7 +186,8 @@ mod tests {
     #[test]
     fn links_and_dots_never_lead_outside() {
         let outer = tempfile::tempdir().unwrap();
-        let (root, secret) = (outer.path().join("root"), outer.path().join("secret"));
+        let root = outer.path().join("root");
+        let secret = outer.path().join("secret");
         fs::create_dir(&root).unwrap();
         fs::write(&secret, "host").unwrap();
         symlink(&secret, root.join("absolute")).unwrap();

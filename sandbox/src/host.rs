@@ -12,29 +12,32 @@ pub use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
-use serde::{Deserialize, Serialize};
+use tracing::{debug, debug_span};
 
+use crate::files::about;
 use crate::protocol::{Channel, Reply, Request};
-use crate::{Command, Desk, Error, Files, Gateway, Processes, Spec, runtime};
+use crate::{Command, DockerSocket, Error, Exit, Files, Gateway, ProcessTable, Spec, runtime};
 
-/// Dropping it ends every process inside, and returns once they are gone.
+/// A running sandbox. Dropping it ends every process inside, and returns once they are gone.
 pub struct Sandbox {
     // Fields drop in this order: the mounts are let go, the init exits, the launcher is awaited.
     files: Files,
     channel: Channel,
     launcher: Launcher,
+    /// Holds the exits that the init has reported, and that nobody has waited for yet.
     exits: HashMap<i32, Exit>,
     is_stopped: bool,
-    /// For the caller to take and serve.
+    /// The owner takes these sockets and serves them. Only [`crate::Network::Gateway`] has them.
     pub gateway: Option<Gateway>,
-    /// For the caller to attend, or to drop.
-    pub desk: Option<Desk>,
+    /// The owner serves this socket, or drops it so that the sandbox's `docker` fails at once.
+    pub docker_socket: Option<DockerSocket>,
 }
 
 struct Launcher(Child);
 
 impl Drop for Launcher {
     fn drop(&mut self) {
+        let _span = debug_span!("wait for the sandbox to end").entered();
         self.0.wait().ok();
     }
 }
@@ -43,33 +46,17 @@ impl Drop for Launcher {
 #[derive(Debug, Clone, Copy)]
 pub struct Process(i32);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
-}
-
-impl Exit {
-    /// The status as a shell reports it.
-    pub fn code(self) -> i32 {
-        match self {
-            Self::Code(code) => code,
-            Self::Signal(signal) => 128 + signal,
-        }
-    }
-}
-
 /// A command's standard input, output and error. It can reopen them, so pass no file of the user's.
 pub type Stdio<'a> = [BorrowedFd<'a>; 3];
 
 /// The process that will become a sandbox. It loads while the caller makes the sandbox's folders.
-pub struct Standby {
-    // Fields drop in this order: the launcher is dismissed, then awaited.
+pub struct PendingSandbox {
+    // Fields drop in this order: the closed channel makes the launcher exit, and then it is awaited.
     channel: Channel,
     launcher: Launcher,
 }
 
-impl Standby {
+impl PendingSandbox {
     pub fn launch() -> Result<Self, Error> {
         let (ours, theirs) = UnixStream::pair()?;
         let launcher = process::Command::new("/proc/self/exe")
@@ -88,10 +75,12 @@ impl Standby {
     }
 
     pub fn start(self, spec: &Spec) -> Result<Sandbox, Error> {
+        let _span = debug_span!("start a sandbox", network = ?spec.network).entered();
         self.channel.send(spec, &[])?;
         match self.channel.receive()? {
             (Reply::Ready, mut descriptors) if descriptors.len() >= 2 => {
-                let (root, desk) = (descriptors.remove(0), Some(Desk(descriptors.remove(0).into())));
+                let root = descriptors.remove(0);
+                let docker_socket = Some(DockerSocket(descriptors.remove(0).into()));
                 let gateway = Gateway::from_descriptors(descriptors);
                 Ok(Sandbox {
                     files: Files::from(root),
@@ -100,7 +89,7 @@ impl Standby {
                     exits: HashMap::new(),
                     is_stopped: false,
                     gateway,
-                    desk,
+                    docker_socket,
                 })
             }
             (Reply::Failed(failure), _) => Err(Error::Setup { stage: failure.stage, cause: failure.cause }),
@@ -111,11 +100,13 @@ impl Standby {
 
 impl Sandbox {
     pub fn start(spec: &Spec) -> Result<Self, Error> {
-        Standby::launch()?.start(spec)
+        PendingSandbox::launch()?.start(spec)
     }
 
     /// Ends every process and lets go of the mounts, as dropping it would.
     pub fn stop(&mut self) {
+        let _span = debug_span!("stop a sandbox").entered();
+        // An open root directory would keep the mounts alive, so swap it for a descriptor that resolves nothing.
         if let Ok(nothing) = std::fs::File::open("/dev/null") {
             self.files = Files::from(OwnedFd::from(nothing));
         }
@@ -128,30 +119,33 @@ impl Sandbox {
         self.is_stopped
     }
 
-    /// The filesystem as commands see it.
+    /// Returns the filesystem as commands see it.
     pub fn files(&self) -> &Files {
         &self.files
     }
 
     pub fn spawn(&mut self, command: &Command, stdio: Stdio) -> Result<Process, Error> {
         self.channel.send(&Request::Spawn(command.clone()), &stdio)?;
+        // Earlier processes may exit before the init replies.
         loop {
             match self.channel.receive()?.0 {
                 Reply::Exited(pid, exit) => self.exits.insert(pid, exit),
                 Reply::Spawned(result) => {
                     let program = command.arguments.first().cloned().unwrap_or_default();
-                    return result.map(Process).map_err(|cause| Error::Spawn { program, cause });
+                    let pid = result.map_err(|cause| Error::Spawn { program, cause })?;
+                    debug!(pid, "started a process in the sandbox");
+                    return Ok(Process(pid));
                 }
                 other => return Err(unexpected(&other)),
             };
         }
     }
 
-    pub fn processes(&self) -> io::Result<Processes> {
-        Processes::of(&self.files)
+    pub fn processes(&self) -> io::Result<ProcessTable> {
+        ProcessTable::of(&self.files)
     }
 
-    /// Whether any process but the init is alive.
+    /// Reports whether any process but the init is alive.
     pub fn is_busy(&self) -> io::Result<bool> {
         let entries = self.files.list("/proc".as_ref())?;
         Ok(entries.iter().any(|(name, _)| {
@@ -164,11 +158,11 @@ impl Sandbox {
         Ok(self.channel.send(&Request::Signal { group: process.0, signal: signal as i32 }, &[])?)
     }
 
-    /// How the process ended, if it does so within about `patience`.
-    pub fn wait(&mut self, process: Process, patience: Duration) -> Result<Option<Exit>, Error> {
-        let patience = Timespec::try_from(patience).ok();
+    /// Returns how the process ended, or `None` if it is still running after about `timeout`.
+    pub fn wait(&mut self, process: Process, timeout: Duration) -> Result<Option<Exit>, Error> {
+        let timeout = Timespec::try_from(timeout).ok();
         while !self.exits.contains_key(&process.0) {
-            match poll(&mut [PollFd::new(&self.channel, PollFlags::IN)], patience.as_ref()) {
+            match poll(&mut [PollFd::new(&self.channel, PollFlags::IN)], timeout.as_ref()) {
                 Ok(0) | Err(rustix::io::Errno::INTR) => break,
                 ready => ready.map_err(io::Error::from)?,
             };
@@ -177,20 +171,25 @@ impl Sandbox {
                 other => return Err(unexpected(&other)),
             };
         }
-        Ok(self.exits.remove(&process.0))
+        let exit = self.exits.remove(&process.0);
+        if let Some(exit) = exit {
+            debug!(pid = process.0, code = exit.code(), "a process in the sandbox ended");
+        }
+        Ok(exit)
     }
 
-    /// A new terminal of the sandbox's own: the controlling end, and the end for a command.
+    /// Opens a terminal inside the sandbox. Returns its controlling end, and the end for a command.
     pub fn open_terminal(&self) -> io::Result<(OwnedFd, OwnedFd)> {
-        let controller = self.files.resolve("/dev/pts/ptmx".as_ref(), OFlags::RDWR | OFlags::NOCTTY)?;
-        unlockpt(&controller)?;
-        let terminal =
-            ioctl_tiocgptpeer(&controller, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)?;
+        let path = "/dev/pts/ptmx".as_ref();
+        let controller = self.files.resolve(path, OFlags::RDWR | OFlags::NOCTTY)?;
+        unlockpt(&controller).map_err(about(path))?;
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let terminal = ioctl_tiocgptpeer(&controller, flags).map_err(about(path))?;
         Ok((controller, terminal))
     }
 }
 
-/// Becomes readable when [`Sandbox::wait`] has news.
+/// The descriptor becomes readable when a process has ended, which [`Sandbox::wait`] then reports.
 impl AsFd for Sandbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()

@@ -9,12 +9,13 @@
 //!    when the socket closes, so the sandbox ends however the host does.
 //!
 //! A program that uses this crate must call [`run_helper`] first in `main`.
+//! Only the host logs, since the other processes share their output with steps or have none.
 //!
 //! All `unsafe` code of the workspace is in this crate.
 
 #![allow(unsafe_code)]
 
-mod desk;
+mod docker_socket;
 mod error;
 mod files;
 mod gateway;
@@ -30,15 +31,15 @@ mod sys;
 
 use std::ffi::OsString;
 
-pub use desk::{Answer, Caller, Desk, Question};
+pub use docker_socket::{DockerClient, DockerRequest, DockerResponse, DockerSocket};
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
 pub use gateway::{Destinations, GATEWAY, Gateway};
-pub use host::{Exit, Process, Sandbox, Signal, Standby, Stdio};
+pub use host::{PendingSandbox, Process, Sandbox, Signal, Stdio};
 pub use probe::probe;
-pub use processes::{Processes, RunningProcess};
+pub use processes::{ProcessTable, RunningProcess};
 pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, DOCKER, SUDO};
-pub use spec::{Bind, Command, HOSTNAME, Hardware, Network, ROOT, Root, Spec, USER_ID};
+pub use spec::{Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Root, Spec, USER_ID};
 
 /// Runs the launcher, or the sandbox's `sudo` or `docker`, if that is what the arguments ask for.
 ///
@@ -51,7 +52,9 @@ pub fn run_helper() -> Option<Result<u8, String>> {
         runtime::LAUNCHER => stage::launch().map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_SUDO => sudo::run(arguments).map(|()| 0).map_err(|error| format!("sudo: {error}")),
         runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
-        runtime::AS_DOCKER => desk::ask(&arguments).map_err(|error| format!("docker: {error}")),
+        runtime::AS_DOCKER => {
+            docker_socket::run_client(&arguments).map_err(|error| format!("docker: {error}"))
+        }
         _ => return None,
     })
 }

@@ -11,8 +11,12 @@ use crate::{Command, Error, Exit, Network, Root, Sandbox, Spec, Stage};
 ///
 /// An [`Error::Setup`] names the first stage that failed. Those before it worked.
 pub fn probe(scratch: &Path) -> Result<(), Error> {
-    let [layer, upper, work] = ["layer", "upper", "work"].map(|name| scratch.join(name));
-    [&layer, &upper, &work].into_iter().try_for_each(std::fs::create_dir)?;
+    let layer = scratch.join("layer");
+    let upper = scratch.join("upper");
+    let work = scratch.join("work");
+    for folder in [&layer, &upper, &work] {
+        fs_err::create_dir(folder).map_err(Error::Folder)?;
+    }
     let root = Root::Overlay { layers: vec![layer], upper, work };
     let mut sandbox = Sandbox::start(&Spec {
         root,
@@ -22,13 +26,14 @@ pub fn probe(scratch: &Path) -> Result<(), Error> {
     })?;
 
     let (mut reader, writer) = io::pipe()?;
+    // The layer holds no program. A command with a user and no arguments only tries to become that user.
     let command = Command { directory: "/".into(), user: Some(crate::ROOT), ..Command::default() };
     let process = sandbox.spawn(&command, [reader.as_fd(), writer.as_fd(), writer.as_fd()])?;
     drop(writer);
-    let mut complaint = String::new();
-    reader.read_to_string(&mut complaint)?;
+    let mut output = String::new();
+    reader.read_to_string(&mut output)?;
     match sandbox.wait(process, Duration::from_secs(10))? {
         Some(Exit::Code(0)) => Ok(()),
-        _ => Err(Error::Setup { stage: Stage::Sudo, cause: complaint.trim().into() }),
+        _ => Err(Error::Setup { stage: Stage::Sudo, cause: output.trim().into() }),
     }
 }

@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags};
 
 use crate::Files;
+use crate::files::about;
 
 /// The kernel's usual limit for a command's arguments and variables.
 const MAX_BYTES: u64 = 2 << 20;
 
-/// Holds only the sandbox's `/proc`, so it keeps no other mount alive. Once the sandbox has ended it lists nothing.
-pub struct Processes(Files);
+/// Lists a sandbox's processes. It holds only the sandbox's `/proc`, so it keeps no other mount alive.
+/// Once the sandbox has ended, it lists nothing.
+pub struct ProcessTable(Files);
 
 pub struct RunningProcess {
     pub id: u32,
@@ -22,12 +24,12 @@ pub struct RunningProcess {
     pub arguments: Vec<String>,
 }
 
-impl Processes {
+impl ProcessTable {
     pub(crate) fn of(root: &Files) -> io::Result<Self> {
         Ok(Self(root.resolve("/proc".as_ref(), OFlags::PATH | OFlags::DIRECTORY)?.into()))
     }
 
-    /// Leaves out a process that ends while it is read.
+    /// Lists the running processes, without any that ends while it is being read.
     pub fn list(&self) -> Vec<RunningProcess> {
         let describe = |id: u32| {
             let status = self.read(id, "status").ok()?;
@@ -39,19 +41,23 @@ impl Processes {
         entries.iter().filter_map(|(name, _)| describe(name.to_str()?.parse().ok()?)).collect()
     }
 
-    /// The variables that the process started with.
+    /// Returns the variables that the process started with.
     pub fn variables(&self, id: u32) -> io::Result<Vec<(String, String)>> {
         let text = self.read(id, "environ")?;
         let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
         Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
     }
 
-    /// The filesystem as the process sees it, and its working directory there.
+    /// Returns the filesystem as the process sees it, and its working directory there.
     pub fn view(&self, id: u32) -> io::Result<(Files, PathBuf)> {
         let folder = self.0.resolve(id.to_string().as_ref(), OFlags::PATH | OFlags::DIRECTORY)?;
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let root = rustix::fs::openat(&folder, "root", flags, Mode::empty())?;
-        let directory = rustix::fs::readlinkat(&folder, "cwd", Vec::new())?;
+        let path = Path::new("/proc").join(id.to_string());
+        // These two are magic links, which `Files` refuses to follow.
+        let root =
+            rustix::fs::openat(&folder, "root", flags, Mode::empty()).map_err(about(&path.join("root")))?;
+        let directory =
+            rustix::fs::readlinkat(&folder, "cwd", Vec::new()).map_err(about(&path.join("cwd")))?;
         Ok((root.into(), OsString::from_vec(directory.into_bytes()).into()))
     }
 

@@ -16,10 +16,10 @@ use serde::{Deserialize, Serialize};
 use crate::error::Failure;
 use crate::{Command, Exit};
 
-/// What the host asks, after its first message, which is the [`crate::Spec`].
+/// A message from the host to the init. The host's first message is not one of these, but the [`crate::Spec`].
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Comes with standard input, output and error.
+    /// Starts a command. Its standard input, output and error travel with the message.
     Spawn(Command),
     Signal {
         group: i32,
@@ -27,9 +27,11 @@ pub enum Request {
     },
 }
 
+/// A message from the launcher or the init to the host.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// Comes with the sandbox's root directory and its desk, then the descriptors of any gateway.
+    /// The sandbox has started. Its root directory, its Docker socket and any gateway's descriptors travel with
+    /// the message, in that order.
     Ready,
     Failed(Failure),
     Spawned(Result<i32, String>),
@@ -37,10 +39,10 @@ pub enum Reply {
 }
 
 const MAX_DESCRIPTORS: usize = 6;
-/// Far more than the arguments and variables of a process can hold.
+/// Limits a message, to far more than the arguments and variables of a process can hold.
 const MAX_BYTES: usize = 64 << 20;
 
-/// A message is its length, which descriptors travel with, then its body.
+/// Carries messages over a socket. Each is a length and then a body, and descriptors travel with the length.
 pub struct Channel(pub UnixStream);
 
 impl Channel {
@@ -57,6 +59,7 @@ impl Channel {
             let sent =
                 retry_on_intr(|| sendmsg(&self.0, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL))?;
             rest = &rest[sent..];
+            // Only the first write carries the descriptors.
             control.clear();
         }
         Ok(())

@@ -15,16 +15,16 @@ pub const DOCKER: &str = "/run/repro/docker";
 const PROGRAM: &str = "/run/repro/helper";
 const LIBRARIES: &str = "/run/repro/lib";
 
-/// The first arguments that select a helper.
+/// As the program's first argument, each of these selects a helper.
 pub const LAUNCHER: &str = "__sandbox";
 pub const AS_SUDO: &str = "__sudo";
 pub const AS_USER: &str = "__user";
 pub const AS_DOCKER: &str = "__docker";
-/// Before the name of a variable that would steer the loader of [`AS_USER`], and is meant for its command.
-pub const SHIELD: &str = "REPRO_SHIELDED_";
+/// Prefixes the `LD_*` variables of a command, so that they do not affect the [`AS_USER`] helper that starts it.
+pub const HIDDEN_PREFIX: &str = "REPRO_SHIELDED_";
 
 pub struct Runtime {
-    /// Files of the host, and where the sandbox sees each.
+    /// Pairs each file of the host with its path in the sandbox.
     pub files: Vec<(PathBuf, PathBuf)>,
     /// The command line that starts this program in the sandbox.
     pub invocation: Vec<String>,
@@ -45,7 +45,7 @@ impl Runtime {
         Ok(Self { files, invocation })
     }
 
-    /// A script that starts a helper. Like any set-user-id program, it drops what steers the loader.
+    /// Returns a script that starts a helper. Like a set-user-id program, it drops the loader's variables.
     pub fn script(&self, role: &str) -> String {
         let invocation = self.invocation.join(" ");
         format!("#!/bin/sh\nunset LD_PRELOAD LD_LIBRARY_PATH LD_AUDIT\nexec {invocation} {role} \"$@\"\n")

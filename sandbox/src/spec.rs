@@ -1,4 +1,4 @@
-//! What a sandbox and its commands are made of.
+//! Describes a sandbox, its commands, and how they end.
 
 use std::path::PathBuf;
 
@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 /// The uid and gid of commands. Every file of the host's user appears to have this owner.
 pub const USER_ID: u32 = 1001;
+/// The uid and gid of root.
 pub const ROOT: (u32, u32) = (0, 0);
 pub const HOSTNAME: &str = "runner";
 
@@ -17,10 +18,10 @@ pub struct Spec {
     pub hardware: Hardware,
 }
 
-/// What a sandbox has of the machine, beyond the processors.
+/// Describes the hardware that a sandbox gets, beyond the processors.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Hardware {
-    /// Device nodes of the host, and where the sandbox sees each. With any, it can read all of `/sys`.
+    /// Pairs each device node of the host with its path in the sandbox. A sandbox with devices can read all of `/sys`.
     pub devices: Vec<(PathBuf, PathBuf)>,
     /// The size of `/dev/shm`, in bytes.
     pub shared_memory: Option<u64>,
@@ -41,7 +42,7 @@ pub struct Bind {
     pub source: PathBuf,
     pub target: PathBuf,
     pub writable: bool,
-    /// Only this path of `source`, which no link leads out of.
+    /// Binds only this path below `source`. It is resolved so that no link leads out of `source`.
     pub within: Option<PathBuf>,
 }
 
@@ -54,9 +55,9 @@ impl Bind {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Network {
     Host,
-    /// Only a loopback of its own.
+    /// The sandbox has only a loopback of its own.
     None,
-    /// The same, with a [`crate::Gateway`] on it for the host to serve.
+    /// The sandbox has its own loopback, with a [`crate::Gateway`] on it for the host to serve.
     Gateway,
 }
 
@@ -67,8 +68,25 @@ pub struct Command {
     /// All of the command's variables.
     pub env: Vec<(String, String)>,
     pub directory: String,
-    /// Run with this uid and gid as `sudo` would, but with `env` as it is.
+    /// Runs the command with this uid and gid, as `sudo` would, but leaves `env` as it is.
     pub user: Option<(u32, u32)>,
-    /// Make standard input, which must be a terminal, the controlling one.
+    /// Makes standard input, which must be a terminal, the controlling terminal.
     pub terminal: bool,
+}
+
+/// Says how a command ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    /// Returns the status as a shell reports it.
+    pub fn code(self) -> i32 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal,
+        }
+    }
 }

@@ -18,8 +18,15 @@ pub fn restrict_mount(mount: BorrowedFd, flags: MountAttrFlags) -> io::Result<()
     let how = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: the kernel reads the given number of bytes from `attributes`, and the path is a C string.
     let result = unsafe {
-        let (fd, size) = (mount.as_raw_fd(), size_of_val(&attributes));
-        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), how, attributes.as_ptr(), size)
+        let fd = mount.as_raw_fd();
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            fd,
+            c"".as_ptr(),
+            how,
+            attributes.as_ptr(),
+            size_of_val(&attributes),
+        )
     };
     Ok(Errno::result(result).map(drop)?)
 }
@@ -60,17 +67,18 @@ fn configure(device: &[u8], call: libc::c_ulong, ifr_ifru: libc::__c_anonymous_i
     Ok(Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), call as _, &request) }).map(drop)?)
 }
 
-/// From now on, each `connect` of this process and its children waits for whoever holds the result.
-pub fn hand_over_connects() -> io::Result<OwnedFd> {
+/// Makes each later `connect` of this process and its children wait for [`answer_call`] on the returned listener.
+pub fn intercept_connects() -> io::Result<OwnedFd> {
     const AUDIT_ARCH: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
     let line = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let (load, unless) =
-        (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K);
+    let load = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+    let skip_unless = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
+    // The last argument of a comparison is the number of lines to skip if the loaded value differs.
     let mut lines = [
         line(load, std::mem::offset_of!(libc::seccomp_data, arch) as u32, 0),
-        line(unless, AUDIT_ARCH, 3),
+        line(skip_unless, AUDIT_ARCH, 3),
         line(load, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
-        line(unless, libc::SYS_connect as u32, 1),
+        line(skip_unless, libc::SYS_connect as u32, 1),
         line(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0),
         line(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
@@ -83,7 +91,8 @@ pub fn hand_over_connects() -> io::Result<OwnedFd> {
     }
 }
 
-/// Takes a waiting call, and ends it as `decide` says from its thread and arguments. With `None` it goes ahead.
+/// Handles one intercepted call. `decide` gets the calling thread and the arguments. It returns the call's result,
+/// or `None` to let the kernel make the call.
 pub fn answer_call(
     listener: BorrowedFd,
     decide: impl FnOnce(u32, [u64; 6]) -> Option<rustix::io::Result<()>>,
@@ -109,18 +118,19 @@ pub struct Library {
     pub is_loader: bool,
 }
 
-/// The shared libraries of this process, under the names by which the loader found them.
+/// Lists the shared libraries of this process, under the names by which the loader found them.
 pub fn loaded_libraries() -> Vec<Library> {
     unsafe extern "C" fn visit(
         object: *mut libc::dl_phdr_info,
         _size: usize,
         libraries: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader passes a valid entry with a C string for a name, and our own pointer.
-        let (name, is_loader, libraries) = unsafe {
-            let is_loader = (*object).dlpi_addr == libc::getauxval(libc::AT_BASE);
-            (CStr::from_ptr((*object).dlpi_name), is_loader, &mut *libraries.cast::<Vec<Library>>())
-        };
+        // SAFETY: the loader passes a valid entry, whose name is a C string.
+        let name = unsafe { CStr::from_ptr((*object).dlpi_name) };
+        // SAFETY: the entry is valid, and `getauxval` only reads.
+        let is_loader = unsafe { (*object).dlpi_addr == libc::getauxval(libc::AT_BASE) };
+        // SAFETY: the loader passes our own pointer back.
+        let libraries = unsafe { &mut *libraries.cast::<Vec<Library>>() };
         // The program itself and the kernel's vDSO have no absolute name.
         if name.to_bytes().starts_with(b"/") {
             libraries.push(Library { path: OsStr::from_bytes(name.to_bytes()).into(), is_loader });

@@ -1,4 +1,4 @@
-//! Why a request, or the server, fails.
+//! The errors of a request, and of the server itself.
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -14,7 +14,7 @@ pub enum Error {
     NotFound(String),
     #[error("the request's body stalled")]
     Stalled,
-    /// Sending what is missing, and trying again, mends it.
+    /// The client can send what is missing, and try again.
     #[error("the server lacks some of the content")]
     Incomplete,
     #[error("{0}")]

@@ -1,4 +1,6 @@
-//! What a project's log says. The encoding is [postcard]'s, with fields and variants in the order declared here.
+//! The facts that a project's log records.
+//!
+//! They are encoded with [postcard], so the order of fields and variants here is part of the stored format.
 
 use std::fmt;
 use std::sync::Mutex;
@@ -9,17 +11,19 @@ use repro_cache::Totals;
 use repro_model::{Digest, Outcome};
 use serde::{Deserialize, Serialize};
 
-/// Six bytes of the time in milliseconds, and ten random ones. So ids sort by age.
+/// Identifies a fact or a log segment.
+/// Six bytes of the time in milliseconds precede ten random ones, so ids sort by age.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Id(pub [u8; 16]);
 
 impl Id {
-    /// Later than any that this process has made.
+    /// Returns an id that sorts after every earlier one of this process.
     pub fn new() -> Self {
         static LAST: Mutex<u128> = Mutex::new(0);
         let mut random = [0; 16];
         aws_lc_rs::rand::fill(&mut random[6..]).expect("the system has randomness");
-        let (now, mut last) = (Timestamp::now().as_millisecond() as u128, crate::locked(&LAST));
+        let now = Timestamp::now().as_millisecond() as u128;
+        let mut last = crate::locked(&LAST);
         *last = (now << 80 | u128::from_be_bytes(random)).max(*last + 1);
         Self(last.to_be_bytes())
     }
@@ -56,26 +60,28 @@ pub enum Fact {
     Condemned(Vec<Id>),
     /// These roots and packs are gone.
     Dropped(Vec<Id>),
-    /// What one replica counted, and the roots that it saw used.
+    /// One replica counted this activity, and saw these roots used.
     Activity(Tally, Vec<Id>),
 }
 
+/// Describes one chunk in a pack.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Packed {
     pub digest: Digest,
+    /// The chunk's size once it is unpacked.
     pub size: u32,
-    /// The frame's.
+    /// The length of the chunk's frame in the pack.
     pub length: u32,
 }
 
-/// What keeps content in the storage.
+/// An entry, a run or a layer. It keeps the packs that it names in the storage.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Root {
     pub project: String,
     pub scope: Scope,
     /// An entry's key, a run's id, or a tree's digest.
     pub name: String,
-    /// A run's is that of its papers.
+    /// The content. For a run, this is the tree of its papers: its record, inputs and logs.
     pub tree: Digest,
     pub packs: Vec<Id>,
     pub kind: Kind,
@@ -84,7 +90,7 @@ pub struct Root {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scope {
     pub git_ref: String,
-    /// The token that alone reads it.
+    /// The id of the only token that may read the root, if it is private.
     pub owner: Option<String>,
 }
 
@@ -119,31 +125,33 @@ pub struct Run {
     pub sha: String,
     pub result: Outcome,
     pub started: Timestamp,
-    /// It replays or resumes another.
+    /// The run replays or resumes another, or was imported.
     pub is_repeat: bool,
 }
 
+/// Counts how a project's cache was used.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     pub hits: u64,
     pub misses: u64,
-    /// The sizes of the entries that were hit.
+    /// The total size of the entries that were hit.
     pub restored: u64,
-    /// The sizes of what was pushed, and the bytes that this took.
+    /// The total size of what was pushed.
     pub offered: u64,
+    /// The bytes that were uploaded for those pushes.
     pub received: u64,
 }
 
 impl Tally {
     pub fn add(&mut self, more: Self) {
-        let Self { hits, misses, restored, offered, received } = self;
-        let all = [hits, misses, restored, offered, received].into_iter();
-        for (own, more) in all.zip([more.hits, more.misses, more.restored, more.offered, more.received]) {
-            *own = own.saturating_add(more);
-        }
+        self.hits = self.hits.saturating_add(more.hits);
+        self.misses = self.misses.saturating_add(more.misses);
+        self.restored = self.restored.saturating_add(more.restored);
+        self.offered = self.offered.saturating_add(more.offered);
+        self.received = self.received.saturating_add(more.received);
     }
 
-    /// What nobody had to build, or to send.
+    /// Returns the bytes that nobody had to build or to upload.
     pub fn saved(&self) -> u64 {
         self.restored.saturating_add(self.offered.saturating_sub(self.received))
     }

@@ -13,7 +13,8 @@
 //!
 //! - Each name is written once. Nothing depends on a conditional write.
 //! - A project's state is the union of its facts, in any order. A replica reads the new ones before it answers.
-//! - A root, which is an entry, a run or a layer, names every pack that it needs. Among rivals the lowest id wins.
+//! - A root, which is an entry, a run or a layer, names every pack that it needs. Among roots of one name, the
+//!   lowest id wins.
 //! - A writer adds its root, and then looks whether one of those packs is condemned. A collector condemns a pack,
 //!   and then looks whether a root names it. One of them sees the other, so nothing acknowledged is ever lost.
 //!   No condemnation is taken back.
@@ -46,9 +47,10 @@ pub use crate::tokens::{Token, Tokens};
 
 pub struct Settings {
     pub max_bytes: u64,
-    /// How long what nobody uses is kept.
+    /// How long a root is kept after its last use.
     pub retention: Duration,
-    /// How long an upload may take. Collection runs, and waits, for a sixth of it.
+    /// How long an upload may take. A sixth of it is the time between collections, and between condemning a pack
+    /// and deleting it.
     pub grace: Duration,
     /// The files of a certificate chain and of its key, in PEM.
     pub tls: Option<[PathBuf; 2]>,
@@ -61,7 +63,7 @@ pub struct Server {
     storage: Arc<Storage>,
     tokens: Tokens,
     projects: Mutex<HashMap<String, Arc<Project>>>,
-    /// What the last collection left, and what this replica has taken since.
+    /// The bytes that the last collection left, plus those that this replica has received since.
     stored_bytes: AtomicU64,
     collecting: Mutex<()>,
     tls: Option<Tls>,
@@ -74,22 +76,33 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Server {
     pub fn new(storage: Storage, settings: Settings) -> Result<Self> {
-        let (storage, (projects, stored_bytes, collecting, http)) = (Arc::new(storage), Default::default());
-        let (tokens, tls) = (Tokens::new(storage.clone()), settings.tls.as_ref().map(Tls::read).transpose()?);
-        Ok(Self { settings, storage, tokens, projects, stored_bytes, collecting, tls, http })
+        let storage = Arc::new(storage);
+        let tls = settings.tls.as_ref().map(Tls::read).transpose()?;
+        Ok(Self {
+            settings,
+            tokens: Tokens::new(storage.clone()),
+            storage,
+            projects: Mutex::default(),
+            stored_bytes: AtomicU64::new(0),
+            collecting: Mutex::default(),
+            tls,
+            http: http::Shared::default(),
+        })
     }
 
     /// Serves until SIGINT or SIGTERM, and then lets the requests that have begun end.
     pub fn run(self, listener: TcpListener) -> Result<()> {
-        let (server, (stop, stopped)) = (Arc::new(self), mpsc::channel::<()>());
+        let server = Arc::new(self);
+        let (stop, stopped) = mpsc::channel::<()>();
         let collector = server.clone();
         // A collection may end at any point, so nothing waits for it.
         std::thread::spawn(move || collector.collect_for_ever());
         std::thread::scope(|scope| {
             let server = &server;
             scope.spawn(move || server.tidy_until(&stopped));
-            let _stops = stop;
-            http::serve(server, listener)
+            // Dropping the sender ends that thread, before the scope waits for it.
+            let _stop = stop;
+            http::serve(server, listener, pages::routes())
         })?;
         server.log("stopped", json!({}));
         Ok(())
@@ -97,12 +110,14 @@ impl Server {
 
     fn log(&self, event: &str, fields: serde_json::Value) {
         let mut line = json!({"time": jiff::Timestamp::now(), "event": event});
-        fields.as_object().into_iter().flatten().for_each(|(name, value)| line[name] = value.clone());
+        for (name, value) in fields.as_object().into_iter().flatten() {
+            line[name] = value.clone();
+        }
         (self.settings.log)(line);
     }
 
-    fn log_fault<T>(&self, work: &str, result: Result<T>) {
-        result.inspect_err(|fault| self.log("error", json!({"work": work, "error": fault.to_string()}))).ok();
+    fn log_error(&self, work: &str, error: &Error) {
+        self.log("error", json!({"work": work, "error": error.to_string()}));
     }
 
     fn project(&self, key: &str) -> Result<Arc<Project>> {
@@ -119,18 +134,26 @@ impl Server {
         self.storage.folders("projects")?.iter().map(|key| self.project(key)).collect()
     }
 
+    /// Merges each project's log, and writes its activity once a minute. It does both a last time when told to stop.
     fn tidy_until(&self, stopped: &mpsc::Receiver<()>) {
         const FLUSH: Duration = Duration::from_secs(60);
-        let (mut flushed, mut is_last) = (Instant::now(), false);
+        let mut flushed = Instant::now();
+        let mut is_last = false;
         while !is_last {
             is_last =
                 stopped.recv_timeout(Duration::from_millis(250)) != Err(mpsc::RecvTimeoutError::Timeout);
             let is_due = is_last || flushed.elapsed() > FLUSH;
-            flushed = if is_due { Instant::now() } else { flushed };
+            if is_due {
+                flushed = Instant::now();
+            }
             let projects: Vec<_> = locked(&self.projects).values().cloned().collect();
             for project in projects {
-                self.log_fault("counting", if is_due { project.flush_activity() } else { Ok(()) });
-                self.log_fault("merging the log", project.tidy());
+                if is_due && let Err(error) = project.flush_activity() {
+                    self.log_error("counting", &error);
+                }
+                if let Err(error) = project.tidy() {
+                    self.log_error("merging the log", &error);
+                }
             }
         }
     }

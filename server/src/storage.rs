@@ -19,7 +19,7 @@ const FORMAT: &str = "repro-server 1";
 
 pub struct Storage {
     store: Box<dyn ObjectStore>,
-    /// Its own, so that its work never waits for the threads that wait for it.
+    /// The storage has a runtime of its own, so that its work never needs a thread that is waiting for it.
     runtime: Option<Runtime>,
 }
 
@@ -31,7 +31,8 @@ fn absent_as_none<T>(result: object_store::Result<T>) -> Result<Option<T>> {
 }
 
 impl Storage {
-    /// A directory, which is made if need be, or `s3://BUCKET/PREFIX` with the settings in the `AWS_*` variables.
+    /// Opens a directory, which is created if need be, or `s3://BUCKET/PREFIX`.
+    /// The settings for S3 come from the `AWS_*` variables.
     pub fn open(place: &str) -> Result<Self> {
         let store: Box<dyn ObjectStore> = match place.split_once("://") {
             Some(("s3", rest)) => {
@@ -71,36 +72,41 @@ impl Storage {
         Ok(storage)
     }
 
-    fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+    fn wait<T>(&self, operation: &str, name: &str, work: impl Future<Output = T>) -> T {
+        // The name of a token's file is the token's digest, which the log has no use for.
+        let name = if name.starts_with("tokens/") { "tokens" } else { name };
+        let _span = tracing::debug_span!("storage", operation, name).entered();
         self.runtime.as_ref().expect("it is there until the storage is dropped").block_on(work)
     }
 
-    /// Returns once it is durable.
+    /// Writes an object, and returns once it is durable.
     pub(crate) fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
-        Ok(self.wait(self.store.put(&name.into(), bytes.into())).map(drop)?)
+        self.wait("put", name, self.store.put(&name.into(), bytes.into()))?;
+        Ok(())
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<Option<Bytes>> {
-        absent_as_none(self.wait(async { self.store.get(&name.into()).await?.bytes().await }))
+        absent_as_none(self.wait("get", name, async { self.store.get(&name.into()).await?.bytes().await }))
     }
 
     pub(crate) fn ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
-        absent_as_none(self.wait(self.store.get_ranges(&name.into(), ranges)))
+        absent_as_none(self.wait("get ranges", name, self.store.get_ranges(&name.into(), ranges)))
     }
 
     pub(crate) fn delete(&self, name: &str) -> Result<()> {
-        absent_as_none(self.wait(self.store.delete(&name.into()))).map(drop)
+        absent_as_none(self.wait("delete", name, self.store.delete(&name.into()))).map(drop)
     }
 
-    /// The names in a folder, with their sizes.
+    /// Lists the names in a folder, with their sizes.
     pub(crate) fn list(&self, folder: &str) -> Result<Vec<(String, u64)>> {
         let found =
             self.store.list(Some(&folder.into())).map_ok(|found| (last_name(&found.location), found.size));
-        Ok(self.wait(found.try_collect())?)
+        Ok(self.wait("list", folder, found.try_collect())?)
     }
 
     pub(crate) fn folders(&self, folder: &str) -> Result<Vec<String>> {
-        let listing = self.wait(self.store.list_with_delimiter(Some(&folder.into())))?;
+        let listing =
+            self.wait("list folders", folder, self.store.list_with_delimiter(Some(&folder.into())))?;
         Ok(listing.common_prefixes.iter().map(last_name).collect())
     }
 }
@@ -111,6 +117,9 @@ fn last_name(path: &Path) -> String {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        // Dropping a runtime blocks, and panics if it happens within another runtime's task.
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }

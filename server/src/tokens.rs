@@ -14,18 +14,18 @@ use crate::facts::Scope;
 use crate::{Error, Result, Storage, locked};
 
 const PREFIX: &str = "repro_";
-/// How long a replica believes what it has read of a token.
-const BELIEVED: Duration = Duration::from_secs(1);
+/// A replica caches a token for this long before it reads the storage again.
+const CACHE_LIFETIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Token {
-    /// The start of its digest.
+    /// The start of the token's digest.
     pub id: String,
     pub name: Option<String>,
     pub scope: Access,
-    /// Without one, it is good for every project.
+    /// The only project that the token covers. Without one, it covers every project.
     pub project: Option<String>,
-    /// Patterns of the refs that it may write.
+    /// Patterns of the refs that the token may write. Without any, what it writes is private to it.
     pub refs: Vec<String>,
     pub created: Timestamp,
     pub expires: Option<Timestamp>,
@@ -48,14 +48,17 @@ impl Tokens {
         Self { storage, known: Mutex::default() }
     }
 
-    /// Returns the token itself, which nothing keeps. A pattern that is no full ref is one of branches.
+    /// Stores `token`, and returns its secret, which nothing keeps.
+    /// A pattern without `refs/` is taken to match branches.
     pub fn create(&self, token: &mut Token) -> Result<String> {
         for pattern in
             token.refs.iter_mut().filter(|pattern| !pattern.starts_with("refs/") && *pattern != "**")
         {
             pattern.insert_str(0, "refs/heads/");
         }
-        token.refs.iter().try_for_each(|pattern| matcher(pattern).map(drop))?;
+        for pattern in &token.refs {
+            matcher(pattern)?;
+        }
         let mut random = [0; 32];
         aws_lc_rs::rand::fill(&mut random).map_err(std::io::Error::other)?;
         let secret = format!("{PREFIX}{}", hex::encode(random));
@@ -72,7 +75,7 @@ impl Tokens {
         token.map_err(|cause| Error::Storage(format!("tokens/{digest} is damaged: {cause}")))
     }
 
-    /// The oldest first.
+    /// Lists the tokens, the oldest first.
     pub fn list(&self) -> Result<Vec<Token>> {
         let listed =
             self.storage.list("tokens")?.into_iter().filter_map(|(digest, _)| self.read(&digest).transpose());
@@ -81,7 +84,7 @@ impl Tokens {
         Ok(tokens)
     }
 
-    /// Takes an id, or the token itself. Returns once no replica accepts it.
+    /// Revokes the token with this id or secret. Returns once no replica accepts it.
     pub fn revoke(&self, given: &str) -> Result<Token> {
         let start = if given.starts_with(PREFIX) { Digest::of(given).hex() } else { given.to_lowercase() };
         let found = self
@@ -92,22 +95,24 @@ impl Tokens {
         let digest = found.map(|(digest, _)| digest).ok_or_else(|| Error::invalid("no token has that id"))?;
         let token = self.read(&digest)?.ok_or_else(|| Error::invalid("no token has that id"))?;
         self.storage.delete(&format!("tokens/{digest}"))?;
-        std::thread::sleep(BELIEVED);
+        std::thread::sleep(CACHE_LIFETIME);
         Ok(token)
     }
 
-    /// The answer, if it takes no look at the storage.
-    pub(crate) fn recall(&self, secret: &str) -> Option<Result<Arc<Token>>> {
+    /// Checks a secret against the cache alone. `None` means that [`Self::check`] must read the storage.
+    pub(crate) fn check_cached(&self, secret: &str) -> Option<Result<Arc<Token>>> {
         let known = locked(&self.known)
             .get(&Digest::of(secret))
-            .filter(|(read, _)| read.elapsed() < BELIEVED)
+            .filter(|(read, _)| read.elapsed() < CACHE_LIFETIME)
             .cloned();
         known.map(|(_, token)| unexpired(token))
     }
 
     pub(crate) fn check(&self, secret: &str) -> Result<Arc<Token>> {
-        let (digest, begun) = (Digest::of(secret), Instant::now());
-        let token = secret.starts_with(PREFIX).then(|| self.read(&digest.hex())).transpose()?.flatten();
+        let digest = Digest::of(secret);
+        // The cache's time runs from before the read, so that no entry outlives the wait in `revoke`.
+        let begun = Instant::now();
+        let token = if secret.starts_with(PREFIX) { self.read(&digest.hex())? } else { None };
         let token = Arc::new(token.ok_or(Error::Unauthorized("the token is unknown, or was revoked"))?);
         locked(&self.known).insert(digest, (begun, token.clone()));
         unexpired(token)
@@ -126,7 +131,7 @@ impl Token {
         self.project.as_deref().is_none_or(|own| project_key(own) == key)
     }
 
-    /// Where it writes what claims to be of this ref.
+    /// Returns the scope in which the token writes for this ref, or an error if it may not.
     pub(crate) fn scope_for(&self, git_ref: &str) -> Result<Scope> {
         let grants = |pattern: &String| matcher(pattern).is_ok_and(|pattern| pattern.is_match(git_ref));
         if self.refs.is_empty() || self.refs.iter().any(grants) {
@@ -138,7 +143,7 @@ impl Token {
         Err(Error::Forbidden(format!("the token may write only {}, not {git_ref}", self.refs.join(", "))))
     }
 
-    /// What it reads of this ref, in order.
+    /// Returns the scopes that the token reads for this ref: any private one first, and then the shared one.
     pub(crate) fn scopes_of(&self, git_ref: &str) -> impl Iterator<Item = Scope> {
         let owners = self.refs.is_empty().then(|| Some(self.id.clone())).into_iter().chain([None]);
         owners.map(move |owner| Scope { git_ref: git_ref.into(), owner })

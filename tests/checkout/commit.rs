@@ -5,13 +5,14 @@ use std::fs;
 use super::{checkout, push_all};
 use crate::support::{Finished, Project, WORKFLOW};
 
-/// The words of the first line that starts with `>`.
+/// Returns the words of the first line that starts with `> `.
 fn words(built: &Finished) -> Vec<String> {
     let line = built.stdout.lines().chain(built.stderr.lines()).find_map(|line| line.strip_prefix("> "));
     line.unwrap().split(' ').map(String::from).collect()
 }
 
-/// Whether any file of the store holds the text, as it is or among the objects of git.
+/// Returns whether the last run's record holds the text. It searches the workspace's top folder and git's objects in
+/// a shell on that run, and the bundle's raw bytes.
 fn is_in_last_record(project: &Project, text: &str) -> bool {
     let search = format!(
         "for dir in .git /run/repro/origin.git; do git --git-dir $dir cat-file --batch-all-objects --batch; done \
@@ -103,7 +104,8 @@ fn an_edit_that_holds_a_secret_stays_out_of_the_store() {
     project.repro(&format!("shell last -- sh -c '{search}; {failed}'")).says("fine").never_says(&secret);
 }
 
-/// `main` has renamed a function on the server, and the user's `main` does not know. `topic` is checked out.
+/// Creates a project whose `origin/main` has renamed a function, while the local `main` is behind and `topic` is
+/// checked out. Also returns the commit of `origin/main`.
 fn diverged(workflow: &str) -> (Project, String) {
     let project = Project::new(workflow);
     project.write("lib.sh", "old() { :; }\n").write("notes", "one\n").commit("second");
@@ -223,7 +225,7 @@ fn a_sparse_checkout_has_only_what_it_names() {
     for path in ["top", "a/beside", "a/b/deep/file", "a/c/file", "d/file.md"] {
         project.write(path, "");
     }
-    let script = "echo '>' $(find * -type f | sort); test -z \"$(git status --porcelain)\"";
+    let script = "echo '>' $(find * -type f | sort); changes=$(git status --porcelain); test -z \"$changes\"";
     for (with, expected) in [
         (r#"sparse-checkout: "a/b\na/b/deep/""#, "a/b/deep/file a/beside top"),
         ("sparse-checkout: '*.md', sparse-checkout-cone-mode: false", "d/file.md"),

@@ -62,12 +62,15 @@ fn in_a_cell_the_cache_action_is_the_built_in_one() {
 #[test]
 fn setup_checks_the_sum_and_lifts_apparmor_only_on_githubs_own_runners() {
     let Some(_) = tools::installed("curl") else { return };
-    let (project, site, program) = (Project::empty(), Site::start(), "#!/bin/sh\necho repro 1\n");
+    let project = Project::empty();
+    let site = Site::start();
+    let program = "#!/bin/sh\necho repro 1\n";
     site.write("repro", program);
-    // A kernel with the restriction, and a sudo that only says what it was asked.
+    // The fake `sysctl` reports AppArmor's restriction, and the fake `sudo` only prints its arguments.
     project.write("sysctl.sh", "#!/bin/sh\necho 1\n").write("sudo.sh", "#!/bin/sh\necho \"> sudo $*\"\n");
     project.sh("install -D sysctl.sh bin/sysctl; install sudo.sh bin/sudo");
-    let (root, sum) = (project.root.display(), Digest::of(program).hex());
+    let root = project.root.display();
+    let sum = Digest::of(program).hex();
     let setup = |variables: &str| {
         let usual = format!(
             "-u ACT -u RUNNER_TOOL_CACHE PATH={root}/bin:/usr/bin:/bin RUNNER_OS=Linux RUNNER_ENVIRONMENT=self-hosted

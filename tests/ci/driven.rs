@@ -54,7 +54,7 @@ fn driven(act: &Act, workflow: &str) -> Project {
     project
 }
 
-/// The summary's line that holds this command.
+/// Returns the summary's last line that holds this command outside of inline code.
 fn line_with<'a>(summary: &'a str, command: &str) -> &'a str {
     summary
         .lines()
@@ -65,11 +65,14 @@ fn line_with<'a>(summary: &'a str, command: &str) -> &'a str {
 #[test]
 fn a_red_cell_arrives_with_its_replay() {
     let Some(act) = Act::start() else { return };
-    let (project, team, site) = (driven(&act, GRAPH), Team::start(None, ""), Site::start());
+    let project = driven(&act, GRAPH);
+    let team = Team::start(None, "");
+    let site = Site::start();
     site.write("tool", "v1");
     project.write("words.json", r#"["one", "it's $(odd)"]"#).commit("driven");
     let run = |more: &str| {
-        let (server, host) = (team.url(0), site.option());
+        let server = team.url(0);
+        let host = site.option();
         let options =
             format!("--var REPRO_REMOTE={server} --var 'REPRO_OPTIONS={host}' -s REPRO_TOKEN={}", team.admin);
         act.command(&project, "repro-ci.yml", &format!("push {options} -s KEY=hunter22 {more}")).finish()
@@ -96,15 +99,18 @@ fn a_red_cell_arrives_with_its_replay() {
     }
     drop(site);
 
-    // Only the server is in reach of an empty store, and then not even that.
-    let (other, replay) = (machine(), line_with(&summary, "repro replay "));
+    // A machine with an empty store replays the run with only the server in reach, and then with no network.
+    let other = machine();
+    let replay = line_with(&summary, "repro replay ");
     let mut replay = other.command(replay.strip_prefix("repro ").unwrap());
     replay.env("REPRO_TOKEN", &team.admin).env("REPRO_DEBIAN_MIRROR", "http://127.0.0.1:9");
     replay.finish().code(1).marks(&["it's $(odd) v1"]).says("The outcome matched");
     other.script("unshare -rn sh -c", "\"$REPRO\" replay last").finish().code(1).says("The outcome matched");
 
     let pins = summary.lines().filter_map(|line| line.strip_prefix("repro lock --from http"));
-    pins.for_each(|rest| drop(team.run(&project, 0, &format!("lock --from http{rest}")).code(0)));
+    for rest in pins {
+        team.run(&project, 0, &format!("lock --from http{rest}")).code(0);
+    }
     assert!(project.read("repro.lock").contains("site.test/tool"));
 }
 
@@ -124,7 +130,8 @@ fn a_forks_pull_request_keeps_to_the_pins_and_uploads_its_bundle() {
             steps:
             - run: echo "> $(curl -fsS https://site.test/lib)"
             - run: echo "> ${{ github.ref }} ${{ github.event.pull_request.title }}""#;
-    let (project, site) = (driven(&act, workflow), Site::start());
+    let project = driven(&act, workflow);
+    let site = Site::start();
     site.write("lib", "1.0");
     project.build(&site.option()).code(0);
     site.write("lib", "2.0");
@@ -141,8 +148,9 @@ fn a_forks_pull_request_keeps_to_the_pins_and_uploads_its_bundle() {
     let log = Log::of(&ended.code(1).says("has no REPRO_TOKEN").says("repro-ci.yml is out of date"));
     assert_eq!((log.marks(), asked.served("")), (vec!["1.0", "refs/pull/7/merge Mend it"], vec![]));
 
-    let (summary, [bundle, result]) =
-        (log.summary(), ["repro-bundle.", "repro-cell."].map(|start| act.artifacts(start)));
+    let summary = log.summary();
+    let bundle = act.artifacts("repro-bundle.");
+    let result = act.artifacts("repro-cell.");
     for (command, archive, code) in [("replay", &bundle[0], 1), ("lock", &result[0], 0)] {
         let (download, rest) =
             line_with(&summary, &format!("repro {command} ")).split_once(" && repro ").unwrap();

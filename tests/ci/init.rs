@@ -80,13 +80,14 @@ fn actionlint_finds_nothing_new_in_the_drivers_of_the_founding_workflows() {
     let Some(folder) = shared::folder("workflows") else { return };
     let names = ["lightning-conda", "lightning-docker", "marian-ubuntu", "megengine-ci", "oneflow-simple"];
     for name in names.map(|name| format!("{name}.yml")) {
-        let (project, path) = (Project::empty(), format!(".github/workflows/{name}"));
+        let project = Project::empty();
+        let path = format!(".github/workflows/{name}");
         project.write(&path, fs::read(folder.join(&name)).unwrap());
         project.repro(&format!("ci init {PINNED}")).code(0).says("runs under repro");
         // Marian's file starts with a title, at which actionlint would stop.
         project.write(&path, project.read(&path).trim_start_matches("ubuntu.yml"));
         lint(&project, &name);
-        // Required checks go by the names of cells.
+        // GitHub's required checks match cells by name, so the driver must keep the names.
         let names = |file: &str| {
             let cells = project.repro(&format!("cells --json -W {file}")).code(0).json();
             cells
@@ -109,13 +110,17 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
         project.git("status --porcelain"),
         format!("?? {DRIVER}\n?? .github/workflows/repro-part.yml")
     );
-    ["ci.yml", "part.yml"].iter().for_each(|name| lint(&project, name));
+    for name in ["ci.yml", "part.yml"] {
+        lint(&project, name);
+    }
 
-    let (original, driver) = (document(&project, WORKFLOW), document(&project, DRIVER));
+    let original = document(&project, WORKFLOW);
+    let driver = document(&project, DRIVER);
     for key in ["name", "on", "permissions", "concurrency"] {
         assert_eq!(driver[key], original[key], "{key}");
     }
-    let (before, after) = (&original["jobs"], &driver["jobs"]);
+    let before = &original["jobs"];
+    let after = &driver["jobs"];
     let kept = [
         "name",
         "runs-on",
@@ -127,8 +132,12 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
         "strategy",
         "continue-on-error",
     ];
-    kept.iter().for_each(|key| assert_eq!(after["test"][key], before["test"][key], "{key}"));
-    ["mac", "publish", "image"].iter().for_each(|job| assert_eq!(after[job], before[job]));
+    for key in kept {
+        assert_eq!(after["test"][key], before["test"][key], "{key}");
+    }
+    for job in ["mac", "publish", "image"] {
+        assert_eq!(after[job], before[job]);
+    }
     assert_eq!(after["call"]["uses"], "./.github/workflows/repro-part.yml");
 
     let steps = |job: &str| after[job]["steps"].as_array().unwrap();
@@ -152,12 +161,13 @@ fn check_fails_only_when_a_driver_is_out_of_date() {
     project.repro("ci init --check").code(1).says("repro-ci.yml is missing");
     assert_eq!(project.git("status --porcelain"), "");
     project.repro(&format!("ci init {PINNED} --native plan --remote https://repro.test")).code(0);
-    let (original, driver) = (project.read(WORKFLOW), project.read(DRIVER));
+    let original = project.read(WORKFLOW);
+    let driver = project.read(DRIVER);
     assert!(driver.contains("vars.REPRO_REMOTE || 'https://repro.test/'"), "{driver}");
     project.repro("ci init --check").code(0).says("up to date");
     project.repro("ci init --check --actions team/repro@v2").code(1);
 
-    // As Windows saves and checks out both.
+    // Both files get a byte order mark and CRLF line ends, as on Windows.
     let windows = |text: &str| format!("\u{feff}{}", text.replace('\n', "\r\n"));
     project
         .write(WORKFLOW, windows(&original))

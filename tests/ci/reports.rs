@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::support::{Finished, Project, Run};
 
-/// A command with the variables that a runner gives a step.
+/// Returns a `repro` command with the variables that GitHub's runner gives a step.
 fn as_step(project: &Project, arguments: &str) -> Command {
     let folder = project.folder.path();
     project.write("../event.json", r#"{"pull_request": {"number": 7, "title": "Mend it"}}"#);
@@ -59,7 +59,8 @@ fn on_github_the_real_event_comes_down_and_commands_go_up() {
     ];
     assert_eq!(commands, expected);
     assert_eq!(built.stdout.matches("hunter22").count(), 1);
-    let (output, summary) = (project.read("../output"), project.read("../summary"));
+    let output = project.read("../output");
+    let summary = project.read("../summary");
     assert!(output.starts_with("text<<") && output.contains("\na\nb\n"), "{output}");
     assert!(
         summary.contains(r"Step 2, **Fail \<b\>**, failed: exit code 3") && summary.ends_with("# Own\n\n\n"),
@@ -83,7 +84,7 @@ fn junit_has_a_suite_for_each_cell_and_a_case_for_each_step() {
           - {name: Later, run: x}
         after: {LINUX, needs: test, steps: [run: x]}"#,
     );
-    // Python's parser is the reader.
+    // A second project reads the report with Python's XML parser.
     let reader = Project::with_script(
         r#"
         python -c 'import xml.etree.ElementTree as xml
@@ -121,7 +122,8 @@ fn a_runners_checkout_of_a_pull_request_serves_its_merge_its_head_and_its_base()
     origin.git("merge -q -m merged topic");
     origin.git("update-ref refs/pull/7/merge HEAD");
 
-    let (runner, merge) = (Project::empty(), "+refs/pull/7/merge:refs/remotes/pull/7/merge");
+    let runner = Project::empty();
+    let merge = "+refs/pull/7/merge:refs/remotes/pull/7/merge";
     runner.git("remote add origin https://git.test/team/real");
     runner.git(&format!("fetch -q --depth 1 file://{} {merge}", origin.root.display()));
     runner.git("checkout -q refs/remotes/pull/7/merge");

@@ -9,9 +9,10 @@ use repro_model::Digest;
 use serde_json::{Value, json};
 
 use crate::support::images::{Layout, has, skopeo, unpack};
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, shared};
 
-/// Debian 12's buildah has no here-documents, which `builds` tests. Unlike Docker, it ignores `SHELL` for `CMD`.
+/// The Dockerfiles to compare. They avoid two gaps in Debian 12's buildah: it has no here-documents, which `builds`
+/// tests, and unlike Docker it ignores `SHELL` for `CMD`.
 const DOCKERFILES: [&str; 5] = [
     r#"ARG BASE=box
        FROM $BASE
@@ -60,10 +61,11 @@ const DOCKERFILES: [&str; 5] = [
     "# escape=`\nFROM box\nENV PLACE=first `\n  NEXT=1\nrun echo \"$PLACE\" `\n  > /place",
 ];
 
-/// Without times and owners, and without the places that buildah makes to mount its own files on.
+/// Describes each file below `root`, without its times and owner. It leaves out the mount points that buildah makes.
 fn files(root: &Path) -> Vec<String> {
     let describe = |entry: walkdir::DirEntry| {
-        let (found, path) = (entry.metadata().unwrap(), entry.path());
+        let found = entry.metadata().unwrap();
+        let path = entry.path();
         let content = found.is_file().then(|| (Digest::of(fs::read(path).unwrap()), found.nlink()));
         format!(
             "{} {:o} {content:?} {:?}",
@@ -95,8 +97,12 @@ fn configuration(layout: &Layout) -> Value {
 
 #[test]
 fn files_and_configuration_are_those_that_buildah_gives() {
+    if !has("busybox buildah skopeo umoci") {
+        return;
+    }
     // Without root, buildah needs a range of subordinate ids.
-    if !has("busybox buildah skopeo umoci") || !rustix::process::getuid().is_root() {
+    if !rustix::process::getuid().is_root() {
+        shared::report_skip("root");
         return;
     }
     let step = |number| {
@@ -118,9 +124,9 @@ fn files_and_configuration_are_those_that_buildah_gives() {
         project.write(path, path);
     }
     project.sh("chmod +x tool; ln -s dir/a.txt link; tar czf archive.tar.gz dir/deep");
-    (0..)
-        .zip(DOCKERFILES)
-        .for_each(|(number, text)| _ = project.write(&format!("{number}.Dockerfile"), text));
+    for (number, text) in DOCKERFILES.iter().enumerate() {
+        project.write(&format!("{number}.Dockerfile"), text);
+    }
     project.build("").code(0);
     project.repro("artifacts last -o ..").code(0);
 
@@ -136,14 +142,15 @@ fn files_and_configuration_are_those_that_buildah_gives() {
     skopeo(&format!("copy {} docker-archive:{}.tar:box:latest", base.name(), base.0.display()));
     buildah("pull docker-archive:../box.tar");
     for (number, text) in DOCKERFILES.iter().enumerate() {
-        let [ours, theirs] =
-            [format!("ours/{number}"), format!("theirs-{number}")].map(|name| project.layout(&name));
+        let ours = project.layout(&format!("ours/{number}"));
+        let theirs = project.layout(&format!("theirs-{number}"));
         let options =
             "--format docker --isolation chroot --pull-never --identity-label=false --build-arg GIVEN=given";
         buildah(&format!("build {options} -f {number}.Dockerfile -t built ."));
         buildah(&format!("push built {}", theirs.name()));
         assert_eq!(configuration(&ours), configuration(&theirs), "{text}");
-        let [ours, theirs] = [ours, theirs].map(|layout| files(&unpack(&layout)));
+        let ours = files(&unpack(&ours));
+        let theirs = files(&unpack(&theirs));
         let beyond = |own: &[String], other: &[String]| {
             own.iter().filter(|line| !other.contains(line)).cloned().collect::<Vec<_>>()
         };

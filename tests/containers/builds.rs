@@ -13,7 +13,7 @@ fn building(with: &str, then: &str) -> Project {
     Project::with_steps(&steps).boxed()
 }
 
-/// The words that commands printed after `ran `.
+/// Asserts which `RUN` commands ran, by the words that they printed after `ran `.
 #[track_caller]
 fn ran(built: Finished, expected: &str) -> Finished {
     let found: Vec<&str> = built.stdout.lines().filter_map(|line| line.strip_prefix("ran ")).collect();
@@ -69,7 +69,8 @@ fn what_a_command_fetches_is_pinned_and_replayed() {
     if !has("busybox") {
         return;
     }
-    let (site, project) = (Site::start(), building("", "docker run built cat /got /added/other.txt"));
+    let site = Site::start();
+    let project = building("", "docker run built cat /got /added/other.txt");
     site.write("file.txt", "> first\n");
     site.write("other.txt", "> added\n");
     project.write("Dockerfile", "FROM box\nRUN echo ran wget; wget -qO /got http://site.test/file.txt\nADD https://site.test/other.txt /added/");
@@ -94,15 +95,19 @@ fn what_a_command_fetches_is_pinned_and_replayed() {
 
 #[test]
 fn apt_in_a_build_is_pinned() {
+    // The package must be one that the base lacks.
     let project = Project::with_steps(
-        "- {uses: docker/build-push-action@v6, with: {tags: built}}\n- run: docker run built ninja --version | sed 's/^1.*/> 1/'",
+        "- {uses: docker/build-push-action@v6, with: {tags: built}}\n- run: docker run built ed --version | sed 's/^GNU ed.*/> ed/'",
     );
     project.stand_in("debian:*", "debian:13");
-    project.write("Dockerfile", "FROM debian:trixie\nRUN apt-get update && apt-get install -y ninja-build && rm -rf /var/lib/apt/lists/*");
-    project.build("").code(0).marks(&["1"]).says("debian:13 stands in for debian:trixie");
-    assert!(project.read("repro.lock").contains("ninja-build"));
+    project.write(
+        "Dockerfile",
+        "FROM debian:trixie\nRUN apt-get update && apt-get install -y ed && rm -rf /var/lib/apt/lists/*",
+    );
+    project.build("").code(0).marks(&["ed"]).says("debian:13 stands in for debian:trixie");
+    assert!(project.read("repro.lock").contains("name = \"ed\""));
     project.write("Dockerfile", project.read("Dockerfile") + " && echo ran again");
-    ran(project.build("--locked --offline").code(0), "again").marks(&["1"]);
+    ran(project.build("--locked --offline").code(0), "again").marks(&["ed"]);
 }
 
 #[test]
@@ -120,7 +125,7 @@ fn mounts_serve_one_command_and_secrets_are_never_kept() {
         "FROM box AS tools\nRUN echo 'staged ' > /made\nFROM box\nARG ROUND\n\
          RUN --mount=type=cache,target=/cache --mount=source=a,target=/src --mount=from=tools,source=/made,target=/tool \\\n\
              --mount=type=secret,id=token --mount=type=secret,id=token,env=TOKEN <<END\n\
-         echo $ROUND >> /cache/rounds; ! touch /src/new\n\
+         echo $ROUND >> /cache/rounds; touch /src/new 2>&1 | grep Read-only || exit 1\n\
          cat /src/source /tool /cache/rounds > /seen; wc -c < /run/secrets/token >> /seen; echo ${#TOKEN} >> /seen\nEND\n",
     );
     let secret = format!("hidden-{:010}", fastrand::u32(..));

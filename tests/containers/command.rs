@@ -47,6 +47,8 @@ fn a_script_builds_tags_and_runs() {
         .says("`docker ps` is not supported")
         .says("`-d` of `docker run`");
     built
+        .says("/fixed/no: Read-only file system")
+        .says("/all/etc: No such file or directory")
         .says("/etc cannot be mounted")
         .says("cannot pull absent:latest")
         .says("no step has built or tagged box:latest");

@@ -1,8 +1,6 @@
-//! GPUs. Discovery runs on a driver of fixtures, and a kernel only where there is a card.
+//! GPUs. Discovery is tested on a fake NVIDIA driver, and a CUDA kernel runs only where there is a card.
 
-use std::path::Path;
-
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, shared};
 
 const JOB: &str = r#"
     container: {image: cuda, options: --gpus all}
@@ -12,7 +10,8 @@ const JOB: &str = r#"
         cc main.c -lcuda 2> /dev/null && ./a.out || status=$?
         echo ">" $(ls /dev | grep nvidia) $status $(nvidia-smi 2> /dev/null)"#;
 
-/// Two cards, whose minor numbers are not in the order of the bus, and a `libcuda` whose `cuInit` gives 42.
+/// Adds a fake NVIDIA driver. It has two cards whose minor numbers are not in bus order, and a `libcuda` whose
+/// `cuInit` returns 42.
 fn with_driver(project: Project, version: &str) -> Project {
     for (bus, minor, model) in [("01", 1, "First Card"), ("02", 0, "Second Card")] {
         let information = format!("Model: \t\t {model}\nIRQ: 1\nDevice Minor: \t {minor}\n");
@@ -55,7 +54,7 @@ fn the_loaders_cache_gives_the_driver_which_is_recorded_and_no_part_of_the_diges
     project.build("--gpus 0").code(0).marks(&["nvidia-uvm nvidia1 nvidiactl 42 smi"]);
     let with =
         project.build("--gpus all --json").code(0).marks(&["nvidia-uvm nvidia0 nvidia1 nvidiactl 42 smi"]);
-    assert_eq!(with.json()["cells"][0]["rootfs"], without.json()["cells"][0]["rootfs"]);
+    assert_eq!(with.rootfs(), without.rootfs());
     project
         .repro(&format!("diff {} {}", without.run(), with.run()))
         .code(0)
@@ -117,11 +116,7 @@ fn doctor_compares_the_driver_with_each_cells_cuda() {
 #[test]
 #[ignore = "needs an NVIDIA GPU, and downloads the CUDA toolkit"]
 fn a_kernel_gives_the_right_result() {
-    let Some(_) =
-        crate::support::shared::or_skip(Path::new("/dev/nvidiactl").exists().then(Default::default), "a GPU")
-    else {
-        return;
-    };
+    let Some(_) = shared::or_skip(std::fs::metadata("/dev/nvidiactl").ok(), "a GPU") else { return };
     let project = Project::with_script("nvcc -arch=native square.cu; ./a.out");
     let source = r#"
         #include <cstdio>

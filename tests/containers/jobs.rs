@@ -25,7 +25,7 @@ fn a_job_runs_as_root_in_sh_with_checkout_and_caches_in_a_bare_image() {
         - {id: cache, uses: actions/cache@v4, with: {key: k, path: ~/kept}}
         - run: |
             echo ">" $(id -u) $HOME $OWN $LOSES $(cat file) $(df -k /dev/shm | awk 'END {print $2}') $(cat ~/kept || echo none)
-            ! command -v bash git node docker
+            for tool in bash git node docker; do if command -v $tool; then exit 1; fi; done
             echo saved > ~/kept; echo NEXT=passed >> $GITHUB_ENV
         - run: echo "> $NEXT"; [ ! -e fail ]"#,
     )
@@ -58,7 +58,7 @@ fn a_path_of_the_host_is_mounted_only_if_it_is_granted() {
           options: --user builder:root
           volumes: ["{0}:/data", "{0}:/fixed:ro", "{0}/link:/linked", "named:/one", "named:/two"]
         steps:
-        - run: touch /one/c /data/d; echo ">" $(id -u):$(id -g) $(ls /data) $(ls /linked) $(ls /two); ! touch /fixed/e"#,
+        - run: touch /one/c /data/d; echo ">" $(id -u):$(id -g) $(ls /data) $(ls /linked) $(ls /two); touch /fixed/e 2>&1 | grep Read-only"#,
         data.display()
     );
     project.write(crate::support::WORKFLOW, crate::support::workflow(&job));
@@ -84,9 +84,9 @@ fn a_job_shaped_as_megengines_passes_on_a_stand_in_and_is_pinned() {
         steps:
         - uses: actions/checkout@v2
         - run: |
-            apt update&&apt install ninja-build
+            apt update&&apt install ninja-build ed
             ./third_party/prepare.sh
-        - run: ninja && echo "> $(./program) $(id -un)""#,
+        - run: ed --version && ninja && echo "> $(./program) $(id -un)""#,
     );
     project.write("build.ninja", "rule cc\n  command = cc $in -o $out\nbuild program: cc main.c\n");
     project.write(
@@ -100,7 +100,8 @@ fn a_job_shaped_as_megengines_passes_on_a_stand_in_and_is_pinned() {
         .code(0)
         .marks(&["built root"])
         .says("debian:13 stands in for registry.test/apps/engine-ci:v1");
-    assert!(project.read("repro.lock").contains("ninja-build"));
+    // The base has ninja already, so only ed shows that the step's install is pinned.
+    assert!(project.read("repro.lock").contains("name = \"ed\""));
     project.build("--locked --offline").code(0).marks(&["built root"]);
 }
 
@@ -124,7 +125,8 @@ fn an_image_as_the_base_gets_a_runner_with_sudo() {
 
 #[test]
 fn an_image_with_the_name_of_a_base_keeps_its_pin_beside_the_pins_of_that_base() {
-    let (project, site) = (Project::with_job("container: debian:13\nsteps: [run: app]"), Site::start());
+    let project = Project::with_job("container: debian:13\nsteps: [run: app]");
+    let site = Site::start();
     site.add_conda("own", &["app 1 2019"]);
     let source = project.small_base().replace("base =", "'debian:13' =");
     let declared = format!("conda = ['app']\nchannels = ['{}/own']\n[images]\n{source}", site.url);

@@ -77,7 +77,8 @@ fn hostile_layers_harm_nothing() {
     let outside = project.folder.path().join("outside");
     fs::create_dir(&outside).unwrap();
     fs::write(outside.join("own"), "mine").unwrap();
-    let (shown, count) = (outside.display(), std::cell::Cell::new(0));
+    let shown = outside.display();
+    let count = std::cell::Cell::new(0);
     let build = |members: &[&str]| {
         let name = format!("image-{}", count.replace(count.get() + 1));
         let layout = project.image(&name, &[&layer(members)], json!({"Env": [format!("OUTSIDE={shown}")]}));
@@ -88,15 +89,17 @@ fn hostile_layers_harm_nothing() {
     build(&[&format!("a=>{shown}/own")]).code(3).says("which is no file");
     build(&["a->b", "b->a", "a/c=x"]).code(3).says("a loop of links");
     build(&["a/.wh...="]).code(3).says("deletes no file");
-    // A link leads to where it would in the container, and so do those of the files that a sandbox needs.
-    let [through, fitted] = ["way", "etc/hosts"].map(|link| format!("{link}->{shown}"));
+    // A link resolves inside the image, never on the host. That includes a link at a path that the sandbox writes,
+    // such as `/etc/hosts`.
+    let through = format!("way->{shown}");
+    let hosts = format!("etc/hosts->{shown}");
     let built = build(&[
         &through,
         "way/planted=inside",
         "way/.wh.own=",
         "up->../../..",
         "up/escaped=side",
-        &fitted,
+        &hosts,
         "disk!",
     ]);
     built.code(0).marks(&["insideside 1"]);
@@ -112,7 +115,8 @@ fn a_bomb_and_an_image_of_another_processor_are_refused() {
         return;
     }
     let project = running("true").with_own_store();
-    let (layout, mut header) = (project.layout("bomb"), tar::Header::new_gnu());
+    let layout = project.layout("bomb");
+    let mut header = tar::Header::new_gnu();
     header.set_path("zeros").unwrap();
     header.set_size(100 << 30);
     header.set_cksum();

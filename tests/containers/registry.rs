@@ -33,7 +33,7 @@ fn a_tag_is_pinned_and_moves_only_by_an_update() {
             layout.image(&[&BUSYBOX, &layer(&[&format!("which={content}")])], json!({}), architecture)
         };
         let index = layout.index(&[of("s390x", "foreign"), of(ARCHITECTURE, content)]);
-        registry.take(&layout.holding(index.clone()), "team/ci:v1");
+        registry.push(&layout.holding(index.clone()), "team/ci:v1");
         index["digest"].as_str().unwrap().to_owned()
     };
     let first = publish("first");
@@ -63,7 +63,8 @@ fn a_jobs_credentials_get_a_token_and_stay_out_of_the_record() {
         return;
     }
     let registry = Registry::start();
-    let (real, client) = (registry.address.clone(), reqwest::blocking::Client::new());
+    let real = registry.address.clone();
+    let client = reqwest::blocking::Client::new();
     let front = Server::start(move |request| {
         let header = |name| {
             request
@@ -97,7 +98,7 @@ fn a_jobs_credentials_get_a_token_and_stay_out_of_the_record() {
         request.respond(response).ok();
     });
     let project = reading("{image: ci, credentials: {username: ci, password: '${{ secrets.PASSWORD }}'}}");
-    registry.take(&project.image("image", &[&layer(&["which=private"])], json!({})), "library/ci:latest");
+    registry.push(&project.image("image", &[&layer(&["which=private"])], json!({})), "library/ci:latest");
     let build = |password: &str| {
         let mut command = project.command(&format!("build --cell test --secret PASSWORD={password}"));
         command.env("REPRO_DOCKER_HUB", front.url.trim_start_matches("http://")).finish()
@@ -144,7 +145,7 @@ fn a_push_needs_the_grant_and_skopeo_and_umoci_read_it() {
     ));
     let digest = Digest::of(manifest.stdout).to_string();
     pushed.marks(&[&digest]);
-    registry.give("team/other:latest", &project.layout("pulled"));
+    registry.pull("team/other:latest", &project.layout("pulled"));
     let root = unpack(&project.layout("pulled"));
     assert_eq!(fs::read_to_string(root.join("b")).unwrap(), "made\n");
     assert_eq!(
@@ -163,7 +164,7 @@ fn a_damaged_blob_is_refused_and_leaves_nothing_behind() {
     let registry = Registry::start();
     let project = reading(&format!("{}/ci", registry.address));
     let top = layer(&["which=sound"]);
-    registry.take(&project.image("image", &[&top], json!({})), "ci:latest");
+    registry.push(&project.image("image", &[&top], json!({})), "ci:latest");
     registry.log_in(&project);
     let packed = zstd::encode_all(top.as_slice(), 1).unwrap();
     let hex = Digest::of(&packed).hex();
@@ -178,7 +179,7 @@ fn a_damaged_blob_is_refused_and_leaves_nothing_behind() {
     project.build("").code(0).marks(&["sound"]);
 }
 
-/// An image of four layers, each with files of 32 MB that do not compress.
+/// Pulls an image of four layers, each with files of 32 MB that do not compress, under a memory limit.
 fn pull_within_300_megabytes(files_per_layer: u64) {
     if !has(TOOLS) {
         return;
@@ -187,8 +188,9 @@ fn pull_within_300_megabytes(files_per_layer: u64) {
     let job =
         format!("container: {}/large\nsteps: [run: 'echo \"> $(ls /data | wc -l)\"']", registry.address);
     let project = Project::with_job(&job).with_own_store();
-    let (layout, mut random, mut content) =
-        (project.layout("image"), fastrand::Rng::with_seed(8), vec![0; 32 << 20]);
+    let layout = project.layout("image");
+    let mut random = fastrand::Rng::with_seed(8);
+    let mut content = vec![0; 32 << 20];
     let mut layers = vec![layout.put("layer.v1.tar", &BUSYBOX)];
     for number in 0..4 {
         let path = layout.0.join("next");
@@ -208,7 +210,7 @@ fn pull_within_300_megabytes(files_per_layer: u64) {
         &json!({"os": "linux", "architecture": ARCHITECTURE, "rootfs": {"type": "layers", "diff_ids": []}}),
         layers,
     );
-    registry.take(&layout.holding(manifest), "large:latest");
+    registry.push(&layout.holding(manifest), "large:latest");
     registry.log_in(&project);
     project
         .command_within(300, "build --cell test")

@@ -7,9 +7,9 @@ use repro_model::Lock;
 use serde_json::Value;
 
 use crate::support::team::machine;
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, shared};
 
-/// What the run left is there. Its steps can run only on the processor that it was made on.
+/// Asserts that the run and its artifact can be read, and that it replays. Its steps run only on x86-64.
 fn has_the_run(project: &Project, run: &str, repro: impl Fn(&str) -> std::process::Command) {
     let shown = repro(&format!("show {run} --json")).finish().code(0);
     let run = shown.outcomes("success success success success success").run();
@@ -21,6 +21,8 @@ fn has_the_run(project: &Project, run: &str, repro: impl Fn(&str) -> std::proces
             .code(0)
             .says("The outcome matched")
             .never_says("another digest");
+    } else {
+        shared::report_skip("x86-64");
     }
     repro("store verify").finish().code(0);
 }
@@ -75,10 +77,12 @@ fn fixtures(extension: &str) -> Vec<std::path::PathBuf> {
 
 #[test]
 fn every_kept_store_bundle_and_server_storage_opens() {
-    fixtures("tgz").iter().for_each(|archive| opens(archive));
+    for archive in fixtures("tgz") {
+        opens(&archive);
+    }
 }
 
-/// These have every kind of entry, which a lock that can be built offline has not.
+/// The lock fixtures have every kind of entry. The locks in the archives cannot, because they must build offline.
 #[test]
 fn every_kept_lock_is_read_whole() {
     for path in fixtures("lock") {

@@ -1,4 +1,5 @@
-//! act in host mode, as GitHub: our actions as they are, and stand-ins for those that move artifacts.
+//! Runs workflows with act in host mode, which stands in for GitHub. It uses our actions as they are, and stand-ins
+//! for the artifact actions.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,18 +16,20 @@ pub const ORIGIN: &str = "https://git.localhost/team/app";
 pub const ACTIONS: &str = "team/repro@v1";
 
 pub struct Act {
-    /// Where the program is served, and its checksum.
+    /// The URL that serves the `repro` program.
     pub url: String,
+    /// The checksum of that program.
     pub sha256: String,
     folder: TempDir,
     _server: Server,
 }
 
 impl Act {
-    /// `None` if the machine has no Node.js.
+    /// Serves the program and copies our actions. Returns `None` if the machine has no Node.js.
     pub fn start() -> Option<Self> {
         tools::installed("npm")?;
-        let (folder, program) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_BIN_EXE_repro")));
+        let folder = tempfile::tempdir().unwrap();
+        let program = Path::new(env!("CARGO_BIN_EXE_repro"));
         let ours = folder.path().join("ours/actions");
         fs::create_dir_all(&ours).unwrap();
         let sources = ["setup", "cache"].map(|name| in_repository("actions").join(name));
@@ -36,9 +39,10 @@ impl Act {
         Some(Self { url: format!("{}/repro", server.url), sha256, folder, _server: server })
     }
 
-    /// Runs a workflow of the project. The arguments start with the event.
+    /// Returns the command that runs a workflow of the project. The arguments start with the event.
     pub fn command(&self, project: &Project, workflow: &str, arguments: &str) -> Command {
-        let (home, [port]) = (self.folder.path(), free_ports());
+        let home = self.folder.path();
+        let [port] = free_ports();
         let stand_ins = in_repository("tests/support/artifact-actions");
         let artifacts = home.join("artifacts");
         fs::remove_dir_all(&artifacts).ok();
@@ -54,7 +58,8 @@ impl Act {
             stand_ins.join("download"),
         );
         let mut act = project.command_of(&tools::from_conda("act=0.2.87", "act"), &options);
-        // Those of GitHub's own v4. act refuses the addresses that later clients of Azure's storage make.
+        // These are the versions in GitHub's own v4 actions. act refuses the URLs that later clients of Azure's
+        // storage make.
         let client = ["@actions/artifact@2.3.2", "@azure/storage-blob@12.17.0", "minimatch@9.0.5"];
         act.env("NODE_PATH", tools::from_npm(&client));
         // act joins an upload's blocks in the order in which they arrive, not in that of their list.
@@ -65,7 +70,7 @@ impl Act {
         act
     }
 
-    /// The archives of the last run's artifacts whose names start so.
+    /// Returns the archives of the last run's artifacts whose names begin with `start`.
     pub fn artifacts(&self, start: &str) -> Vec<PathBuf> {
         let all = walkdir::WalkDir::new(self.folder.path().join("artifacts")).sort_by_file_name();
         let files = all.into_iter().flatten().filter(|entry| entry.file_type().is_file());
@@ -80,7 +85,7 @@ pub fn in_repository(path: &str) -> PathBuf {
     fs::canonicalize(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)).unwrap()
 }
 
-/// What act has logged.
+/// Holds the JSON lines that act logged.
 pub struct Log(Vec<Value>);
 
 impl Log {
@@ -88,7 +93,7 @@ impl Log {
         Self(ended.stdout.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
     }
 
-    /// The lines that steps marked with a leading `> `, without the mark, in alphabetical order.
+    /// Returns the lines that steps began with `> `, without that mark, in alphabetical order.
     pub fn marks(&self) -> Vec<&str> {
         let lines =
             self.0.iter().filter(|entry| entry["raw_output"] == true).flat_map(|entry| entry["msg"].as_str());
@@ -98,7 +103,8 @@ impl Log {
         marks
     }
 
-    /// Each cell's job and how `repro` ended there, in alphabetical order. act's own result is that of the whole matrix.
+    /// Returns each cell's job and the result of its `repro` step, in alphabetical order. act's own result covers the
+    /// whole matrix, so it cannot tell cells apart.
     pub fn results(&self) -> Vec<String> {
         let result =
             |entry: &Value| Some(format!("{} {}", entry["jobID"].as_str()?, entry["stepResult"].as_str()?));
@@ -108,7 +114,7 @@ impl Log {
         results
     }
 
-    /// All that steps wrote to their summaries.
+    /// Returns all that steps wrote to their summaries.
     pub fn summary(&self) -> String {
         let summaries = self.0.iter().filter(|entry| entry["command"] == "summary");
         summaries.filter_map(|entry| entry["content"].as_str()).collect()

@@ -10,5 +10,9 @@ known=(
     # conda-forge patches how Python reads the registry of Windows.
     test_registry_win32
 )
+# These give a file or a process to another user. They expect EPERM, and a sandbox with one id answers EINVAL.
+known+=(test_chown_without_permission '*.POSIXProcessTestCase.test_user' '*.POSIXProcessTestCase.test_group')
+# A plain build fails these too on a kernel without UDP-Lite.
+python -c 'from socket import *; socket(AF_INET, SOCK_DGRAM, IPPROTO_UDPLITE)' 2> /dev/null || known+=('*UDPLITE*')
 cd /tmp
 python -m test -j0 -W --timeout 600 "${known[@]/#/--ignore=}"

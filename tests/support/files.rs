@@ -8,7 +8,8 @@ use repro_model::Digest;
 
 /// Writes the files with these numbers, a hundred to a folder. Equal seeds give equal content.
 pub fn fill(folder: &Path, numbers: impl Iterator<Item = usize>, bytes: usize, seed: u64) {
-    let (mut random, mut content) = (fastrand::Rng::with_seed(seed), vec![0; bytes]);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut content = vec![0; bytes];
     for number in numbers {
         let parent = folder.join((number / 100).to_string());
         fs::create_dir_all(&parent).unwrap();
@@ -17,10 +18,12 @@ pub fn fill(folder: &Path, numbers: impl Iterator<Item = usize>, bytes: usize, s
     }
 }
 
-/// Each path in the folder, with its mode, its mtime, and its content or target.
+/// Lists each path in the folder, with its mode, its mtime, and its content's digest or its link's target.
 pub fn snapshot(folder: &Path) -> Vec<(PathBuf, String)> {
     let describe = |entry: walkdir::Result<walkdir::DirEntry>| {
-        let (found, path) = entry.map(|entry| (entry.metadata().unwrap(), entry.into_path())).unwrap();
+        let entry = entry.unwrap();
+        let found = entry.metadata().unwrap();
+        let path = entry.into_path();
         let content = found.is_file().then(|| Digest::of_reader(fs::File::open(&path).unwrap()).unwrap());
         let facts = (found.mode(), found.modified().unwrap(), content, fs::read_link(&path).ok());
         (path.strip_prefix(folder).unwrap().into(), format!("{facts:?}"))
@@ -28,7 +31,7 @@ pub fn snapshot(folder: &Path) -> Vec<(PathBuf, String)> {
     walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().map(describe).collect()
 }
 
-/// Returns once the store has no working space left, which another process deletes after a command.
+/// Waits until the store's scratch folder is empty. A background process clears it after each command.
 #[track_caller]
 pub fn await_empty_scratch(store: &Path) {
     super::wait_until(|| fs::read_dir(store.join("scratch")).unwrap().count() == 0);

@@ -1,6 +1,6 @@
 //! Workflows that would exhaust a careless reader.
 
-/// Each one's name, its text, and what the refusal says.
+/// Returns each workflow's name, its text, and a part of the error that refuses it.
 pub fn workflows() -> Vec<(&'static str, String, &'static str)> {
     let job = |keys: &str| {
         format!("on: push\njobs:\n  test:\n    runs-on: linux\n    steps: [run: x]\n    {keys}\n")

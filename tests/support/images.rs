@@ -17,7 +17,7 @@ use super::{Finished, Project, Run, Running};
 
 pub const LOGIN: &str = "ci:open-sesame";
 
-/// Whether this machine has all of these programs. Without one, the test is skipped.
+/// Returns whether this machine has all of these programs, and reports a skipped test if it does not.
 pub fn has(programs: &str) -> bool {
     let find = |name| {
         ["/usr/bin", "/bin"].iter().map(|folder| Path::new(folder).join(name)).find(|path| path.exists())
@@ -25,7 +25,8 @@ pub fn has(programs: &str) -> bool {
     programs.split(' ').all(|name| or_skip(find(name), name).is_some())
 }
 
-/// Each is `PATH/`, `PATH=CONTENT`, `PATH->TARGET`, `PATH=>TARGET` for a hard link, or `PATH!` for a device.
+/// Builds a layer's tar archive. Each member is `PATH/`, `PATH=CONTENT`, `PATH->TARGET` for a symbolic link,
+/// `PATH=>TARGET` for a hard link, or `PATH!` for a device.
 pub fn layer(members: &[&str]) -> Vec<u8> {
     let mut tar = tar::Builder::new(Vec::new());
     for member in members {
@@ -37,14 +38,15 @@ pub fn layer(members: &[&str]) -> Vec<u8> {
                 _ if member.ends_with('!') => (EntryType::Char, member.trim_end_matches('!'), ""),
                 _ => (EntryType::Directory, *member, ""),
             };
-        let (content, target) = if kind.is_file() { (rest, "") } else { ("", rest) };
-        add(&mut tar, kind, [path, target], content.as_bytes());
+        let content = if kind.is_file() { rest } else { "" };
+        let target = if kind.is_file() { "" } else { rest };
+        add(&mut tar, kind, path, target, content.as_bytes());
     }
     tar.into_inner().unwrap()
 }
 
-/// The names are written as they are, which the library would refuse.
-fn add(tar: &mut tar::Builder<Vec<u8>>, kind: EntryType, [path, target]: [&str; 2], content: &[u8]) {
+/// Appends a member. It writes the names straight into the header, because the `tar` crate refuses hostile ones.
+fn add(tar: &mut tar::Builder<Vec<u8>>, kind: EntryType, path: &str, target: &str, content: &[u8]) {
     let mut header = Header::new_gnu();
     header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
     header.as_old_mut().linkname[..target.len()].copy_from_slice(target.as_bytes());
@@ -58,16 +60,17 @@ fn add(tar: &mut tar::Builder<Vec<u8>>, kind: EntryType, [path, target]: [&str; 
     tar.append(&header, content).unwrap();
 }
 
-/// A system with `sh` and the usual small programs, and with no git, bash, Node or C library.
+/// A layer with `sh` and the usual small programs, and with no git, bash, Node or C library.
 pub static BUSYBOX: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let users = "etc/passwd=root:x:0:0::/root:/bin/sh\nbuilder:x:1234:99::/home/builder:/bin/sh\n";
     let start = layer(&["bin/", "etc/", "root/", "tmp/", users, "etc/group=root:x:0:\nstaff:x:99:\n"]);
+    // The last 1,024 bytes mark the end of the archive, and more members follow.
     let mut tar = tar::Builder::new(start[..start.len() - 1024].to_vec());
-    add(&mut tar, EntryType::Regular, ["bin/busybox", ""], &fs::read("/bin/busybox").unwrap());
+    add(&mut tar, EntryType::Regular, "bin/busybox", "", &fs::read("/bin/busybox").unwrap());
     for name in
         Command::new("busybox").arg("--list").finish().stdout.lines().filter(|name| *name != "busybox")
     {
-        add(&mut tar, EntryType::Symlink, [&format!("bin/{name}"), "busybox"], b"");
+        add(&mut tar, EntryType::Symlink, &format!("bin/{name}"), "busybox", b"");
     }
     tar.into_inner().unwrap()
 });
@@ -87,7 +90,8 @@ impl Layout {
         self.0.join("blobs/sha256").join(digest.hex())
     }
 
-    /// The last of two layers gets zstd, and all others gzip. Returns the manifest's descriptor.
+    /// Writes an image and returns its manifest's descriptor. To cover both formats, the second of exactly two layers
+    /// is compressed with zstd, and every other layer with gzip.
     pub fn image(&self, layers: &[&[u8]], config: Value, architecture: &str) -> Value {
         let pack = |(index, plain): (usize, &&[u8])| match (index, layers.len()) {
             (1, 2) => self.put("layer.v1.tar+zstd", &zstd::encode_all(*plain, 1).unwrap()),
@@ -116,7 +120,7 @@ impl Layout {
         self.put("index.v1+json", index.to_string().as_bytes())
     }
 
-    /// Makes this the layout's only image, `latest`.
+    /// Makes the descriptor the layout's only image, with the tag `latest`.
     pub fn holding(self, mut descriptor: Value) -> Self {
         descriptor["annotations"] = json!({"org.opencontainers.image.ref.name": "latest"});
         fs::write(self.0.join("oci-layout"), r#"{"imageLayoutVersion":"1.0.0"}"#).unwrap();
@@ -128,7 +132,7 @@ impl Layout {
         self
     }
 
-    /// As skopeo and `repro.toml` name it.
+    /// Returns the image's name in the form that skopeo and `repro.toml` take.
     pub fn name(&self) -> String {
         format!("oci:{}:latest", self.0.display())
     }
@@ -139,7 +143,7 @@ impl Project {
         Layout(self.folder.path().join(name))
     }
 
-    /// A layout beside the project, with busybox and these layers.
+    /// Writes a layout beside the project, whose image has busybox and then these layers.
     pub fn image(&self, name: &str, layers: &[&[u8]], config: Value) -> Layout {
         let layout = self.layout(name);
         let image = layout.image(&[&[BUSYBOX.as_slice()], layers].concat(), config, ARCHITECTURE);
@@ -150,14 +154,14 @@ impl Project {
         self.write("repro.toml", format!("[images]\n\"{name}\" = \"{source}\"\n"))
     }
 
-    /// With busybox as the image `box`.
+    /// Makes a busybox image stand in for the image `box`.
     pub fn boxed(self) -> Self {
         self.stand_in("box", &self.image("box", &[], json!({})).name());
         self
     }
 }
 
-/// It serves those who give [`LOGIN`].
+/// A running docker-registry that requires [`LOGIN`].
 pub struct Registry {
     pub address: String,
     pub storage: TempDir,
@@ -167,7 +171,8 @@ pub struct Registry {
 impl Registry {
     pub fn start() -> Self {
         let storage = tempfile::tempdir().unwrap();
-        let [users, settings] = ["users", "config.yml"].map(|name| storage.path().join(name));
+        let users = storage.path().join("users");
+        let settings = storage.path().join("config.yml");
         Command::new("htpasswd").args(["-BbcC", "4"]).arg(&users).args(LOGIN.split(':')).finish().code(0);
         let text = json!({
             "version": "0.1",
@@ -183,8 +188,8 @@ impl Registry {
         Self { address, storage, _running: running }
     }
 
-    /// Has skopeo push the layout's image, with all its platforms.
-    pub fn take(&self, layout: &Layout, name: &str) {
+    /// Pushes the layout's image with skopeo, for all its platforms.
+    pub fn push(&self, layout: &Layout, name: &str) {
         skopeo(&format!(
             "copy --all --preserve-digests --dest-tls-verify=false --dest-creds {LOGIN} {} docker://{}/{name}",
             layout.name(),
@@ -192,8 +197,8 @@ impl Registry {
         ));
     }
 
-    /// Has skopeo pull the image.
-    pub fn give(&self, name: &str, layout: &Layout) {
+    /// Pulls the image into the layout with skopeo.
+    pub fn pull(&self, name: &str, layout: &Layout) {
         skopeo(&format!(
             "copy --src-tls-verify=false --src-creds {LOGIN} docker://{}/{name} {}",
             self.address,
@@ -203,7 +208,7 @@ impl Registry {
 
     /// Writes Docker's credential file, where the project's commands look for it.
     pub fn log_in(&self, project: &Project) {
-        // The login, in base64.
+        // The value is `LOGIN` in base64.
         let auths = json!({"auths": {&self.address: {"auth": "Y2k6b3Blbi1zZXNhbWU="}}});
         fs::write(project.folder.path().join("config.json"), auths.to_string()).unwrap();
     }
@@ -214,10 +219,11 @@ pub fn skopeo(arguments: &str) -> Finished {
     Command::new("skopeo").arg("--insecure-policy").args(arguments.split(' ')).finish().code(0)
 }
 
-/// Has umoci unpack the image `latest`, and returns the folder of its files.
+/// Unpacks the image `latest` with umoci, and returns the folder of its files.
 #[track_caller]
 pub fn unpack(layout: &Layout) -> PathBuf {
-    let (image, bundle) = (format!("{}:latest", layout.0.display()), layout.0.with_extension("bundle"));
+    let image = format!("{}:latest", layout.0.display());
+    let bundle = layout.0.with_extension("bundle");
     Command::new("umoci").args(["unpack", "--rootless", "--image", &image]).arg(&bundle).finish().code(0);
     bundle.join("rootfs")
 }

@@ -25,7 +25,8 @@ pub use self::process::{Finished, Run, Running, processes_with, wait_until};
 
 pub const WORKFLOW: &str = ".github/workflows/ci.yml";
 
-/// The Debian mirror that this machine uses. Tests never fall back to Debian's snapshot service.
+/// Returns the URLs of this machine's main and security mirrors of Debian. Tests never fall back to Debian's snapshot
+/// service.
 pub fn mirror() -> (String, String) {
     let configured = std::env::var("REPRO_DEBIAN_MIRROR").ok().map(|main| Mirror::at(&main, None).unwrap());
     match configured.or_else(|| Mirror::from_apt("/etc/apt".as_ref())) {
@@ -58,19 +59,19 @@ impl Project {
         project
     }
 
-    /// With this workflow in its first commit.
+    /// Creates a project with this workflow in its first commit.
     pub fn new(workflow: &str) -> Self {
         let project = Self::empty();
         project.write(WORKFLOW, workflow).commit("first");
         project
     }
 
-    /// With one job, `test`, that has these keys.
+    /// Creates a project with one job, `test`, that has these keys.
     pub fn with_job(job: &str) -> Self {
         Self::new(&workflow(job))
     }
 
-    /// With these jobs, in which `LINUX` stands for a `runs-on`.
+    /// Creates a project with these jobs, in which `LINUX` stands for `runs-on: ubuntu-latest`.
     pub fn with_jobs(jobs: &str) -> Self {
         Self::new(&format!(
             "on: push\njobs:\n{}",
@@ -82,19 +83,19 @@ impl Project {
         Self::with_job(&format!("steps:\n{}", indented(steps, 2)))
     }
 
-    /// With a checkout, then this script.
+    /// Creates a project whose job checks out and then runs this script in bash.
     pub fn with_script(script: &str) -> Self {
         let project = Self::empty();
         project.set_script(script).commit("first");
         project
     }
 
-    /// Uses an empty store of its own.
+    /// Gives the project an empty store of its own, in place of the one that tests share.
     pub fn with_own_store(self) -> Self {
         Self { home: self.folder.path().join("store"), ..self }
     }
 
-    /// Makes the job a checkout, then this script.
+    /// Rewrites the workflow so that its job checks out and then runs this script in bash.
     pub fn set_script(&self, script: &str) -> &Self {
         let steps =
             format!("steps:\n- uses: actions/checkout@v4\n- shell: bash\n  run: |\n{}", indented(script, 4));
@@ -122,13 +123,15 @@ impl Project {
         fs::read_to_string(self.root.join(path)).unwrap()
     }
 
-    /// The command for a user without privileges: uid 65534 if the tests run as root. That user may read
-    /// the project, and has a store of its own in a set-group-id folder, a strict umask, and another time
-    /// zone and locale.
+    /// Returns a `repro` command for a user without privileges: uid 65534 if the tests run as root. That user may
+    /// read the project, and has a store of its own in a set-group-id folder, a strict umask, and another time zone
+    /// and locale.
     pub fn unprivileged(&self, arguments: &str) -> Command {
         const NOBODY: u32 = 65534;
-        let (folder, program) = (self.folder.path(), self.folder.path().join("repro"));
-        // Copied by another process, so that no other test's child inherits a descriptor that writes to it.
+        let folder = self.folder.path();
+        let program = self.folder.path().join("repro");
+        // `cp` writes the copy. If this process did, another test's child could inherit the open descriptor, and
+        // running the copy would fail with ETXTBSY.
         Command::new("cp").arg("-u").arg(env!("CARGO_BIN_EXE_repro")).arg(&program).finish().code(0);
         fs::set_permissions(folder, fs::Permissions::from_mode(0o2777)).unwrap();
         let mut command = self
@@ -144,7 +147,7 @@ impl Project {
         command
     }
 
-    /// With a copy of one of `examples/`.
+    /// Creates a project from a copy of one of `examples/`, without its lock.
     pub fn from_example(name: &str) -> Self {
         let project = Self::empty();
         let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples").join(name).join(".");
@@ -172,10 +175,11 @@ impl Project {
     }
 
     pub fn command_of(&self, program: &Path, arguments: &str) -> Command {
-        let (mut command, (main, security)) = (Command::new(program), mirror());
+        let mut command = Command::new(program);
+        let (main, security) = mirror();
         command.args(shlex::split(arguments).unwrap()).current_dir(&self.root).env("REPRO_HOME", &self.home);
         command.env("REPRO_DEBIAN_MIRROR", main).env("REPRO_DEBIAN_SECURITY_MIRROR", security);
-        // Nothing listens there.
+        // Nothing listens on port 9, so a test that needs one of these services fails at once.
         command
             .env("REPRO_DEBIAN_SNAPSHOTS", "http://127.0.0.1:9")
             .env("REPRO_DOCKER_HUB", "127.0.0.1:9")
@@ -188,9 +192,11 @@ impl Project {
         command
     }
 
-    /// A command that the kernel lets use at most this much memory. 30 MB are set aside for its code.
+    /// Returns a `repro` command that the kernel limits to this much memory. The limit covers only data, so 30 MB are
+    /// set aside for code.
     pub fn command_within(&self, megabytes: u64, arguments: &str) -> Command {
-        let (program, kibibytes) = (env!("CARGO_BIN_EXE_repro"), (megabytes - 30) * 1_000_000 / 1024);
+        let program = env!("CARGO_BIN_EXE_repro");
+        let kibibytes = (megabytes - 30) * 1_000_000 / 1024;
         let limited = format!("-c 'ulimit -d {kibibytes}; exec \"$@\"' sh {program:?} {arguments}");
         let mut command = self.command_of("sh".as_ref(), &limited);
         // Each thread's whole stack counts, used or not.
@@ -198,13 +204,13 @@ impl Project {
         command
     }
 
-    /// Runs a script in the project, with the program as `$REPRO`.
+    /// Runs a script that must succeed in the project's folder, with the program as `$REPRO`.
     #[track_caller]
     pub fn sh(&self, script: &str) -> Finished {
         self.script("bash -ec", script).finish().code(0)
     }
 
-    /// `starter` takes the script as its last argument.
+    /// Returns the command line `starter`, such as `bash -ec`, with the script as its last argument.
     pub fn script(&self, starter: &str, script: &str) -> Command {
         let (program, options) = starter.split_once(' ').unwrap();
         let mut command = self.command_of(program.as_ref(), options);
@@ -222,12 +228,12 @@ impl Project {
     }
 }
 
-/// A workflow with one job, `test`, that has these keys.
+/// Returns a workflow with one job, `test`, that has these keys.
 pub fn workflow(job: &str) -> String {
     format!("on: [push, pull_request]\njobs:\n  test:\n    runs-on: ubuntu-latest\n{}", indented(job, 4))
 }
 
-/// Takes away the indentation that the lines share, and gives them this one.
+/// Replaces the indentation that the lines share with this many spaces, and drops blank lines.
 pub fn indented(text: &str, spaces: usize) -> String {
     let lines = || text.lines().filter(|line| !line.trim().is_empty());
     let shared = lines().map(|line| line.len() - line.trim_start().len()).min().unwrap_or(0);

@@ -23,12 +23,13 @@ pub struct Site {
 
 impl Site {
     pub fn start() -> Self {
-        let (folder, requests) = (tempfile::tempdir().unwrap(), Arc::default());
+        let folder = tempfile::tempdir().unwrap();
+        let requests = Arc::default();
         let server = Server::files(folder.path().into(), Arc::clone(&requests));
         Self { url: server.url.clone(), root: folder.path().into(), requests, held: (server, folder) }
     }
 
-    /// The option by which steps reach it as `site.test`.
+    /// Returns the `--add-host` option that lets steps reach the site as `site.test`.
     pub fn option(&self) -> String {
         self.held.0.named("site.test")
     }
@@ -37,7 +38,7 @@ impl Site {
         fs::write(self.root.join(path), content).unwrap();
     }
 
-    /// The files with this suffix that were asked for since the last call.
+    /// Returns the sorted names of the files with this suffix that were requested since the last call.
     pub fn served(&self, suffix: &str) -> Vec<String> {
         let paths = std::mem::take(&mut *self.requests.lock().unwrap());
         let mut names: Vec<String> = paths
@@ -75,7 +76,9 @@ impl Site {
             format!("{}-{}-0.tar.bz2", record["name"].as_str().unwrap(), record["version"].as_str().unwrap())
         };
         let script = |record: &Value| {
-            let (name, version, file) = (&record["name"], &record["version"], file_name(record));
+            let name = &record["name"];
+            let version = &record["version"];
+            let file = file_name(record);
             format!(
                 r#"name={name}; mkdir -p {channel}/noarch; out=$PWD/{channel}/noarch; (cd $(mktemp -d); mkdir -p bin info share etc/conda/activate.d
                 printf '#!/bin/sh\necho %s %s\n' $name {version} > bin/$name; chmod +x bin/$name; yes $name | head -c 100000 > share/$name
@@ -91,9 +94,10 @@ impl Site {
         let mut index =
             fs::read(&path).map_or(json!({"packages": {}}), |text| serde_json::from_slice(&text).unwrap());
         for mut record in records {
-            let (name, bytes) =
-                (file_name(&record), fs::read(path.with_file_name(file_name(&record))).unwrap());
-            (record["sha256"], record["size"]) = (json!(Digest::of(&bytes).hex()), json!(bytes.len()));
+            let name = file_name(&record);
+            let bytes = fs::read(path.with_file_name(file_name(&record))).unwrap();
+            record["sha256"] = json!(Digest::of(&bytes).hex());
+            record["size"] = json!(bytes.len());
             index["packages"][name] = record;
         }
         fs::write(path, index.to_string()).unwrap();
@@ -104,7 +108,7 @@ impl Site {
         self.add_wheel_of(name, version, metadata, &format!("VERSION = \"{version}\""))
     }
 
-    /// The same with this module, which holds no single quote.
+    /// Publishes a wheel whose module has this source, which must hold no single quote. Returns its digest.
     pub fn add_wheel_of(&self, name: &str, version: &str, metadata: &str, module: &str) -> Digest {
         let file = format!("{name}-{version}-py3-none-any.whl");
         self.make(&format!(

@@ -14,7 +14,8 @@ test -x "$prefix/python" -a -f "$prefix.complete" -a "$LD_LIBRARY_PATH" = "$pref
 # The system's programs, libraries and headers are the ones that a step finds.
 test "$(command -v openssl bzip2 xz zstd tput | xargs dirname | uniq)" = /usr/bin
 test "$(pkg-config --variable=prefix openssl)" = /usr
-test -z "$(ldd /usr/bin/curl /bin/bash | grep "$prefix" || true)"
+libraries=$(ldd /usr/bin/curl /bin/bash)
+test "${libraries/"$prefix"/}" = "$libraries"
 test ! -e "$prefix/include/openssl" -a ! -e "$prefix/conda-meta"
 
 env -u SSL_CERT_FILE python - <<'PYTHON'

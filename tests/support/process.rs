@@ -1,4 +1,4 @@
-//! Running a program, and judging how it ended.
+//! Runs a program, and checks how it ended.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -23,7 +23,8 @@ pub trait Run {
 
 impl Run for Command {
     fn start_with(&mut self, stdin: Stdio, stdout: Option<Stdio>) -> Running {
-        let [out, err] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let out = NamedTempFile::new().unwrap();
+        let err = NamedTempFile::new().unwrap();
         let to = |file: &NamedTempFile| Stdio::from(File::options().append(true).open(file).unwrap());
         let child =
             self.stdin(stdin).stdout(stdout.unwrap_or_else(|| to(&out))).stderr(to(&err)).spawn().unwrap();
@@ -31,7 +32,7 @@ impl Run for Command {
     }
 }
 
-/// Killed if a test fails before it has ended.
+/// A child process whose output goes to files. Dropping it kills the process.
 pub struct Running {
     child: Option<Child>,
     out: NamedTempFile,
@@ -56,6 +57,7 @@ impl Running {
         self.child.as_ref().unwrap().id()
     }
 
+    /// Returns whether the process has ended, without reaping it, so that its id stays valid for signals.
     pub fn has_ended(&self) -> bool {
         text(format!("/proc/{}/stat", self.id()).as_ref()).contains(") Z ")
     }
@@ -112,7 +114,7 @@ impl Finished {
         self
     }
 
-    /// The lines that steps marked with a leading `> `, without the mark.
+    /// Asserts that these are all the lines that steps began with `> `, in order and without that mark.
     #[track_caller]
     pub fn marks(self, expected: &[&str]) -> Self {
         let all = self.all();
@@ -129,13 +131,20 @@ impl Finished {
         serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error} in:\n{}", self.all()))
     }
 
-    /// The id of the first cell's run.
+    /// Returns the id of the first cell's run.
     #[track_caller]
     pub fn run(&self) -> String {
         self.json()["cells"][0]["run"].as_str().unwrap().into()
     }
 
-    /// The first cell's steps, each as `outcome` or `outcome/conclusion`.
+    /// Returns the digest of the first cell's root filesystem, and fails if it has none.
+    #[track_caller]
+    pub fn rootfs(&self) -> String {
+        self.json()["cells"][0]["rootfs"].as_str().unwrap().into()
+    }
+
+    /// Asserts how the first cell's steps ended. Each is written as `outcome`, or as `outcome/conclusion` if those
+    /// differ.
     #[track_caller]
     pub fn outcomes(self, expected: &str) -> Self {
         let short =
@@ -149,7 +158,7 @@ impl Finished {
     }
 }
 
-/// The limit is there to end a hung test, not to time anything.
+/// Polls until the condition holds. The time limit only ends a hung test, and measures nothing.
 #[track_caller]
 pub fn wait_until(mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -159,7 +168,7 @@ pub fn wait_until(mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// How many of the machine's processes have `marker` in their command line.
+/// Counts the machine's processes that have `marker` in their command line.
 pub fn processes_with(marker: &str) -> usize {
     let lines = fs::read_dir("/proc")
         .unwrap()

@@ -7,13 +7,13 @@ use std::sync::{Arc, Mutex};
 
 use tiny_http::{Header, Request, Response};
 
-/// For programs that cannot choose their own.
+/// Finds free ports, for programs that cannot choose their own.
 pub fn free_ports<const COUNT: usize>() -> [u16; COUNT] {
     let free = [(); COUNT].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     free.map(|listener| listener.local_addr().unwrap().port())
 }
 
-/// Stops when dropped.
+/// An HTTP server that answers each request on a thread of its own, and stops when dropped.
 pub struct Server {
     pub url: String,
     listener: Arc<tiny_http::Server>,
@@ -21,7 +21,8 @@ pub struct Server {
 
 impl Server {
     pub fn start(serve: impl Fn(Request) + Send + Sync + 'static) -> Self {
-        let (listener, serve) = (Arc::new(tiny_http::Server::http("127.0.0.1:0").unwrap()), Arc::new(serve));
+        let listener = Arc::new(tiny_http::Server::http("127.0.0.1:0").unwrap());
+        let serve = Arc::new(serve);
         let server = Self { url: format!("http://{}", listener.server_addr()), listener: listener.clone() };
         std::thread::spawn(move || {
             for request in listener.incoming_requests() {
@@ -32,7 +33,7 @@ impl Server {
         server
     }
 
-    /// The option by which steps reach it under this name.
+    /// Returns the `--add-host` option that lets steps reach the server under this name.
     pub fn named(&self, name: &str) -> String {
         format!("--add-host {name}={}", self.url.trim_start_matches("http://"))
     }
@@ -42,23 +43,21 @@ impl Server {
         Self::start(move |request| {
             requests.lock().unwrap().push(request.url().into());
             let path = root.join(request.url().trim_start_matches('/'));
-            let (file, kind) = if path.is_dir() {
-                (path.join("index.html"), "text/html")
-            } else {
-                (path, "application/octet-stream")
-            };
+            let kind = if path.is_dir() { "text/html" } else { "application/octet-stream" };
+            let file = if path.is_dir() { path.join("index.html") } else { path };
             let response = std::fs::read(file)
                 .map_or(Response::from_data([]).with_status_code(404), Response::from_data);
             request.respond(response.with_header(Header::from_bytes("Content-Type", kind).unwrap())).ok();
         })
     }
 
-    /// A Debian mirror at `/debian` and `/debian-security`. `alter` gets each path and a way to
-    /// fetch paths from the real mirror, and answers with a status and a body.
+    /// Serves a Debian mirror at `/debian` and `/debian-security`. `alter` gets each path and a function that fetches
+    /// paths from the real mirror, and returns a status and a body.
     pub fn mirror(
         alter: impl Fn(&str, &dyn Fn(&str) -> (u16, Vec<u8>)) -> (u16, Vec<u8>) + Send + Sync + 'static,
     ) -> Self {
-        let ((main, security), client) = (super::mirror(), reqwest::blocking::Client::new());
+        let (main, security) = super::mirror();
+        let client = reqwest::blocking::Client::new();
         Self::start(move |request| {
             let real = |path: &str| {
                 let url = path.replacen("/debian-security/", &security, 1);
@@ -71,7 +70,7 @@ impl Server {
         })
     }
 
-    /// Serves the repositories below `root` to those who send this `Authorization`, if one is given.
+    /// Serves the git repositories below `root`. If `authorization` is given, each request must have that header.
     pub fn git(root: PathBuf, authorization: Option<&'static str>) -> Self {
         Self::start(move |mut request| {
             let header = |name| request.headers().iter().find(|header| header.field.equiv(name));
@@ -113,7 +112,7 @@ impl Drop for Server {
     }
 }
 
-/// A repository that `project` finds as `team/tools`, while the server lives.
+/// Creates a repository of actions, which `project` finds as `team/tools` until the server is dropped.
 pub fn publisher(project: &mut super::Project) -> (super::Project, Server) {
     let tools = super::Project::empty();
     std::fs::create_dir(tools.folder.path().join("team")).unwrap();

@@ -18,13 +18,16 @@ pub struct Slurm {
 }
 
 impl Slurm {
-    /// `None` if the machine has no Slurm.
+    /// Starts the daemons and waits for both nodes. Returns `None` if the machine has no Slurm.
     pub fn start() -> Option<Self> {
-        let [munged, controller, node] = ["munged", "slurmctld", "slurmd"].map(tools::installed);
-        let (munged, controller, node) = (munged?, controller?, node?);
+        let munged = tools::installed("munged")?;
+        let controller = tools::installed("slurmctld")?;
+        let node = tools::installed("slurmd")?;
         let mut slurm = Self { daemons: Vec::new(), folder: tempfile::tempdir().unwrap() };
-        let (folder, [own, first, second]) = (slurm.folder.path().to_owned(), free_ports());
-        let (at, user) = (folder.display(), Command::new("id").arg("-un").finish().code(0).stdout);
+        let folder = slurm.folder.path().to_owned();
+        let [own, first, second] = free_ports();
+        let at = folder.display();
+        let user = Command::new("id").arg("-un").finish().code(0).stdout;
         let settings = format!(
             "ClusterName=test
             SlurmctldHost=localhost(127.0.0.1)
@@ -76,7 +79,9 @@ impl Slurm {
 
     fn wait_until(&self, holds: impl Fn(&Self) -> bool) {
         wait_until(|| {
-            self.daemons.iter().for_each(|daemon| assert!(!daemon.has_ended(), "{}", daemon.printed()));
+            for daemon in &self.daemons {
+                assert!(!daemon.has_ended(), "{}", daemon.printed());
+            }
             holds(self)
         });
     }
@@ -94,7 +99,7 @@ impl Slurm {
         self.command(&words[0]).args(&words[1..]).finish().code(0).stdout.trim().into()
     }
 
-    /// These fields of each job that there has been, in the order of submission.
+    /// Lists every job, ended ones included, in this `squeue` format and in the order of submission.
     pub fn jobs(&self, format: &str) -> Vec<String> {
         let listed = self.call(&format!("squeue --noheader --states=all --sort=i --format='{format}'"));
         listed.lines().map(String::from).collect()
@@ -112,14 +117,16 @@ impl Slurm {
         self.folder.path().join(format!("store-{node}"))
     }
 
-    /// Gives the nodes the store that the tests share, which spares them the base.
+    /// Gives the nodes the project's store, so that they need not build a base.
     pub fn with_store_of(self, project: &Project) -> Self {
         fs::create_dir_all(&project.home).unwrap();
-        NODES.iter().for_each(|node| std::os::unix::fs::symlink(&project.home, self.store_of(node)).unwrap());
+        for node in NODES {
+            std::os::unix::fs::symlink(&project.home, self.store_of(node)).unwrap();
+        }
         self
     }
 
-    /// Makes a `repro build` one that runs here.
+    /// Adds the options that make a `repro build` run on this cluster.
     pub fn submit<'a>(&self, build: &'a mut Command) -> &'a mut Command {
         build
             .args(["--executor", "slurm", "--spool"])
@@ -131,7 +138,7 @@ impl Slurm {
 }
 
 impl Drop for Slurm {
-    /// A job would outlive its node's daemon.
+    /// Cancels the jobs of a failed test, which would otherwise outlive their nodes' daemons.
     fn drop(&mut self) {
         if std::thread::panicking() && self.daemons.iter().all(|daemon| !daemon.has_ended()) {
             self.command("scancel").arg("--me").finish();

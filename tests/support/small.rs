@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::{Project, Run};
 
-/// Whether tests take their full forms.
+/// Returns whether `REPRO_FULL_FORMS` asks for the tests' full forms.
 pub fn is_full() -> bool {
     std::env::var_os("REPRO_FULL_FORMS").is_some()
 }
@@ -17,7 +17,7 @@ pub fn is_full() -> bool {
 const PROGRAMS: [&str; 5] =
     ["/usr/bin/bash", "/usr/bin/curl", "/usr/bin/jq", "/usr/bin/git", "/usr/lib/git-core/git-remote-https"];
 
-/// A layer with those programs of this machine, and their libraries.
+/// A layer with this machine's copies of [`PROGRAMS`], and their libraries.
 static TOOLS: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let listed = Command::new("ldd").args(PROGRAMS).finish().code(0).stdout;
     let words = listed.split_whitespace().map(|word| word.trim_end_matches(':'));
@@ -30,8 +30,8 @@ static TOOLS: LazyLock<Vec<u8>> = LazyLock::new(|| {
 });
 
 impl Project {
-    /// The key of an `[[env]]` for a base with only busybox, bash, curl, jq and git. The full forms get Debian, and
-    /// so does a machine that lacks one of them.
+    /// Returns the `base` line of an `[[env]]`, for an image with only busybox, bash, curl, jq and git. It names
+    /// Debian instead in the full forms, or if this machine lacks one of those programs.
     pub fn small_base(&self) -> String {
         if is_full() || !["/bin/busybox"].iter().chain(&PROGRAMS).all(|path| Path::new(path).exists()) {
             return "base = 'debian:13'".into();

@@ -38,7 +38,7 @@ impl Seaweed {
         ]);
         let running =
             weed.envs(S3_KEYS).args(names.zip(ports).map(|(name, port)| format!("{name}={port}"))).start();
-        // The filer makes a bucket of a folder there.
+        // SeaweedFS turns each folder under `/buckets` into a bucket, so this upload creates ours.
         let first =
             Client::new().put(format!("http://127.0.0.1:{}/buckets/bucket/ready", ports[6])).body("ready");
         wait_until(|| first.try_clone().unwrap().send().is_ok_and(|answer| answer.status().is_success()));
@@ -49,24 +49,25 @@ impl Seaweed {
 }
 
 pub struct Team {
-    /// Where the server's commands run.
+    /// The folder and store in which the server's commands run.
     pub host: Project,
     storage: String,
     endpoint: String,
     options: String,
     replicas: Mutex<Vec<(String, Running)>>,
-    /// It may do anything in [`PROJECT`].
+    /// A token that may do anything in [`PROJECT`].
     pub admin: String,
 }
 
 impl Team {
-    /// Two replicas, with these options.
+    /// Starts two replicas of `repro serve` with these options.
     pub fn start(s3: Option<&Seaweed>, options: &str) -> Self {
         let host = Project::empty().with_own_store();
         let storage = s3.map_or(host.root.join("storage").display().to_string(), |_| {
             format!("s3://bucket/{}", fastrand::u64(..))
         });
-        let (endpoint, options) = (s3.map(|s3| s3.endpoint.clone()).unwrap_or_default(), options.into());
+        let endpoint = s3.map(|s3| s3.endpoint.clone()).unwrap_or_default();
+        let options = options.into();
         let mut team =
             Self { host, storage, endpoint, options, replicas: Mutex::default(), admin: String::new() };
         team.admin = team.token(&format!("admin --project {PROJECT} --refs '**'"));
@@ -80,7 +81,7 @@ impl Team {
         command
     }
 
-    /// The options start with the scope.
+    /// Creates a token. The options start with its scope.
     pub fn token(&self, options: &str) -> String {
         self.command(&format!("token create --scope {options}")).finish().code(0).stdout.trim().into()
     }
@@ -107,8 +108,8 @@ impl Team {
         self.replicas.lock().unwrap()[replica] = new;
     }
 
-    /// A command on someone's machine, with this replica as its remote.
-    pub fn client(&self, machine: &Project, (replica, token): (usize, &str), arguments: &str) -> Command {
+    /// Returns a `repro` command for a client's machine, with this replica as its remote.
+    pub fn client(&self, machine: &Project, replica: usize, token: &str, arguments: &str) -> Command {
         let mut command = machine.command(arguments);
         command
             .env("REPRO_REMOTE", self.url(replica))
@@ -118,10 +119,11 @@ impl Team {
     }
 
     pub fn run(&self, machine: &Project, replica: usize, arguments: &str) -> Finished {
-        self.client(machine, (replica, &self.admin), arguments).finish()
+        self.client(machine, replica, &self.admin, arguments).finish()
     }
 
-    /// `line` is a method and a path, in which `~` stands for the routes of [`PROJECT`], and `KEY` for its key.
+    /// Builds a request to the first replica. `line` is a method and a path, in which `~` stands for the API prefix
+    /// of [`PROJECT`], and `KEY` for its key.
     pub fn request(&self, line: &str) -> RequestBuilder {
         let (method, path) = line.split_once(' ').unwrap();
         let path = path.replace('~', "/api/v1/projects/KEY").replace("KEY", &project_key(PROJECT));
@@ -133,14 +135,14 @@ impl Team {
             .request(method.parse().unwrap(), self.url(0) + &path)
     }
 
-    /// Collects, and returns the bytes of all packs.
+    /// Runs garbage collection, and returns the total size of the packs that remain.
     pub fn collect(&self) -> u64 {
         let answer = self.request("POST /api/v1/collect").bearer_auth(self.token("admin")).send().unwrap();
         serde_json::from_str::<Value>(&answer.text().unwrap()).unwrap()["bytes"].as_u64().unwrap()
     }
 }
 
-/// Someone else's machine: another folder, and an empty store.
+/// Imitates another user's machine, with a new folder and an empty store.
 pub fn machine() -> Project {
     Project::empty().with_own_store()
 }

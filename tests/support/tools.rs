@@ -7,7 +7,8 @@ use std::sync::{Mutex, PoisonError};
 
 use super::{Project, Run, shared};
 
-/// `make` writes a file or a folder, which then takes its place whole.
+/// Returns the path of a tool that is kept between runs. The first time, `make` writes it to a temporary path, which
+/// is then renamed into place.
 fn kept(name: &str, make: impl FnOnce(&Path)) -> PathBuf {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _held = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
@@ -22,17 +23,19 @@ fn kept(name: &str, make: impl FnOnce(&Path)) -> PathBuf {
     path
 }
 
-/// A program that needs no other file of its package. It comes from conda-forge, by way of a cell.
+/// Installs a conda-forge package in a cell, and copies out one program. That program must need no other file of its
+/// package.
 pub fn from_conda(package: &str, program: &str) -> PathBuf {
     kept(&package.replace('=', "-"), |path| {
-        // Written by another process, so that no other test's child inherits a descriptor that writes to it.
+        // A shell writes the file. If this process did, another test's child could inherit the open descriptor, and
+        // running the file would fail with ETXTBSY.
         Project::with_steps("- run: 'true'").declare(&format!("conda = ['{package}']")).sh(&format!(
             "\"$REPRO\" shell --cell test -- sh -c 'cat $(which {program})' > {path:?}; chmod +x {path:?}"
         ));
     })
 }
 
-/// A `node_modules` with these packages.
+/// Returns a `node_modules` folder with these packages.
 pub fn from_npm(packages: &[&str]) -> PathBuf {
     let install = |path: &Path| {
         let mut npm = Command::new("npm");
@@ -42,7 +45,7 @@ pub fn from_npm(packages: &[&str]) -> PathBuf {
     kept(&packages.join("+").replace('/', "-"), install).join("node_modules")
 }
 
-/// One of the machine's own. Without it the test is skipped, unless `REPRO_REQUIRE_SHARED` is set.
+/// Finds a program on this machine. Without it the test is skipped, unless `REPRO_REQUIRE_SHARED` is set.
 pub fn installed(program: &str) -> Option<PathBuf> {
     let folders = format!("{}:/usr/sbin", std::env::var("PATH").unwrap());
     let found = std::env::split_paths(&folders).map(|folder| folder.join(program)).find(|path| path.exists());

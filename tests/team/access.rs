@@ -18,11 +18,14 @@ fn answer(team: &Team, token: &str, line: &str, body: impl Into<Vec<u8>>) -> (u1
 
 fn packed(chunks: &[&[u8]]) -> Vec<u8> {
     let mut packer = Packer::new().unwrap();
-    chunks.iter().for_each(|chunk| packer.add(Digest::of(chunk), chunk).unwrap());
+    for chunk in chunks {
+        packer.add(Digest::of(chunk), chunk).unwrap();
+    }
     packer.frames
 }
 
-/// Each with the scope that it needs, and whether it is of a project.
+/// Lists each route, the scope that it needs (0 is read, 1 write and 2 admin), and whether another project's token is
+/// refused.
 const ROUTES: [(&str, usize, bool); 22] = [
     ("GET /", 0, false),
     ("GET /metrics", 0, false),
@@ -50,7 +53,8 @@ const ROUTES: [(&str, usize, bool); 22] = [
 
 pub fn every_route_checks_its_token(s3: Option<&Seaweed>) {
     let team = Team::start(s3, "");
-    let (expired, revoked) = (team.token("admin --expires 1s"), team.token("admin --name leaving"));
+    let expired = team.token("admin --expires 1s");
+    let revoked = team.token("admin --name leaving");
     assert_eq!(answer(&team, &revoked, "GET /", "").0, 200);
     let listed = team.command("token list --json").finish().never_says(&revoked).json();
     let id = listed.as_array().unwrap().iter().find(|token| token["name"] == "leaving").unwrap()["id"]
@@ -58,8 +62,8 @@ pub fn every_route_checks_its_token(s3: Option<&Seaweed>) {
         .unwrap();
     team.command(&format!("token revoke {id}")).finish().code(0);
     team.command(&format!("token revoke {id}")).finish().code(2);
-    let (scopes, stranger) =
-        (["read", "write", "admin"].map(|scope| team.token(scope)), team.token("admin --project other"));
+    let scopes = ["read", "write", "admin"].map(|scope| team.token(scope));
+    let stranger = team.token("admin --project other");
     for (line, needed, is_of_project) in ROUTES {
         assert_eq!(team.request(line).send().unwrap().status(), 401, "{line}");
         for (token, cause) in [("repro_0", "unknown"), (&expired, "expired"), (&revoked, "revoked")] {
@@ -84,17 +88,19 @@ pub fn every_route_checks_its_token(s3: Option<&Seaweed>) {
 pub fn refs_and_projects_keep_their_content_apart(s3: Option<&Seaweed>) {
     let team = Team::start(s3, "");
     let token = |options: &str| team.token(&format!("{options} --project https://git.test/team/app.git"));
-    let (main, pull, own, reader) =
-        (token("write --refs main"), token("write --refs 'refs/pull/**'"), token("write"), token("read"));
+    let main = token("write --refs main");
+    let pull = token("write --refs 'refs/pull/**'");
+    let own = token("write");
+    let reader = token("read");
     let stranger = team.token("admin --project other --refs '**'");
     let save = |token: &str, options: &str, content: &str| {
-        team.client(machine().write("out", content), (0, token), &format!("cache save {options} out"))
+        team.client(machine().write("out", content), 0, token, &format!("cache save {options} out"))
             .finish()
             .code(0)
     };
     let read = |token: &str, options: &str| {
         let machine = machine();
-        team.client(&machine, (1, token), &format!("cache restore {options} out"))
+        team.client(&machine, 1, token, &format!("cache restore {options} out"))
             .finish()
             .never_says("warning");
         std::fs::read_to_string(machine.root.join("out")).unwrap_or_default()
@@ -138,11 +144,13 @@ pub fn bad_uploads_are_refused_and_leave_nothing(s3: Option<&Seaweed>) {
     let team = Team::start(s3, "");
     let raw = |length: usize| {
         let mut stream = std::net::TcpStream::connect(team.url(0).trim_start_matches("http://")).unwrap();
-        let (key, token) = (project_key(PROJECT), &team.admin);
+        let key = project_key(PROJECT);
+        let token = &team.admin;
         write!(stream, "POST /api/v1/projects/{key}/chunks HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\nx").unwrap();
         stream
     };
-    // More than may be worked on at once. The requests below pass them.
+    // These stalled uploads outnumber the requests that the server works on at once. The requests below must still
+    // get through.
     let stalled: Vec<_> = (0..20).map(|_| (raw(100), "408")).chain([(raw(1 << 30), "413")]).collect();
 
     let post = |route: &str, body: Vec<u8>| answer(&team, &team.admin, &format!("POST ~/{route}"), body);

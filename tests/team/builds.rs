@@ -8,7 +8,8 @@ use crate::support::team::{Seaweed, Team, machine};
 use crate::support::{Project, Run};
 
 pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Option<&Seaweed>) {
-    let (team, site) = (Team::start(s3, ""), Site::start());
+    let team = Team::start(s3, "");
+    let site = Site::start();
     site.add_wheel("lib", "1.0", "");
     site.add_conda("own", &["app 1 2019"]);
     site.write("tool.sh", "echo tool");
@@ -22,7 +23,8 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
         - run: INSTALL; mkdir -p out; test -e out/a || head -c 9 /dev/urandom > out/a
         - {uses: actions/upload-artifact@v4, with: {path: out}}
         - run: echo ">" $(app) $(curl -sS https://site.test/tool.sh | sh) ${{ steps.cache.outputs.cache-hit }}; test ! -e red"#;
-    let (first, host) = (Project::with_steps(&steps.replace("INSTALL", install)), site.option());
+    let first = Project::with_steps(&steps.replace("INSTALL", install));
+    let host = site.option();
     let base = first.small_base();
     first.declare(&format!("{base}\nconda = ['app']\nchannels = ['{}/own']", site.url)).commit("declared");
     let green = team
@@ -41,7 +43,7 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
     let second = machine();
     second.git(&format!("pull -q {}", first.root.display()));
     let cut_off = |arguments: &str| {
-        let mut command = team.client(&second, (1, &team.admin), arguments);
+        let mut command = team.client(&second, 1, &team.admin, arguments);
         command
             .env("REPRO_DEBIAN_MIRROR", "http://127.0.0.1:9")
             .env_remove("REPRO_DEBIAN_SECURITY_MIRROR")
@@ -50,7 +52,7 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
     let expected = ["app 1 tool true"];
     let built = cut_off(&format!("build --cell test --locked --json {host}")).code(0).marks(&expected);
     assert_eq!(
-        built.says("from the server").never_says("Downloading").never_says("warning:").json()["cells"][0]["rootfs"],
+        built.says("from the server").never_says("Downloading").never_says("warning:").rootfs(),
         green["cells"][0]["rootfs"]
     );
     second.build(&format!("--locked --offline {host}")).code(0).marks(&expected);
@@ -69,7 +71,8 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
         .says("is in the store");
     cut_off("pull 0123456789").code(3).says("it has no run");
 
-    // A layer that the server lacks is built from its package files. That takes a base.
+    // A layer that the server lacks is built from its package files. That needs a Debian base, which only the full
+    // form has.
     if is_full() {
         let lock = second.read("repro.lock");
         let digest = lock.lines().rfind(|line| line.starts_with("digest = ")).unwrap();
@@ -82,7 +85,8 @@ pub fn another_machine_builds_and_replays_with_only_the_server_in_reach(s3: Opti
 #[test]
 #[ignore = "pushes and pulls a base and Python"]
 fn pip_packages_come_from_the_server_without_their_installer() {
-    let (team, second) = (Team::start(None, ""), machine());
+    let team = Team::start(None, "");
+    let second = machine();
     let first = Project::with_steps("- run: python -c 'import six'");
     first.declare("python = '3.11'\npip = ['six']").commit("declared");
     team.run(&first, 0, "build --cell test --push").code(0);
@@ -95,7 +99,8 @@ fn pip_packages_come_from_the_server_without_their_installer() {
 
 #[test]
 fn entries_of_edits_and_runs_with_secrets_stay_on_the_machine() {
-    let (team, other) = (Team::start(None, ""), machine());
+    let team = Team::start(None, "");
+    let other = machine();
     let project = Project::with_steps(
         "- {uses: actions/cache@v4, with: {path: out, key: 'k${{ vars.KEY }}', restore-keys: '${{ vars.FROM }}'}}\n\
          - run: echo ${{ vars.KEY }} > out\n- {name: Extra, run: 'true'}",

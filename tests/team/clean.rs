@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::support::Project;
 use crate::support::team::Team;
 
-/// For each cell, `clean` and the names of its deviations.
+/// Returns each cell's `clean` field and the names of its deviations.
 fn verdicts(document: &Value) -> Vec<String> {
     let verdict = |cell: &Value| format!("{} {}", cell["clean"], cell["deviations"]).replace('"', "");
     document["cells"].as_array().unwrap().iter().map(verdict).collect()

@@ -9,7 +9,7 @@ mod storage;
 
 use crate::support::team::Seaweed;
 
-/// Each takes the S3 service, or none for a directory.
+/// Runs each function as a test on a directory, and all of them once more on S3.
 macro_rules! suite {
     ($($module:ident::$name:ident),* $(,)?) => {
         $(#[test]

@@ -13,7 +13,8 @@ use crate::support::{Project, Run};
 
 #[test]
 fn it_serves_tls_and_metrics_and_stops_gracefully() {
-    let (host, made) = (machine(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+    let host = machine();
+    let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
     host.write("cert.pem", made.cert.pem())
         .write("key.pem", made.signing_key.serialize_pem())
         .write("out", "data");
@@ -22,8 +23,8 @@ fn it_serves_tls_and_metrics_and_stops_gracefully() {
     let log = server.wait_for("https://").printed();
     let port = log.split("https://127.0.0.1:").nth(1).unwrap().split('"').next().unwrap();
     host.repro(&format!("serve --listen 127.0.0.1:{port}")).code(3).says("cannot listen");
-    let (url, token) =
-        (format!("https://localhost:{port}"), host.repro("token create --scope write").code(0).stdout);
+    let url = format!("https://localhost:{port}");
+    let token = host.repro("token create --scope write").code(0).stdout;
     let save = |trusted: &str| {
         host.command(&format!("cache save --key k out --remote {url}"))
             .env("REPRO_TOKEN", &token)
@@ -81,21 +82,25 @@ fn a_dead_or_silent_server_costs_a_build_one_warning() {
     project.build("--remote cache.test").code(2).says("is not of the form");
 }
 
-/// Passes requests on to the team. `alter` gets each route, the count of its requests, and its answer.
+/// Starts a proxy for the team's server, and returns it with its count of `chunks` and `fetch` requests. `alter` gets
+/// each route, that count so far, and the response's body. If it returns `false`, the status becomes 502.
 fn proxy(
     team: &Team,
     alter: impl Fn(&str, usize, &mut Vec<u8>) -> bool + Send + Sync + 'static,
 ) -> (Server, Arc<AtomicUsize>) {
-    let (real, client, count) =
-        (team.url(0), reqwest::blocking::Client::new(), Arc::new(AtomicUsize::new(0)));
-    let (token, batches) = (team.admin.clone(), count.clone());
+    let real = team.url(0);
+    let client = reqwest::blocking::Client::new();
+    let count = Arc::new(AtomicUsize::new(0));
+    let token = team.admin.clone();
+    let batches = count.clone();
     let server = Server::start(move |mut request| {
         let mut body = Vec::new();
         request.as_reader().read_to_end(&mut body).unwrap();
         let passed =
             client.request(request.method().as_str().parse().unwrap(), format!("{real}{}", request.url()));
         let answer = passed.bearer_auth(&token).body(body).send().unwrap();
-        let (status, route) = (answer.status().as_u16(), request.url().rsplit('/').next().unwrap());
+        let status = answer.status().as_u16();
+        let route = request.url().rsplit('/').next().unwrap();
         let number = batches.fetch_add(["chunks", "fetch"].contains(&route).into(), Ordering::Relaxed);
         let mut body = answer.bytes().unwrap().into();
         let status = if alter(route, number, &mut body) { status } else { 502 };
@@ -106,7 +111,9 @@ fn proxy(
 
 #[test]
 fn transfers_are_retried_resumed_and_checked() {
-    let (team, first, second) = (Team::start(None, ""), machine(), machine());
+    let team = Team::start(None, "");
+    let first = machine();
+    let second = machine();
     fill(&first.root.join("out"), 0..1, 60_000_000, 0);
     let through = |machine: &Project, server: &Server, command: &str| {
         team.run(machine, 0, &format!("cache {command} --key k out --remote {}", server.url))
@@ -119,10 +126,15 @@ fn transfers_are_retried_resumed_and_checked() {
         through(machine, &flaky, command).code(0).says(done).never_says("warning");
         count.load(Ordering::Relaxed)
     };
-    // The whole takes 15.
+    // A whole transfer takes 15 batches, so fewer than 10 means that it resumed.
     assert!(batches_of(&first, "save", "The server has it too") < 10);
     let lying = proxy(&team, |route, _, body| {
-        (body.last_mut().filter(|_| route == "fetch").map(|byte| *byte ^= 1), true).1
+        if route == "fetch"
+            && let Some(byte) = body.last_mut()
+        {
+            *byte ^= 1;
+        }
+        true
     })
     .0;
     through(&second, &lying, "restore").code(1).says("the chunk sha256:");
@@ -133,7 +145,8 @@ fn transfers_are_retried_resumed_and_checked() {
 
 #[test]
 fn the_server_mends_an_entry_that_is_damaged_here() {
-    let (team, own) = (Team::start(None, ""), machine());
+    let team = Team::start(None, "");
+    let own = machine();
     team.run(own.write("out", "whole"), 0, "cache save --key k out").code(0);
     let name = repro_model::Digest::of("whole").hex();
     std::fs::write(own.home.join("objects").join(&name[..2]).join(&name[2..]), "WHOLE").unwrap();

@@ -33,10 +33,12 @@ fn pages_show_runs_and_keep_users_text_as_text() {
     }
     let red = build(&format!("--cell python=3.13,cc=gcc --ref topic --var \"NAME={SCRIPT}\"")).code(1).json();
     let red = red["cells"][0]["url"].as_str().unwrap();
-    let (grid, path) = (red.split("/runs/").next().unwrap(), red.strip_prefix(&team.url(0)).unwrap());
+    let grid = red.split("/runs/").next().unwrap();
+    let path = red.strip_prefix(&team.url(0)).unwrap();
 
     let open = |url: &str, picture: &str| {
-        let (mut browser, profile) = (Command::new(&chromium), tempfile::tempdir().unwrap());
+        let mut browser = Command::new(&chromium);
+        let profile = tempfile::tempdir().unwrap();
         browser.args([
             "--headless",
             "--disable-gpu",

@@ -10,12 +10,16 @@ use crate::support::team::{Seaweed, Team, bytes_in, machine};
 use crate::support::{Project, Run, wait_until};
 
 fn changes_of_one_percent(s3: Option<&Seaweed>, bytes: usize) {
-    let (team, first) = (Team::start(s3, ""), machine());
-    let (tree, large, files) = (first.root.join("tree"), first.root.join("large/0/0"), bytes / 20_000);
+    let team = Team::start(s3, "");
+    let first = machine();
+    let tree = first.root.join("tree");
+    let large = first.root.join("large/0/0");
+    let files = bytes / 20_000;
     fill(&tree, 0..files, 20_000, 1);
     fill(&first.root.join("large"), 0..1, bytes, 2);
     let insert = || {
-        let (mut content, mut random) = (fs::read(&large).unwrap(), fastrand::Rng::with_seed(4));
+        let mut content = fs::read(&large).unwrap();
+        let mut random = fastrand::Rng::with_seed(4);
         content.splice(bytes / 3..bytes / 3, std::iter::repeat_with(|| random.u8(..)).take(bytes / 1000));
         fs::write(&large, content).unwrap();
     };
@@ -29,7 +33,8 @@ fn changes_of_one_percent(s3: Option<&Seaweed>, bytes: usize) {
         assert!(save(0, "old")["sent_bytes"].as_u64().unwrap() > bytes as u64);
         let before = stored();
         change();
-        let (sent, grown) = (save(1, "new")["sent_bytes"].as_u64().unwrap(), stored() - before);
+        let sent = save(1, "new")["sent_bytes"].as_u64().unwrap();
+        let grown = stored() - before;
         assert!(
             0 < grown && sent.max(grown) <= bytes as u64 * 3 / 100,
             "{path}: {sent} sent, {grown} stored"
@@ -53,7 +58,7 @@ fn a_small_change_to_a_gigabyte_sends_and_stores_little() {
     changes_of_one_percent(Some(&Seaweed::start()), 1_000_000_000);
 }
 
-/// Its own files, and some that the entries of other clients in the same round have too.
+/// Writes an entry's files. Some are the client's own, and one is shared with the other clients in the same round.
 fn write_entry(machine: &Project, client: usize, round: usize) {
     fill(&machine.root.join("out/own"), 0..3, 30_000, (client * 1000 + round + 10) as u64);
     fill(&machine.root.join("out/common"), 0..1, 1_200_000, round as u64 % 3);
@@ -67,14 +72,14 @@ fn contents(machine: &Project) -> Vec<Vec<u8>> {
 
 pub fn killing_replicas_during_uploads_and_collection_loses_nothing(s3: Option<&Seaweed>) {
     let team = &Team::start(s3, "--grace 6s");
-    let (acknowledged, is_over, machines) =
-        (&Mutex::new(BTreeSet::new()), &AtomicBool::new(false), [(); 32].map(|()| machine()));
+    let acknowledged = &Mutex::new(BTreeSet::new());
+    let is_over = &AtomicBool::new(false);
+    let machines = [(); 32].map(|()| machine());
     let each_machine = |work: &(dyn Fn(usize, &Project) + Sync), beside: &dyn Fn()| {
         std::thread::scope(|scope| {
-            machines
-                .iter()
-                .enumerate()
-                .for_each(|(client, machine)| _ = scope.spawn(move || work(client, machine)));
+            for (client, machine) in machines.iter().enumerate() {
+                scope.spawn(move || work(client, machine));
+            }
             beside();
         });
     };
@@ -87,7 +92,7 @@ pub fn killing_replicas_during_uploads_and_collection_loses_nothing(s3: Option<&
                 .code(0)
                 .json()["pushed"]
                 == true;
-            // These leave packs to collect, on which later saves want to rely.
+            // Removed entries leave packs to collect, whose chunks later saves may try to reuse.
             if round % 3 > 0 {
                 team.run(machine, client, &format!("cache rm {key}"));
             } else if is_pushed {
@@ -111,7 +116,8 @@ pub fn killing_replicas_during_uploads_and_collection_loses_nothing(s3: Option<&
         assert!(has_collected, "{}", team.log(0));
     });
 
-    let (reader, model) = (machine(), machine());
+    let reader = machine();
+    let model = machine();
     let listed = team.run(&reader, 0, "cache list --json").json();
     let listed: BTreeSet<String> =
         listed.as_array().unwrap().iter().map(|entry| entry["key"].as_str().unwrap().into()).collect();
@@ -124,7 +130,7 @@ pub fn killing_replicas_during_uploads_and_collection_loses_nothing(s3: Option<&
     }
 
     let race = |client, machine: &Project| {
-        _ = team.run(machine, client, "cache save --key raced out").code(0).never_says("warning")
+        team.run(machine, client, "cache save --key raced out").code(0).never_says("warning");
     };
     each_machine(&race, &|| ());
     let winners = Mutex::new(BTreeSet::new());
@@ -137,7 +143,9 @@ pub fn killing_replicas_during_uploads_and_collection_loses_nothing(s3: Option<&
 }
 
 pub fn the_least_recently_used_is_evicted_and_its_packs_go(s3: Option<&Seaweed>) {
-    let (team, writer, reader) = (Team::start(s3, "--max-size 2500kB --grace 6s"), machine(), machine());
+    let team = Team::start(s3, "--max-size 2500kB --grace 6s");
+    let writer = machine();
+    let reader = machine();
     let has = |key: &str| team.run(&reader, 0, "cache list").code(0).stdout.contains(key);
     for (seed, key) in (0..).zip(["first", "second", "third"]) {
         fill(&writer.root.join("out"), 0..1, 1_000_000, seed);
@@ -153,7 +161,8 @@ pub fn the_least_recently_used_is_evicted_and_its_packs_go(s3: Option<&Seaweed>)
 
 #[test]
 fn what_nobody_uses_expires_and_the_log_stays_short() {
-    let (team, writer) = (Team::start(None, ""), machine());
+    let team = Team::start(None, "");
+    let writer = machine();
     for key in 0..20 {
         team.run(writer.write("out", key.to_string()), key, &format!("cache save --key {key} out")).code(0);
     }
@@ -164,7 +173,7 @@ fn what_nobody_uses_expires_and_the_log_stays_short() {
             .filter(|entry| entry.path().parent().unwrap().ends_with("log"))
             .count()
     };
-    wait_until(|| segments() < 30);
+    wait_until(|| (1..30).contains(&segments()));
     team.replace(0);
     let count = || team.run(&machine(), 0, "cache list --json").json().as_array().unwrap().len();
     assert_eq!(count(), 20);

@@ -6,10 +6,10 @@ use crate::{Diagnostic, Input, InputKind, JobBody, Span, Template, Value, Workfl
 const MAX_DEPTH: usize = 10;
 const MAX_CALLS: usize = 1000;
 
-/// Finds the workflow that a `uses:` names. One that it cannot find is not checked.
+/// Finds the workflow that a `uses:` names. A call whose workflow is not found is not checked.
 type Load<'a> = &'a mut dyn FnMut(&str) -> Option<Workflow>;
 
-/// The faults in `workflow`'s calls, each pointing into `workflow`.
+/// Checks the calls that `workflow` makes, and theirs in turn. Each diagnostic points into `workflow`.
 pub fn check_calls(workflow: &Workflow, load: Load) -> Vec<Diagnostic> {
     Calls { load, count: 0 }.check(workflow, None, 1)
 }
@@ -24,7 +24,8 @@ impl Calls<'_> {
         let mut faults = Vec::new();
         for job in &caller.jobs {
             let JobBody::Call(call) = &job.body else { continue };
-            let (name, span) = (&call.uses.value, call.uses.span);
+            let name = &call.uses.value;
+            let span = call.uses.span;
             self.count += 1;
             if depth > MAX_DEPTH || self.count > MAX_CALLS {
                 let message =
@@ -32,38 +33,38 @@ impl Calls<'_> {
                 return vec![Diagnostic::error(span, message)];
             }
             let Some(called) = (self.load)(name) else { continue };
-            faults.extend(interface(call, &called));
+            faults.extend(check_interface(call, &called));
             let granted = job.permissions.as_ref().or(caller.permissions.as_ref()).or(inherited);
-            faults.extend(granted.and_then(|granted| excess_permission(granted, &called)).map(|scope| {
-                Diagnostic::warning(span, format!("GitHub refuses this call: `{name}` asks for {scope}"))
-                    .hint("grant it under this job's `permissions`")
-            }));
-            faults.extend(self.check(&called, granted, depth + 1).into_iter().take(1).map(|nested| {
-                Diagnostic {
-                    severity: nested.severity,
-                    ..Diagnostic::error(span, format!("in `{name}`: {}", nested.message))
-                }
-            }));
+            if let Some(scope) = granted.and_then(|granted| excess_permission(granted, &called)) {
+                let warning =
+                    Diagnostic::warning(span, format!("GitHub refuses this call: `{name}` asks for {scope}"));
+                faults.push(warning.hint("grant it under this job's `permissions`"));
+            }
+            if let Some(nested) = self.check(&called, granted, depth + 1).first() {
+                let error = Diagnostic::error(span, format!("in `{name}`: {}", nested.message));
+                faults.push(Diagnostic { severity: nested.severity, ..error });
+            }
         }
         faults
     }
 }
 
-fn interface(call: &WorkflowCall, called: &Workflow) -> Vec<Diagnostic> {
+fn check_interface(call: &WorkflowCall, called: &Workflow) -> Vec<Diagnostic> {
     let Some(declared) = called.trigger("workflow_call") else {
         return vec![Diagnostic::error(
             call.uses.span,
             format!("`{}` has no `on: workflow_call`", call.uses.value),
         )];
     };
-    let mut faults = arguments("input", call.with.as_ref(), &declared.inputs, call.uses.span);
+    let mut faults = check_arguments("input", call.with.as_ref(), &declared.inputs, call.uses.span);
+    // A literal here is `secrets: inherit`, which passes every secret.
     if call.secrets.as_ref().and_then(Template::literal).is_none() {
-        faults.extend(arguments("secret", call.secrets.as_ref(), &declared.secrets, call.uses.span));
+        faults.extend(check_arguments("secret", call.secrets.as_ref(), &declared.secrets, call.uses.span));
     }
     faults
 }
 
-fn arguments(noun: &str, given: Option<&Template>, declared: &[Input], call: Span) -> Vec<Diagnostic> {
+fn check_arguments(noun: &str, given: Option<&Template>, declared: &[Input], call: Span) -> Vec<Diagnostic> {
     let given: Vec<_> =
         given.into_iter().flat_map(Template::entries).map(|(key, value)| (key.word(), value)).collect();
     let mut faults = Vec::new();
@@ -92,7 +93,7 @@ fn arguments(noun: &str, given: Option<&Template>, declared: &[Input], call: Spa
     faults
 }
 
-/// The first permission that `called` asks for beyond those `granted`.
+/// Returns the first permission that `called` asks for beyond those `granted`.
 fn excess_permission(granted: &Template, called: &Workflow) -> Option<String> {
     let rank = |level: &Template| match level.word().value.as_str() {
         "write" | "write-all" => 2,

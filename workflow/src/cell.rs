@@ -13,7 +13,7 @@ use crate::{Diagnostic, Job, JobBody, Object, Template, Value};
 const MAX_NAME: usize = 100;
 const MAX_SLUG: usize = 60;
 
-/// `WORKFLOW/JOB[/VALUES]`: stable, unique and safe to type in a shell.
+/// Identifies a cell as `WORKFLOW/JOB[/VALUES]`. It is stable, unique and safe to type in a shell.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize)]
 pub struct CellId(String);
 
@@ -46,23 +46,22 @@ pub struct Cell {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Known,
-    /// It stands for all of a job's cells, which are known only once the jobs that it needs have run.
+    /// The cell is a placeholder for all of a job's cells, which are known only once the jobs that it needs
+    /// have run.
     AwaitsNeeds,
 }
 
-/// The cells of `job`, in GitHub's order. `workflow` is what their ids start with.
+/// Lists the cells of `job`, in GitHub's order. `workflow` is what their ids start with.
 pub fn cells_of(workflow: &str, job: &Job, context: &Context) -> Result<Vec<Cell>, Diagnostic> {
     let prefix = format!("{workflow}/{}", job.id.value);
     let awaits_needs = |template: &Template| context.values.get("needs").is_none() && template.reads("needs");
     if job.strategy.as_ref().is_some_and(awaits_needs) {
-        let (matrix, strategy) = Default::default();
-        let (id, job) = (CellId(prefix), job.id.value.clone());
         return Ok(vec![Cell {
-            id,
-            name: job.clone(),
-            job,
-            matrix,
-            strategy,
+            id: CellId(prefix),
+            name: job.id.value.clone(),
+            job: job.id.value.clone(),
+            matrix: Value::Null,
+            strategy: Value::Null,
             runs_on: vec![],
             origin: Origin::AwaitsNeeds,
         }]);
@@ -115,7 +114,7 @@ fn labels(runs_on: &Template, context: &Context) -> Result<Vec<String>, Diagnost
     Ok(labels)
 }
 
-/// The leaves of `values` that are not empty.
+/// Returns the text of each leaf of `values` that is not empty.
 fn texts<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<String> {
     let leaves = values.into_iter().flat_map(Value::leaves);
     leaves.map(|leaf| leaf.text().into_owned()).filter(|text| !text.is_empty()).collect()
@@ -140,8 +139,8 @@ fn name(
     Ok(name)
 }
 
-/// Where values alone would be too long or not unique, a hash of them keeps an id from depending on
-/// the order of cells.
+/// Makes each cell's id from its values. Where those are too long or not unique, a hash of them is added,
+/// which unlike a counter does not depend on the order of the cells.
 fn ids(prefix: &str, combinations: &[Combination]) -> Vec<CellId> {
     let slugs: Vec<String> = (combinations.iter())
         .map(|cell| {
@@ -173,7 +172,7 @@ fn is_named(all: &[Combination], cell: &Combination) -> bool {
     all.iter().filter(|other| other.identity.get("name") == cell.identity.get("name")).count() == 1
 }
 
-/// The text as a part of an id.
+/// Turns text into a part of an id: lower-case words joined by `-`.
 pub fn slug(text: &str) -> String {
     let words = text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"._+".contains(letter));
     words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-").to_lowercase()

@@ -32,7 +32,8 @@ impl Command {
         [&b"::"[..], b"##["].iter().any(|marker| line.starts_with(marker) || marker.starts_with(line))
     }
 
-    /// Also reads the older form, `##[name key=value;key=value]data`.
+    /// Reads a line as a command, if it is one. The older form, `##[name key=value;key=value]data`, counts
+    /// too.
     pub fn parse(line: &str) -> Option<Self> {
         let line = line.trim_start().trim_end_matches(['\r', '\n']);
         let ((head, data), separator) = match line.strip_prefix("::") {
@@ -56,6 +57,7 @@ impl Command {
     }
 }
 
+/// Decodes `%25` last, so that `%250A` becomes `%0A` and not a line break.
 fn unescape(text: &str) -> String {
     text.replace("%0D", "\r").replace("%0A", "\n").replace("%25", "%")
 }

@@ -4,18 +4,18 @@ use crate::expr::{Context, Expr, Function, Status};
 use crate::template::Kind;
 use crate::{Diagnostic, Span, Spanned, Template, Value};
 
-/// Without a status function, a condition also requires `success()`. The default is just that.
+/// An `if`. Without a status function it also requires `success()`, and the default is `success()` alone.
 #[derive(Debug, Clone, Default)]
 pub struct Condition(Option<Template>);
 
-/// What can be said of a condition before anything has run.
+/// What is known of a condition before anything has run.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Forecast {
     Holds,
-    /// It turns on this part, which only a run can tell.
+    /// The condition depends on this part, whose value only a run can tell.
     Depends(String),
-    /// It is false while all goes well, because of this part.
-    OnlyAfterTrouble(String),
+    /// This part keeps the condition false unless something fails or is cancelled.
+    OnlyAfterFailureOrCancel(String),
     /// This part is false, however the run goes.
     Never(String),
 }
@@ -23,16 +23,16 @@ pub enum Forecast {
 /// Says whether a context is unknown, given its name and the literal names that are read below it.
 pub type Unknown<'a> = &'a dyn Fn(&[&str]) -> bool;
 
-/// The value, if it is known, and the part that decides it.
-fn judge<'e>(expr: &'e Expr, context: &Context, unknown: Unknown) -> (Option<bool>, &'e Expr) {
+/// Returns the expression's truth value, if that is known, and the part of it that decides.
+fn partial_value<'e>(expr: &'e Expr, context: &Context, unknown: Unknown) -> (Option<bool>, &'e Expr) {
     match expr {
         Expr::And(operands) | Expr::Or(operands) => {
-            let (deciding, all) =
-                (matches!(expr, Expr::Or(_)), operands.iter().map(|one| judge(one, context, unknown)));
+            let deciding = matches!(expr, Expr::Or(_));
+            let all = operands.iter().map(|one| partial_value(one, context, unknown));
             let with = |value| all.clone().find(|(own, _)| *own == value);
             with(Some(deciding)).or_else(|| with(None)).unwrap_or((Some(!deciding), expr))
         }
-        Expr::Not(inner) => (judge(inner, context, unknown).0.map(|value| !value), expr),
+        Expr::Not(inner) => (partial_value(inner, context, unknown).0.map(|value| !value), expr),
         _ if is_unknown(expr, unknown) => (None, expr),
         _ => (expr.evaluate(context).ok().map(|value| value.is_truthy()), expr),
     }
@@ -60,6 +60,7 @@ fn is_unknown(expr: &Expr, unknown: Unknown) -> bool {
 }
 
 impl Condition {
+    /// Makes a condition whose default is `always()`, as for hooks and for steps that wait.
     pub(crate) fn or_always(written: Option<&Template>, span: Span) -> Self {
         let kind = Kind::Parts(vec![Spanned { value: Expr::Call(Function::Always, Vec::new()), span }]);
         Self::new(written.or(Some(&Template { span, kind })))
@@ -68,11 +69,14 @@ impl Condition {
     fn reads_status(&self) -> bool {
         let mut found = false;
         let mut look = |expr: &Expr, _| found |= matches!(expr, Expr::Call(call, _) if call.reads_status());
-        self.0.iter().for_each(|template| template.walk(&mut look));
+        if let Some(template) = &self.0 {
+            template.walk(&mut look);
+        }
         found
     }
 
-    /// For a run that gets here with the context's status, unless something fails or is cancelled.
+    /// Predicts the condition for a run that gets here with the context's status. If it is false then, a
+    /// failure and a cancellation are tried too.
     pub fn forecast(&self, context: &Context, unknown: Unknown) -> Forecast {
         let own = match self.0.as_ref().map(|template| &template.kind) {
             Some(Kind::Parts(parts)) if parts.len() == 1 => parts[0].value.clone(),
@@ -84,17 +88,17 @@ impl Condition {
         } else {
             Expr::And(vec![own, Expr::Call(Function::Success, Vec::new())])
         };
-        let with = |status| judge(&whole, &Context { status, ..context.clone() }, unknown);
+        let with = |status| partial_value(&whole, &Context { status, ..context.clone() }, unknown);
         match [context.status, Status::Failure, Status::Cancelled].map(with) {
             [(Some(true), _), ..] => Forecast::Holds,
             [(None, part), ..] => Forecast::Depends(part.to_string()),
-            // Of several false parts, one that is no status function says most.
+            // Of several false parts, one that is not a status function tells the user most.
             all @ [_, (Some(false), _), (Some(false), _)] => {
                 let telling =
                     all.iter().find(|(_, part)| !matches!(part, Expr::Call(call, _) if call.reads_status()));
                 Forecast::Never(telling.unwrap_or(&all[0]).1.to_string())
             }
-            [(_, part), ..] => Forecast::OnlyAfterTrouble(part.to_string()),
+            [(_, part), ..] => Forecast::OnlyAfterFailureOrCancel(part.to_string()),
         }
     }
 
@@ -106,12 +110,12 @@ impl Condition {
         Ok((self.reads_status() || context.status == Status::Success) && self.holds_as_written(context)?)
     }
 
-    /// An action's `pre-if` and `post-if` imply no `success()`.
+    /// Evaluates the condition without the implied `success()`, as for an action's `pre-if` and `post-if`.
     pub fn holds_as_written(&self, context: &Context) -> Result<bool, Diagnostic> {
         self.0.as_ref().map_or(Ok(true), |template| Ok(template.evaluate(context)?.is_truthy()))
     }
 
-    /// Whether it is false in every run of a cell with these contexts, whatever earlier steps do.
+    /// Whether the condition is false in every run of a cell with these contexts, whatever earlier steps do.
     pub fn never_holds(&self, context: &Context) -> bool {
         let varies = |path: &[&str]| {
             ["steps", "env", "job"].contains(&path[0]) || context.values.get(path[0]).is_none()
@@ -126,7 +130,7 @@ impl Condition {
         self.0.as_ref()
     }
 
-    /// Where the condition is written, if it is.
+    /// Returns where the condition is written, or `None` for the default.
     pub fn span(&self) -> Option<Span> {
         self.0.as_ref().map(|template| template.span)
     }

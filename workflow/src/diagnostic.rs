@@ -1,4 +1,4 @@
-//! Complaints that point at a place in a workflow's text.
+//! Errors and warnings that point at a place in a workflow's text.
 
 use std::ops::Range;
 
@@ -35,7 +35,7 @@ pub struct Diagnostic {
     pub severity: Severity,
     pub message: String,
     pub span: Span,
-    /// Stands beside the marked text.
+    /// A note that is shown beside the marked text.
     pub label: Option<String>,
     pub hint: Option<String>,
 }
@@ -73,7 +73,7 @@ impl Diagnostic {
     }
 }
 
-/// The known name that `typed` is most likely a misspelling of.
+/// Returns the known name that `typed` is most likely a misspelling of.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     let tolerance = (typed.len() / 3).clamp(1, 4);

@@ -4,7 +4,7 @@ use crate::{Diagnostic, Object, Span, Template, Value};
 
 /// GitHub's limit on the cells of one job.
 const MAX_CELLS: usize = 256;
-/// The limit on combinations before `exclude`, times the number of its entries.
+/// Limits the work of `exclude`: the number of combinations times the number of its entries.
 const MAX_COMPARISONS: usize = 2_000_000;
 
 pub struct Combination {
@@ -62,9 +62,12 @@ pub fn expand(matrix: &Value, written: &Template) -> Result<Vec<Combination>, Di
         let (on_axes, extras): (Vec<_>, Vec<_>) =
             entry.iter().partition(|(name, _)| axes.position(name).is_some());
         let mut matched = false;
+        // Zipping with `kept` leaves out the cells that `include` added, which later entries do not extend.
         for (cell, _) in cells.iter_mut().zip(&kept).filter(|(_, pick)| filter.matches(pick)) {
             matched = true;
-            extras.iter().for_each(|(name, value)| cell.values.set(name, (*value).clone()));
+            for (name, value) in &extras {
+                cell.values.set(name, (*value).clone());
+            }
         }
         if !matched {
             let values = on_axes.into_iter().chain(extras).map(|(name, value)| (name, value.clone()));
@@ -83,7 +86,7 @@ impl Combination {
     }
 }
 
-/// The entries of `include` or `exclude`, each with the place where it is written.
+/// Returns the entries of `include` or `exclude`, each with the place where it is written.
 fn filters<'a>(
     list: &'a Value,
     written: &'a Template,
@@ -105,7 +108,8 @@ fn filters<'a>(
 
 struct Axes<'a>(Vec<(&'a str, &'a [Value])>);
 
-/// For each axis that an entry names: its position, and which of its values match.
+/// An entry of `include` or `exclude`. For each axis that the entry names, it holds the axis's position and
+/// which of its values match.
 struct Filter(Vec<(usize, Vec<bool>)>);
 
 impl Axes<'_> {
@@ -117,7 +121,7 @@ impl Axes<'_> {
         self.0.iter().map(|(_, values)| values.len()).reduce(usize::saturating_mul).unwrap_or(0)
     }
 
-    /// The position on each axis of the combination with this number. The last axis moves fastest.
+    /// Returns the position on each axis of the combination with this number. The last axis moves fastest.
     fn pick(&self, mut number: usize) -> Vec<usize> {
         let mut pick = vec![0; self.0.len()];
         for (position, (_, values)) in pick.iter_mut().zip(&self.0).rev() {

@@ -35,7 +35,7 @@ pub struct Trigger {
     pub inputs: Vec<Input>,
     /// The secrets that a reusable workflow declares.
     pub secrets: Vec<Input>,
-    /// What a reusable workflow gives its caller.
+    /// The outputs that a reusable workflow gives its caller.
     pub outputs: Vec<(String, Template)>,
     pub filters: Vec<Filter>,
 }
@@ -74,7 +74,7 @@ pub struct Job {
     pub permissions: Option<Template>,
     pub cache_mode: Option<String>,
     pub body: JobBody,
-    /// All of it, for questions about what its expressions read.
+    /// The job's whole mapping, for finding out what its expressions read.
     pub written: Template,
 }
 
@@ -135,8 +135,10 @@ pub enum StepBody {
         action: Spanned<ActionRef>,
         with: Option<Template>,
     },
-    /// Waits for the `background` steps at these positions. A `parallel` is its steps, and then this.
+    /// Waits for the `background` steps at these positions. A `parallel` step becomes its members as
+    /// background steps, followed by this.
     Wait(Vec<usize>),
+    /// Cancels the `background` step at this position.
     Cancel(usize),
 }
 
@@ -166,7 +168,7 @@ pub struct DockerAction {
 }
 
 impl Runs {
-    /// Its `pre` and its `post`.
+    /// Returns the action's `pre` and `post` hooks, in that order.
     pub fn hooks(&self) -> [Option<&Hook>; 2] {
         match self {
             Self::Composite { .. } => [None; 2],

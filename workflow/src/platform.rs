@@ -27,7 +27,7 @@ impl Arch {
     /// The processor that this program was built for.
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::X64 };
 
-    /// As `runner.arch` spells it.
+    /// Returns the name as `runner.arch` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::X64 => "X64",
@@ -36,7 +36,7 @@ impl Arch {
     }
 }
 
-/// Why a cell with these `runs-on` labels cannot run on a Linux machine with this processor.
+/// Says why a cell with these `runs-on` labels cannot run on a Linux machine with this processor.
 pub fn why_not_runnable(labels: &[String], host: Arch) -> Option<String> {
     let labels: Vec<String> =
         labels.iter().map(|label| label.to_lowercase().replace("x86_64", "x64")).collect();

@@ -2,14 +2,14 @@
 
 use crate::{Cell, Diagnostic, Value, Workflow};
 
-/// An id or its start, a name, a job id, or `[JOB:]KEY=VALUE[,KEY=VALUE...]`.
+/// Names cells by an id or its start, a name, a job id, or `[JOB:]KEY=VALUE[,KEY=VALUE...]`.
 #[derive(Debug, Clone, Copy)]
 pub struct Selector<'a>(pub &'a str);
 
 type Pairs<'a> = Vec<(&'a str, String)>;
 
 impl<'a> Selector<'a> {
-    /// The items whose cells match. An id outranks a name, and both outrank the broader forms.
+    /// Returns the items whose cells match. An id outranks a name, and both outrank the broader forms.
     pub fn select<T>(self, items: &[T], cell: impl Fn(&T) -> &Cell) -> Vec<&T> {
         let text = self.0.trim();
         let start = text.strip_suffix('/').unwrap_or(text);
@@ -30,7 +30,8 @@ impl<'a> Selector<'a> {
         forms.iter().map(matching).find(|found| !found.is_empty()).unwrap_or_default()
     }
 
-    /// The job, if one is given, and the pairs. A comma that no `KEY=` follows belongs to a value.
+    /// Splits the selector into its job, if one is given, and its pairs. A comma that no `KEY=` follows
+    /// belongs to a value.
     fn pairs(self) -> Option<(Option<&'a str>, Pairs<'a>)> {
         let first_key = &self.0[..self.0.find('=')?];
         let job = first_key.split_once(':').map(|(job, _)| job);

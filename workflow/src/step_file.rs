@@ -1,6 +1,6 @@
 //! The syntax of `GITHUB_ENV`, `GITHUB_OUTPUT` and `GITHUB_STATE`.
 
-/// Reads `NAME=VALUE` lines and `NAME<<DELIMITER` blocks. Nothing after an error has a meaning.
+/// Reads `NAME=VALUE` lines and `NAME<<DELIMITER` blocks. The caller must stop at the first error.
 pub fn assignments(text: &str) -> impl Iterator<Item = Result<(&str, String), String>> {
     let mut lines = text.split('\n');
     std::iter::from_fn(move || {
@@ -8,14 +8,14 @@ pub fn assignments(text: &str) -> impl Iterator<Item = Result<(&str, String), St
         let block = line.split_once("<<").filter(|(name, end)| !name.contains('=') && !end.is_empty());
         Some(match block.or(line.split_once('=')).filter(|(name, _)| !name.is_empty()) {
             Some((name, end)) if block.is_some() => {
-                let mut is_closed = false;
-                let before_end = |line: &&str| {
-                    is_closed = *line == end;
-                    !is_closed
-                };
-                let value = Vec::from_iter(lines.by_ref().take_while(before_end)).join("\n");
-                let unclosed = || format!("no line holds the delimiter `{end}` that ends `{name}`");
-                is_closed.then_some((name, value)).ok_or_else(unclosed)
+                let mut body = Vec::new();
+                loop {
+                    match lines.next() {
+                        Some(line) if line == end => break Ok((name, body.join("\n"))),
+                        Some(line) => body.push(line),
+                        None => break Err(format!("no line holds the delimiter `{end}` that ends `{name}`")),
+                    }
+                }
             }
             Some((name, value)) => Ok((name, value.into())),
             None => Err(format!("expected NAME=VALUE or NAME<<DELIMITER, found `{line}`")),

@@ -7,12 +7,12 @@ use crate::{Span, Step, StepBody, Template, Value};
 #[derive(Debug, Clone, PartialEq)]
 pub struct OutputRead {
     pub step: String,
-    /// `None` if all the outputs are read, or one whose name is computed.
+    /// The output's name. It is `None` if all the outputs are read, or one whose name is computed.
     pub name: Option<String>,
     pub span: Span,
 }
 
-/// The object and the name, if the expression is a property with a literal name.
+/// Returns the object and the name, if the expression reads a property with a literal name.
 fn property(expr: &Expr) -> Option<(&Expr, &str)> {
     match expr {
         Expr::Index(base, index) if let Expr::Literal(Value::String(name)) = &**index => Some((base, name)),
@@ -20,7 +20,7 @@ fn property(expr: &Expr) -> Option<(&Expr, &str)> {
     }
 }
 
-/// The ID, if the expression is `steps.ID.outputs`.
+/// Returns the ID, if the expression is `steps.ID.outputs`.
 fn owner_of_outputs(expr: &Expr) -> Option<&str> {
     let (step, _) = property(expr).filter(|(_, name)| name.eq_ignore_ascii_case("outputs"))?;
     let (context, id) = property(step)?;
@@ -31,7 +31,8 @@ impl Template {
     pub fn outputs_read(&self) -> Vec<OutputRead> {
         let mut found = Vec::new();
         let mut named: Vec<&Expr> = Vec::new();
-        // An expression is visited before its parts.
+        // An expression is visited before its parts. So `named` already holds the `steps.ID.outputs` within a
+        // `steps.ID.outputs.NAME`, which must not count as a read of all outputs.
         self.walk(&mut |expr, span| {
             if let Some((outputs, name)) = property(expr)
                 && let Some(step) = owner_of_outputs(outputs)
@@ -49,7 +50,7 @@ impl Template {
 }
 
 impl Step {
-    /// The parts that say what the step does, as opposed to whether it runs and what it is called.
+    /// Returns the parts that say what the step does, as opposed to whether it runs and what it is called.
     pub fn work(&self) -> impl Iterator<Item = &Template> {
         let own = match &self.body {
             StepBody::Run { script, working_directory, .. } => [Some(script), working_directory.as_ref()],

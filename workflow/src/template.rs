@@ -117,7 +117,7 @@ impl Template {
         Diagnostic::error(self.span, format!("expected {expected}, but this gives {}", found.describe()))
     }
 
-    /// The value of a scalar that holds no expression.
+    /// Returns the value of a scalar that holds no expression.
     pub fn literal(&self) -> Option<&Value> {
         match &self.kind {
             Kind::Literal(value) => Some(value),
@@ -125,7 +125,7 @@ impl Template {
         }
     }
 
-    /// The literal's text and place. The text is empty for anything but a literal.
+    /// Returns a literal's text and place. The text is empty for anything but a literal.
     pub(crate) fn word(&self) -> Spanned<String> {
         Spanned {
             value: self.literal().map(|value| value.text().into()).unwrap_or_default(),
@@ -133,7 +133,7 @@ impl Template {
         }
     }
 
-    /// A scalar's text, with its expressions as they stand in `source`.
+    /// Returns a scalar's text, with its expressions as they stand in `source`.
     pub fn written(&self, source: &str) -> String {
         let Kind::Parts(parts) = &self.kind else { return self.word().value };
         let written = |part: &Spanned<Expr>| match &part.value {
@@ -143,7 +143,8 @@ impl Template {
         parts.iter().map(written).collect()
     }
 
-    /// The parts of a scalar: each expression as it stands in `source`, or none for literal text, and its value.
+    /// Splits a scalar into pairs of an expression, as it stands in `source`, and its value. Literal text has
+    /// no expression.
     pub fn parts(&self, context: &Context, source: &str) -> Vec<(Option<String>, String)> {
         let Kind::Parts(parts) = &self.kind else { return vec![(None, self.word().value)] };
         let part = |part: &Spanned<Expr>| {
@@ -154,8 +155,8 @@ impl Template {
         parts.iter().map(part).collect()
     }
 
-    /// Its values as far as they can be told. An expression that fails counts as empty.
-    pub fn rough_values(&self, context: &Context) -> Vec<Value> {
+    /// Evaluates as much as possible. An expression that fails counts as empty.
+    pub fn best_effort_values(&self, context: &Context) -> Vec<Value> {
         match (self.evaluate(context), &self.kind) {
             (Ok(value), _) => vec![value],
             (_, Kind::Parts(parts)) => {
@@ -164,12 +165,14 @@ impl Template {
                 };
                 vec![parts.iter().map(text).collect::<String>().into()]
             }
-            (_, Kind::List(items)) => items.iter().flat_map(|item| item.rough_values(context)).collect(),
-            _ => self.entries().flat_map(|(_, value)| value.rough_values(context)).collect(),
+            (_, Kind::List(items)) => {
+                items.iter().flat_map(|item| item.best_effort_values(context)).collect()
+            }
+            _ => self.entries().flat_map(|(_, value)| value.best_effort_values(context)).collect(),
         }
     }
 
-    /// A scalar as one expression, without `${{ }}`.
+    /// Rewrites a scalar as one expression, without `${{ }}`.
     pub fn as_expression(&self) -> Option<String> {
         Some(match &self.kind {
             Kind::Literal(value) => Expr::Literal(value.clone()).to_string(),
@@ -183,14 +186,14 @@ impl Template {
         })
     }
 
-    /// The entry under a literal key of a mapping.
+    /// Returns the value under a literal key of a mapping.
     pub fn get(&self, name: &str) -> Option<&Template> {
         self.entries()
             .find(|(key, _)| key.literal().is_some_and(|key| key.text() == name))
             .map(|(_, value)| value)
     }
 
-    /// The keys of a mapping, unless an expression gives any.
+    /// Returns the keys of a mapping, or `None` if an expression computes any of them.
     pub fn keys(&self) -> Option<Vec<Spanned<String>>> {
         let Kind::Map(entries) = &self.kind else { return self.literal().map(|_| Vec::new()) };
         entries
@@ -199,13 +202,13 @@ impl Template {
             .collect()
     }
 
-    /// The keys and values of a mapping.
+    /// Lists the keys and values of a mapping.
     pub(crate) fn entries(&self) -> impl Iterator<Item = (&Template, &Template)> {
         let entries = if let Kind::Map(entries) = &self.kind { entries.as_slice() } else { &[] };
         entries.iter().filter_map(|entry| Some((entry.key.as_ref()?, &entry.value)))
     }
 
-    /// The items of a list. Anything else but null stands for a list of one.
+    /// Returns the items of a list. Null counts as an empty list, and anything else as a list of one.
     pub fn items(&self) -> &[Template] {
         match &self.kind {
             Kind::List(items) => items,
@@ -219,13 +222,23 @@ impl Template {
         match &self.kind {
             Kind::Literal(_) => {}
             Kind::Parts(parts) => {
-                parts.iter().for_each(|part| part.value.walk(&mut |expr| visit(expr, part.span)))
+                for part in parts {
+                    part.value.walk(&mut |expr| visit(expr, part.span));
+                }
             }
-            Kind::List(items) => items.iter().for_each(|item| item.walk(visit)),
-            Kind::Map(entries) => entries
-                .iter()
-                .flat_map(|entry| entry.key.iter().chain([&entry.value]))
-                .for_each(|template| template.walk(visit)),
+            Kind::List(items) => {
+                for item in items {
+                    item.walk(visit);
+                }
+            }
+            Kind::Map(entries) => {
+                for Entry { key, value } in entries {
+                    if let Some(key) = key {
+                        key.walk(visit);
+                    }
+                    value.walk(visit);
+                }
+            }
         }
     }
 
@@ -243,7 +256,7 @@ impl Template {
         uses > self.properties_of(context).len()
     }
 
-    /// The properties of the named context that are read by name, such as the `X` of `secrets.X`.
+    /// Lists the properties of the named context that are read by name, such as the `X` of `secrets.X`.
     pub fn properties_of(&self, context: &str) -> Vec<Spanned<String>> {
         let mut names = Vec::new();
         self.walk(&mut |expr, span| {

@@ -46,7 +46,9 @@ impl Object {
     pub fn set(&mut self, name: &str, value: impl Into<Value>) {
         match self.position(name) {
             Some(index) => self.properties[index] = value.into(),
-            None => self.properties.extend([(name.to_owned(), value.into())]),
+            None => {
+                self.properties.insert(name.to_owned(), value.into());
+            }
         }
     }
 
@@ -79,8 +81,8 @@ impl<K: Into<String>, V: Into<Value>> FromIterator<(K, V)> for Object {
     }
 }
 
-/// The characters of `text` as .NET's ordinal comparison sees them when it ignores case: one for
-/// one, and with the dotless `ı` left alone.
+/// Folds case as .NET's ordinal comparison does: each character maps to exactly one, and the dotless `ı` is
+/// left alone.
 pub(crate) fn fold(text: &str) -> impl Iterator<Item = char> + '_ {
     text.chars().map(|letter| {
         let mut upper = letter.to_uppercase();
@@ -103,7 +105,7 @@ impl Value {
         !matches!(self, Self::Array(_) | Self::Object(_))
     }
 
-    /// The value as `${{ }}` prints it.
+    /// Returns the value as `${{ }}` prints it.
     pub fn text(&self) -> Cow<'_, str> {
         match self {
             Self::Null => "".into(),
@@ -125,7 +127,7 @@ impl Value {
         }
     }
 
-    /// The named property, or null.
+    /// Returns the named property, or null.
     pub fn get(&self, name: &str) -> &Value {
         match self {
             Self::Object(object) => object.get(name).unwrap_or(&Self::Null),
@@ -133,7 +135,7 @@ impl Value {
         }
     }
 
-    /// The scalars within this value, depth first.
+    /// Lists the scalars within this value, depth first.
     pub fn leaves(&self) -> Vec<&Value> {
         match self {
             Self::Array(items) => items.iter().flat_map(Self::leaves).collect(),
@@ -142,7 +144,7 @@ impl Value {
         }
     }
 
-    /// How the language orders two values. Arrays and objects equal only themselves.
+    /// Orders two values as the language does. An array or an object equals only itself.
     pub fn loose_order(&self, other: &Self) -> Option<Ordering> {
         match (self, other) {
             (Self::String(left), Self::String(right)) => Some(fold(left).cmp(fold(right))),
@@ -156,7 +158,7 @@ impl Value {
         self.loose_order(other) == Some(Ordering::Equal)
     }
 
-    /// The kind of value, for messages.
+    /// Describes the value for an error message.
     pub(crate) fn describe(&self) -> String {
         match self {
             Self::Null => "nothing".into(),

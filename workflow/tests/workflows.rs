@@ -77,7 +77,8 @@ fn a_long_name_is_cut_and_ids_do_not_depend_on_order() {
     let cell = &cells(&matrix(&format!("a: [{}]", "x".repeat(200)))).unwrap()[0];
     assert_eq!(cell.name, format!("test ({}...", "x".repeat(91)));
     let ids = |values| cells(&matrix(values)).unwrap().into_iter().map(|cell| cell.id).collect::<Vec<_>>();
-    let (forward, backward) = (ids("a: [x y, X/Y]"), ids("a: [X/Y, x y]"));
+    let forward = ids("a: [x y, X/Y]");
+    let backward = ids("a: [X/Y, x y]");
     assert_eq!((&forward[0], &forward[1]), (&backward[1], &backward[0]));
     assert_ne!(forward[0], forward[1]);
 }

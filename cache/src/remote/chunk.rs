@@ -13,7 +13,7 @@ const MIN_CHUNK_BYTES: usize = 64 << 10;
 const USUAL_CHUNK_BYTES: usize = 256 << 10;
 const HEAD_BYTES: usize = 40;
 
-/// The digests and sizes of an object's chunks.
+/// Cuts an object into chunks, and returns the digest and size of each.
 pub fn cut(object: impl Read) -> impl Iterator<Item = io::Result<(Digest, u32)>> {
     let chunks = fastcdc::v2020::StreamCDC::new(object, MIN_CHUNK_BYTES, USUAL_CHUNK_BYTES, MAX_CHUNK_BYTES);
     chunks.map(|chunk| Ok(chunk.map(|chunk| (Digest::of(&chunk.data), chunk.length as u32))?))
@@ -32,7 +32,9 @@ impl Packer {
     pub fn add(&mut self, digest: Digest, chunk: &[u8]) -> io::Result<()> {
         let packed = self.zstd.compress(chunk)?;
         let lengths = [chunk.len(), packed.len()].map(|length| (length as u32).to_le_bytes());
-        [&digest.0, lengths.as_flattened(), &packed].iter().for_each(|part| self.frames.extend(*part));
+        self.frames.extend(digest.0);
+        self.frames.extend(lengths.as_flattened());
+        self.frames.extend(&packed);
         Ok(())
     }
 }
@@ -41,7 +43,7 @@ impl Packer {
 pub struct Frame<'a> {
     pub digest: Digest,
     pub size: u32,
-    /// All of it, with its head.
+    /// The whole frame, including its head.
     pub bytes: &'a [u8],
 }
 
@@ -49,14 +51,14 @@ fn invalid(cause: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
 }
 
-/// Ends after the first error.
+/// Splits bytes into frames. The iterator ends after the first error.
 pub fn frames(mut rest: &[u8]) -> impl Iterator<Item = io::Result<Frame<'_>>> {
     std::iter::from_fn(move || {
         let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
         let number = |at: usize| Some(u32::from_le_bytes(*all.get(at..)?.first_chunk()?));
         let mut read = || {
-            let bytes;
-            (bytes, rest) = all.split_at_checked(HEAD_BYTES + number(36)? as usize)?;
+            let (bytes, after) = all.split_at_checked(HEAD_BYTES + number(36)? as usize)?;
+            rest = after;
             Some(Frame { digest: Digest(*all.first_chunk()?), size: number(32)?, bytes })
         };
         Some(read().ok_or_else(|| invalid("a chunk is cut short".into())))
@@ -67,7 +69,7 @@ pub fn frames(mut rest: &[u8]) -> impl Iterator<Item = io::Result<Frame<'_>>> {
 pub struct Unpacker(zstd::bulk::Decompressor<'static>);
 
 impl Unpacker {
-    /// The chunk, checked against its digest. It never unpacks to more than its stated size.
+    /// Unpacks a frame, and checks the chunk against its digest. It never unpacks more than the stated size.
     pub fn open(&mut self, Frame { digest, size, bytes }: Frame) -> io::Result<Vec<u8>> {
         if size as usize > MAX_CHUNK_BYTES {
             return Err(invalid(format!("the chunk {digest} is larger than 1 MiB")));
@@ -83,12 +85,17 @@ impl Unpacker {
     }
 }
 
-/// Splits `items` into runs that one request carries.
+/// Splits `items` into batches, each small enough for one request.
 pub fn batches<T>(mut items: &[T], size: impl Fn(&T) -> u32) -> impl Iterator<Item = &[T]> {
     const BATCH_BYTES: u64 = 4 << 20;
     std::iter::from_fn(move || {
         let mut bytes = 0;
-        let fits = |item: &&T| (bytes < BATCH_BYTES, bytes += u64::from(size(item))).0;
+        // The item that crosses the limit is still taken, so no batch is empty.
+        let fits = |item: &&T| {
+            let has_room = bytes < BATCH_BYTES;
+            bytes += u64::from(size(item));
+            has_room
+        };
         let count = items.iter().take(super::wire::MAX_BATCH_CHUNKS).take_while(fits).count();
         items.split_off(..count).filter(|batch| !batch.is_empty())
     })

@@ -8,13 +8,34 @@ use super::Remote;
 use super::wire::{Access, NewEntry, Search, SharedEntry};
 use crate::{CacheEntry, CacheRequest, Content, Lease, Meter, Result};
 
+impl Lease<'_> {
+    /// Finds the entry to restore, in the store or on its server, and holds it. That counts as a use of the entry.
+    /// With `lookup_only`, no content is fetched.
+    pub fn find_entry(
+        &self,
+        request: &CacheRequest,
+        lookup_only: bool,
+        meter: &dyn Meter,
+    ) -> Result<Option<CacheEntry>> {
+        self.store.drop_partial_entries()?;
+        let own = self.find_own_entry(request)?;
+        let Some(remote) = self.store.remote() else { return Ok(own) };
+        let better = remote
+            .if_possible(|remote| remote.better_entry(self, request, own.as_ref(), lookup_only, meter))?;
+        Ok(better.flatten().or(own))
+    }
+}
+
 impl Remote {
-    /// The server's choice for the request, if the store's own is no better. For one name the server's wins, so
-    /// that all readers agree. Unless `lookup_only` is set, it becomes an entry of the store, which the lease holds.
-    pub(crate) fn better_entry(
+    /// Returns the server's entry for the request, if it is better than `own`, the store's. Where both have the same
+    /// key the server's wins, so that all readers agree.
+    ///
+    /// Unless `lookup_only` is set, the entry is fetched into the store, and the lease holds it.
+    fn better_entry(
         &self,
         lease: &Lease,
-        (request, own): (&CacheRequest, Option<&CacheEntry>),
+        request: &CacheRequest,
+        own: Option<&CacheEntry>,
         lookup_only: bool,
         meter: &dyn Meter,
     ) -> Result<Option<CacheEntry>> {
@@ -38,15 +59,15 @@ impl Remote {
         }
     }
 
-    /// Says whether the server had none of that name.
+    /// Sends an entry. Returns false if the server already had one of that name.
     pub fn push_entry(&self, lease: &Lease, entry: &CacheEntry, meter: &dyn Meter) -> Result<bool> {
         let CacheEntry { scope: git_ref, key, paths, tree, .. } = entry.clone();
         let body = NewEntry { project: self.writable()?, git_ref, key, paths, tree };
         lease.require(Content::Tree(tree))?;
-        Ok(self.commit(lease.store, &[tree], ("entries", &body), meter)?.created)
+        Ok(self.commit(lease.store, &[tree], "entries", &body, meter)?.created)
     }
 
-    /// The project's name, if the token may write.
+    /// Returns the project's name, or an error if the token may not write.
     pub(super) fn writable(&self) -> Result<String> {
         let session = self.session()?;
         if session.scope < Access::Write {
@@ -56,12 +77,12 @@ impl Remote {
         }
     }
 
-    /// The newest thousand.
+    /// Returns the project's newest thousand entries.
     pub fn entries(&self) -> Result<Vec<CacheEntry>> {
         self.on_entries(Method::GET, self.route("entries")?)
     }
 
-    /// Returns the entries that had this key.
+    /// Removes the entries that have this key, and returns them.
     pub fn remove_entries(&self, key: &str) -> Result<Vec<CacheEntry>> {
         let mut url = self.route("entries")?;
         url.query_pairs_mut().append_pair("key", key);
@@ -69,7 +90,8 @@ impl Remote {
     }
 
     fn on_entries(&self, method: Method, url: url::Url) -> Result<Vec<CacheEntry>> {
-        let (project, found) = (self.session()?.project, self.ask::<Vec<SharedEntry>>(method, url)?);
+        let project = self.session()?.project;
+        let found: Vec<SharedEntry> = self.ask(method, url)?;
         Ok(found.into_iter().map(|found| entry_of(&project, found)).collect())
     }
 }

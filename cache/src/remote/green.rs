@@ -4,8 +4,7 @@ use repro_model::{Outcome, RunInputs, RunRecord};
 
 use super::Remote;
 use super::wire::{INPUTS, RECORD, RunSearch};
-use crate::bundle::MAX_DOCUMENT_BYTES;
-use crate::runs::check_documents;
+use crate::documents::{MAX_DOCUMENT_BYTES, parse_documents};
 use crate::{Content, Lease, Result, Tree};
 
 /// What a comparison reads of a run. Its layers and files stay on the server.
@@ -17,7 +16,7 @@ pub struct GreenRun {
 }
 
 impl Remote {
-    /// The cell's latest clean, green run on the first of `refs` that has one.
+    /// Returns the cell's latest clean, green run on the first of `refs` that has one.
     pub fn last_green(&self, lease: &Lease, cell: &str, refs: &[String]) -> Result<Option<GreenRun>> {
         for git_ref in refs {
             let search = RunSearch { cell: cell.into(), git_ref: git_ref.clone(), ..RunSearch::default() };
@@ -36,11 +35,9 @@ impl Remote {
                 }
                 _ => Err(self.fault(format!("its run has no `{path}`"))),
             };
-            let invalid =
-                |cause: &dyn std::fmt::Display| self.fault(format!("its run is not valid: {cause}"));
             let inputs = document(INPUTS)?;
-            let record = check_documents(&document(RECORD)?, &inputs).map_err(|cause| invalid(&cause))?;
-            let inputs: RunInputs = serde_json::from_slice(&inputs).map_err(|cause| invalid(&cause))?;
+            let (record, inputs) = parse_documents(&document(RECORD)?, &inputs)
+                .map_err(|cause| self.fault(format!("its run is not valid: {cause}")))?;
             let sources = inputs.sources.as_ref().map(|(tree, _)| self.read_tree(*tree)).transpose()?;
             let url = self.url(&format!("projects/{}/runs/{}", self.session()?.key, run.id)).into();
             return Ok(Some(GreenRun { url, record, inputs, sources: sources.unwrap_or_default() }));

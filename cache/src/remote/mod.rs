@@ -1,30 +1,33 @@
-//! The client of a team's server.
+//! Moves the store's content to and from a team's server.
 //!
-//! All that is shared is a tree. `send` and `take` move a tree's content, and the modules above them give it a
-//! name on the server once all of it is there. Nothing that arrives is believed before it gives its digest.
+//! Everything is shared as a tree. `send` and `take` move a tree's content. The other modules give the tree a name
+//! on the server once all of its content is there. Whatever arrives is checked against its digest before use.
+//!
+//! A run's *papers* are the tree of its record, its inputs, its logs and the indexes that it read.
 
 pub mod chunk;
-mod client;
 mod entries;
 mod green;
 mod names;
 mod runs;
 mod send;
 mod take;
-pub mod wire;
 
-pub use self::client::{Remote, RemoteSettings};
 pub use self::green::GreenRun;
-pub(crate) use self::names::Names;
 pub use self::runs::{Pushed, RunAddress};
+pub use crate::api::client::{Remote, RemoteSettings};
+pub use crate::api::wire;
 use crate::{Content, Lease, Meter, Result};
 
 impl Lease<'_> {
-    /// Holds `contents`, taking from the server what the store lacks and the server has. Says whether it has all.
+    /// Holds `contents`, fetching from the server whatever the store lacks. Returns whether the lease now holds all
+    /// of them.
     pub fn obtain(&self, contents: &[Content], meter: &dyn Meter) -> Result<bool> {
         let mut lacking = Vec::new();
         for content in contents {
-            lacking.extend((!self.hold(*content)?).then_some(*content));
+            if !self.hold(*content)? {
+                lacking.push(*content);
+            }
         }
         match self.store.remote() {
             Some(remote) if !lacking.is_empty() => {

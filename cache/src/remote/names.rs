@@ -3,27 +3,16 @@
 //! They go to the server among the run's papers. A later run of that cell finds them in the newest run of the refs
 //! whose caches it may read, so they are trusted as far as those caches are.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::PoisonError;
 
 use jiff::Timestamp;
 use repro_model::{Digest, RunId};
 
 use super::Remote;
 use super::wire::RunSearch;
+use crate::shared_names::{Offered, Reader};
 use crate::{Content, Lease, Named, Result, Store, Tree};
-
-#[derive(Default)]
-pub struct Names {
-    /// The project, the cell and the refs.
-    reader: OnceLock<(String, String, Vec<String>)>,
-    papers: Mutex<Option<Option<(Tree, Timestamp)>>>,
-    offered: Mutex<Offered>,
-}
-
-/// By path among the papers.
-pub(super) type Offered = BTreeMap<String, Digest>;
 
 pub(super) const TREES: &str = "names/trees/";
 
@@ -34,18 +23,19 @@ fn path_of(name: &str, is_tree: bool) -> String {
 impl Lease<'_> {
     /// Says whose runs [`Lease::find_shared`] may look in.
     pub fn read_as(&self, project: &str, cell: &str, refs: Vec<String>) {
-        self.names.reader.set((project.into(), cell.into(), refs)).ok();
+        self.names.reader.set(Reader { project: project.into(), cell: cell.into(), refs }).ok();
     }
 
-    /// Says that the run read this, so that a push takes it along.
+    /// Notes that the run read `content` under this name, so that pushing the run sends it too.
     pub fn offer(&self, name: &str, content: Content) {
         let mut offered = self.names.offered.lock().unwrap_or_else(PoisonError::into_inner);
         offered.insert(path_of(name, matches!(content, Content::Tree(_))), content.digest());
     }
 
-    /// What a teammate's run offered under this name, if that began `since`. The lease holds it.
+    /// Finds and holds what a teammate's run offered under this name, if that run began at or after `since`.
     pub fn find_shared(&self, name: &str, since: Timestamp) -> Result<Option<Named>> {
-        let Some((project, cell, refs)) = self.names.reader.get() else { return Ok(None) };
+        let Some(Reader { project, cell, refs }) = self.names.reader.get() else { return Ok(None) };
+        // The local name covers the project and the refs, so that a run with other refs does not find it.
         let local = format!("shared/{}", Digest::of(format!("{project} {refs:?} {name}")).hex());
         let mut papers = self.names.papers.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(remote) = self.store.remote().filter(|_| papers.is_none()) {
@@ -57,9 +47,10 @@ impl Lease<'_> {
                 digest(true).map(Content::Tree).or(digest(false).map(Content::Object))
             });
         drop(papers);
-        match listed {
-            Some(content) if self.obtain(&[content], &())? => self.set_name(&local, content)?,
-            _ => {}
+        if let Some(content) = listed
+            && self.obtain(&[content], &())?
+        {
+            self.set_name(&local, content)?;
         }
         Ok(self.find(&local)?.filter(|named| named.since >= since))
     }
@@ -75,7 +66,7 @@ impl Store {
         self.run_directory(run).join("names.json")
     }
 
-    /// A run from elsewhere has none.
+    /// Returns what a run offered. An imported run offers nothing.
     pub(super) fn offered(&self, run: &RunId) -> Offered {
         serde_json::from_slice(&std::fs::read(self.offered_path(run)).unwrap_or_default()).unwrap_or_default()
     }

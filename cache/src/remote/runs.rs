@@ -11,9 +11,8 @@ use url::Url;
 use super::Remote;
 use super::names::TREES;
 use super::wire::{INPUTS, NewRun, NewTree, RECORD, RunSearch, SharedRun};
-use crate::bundle::MAX_DOCUMENT_BYTES;
-use crate::runs::check_documents;
-use crate::{Content, Entry, Error, Lease, Meter, Node, Result, Tree};
+use crate::documents::{MAX_DOCUMENT_BYTES, parse_documents};
+use crate::{Content, Entry, Lease, Meter, Node, Result, Tree};
 
 /// The parts of `SERVER/projects/KEY/runs/ID`.
 pub struct RunAddress {
@@ -37,8 +36,9 @@ impl RunAddress {
 #[derive(Debug, Default)]
 pub struct Pushed {
     pub url: String,
-    /// The keys of the entries that the server now has, and of those that stay on this machine.
+    /// The keys of the entries that the server now has.
     pub entries: Vec<String>,
+    /// The keys of the entries that stay on this machine.
     pub private_entries: Vec<String>,
 }
 
@@ -47,9 +47,11 @@ fn file(path: String, (digest, size): (Digest, u64)) -> Entry {
 }
 
 impl Remote {
-    /// Sends a run's layers, and the package files of theirs and of its steps that the store has.
+    /// Sends a run's layers, and those package files of its layers and steps that the store has.
     pub fn push_layers(&self, lease: &Lease, inputs: &RunInputs, meter: &dyn Meter) -> Result<()> {
-        let (project, layers) = (self.writable()?, &inputs.environment.layers);
+        let _span = tracing::info_span!("push_layers").entered();
+        let project = self.writable()?;
+        let layers = &inputs.environment.layers;
         let mut trees: Vec<Digest> = layers.iter().map(|layer| layer.id.0).collect();
         let of_layers = layers.iter().map(|layer| layer.packages.iter().collect());
         for packages in of_layers.chain([inputs.met.packages().collect::<Vec<_>>()]) {
@@ -57,18 +59,21 @@ impl Remote {
             for (digest, size) in
                 packages.iter().map(|package| (package.sha256, package.size)).collect::<BTreeSet<_>>()
             {
-                let is_here = lease.hold(Content::Object(digest))? && lease.store.has_whole(digest, size);
-                files.extend(is_here.then(|| file(digest.hex(), (digest, size))));
+                if lease.hold(Content::Object(digest))? && lease.store.has_whole(digest, size) {
+                    files.push(file(digest.hex(), (digest, size)));
+                }
             }
-            trees.extend((!files.is_empty()).then(|| lease.add_tree(&Tree::new(files)?)).transpose()?);
+            if !files.is_empty() {
+                trees.push(lease.add_tree(&Tree::new(files)?)?);
+            }
         }
-        trees.into_iter().try_for_each(|tree| {
-            self.commit(lease.store, &[tree], ("trees", &NewTree { project: project.clone(), tree }), meter)
-                .map(drop)
-        })
+        for tree in trees {
+            self.commit(lease.store, &[tree], "trees", &NewTree { project: project.clone(), tree }, meter)?;
+        }
+        Ok(())
     }
 
-    /// Sends the entries that a run restored or saved, but for private ones.
+    /// Sends the entries that a run restored or saved, except private ones.
     pub fn push_entries(
         &self,
         lease: &Lease,
@@ -98,11 +103,14 @@ impl Remote {
         inputs: &RunInputs,
         meter: &dyn Meter,
     ) -> Result<Pushed> {
-        let (store, project) = (lease.store, self.writable()?);
+        let _span = tracing::info_span!("push_run", run = %run.id).entered();
+        let store = lease.store;
+        let project = self.writable()?;
         self.push_layers(lease, inputs, meter)?;
         let mut pushed = self.push_entries(lease, run, inputs, meter)?;
 
-        let (batch, record) = (lease.batch()?, RunRecord { imported: None, ..run.clone() }.to_json());
+        let batch = lease.batch()?;
+        let record = RunRecord { imported: None, ..run.clone() }.to_json();
         let mut files = vec![
             file(RECORD.into(), batch.add(record.as_bytes())?),
             file(INPUTS.into(), batch.add(File::open(store.inputs_path(&run.id))?)?),
@@ -112,17 +120,19 @@ impl Remote {
         }
         let mut trees = Vec::new();
         for (path, digest) in store.offered(&run.id) {
-            let content =
-                if path.starts_with(TREES) { Content::Tree(digest) } else { Content::Object(digest) };
+            let is_tree = path.starts_with(TREES);
+            let content = if is_tree { Content::Tree(digest) } else { Content::Object(digest) };
             if lease.hold(content)? {
-                trees.extend(path.starts_with(TREES).then_some(digest));
+                if is_tree {
+                    trees.push(digest);
+                }
                 files.push(file(path, (digest, store.open_object(digest)?.metadata()?.len())));
             }
         }
         let papers = batch.add_tree(&Tree::with_parents(files)?)?;
         batch.commit(Content::Tree(papers))?;
         let all = [&run.trees[..], &trees, &[papers]].concat();
-        let id = self.commit(store, &all, ("runs", &NewRun { project, papers, trees }), meter)?.id;
+        let id = self.commit(store, &all, "runs", &NewRun { project, papers, trees }, meter)?.id;
         pushed.url = self.url(&format!("projects/{}/runs/{id}", self.session()?.key)).into();
         Ok(pushed)
     }
@@ -137,20 +147,22 @@ impl Remote {
         self.ask(Method::GET, url)
     }
 
-    /// The project's runs whose ids start so.
+    /// Returns the project's runs whose ids start with `id`.
     pub fn find_runs(&self, id: &str) -> Result<Vec<SharedRun>> {
         self.runs(&RunSearch { id: id.to_lowercase(), ..RunSearch::default() })
     }
 
-    /// From now on, requests are for the project of this address.
+    /// Returns the runs that match this address, and directs all later requests to its project.
     pub fn runs_at(&self, address: &RunAddress) -> Result<Vec<SharedRun>> {
-        self.turn_to(&address.key)?;
+        self.select_project(&address.key)?;
         self.find_runs(&address.id)
     }
 
     /// Adds a run and its content to the store, as a bundle does.
     pub fn pull_run(&self, lease: &Lease, run: &SharedRun, meter: &dyn Meter) -> Result<RunRecord> {
-        let (store, papers) = (lease.store, self.read_tree(run.papers)?);
+        let _span = tracing::info_span!("pull_run", run = run.id).entered();
+        let store = lease.store;
+        let papers = self.read_tree(run.papers)?;
         let document = |path: &str| {
             let found = papers.object_at(path).filter(|(_, size)| *size <= MAX_DOCUMENT_BYTES);
             found.map(|(digest, _)| digest).ok_or_else(|| self.fault(format!("its run has no `{path}`")))
@@ -159,17 +171,15 @@ impl Remote {
             true => Ok(()),
             false => Err(self.fault("it no longer has all of the run")),
         };
-        let (identity, inputs) = (document(RECORD)?, document(INPUTS)?);
+        let identity = document(RECORD)?;
+        let inputs = document(INPUTS)?;
         if let Some(known) = store.imported_run(identity)? {
             return Ok(known);
         }
         take([identity, inputs].map(Content::Object).into())?;
         let inputs = store.read_object(inputs)?;
-        let record =
-            check_documents(&store.read_object(identity)?, &inputs).map_err(|error| match error {
-                Error::Io(_) | Error::Record(_) => self.fault(format!("its run is not valid: {error}")),
-                other => other,
-            })?;
+        let (record, _) = parse_documents(&store.read_object(identity)?, &inputs)
+            .map_err(|cause| self.fault(format!("its run is not valid: {cause}")))?;
         let logs: Vec<_> = (0..record.steps.len())
             .filter_map(|step| Some((step, papers.object_at(&format!("logs/{step}"))?.0)))
             .collect();

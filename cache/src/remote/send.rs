@@ -11,14 +11,15 @@ use serde::Serialize;
 
 use super::Remote;
 use super::chunk::{MAX_CHUNK_BYTES, Packer, batches, cut};
-use super::client::each;
 use super::wire::{Committed, Digests, Layout, MAX_DIGESTS, MAX_TREE_BYTES, NewObject};
+use crate::api::client::in_parallel;
 use crate::place::advance;
 use crate::{Error, Meter, Result, Store, Totals};
 
 /// The status by which the server says that content is missing after all, as when it was just collected.
 const INCOMPLETE: u16 = 409;
 
+/// A chunk to send, and where it lies in its object.
 struct Piece {
     object: Digest,
     offset: u64,
@@ -27,15 +28,17 @@ struct Piece {
 }
 
 impl Remote {
-    /// Posts `body` to the route once the server has all of `trees`, which a lease holds. What an earlier,
-    /// broken attempt sent is not sent again.
+    /// Sends what the server lacks of `trees`, which a lease must hold, and then posts `body` to the route. What an
+    /// earlier, broken attempt sent is not sent again.
     pub(super) fn commit(
         &self,
         store: &Store,
         trees: &[Digest],
-        (route, body): (&str, &impl Serialize),
+        route: &str,
+        body: &impl Serialize,
         meter: &dyn Meter,
     ) -> Result<Committed> {
+        let _span = tracing::debug_span!("send", route, trees = trees.len()).entered();
         let mut sizes = HashMap::new();
         for tree in trees {
             let size = store.open_object(*tree)?.metadata()?.len();
@@ -45,15 +48,19 @@ impl Remote {
             sizes.extend(store.read_tree(*tree)?.objects().chain([(*tree, size)]));
         }
         let work = Duration::from_millis(sizes.len() as u64 / 10 + 1000);
+        // This takes several rounds: the server learns a tree's files only once it has the tree, and each answer
+        // names a limited number of digests.
         for _ in 0..8 + sizes.len() / MAX_DIGESTS {
             let question = Digests { trees: trees.into(), ..Digests::default() };
             let missing = self.post::<Digests>("missing", &question, work)?.digests;
-            // A server gets nothing else of the store by asking for it.
+            // Only what these trees hold is sent, so a server cannot ask for other content of the store.
             let objects =
                 missing.iter().map(|digest| Some((*digest, *sizes.get(digest)?))).collect::<Option<Vec<_>>>();
-            let done = match objects.ok_or_else(|| self.fault("it asks for content that was not offered"))? {
-                objects if objects.is_empty() => self.post(route, body, work).map(Some),
-                objects => self.send(store, &objects, meter).map(|()| None),
+            let objects = objects.ok_or_else(|| self.fault("it asks for content that was not offered"))?;
+            let done = if objects.is_empty() {
+                self.post(route, body, work).map(Some)
+            } else {
+                self.send(store, &objects, meter).map(|()| None)
             };
             match done {
                 Ok(None) | Err(Error::Remote { status: Some(INCOMPLETE), .. }) => {}
@@ -87,23 +94,22 @@ impl Remote {
             |&(digest, size): &(Digest, u64)| Piece { object: digest, offset: 0, digest, size: size as u32 };
         let mut pieces: Vec<Piece> = small.iter().map(whole).collect();
         for (object, layout) in &large {
-            layout.iter().fold(0, |offset, &(digest, size)| {
-                pieces.extend(missing.remove(&digest).then_some(Piece {
-                    object: *object,
-                    offset,
-                    digest,
-                    size,
-                }));
-                offset + u64::from(size)
-            });
+            let mut offset = 0;
+            for &(digest, size) in layout {
+                // Removing the digest makes sure that a repeated chunk is sent only once.
+                if missing.remove(&digest) {
+                    pieces.push(Piece { object: *object, offset, digest, size });
+                }
+                offset += u64::from(size);
+            }
         }
         meter.begin(Totals { files: 0, bytes: pieces.iter().map(|piece| u64::from(piece.size)).sum() });
-        each(&batches(&pieces, |piece| piece.size).collect::<Vec<_>>(), |batch| {
+        in_parallel(&batches(&pieces, |piece| piece.size).collect::<Vec<_>>(), |batch| {
             self.send_batch(store, batch, meter)
         })?;
-        each(&large, |(digest, layout)| {
+        in_parallel(&large, |(digest, layout)| {
             let object = NewObject { digest: *digest, chunks: layout.iter().map(|chunk| chunk.0).collect() };
-            // The server reads it all, to check its digest.
+            // The time grows with the object, since the server reads all of it to check its digest.
             self.post::<serde_json::Value>(
                 "objects",
                 &object,

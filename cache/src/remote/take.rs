@@ -11,30 +11,35 @@ use repro_model::Digest;
 
 use super::Remote;
 use super::chunk::{MAX_CHUNK_BYTES, Unpacker, batches, frames};
-use super::client::each;
 use super::wire::{Digests, Layout, MAX_TREE_BYTES};
+use crate::api::client::in_parallel;
+use crate::error::with_path;
 use crate::place::advance;
 use crate::sparse::PIECE;
 use crate::{Batch, Content, Error, Lease, Meter, Result, Totals, Tree};
 
-/// How many objects one request asks the layouts of.
-const ASKED: usize = 256;
+/// The most objects whose layouts one request asks for.
+const LAYOUTS_PER_REQUEST: usize = 256;
 
+/// A chunk to fetch.
 struct Piece {
     digest: Digest,
     size: u32,
-    /// The large object that it is part of, and where.
+    /// The large object that the chunk is part of, and its offset there. It is `None` if the chunk is a whole
+    /// object.
     place: Option<(Digest, u64)>,
 }
 
 impl Remote {
-    /// Makes the lease hold as much of `contents` as the server has, and says whether that is all.
+    /// Fetches and holds as much of `contents` as the server has. Returns whether that is all of them.
     pub(super) fn take(&self, lease: &Lease, contents: &[Content], meter: &dyn Meter) -> Result<bool> {
+        let _span = tracing::info_span!("fetch_from_server", contents = contents.len()).entered();
         let layouts = self.layouts(&contents.iter().map(|content| content.digest()).collect::<Vec<_>>())?;
-        let (mut objects, mut trees, mut found) = (Vec::new(), Vec::new(), Vec::new());
-        for (content, layout) in
-            contents.iter().zip(layouts).filter_map(|(content, layout)| Some((content, layout?)))
-        {
+        let mut objects = Vec::new();
+        let mut trees = Vec::new();
+        let mut found = Vec::new();
+        for (content, layout) in contents.iter().zip(layouts) {
+            let Some(layout) = layout else { continue };
             match *content {
                 Content::Object(digest) => objects.push((digest, size_of(&layout))),
                 Content::Tree(digest) => {
@@ -46,22 +51,23 @@ impl Remote {
             found.push(*content);
         }
         let batch = lease.batch()?;
-        match self.take_objects(&batch, objects, meter) {
-            Ok(()) => trees.iter().try_for_each(|bytes| batch.add(bytes.as_slice()).map(drop))?,
+        if let Err(error) = self.take_objects(&batch, objects, meter) {
             // What has arrived stays, so that the next attempt goes on from there.
-            Err(error) => {
-                batch.commit_all(&[]).ok();
-                return if matches!(error, Error::Remote { status: Some(404), .. }) {
-                    Ok(false)
-                } else {
-                    Err(error)
-                };
-            }
+            batch.commit_all(&[]).ok();
+            return match error {
+                Error::Remote { status: Some(404), .. } => Ok(false),
+                _ => Err(error),
+            };
         }
-        batch.commit_all(&found).map(|()| found.len() == contents.len())
+        // The trees are added only now, since a tree in the store must have all its files.
+        for bytes in &trees {
+            batch.add(bytes.as_slice())?;
+        }
+        batch.commit_all(&found)?;
+        Ok(found.len() == contents.len())
     }
 
-    /// A tree's list of files, without their content.
+    /// Fetches a tree's list of files, without their content.
     pub(super) fn read_tree(&self, digest: Digest) -> Result<Tree> {
         let layout = self.layouts(&[digest])?.pop().flatten().ok_or_else(|| self.lacks(digest))?;
         Tree::decode(&self.read(digest, &layout)?).map_err(|cause| self.fault(cause))
@@ -78,23 +84,26 @@ impl Remote {
             layouts.resize(digests.len(), None);
             Ok(layouts)
         };
-        Ok(each(&digests.chunks(ASKED).collect::<Vec<_>>(), ask)?.concat())
+        Ok(in_parallel(&digests.chunks(LAYOUTS_PER_REQUEST).collect::<Vec<_>>(), ask)?.concat())
     }
 
+    /// Fetches an encoded tree into memory. One that is over the limit is not fetched, and so fails its check.
     fn read(&self, digest: Digest, layout: &Layout) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         for batch in batches(layout, |chunk| chunk.1).filter(|_| size_of(layout) <= MAX_TREE_BYTES) {
             let chunks = self.fetch(batch.iter().copied())?;
-            batch.iter().for_each(|(digest, _)| bytes.extend(&chunks[digest]));
+            for (digest, _) in batch {
+                bytes.extend(&chunks[digest]);
+            }
         }
-        if Digest::of(&bytes) == digest { Ok(bytes) } else { Err(self.wrong(digest)) }
+        if Digest::of(&bytes) == digest { Ok(bytes) } else { Err(self.mismatch(digest)) }
     }
 
-    fn wrong(&self, digest: Digest) -> Error {
+    fn mismatch(&self, digest: Digest) -> Error {
         self.fault(format!("what it sent as {digest} has another digest or size"))
     }
 
-    /// The result has every one of `chunks`, with its size.
+    /// Fetches chunks. It fails unless every one of them arrives with its stated size.
     fn fetch(
         &self,
         mut chunks: impl Iterator<Item = (Digest, u32)> + Clone,
@@ -102,23 +111,25 @@ impl Remote {
         let digests = Vec::from_iter(chunks.clone().map(|chunk| chunk.0).collect::<BTreeSet<_>>());
         let count = digests.len();
         let question = serde_json::to_vec(&Digests { digests, ..Digests::default() })?;
-        let (answer, mut unpacker) =
-            (self.post_bytes("fetch", &question, Duration::ZERO)?, Unpacker::default());
-        let (mut found, mut room) =
-            (HashMap::new(), chunks.clone().map(|chunk| u64::from(chunk.1)).sum::<u64>());
+        let answer = self.post_bytes("fetch", &question, Duration::ZERO)?;
+        let mut unpacker = Unpacker::default();
+        let mut found = HashMap::new();
+        // An answer may not unpack to more than was asked for.
+        let mut room: u64 = chunks.clone().map(|chunk| u64::from(chunk.1)).sum();
         for frame in frames(&answer).take(count) {
             let frame = frame.map_err(|cause| self.fault(cause))?;
-            room = room.checked_sub(frame.size.into()).ok_or_else(|| self.wrong(frame.digest))?;
+            room = room.checked_sub(frame.size.into()).ok_or_else(|| self.mismatch(frame.digest))?;
             found.insert(frame.digest, unpacker.open(frame).map_err(|cause| self.fault(cause))?);
         }
         match chunks.find(|(digest, size)| found.get(digest).map(Vec::len) != Some(*size as usize)) {
-            Some((digest, _)) => Err(self.wrong(digest)),
+            Some((digest, _)) => Err(self.mismatch(digest)),
             None => Ok(found),
         }
     }
 
     fn take_objects(&self, batch: &Batch, mut objects: Vec<(Digest, u64)>, meter: &dyn Meter) -> Result<()> {
-        let (lease, mut seen) = (batch.lease, HashSet::new());
+        let lease = batch.lease;
+        let mut seen = HashSet::new();
         objects.retain(|object| seen.insert(*object) && !lease.store.has_whole(object.0, object.1));
         let (small, mut large): (Vec<_>, Vec<_>) =
             objects.into_iter().partition(|(_, size)| *size <= MAX_CHUNK_BYTES as u64);
@@ -127,48 +138,55 @@ impl Remote {
         if large.is_empty() {
             return self.take_pieces(batch, &pieces, "".as_ref(), meter);
         }
-        // Large objects grow here, and outlast a process that is stopped.
+        // Large objects are assembled in this folder, which outlasts the process so that a stopped download can
+        // resume.
         let folder = lease.kept_directory("partial", "")?;
         let _lock = lease.store.lock("partial")?;
+        // Another process may have fetched some of them while this one waited for the lock.
         large.retain(|object| !lease.store.has_whole(object.0, object.1));
         let layouts = self.layouts(&large.iter().map(|object| object.0).collect::<Vec<_>>())?;
         for (&(object, size), layout) in large.iter().zip(layouts) {
             let layout = layout.ok_or_else(|| self.lacks(object))?;
             if size_of(&layout) != size || layout.iter().any(|chunk| chunk.1 as usize > MAX_CHUNK_BYTES) {
-                return Err(self.wrong(object));
+                return Err(self.mismatch(object));
             }
-            pieces.extend(due_pieces(&folder.join(object.hex()), object, &layout)?);
+            pieces.extend(missing_pieces(&folder.join(object.hex()), object, &layout)?);
         }
         self.take_pieces(batch, &pieces, &folder, meter)?;
         large.par_iter().try_for_each(|&(object, size)| {
             let path = folder.join(object.hex());
             if Digest::of_reader(fs::File::open(&path)?)?.0 != object {
-                return fs::remove_file(path).map_err(Error::from).and(Err(self.wrong(object)));
+                fs::remove_file(path)?;
+                return Err(self.mismatch(object));
             }
-            batch.adopt_known(&path, object, size).and_then(|()| Ok(crate::remove_all(&path)?))
+            batch.adopt_known(&path, object, size)?;
+            Ok(crate::remove_all(&path)?)
         })
     }
 
     fn take_pieces(&self, batch: &Batch, pieces: &[Piece], folder: &Path, meter: &dyn Meter) -> Result<()> {
         meter.begin(Totals { files: 0, bytes: pieces.iter().map(|piece| u64::from(piece.size)).sum() });
         let take = |pieces: &&[Piece]| {
-            let (chunks, mut buffer) =
-                (self.fetch(pieces.iter().map(|piece| (piece.digest, piece.size)))?, vec![0; PIECE]);
+            let chunks = self.fetch(pieces.iter().map(|piece| (piece.digest, piece.size)))?;
+            let mut buffer = vec![0; PIECE];
             for Piece { digest, place, .. } in *pieces {
                 let chunk = chunks[digest].as_slice();
                 match place {
-                    None => batch.add_with(chunk, &mut buffer, |_| Ok(())).map(drop)?,
+                    None => {
+                        batch.add_with(chunk, &mut buffer, Error::Io, |_| Ok(()))?;
+                    }
+                    // A chunk of zeros stays a hole in the file.
                     Some(_) if chunk.iter().all(|byte| *byte == 0) => {}
                     Some((object, offset)) => {
                         let file = fs::OpenOptions::new().write(true).open(folder.join(object.hex()))?;
-                        file.file().write_all_at(chunk, *offset)?;
+                        file.file().write_all_at(chunk, *offset).map_err(with_path(file.path()))?;
                     }
                 }
                 advance(meter, chunk.len())?;
             }
             Ok(())
         };
-        each(&batches(pieces, |piece| piece.size).collect::<Vec<_>>(), take).map(drop)
+        in_parallel(&batches(pieces, |piece| piece.size).collect::<Vec<_>>(), take).map(drop)
     }
 }
 
@@ -177,19 +195,19 @@ fn size_of(layout: &Layout) -> u64 {
 }
 
 /// Gives the file at `path` the object's size, and returns the chunks that it does not hold yet.
-fn due_pieces(path: &Path, object: Digest, layout: &Layout) -> Result<Vec<Piece>> {
+fn missing_pieces(path: &Path, object: Digest, layout: &Layout) -> Result<Vec<Piece>> {
     let file = fs::OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
     let is_begun = file.metadata()?.len() > 0;
     file.set_len(size_of(layout))?;
-    let (mut pieces, mut offset) = (Vec::new(), 0);
+    let mut pieces = Vec::new();
+    let mut offset = 0;
     for &(digest, size) in layout {
+        // A new file holds no chunk, so nothing of it is read.
         let mut chunk = vec![0; if is_begun { size as usize } else { 0 }];
-        file.file().read_exact_at(&mut chunk, offset)?;
-        pieces.extend((Digest::of(&chunk) != digest).then_some(Piece {
-            digest,
-            size,
-            place: Some((object, offset)),
-        }));
+        file.file().read_exact_at(&mut chunk, offset).map_err(with_path(path))?;
+        if Digest::of(&chunk) != digest {
+            pieces.push(Piece { digest, size, place: Some((object, offset)) });
+        }
         offset += u64::from(size);
     }
     Ok(pieces)

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
-use repro_runner::gpus::Gpus;
+use repro_core::gpus::Gpus;
 
-use super::{SELECTOR, Situation, Steps, Words, words};
+use super::{SELECTOR, Situation, Steps};
 
 /// What of this machine a cell may use.
 #[derive(Args, Clone, Default)]
@@ -16,14 +16,6 @@ pub struct Devices {
     /// Grant a path of this machine that a container's `volumes` ask for
     #[arg(long = "allow-volume", value_name = "PATH", value_hint = ValueHint::AnyPath)]
     pub volumes: Vec<PathBuf>,
-}
-
-impl Devices {
-    /// The options that grant these again.
-    pub fn options(&self) -> Words {
-        [words("--gpus", self.gpus.as_ref().map(Gpus::to_string)), words("--allow-volume", &self.volumes)]
-            .concat()
-    }
 }
 
 #[derive(Args)]

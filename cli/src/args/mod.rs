@@ -15,7 +15,6 @@ pub use self::ci::{Ci, Executor, Init, Placement};
 pub use self::containers::{Devices, Export};
 pub use self::recorded::{Bundle, Consent, RUN, Resume};
 use self::recorded::{HAD_SECRETS, WITH_UNTRACKED};
-use self::repeat::{Words, words};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
 pub use self::team::{Scope, Serve, Storage, Token, TokenCommand, duration};
 
@@ -52,6 +51,9 @@ pub struct Global {
     /// The team's server, whose token is in REPRO_TOKEN [default: REPRO_REMOTE]
     #[arg(long, global = true, value_name = "URL", value_hint = ValueHint::Url)]
     pub remote: Option<String>,
+    /// Log what repro does and waits for; twice for more [default: REPRO_LOG]
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]

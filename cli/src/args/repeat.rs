@@ -1,11 +1,13 @@
 //! Turns options back into words, for another command of `repro`.
 
-use super::{Build, Global, Grants, Secrets};
+use repro_core::gpus::Gpus;
+
+use super::{Build, Devices, Global, Grants, Secrets};
 
 /// Words for a command line that repeats these options.
-pub type Words = Vec<String>;
+type Words = Vec<String>;
 
-pub fn words<T: AsRef<std::ffi::OsStr>>(flag: &str, values: impl IntoIterator<Item = T>) -> Words {
+fn words<T: AsRef<std::ffi::OsStr>>(flag: &str, values: impl IntoIterator<Item = T>) -> Words {
     values.into_iter().flat_map(|value| [flag.into(), value.as_ref().to_string_lossy().into()]).collect()
 }
 
@@ -18,7 +20,7 @@ fn joined(pairs: &[(String, String)]) -> Words {
 }
 
 impl Secrets {
-    /// The options that give these again, without their values.
+    /// Returns the options that name these secrets again, without their values.
     pub fn options(&self) -> Words {
         [
             words("--secret", self.given.iter().filter_map(|secret| secret.split('=').next())),
@@ -28,9 +30,18 @@ impl Secrets {
     }
 }
 
+impl Devices {
+    /// Returns the options that grant these devices again.
+    fn options(&self) -> Words {
+        [words("--gpus", self.gpus.as_ref().map(Gpus::to_string)), words("--allow-volume", &self.volumes)]
+            .concat()
+    }
+}
+
 impl Grants {
-    /// The options that `repro shell RUN` and `repro resume` need to go on as that run did. Writing is never suggested.
-    pub fn options_to_go_on(&self, global: &Global, secrets: &Secrets) -> Words {
+    /// Returns the options that `repro shell RUN` and `repro resume` need to continue a run. They never
+    /// include `--allow-writes`.
+    pub fn resume_options(&self, global: &Global, secrets: &Secrets) -> Words {
         [words("-C", &global.directory), secrets.options(), self.options()].concat()
     }
 
@@ -40,12 +51,12 @@ impl Grants {
 }
 
 impl Build {
-    /// The options that `repro shell` needs to find the same situation.
+    /// Returns the options that give `repro shell` the same commit and event.
     pub fn shell_options(&self, global: &Global) -> Words {
         [words("-C", &global.directory), self.common_options(global), self.steps.secrets.options()].concat()
     }
 
-    /// The options that hold for each cell, on whichever machine.
+    /// Returns the options that a Slurm node needs to run one cell of this build.
     pub fn node_options(&self, global: &Global) -> Words {
         let more = [
             (self.steps.locked, "--locked"),
@@ -58,7 +69,8 @@ impl Build {
     }
 
     fn common_options(&self, global: &Global) -> Words {
-        let (situation, steps) = (&self.situation, &self.steps);
+        let situation = &self.situation;
+        let steps = &self.steps;
         [
             words("-W", &global.workflows),
             words("--remote", &global.remote),

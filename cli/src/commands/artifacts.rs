@@ -1,25 +1,31 @@
 //! `repro artifacts`
 
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
+use repro_builtins::lacking_files;
 use repro_cache::{Artifact, Entry, Lease, Node, Stamps, Target, Tree, size};
+use repro_core::{Error, Result, new_place};
 use repro_model::Digest;
-use repro_runner::{Error, Result, lacking_files, new_place};
 use repro_sandbox::Files;
 
 use crate::args::{Artifacts, Global};
 use crate::failure::{Exit, SUCCESS};
-use crate::settings;
-use crate::ui::{self, Gauge, Out, plain};
+use crate::progress::Gauge;
+use crate::ui::{self, Out, plain};
+use crate::{history, settings};
 
 /// How many files a message names.
 const LISTED: usize = 20;
 
 pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
     let store = settings::store()?;
-    let (run, lease) = (super::runs::find(global, &store, &arguments.run)?, store.lease()?);
-    let (artifacts, others): (Vec<_>, Vec<_>) = (lease.artifacts_of(&run)?.into_iter())
+    let run = history::find(global, &store, &arguments.run)?;
+    let lease = store.lease()?;
+    let (artifacts, others): (Vec<_>, Vec<_>) = lease
+        .artifacts_of(&run)?
+        .into_iter()
         .partition(|artifact| arguments.name.as_ref().is_none_or(|name| artifact.name == *name));
     let is_gone = |name: &&String| !artifacts.iter().chain(&others).any(|artifact| artifact.name == **name);
     for name in run.artifacts.keys().filter(is_gone) {
@@ -69,7 +75,7 @@ pub fn run(global: &Global, arguments: &Artifacts) -> Exit {
 fn extract(lease: &Lease, artifacts: &[Artifact], folder: &Path, force: bool) -> Result<()> {
     let mut all = Tree::default();
     for artifact in artifacts {
-        // A bundle may give an artifact any name.
+        // A bundle may give an artifact any name, so parts such as `..` are dropped.
         let parts =
             Path::new(&artifact.name).components().filter(|part| matches!(part, Component::Normal(_)));
         all =
@@ -91,14 +97,17 @@ fn extract(lease: &Lease, artifacts: &[Artifact], folder: &Path, force: bool) ->
         ));
     }
     fs_err::create_dir_all(folder)?;
-    let target = Target { top: PathBuf::new(), place: new_place(&Files::under(folder)?, "".as_ref(), true)? };
-    Ok(lease.restore(&all, &[target], &Stamps::default(), &Gauge::new("Extracting")?).map(drop)?)
+    let files = Files::under(folder)?;
+    let place = new_place(&files, "".as_ref(), true)?;
+    let target = Target { top: PathBuf::new(), place };
+    lease.restore(&all, &[target], &Stamps::default(), &Gauge::new("Extracting")?)?;
+    Ok(())
 }
 
 /// Whether something other than the entry lies at `path`.
-fn would_replace(entry: &Entry, path: &Path) -> Result<bool> {
+fn would_replace(entry: &Entry, path: &Path) -> io::Result<bool> {
     let found = match fs_err::symlink_metadata(path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(false),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         found => found?,
     };
     Ok(match &entry.node {

@@ -4,25 +4,23 @@ use std::collections::HashSet;
 
 use repro_cache::remote::Remote;
 use repro_cache::{CacheEntry, Cause, KeyPart, Lookup, Loss, Store, size};
-use repro_runner::{Error, HostCache, Project, Saved};
+use repro_core::Error;
+use repro_git::Project;
+use repro_job::Saved;
+use repro_runner::HostCache;
 use serde_json::json;
 
 use crate::args::{Cache, CacheCommand, Global, Keyed};
 use crate::failure::{Exit, FAILED, SUCCESS};
-use crate::settings;
-use crate::ui::{self, BOLD, Gauge, paint, plain};
+use crate::progress::Gauge;
+use crate::ui::{self, BOLD, paint, plain};
+use crate::{settings, setup};
 
 pub fn run(global: &Global, arguments: &Cache) -> Exit {
-    let mut project = super::project()?;
+    let mut project = setup::project()?;
     project.id = arguments.project.as_deref().map_or(project.id, Project::id_of);
     let cache = |Keyed { key, git_ref, paths }: &Keyed, restore_keys: &[String]| {
-        HostCache::new(
-            &project,
-            (git_ref.as_deref(), settings::real_run().as_ref()),
-            key,
-            restore_keys,
-            paths,
-        )
+        HostCache::new(&project, git_ref.as_deref(), settings::real_run().as_ref(), key, restore_keys, paths)
     };
     match &arguments.command {
         CacheCommand::Save(keyed) => super::store::within_limit(|| save(global, &cache(keyed, &[])?)),
@@ -39,13 +37,15 @@ fn save(global: &Global, cache: &HostCache) -> Exit {
     let store = settings::shared_store(global, &cache.request.project, false)?;
     let lease = store.lease()?;
     let saved = cache.save(&lease, &Gauge::new("Saving")?)?;
-    let (mut line, mut document) =
-        (saved.describe(&cache.request), json!({"key": cache.request.key, "saved": false}));
+    let mut line = saved.describe(&cache.request);
+    let mut document = json!({"key": cache.request.key, "saved": false});
     match saved {
         Saved::NothingMatched | Saved::HoldsSecret(_) => return Err(Error::input(line).into()),
         Saved::Present => {}
         Saved::New(new) => {
-            cache.absent().iter().for_each(|path| ui::warning(&format!("{} does not exist", path.display())));
+            for path in cache.absent() {
+                ui::warning(&format!("{} does not exist", path.display()));
+            }
             document = json!({
                 "key": cache.request.key, "saved": true, "digest": new.tree, "files": new.totals.files,
                 "bytes": new.totals.bytes, "hashed_files": new.hashed.files, "hashed_bytes": new.hashed.bytes,
@@ -56,8 +56,9 @@ fn save(global: &Global, cache: &HostCache) -> Exit {
     if let Some((remote, entry)) = store.remote().zip(store.entry_of(&cache.request)?) {
         let gauge = Gauge::new("Pushing")?;
         let push = |remote: &Remote| remote.push_entry(&lease, &entry, &gauge);
-        let is_new = (!entry.is_private).then(|| remote.if_possible(push)).transpose()?.flatten();
-        (document["pushed"], document["sent_bytes"]) = (json!(is_new.is_some()), json!(remote.sent()));
+        let is_new = if entry.is_private { None } else { remote.if_possible(push)? };
+        document["pushed"] = json!(is_new.is_some());
+        document["sent_bytes"] = json!(remote.sent());
         line += &match is_new {
             Some(true) => format!("\nThe server has it too ({} sent)", size(remote.sent())),
             Some(false) => "\nThe server has an entry of that name already".into(),
@@ -87,8 +88,11 @@ fn list(global: &Global, project: &Project, all: bool) -> Exit {
     let store = settings::shared_store(global, &project.id, false)?;
     let mut entries = store.entries((!all).then_some(&project.id))?;
     let own: HashSet<_> = entries.iter().map(CacheEntry::identity).collect();
-    let shared = store.remote().map(|remote| remote.if_possible(Remote::entries)).transpose()?;
-    entries.extend(shared.into_iter().flatten().flatten().filter(|entry| !own.contains(&entry.identity())));
+    if let Some(remote) = store.remote()
+        && let Some(shared) = remote.if_possible(Remote::entries)?
+    {
+        entries.extend(shared.into_iter().filter(|entry| !own.contains(&entry.identity())));
+    }
     entries.sort_by_key(|entry| std::cmp::Reverse(entry.created));
     if entries.is_empty() && !global.json {
         ui::note(&format!("{} has no cache entries", if all { "the store" } else { &project.id }));
@@ -124,7 +128,9 @@ fn with_key(store: &Store, project: &Project, key: &str) -> repro_cache::Result<
 fn remove(global: &Global, project: &Project, key: &str) -> Exit {
     let store = settings::store()?;
     let mut entries = with_key(&store, project, key)?;
-    entries.iter().try_for_each(|entry| store.drop_entry(entry, Loss::Removed))?;
+    for entry in &entries {
+        store.drop_entry(entry, Loss::Removed)?;
+    }
     if let Some(address) = settings::server(global)? {
         entries.extend(settings::remote(address, &project.id, true)?.remove_entries(key)?);
         let mut seen = HashSet::new();
@@ -152,11 +158,12 @@ fn why(global: &Global, project: &Project, key: &str) -> Exit {
     }
     let mut parts =
         vec![lookup.as_ref().map_or(plain(&format!("`{key}` has not been looked up")), lookup_report)];
-    parts
-        .extend(losses.first().map(|loss| format!("{}\n  {}", paint(BOLD, "Now:"), plain(&loss.describe()))));
-    parts.extend(
-        (!entries.is_empty()).then(|| format!("{}\n{}", paint(BOLD, "Now:"), entries_table(&entries, false))),
-    );
+    if let Some(loss) = losses.first() {
+        parts.push(format!("{}\n  {}", paint(BOLD, "Now:"), plain(&loss.describe())));
+    }
+    if !entries.is_empty() {
+        parts.push(format!("{}\n{}", paint(BOLD, "Now:"), entries_table(&entries, false)));
+    }
     let document = json!({"key": key, "lookup": lookup, "entries": entries, "lost": losses.first()});
     ui::answer(global.json, &document, &parts.join("\n\n"));
     Ok(SUCCESS)

@@ -1,28 +1,28 @@
 //! `repro cells`
 
-use anstyle::Style;
-use repro_runner::{Plan, PlannedCell};
+use repro_plan::{Plan, PlannedCell};
 use repro_workflow::Origin;
 
 use crate::args::{Global, Situation};
 use crate::failure::{BAD_INPUT, Exit, SUCCESS};
-use crate::json;
-use crate::ui::{self, BOLD, DIM, Out, paint};
+use crate::ui::{self, DIM, Out, paint, plain};
+use crate::{json, setup};
 
 pub fn run(global: &Global, situation: &Situation) -> Exit {
-    let plan = super::plan(global, situation)?;
+    let plan = setup::plan(global, situation)?;
     for file in &plan.files {
-        file.diagnostics.iter().for_each(|diagnostic| ui::diagnostic(file, diagnostic));
+        for diagnostic in &file.diagnostics {
+            ui::diagnostic(file, diagnostic);
+        }
     }
-    plan.job_faults.iter().for_each(|(file, fault)| ui::diagnostic(file, fault));
+    for (file, fault) in &plan.job_faults {
+        ui::diagnostic(file, fault);
+    }
     if global.json {
         Out::Stdout.json(&plan.cells.iter().map(|cell| json::cell(&plan, cell)).collect::<Vec<_>>());
     } else if !plan.cells.is_empty() {
-        let heading = ["CELL", "NAME", "RUNS ON"].map(|title| paint(BOLD, title)).into();
-        Out::Stdout.line(ui::table(
-            &[heading].into_iter().chain(plan.cells.iter().map(|cell| row(&plan, cell))).collect::<Vec<_>>(),
-            "",
-        ));
+        let rows = plan.cells.iter().map(|cell| row(&plan, cell));
+        Out::Stdout.line(ui::titled_table(&["CELL", "NAME", "RUNS ON"], rows));
     }
     Ok(if is_bad_input(&plan, !global.workflows.is_empty()) { BAD_INPUT } else { SUCCESS })
 }
@@ -35,11 +35,10 @@ fn row(plan: &Plan, planned: &PlannedCell) -> Vec<String> {
         None if planned.is_stand_in() => "its cells are known when the workflow that it calls is run".into(),
         None => String::new(),
     };
-    let plain = |text: &str| paint(Style::new(), text);
     vec![cell.id.to_string(), plain(&cell.name), plain(&cell.runs_on.join(", ")), paint(DIM, &note)]
 }
 
-/// A broken workflow does not block sound ones, unless the user named it.
+/// Whether the command fails. A broken workflow does not block sound ones, unless the user named it.
 fn is_bad_input(plan: &Plan, were_named: bool) -> bool {
     let mut broken = plan.files.iter().map(|file| plan.faults().any(|(faulty, _)| faulty.path == file.path));
     if were_named { broken.any(|is_broken| is_broken) } else { broken.all(|is_broken| is_broken) }

@@ -2,30 +2,29 @@
 
 use std::process::Command;
 
-use anstyle::Style;
 use indicatif::HumanBytes;
 use repro_cache::Store;
-use repro_runner::gpus::{Driver, oldest_driver_for};
+use repro_core::gpus::{GpuDriver, oldest_driver_for};
 use repro_sandbox::Stage;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::args::Global;
 use crate::failure::{Exit, FAILED, SUCCESS};
-use crate::settings;
-use crate::ui::{self, DIM, GREEN, Out, RED, paint};
+use crate::ui::{self, DIM, GREEN, Out, RED, paint, plain};
+use crate::{settings, setup};
 
-/// For `mount_setattr`, which is the newest call that the sandbox makes.
+/// The first Linux with `mount_setattr`, which is the newest call that the sandbox makes.
 const MIN_LINUX: (u32, u32) = (5, 12);
-/// For settings in `GIT_CONFIG_*` variables.
+/// The first git that reads settings from `GIT_CONFIG_*` variables.
 const MIN_GIT: (u32, u32) = (2, 31);
-/// What building one base takes at its peak.
+/// The disk space that building one base layer takes at its peak.
 const MIN_FREE_BYTES: u64 = 3 << 30;
 
 #[derive(Serialize)]
 struct Check {
     name: String,
-    /// `None` if an earlier failure kept it from being tried.
+    /// Whether the check passed, or `None` if an earlier failure kept it from being tried.
     ok: Option<bool>,
     detail: String,
     remedy: Option<String>,
@@ -63,7 +62,7 @@ fn print(checks: &[Check]) {
             Some(false) => paint(RED, "failed"),
             None => paint(DIM, "not tried"),
         };
-        vec![verdict, check.name.clone(), paint(Style::new(), &check.detail)]
+        vec![verdict, check.name.clone(), plain(&check.detail)]
     };
     Out::Stdout.line(ui::table(&checks.iter().map(row).collect::<Vec<_>>(), ""));
     for (check, remedy) in checks.iter().filter_map(|check| Some((check, check.remedy.as_ref()?))) {
@@ -71,7 +70,7 @@ fn print(checks: &[Check]) {
     }
 }
 
-/// The first two numbers in `text`.
+/// Reads the first two numbers in `text`.
 fn version(text: &str) -> Option<(u32, u32)> {
     let mut numbers =
         text.split(|letter: char| !letter.is_ascii_digit()).filter_map(|digits| digits.parse().ok());
@@ -85,6 +84,7 @@ fn linux() -> Check {
 }
 
 fn git() -> Check {
+    let _span = tracing::debug_span!("git_version").entered();
     let output = Command::new("git").arg("--version").output();
     let text =
         output.map_or("not found".into(), |output| String::from_utf8_lossy(&output.stdout).trim().to_owned());
@@ -92,7 +92,7 @@ fn git() -> Check {
     Check::new("git", version(&text) >= Some(MIN_GIT), text.trim_start_matches("git version "), &remedy)
 }
 
-fn storage(store: &repro_runner::Result<Store>) -> Check {
+fn storage(store: &repro_core::Result<Store>) -> Check {
     let remedy =
         format!("set REPRO_HOME to a folder that you can write, with {} free", HumanBytes(MIN_FREE_BYTES));
     match store {
@@ -105,9 +105,10 @@ fn storage(store: &repro_runner::Result<Store>) -> Check {
     }
 }
 
-/// A machine without GPUs is fine. With some, their driver must run the CUDA of each of the project's cells.
+/// Checks that NVIDIA's driver can run the CUDA of each of the project's cells. A machine without GPUs
+/// passes.
 fn gpus(global: &Global) -> Vec<Check> {
-    let driver = match Driver::find() {
+    let driver = match GpuDriver::find() {
         Ok(Some(driver)) => driver,
         Ok(None) => return vec![Check::new("GPUs", true, "none", "")],
         Err(fault) => {
@@ -122,7 +123,7 @@ fn gpus(global: &Global) -> Vec<Check> {
     let cards: Vec<&str> = driver.cards.iter().map(|card| card.model.as_str()).collect();
     let own = Check::new("GPUs", true, format!("{}, driver {}", cards.join(", "), driver.version), "");
     let wanted =
-        super::plan(global, &Default::default()).map(|plan| plan.cuda_versions()).unwrap_or_default();
+        setup::plan(global, &Default::default()).map(|plan| plan.cuda_versions()).unwrap_or_default();
     let check = |(major, cell): (u32, String)| {
         let oldest @ (first, second) = oldest_driver_for(major)?;
         let detail = format!("{cell} needs driver {first}.{second} or later");
@@ -133,16 +134,18 @@ fn gpus(global: &Global) -> Vec<Check> {
 }
 
 /// Starts a real sandbox on the store's filesystem.
-fn sandbox(store: Option<&Store>) -> repro_runner::Result<Vec<Check>> {
+fn sandbox(store: Option<&Store>) -> repro_core::Result<Vec<Check>> {
     let untried =
         |stage: Stage| Check { name: stage.to_string(), ok: None, detail: String::new(), remedy: None };
     let Some(store) = store else { return Ok(Stage::ALL.map(untried).into()) };
+    let _span = tracing::info_span!("probe_sandbox").entered();
     let failure = match repro_sandbox::probe(&store.lease()?.directory("probe")?) {
+        Ok(()) => None,
         Err(repro_sandbox::Error::Setup { stage, cause }) => Some((stage, cause)),
-        other => other.map(|()| None)?,
+        Err(other) => return Err(other.into()),
     };
     let setting = |name: &str| {
-        std::fs::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default().trim().to_owned()
+        fs_err::read_to_string(format!("/proc/sys/{name}")).unwrap_or_default().trim().to_owned()
     };
     let check = |stage| match &failure {
         Some((failed, cause)) if stage == *failed => {
@@ -157,7 +160,7 @@ fn sandbox(store: Option<&Store>) -> repro_runner::Result<Vec<Check>> {
 const IN_A_CONTAINER: &str = "If this is a container, start it with `--security-opt seccomp=unconfined \
     --security-opt apparmor=unconfined --security-opt systempaths=unconfined`, and put REPRO_HOME on a volume.";
 
-/// `setting` reads a kernel setting by its path below `/proc/sys`.
+/// Says how to fix a failed stage. `setting` reads a kernel setting by its path below `/proc/sys`.
 fn remedy(stage: Stage, setting: &dyn Fn(&str) -> String) -> String {
     let limit = match stage {
         Stage::UserNamespace | Stage::Sudo => "user",

@@ -1,9 +1,9 @@
 //! `repro layer`
 
 use repro_cache::Store;
+use repro_core::{Error, Result};
 use repro_envs::Listing;
 use repro_model::LayerId;
-use repro_runner::{Error, Result};
 
 use crate::args::{Global, Layer};
 use crate::failure::{Exit, FAILED, SUCCESS};
@@ -20,7 +20,9 @@ pub fn run(global: &Global, command: &Layer) -> Exit {
             if global.json {
                 Out::Stdout.json(&differences);
             } else {
-                differences.iter().for_each(|difference| Out::Stdout.line(difference));
+                for difference in &differences {
+                    Out::Stdout.line(difference);
+                }
             }
             return Ok(if differences.is_empty() { SUCCESS } else { FAILED });
         }

@@ -2,28 +2,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use repro_core::{Error, Result};
 use repro_envs::{Pins, Policy, Update};
 use repro_model::Lock as LockFile;
-use repro_runner::{Error, Locked, Options, Plan, PlannedCell, Recorded, Result, Runner};
+use repro_plan::{Plan, PlannedCell};
+use repro_runner::{Locked, Options, Recorded, Runner};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::args::{Global, Lock};
 use crate::failure::{self, Exit, FAILED, SUCCESS};
-use crate::ui::{self, Live, Out};
-use crate::{settings, signals};
+use crate::progress::Live;
+use crate::ui::{self, Out};
+use crate::{history, settings, setup, signals};
 
-/// How many new packages are listed one by one.
+/// Past this many changes, added and removed packages are only counted. It also limits a list of cells.
 const LISTED: usize = 30;
 
 pub fn run(global: &Global, arguments: &Lock) -> Exit {
-    let plan = super::plan(global, &arguments.situation)?;
-    let cells = super::select(&plan, |plan| choose(plan, &arguments.cells))?;
+    let plan = setup::plan(global, &arguments.situation)?;
+    let cells = setup::select(&plan, |plan| choose(plan, &arguments.cells))?;
     let only_checks = arguments.check || arguments.steps.locked;
     if arguments.situation.rev.is_some() && !only_checks {
         return Err(Error::input("the lock of a past commit cannot be changed: --rev needs --check").into());
     }
-    if !only_checks && Pins::mend_conflict(&plan.project.root)? {
+    if !only_checks && Pins::resolve_merge_conflict(&plan.project.root)? {
         ui::note("both sides of the merge conflict in repro.lock are joined");
     }
     let update = match &arguments.update {
@@ -31,14 +34,13 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
         Some(names) if names.is_empty() => Update::Everything,
         Some(names) => Update::Packages(names.clone()),
     };
-    let pins = plan.pins(Policy { locked: only_checks, update, ..super::policy(&arguments.steps) }, false)?;
+    let pins = plan.pins(Policy { locked: only_checks, update, ..setup::policy(&arguments.steps) }, false)?;
     let before = pins.lock();
     if let Some(run) = &arguments.from {
         let (cell, inputs) = match super::ci::read_pins(run)? {
             Some(pins) => pins,
             None => {
-                let Recorded { record, inputs } =
-                    super::recorded::load(global, &settings::store()?.lease()?, run)?;
+                let Recorded { record, inputs } = history::load(global, &settings::store()?.lease()?, run)?;
                 (record.cell, inputs)
             }
         };
@@ -53,19 +55,17 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             &Locked { pinned: [cell].into(), faults: Vec::new() },
         ));
     }
-    let options = Options { all: true, ..super::options(&arguments.steps, pins)? };
-    let (store, interrupt, reporter) = (
-        settings::shared_store(global, &plan.project.id, arguments.steps.offline)?,
-        signals::watch()?,
-        &Live::new(None),
-    );
-    let locked =
-        match (Runner { plan: &plan, store: &store, options: &options, reporter, interrupt }).lock(&cells) {
-            Err(missing @ Error::Environment(repro_envs::Error::NotLocked(_))) if arguments.check => {
-                return Ok(out_of_date(global, &missing.to_string()));
-            }
-            locked => locked?,
-        };
+    let options = Options { all: true, ..setup::options(&arguments.steps, pins)? };
+    let store = settings::shared_store(global, &plan.project.id, arguments.steps.offline)?;
+    let interrupt = signals::watch()?;
+    let reporter = &Live::new(None);
+    let runner = Runner { plan: &plan, store: &store, options: &options, reporter, interrupt };
+    let locked = match runner.lock(&cells) {
+        Err(missing @ Error::Environment(repro_envs::Error::NotLocked(_))) if arguments.check => {
+            return Ok(out_of_date(global, &missing.to_string()));
+        }
+        locked => locked?,
+    };
     // Only a look at every workflow tells which cells are gone.
     let saw_all = arguments.cells.is_empty() && global.workflows.is_empty() && plan.faults().next().is_none();
     let exists = |id: &str| plan.cells.iter().any(|planned| planned.covers(id));
@@ -127,8 +127,9 @@ fn out_of_date(global: &Global, cause: &str) -> u8 {
 #[derive(Serialize)]
 struct Change {
     package: String,
-    /// The versions that only the old lock had, and those that only the new one has.
+    /// The versions that only the old lock has.
     before: Vec<String>,
+    /// The versions that only the new lock has.
     after: Vec<String>,
 }
 
@@ -160,14 +161,14 @@ fn print(changes: &[Change], cells: usize, is_same: bool) {
     let is_long = changes.len() > LISTED;
     let mut unlisted = 0;
     for Change { package, before, after } in changes {
-        match (before.join(", "), after.join(", ")) {
-            (old, new) if !old.is_empty() && !new.is_empty() => {
-                Out::Stdout.line(format!("  {package} {old} → {new}"))
-            }
-            _ if is_long => unlisted += 1,
-            (old, new) => {
-                Out::Stdout.line(format!("{} {package} {old}{new}", if old.is_empty() { '+' } else { '-' }))
-            }
+        let old = before.join(", ");
+        let new = after.join(", ");
+        if !old.is_empty() && !new.is_empty() {
+            Out::Stdout.line(format!("  {package} {old} → {new}"));
+        } else if is_long {
+            unlisted += 1;
+        } else {
+            Out::Stdout.line(format!("{} {package} {old}{new}", if old.is_empty() { '+' } else { '-' }));
         }
     }
     if unlisted > 0 {

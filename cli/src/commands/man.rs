@@ -5,26 +5,30 @@ use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
 use repro_cache::NewFile;
-use repro_runner::Error;
+use repro_core::Error;
 
 use crate::args::Arguments;
 use crate::failure::{Exit, SUCCESS};
+use crate::io_error::cannot;
 use crate::output_file::would_lose;
 
 pub fn run(folder: &Path) -> Exit {
-    let cannot = |error: io::Error| Error::Machine(format!("cannot write the man pages: {error}"));
+    let fault = cannot::<io::Error>("write the man pages");
     let mut command = Arguments::command().disable_help_subcommand(true);
     command.build();
     let mut pages = Vec::new();
-    render(command, folder, &mut pages).map_err(cannot)?;
+    render(command, folder, &mut pages).map_err(fault)?;
+    // Every page is checked first, so that a refusal leaves the folder as it was.
     for (path, _) in &pages {
-        if would_lose(path, |start| String::from_utf8_lossy(start).contains("\n.TH repro")).map_err(cannot)? {
+        if would_lose(path, |start| String::from_utf8_lossy(start).contains("\n.TH repro")).map_err(fault)? {
             let message = format!("{} is there already, and is no man page of repro's", path.display());
             return Err(Error::with_hint(message, "move it away, or choose another folder").into());
         }
     }
-    fs_err::create_dir_all(folder).map_err(cannot)?;
-    pages.iter().try_for_each(|(path, text)| NewFile::write(path, text)).map_err(cannot)?;
+    fs_err::create_dir_all(folder).map_err(fault)?;
+    for (path, text) in &pages {
+        NewFile::write(path, text).map_err(fault)?;
+    }
     Ok(SUCCESS)
 }
 

@@ -1,4 +1,4 @@
-//! One module for each command, and what several share.
+//! One module for each command.
 
 mod artifacts;
 mod build;
@@ -21,11 +21,9 @@ mod store;
 use std::env;
 
 use clap::CommandFactory;
-use repro_envs::{Pins, Policy, Sources, Update};
-use repro_runner::{Error, EventOptions, NetworkOptions, Options, Plan, Project, Result, Secrets};
+use repro_core::Error;
 
-pub use self::recorded::last_green;
-use crate::args::{self, Arguments, Command, Global, Grants, Situation, Steps};
+use crate::args::{self, Arguments, Command};
 use crate::failure::{Exit, SUCCESS};
 use crate::settings;
 use crate::ui::{self, Out};
@@ -72,99 +70,4 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         }
         Command::Man { output } => man::run(output),
     }
-}
-
-fn project() -> Result<Project> {
-    Ok(Project::find(".".as_ref())?.within(settings::real_run().as_ref()))
-}
-
-fn plan(global: &Global, situation: &Situation) -> Result<Plan> {
-    Plan::new(project()?, &global.workflows, situation.rev.as_deref(), event(situation)?, settings::home)
-}
-
-fn event(situation: &Situation) -> Result<EventOptions> {
-    let mut event = EventOptions {
-        name: situation.event.clone(),
-        git_ref: situation.git_ref.clone(),
-        inputs: situation.inputs.clone(),
-        vars: situation.vars.clone(),
-        ..EventOptions::default()
-    };
-    situation.payload.as_deref().map(|path| event.read_payload(path)).transpose()?;
-    // Another commit must not pass for the real run's, whose ref has caches.
-    settings::real_run().filter(|_| situation.rev.is_none()).map(|real| event.follow(real)).transpose()?;
-    Ok(event)
-}
-
-/// Makes a selection. If it fails, broken workflows are the likely cause, so they are shown in full.
-/// Otherwise each gets a line.
-fn select<'a, T>(plan: &'a Plan, choose: impl FnOnce(&'a Plan) -> Result<T>) -> Result<T> {
-    let mut faults: Vec<_> = plan.faults().collect();
-    let chosen = match faults.pop_if(|_| plan.cells.is_empty()) {
-        Some((file, fault)) => Err(Error::Workflow(file.clone(), fault.clone().into())),
-        None => choose(plan),
-    };
-    if chosen.is_err() {
-        faults.iter().for_each(|(file, fault)| ui::diagnostic(file, fault));
-        return chosen;
-    }
-    faults.dedup_by_key(|(file, _)| &file.path);
-    for (file, fault) in faults {
-        ui::warning(&format!("{} has errors, which `repro cells` shows: {fault}", file.path));
-    }
-    chosen
-}
-
-fn policy(steps: &Steps) -> Policy {
-    Policy { locked: steps.locked, offline: steps.offline, as_of: steps.as_of, update: Update::Nothing }
-}
-
-/// The options of `shell`, for which `--as-of` leaves the lock unchanged.
-fn run_options(plan: &Plan, steps: &Steps) -> Result<Options> {
-    options(steps, plan.pins(policy(steps), steps.as_of.is_some())?)
-}
-
-fn options(steps: &Steps, pins: Pins) -> Result<Options> {
-    let mut options = basic_options(&steps.secrets, &steps.grants, pins)?;
-    (options.skip, options.network.is_hosts) = (steps.skip.clone(), steps.network.as_deref() == Some("host"));
-    options.no_step_cache = steps.no_step_cache;
-    Ok(options)
-}
-
-fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Result<Options> {
-    let mut secrets = Secrets::default();
-    given.files.iter().try_for_each(|file| secrets.read_file(file))?;
-    for secret in &given.given {
-        match secret.split_once('=') {
-            Some((name, value)) => secrets.set(name, value)?,
-            None => {
-                let unset =
-                    |_| Error::input(format!("--secret {secret}: the environment has no such variable"));
-                secrets.set(secret, &env::var(secret).map_err(unset)?)?;
-            }
-        }
-    }
-    secrets.too_short().for_each(|warning| ui::warning(&warning));
-    Ok(Options {
-        secrets,
-        sources: Sources::discover()?,
-        pins,
-        network: NetworkOptions {
-            is_hosts: false,
-            allow_writes: grants.allow_writes,
-            hosts: grants.hosts.iter().cloned().collect(),
-        },
-        gpus: grants.devices.gpus.clone(),
-        volumes: grants.devices.volumes.clone(),
-        skip: Vec::new(),
-        no_step_cache: false,
-        force: false,
-        no_needs: false,
-        needs: None,
-        jobs: 1,
-        cluster: None,
-        no_fail_fast: false,
-        actions_server: settings::actions_server(),
-        all: false,
-    })
 }

@@ -4,25 +4,26 @@ use std::fmt;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
 
-use anstyle::Style;
 use fs_err::File;
-use repro_cache::{Examiner, RunQuery, Store};
+use repro_cache::{LegacyRunExaminer, RunQuery};
+use repro_core::{Error, Result};
 use repro_model::{Deviation, Outcome, Repeats, RunRecord, StepRecord, TestReport};
-use repro_runner::{Error, Result};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use crate::args::Global;
 use crate::failure::{Exit, SUCCESS};
-use crate::ui::{self, BOLD, CYAN, DIM, Out, paint};
-use crate::{json, settings};
+use crate::history::{find, with_deviations};
+use crate::io_error::cannot;
+use crate::ui::{self, BOLD, CYAN, DIM, Out, paint, plain};
+use crate::{json, settings, setup};
 
 pub fn list(global: &Global, limit: u32) -> Exit {
-    let project = super::project()?;
+    let project = setup::project()?;
     let store = settings::store()?;
-    let examiner = Examiner::default();
+    let examiner = LegacyRunExaminer::default();
     let runs = store.runs(RunQuery { project: Some(&project.id), id_prefix: "", limit })?;
-    let runs: Vec<RunRecord> = runs.into_iter().map(|run| judged(&store, run, &examiner)).collect();
+    let runs: Vec<RunRecord> = runs.into_iter().map(|run| with_deviations(&store, run, &examiner)).collect();
     if global.json {
         Out::Stdout.json(&runs.iter().map(json::run).collect::<Vec<_>>());
     } else if runs.is_empty() {
@@ -46,42 +47,9 @@ pub fn list(global: &Global, limit: u32) -> Exit {
     Ok(SUCCESS)
 }
 
-/// The record as it is shown: it says whether the run was clean, whatever its format.
-pub fn judged(store: &Store, run: RunRecord, examiner: &Examiner) -> RunRecord {
-    RunRecord { deviations: Some(store.deviations(&run, examiner)), ..run }
-}
-
-/// `last` is the store's latest run if that came from elsewhere, else the project's latest. An id may belong to any project.
-pub fn find(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
-    let is_id = name.len() <= 8 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let mut found = match name {
-        "last" => {
-            let (project, recent) =
-                (super::project()?.id, RunQuery { project: None, id_prefix: "", limit: 1 });
-            let foreign = store.runs(recent)?.into_iter().filter(|run| run.is_foreign);
-            foreign.chain(store.runs(RunQuery { project: Some(&project), ..recent })?).take(1).collect()
-        }
-        address if address.contains("://") => vec![super::share::fetch(global, store, address)?],
-        path if !is_id && std::path::Path::new(path).is_file() => {
-            vec![store.lease()?.read_bundle(path.as_ref(), &ui::Gauge::new("Reading the bundle")?)?]
-        }
-        prefix => store.runs(RunQuery { project: None, id_prefix: &prefix.to_lowercase(), limit: 2 })?,
-    };
-    match (found.pop(), found.is_empty()) {
-        (Some(run), true) => Ok(run),
-        (Some(_), false) => {
-            Err(Error::with_hint(format!("several runs start with `{name}`"), "give more of the id"))
-        }
-        (None, _) => Err(Error::with_hint(
-            format!("there is no run or bundle `{name}`"),
-            "`repro runs` lists the project's runs",
-        )),
-    }
-}
-
 pub fn show(global: &Global, name: &str) -> Exit {
     let store = settings::store()?;
-    let run = judged(&store, find(global, &store, name)?, &Examiner::default());
+    let run = with_deviations(&store, find(global, &store, name)?, &LegacyRunExaminer::default());
     if global.json {
         Out::Stdout.json(&json!({"cells": [json::run(&run)]}));
         return Ok(SUCCESS);
@@ -110,21 +78,21 @@ pub fn show(global: &Global, name: &str) -> Exit {
         .chain(repeats)
         .chain(left_out.into_iter().map(|what| ("Left out", what)));
     let outputs = run.outputs.iter().map(|(name, value)| ("Output", format!("{name}={value}")));
-    let rows = facts.chain(outputs).map(|(label, text)| vec![paint(BOLD, label), paint(Style::new(), &text)]);
+    let rows = facts.chain(outputs).map(|(label, text)| vec![paint(BOLD, label), plain(&text)]);
     Out::Stdout.line(format!("{}\n\n{}", ui::table(&rows.collect::<Vec<_>>(), ""), ui::run_summary(&run)));
     for step in &run.steps {
         let annotations = step.annotations.iter().map(|note| note.heading() + &note.message);
         let notes: Vec<String> =
             annotations.chain(step.tests.as_ref().map(tests)).chain(step.summary.clone()).collect();
         if !notes.is_empty() {
-            let notes = paint(Style::new(), notes.join("\n").trim_end());
+            let notes = plain(notes.join("\n").trim_end());
             Out::Stdout.line(format!("\n{}\n{notes}", paint(BOLD, &step.name)));
         }
     }
     Ok(SUCCESS)
 }
 
-/// The totals, and a line for each of the first tests, of which the failed ones come first.
+/// Lists the totals and the first few tests. The report has the failed tests first.
 fn tests(report: &TestReport) -> String {
     const SHOWN: usize = 50;
     let mut lines = vec![format!("Tests: {}", report.totals())];
@@ -164,7 +132,9 @@ pub fn logs(global: &Global, name: &str, only: Option<&str>) -> Exit {
     }
     let printed = if global.json { print_json(&steps) } else { print_plain(&steps, only.is_none()) };
     match printed {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(cannot("print the logs")(error).into())
+        }
         _ => Ok(SUCCESS),
     }
 }
@@ -192,11 +162,11 @@ fn print_plain(steps: &[StepLog], with_names: bool) -> io::Result<()> {
     io::stdout().flush()
 }
 
-/// Streamed, since a log can be of any size.
+/// A step's log, which is streamed because it can be of any size.
 struct LogFile(PathBuf);
 
 impl LogFile {
-    /// Pieces end at line breaks where there are any, so that no character is cut.
+    /// Reads the log in pieces. They end at line breaks where there are any, so that no character is cut.
     fn for_each_piece(&self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         const PIECE: u64 = 256 << 10;
         let mut file = match File::open(&self.0) {
@@ -218,6 +188,7 @@ impl fmt::Display for LogFile {
         match self
             .for_each_piece(|piece| out.write_str(&String::from_utf8_lossy(piece)).map_err(io::Error::other))
         {
+            // Only the formatter's own errors may be returned, so a read error becomes part of the text.
             Err(error) if error.get_ref().is_some_and(|cause| cause.is::<fmt::Error>()) => Err(fmt::Error),
             Err(error) => write!(out, "\nerror: {error}\n"),
             Ok(()) => Ok(()),

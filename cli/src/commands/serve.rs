@@ -4,13 +4,14 @@ use std::net::TcpListener;
 
 use jiff::Timestamp;
 use repro_cache::remote::wire::Access;
-use repro_runner::{Error, Project};
+use repro_git::Project;
 use repro_server::{Server, Settings, Storage, Token, Tokens};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use crate::args::{self, Global, Scope, Serve, TokenCommand};
 use crate::failure::{Exit, Failure, SUCCESS};
+use crate::io_error::cannot;
 use crate::settings;
 use crate::ui::{self, Out, plain};
 
@@ -28,26 +29,26 @@ pub fn serve(arguments: &Serve) -> Exit {
     let log = |line: serde_json::Value| Out::Stderr.raw(format!("{line}\n").as_bytes());
     let server = Server::new(open(&arguments.storage)?, Settings { max_bytes, retention, grace, tls, log });
     let server = server.map_err(Failure::of_server)?;
-    let listener = TcpListener::bind(listen)
-        .map_err(|cause| Error::Machine(format!("cannot listen on {listen}: {cause}")))?;
-    rustix::net::listen(&listener, 4096).map_err(std::io::Error::from)?;
-    server.run(listener).map_err(Failure::of_server).map(|()| SUCCESS)
+    let listener = TcpListener::bind(listen).map_err(cannot(&format!("listen on {listen}")))?;
+    // Listening again raises the backlog, so that a burst of connections is not refused.
+    rustix::net::listen(&listener, 4096).map_err(cannot(&format!("listen on {listen}")))?;
+    server.run(listener).map_err(Failure::of_server)?;
+    Ok(SUCCESS)
 }
 
 pub fn token(global: &Global, arguments: &args::Token) -> Exit {
     let tokens = Tokens::new(open(&arguments.storage)?.into());
     match &arguments.command {
         TokenCommand::Create { scope, project, refs, expires, name } => {
-            let (created, scope) = (
-                Timestamp::now(),
-                match scope {
-                    Scope::Read => Access::Read,
-                    Scope::Write => Access::Write,
-                    Scope::Admin => Access::Admin,
-                },
-            );
+            let created = Timestamp::now();
+            let scope = match scope {
+                Scope::Read => Access::Read,
+                Scope::Write => Access::Write,
+                Scope::Admin => Access::Admin,
+            };
             let expires = expires.map(|time| created.saturating_add(time).unwrap_or(Timestamp::MAX));
-            let (project, refs) = (project.as_deref().map(Project::id_of), refs.clone());
+            let project = project.as_deref().map(Project::id_of);
+            let refs = refs.clone();
             let mut token =
                 Token { id: String::new(), name: name.clone(), scope, project, refs, created, expires };
             let secret = tokens.create(&mut token).map_err(Failure::of_server)?;

@@ -1,12 +1,14 @@
 //! `repro shell`
 
-use repro_runner::{Error, Options, Runner};
+use repro_core::Error;
+use repro_runner::{Options, Runner};
 
-use super::recorded::{Granted, with_runner};
+use super::recorded::{Granted, with_recorded};
 use crate::args::{Global, Shell};
 use crate::failure::Exit;
-use crate::ui::{self, Live, Out};
-use crate::{settings, signals, terminal};
+use crate::progress::Live;
+use crate::ui::{self, Out};
+use crate::{settings, setup, signals, terminal};
 
 /// What shells exit with when they cannot start a command.
 const CANNOT_RUN: u8 = 127;
@@ -15,9 +17,11 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     if global.json {
         return Err(Error::input("`repro shell` has no JSON form: its output is the command's").into());
     }
-    let (before, steps) = (arguments.before.as_deref(), &arguments.steps);
-    let (interrupt, reporter) = (signals::watch()?, &Live::new(before.map(|_| Out::Stderr)));
-    let session = |mut shell: repro_runner::Shell, name: &str| {
+    let before = arguments.before.as_deref();
+    let steps = &arguments.steps;
+    let interrupt = signals::watch()?;
+    let reporter = &Live::new(before.map(|_| Out::Stderr));
+    let session = |mut shell: repro_job::Shell, name: &str| {
         shell.command.arguments.clone_from(&arguments.command);
         if arguments.command.is_empty() {
             let has_bash = shell.sandbox.files().metadata("/bin/bash".as_ref()).is_ok();
@@ -37,15 +41,15 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             offline: steps.offline,
             online: arguments.online,
         };
-        with_runner(global, run, granted, reporter, |runner, recorded| {
-            runner.enter(recorded, before, |shell| session(shell, &recorded.record.name))
+        with_recorded(global, run, granted, reporter, |host, recorded| {
+            recorded.enter(host, before, |shell| session(shell, &recorded.record.name))
         })?
     } else {
-        let plan = super::plan(global, &arguments.situation)?;
+        let plan = setup::plan(global, &arguments.situation)?;
         let cell =
-            super::select(&plan, |plan| plan.select_one(arguments.cell.as_deref().unwrap_or_default()))?;
+            setup::select(&plan, |plan| plan.select_one(arguments.cell.as_deref().unwrap_or_default()))?;
         let options =
-            &Options { force: true, no_needs: arguments.no_needs, ..super::run_options(&plan, steps)? };
+            &Options { force: true, no_needs: arguments.no_needs, ..setup::run_options(&plan, steps)? };
         let runner = Runner {
             plan: &plan,
             store: &settings::shared_store(global, &plan.project.id, steps.offline)?,

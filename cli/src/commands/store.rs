@@ -5,12 +5,13 @@ use repro_cache::{Collected, Item, Stats, Usage, Verdict, size};
 
 use crate::args::{Global, Store};
 use crate::failure::{Exit, FAILED, INTERRUPTED, SUCCESS};
+use crate::progress::Gauge;
 use crate::settings;
-use crate::ui::{self, Gauge, plain};
+use crate::ui::{self, plain};
 
 pub fn run(global: &Global, command: &Store) -> Exit {
     let store = settings::store()?.tidying_later(false);
-    store.await_tidying()?;
+    tracing::debug_span!("await_tidying").in_scope(|| store.await_tidying())?;
     match command {
         Store::Stats => {
             let stats = store.stats()?;
@@ -42,14 +43,17 @@ pub fn run(global: &Global, command: &Store) -> Exit {
 
 /// Runs a command that adds to the store, then keeps the store within its limit. What the command used stays.
 pub fn within_limit(command: impl FnOnce() -> Exit) -> Exit {
-    let (limit, since) = (settings::max_size()?, Timestamp::now());
-    // The first to open the index reads its log. That happens here, once, while the command asks git about the project.
+    let limit = settings::max_size()?;
+    let since = Timestamp::now();
+    // The first connection to the index must read its write-ahead log. Opening the store on another thread
+    // does that while the command is still asking git about the project.
     let (code, store) = std::thread::scope(|scope| {
         let store = scope.spawn(settings::store);
         (command(), store.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     let code = code?;
     if code != INTERRUPTED {
+        let _span = tracing::debug_span!("keep_store_within", limit).entered();
         match store.and_then(|store| Ok(store.keep_within(limit, since)?)) {
             Ok(Some(collected)) if !collected.evicted.is_empty() => {
                 ui::note(&format!(
@@ -100,16 +104,17 @@ fn verdict_report(verdict: &Verdict, repair: bool) -> String {
         let owner = project.as_ref().map(|project| format!(" of {project}")).unwrap_or_default();
         format!("{fate}: the {} `{name}`{owner}", kind.name())
     };
-    let mut lines: Vec<String> = (verdict
-        .damaged_objects
-        .iter()
-        .map(|digest| format!("damaged: the object {digest}")))
-    .chain(
-        verdict.damaged_checkouts.iter().map(|digest| format!("damaged: the checkout of the layer {digest}")),
-    )
-    .chain(verdict.index_faults.iter().map(|fault| format!("damaged: the index: {fault}")))
-    .chain(verdict.broken.iter().map(broken))
-    .collect();
+    let mut lines = Vec::new();
+    for digest in &verdict.damaged_objects {
+        lines.push(format!("damaged: the object {digest}"));
+    }
+    for digest in &verdict.damaged_checkouts {
+        lines.push(format!("damaged: the checkout of the layer {digest}"));
+    }
+    for fault in &verdict.index_faults {
+        lines.push(format!("damaged: the index: {fault}"));
+    }
+    lines.extend(verdict.broken.iter().map(broken));
     let state = match (lines.is_empty(), verdict.left) {
         (true, _) => "is sound",
         (false, 0) => "is repaired",

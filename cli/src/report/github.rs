@@ -1,29 +1,33 @@
-//! The outputs and the summary of the step on GitHub that this process is.
+//! Writes step outputs and the step summary, when this process is a step on GitHub.
 
 use std::io::Write;
 
 use repro_cache::Store;
+use repro_core::{CellResult, Error, Result};
 use repro_model::{Deviation, Difference, Digest, Level, Outcome, RunRecord, Side};
-use repro_runner::{CellResult, Error, Recorded, Result};
+use repro_runner::Recorded;
 
+use crate::history;
 use crate::ui::{self, Out};
 
-/// GitHub drops a larger summary whole.
+/// GitHub drops the whole summary if it is larger than this.
 const MAX_SUMMARY_BYTES: usize = 1 << 20;
 const LOG_BYTES: u64 = 6 << 10;
 const LOG_LINES: usize = 30;
 const DIFFERENCES: usize = 20;
 
-/// The command lines by which someone on another machine gets at a run.
+/// The command lines with which someone on another machine can use a run.
 #[derive(Default)]
-pub struct Reach {
+pub struct RunCommands {
+    /// The command that replays the run.
     pub replay: Option<String>,
+    /// The command that takes the run's pins into `repro.lock`.
     pub pins: Option<String>,
-    /// Why there is no line that replays it.
+    /// The reason why no command replays the run.
     pub why_not: Option<String>,
 }
 
-impl Reach {
+impl RunCommands {
     pub fn at(url: &str) -> Self {
         let url = shlex::try_quote(url).unwrap_or_default();
         Self {
@@ -47,12 +51,12 @@ pub fn set_output(name: &str, value: &str) -> Result<()> {
         ui::warning(&format!("GitHub takes no output with the name `{}`", name.escape_debug()));
         return Ok(());
     }
-    // No text holds its own digest.
+    // The digest is a safe delimiter, since no text can contain its own digest.
     let end = Digest::of(value).hex();
     append("GITHUB_OUTPUT", &format!("{name}<<{end}\n{value}\n{end}\n"))
 }
 
-/// Users' text, which Markdown then shows as it is.
+/// Escapes text so that Markdown shows it literally.
 fn inline(text: &str) -> String {
     let escaped = |letter: char| match letter {
         _ if letter.is_control() => " ".into(),
@@ -62,14 +66,15 @@ fn inline(text: &str) -> String {
     text.chars().map(escaped).collect()
 }
 
+/// Puts text in a code block, with a fence longer than any run of backticks in it.
 fn block(text: &str) -> String {
     let longest = text.split(|letter| letter != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(longest.max(2) + 1);
     format!("{fence}\n{}\n{fence}\n\n", text.trim_end())
 }
 
-/// Tells of a build that ended with no results.
-pub fn tell_fault(out: Out, fault: &Error) -> Result<()> {
+/// Reports an error that ended the build before it had results.
+pub fn report_error(out: Out, fault: &Error) -> Result<()> {
     ui::github::annotate_own(out, Level::Error, "repro", &fault.to_string());
     append(
         "GITHUB_STEP_SUMMARY",
@@ -79,27 +84,30 @@ pub fn tell_fault(out: Out, fault: &Error) -> Result<()> {
 
 #[derive(Default)]
 pub struct Summary {
-    /// What repro has to say, and then what steps wrote.
+    /// What repro says about each cell. This is written first, so that it survives the size limit.
     own: Vec<String>,
+    /// The summaries that the steps wrote.
     of_steps: Vec<String>,
 }
 
 impl Summary {
-    /// `refs` is where a green run is looked for. `adds_pins` says that the run met what the lock lacks.
+    /// Adds one cell's result. A green run to compare it with is looked for on `refs`. `adds_pins` says that
+    /// the run used packages or downloads which the lock lacks.
     pub fn add(
         &mut self,
         store: &Store,
         result: &CellResult,
         refs: &[String],
-        reach: &Reach,
+        commands: &RunCommands,
         adds_pins: bool,
     ) {
-        let (record, mut text) = (result.record.as_ref(), String::new());
+        let record = result.record.as_ref();
+        let mut text = String::new();
         if result.result == Outcome::Failure || record.is_some_and(|record| record.error.is_some()) {
             text += &format!("### {} failed\n\n", inline(&result.cell.name));
             let cause = record.and_then(|record| record.error.as_deref()).or(result.reason.as_deref());
             text.extend(cause.map(block));
-            text.extend(record.map(|record| failure(store, record, refs, reach)));
+            text.extend(record.map(|record| failure(store, record, refs, commands)));
         }
         if let Some(causes) = record.and_then(|record| Deviation::describe_all(record.deviations.as_ref()?)) {
             text += &format!("{} does not speak for its commit: {causes}.\n\n", inline(&result.cell.name));
@@ -109,7 +117,7 @@ impl Summary {
                 "{} met packages or downloads that `repro.lock` does not pin.",
                 inline(&result.cell.name)
             );
-            text += &match &reach.pins {
+            text += &match &commands.pins {
                 Some(line) => {
                     format!("{what} To pin them, run this and commit the result:\n\n{}", block(line))
                 }
@@ -126,7 +134,7 @@ impl Summary {
 
     pub fn write(self) -> Result<()> {
         const CUT: &str = "The rest is left out, since a summary has at most 1 MiB.\n";
-        let used = std::env::var_os("GITHUB_STEP_SUMMARY").and_then(|path| std::fs::metadata(path).ok());
+        let used = std::env::var_os("GITHUB_STEP_SUMMARY").and_then(|path| fs_err::metadata(path).ok());
         let room = MAX_SUMMARY_BYTES.saturating_sub(used.map_or(0, |file| file.len() as usize) + CUT.len());
         let mut text = String::new();
         for part in self.own.into_iter().chain(self.of_steps) {
@@ -140,7 +148,7 @@ impl Summary {
     }
 }
 
-fn failure(store: &Store, record: &RunRecord, refs: &[String], reach: &Reach) -> String {
+fn failure(store: &Store, record: &RunRecord, refs: &[String], commands: &RunCommands) -> String {
     let mut text = String::new();
     if let Some(position) = record.first_failure() {
         let step = &record.steps[position];
@@ -149,9 +157,9 @@ fn failure(store: &Store, record: &RunRecord, refs: &[String], reach: &Reach) ->
         text += &format!("Step {}, **{}**, failed{cause}\n\n", position + 1, inline(step.name.trim()));
         let log = super::end_of_log(store, record, position, LOG_BYTES);
         let lines: Vec<&str> = log.lines().collect();
-        text.extend(
-            (!lines.is_empty()).then(|| block(&lines[lines.len().saturating_sub(LOG_LINES)..].join("\n"))),
-        );
+        if !lines.is_empty() {
+            text += &block(&lines[lines.len().saturating_sub(LOG_LINES)..].join("\n"));
+        }
     }
     text += &match since_green(store, record, refs) {
         Ok(Some((green, differences))) if differences.is_empty() => {
@@ -167,7 +175,7 @@ fn failure(store: &Store, record: &RunRecord, refs: &[String], reach: &Reach) ->
         Ok(None) => "The server gave no green run to compare it with.\n\n".into(),
         Err(fault) => format!("It cannot be compared with a green run: {}\n\n", inline(&fault.to_string())),
     };
-    text + &match (&reach.replay, &reach.why_not) {
+    text + &match (&commands.replay, &commands.why_not) {
         (Some(line), _) if record.is_replayable => format!("To replay it:\n\n{}", block(line)),
         (_, Some(why)) => format!("There is nothing to replay: {}.\n\n", inline(why)),
         _ if !record.is_replayable => "This run cannot be replayed.\n\n".into(),
@@ -176,13 +184,15 @@ fn failure(store: &Store, record: &RunRecord, refs: &[String], reach: &Reach) ->
     }
 }
 
-/// That run in Markdown, and what differs from it. The server knows better than a runner's own store.
+/// Returns a Markdown reference to the last green run, and the differences from it. The server is asked
+/// first, since a runner's own store is usually empty.
 fn since_green(store: &Store, red: &RunRecord, refs: &[String]) -> Result<Option<(String, Vec<Difference>)>> {
     let lease = store.lease()?;
-    let shared =
-        store.remote().map(|remote| remote.if_possible(|remote| remote.last_green(&lease, &red.cell, refs)));
     let load = |record: &RunRecord| Recorded::load(&lease, record.clone());
-    if let Some(green) = shared.transpose()?.flatten().flatten() {
+    if let Some(remote) = store.remote()
+        && let Some(green) =
+            remote.if_possible(|remote| remote.last_green(&lease, &red.cell, refs))?.flatten()
+    {
         let before =
             Side { record: &green.record, inputs: &green.inputs, files: green.sources.source_facts() };
         return Ok(Some((
@@ -190,7 +200,7 @@ fn since_green(store: &Store, red: &RunRecord, refs: &[String]) -> Result<Option
             load(red)?.differences_since(&before, store)?,
         )));
     }
-    let Some(green) = crate::commands::last_green(store, red) else { return Ok(None) };
+    let Some(green) = history::last_green(store, red) else { return Ok(None) };
     Ok(Some((green.id.to_string(), load(red)?.differences_from(&load(&green)?, store)?)))
 }
 

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 use repro_cache::{NewFile, Store};
+use repro_core::{CellResult, Error, Result};
 use repro_model::{Outcome, RunRecord};
-use repro_runner::{CellResult, Error, Result};
 
 use crate::output_file::would_lose;
 
-/// How much of the end of a failed step's log its case has.
+/// How many bytes from the end of a failed step's log go into its test case.
 const LOG_BYTES: u64 = 64 << 10;
 
-/// Each result comes with its run's address, if it was pushed.
+/// Writes the report. Each result comes with its run's address, if it was pushed.
 pub fn write<'a>(
     path: &Path,
     store: &Store,
@@ -52,9 +52,10 @@ fn make_folder(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs_err::create_dir_all)
 }
 
-/// Tells of a build that ended with no results.
+/// Reports an error that ended the build before it had results.
 pub fn write_fault(path: &Path, message: &str) -> Result<()> {
-    let (mut report, mut suite) = (Report::new("repro"), TestSuite::new("repro"));
+    let mut report = Report::new("repro");
+    let mut suite = TestSuite::new("repro");
     suite.add_test_case(case("repro", "build", TestCaseStatus::non_success(NonSuccessKind::Error), message));
     report.add_test_suite(suite);
     save(path, &report)
@@ -75,7 +76,8 @@ fn case(cell: &str, name: &str, mut status: TestCaseStatus, message: &str) -> Te
 }
 
 fn suite(store: &Store, result: &CellResult, url: Option<&str>) -> TestSuite {
-    let (id, mut suite) = (result.cell.id.as_str(), TestSuite::new(&result.cell.name));
+    let id = result.cell.id.as_str();
+    let mut suite = TestSuite::new(&result.cell.name);
     let record = result.record.as_ref();
     if let Some(record) = record {
         suite.set_time(Duration::from_millis(record.duration_ms));

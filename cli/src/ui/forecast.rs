@@ -1,6 +1,6 @@
 //! What `--dry-run` prints.
 
-use repro_runner::{CellForecast, DryRun, StepForecast, Would};
+use repro_plan::{CellForecast, DryRun, StepForecast, Would};
 
 use super::{BOLD, DIM, GREEN, RED, YELLOW, paint, plain, table};
 
@@ -23,14 +23,16 @@ fn step_rows(steps: &[StepForecast], depth: usize, rows: &mut Vec<Vec<String>>) 
 
 fn cell(cell: &CellForecast) -> String {
     let reason = cell.reason.as_ref().map(|reason| format!(": {}", plain(reason))).unwrap_or_default();
-    let (mut lines, mut rows) =
-        (vec![format!("{}  {}{reason}", paint(BOLD, &cell.id), word(cell.would))], Vec::new());
+    let mut lines = vec![format!("{}  {}{reason}", paint(BOLD, &cell.id), word(cell.would))];
+    let mut rows = Vec::new();
     if cell.would != Would::Skip {
         step_rows(&cell.steps, 0, &mut rows);
-        lines.extend((!rows.is_empty()).then(|| table(&rows, "  ")));
-        lines.extend(
-            cell.unsupported.iter().map(|what| format!("  {} {}", paint(RED, "not supported:"), plain(what))),
-        );
+        if !rows.is_empty() {
+            lines.push(table(&rows, "  "));
+        }
+        for what in &cell.unsupported {
+            lines.push(format!("  {} {}", paint(RED, "not supported:"), plain(what)));
+        }
     }
     lines.join("\n")
 }
@@ -42,9 +44,13 @@ fn list<'a>(title: &str, items: impl IntoIterator<Item = (&'a String, &'a String
 
 pub fn forecast(found: &DryRun) -> String {
     let count = |would| found.cells.iter().filter(|cell| cell.would == would).count();
-    let (all, [run, depend, recover, skip]) =
-        (found.cells.len(), [Would::Run, Would::Depend, Would::Recover, Would::Skip].map(count));
-    let total = format!("Cells: {all} in all, {run} would run, {} might, {skip} would not", depend + recover);
+    let total = format!(
+        "Cells: {} in all, {} would run, {} might, {} would not",
+        found.cells.len(),
+        count(Would::Run),
+        count(Would::Depend) + count(Would::Recover),
+        count(Would::Skip)
+    );
     let lists = [
         list("Actions:", &found.actions),
         list("Images:", &found.images),

@@ -1,27 +1,28 @@
 //! Speaks to GitHub's runner, when this process is a step of a job there.
 //!
-//! The runner obeys workflow commands in whatever a step prints. So all that is not a command of ours is
-//! made harmless on its way out, by a space of no width within anything that looks like one.
+//! The runner obeys workflow commands in whatever a step prints. So any other output that looks like a
+//! command gets a zero-width space inside its marker, which makes it harmless.
 
 use std::borrow::Cow;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
+use repro_core::{Event, Reporter};
 use repro_model::{Annotation, Level, Outcome};
-use repro_runner::{Event, Reporter};
 
 use super::Out;
 
-const NO_WIDTH: &str = "\u{200b}";
+const ZERO_WIDTH_SPACE: &str = "\u{200b}";
 
-/// For standard output and standard error. Set only on GitHub.
+/// The current lines of standard output and standard error, indexed by [`Out`]. It is set only on GitHub.
 static LINES: OnceLock<Mutex<[Line; 2]>> = OnceLock::new();
 
 /// What is known of the line that is being printed.
 #[derive(Default, Clone, Copy)]
 struct Line {
     is_begun: bool,
-    /// It has more than white space, and so does not start with `::`.
+    /// Whether the line has more than white space, and so can no longer start with `::`.
     is_text: bool,
+    /// The last two bytes, since a marker may be split between writes.
     last: [u8; 2],
 }
 
@@ -30,9 +31,9 @@ impl Line {
         let mut safe = Vec::with_capacity(bytes.len());
         for &byte in bytes {
             let is_mark = byte == b':' && self.last[1] == b':' && !self.is_text;
-            // The older form counts anywhere in a line.
+            // The runner obeys the older form, `##[`, anywhere in a line.
             if is_mark || byte == b'[' && self.last == *b"##" {
-                safe.extend(NO_WIDTH.as_bytes());
+                safe.extend(ZERO_WIDTH_SPACE.as_bytes());
             }
             safe.push(byte);
             let is_text = self.is_text || is_mark || byte.is_ascii_graphic() && byte != b':';
@@ -45,7 +46,7 @@ impl Line {
     }
 }
 
-/// From now on, only [`command`] prints commands.
+/// Starts disarming all output. From now on, only [`command`] can print a workflow command.
 pub fn guard_output() {
     LINES.get_or_init(Mutex::default);
 }
@@ -54,7 +55,8 @@ pub fn is_guarded() -> bool {
     LINES.get().is_some()
 }
 
-/// Hands `write` what may be printed for these bytes.
+/// Calls `write` with the bytes, disarmed if the output is guarded. The lock is held meanwhile, so that no
+/// other thread's output lands inside the line.
 pub(super) fn guarded(out: Out, bytes: &[u8], write: impl FnOnce(&[u8])) {
     let Some(lines) = LINES.get() else { return write(bytes) };
     let mut lines = lines.lock().unwrap_or_else(PoisonError::into_inner);
@@ -79,7 +81,8 @@ fn command(out: Out, name: &str, properties: &[(&str, Option<Cow<str>>)], data: 
 
 /// Shows a message of repro's own on the run's page.
 pub fn annotate_own(out: Out, level: Level, title: &str, message: &str) {
-    let (message, title) = (message.into(), Some(title.into()));
+    let message = message.into();
+    let title = Some(title.into());
     annotate(out, &Annotation { level, message, title, file: None, line: None });
 }
 
@@ -98,29 +101,30 @@ fn annotate(out: Out, Annotation { level, message, title, file, line }: &Annotat
     command(out, name, &properties, message);
 }
 
-/// Passes groups, annotations and masks up, and all events on to `inner`.
-pub struct Upward<'a> {
+/// Turns groups, annotations and masks into commands for GitHub's runner, and passes events on to `inner`.
+pub struct GithubReporter<'a> {
     inner: &'a dyn Reporter,
     out: Out,
-    /// Cells that run side by side mix their lines, and get no groups.
+    /// This is `None` when cells run side by side, since their lines are mixed.
     groups: Option<Mutex<Groups>>,
 }
 
-/// GitHub's groups do not nest, so a step's own interrupts the one that is the step.
+/// Tracks the open log group. Each step is a group, and GitHub's groups do not nest, so a group that the step
+/// opens interrupts it.
 #[derive(Default)]
 struct Groups {
     is_open: bool,
     step: Option<String>,
-    /// The next output only repeats the group's title.
+    /// Whether the next output only repeats the group's title.
     has_title: bool,
 }
 
-impl<'a> Upward<'a> {
+impl<'a> GithubReporter<'a> {
     pub fn new(inner: &'a dyn Reporter, out: Out, with_groups: bool) -> Self {
         Self { inner, out, groups: with_groups.then(Mutex::default) }
     }
 
-    /// Says whether the event needs no more showing.
+    /// Opens and closes groups for the event. Returns true if that shows all of the event.
     fn group(&self, event: &Event) -> bool {
         let Some(groups) = &self.groups else { return false };
         let groups = &mut *groups.lock().unwrap_or_else(PoisonError::into_inner);
@@ -128,7 +132,9 @@ impl<'a> Upward<'a> {
             if std::mem::replace(&mut groups.is_open, title.is_some()) {
                 command(self.out, "endgroup", &[], "");
             }
-            title.inspect(|title| command(self.out, "group", &[], title));
+            if let Some(title) = title {
+                command(self.out, "group", &[], title);
+            }
         };
         match *event {
             Event::StepStarted(name) => {
@@ -155,7 +161,7 @@ impl<'a> Upward<'a> {
     }
 }
 
-impl Reporter for Upward<'_> {
+impl Reporter for GithubReporter<'_> {
     fn report(&self, event: Event) {
         self.report_of("repro", event);
     }
@@ -167,7 +173,9 @@ impl Reporter for Upward<'_> {
         match event {
             Event::Mask(secret) => command(self.out, "add-mask", &[], secret),
             Event::StepFinished(step) => {
-                step.annotations.iter().for_each(|annotation| annotate(self.out, annotation));
+                for annotation in &step.annotations {
+                    annotate(self.out, annotation);
+                }
                 if step.conclusion == Outcome::Failure {
                     annotate_own(self.out, Level::Error, cell, &step.failure());
                 }
@@ -178,7 +186,7 @@ impl Reporter for Upward<'_> {
     }
 }
 
-impl Drop for Upward<'_> {
+impl Drop for GithubReporter<'_> {
     fn drop(&mut self) {
         self.group(&Event::Group(None));
     }
@@ -191,7 +199,8 @@ mod tests {
     #[test]
     fn no_command_gets_through_however_the_output_is_cut() {
         let output = "::a::b\n \t::c\nstd::vector\r::d\nsee ##[e]\n\u{a0}::f";
-        let expected = ":|:a::b\n \t:|:c\nstd::vector\r:|:d\nsee ##|[e]\n\u{a0}:|:f".replace('|', NO_WIDTH);
+        let expected =
+            ":|:a::b\n \t:|:c\nstd::vector\r:|:d\nsee ##|[e]\n\u{a0}:|:f".replace('|', ZERO_WIDTH_SPACE);
         for size in 1..=output.len() {
             let mut line = Line::default();
             let safe: Vec<u8> = output.as_bytes().chunks(size).flat_map(|piece| line.disarm(piece)).collect();

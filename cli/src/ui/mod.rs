@@ -1,10 +1,8 @@
 //! What the user reads. Colour shows only on a terminal, and never with `NO_COLOR`.
 
-mod board;
+pub mod differences;
 mod forecast;
 pub mod github;
-mod live;
-mod meter;
 mod snippet;
 mod summary;
 mod table;
@@ -16,12 +14,9 @@ use std::sync::OnceLock;
 use anstyle::{AnsiColor, Style};
 use serde::Serialize;
 
-pub use self::board::Board;
 pub use self::forecast::forecast;
-pub use self::live::Live;
-pub use self::meter::Gauge;
 pub use self::snippet::diagnostic;
-pub use self::summary::{duration, ends_of_failures, moment, outcome, results_table, run_summary};
+pub use self::summary::{duration, failure_log_tails, moment, outcome, results_table, run_summary};
 pub use self::table::{table, titled_table};
 
 pub const BOLD: Style = Style::new().bold();
@@ -38,14 +33,14 @@ pub fn write_fault() -> Option<&'static io::Error> {
     WRITE_FAULT.get()
 }
 
-/// A reader that has gone away, as `head` does, is no fault.
+/// Remembers a failed write. A reader that has gone away, as `head` does, is not a failure.
 fn note_fault(result: io::Result<()>) {
     if let Some(error) = result.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         WRITE_FAULT.get_or_init(|| error);
     }
 }
 
-/// A write that fails does not stop a run. [`write_fault`] tells of it at the end.
+/// A stream to print to. A failed write does not stop a run: [`write_fault`] reports it at the end.
 #[derive(Clone, Copy)]
 pub enum Out {
     Stdout,
@@ -53,7 +48,7 @@ pub enum Out {
 }
 
 impl Out {
-    /// Where text for people goes.
+    /// Returns the stream for text that people read. With `--json`, standard output holds only the document.
     pub fn human(json: bool) -> Self {
         if json { Self::Stderr } else { Self::Stdout }
     }
@@ -69,7 +64,7 @@ impl Out {
         }
     }
 
-    /// Passes on a step's bytes as they are.
+    /// Prints a step's bytes with their colours, and adds no line break.
     pub fn raw(self, bytes: &[u8]) {
         github::guarded(self, bytes, |bytes| self.verbatim(bytes));
     }
@@ -83,7 +78,7 @@ impl Out {
 
     pub fn json(self, document: &impl Serialize) {
         let text = serde_json::to_string_pretty(document).unwrap_or_default() + "\n";
-        // This can only be within a string, where GitHub's runner would take it for a command.
+        // GitHub's runner would take `##[` for a command. In JSON it occurs only within a string, so it can be escaped.
         self.verbatim(text.replace("##[", "##\\u005b").as_bytes());
     }
 }
@@ -98,7 +93,7 @@ pub fn paint(style: Style, text: &str) -> String {
     format!("{style}{}{style:#}", text.replace(|letter: char| letter.is_control() && letter != '\n', " "))
 }
 
-/// Users' text, safe for a terminal.
+/// Makes text from a user or a workflow safe to print on a terminal.
 pub fn plain(text: &str) -> String {
     paint(Style::new(), text)
 }
@@ -109,7 +104,9 @@ fn message(style: Style, label: &str, text: &str) {
 
 pub fn error(text: &str, advice: Option<&str>) {
     message(RED, "error:", text);
-    advice.inspect(|advice| hint(advice));
+    if let Some(advice) = advice {
+        hint(advice);
+    }
 }
 
 pub fn warning(text: &str) {
@@ -122,9 +119,4 @@ pub fn note(text: &str) {
 
 pub fn hint(text: &str) {
     message(CYAN, "hint:", text);
-}
-
-/// Whether standard error shows progress in place. A runner keeps a log, even if it gives its steps a terminal.
-fn can_redraw() -> bool {
-    io::IsTerminal::is_terminal(&io::stderr()) && !github::is_guarded()
 }

@@ -1,14 +1,15 @@
-//! Shows a complaint with the line of the workflow that it is about.
+//! Shows a diagnostic with the line of the workflow that it is about.
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use repro_runner::WorkflowFile;
+use repro_core::SourceFile;
 use repro_workflow::Diagnostic;
 
 use super::Out;
 
-pub fn diagnostic(file: &WorkflowFile, diagnostic: &Diagnostic) {
+pub fn diagnostic(file: &SourceFile, diagnostic: &Diagnostic) {
     let level = if diagnostic.is_error() { Level::ERROR } else { Level::WARNING };
-    let (source, span) = (file.source.as_str(), diagnostic.span);
+    let source = file.source.as_str();
+    let span = diagnostic.span;
     let start = source[..span.start].rfind('\n').map_or(0, |newline| newline + 1);
     let line = source[start..].lines().next().unwrap_or_default();
     let marked = (span.start - start).min(line.len())..(span.end - start).min(line.len());
@@ -23,5 +24,7 @@ pub fn diagnostic(file: &WorkflowFile, diagnostic: &Diagnostic) {
         )
     };
     Out::Stderr.line(Renderer::styled().render(&[group]));
-    diagnostic.hint.as_deref().inspect(|hint| super::hint(hint));
+    if let Some(hint) = &diagnostic.hint {
+        super::hint(hint);
+    }
 }

@@ -1,16 +1,15 @@
 //! The tables that end a run.
 
-use anstyle::Style;
 use repro_cache::Store;
+use repro_core::CellResult;
 use repro_model::{Outcome, RunRecord, StepRecord};
-use repro_runner::CellResult;
 
-use super::{BOLD, DIM, GREEN, RED, YELLOW, paint, table};
+use super::{BOLD, DIM, GREEN, RED, YELLOW, paint, plain, table};
 
 /// How many annotations a summary lists, and how many lines of a failed log.
 const SHOWN: usize = 10;
 
-/// `None` is a run that has not ended.
+/// Formats an outcome as a coloured word. `None` is a run that has not ended.
 pub fn outcome(outcome: Option<Outcome>) -> String {
     match outcome {
         Some(Outcome::Success) => paint(GREEN, "ok"),
@@ -21,7 +20,7 @@ pub fn outcome(outcome: Option<Outcome>) -> String {
     }
 }
 
-/// In the user's time zone.
+/// Formats a time in the user's time zone.
 pub fn moment(time: jiff::Timestamp) -> String {
     time.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
 }
@@ -34,7 +33,7 @@ pub fn duration(milliseconds: u64) -> String {
     }
 }
 
-/// Each step with its result and time, then the cell's own.
+/// Lists each step with its result and its time, and then the result of the cell.
 pub fn run_summary(record: &RunRecord) -> String {
     let mut rows: Vec<_> = record.steps.iter().map(step_row).collect();
     if let Some(current) = rows.last_mut().filter(|_| record.result.is_none()) {
@@ -47,32 +46,32 @@ pub fn run_summary(record: &RunRecord) -> String {
         table(&rows, "  "),
         annotations(record),
         verdict,
-        paint(Style::new(), record.error.as_deref().unwrap_or_default()),
+        plain(record.error.as_deref().unwrap_or_default()),
     ];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
-/// The first line of each, the gravest first.
+/// Lists the first line of each annotation, the most severe first.
 fn annotations(record: &RunRecord) -> String {
     let mut all: Vec<_> = record.steps.iter().flat_map(|step| &step.annotations).collect();
     all.sort_by_key(|one| std::cmp::Reverse(one.level as u8));
     let line = |one: &&repro_model::Annotation| {
-        super::plain(&format!("  {}{}", one.heading(), one.message.lines().next().unwrap_or_default()))
+        plain(&format!("  {}{}", one.heading(), one.message.lines().next().unwrap_or_default()))
     };
     let more = (all.len() > SHOWN)
         .then(|| format!("  and {} more, which `repro show {}` lists", all.len() - SHOWN, record.id));
     all.iter().take(SHOWN).map(line).chain(more).collect::<Vec<_>>().join("\n")
 }
 
-/// For each cell that failed, the last lines of the step that did.
-pub fn ends_of_failures(store: &Store, results: &[CellResult]) -> impl Iterator<Item = String> {
+/// Returns, for each cell that failed, the last lines of its failed step.
+pub fn failure_log_tails(store: &Store, results: &[CellResult]) -> impl Iterator<Item = String> {
     results.iter().filter_map(|result| {
         let record = result.record.as_ref().filter(|_| result.result == Outcome::Failure)?;
         let position = record.first_failure()?;
         let end = store.end_of_log(&record.id, position, 4096).ok()?;
         let end = anstream::adapter::strip_bytes(&end).into_vec();
         let lines: Vec<String> =
-            String::from_utf8_lossy(&end).lines().map(|line| format!("\n  {}", super::plain(line))).collect();
+            String::from_utf8_lossy(&end).lines().map(|line| format!("\n  {}", plain(line))).collect();
         let heading = paint(BOLD, &format!("{}: {}", record.cell, record.steps[position].failure()));
         Some(format!("\n{heading}{}", lines[lines.len().saturating_sub(SHOWN)..].concat()))
     })
@@ -90,12 +89,7 @@ fn step_row(step: &StepRecord) -> Vec<String> {
         .chain(saved)
         .collect();
     let time = if step.outcome == Outcome::Skipped { String::new() } else { duration(step.duration_ms) };
-    vec![
-        outcome(Some(step.outcome)),
-        paint(Style::new(), &shortened(&step.name)),
-        time,
-        paint(DIM, &notes.join(", ")),
-    ]
+    vec![outcome(Some(step.outcome)), plain(&shortened(&step.name)), time, paint(DIM, &notes.join(", "))]
 }
 
 pub(super) fn shortened(name: &str) -> String {
@@ -107,7 +101,7 @@ pub(super) fn shortened(name: &str) -> String {
     }
 }
 
-/// One row for each cell.
+/// Formats a table with one row for each cell.
 pub fn results_table(results: &[CellResult]) -> String {
     let row = |result: &CellResult| {
         let (run, time) = result

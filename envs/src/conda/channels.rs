@@ -1,30 +1,26 @@
 //! Channels, and their indexes.
 
 use std::collections::BTreeSet;
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead};
 use std::path::Path;
 use std::time::Duration;
 
-use rattler_conda_types::{Channel, ChannelConfig, PackageName};
+use rattler_conda_types::{Channel, PackageName};
 use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
+use tracing::debug;
 use url::Url;
 
 use super::SUBDIR;
-use crate::download::{self, join, shown, web_address};
-use crate::{Error, Indexes, NetworkError, Result, Session};
+use crate::address::{join, redacted, web_address};
+use crate::error::failed_to;
+use crate::indexes::public_root;
+use crate::{Error, Indexes, NetworkError, Result, Session, download};
 
 /// For this long an index is used without asking the channel.
 const MAX_AGE: Duration = Duration::from_secs(3600);
 const MAX_INDEX_BYTES: u64 = 4 << 30;
 
-/// What channel names are joined to, unless the machine has a mirror.
-pub fn public_root() -> Url {
-    let mut root = ChannelConfig::default_with_root_dir("/".into()).channel_alias;
-    root.set_path("/");
-    root
-}
-
-/// Where this machine finds a channel, with the login.
+/// Returns a channel's address on this machine, with the login.
 pub fn address(channel: &str, indexes: &Indexes) -> Result<Url> {
     // Anaconda publishes `defaults` under this name too.
     let name = if channel == "defaults" { "main" } else { channel };
@@ -35,15 +31,15 @@ pub fn address(channel: &str, indexes: &Indexes) -> Result<Url> {
     Ok(indexes.conda_address(public))
 }
 
-/// For each channel, in order: its name, and the indexes of this platform and of `noarch`.
-/// Where a day must be kept, a channel without times is an error.
+/// Loads each channel's index for this platform and for `noarch`, in order and with the channel's name. With
+/// `is_dated`, a channel without timestamps is an error.
 pub fn indexes(
     session: &Session,
     channels: &[String],
     is_dated: bool,
 ) -> Result<Vec<(String, SparseRepoData)>> {
     let wanted = channels.iter().flat_map(|channel| [(channel, SUBDIR), (channel, "noarch")]).collect();
-    download::each(wanted, |(channel, subdir)| {
+    download::in_parallel(wanted, |(channel, subdir)| {
         Ok((channel.clone(), index(session, channel, subdir, is_dated)?))
     })
 }
@@ -53,25 +49,25 @@ fn index(session: &Session, channel: &str, subdir: &str, is_dated: bool) -> Resu
     let url = join(&root, &format!("{subdir}/repodata.json"))?;
     let path = session.lease.kept_directory("repodata", url.as_str())?.join("repodata.json");
     let _alone = session.exclusively(&format!("repodata {url}"), "a conda index")?;
+    // A fresh index is one that was fetched since this process read the lock.
     let fresh = if session.pins.needs_fresh_indexes() { session.pins.opened.elapsed() } else { MAX_AGE };
     let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
     if !age.is_some_and(|age| session.pins.policy.offline || age < fresh) {
+        debug!(host = url.host_str(), subdir, "refreshing a conda index");
         let fetch = |url: &Url, is_packed| {
             session.with_retries(url, MAX_INDEX_BYTES, |body| {
                 let mut file =
                     io::BufWriter::new(tempfile::NamedTempFile::new_in(session.lease.directory("index")?)?);
                 if is_packed {
-                    zstd::stream::copy_decode(body, &mut file)
+                    zstd::stream::copy_decode(body, &mut file)?;
                 } else {
-                    io::copy(body, &mut file).map(drop)
-                }?;
-                file.flush().and_then(|()| file.get_ref().as_file().sync_all())?;
-                Ok(file
-                    .into_inner()
-                    .map_err(io::Error::from)?
-                    .persist(&path)
-                    .map(drop)
-                    .map_err(io::Error::from)?)
+                    io::copy(body, &mut file)?;
+                }
+                // The index is synced and then renamed into place, so that a crash never leaves half of one.
+                let file = file.into_inner().map_err(io::Error::from)?;
+                file.as_file().sync_all().map_err(failed_to("sync", file.path()))?;
+                file.persist(&path).map_err(failed_to("replace", &path))?;
+                Ok(())
             })
         };
         let fetched = match fetch(&join(&url, "repodata.json.zst")?, true) {
@@ -82,7 +78,8 @@ fn index(session: &Session, channel: &str, subdir: &str, is_dated: bool) -> Resu
             // A channel need have only `noarch`.
             Err(Error::Download { cause: NetworkError::Status(404), .. }) if subdir != "noarch" => {
                 let empty = session.lease.directory("index")?.join("empty");
-                fs_err::write(&empty, "{}").and_then(|()| fs_err::rename(&empty, &path))?;
+                fs_err::write(&empty, "{}")?;
+                fs_err::rename(&empty, &path)?;
             }
             fetched => fetched?,
         }
@@ -96,10 +93,11 @@ fn index(session: &Session, channel: &str, subdir: &str, is_dated: bool) -> Resu
         )));
     }
     SparseRepoData::from_file(Channel::from_url(root), subdir, &path, None)
-        .map_err(|error| Error::InvalidIndex(format!("{}: {error}", shown(&url))))
+        .map_err(|error| Error::InvalidIndex(format!("{}: {error}", redacted(&url))))
 }
 
-/// Whether an index dates its packages, or has none. Those that it leaves undated are older than conda's timestamps.
+/// Whether an index has any timestamp, or has no packages. In such an index, an undated package is older than
+/// conda's timestamps.
 fn has_times(index: &Path) -> Result<bool> {
     let mut has_packages = false;
     // An index may be one long line, so it is read from key to key.
@@ -113,7 +111,7 @@ fn has_times(index: &Path) -> Result<bool> {
     Ok(!has_packages)
 }
 
-/// The `MAJOR.MINOR` versions that the channels have of a package.
+/// Lists the `MAJOR.MINOR` versions that the channels have of a package.
 pub fn versions(session: &Session, channels: &[String], name: &str) -> Result<BTreeSet<(u64, u64)>> {
     let mut versions = BTreeSet::new();
     for (_, index) in indexes(session, channels, false)? {

@@ -1,7 +1,7 @@
 //! Shortens the solver's account of a conflict, which has a line for each build that it tried.
 
 const MAX_LINES: usize = 10;
-/// How the solver heads a request that is no cause of the conflict by itself.
+/// The solver's wording for a request that causes no conflict by itself.
 const INSTALLABLE: &str = " can be installed";
 
 /// Keeps each request, and below one that cannot be met the first chain of causes.

@@ -25,10 +25,10 @@ struct Written {
 }
 
 impl EnvironmentFile {
-    /// `path` tells the format, and stands in messages.
+    /// Parses a file's text. `path` decides the format, and appears in messages.
     pub fn parse(path: &str, text: &str) -> Result<Self> {
-        let (text, invalid) =
-            (text.trim_start_matches('\u{feff}'), |cause: String| Error::Invalid(format!("{path}: {cause}")));
+        let text = text.trim_start_matches('\u{feff}');
+        let invalid = |cause: String| Error::Invalid(format!("{path}: {cause}"));
         if !path.to_lowercase().ends_with(".yml") && !path.to_lowercase().ends_with(".yaml") {
             let lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
             let packages: Vec<String> = lines.map(String::from).collect();

@@ -11,15 +11,16 @@ use repro_model::Package;
 
 use super::{CondaSpec, Prefix};
 use crate::Result;
-use crate::workshop::{Task, Workshop};
+use crate::build_sandbox::{BuildSandbox, Task};
 
-/// The first version of the conda recipe that did this.
+/// The first version of the conda recipe that kept Python's libraries apart.
 const SINCE_RECIPE: u32 = 2;
-/// tkinter needs it. conda's tk expects the system to have it, as GitHub's does and a base does not.
+/// The package that tkinter needs. conda's tk expects the system to have it, which GitHub's runners do and a
+/// base does not.
 const X11: &str = "xorg-libx11";
 
 impl CondaSpec {
-    /// `packages` are a Python and its pip.
+    /// Creates the spec of a Python like GitHub's. `packages` are a Python and its pip.
     pub fn hosted_python(prefix: &str, packages: Vec<String>) -> Self {
         // An optional package is no part of the request, so the locks of 0.1.0 still answer it.
         Self { is_hosted_python: true, optional: vec![X11.into()], ..Self::users(prefix, packages) }
@@ -33,7 +34,8 @@ pub enum Interpreter {
 }
 
 impl Interpreter {
-    /// There is none for a Python before 3.6, which stays as conda has it.
+    /// Finds the interpreter among the packages. A Python before 3.6 gives `None`, and stays as conda installs
+    /// it.
     pub fn of(packages: &[Package]) -> Option<Self> {
         let python = packages.iter().find(|package| package.name == "python")?;
         let minor: u32 = python.version.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
@@ -41,7 +43,7 @@ impl Interpreter {
         (minor >= 6).then_some(if is_pypy { Self::PyPy } else { Self::CPython })
     }
 
-    /// Where the packages go that are not Python itself.
+    /// Returns the prefix for the packages that are not Python itself.
     pub fn libraries(self, prefix: &str) -> String {
         match self {
             Self::CPython => format!("{prefix}/.conda"),
@@ -82,12 +84,19 @@ pub fn without_extras(records: Vec<RepoDataRecord>) -> Vec<RepoDataRecord> {
     records.into_iter().filter(|record| needed.contains(&name_of(record))).collect()
 }
 
-pub fn convert(workshop: &mut Workshop, prefix: &str, libraries: &str, packages: &[Package]) -> Result<()> {
-    workshop.write("hosted.py", include_str!("files/hosted.py"))?;
-    workshop.write("_gdbm.py", include_str!("files/_gdbm.py"))?;
-    workshop.write("_dbm.py", include_str!("files/_dbm.py"))?;
+/// Runs `files/hosted.py`, which gives the prefix the layout of GitHub's Python.
+pub fn convert(
+    sandbox: &mut BuildSandbox,
+    prefix: &str,
+    libraries: &str,
+    packages: &[Package],
+) -> Result<()> {
+    sandbox.write("hosted.py", include_str!("files/hosted.py"))?;
+    sandbox.write("_gdbm.py", include_str!("files/_gdbm.py"))?;
+    sandbox.write("_dbm.py", include_str!("files/_dbm.py"))?;
     let own = packages.iter().map(|package| package.name.as_str()).filter(|name| is_own(name));
     let arguments = [prefix, libraries].into_iter().chain(own);
     let script = r#"python=$1/bin/python; shift; exec "$python" hosted.py "$@""#;
-    workshop.run(Task::script("Arranging Python as GitHub has it", script, arguments)).map(drop)
+    sandbox.run(Task::script("Arranging Python as GitHub has it", script, arguments))?;
+    Ok(())
 }

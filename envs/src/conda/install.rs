@@ -14,14 +14,15 @@ use repro_cache::remove_all;
 use repro_model::{Digest, LayerId, Package};
 use repro_sandbox::Files;
 use serde_json::{Value, json};
+use tracing::debug;
 use url::Url;
 
 use super::hosted::{self, Interpreter};
 use super::{CondaSpec, channels, prefix_of};
-use crate::download::join;
-use crate::pypi::{NewFiles, Shipped, compile_bytecode};
-use crate::session::PATIENCE;
-use crate::workshop::{Task, Workshop};
+use crate::address::join;
+use crate::build_sandbox::{BuildSandbox, Task};
+use crate::bytecode::{NewFiles, Shipped, compile_bytecode};
+use crate::session::POLL_INTERVAL;
 use crate::{Error, Layer, Result, Session};
 
 /// How many files and archives are worked on at a time, which bounds the memory used.
@@ -43,7 +44,7 @@ pub fn install(session: &Session, spec: &CondaSpec, packages: &[Package], base: 
     let interpreter = Interpreter::of(packages).filter(|_| spec.is_hosted_python);
     let libraries = &interpreter.map_or(prefix.clone(), |interpreter| interpreter.libraries(prefix));
     if interpreter.is_some() {
-        // A lock of 0.1.0 still lists them.
+        // A lock from 0.1.0 still lists the extra packages.
         records = hosted::without_extras(records);
     }
     let prefix_for = |name: &str| if hosted::is_own(name) { prefix } else { libraries };
@@ -62,46 +63,47 @@ pub fn install(session: &Session, spec: &CondaSpec, packages: &[Package], base: 
             records.iter().any(|record| record.package_record.name.as_normalized() == package.name)
         };
         for package in packages.iter().filter(is_here) {
-            shipped.push(shipped_files(&forget_this_machine(&files, package)?, prefix));
+            shipped.push(shipped_files(&normalise_record(&files, package)?, prefix));
         }
         // conda knows an environment by this file.
         files.write("conda-meta/history".as_ref(), b"")?;
     }
     remove_all(&scratch)?;
 
-    let mut workshop = Workshop::above(session, std::slice::from_ref(base), None, false, upper.clone())?;
+    let mut sandbox = BuildSandbox::above(session, std::slice::from_ref(base), None, false, upper.clone())?;
     for record in PackageRecord::sort_topologically(records) {
         let package = &record.package_record;
-        run_link_script(&mut workshop, prefix_for(package.name.as_normalized()), package)?;
+        run_link_script(&mut sandbox, prefix_for(package.name.as_normalized()), package)?;
     }
     let mut folder = Path::new(prefix);
     if interpreter.is_some() {
-        hosted::convert(&mut workshop, prefix, libraries, packages)?;
+        hosted::convert(&mut sandbox, prefix, libraries, packages)?;
         // The tool cache's mark lies beside the prefix.
         folder = folder.parent().unwrap_or(folder);
     }
     let python =
         packages.iter().find(|package| package.name == "python").map(|python| python.version.as_str());
     compile_bytecode(
-        &mut workshop,
+        &mut sandbox,
         &NewFiles { prefix, on_host: &on_host(prefix), python, shipped: &shipped },
     )?;
-    workshop.into_layer_of(folder)
+    sandbox.into_layer_of(folder)
 }
 
-fn run_link_script(workshop: &mut Workshop, prefix: &str, package: &PackageRecord) -> Result<()> {
+fn run_link_script(sandbox: &mut BuildSandbox, prefix: &str, package: &PackageRecord) -> Result<()> {
     let name = package.name.as_normalized();
     let script = format!("{prefix}/bin/.{name}-post-link.sh");
-    if workshop.files().metadata(script.as_ref()).is_ok() {
+    if sandbox.files().metadata(script.as_ref()).is_ok() {
         let title = format!("Running the link script of {name}");
         let task = Task::script(&title, include_str!("files/post-link.sh"), [script]);
         let task = task.env("PREFIX", prefix).env("PKG_NAME", name).env("PKG_VERSION", &package.version);
-        workshop.run(task.env("PKG_BUILDNUM", package.build_number))?;
+        sandbox.run(task.env("PKG_BUILDNUM", package.build_number))?;
     }
     Ok(())
 }
 
-/// The package's own record, with the address of a link to it that has the name that rattler expects.
+/// Reads the package's own record. Its address is that of a link to the stored file, because rattler tells a
+/// package's format by the file's name.
 fn record(session: &Session, package: &Package, folder: &Path) -> Result<RepoDataRecord> {
     let fault =
         |cause: String| Error::Unpack { package: package.name.clone(), cause: io::Error::other(cause) };
@@ -121,6 +123,7 @@ fn record(session: &Session, package: &Package, folder: &Path) -> Result<RepoDat
     })
 }
 
+/// Links the packages' files into `target` on the host, patched to work at `prefix` in the sandbox.
 fn link(
     session: &Session,
     records: Vec<RepoDataRecord>,
@@ -138,9 +141,11 @@ fn link(
         .with_io_concurrency_limit(CONCURRENCY)
         .with_max_concurrent_requests(CONCURRENCY)
         .with_execute_link_scripts(false);
+    debug!(packages = records.len(), "linking conda packages");
     let mut work = Box::pin(installer.install(target, records));
     loop {
-        match runtime.block_on(async { tokio::time::timeout(PATIENCE, &mut work).await }) {
+        // The timeout only hands control back, to look for an interruption. The work then goes on.
+        match runtime.block_on(async { tokio::time::timeout(POLL_INTERVAL, &mut work).await }) {
             Ok(Ok(_)) => return Ok(()),
             Ok(Err(error)) => {
                 let causes =
@@ -155,7 +160,7 @@ fn link(
 
 /// Rewrites the package's record in `conda-meta` without the paths and times of this installation, or of the
 /// package's build. Returns the record.
-fn forget_this_machine(prefix: &Files, package: &Package) -> Result<Value> {
+fn normalise_record(prefix: &Files, package: &Package) -> Result<Value> {
     let path =
         Path::new("conda-meta").join(format!("{}-{}-{}.json", package.name, package.version, package.build));
     let mut record: Value = serde_json::from_slice(&prefix.read(&path, 1 << 30)?).map_err(io::Error::from)?;
@@ -179,7 +184,7 @@ fn forget_this_machine(prefix: &Files, package: &Package) -> Result<Value> {
     Ok(record)
 }
 
-/// The Python sources and bytecode that a record of `conda-meta` lists.
+/// Collects the Python sources and bytecode that a record of `conda-meta` lists.
 fn shipped_files(record: &Value, prefix: &str) -> Shipped {
     let file = |entry: &Value| {
         let path = entry["_path"].as_str().filter(|path| path.ends_with(".py") || path.ends_with(".pyc"))?;

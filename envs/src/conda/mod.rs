@@ -9,7 +9,6 @@ mod solve;
 
 use repro_model::{LayerId, Package};
 
-pub use self::channels::public_root;
 pub use self::channels::versions;
 pub use self::file::EnvironmentFile;
 use crate::layer::Recipe;
@@ -22,15 +21,15 @@ pub const SUBDIR: &str = if cfg!(target_arch = "aarch64") { "linux-aarch64" } el
 
 #[derive(Debug, Clone)]
 pub struct CondaSpec {
-    /// `{version}` in it stands for the version of the first package.
+    /// The folder to install in. `{version}` in it stands for the version of the first package.
     pub prefix: String,
     pub packages: Vec<String>,
-    /// Names or addresses, the most preferred first.
+    /// The channels' names or addresses, the most preferred first.
     pub channels: Vec<String>,
     pub priority: Priority,
-    /// A project's own environment, to which `--as-of` and `repro.toml`'s channels apply. Otherwise it
-    /// is a tool that repro chose.
-    pub is_users: bool,
+    /// Whether this is a project's own environment, to which `--as-of` and `repro.toml`'s channels apply.
+    /// Otherwise it is a tool that repro chose.
+    pub is_project_environment: bool,
     /// Packages to add if the channels have them.
     pub optional: Vec<String>,
     /// Whether it stands in for one of GitHub's Pythons, and is no conda environment to its users.
@@ -48,29 +47,30 @@ pub enum Priority {
 
 impl CondaSpec {
     pub fn tool(prefix: &str, packages: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let (prefix, packages) = (prefix.into(), packages.into_iter().map(Into::into).collect());
+        let prefix = prefix.into();
+        let packages = packages.into_iter().map(Into::into).collect();
         Self {
             prefix,
             packages,
             channels: vec![DEFAULT_CHANNEL.into()],
             priority: Priority::default(),
-            is_users: false,
+            is_project_environment: false,
             optional: vec![],
             is_hosted_python: false,
         }
     }
 
     pub fn users(prefix: &str, packages: Vec<String>) -> Self {
-        Self { is_users: true, ..Self::tool(prefix, packages) }
+        Self { is_project_environment: true, ..Self::tool(prefix, packages) }
     }
 
-    /// The spec of a package at a version such as `3.11` or `>=3.9`.
+    /// Formats the spec of a package at a version such as `3.11` or `>=3.9`.
     pub fn versioned(name: &str, version: &str) -> String {
         let separator = if version.starts_with(|first: char| first.is_ascii_digit()) { "=" } else { " " };
         format!("{name}{separator}{version}").trim_end().into()
     }
 
-    /// The package that a spec such as `conda-forge::numpy >=1.26` names.
+    /// Returns the package's name in a spec such as `conda-forge::numpy >=1.26`.
     pub fn name_of(spec: &str) -> &str {
         let unqualified = spec.trim().rsplit("::").next().unwrap_or_default();
         unqualified
@@ -97,8 +97,8 @@ pub fn prefix_of(spec: &CondaSpec, packages: &[Package]) -> String {
 pub struct CondaRecipe<'a> {
     pub spec: &'a CondaSpec,
     pub base: Base,
-    /// The base layer, on which link scripts run. The result holds nothing of it, and a recorded one needs none.
-    pub workbench: Option<Layer>,
+    /// The base on which link scripts run. The result holds nothing of it, so a stored layer needs none.
+    pub base_layer: Option<Layer>,
 }
 
 impl Recipe for CondaRecipe<'_> {
@@ -119,7 +119,7 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn is_dated(&self) -> bool {
-        self.spec.is_users
+        self.spec.is_project_environment
     }
 
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
@@ -128,6 +128,6 @@ impl Recipe for CondaRecipe<'_> {
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         let absent = || crate::Error::Offline("the base that conda packages are installed on".into());
-        install::install(session, self.spec, packages, self.workbench.as_ref().ok_or_else(absent)?)
+        install::install(session, self.spec, packages, self.base_layer.as_ref().ok_or_else(absent)?)
     }
 }

@@ -11,6 +11,7 @@ use rattler_solve::{
     ChannelPriority, ExcludeNewer, SolveError, SolverImpl, SolverTask, TimestampPolicy, resolvo,
 };
 use repro_model::{Digest, Package};
+use tracing::debug;
 
 use super::hosted::{self, Interpreter};
 use super::{CondaSpec, Priority, channels};
@@ -27,10 +28,11 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         }
     }
     session.task(format!("Solving {}", brief(&spec.packages)))?;
-    let indexes = channels::indexes(session, &names, spec.is_users && session.pins.as_of().is_some())?;
-    let [required, optional] = [&spec.packages, &spec.optional]
-        .map(|texts| texts.iter().map(|text| match_spec(text)).collect::<Result<Vec<_>>>());
-    let (required, optional) = (required?, optional?);
+    let indexes =
+        channels::indexes(session, &names, spec.is_project_environment && session.pins.as_of().is_some())?;
+    let parse = |texts: &[String]| texts.iter().map(|text| match_spec(text)).collect::<Result<Vec<_>>>();
+    let required = parse(&spec.packages)?;
+    let optional = parse(&spec.optional)?;
     let roots = spec
         .packages
         .iter()
@@ -60,12 +62,13 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
     let end_of_day = session
         .pins
         .as_of()
-        .filter(|_| spec.is_users)
+        .filter(|_| spec.is_project_environment)
         .and_then(|day| format!("{day}T23:59:59Z").parse().ok());
     // Packages with no timestamp are from before conda recorded one.
     let too_new = end_of_day
         .map(|time| ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing));
     let attempt = |specs: Vec<MatchSpec>| {
+        debug!(specs = specs.len(), "running the conda solver");
         resolvo::Solver.solve(SolverTask {
             available_packages: &records,
             locked_packages: locked.clone(),
@@ -96,7 +99,7 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
             SolveError::Unsolvable(causes) => super::conflict::brief(&causes.join("\n")),
             other => other.to_string(),
         };
-        // The solver names only the first.
+        // The solver names only the first package that it cannot find, so the others are added.
         let on_offer =
             records.iter().flatten().filter(|one| too_new.as_ref().is_none_or(|rule| !rule.is_excluded(one)));
         let absent = spec.packages.iter().zip(&required).filter(|(text, wanted)| {
@@ -110,9 +113,10 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
     let pin = |record: &RepoDataRecord| {
         let from =
             indexes.iter().zip(&records).find(|(_, records)| records.iter().any(|one| one.url == record.url));
-        let ((channel, index), package) =
-            (from.expect("the solver picks among these records").0, &record.package_record);
-        let (file, build) = (format!("{}/{}", index.subdir(), record.identifier), package.build.to_string());
+        let (channel, index) = from.expect("the solver picks among these records").0;
+        let package = &record.package_record;
+        let file = format!("{}/{}", index.subdir(), record.identifier);
+        let build = package.build.to_string();
         Package::new(
             package.name.as_normalized(),
             &package.version.to_string(),
@@ -148,8 +152,8 @@ fn digest(record: &RepoDataRecord) -> Digest {
     Digest(record.package_record.sha256.unwrap_or_default().into())
 }
 
-/// What packages may ask of the system. It is the base's, and never the host's, so that every machine
-/// gets the same answer. There is no GPU among it.
+/// Describes the system to the solver. It is the base's system and never the host's, and it has no GPU, so that
+/// every machine gets the same answer.
 fn virtual_packages(base: Base) -> Vec<GenericVirtualPackage> {
     let glibc = format!("2.{}", base.release().glibc);
     let offers = [

@@ -6,15 +6,16 @@ use percent_encoding::percent_decode_str;
 use repro_model::{Digest, LayerId, Package};
 
 use super::suite::{Fetched, Suite};
-use super::{AptSource, Base, deb, download, lists};
+use super::{AptSource, deb, download, lists};
+use crate::build_sandbox::{BuildSandbox, INPUTS, Task};
+use crate::complaint::release_pins;
 use crate::layer::Recipe;
-use crate::workshop::{INPUTS, Task, Workshop};
-use crate::{Error, Layer, Result, Session};
+use crate::{Base, Error, Layer, Result, Session};
 
 pub struct AptRecipe<'a> {
     pub base: Base,
     pub below: &'a [Layer],
-    /// As apt takes them: `NAME` or `NAME=VERSION`.
+    /// The packages as apt takes them: `NAME` or `NAME=VERSION`.
     pub packages: Vec<String>,
     pub sources: &'a [AptSource],
     /// Dependencies that count as met, written as in a `Provides` field.
@@ -24,20 +25,20 @@ pub struct AptRecipe<'a> {
 /// Defines the shell function `stand_in`.
 pub const STAND_IN: &str = include_str!("files/stand-in.sh");
 
-/// An image lacks the settings that a base has.
+/// Runs the task as root with repro's apt settings, which a base has but an image lacks.
 fn for_apt(task: Task) -> Task {
     task.by_root().env("APT_CONFIG", format!("{INPUTS}/apt.conf"))
 }
 
 impl AptRecipe<'_> {
-    fn workshop<'s>(&self, session: &Session<'s>, lists: Option<PathBuf>) -> Result<Workshop<'s>> {
-        let mut workshop = Workshop::on(session, self.below, lists, false)?;
-        workshop.write("apt.conf", include_str!("files/apt.conf"))?;
+    fn build_sandbox<'s>(&self, session: &Session<'s>, lists: Option<PathBuf>) -> Result<BuildSandbox<'s>> {
+        let mut sandbox = BuildSandbox::on(session, self.below, lists, false)?;
+        sandbox.write("apt.conf", include_str!("files/apt.conf"))?;
         if let Some(provided) = &self.provided {
             let script = format!("{STAND_IN}\nstand_in repro-provided \"$1\"");
-            workshop.run(Task::script("Preparing apt", &script, [provided]).by_root())?;
+            sandbox.run(Task::script("Preparing apt", &script, [provided]).by_root())?;
         }
-        Ok(workshop)
+        Ok(sandbox)
     }
 }
 
@@ -60,20 +61,20 @@ impl Recipe for AptRecipe<'_> {
         suites.extend(self.sources.iter().map(Suite::third_party).collect::<Result<Vec<_>>>()?);
         let suites = lists::fetch(session, suites)?;
         let lists = session.lease.checkout(lists::store(session, &suites, true)?)?;
-        let mut workshop = self.workshop(session, Some(lists))?;
+        let mut sandbox = self.build_sandbox(session, Some(lists))?;
         download(session, preferred)?;
         let mut preferred = preferred.to_vec();
         loop {
             let stanzas = preferred.iter().map(|package| deb::stanza(session.lease.store(), package));
-            workshop.write("Packages", stanzas.collect::<Result<String>>()?)?;
+            sandbox.write("Packages", stanzas.collect::<Result<String>>()?)?;
             let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), &self.packages);
-            let output = match workshop.attempt(for_apt(task))? {
+            let output = match sandbox.attempt(for_apt(task))? {
                 Ok(output) => {
                     return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
                 }
                 Err(output) => output,
             };
-            if !crate::layer::release_pins(&mut preferred, &output) {
+            if !release_pins(&mut preferred, &output) {
                 return Err(Error::Unsolvable { what: "the apt packages", cause: output });
             }
         }
@@ -81,17 +82,17 @@ impl Recipe for AptRecipe<'_> {
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         download(session, packages)?;
-        let mut workshop = self.workshop(session, None)?;
+        let mut sandbox = self.build_sandbox(session, None)?;
         session.task("Unpacking packages")?;
-        deb::write_all(session, packages, workshop.inputs())?;
+        deb::write_all(session, packages, sandbox.inputs())?;
         let files = packages.iter().map(|package| format!("./{}.deb", package.name));
         let install = r#"apt-get install --no-install-recommends --allow-downgrades "$@""#;
-        workshop.run(for_apt(Task::script("Installing apt packages", install, files)))?;
-        workshop.into_layer()
+        sandbox.run(for_apt(Task::script("Installing apt packages", install, files)))?;
+        sandbox.into_layer()
     }
 }
 
-/// Reads `'ADDRESS' NAME_VERSION_ARCHITECTURE.deb SIZE SHA256:DIGEST`.
+/// Parses apt's line `'ADDRESS' NAME_VERSION_ARCHITECTURE.deb SIZE SHA256:DIGEST`. Any other line gives `None`.
 fn pin(line: &str, suites: &[Fetched], preferred: &[Package]) -> Option<Result<Package>> {
     let (address, rest) = line.strip_prefix('\'')?.split_once("' ")?;
     let read = || {

@@ -13,12 +13,12 @@ use repro_sandbox::Files;
 
 use super::index::{self, Index};
 use super::suite::Suite;
-use super::{Base, base, deb, download, lists, resolve};
+use super::{deb, download, lists, resolve};
+use crate::build_sandbox::{BuildSandbox, Task};
 use crate::layer::Recipe;
-use crate::workshop::{Task, Workshop};
-use crate::{Error, Result, Session};
+use crate::{Base, Error, Result, Session, base};
 
-/// Written before any package is installed.
+/// The files that are written before any package is installed.
 const SETTINGS: [(&str, &str); 5] = [
     ("etc/apt/apt.conf.d/90repro", include_str!("files/apt.conf")),
     ("etc/dpkg/dpkg.cfg.d/repro", "force-unsafe-io\nforce-confdef\nforce-confold\n"),
@@ -47,12 +47,13 @@ impl Recipe for BaseRecipe {
                 index.read(list, &fetched.suite.source, fetched.date)?;
             }
         }
-        let pinned = described(session, preferred)?;
+        let pinned = index_of(session, preferred)?;
+        // Each pin replaces the archive's version in the index. The replaced versions are kept in reserve.
         let newest = pinned.packages().filter_map(|package| index.replace(package.clone()));
         let mut newest: BTreeMap<String, index::Package> =
             newest.map(|package| (package.pin.name.clone(), package)).collect();
         loop {
-            // A pin that stands in the way gives way to the newest version.
+            // A pin that breaks a dependency is replaced by the newest version, one pin each round.
             let unmet = match resolve::closure(&index, self.0, base::PACKAGES) {
                 Ok(packages) => return Ok(packages),
                 Err(unmet) => unmet,
@@ -65,10 +66,11 @@ impl Recipe for BaseRecipe {
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         let essential =
-            resolve::closure(&described(session, packages)?, self.0, &[]).map_err(|unmet| unmet.error())?;
+            resolve::closure(&index_of(session, packages)?, self.0, &[]).map_err(|unmet| unmet.error())?;
         let is_essential = |package: &Package| essential.iter().any(|one| one.name == package.name);
         let (essential, rest): (Vec<_>, Vec<_>) = packages.iter().cloned().partition(is_essential);
-        let (root, inputs) = (session.lease.directory("root")?, session.lease.directory("inputs")?);
+        let root = session.lease.directory("root")?;
+        let inputs = session.lease.directory("inputs")?;
         session.task("Unpacking packages")?;
         deb::write_all(session, &essential, &inputs.join("essential"))?;
         deb::write_all(session, &rest, &inputs.join("rest"))?;
@@ -81,22 +83,24 @@ impl Recipe for BaseRecipe {
             deb::unpack(&file, &root).map_err(|cause| Error::Unpack { package: name, cause })?;
         }
         let files = Files::under(&root)?;
-        SETTINGS.iter().try_for_each(|(path, text)| files.write(path.as_ref(), text.as_bytes()))?;
+        for (path, text) in SETTINGS {
+            files.write(path.as_ref(), text.as_bytes())?;
+        }
 
-        let mut workshop = Workshop::in_directory(session, root, inputs)?;
+        let mut sandbox = BuildSandbox::in_directory(session, root, inputs)?;
         for (stage, title) in
             [("essential", "Installing the essential packages"), ("rest", "Installing the toolchain")]
         {
             let task = Task::script(title, include_str!("files/bootstrap.sh"), [stage]).by_root();
-            workshop.run(task.env("RUNNER_ID", repro_sandbox::USER_ID).env("SUDO", repro_sandbox::SUDO))?;
+            sandbox.run(task.env("RUNNER_ID", repro_sandbox::USER_ID).env("SUDO", repro_sandbox::SUDO))?;
         }
         files.write("etc/profile".as_ref(), include_bytes!("files/profile.sh"))?;
-        workshop.into_layer()
+        sandbox.into_layer()
     }
 }
 
-/// Downloads pinned packages, and reads what they need from the files themselves.
-fn described(session: &Session, packages: &[Package]) -> Result<Index> {
+/// Downloads pinned packages, and builds an index from their own control files.
+fn index_of(session: &Session, packages: &[Package]) -> Result<Index> {
     download(session, packages)?;
     let mut index = Index::default();
     for package in packages {

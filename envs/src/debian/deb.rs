@@ -4,10 +4,12 @@ use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 
 use fs_err::File;
+use fs_err::os::unix::fs::FileExt;
 use rayon::prelude::*;
 use repro_cache::Store;
 use repro_model::Package;
 
+use crate::compression::decompressed;
 use crate::{Error, Result, Session};
 
 /// The directories that are links into `/usr`.
@@ -32,20 +34,21 @@ fn decompress(package: impl Read, output: &mut File) -> io::Result<()> {
         let start = output.stream_position()?;
         output.write_all(&[0; 60])?;
         let size = io::copy(&mut io::BufReader::with_capacity(256 << 10, &mut content), output)?;
+        // `ar` pads each member to an even length.
         output.write_all(&b"\n"[..(size % 2) as usize])?;
         let header = format!("{name:<16}{:<12}{:<6}{:<6}{:<8}{size:<10}`\n", 0, 0, 0, 100_644);
-        std::os::unix::fs::FileExt::write_all_at(output.file(), header.as_bytes(), start)?;
+        output.write_all_at(header.as_bytes(), start)?;
     }
     Ok(())
 }
 
-/// A file's name without the suffix of its compression, and its plain content.
+/// Returns the file's name without its compression suffix, and its decompressed content.
 pub fn decoded<'a, 'r>(name: &'a str, file: impl Read + 'r) -> io::Result<(&'a str, Box<dyn Read + 'r>)> {
     let stem = [".xz", ".gz", ".zst"].iter().find_map(|suffix| name.strip_suffix(suffix));
-    Ok((stem.unwrap_or(name), crate::image::decompressed(io::BufReader::new(file))?))
+    Ok((stem.unwrap_or(name), decompressed(io::BufReader::new(file))?))
 }
 
-/// The package's entry for a `Packages` list, made from its own control file.
+/// Builds the package's entry for a `Packages` list from its own control file.
 pub fn stanza(store: &Store, package: &Package) -> Result<String> {
     let control = control(store.open_object(package.sha256)?);
     let control = control.map_err(|cause| Error::Unpack { package: package.name.clone(), cause })?;
@@ -99,6 +102,7 @@ pub fn unpack(package: &Path, root: &Path) -> io::Result<()> {
         for file in files.entries()? {
             let mut file = file?;
             let path = file.path()?.into_owned();
+            // A package's own `./bin` and the like must not replace the links into `/usr`.
             if !MERGED.iter().any(|link| path.strip_prefix(".").unwrap_or(&path) == Path::new(link)) {
                 file.unpack_in(root)?;
             }

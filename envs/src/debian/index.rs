@@ -50,7 +50,7 @@ impl Index {
         self.0.get(name)
     }
 
-    /// In the order of their names.
+    /// Iterates over the packages in the order of their names.
     pub fn packages(&self) -> impl Iterator<Item = &Package> {
         self.0.values()
     }

@@ -4,11 +4,12 @@ use jiff::{SignedDuration, Timestamp};
 use percent_encoding::percent_decode_str;
 use repro_cache::{Batch, Content, Entry, Named, Node, Tree};
 use repro_model::{Digest, LayerId, Package};
+use tracing::info;
 
-use super::base::ARCHITECTURE;
+use super::deb;
 use super::suite::{Fetched, Suite};
-use super::{Base, deb};
-use crate::{Error, Result, Session, download};
+use crate::base::ARCHITECTURE;
+use crate::{Base, Error, Result, Session, download};
 
 /// Mirrors drop a package once a newer one replaces it, so older lists would lead apt to missing files.
 const MAX_AGE: SignedDuration = SignedDuration::from_hours(24);
@@ -17,15 +18,17 @@ const MAX_AGE: SignedDuration = SignedDuration::from_hours(24);
 pub const APT_HOST: &str = "apt.repro.internal";
 pub const APT_LISTS: &str = "var/lib/apt/lists";
 
-/// A path, a digest and a size.
+/// The files of a tree, each as its path, digest and size.
 type Files = Vec<(String, (Digest, u64))>;
 
 pub fn fetch(session: &Session, suites: Vec<Suite>) -> Result<Vec<Fetched>> {
     session.task("Fetching package lists")?;
-    download::each(suites, |suite| suite.fetch(session))
+    info!(suites = suites.len(), "fetching apt's lists");
+    download::in_parallel(suites, |suite| suite.fetch(session))
 }
 
-/// The base's lists for steps to use, if they can be had.
+/// Returns the base's lists for steps to use, and refreshes them if they are old. There are none if they are
+/// neither stored nor reachable.
 pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
     let sources = session.sources;
     let mirror = if base.is_ubuntu() { sources.ubuntu.to_string() } else { format!("{:?}", sources.debian) };
@@ -40,17 +43,19 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
             shared(if session.pins.policy.offline { Timestamp::MIN } else { Timestamp::now() - MAX_AGE })?;
     }
     if !known.as_ref().is_some_and(is_fresh) && !session.pins.policy.offline {
+        // Another process may refresh the lists during this wait, so they are looked up again after it.
         let _lock = session.exclusively(&name, "apt's lists")?;
         known = session.lease.find(&name)?;
         if !known.as_ref().is_some_and(is_fresh) {
             let content = match Suite::of_base(session, base).and_then(|suites| fetch(session, suites)) {
-                Ok(suites) if is_recorded => Some(Content::Tree(store_for_recorder(session, &suites)?.0)),
-                Ok(suites) => Some(Content::Tree(store(session, &suites, false)?.0)),
+                Ok(suites) if is_recorded => Content::Tree(store_for_recorder(session, &suites)?.0),
+                Ok(suites) => Content::Tree(store(session, &suites, false)?.0),
                 Err(error @ Error::Download { .. }) => {
                     session.warn(format!("apt's package lists could not be refreshed: {error}"));
                     match known {
-                        Some(stale) => Some(stale.content),
-                        // What the server has must not pass for this machine's own in other projects.
+                        Some(stale) => stale.content,
+                        // The server's lists get no local name, so that other projects never take them for this
+                        // machine's own.
                         None => {
                             return Ok(shared(Timestamp::MIN)?.map(|named| LayerId(named.content.digest())));
                         }
@@ -59,24 +64,31 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
                 Err(error) => return Err(error),
             };
             // Naming even stale lists again puts off the next attempt.
-            content.map(|content| session.lease.set_name(&name, content)).transpose()?;
+            session.lease.set_name(&name, content)?;
             known = session.lease.find(&name)?;
         }
     }
-    known.filter(|_| is_recorded).inspect(|named| session.lease.offer(&shared_name, named.content));
+    if is_recorded && let Some(named) = &known {
+        session.lease.offer(&shared_name, named.content);
+    }
     Ok(known.map(|named| LayerId(named.content.digest())))
 }
 
-/// Our check of the signatures stands for apt's. So these lists never expire, and name no mirror.
+/// Stores lists that point apt at the recorder. repro has checked their signatures in apt's place, so they never
+/// expire and name no mirror.
 fn store_for_recorder(session: &Session, suites: &[Fetched]) -> Result<LayerId> {
-    let (batch, mut files, mut sources) = (session.lease.batch()?, Files::new(), String::new());
+    let batch = session.lease.batch()?;
+    let mut files = Files::new();
+    let mut sources = String::new();
     for Fetched { suite, lists, description, .. } in suites {
         let lists =
             suite.components.iter().zip(lists).map(|(name, list)| (name.as_str(), (list.digest, list.size)));
         sources += &add_suite(
             &batch,
             &mut files,
-            [&suite.source, &suite.name, description],
+            &suite.source,
+            &suite.name,
+            description,
             &lists.collect::<Vec<_>>(),
         )?;
     }
@@ -84,24 +96,25 @@ fn store_for_recorder(session: &Session, suites: &[Fetched]) -> Result<LayerId> 
     publish(batch, files)
 }
 
-/// A suite of the pinned packages, made from their own files, and apt's preference for their versions. So a
-/// version that the archive has dropped can still be installed.
+/// Stores a suite of the pinned packages, built from their own files, with apt's preference for their versions.
+/// So apt can still install a version that the archive has dropped.
 pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
     let (of_others, own): (Vec<Package>, Vec<Package>) =
         pins.iter().cloned().partition(|pin| pin.source.contains("://"));
     super::download(session, &own)?;
-    // A third party's repository is reached only as the steps reach it.
+    // Third parties' packages are never downloaded here: only steps reach those repositories.
     let absent = session.missing(&of_others)?;
     let at_hand: Vec<&Package> = pins.iter().filter(|pin| !absent.contains(pin)).collect();
     let name = format!("apt-lists/pinned/{}", Digest::of(format!("{pins:?} {}", at_hand.len())).hex());
     if let Some(known) = session.lease.find(&name)? {
         return Ok(LayerId(known.content.digest()));
     }
-    let (batch, mut files) = (session.lease.batch()?, Files::new());
+    let batch = session.lease.batch()?;
+    let mut files = Files::new();
     let stanzas =
         at_hand.iter().map(|pin| deb::stanza(session.lease.store(), pin)).collect::<Result<String>>()?;
     let description = "Origin: repro\nSuite: pinned\nDate: Wed, 02 Jan 1980 00:00:00 +0000\n";
-    // The recorder serves those of every system at once.
+    // The recorder serves the pins of every system at once, so each system's suite needs its own name.
     let system = pins
         .first()
         .and_then(|pin| pin.system.as_ref())
@@ -109,7 +122,9 @@ pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
     let line = add_suite(
         &batch,
         &mut files,
-        ["pinned", &format!("pinned{}", system.unwrap_or_default()), description],
+        "pinned",
+        &format!("pinned{}", system.unwrap_or_default()),
+        description,
         &[("main", batch.add(stanzas.as_bytes())?)],
     )?;
     // A file's name, from which a third party's pin is made, lacks the version's epoch.
@@ -123,20 +138,21 @@ pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
         batch.add(pins.iter().flat_map(prefer).collect::<String>().as_bytes())?,
     ));
     let tree = publish(batch, files)?;
-    Ok(session.lease.set_name(&name, Content::Tree(tree.0)).map(|()| tree)?)
+    session.lease.set_name(&name, Content::Tree(tree.0))?;
+    Ok(tree)
 }
 
 /// Adds a suite of the recorder's with a list for each component, and returns its line for apt's sources.
 fn add_suite(
     batch: &Batch,
     files: &mut Files,
-    [archive, name, description]: [&str; 3],
+    archive: &str,
+    name: &str,
+    description: &str,
     lists: &[(&str, (Digest, u64))],
 ) -> Result<String> {
-    let (root, components) = (
-        format!("http://{APT_HOST}/{archive}"),
-        lists.iter().map(|list| list.0).collect::<Vec<_>>().join(" "),
-    );
+    let root = format!("http://{APT_HOST}/{archive}");
+    let components = lists.iter().map(|list| list.0).collect::<Vec<_>>().join(" ");
     let mut release =
         format!("{description}Architectures: {ARCHITECTURE}\nComponents: {components}\nSHA256:\n");
     for (component, (digest, size)) in lists {
@@ -177,7 +193,7 @@ fn publish(batch: Batch, mut files: Files) -> Result<LayerId> {
     Ok(LayerId(digest))
 }
 
-/// Where apt keeps its copy of the file at `address`.
+/// Returns the path at which apt keeps its copy of the file at `address`.
 fn list_path(address: &str) -> String {
     let (site, path) = address.split_once("://").unwrap_or_default().1.split_once('/').unwrap_or_default();
     let host = site.rsplit('@').next().unwrap_or_default().replace(['[', ']'], "");

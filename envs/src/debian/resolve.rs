@@ -9,9 +9,8 @@ use debversion::Version;
 
 use repro_model::Package as Pin;
 
-use super::Base;
 use super::index::{Index, Package};
-use crate::Error;
+use crate::{Base, Error};
 
 /// A dependency that no package of the index meets.
 #[derive(Debug)]
@@ -21,7 +20,7 @@ pub struct Unmet {
 }
 
 impl Unmet {
-    /// Whether the package is one of the two sides.
+    /// Whether the package is the one that is wanted or the one that needs it.
     pub fn involves(&self, name: &str) -> bool {
         self.needed_by == name || self.wanted.split('|').any(|option| Relation::parse(option).name == name)
     }
@@ -33,7 +32,7 @@ impl Unmet {
     }
 }
 
-/// What must be unpacked from outside before dpkg and apt can run, then `more`, with all dependencies.
+/// Returns the packages that dpkg and apt need to run, and those in `more`, with all their dependencies.
 pub fn closure(index: &Index, base: Base, more: &[&str]) -> Result<Vec<Pin>, Unmet> {
     let essential =
         index.packages().filter(|package| package.essential).map(|package| package.pin.name.as_str());
@@ -52,7 +51,7 @@ fn add<'a>(
     names: impl Iterator<Item = &'a str>,
 ) -> Result<(), Unmet> {
     let mut pending: VecDeque<(&str, &str)> = names.map(|name| (name, "the base")).collect();
-    // A choice waits for all plain needs, since one of those may settle it.
+    // Dependencies with alternatives wait for all the plain ones, since one of those may satisfy them.
     let mut choices = VecDeque::new();
     while let Some((need, needed_by)) = pending.pop_front().or_else(|| choices.pop_front()) {
         let options: Vec<Relation> = need.split('|').map(Relation::parse).collect();
@@ -77,7 +76,7 @@ fn add<'a>(
     Ok(())
 }
 
-/// `name[:architecture] [(OPERATOR version)]`.
+/// One alternative of a dependency: `name[:architecture] [(OPERATOR version)]`.
 struct Relation<'a> {
     name: &'a str,
     operator: &'a str,

@@ -23,7 +23,7 @@ const UBUNTU: [&str; 2] =
 
 #[derive(Clone)]
 pub struct Keys {
-    /// For messages.
+    /// Describes these keys in messages.
     owner: &'static str,
     keys: Vec<SignedPublicKey>,
 }
@@ -49,7 +49,7 @@ impl Keys {
         (!keys.is_empty()).then_some(Self { owner: "the key that was given for it", keys })
     }
 
-    /// The signed text, if one of the keys or of their subkeys signed it.
+    /// Returns the signed text, if one of the keys or of their subkeys signed it.
     pub fn verified_text(&self, in_release: &[u8]) -> Result<String, String> {
         let (message, _) =
             CleartextSignedMessage::from_armor(in_release).map_err(|_| "it is not a signed message")?;

@@ -9,18 +9,19 @@ use repro_cache::Content;
 use repro_model::Digest;
 use url::Url;
 
-use super::base::ARCHITECTURE;
+use super::deb;
 use super::signature::Keys;
-use super::{Base, deb};
-use crate::download::{Download, join, shown, web_address};
-use crate::{Error, NetworkError, Result, Session};
+use crate::address::{join, redacted, web_address};
+use crate::base::ARCHITECTURE;
+use crate::download::Download;
+use crate::{Base, Error, NetworkError, Result, Session};
 
 const MAX_RELEASE_BYTES: u64 = 16 << 20;
 
 /// A repository of a third party.
 #[derive(Debug, Clone, PartialEq)]
 pub struct AptSource {
-    /// `deb ADDRESS SUITE [COMPONENT...]`
+    /// Its line for apt's sources: `deb ADDRESS SUITE [COMPONENT...]`.
     pub line: String,
     /// The public key that signs it.
     pub key: Vec<u8>,
@@ -30,10 +31,11 @@ pub struct Suite {
     /// What the lock calls the archive.
     pub source: String,
     pub root: Url,
-    /// A flat repository's ends with a slash, and it has no components.
+    /// The suite's name. A flat repository has a name that ends with a slash, and no components.
     pub name: String,
     pub components: Vec<String>,
     keys: Keys,
+    /// Whether the suite belongs to the base's distribution, and not to a third party.
     is_own: bool,
 }
 
@@ -42,13 +44,13 @@ pub struct Fetched {
     pub suite: Suite,
     pub in_release: Vec<u8>,
     pub date: Option<Date>,
-    /// The fields of the release that say what it is.
+    /// The fields of `InRelease` that identify the suite, such as `Origin` and `Codename`.
     pub description: String,
     /// The uncompressed `Packages` files, in the order of the components.
     pub lists: Vec<Download>,
 }
 
-/// The address of the archive that the lock calls `source`.
+/// Returns the address of the archive that the lock calls `source`.
 pub fn root_of(session: &Session, source: &str) -> Result<Url> {
     match source {
         "debian" | "debian-security" => {
@@ -60,26 +62,25 @@ pub fn root_of(session: &Session, source: &str) -> Result<Url> {
 }
 
 impl Suite {
-    /// The release, its updates and its security fixes.
+    /// Lists the base's suites: the release, its updates and its security fixes.
     pub fn of_base(session: &Session, base: Base) -> Result<Vec<Self>> {
-        let (sources, components, keys) = match &session.sources.ubuntu_keyring {
-            _ if !base.is_ubuntu() => {
-                (["debian", "debian", "debian-security"], "main contrib non-free", Keys::debian())
-            }
-            keyring => {
-                let given =
-                    keyring.as_ref().map(|path| read_keys(&fs_err::read(path)?, &path.to_string_lossy()));
-                (
-                    ["ubuntu"; 3],
-                    "main universe restricted multiverse",
-                    given.transpose()?.unwrap_or_else(Keys::ubuntu),
-                )
-            }
+        let sources = if base.is_ubuntu() { ["ubuntu"; 3] } else { ["debian", "debian", "debian-security"] };
+        let components =
+            if base.is_ubuntu() { "main universe restricted multiverse" } else { "main contrib non-free" };
+        let keys = match &session.sources.ubuntu_keyring {
+            _ if !base.is_ubuntu() => Keys::debian(),
+            Some(path) => read_keys(&fs_err::read(path)?, &path.to_string_lossy())?,
+            None => Keys::ubuntu(),
         };
         let suite = |(source, suffix): (&str, &str)| {
-            let (name, components) = (format!("{}{suffix}", base.release().codename), components.split(' '));
-            let (root, components) = (root_of(session, source)?, components.map(String::from).collect());
-            Ok(Self { source: source.into(), root, name, components, keys: keys.clone(), is_own: true })
+            Ok(Self {
+                source: source.into(),
+                root: root_of(session, source)?,
+                name: format!("{}{suffix}", base.release().codename),
+                components: components.split(' ').map(String::from).collect(),
+                keys: keys.clone(),
+                is_own: true,
+            })
         };
         sources.into_iter().zip(["", "-updates", "-security"]).map(suite).collect()
     }
@@ -99,7 +100,8 @@ impl Suite {
         if name.ends_with('/') != components.is_empty() {
             return Err(invalid());
         }
-        let (root, keys) = (web_address(address)?, read_keys(&given.key, &format!("the key of {address}"))?);
+        let root = web_address(address)?;
+        let keys = read_keys(&given.key, &format!("the key of {address}"))?;
         Ok(Self {
             source: root.to_string(),
             root,
@@ -110,7 +112,8 @@ impl Suite {
         })
     }
 
-    /// The line for `sources.list`. Where apt may not know the key, our own check stands for apt's.
+    /// Formats the line for `sources.list`. With `trusted`, apt relies on repro's check of the signature, since
+    /// it may not know the key.
     pub fn line(&self, trusted: bool) -> String {
         let options = if trusted { "[trusted=yes] " } else { "" };
         format!("deb {options}{} {} {}\n", self.root, self.name, self.components.join(" "))
@@ -125,7 +128,7 @@ impl Suite {
         join(&self.root, &format!("{folder}{path}"))
     }
 
-    /// How apt spells the address of a file of this suite.
+    /// Spells the address of one of this suite's files as apt does, which keeps the `./` of a flat repository.
     pub fn apt_address(&self, url: &Url) -> String {
         let dotted = self.name.starts_with("./");
         url.as_str().replacen(
@@ -138,10 +141,11 @@ impl Suite {
     pub fn fetch(self, session: &Session) -> Result<Fetched> {
         let url = self.url("InRelease")?;
         let in_release = session.fetch(&url, MAX_RELEASE_BYTES)?;
-        let untrusted = |cause: String| Error::Untrusted { url: shown(&url), cause };
+        let untrusted = |cause: String| Error::Untrusted { url: redacted(&url), cause };
         let text = self.keys.verified_text(&in_release).map_err(untrusted)?;
         let release: Paragraph = text.parse().map_err(|error| untrusted(format!("{error}")))?;
         let field = |name| release.get(name).unwrap_or_default();
+        // One key signs several releases, so a valid signature does not prove that this is the right one.
         if self.is_own && ![field("Codename"), field("Suite")].contains(&self.name.as_str()) {
             return Err(untrusted(format!("it describes `{}`, not `{}`", field("Codename"), self.name)));
         }
@@ -149,7 +153,7 @@ impl Suite {
         if time("Valid-Until").is_some_and(|expiry| expiry.timestamp() < Timestamp::now()) {
             session.warn(format!(
                 "the mirror is out of date: {} expired on {}",
-                shown(&url),
+                redacted(&url),
                 field("Valid-Until")
             ));
         }
@@ -157,7 +161,9 @@ impl Suite {
         let files: HashMap<&str, (Digest, u64)> = field("SHA256").lines().filter_map(listed_file).collect();
         let mut paths: Vec<_> =
             self.components.iter().map(|name| format!("{name}/binary-{ARCHITECTURE}/Packages")).collect();
-        paths.extend(paths.is_empty().then(|| "Packages".to_owned()));
+        if paths.is_empty() {
+            paths.push("Packages".into());
+        }
         let lists = paths.iter().map(|path| self.list(session, path, &files)).collect::<Result<_>>()?;
         let date = time("Date").filter(|_| self.source.starts_with("debian")).map(|time| time.date());
         let line = |name| Some(format!("{name}: {}\n", release.get(name)?.replace(" UTC", " +0000")));
@@ -178,7 +184,7 @@ impl Suite {
                 let (name, (digest, size)) =
                     found.ok_or_else(|| Error::InvalidIndex(format!("no `{path}` is listed")))?;
                 let packed = Download { url: self.url(&name)?, digest, size };
-                // By its hash, a list stays the one that was signed even while the mirror updates.
+                // Fetching by hash gives the list that was signed, even while the mirror updates.
                 let url = join(&packed.url, &format!("by-hash/SHA256/{}", digest.hex()))?;
                 match session.download(&Download { url, ..packed.clone() }) {
                     Err(Error::Download { cause: NetworkError::Status(400..500), .. }) => {

@@ -14,7 +14,8 @@ pub enum Context {
 }
 
 impl Context {
-    /// Stores at least what these patterns may lead to. The rest of a folder is not read, unless there are links.
+    /// Stores at least the files that the `wanted` patterns may match. The other top-level entries of a folder
+    /// are not read, unless a link may lead into them.
     pub(super) fn files(
         &self,
         lease: &Lease,
@@ -40,7 +41,8 @@ impl Context {
         let mut capture = lease.capture(Stamps::default(), meter)?;
         capture.with_mtimes = false;
         capture.add(place, "".as_ref(), &|path, _| {
-            let (is_wanted, counts) = (is_wanted(path), !ignore.excludes(path));
+            let is_wanted = is_wanted(path);
+            let counts = !ignore.excludes(path);
             Choice { keep: is_wanted && counts, descend: is_wanted && (counts || ignore.has_exceptions()) }
         })?;
         let tree = lease.store().read_tree(capture.finish()?.tree)?;

@@ -8,7 +8,7 @@ use globset::{GlobBuilder, GlobMatcher};
 #[derive(Default, Clone)]
 pub struct Ignore(Vec<(GlobMatcher, bool)>);
 
-/// The path from the root, without `.` and `..`.
+/// Makes a path relative to the root, and resolves `.` and `..` without looking at any file.
 pub fn cleaned(path: &Path) -> PathBuf {
     path.components().fold(PathBuf::new(), |mut plain, part| {
         match part {
@@ -47,7 +47,7 @@ impl Ignore {
         self.0.iter().rfind(applies).is_some_and(|(_, is_exception)| !is_exception)
     }
 
-    /// Whether anything within an excluded folder may count all the same.
+    /// Whether any pattern is an exception, which may bring back a file within an excluded folder.
     pub fn has_exceptions(&self) -> bool {
         self.0.iter().any(|(_, is_exception)| *is_exception)
     }

@@ -50,7 +50,7 @@ pub enum Kind {
 #[derive(Clone)]
 pub enum Command {
     Exec(Vec<String>),
-    /// For the image's shell.
+    /// A script for the image's shell.
     Script(String),
 }
 
@@ -77,7 +77,8 @@ impl Instruction {
             .find(|(known, _)| *known == keyword)
             .ok_or(format!("there is no instruction `{keyword}`"))?
             .1;
-        let (mut rest, mut flags) = (line.rest.as_str(), Vec::new());
+        let mut rest = line.rest.as_str();
+        let mut flags = Vec::new();
         for word in
             split(rest, escape).into_iter().take_while(|word| word.starts_with("--") && !known.is_empty())
         {
@@ -148,14 +149,14 @@ impl Instruction {
             ),
         };
         let instruction = Self { line, flags, kind };
-        instruction
-            .words()
-            .iter()
-            .try_for_each(|word| Words { escape, variables: None }.expand(word).map(drop))?;
+        // Expanding without variables finds faults of syntax before any instruction runs.
+        for word in instruction.words() {
+            Words { escape, variables: None }.expand(word)?;
+        }
         Ok(instruction)
     }
 
-    /// Those in which variables count.
+    /// Lists the words in which variables are expanded.
     fn words(&self) -> Vec<&String> {
         let own: Vec<&String> = match &self.kind {
             Kind::From { image: word, .. }
@@ -170,17 +171,18 @@ impl Instruction {
         own.into_iter().chain(self.flags.iter().map(|(_, value)| value)).collect()
     }
 
-    /// The values of an option, with their variables filled in.
+    /// Returns every value of an option, with its variables filled in.
     pub fn all(&self, name: &str, words: Words) -> Result<Vec<String>, String> {
         self.flags.iter().filter(|(known, _)| known == name).map(|(_, value)| words.expand(value)).collect()
     }
 
+    /// Returns the last value of an option, with its variables filled in.
     pub fn flag(&self, name: &str, words: Words) -> Result<Option<String>, String> {
         Ok(self.all(name, words)?.pop())
     }
 }
 
-/// `NAME=VALUE ...`, or the older `NAME VALUE`.
+/// Parses `NAME=VALUE ...`, or the older `NAME VALUE`.
 fn pairs(text: &str, words: &[String]) -> Result<Vec<(String, String)>, String> {
     if words.len() > 1 && !words[0].contains('=') {
         return Ok(vec![(words[0].clone(), text[words[0].len()..].trim().into())]);

@@ -5,9 +5,9 @@ use super::Fault;
 #[derive(Debug, Clone, Default)]
 pub struct Line {
     pub number: usize,
-    /// In capitals.
+    /// The instruction's keyword, in capitals.
     pub keyword: String,
-    /// What follows, on one line.
+    /// The text after the keyword, with continued lines joined.
     pub rest: String,
     pub documents: Vec<Document>,
 }
@@ -16,10 +16,11 @@ pub struct Line {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Document {
     pub name: String,
-    /// As it is written, and without the tabs that `<<-` strips.
+    /// The document as it is written, including the line that ends it.
     pub raw: String,
+    /// The document's text, without the tabs that `<<-` strips.
     pub content: String,
-    /// Its name has no quotes, so variables in it count.
+    /// Whether variables are expanded in it, which they are unless its name is quoted.
     pub expands: bool,
 }
 
@@ -29,7 +30,7 @@ impl std::fmt::Display for Line {
     }
 }
 
-/// Also returns the escape character.
+/// Splits a Dockerfile into its instructions' lines. Also returns its escape character.
 pub fn read(text: &str) -> Result<(Vec<Line>, char), Fault> {
     let text = text.trim_start_matches('\u{feff}');
     if text.contains('\r') && !text.contains('\n') {
@@ -48,7 +49,8 @@ pub fn read(text: &str) -> Result<(Vec<Line>, char), Fault> {
             .filter(|sign| ['\\', '`'].contains(sign))
             .ok_or(Fault::at(line, "the escape character must be \\ or `"))?,
     };
-    let (mut lines, mut found) = ((1..).zip(text.lines()), Vec::new());
+    let mut lines = (1..).zip(text.lines());
+    let mut found = Vec::new();
     let counts = |(_, line): &(usize, &str)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
     while let Some((number, mut part)) = lines.find(counts) {
         let mut whole = String::new();
@@ -97,7 +99,8 @@ pub fn marker(word: &str) -> Option<(String, bool, bool)> {
 
 /// Splits at the blanks outside quotes. The words stay as they are written.
 pub fn split(text: &str, escape: char) -> Vec<&str> {
-    let (mut quote, mut is_escaped) = (None, false);
+    let mut quote = None;
+    let mut is_escaped = false;
     let is_gap = |letter: char| {
         match (std::mem::take(&mut is_escaped), quote) {
             (true, _) => {}

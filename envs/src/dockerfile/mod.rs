@@ -4,11 +4,9 @@
 //! build itself leaves to an [`Engine`] whatever runs a command or reaches the network.
 
 mod context;
-mod copy;
 mod ignore;
 mod instruction;
 mod lines;
-mod run;
 mod stages;
 mod words;
 
@@ -21,7 +19,7 @@ use repro_model::{Digest, Image, LayerId};
 pub use self::context::Context;
 pub use self::ignore::Ignore;
 use self::instruction::{Instruction, Kind};
-pub use self::run::{Mount, Mounted, Run};
+pub use self::stages::{Mount, Mounted, Run};
 use self::words::Words;
 use crate::image::{ARCHITECTURE, ImageName};
 
@@ -72,7 +70,7 @@ impl<E> From<repro_cache::Error> for Failure<E> {
     }
 }
 
-/// Only paths within trees are looked up, so these are never the machine's faults.
+/// A build looks up paths only within trees, so an I/O error is the Dockerfile's fault and not the machine's.
 impl<E> From<std::io::Error> for Failure<E> {
     fn from(error: std::io::Error) -> Self {
         Self::Said(error.to_string())
@@ -85,6 +83,7 @@ pub enum Remote<'a> {
     Git { url: &'a str, git_ref: &'a str, keeps_history: bool },
 }
 
+/// Does the parts of a build that run commands or reach the network.
 pub trait Engine<'a> {
     type Error;
 
@@ -94,10 +93,11 @@ pub trait Engine<'a> {
 
     fn image(&mut self, name: &ImageName) -> Result<Image, Self::Error>;
 
-    /// What the command changed. A layer that the store has for it serves as well.
+    /// Runs the command and returns its changes as a layer. It may return a stored layer for the same command
+    /// instead.
     fn run(&mut self, run: &Run) -> Result<LayerId, Self::Error>;
 
-    /// A file comes as the only one in its tree.
+    /// Fetches a remote source. A single file comes as a tree that holds only that file.
     fn fetch(&mut self, remote: Remote) -> Result<Tree, Self::Error>;
 
     /// Stores a layer under this name, unless it holds a secret.
@@ -108,16 +108,16 @@ pub trait Engine<'a> {
 pub struct Options {
     pub arguments: HashMap<String, String>,
     pub secrets: HashMap<String, Vec<u8>>,
-    /// The default is the last stage.
+    /// The stage to build. The default is the last one.
     pub target: Option<String>,
     pub labels: Vec<(String, String)>,
 }
 
 pub struct Dockerfile {
     escape: char,
-    /// Those before the first `FROM`.
+    /// The `ARG` instructions before the first `FROM`.
     arguments: Vec<Instruction>,
-    /// Each starts with its `FROM`.
+    /// The instructions of each stage, starting with its `FROM`.
     stages: Vec<Vec<Instruction>>,
 }
 
@@ -145,19 +145,17 @@ impl Dockerfile {
         let mut file = Self { escape, arguments: Vec::new(), stages: Vec::new() };
         for instruction in all {
             let fault = |message: String| Err(Fault::at(instruction.line.number, message));
-            match (&instruction.kind, file.stages.last()) {
+            match (&instruction.kind, file.stages.len()) {
                 (Kind::From { name: Some(name), .. }, _) if file.stage_named(name).is_some() => {
                     return fault(format!("there is a stage `{name}` already"));
                 }
-                (Kind::From { .. }, _) if file.stages.len() == MAX_STAGES => {
+                (Kind::From { .. }, MAX_STAGES) => {
                     return fault(format!("there are more than {MAX_STAGES} stages"));
                 }
                 (Kind::From { .. }, _) => file.stages.push(vec![instruction]),
-                (Kind::Arg(_), None) => file.arguments.push(instruction),
-                (_, None) => return fault("only ARG may stand before the first FROM".into()),
-                (_, Some(_)) => {
-                    file.stages.last_mut().into_iter().for_each(|stage| stage.push(instruction.clone()))
-                }
+                (Kind::Arg(_), 0) => file.arguments.push(instruction),
+                (_, 0) => return fault("only ARG may stand before the first FROM".into()),
+                (_, count) => file.stages[count - 1].push(instruction),
             }
         }
         if file.stages.is_empty() { Err(Fault::at(1, "there is no FROM")) } else { Ok(file) }
@@ -176,7 +174,7 @@ impl Dockerfile {
         options.target.as_ref().map_or(Ok(self.stages.len() - 1), find)
     }
 
-    /// The arguments that `FROM` sees, and that a stage may declare again.
+    /// Evaluates the global arguments, which `FROM` sees and a stage may declare again.
     fn globals(&self, options: &Options) -> Result<HashMap<String, String>, Fault> {
         let platform = [
             ("PLATFORM", format!("linux/{ARCHITECTURE}")),
@@ -202,7 +200,7 @@ impl Dockerfile {
         Ok(globals)
     }
 
-    /// A `FROM` sees only the stages before its own.
+    /// Resolves a name to a stage or an image. Only the stages below the index `before` count.
     fn origin(&self, name: &str, before: usize) -> Result<Origin, String> {
         match self.stage_named(name).or(name.parse().ok()).filter(|stage| *stage < before) {
             Some(stage) => Ok(Origin::Stage(stage)),
@@ -212,21 +210,23 @@ impl Dockerfile {
     }
 
     fn base_of(&self, stage: usize, globals: &HashMap<String, String>) -> Result<Origin, String> {
-        let (from, words) = (
-            &self.stages[stage][0],
-            Words { escape: self.escape, variables: Some(&|name| globals.get(name).cloned()) },
-        );
-        from.flag("platform", words)?.as_deref().map(check_platform).transpose()?;
+        let from = &self.stages[stage][0];
+        let words = Words { escape: self.escape, variables: Some(&|name| globals.get(name).cloned()) };
+        if let Some(platform) = from.flag("platform", words)? {
+            check_platform(&platform)?;
+        }
         let Kind::From { image, .. } = &from.kind else { return Ok(Origin::Scratch) };
         self.origin(&words.expand(image)?, stage)
     }
 
-    /// The images that a build starts from or copies from, as far as that is known before it.
+    /// Lists the images that a build starts from or copies from, as far as that is known beforehand.
     pub fn plan(&self, options: &Options) -> Result<Vec<ImageName>, Fault> {
-        let (globals, mut stages, mut images) =
-            (self.globals(options)?, IndexSet::from([self.target(options)?]), Vec::new());
-        let (words, mut next) =
-            (Words { escape: self.escape, variables: Some(&|name| globals.get(name).cloned()) }, 0);
+        let globals = self.globals(options)?;
+        let mut stages = IndexSet::from([self.target(options)?]);
+        let mut images = Vec::new();
+        let words = Words { escape: self.escape, variables: Some(&|name| globals.get(name).cloned()) };
+        let mut next = 0;
+        // The set grows during the loop, as each stage names the others that it needs.
         while let Some(&stage) = stages.get_index(next) {
             let fault = |instruction: &Instruction, message| Fault::at(instruction.line.number, message);
             let mut origins = vec![
@@ -255,11 +255,14 @@ impl Dockerfile {
     }
 }
 
-/// Fails unless it names this machine.
+/// Fails unless `platform` is this machine's.
 pub fn check_platform(platform: &str) -> Result<(), String> {
     let names = ["linux", "local", ARCHITECTURE, std::env::consts::ARCH, "v1", "v8", ""];
     let fits = platform.trim().to_lowercase().split('/').all(|part| names.contains(&part));
-    fits.then_some(()).ok_or(format!("only linux/{ARCHITECTURE} runs on this machine, not {platform}"))
+    if !fits {
+        return Err(format!("only linux/{ARCHITECTURE} runs on this machine, not {platform}"));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

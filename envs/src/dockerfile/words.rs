@@ -11,7 +11,7 @@ type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 #[derive(Clone, Copy)]
 pub struct Words<'a> {
     pub escape: char,
-    /// `None` only checks the syntax.
+    /// Looks up a variable. With `None`, expanding only checks the syntax.
     pub variables: Option<Variables<'a>>,
 }
 
@@ -23,12 +23,12 @@ impl Words<'_> {
         self.until(&mut text.chars().peekable(), &[], 0).map(|(word, _)| word)
     }
 
-    /// The same for a here-document, in which quotes are plain text.
+    /// Fills in the variables of a here-document, in which quotes are plain text.
     pub fn expand_document(&self, text: &str) -> Result<String, String> {
         self.quoted(&mut text.chars().peekable(), None, 0)
     }
 
-    /// Also returns the one of `ends` that it met.
+    /// Expands the text up to one of `ends`. Returns the result, and the end that it met.
     fn until(&self, text: &mut Text, ends: &[char], depth: usize) -> Result<(String, Option<char>), String> {
         let mut word = String::new();
         while let Some(letter) = text.next() {
@@ -84,7 +84,8 @@ impl Words<'_> {
             (true, false) => {}
         }
         let must_be_full = text.next_if_eq(&':').is_some();
-        let (set, sign) = (value.filter(|value| !must_be_full || !value.is_empty()), text.next());
+        let set = value.filter(|value| !must_be_full || !value.is_empty());
+        let sign = text.next();
         let is_double = !must_be_full
             && sign.is_some_and(|sign| "#%/".contains(sign) && text.next_if_eq(&sign).is_some());
         let mut word = |ends: &[char]| self.until(text, ends, depth + 1);
@@ -112,7 +113,7 @@ fn check_size(word: &str) -> Result<(), String> {
     if word.len() > MAX_BYTES { Err("a word grows beyond 1 MiB".into()) } else { Ok(()) }
 }
 
-/// Only `*` and `?` have a meaning in it.
+/// Compiles a pattern that will be applied to `value`. Only `*` and `?` are wildcards.
 fn matcher(pattern: &str, value: &str) -> Result<globset::GlobMatcher, String> {
     if value.len() > 1024 {
         return Err("a pattern is applied to more than 1 KiB".into());
@@ -126,7 +127,7 @@ fn matcher(pattern: &str, value: &str) -> Result<globset::GlobMatcher, String> {
     glob.map(|glob| glob.compile_matcher()).map_err(|error| error.to_string())
 }
 
-/// Where a text may be cut, from its start to its end.
+/// Lists the character boundaries of a text, including its start and its end.
 fn cuts(text: &str) -> impl DoubleEndedIterator<Item = usize> {
     (0..=text.len()).filter(|index| text.is_char_boundary(*index))
 }
@@ -142,12 +143,20 @@ fn trimmed(value: &str, pattern: &str, at_start: bool, longest: bool) -> Result<
 }
 
 fn replaced(value: &str, pattern: &str, replacement: &str, everywhere: bool) -> Result<String, String> {
-    let (pattern, mut result, mut rest) = (matcher(pattern, value)?, String::new(), value);
+    let pattern = matcher(pattern, value)?;
+    let mut result = String::new();
+    let mut rest = value;
     while let Some(first) = rest.chars().next() {
         match cuts(rest).rev().find(|cut| *cut > 0 && pattern.is_match(&rest[..*cut])) {
             Some(cut) if !everywhere => return Ok(result + replacement + &rest[cut..]),
-            Some(cut) => (result, rest) = (result + replacement, &rest[cut..]),
-            None => (result, rest) = (format!("{result}{first}"), &rest[first.len_utf8()..]),
+            Some(cut) => {
+                result += replacement;
+                rest = &rest[cut..];
+            }
+            None => {
+                result.push(first);
+                rest = &rest[first.len_utf8()..];
+            }
         }
         check_size(&result)?;
     }

@@ -1,7 +1,7 @@
 //! Reads a tar archive into the store. Nothing in it is ever made on the host under its own name.
 
 use std::cell::Cell;
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -10,24 +10,23 @@ use tar::EntryType;
 
 use super::changes::Changes;
 use super::view::Lookup;
+use crate::compression::check_growth;
 use crate::{Error, Result};
 
 const MAX_ENTRIES: usize = 2_000_000;
-/// For all the paths and link targets of one archive.
+/// The limit on the total length of one archive's paths and link targets.
 const MAX_NAME_BYTES: usize = 256 << 20;
 const MAX_PATH_BYTES: usize = 4000;
-/// For the long names and attributes before one file.
+/// The limit on the long names and attributes that precede one file.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
-/// Compressed data may grow this many times, and by so much more.
-const MAX_RATIO: u64 = 100;
-const SPARE_BYTES: u64 = 512 << 20;
+
 pub(super) const WHITEOUT: &str = ".wh.";
 pub(super) const OPAQUE_WHITEOUT: &str = ".wh..wh..opq";
 
 #[derive(Default)]
 pub struct Archive {
     members: Vec<Member>,
-    /// The device nodes and pipes, which are left out.
+    /// Counts the device nodes and pipes, which are left out.
     pub special: usize,
 }
 
@@ -36,32 +35,7 @@ enum Member {
     HardLink { path: PathBuf, target: PathBuf },
 }
 
-pub fn check_growth(packed: u64, unpacked: u64) -> io::Result<()> {
-    if unpacked > packed.saturating_mul(MAX_RATIO) + SPARE_BYTES {
-        return Err(io::Error::other(format!(
-            "it grows to more than {MAX_RATIO} times its size, which is the limit"
-        )));
-    }
-    Ok(())
-}
-
-/// What the stream holds, without any gzip, zstd, xz or bzip2 around it.
-pub fn decompressed<'r>(mut stream: impl BufRead + 'r) -> io::Result<Box<dyn Read + 'r>> {
-    let mut start = Vec::new();
-    stream.by_ref().take(6).read_to_end(&mut start)?;
-    let whole = io::Cursor::new(start.clone()).chain(stream);
-    Ok(match start[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::with_buffer(whole)?)
-        }
-        [0xfd, b'7', b'z', b'X', b'Z', 0] => Box::new(liblzma::bufread::XzDecoder::new_multi_decoder(whole)),
-        [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41] => Box::new(bzip2::bufread::MultiBzDecoder::new(whole)),
-        _ => Box::new(whole),
-    })
-}
-
-/// The path from the archive's root.
+/// Makes a member's path relative to the archive's root. Refuses one that holds `..` or is too long.
 pub(super) fn plain(path: &Path) -> io::Result<PathBuf> {
     let refuse =
         |fault| Err(io::Error::other(format!("the path `{:.200}` {fault}", path.display().to_string())));
@@ -74,17 +48,18 @@ pub(super) fn plain(path: &Path) -> io::Result<PathBuf> {
     Ok(path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
 }
 
-/// Gives no more than its allowance, which keeps a header from filling the memory.
-struct Rationed<'a, R> {
+/// A reader that fails when its allowance is used up, which keeps a header from filling the memory.
+struct HeaderLimit<'a, R> {
     stream: R,
     position: usize,
     allowance: &'a Cell<u64>,
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
+impl<R: Read> Read for HeaderLimit<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut count = self.stream.read(buffer)?;
-        // `umoci insert` ends an archive with its last file's last byte, and Docker takes that.
+        // `umoci insert` does not pad an archive's last file. Docker accepts that, so the padding is supplied
+        // here.
         if count == 0 && self.allowance.get() <= MAX_HEADER_BYTES {
             count = buffer.len().min(self.position.next_multiple_of(512) - self.position);
             buffer[..count].fill(0);
@@ -97,17 +72,20 @@ impl<R: Read> Read for Rationed<'_, R> {
 }
 
 impl Archive {
-    /// Adds the files' contents to the batch.
+    /// Reads a tar stream, and adds the contents of its files to the batch.
     pub fn read(batch: &Batch, stream: impl Read) -> Result<Self> {
-        let (allowance, mut add) = (Cell::new(MAX_HEADER_BYTES), batch.adder());
-        let mut tar = tar::Archive::new(Rationed { stream, position: 0, allowance: &allowance });
-        let (mut archive, mut names, mut holes) = (Self::default(), 0, 0u64);
+        let allowance = Cell::new(MAX_HEADER_BYTES);
+        let mut add = batch.adder();
+        let mut tar = tar::Archive::new(HeaderLimit { stream, position: 0, allowance: &allowance });
+        let mut archive = Self::default();
+        let mut names = 0;
+        let mut holes = 0u64;
         for member in tar.entries()? {
             let mut member = member?;
-            let (path, target) =
-                (plain(&member.path()?)?, member.link_name()?.unwrap_or_default().into_owned());
-            let (kind, mode) =
-                (member.header().entry_type(), member.header().mode().unwrap_or(0o644) as u16 & 0o7777);
+            let path = plain(&member.path()?)?;
+            let target = member.link_name()?.unwrap_or_default().into_owned();
+            let kind = member.header().entry_type();
+            let mode = member.header().mode().unwrap_or(0o644) as u16 & 0o7777;
             let mtime = member
                 .header()
                 .mtime()
@@ -119,8 +97,10 @@ impl Archive {
                     io::Error::other("it has more than 2,000,000 files, or 256 MiB of their names").into()
                 );
             }
+            // A sparse file expands after decompression, so it needs a limit of its own.
             holes = holes.saturating_add(if kind.is_gnu_sparse() { member.size() } else { 0 });
             check_growth(0, holes)?;
+            // The allowance limits only headers, and not a file's content.
             allowance.set(u64::MAX);
             let node = match kind {
                 EntryType::Directory => Some(Node::Directory { mode, opaque: false }),
@@ -150,7 +130,7 @@ impl Archive {
         Ok(archive)
     }
 
-    /// Lays it out in `folder`. In a layer, whiteouts delete.
+    /// Places the archive's members under `folder`. If it is an image's layer, its whiteouts delete files.
     pub fn apply(self, changes: &mut Changes, folder: &Path, is_layer: bool) -> Result<()> {
         for member in self.members {
             match member {
@@ -198,10 +178,12 @@ impl Archive {
     }
 }
 
-/// Says what a fault in the data is about. The machine's own faults stay what they are.
-pub fn blame(what: &str, error: Error) -> Error {
+/// Turns an error that malformed data causes into one that names `what`. The machine's own faults pass
+/// unchanged.
+pub fn as_unpack_error(what: &str, error: Error) -> Error {
     match error {
-        Error::Store(repro_cache::Error::Io(cause))
+        // The store reads a member's content itself, so a fault in the data can come back as its error.
+        Error::Io(cause) | Error::Store(repro_cache::Error::Io(cause))
             if matches!(
                 cause.kind(),
                 io::ErrorKind::Other

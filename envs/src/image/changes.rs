@@ -13,7 +13,8 @@ use crate::Result;
 pub struct Changes<'v> {
     below: &'v View,
     own: BTreeMap<PathBuf, Entry>,
-    /// The last folder that was made, as it was asked for and as it is. Neighbours share theirs.
+    /// Caches the last result of `make_folder`, as the requested and the resolved path. Consecutive entries
+    /// mostly share their folder.
     last: Option<(PathBuf, PathBuf)>,
 }
 
@@ -30,7 +31,7 @@ impl<'v> Changes<'v> {
         Self { below, own: BTreeMap::new(), last: None }
     }
 
-    /// What the lower layers would show there, if this one had no entry.
+    /// Returns what the lower layers would show at `path` if this layer had no entry there.
     fn beneath(&self, path: &Path) -> Option<&'v Entry> {
         let is_hidden = || path.ancestors().skip(1).filter_map(|above| self.own.get(above)).any(covers);
         self.below.get(path).filter(|_| !is_hidden())
@@ -42,7 +43,8 @@ impl<'v> Changes<'v> {
         {
             return Ok(real.clone());
         }
-        let (real, mut level) = (self.resolve(path)?, PathBuf::new());
+        let real = self.resolve(path)?;
+        let mut level = PathBuf::new();
         for name in &real {
             level.push(name);
             let (mode, mtime) = match self.get(&level) {
@@ -56,8 +58,8 @@ impl<'v> Changes<'v> {
         Ok(real)
     }
 
-    /// Puts the entry in the place of what has its path. Two folders merge, unless the new one is opaque. As in an
-    /// image, a deletion concerns only the lower layers.
+    /// Adds the entry, and replaces whatever has its path. Two folders merge, unless the new one is opaque. As
+    /// in an image, a deletion affects only the lower layers.
     pub fn put(&mut self, mut entry: Entry) -> io::Result<()> {
         let Some((parent, name)) = entry.path.parent().zip(entry.path.file_name()) else { return Ok(()) };
         if entry.node == Node::Deleted {
@@ -81,21 +83,24 @@ impl<'v> Changes<'v> {
             Some(Entry { node: Node::Directory { mode, .. }, path, mtime }) => {
                 self.set(Entry { path, mtime, node: Node::Directory { mode, opaque: true } });
             }
-            // An overlay's root cannot be opaque.
+            // An overlay's root cannot be opaque, so its entries are deleted one by one.
             _ => {
                 let top =
                     self.below.within("".as_ref()).into_iter().filter(|entry| entry.path.iter().count() == 1);
-                top.into_iter().try_for_each(|entry| self.put(Entry { node: Node::Deleted, ..entry }))?;
+                for entry in top {
+                    self.put(Entry { node: Node::Deleted, ..entry })?;
+                }
             }
         }
         self.last = None;
         Ok(())
     }
 
-    /// The entry's parent is in this layer already.
+    /// Inserts an entry whose parent is already in this layer.
     fn set(&mut self, mut entry: Entry) {
-        let (is_covered, was_folder) =
-            self.own.get(&entry.path).map_or((false, false), |own| (covers(own), own.node.is_directory()));
+        let own = self.own.get(&entry.path);
+        let is_covered = own.is_some_and(covers);
+        let was_folder = own.is_some_and(|own| own.node.is_directory());
         if self.get(&entry.path).is_some_and(|old| !matches!(old.node, Node::File { .. })) {
             self.last = None;
         }
@@ -107,7 +112,9 @@ impl<'v> Changes<'v> {
                 .map(|(path, _)| path.clone())
                 .take_while(|path| path.starts_with(&entry.path))
                 .collect();
-            within.iter().for_each(|path| _ = self.own.remove(path));
+            for path in within {
+                self.own.remove(&path);
+            }
         }
         self.own.insert(entry.path.clone(), entry);
     }
@@ -160,7 +167,8 @@ mod tests {
         fn a_stack_shows_what_one_folder_would_hold(
             layers in prop::collection::vec(prop::collection::vec(("[ab](/[ab]){0,2}", 0..4u64), 0..6), 1..5),
         ) {
-            let (mut view, mut flat) = (View::default(), BTreeMap::<PathBuf, Node>::new());
+            let mut view = View::default();
+            let mut flat = BTreeMap::<PathBuf, Node>::new();
             for (number, mut layer) in (0..).zip(layers) {
                 layer.sort_by_key(|(_, kind)| *kind > 1);
                 let mut changes = Changes::on(&view);

@@ -9,28 +9,29 @@ use repro_cache::Lease;
 use repro_model::Digest;
 use serde_json::{Value, json};
 
-use super::archive::{check_growth, decompressed, plain};
+use super::archive::plain;
 use super::manifest::{MAX_DOCUMENT_BYTES, Repository};
 use super::view::Lookup;
 use super::write::REF_NAME;
 use super::{ImageName, View};
+use crate::compression::{check_growth, decompressed};
 use crate::{NetworkError, Result};
 
-/// Where a file starts, and how long it is.
+/// The offset and the length of a file in an archive.
 type Extent = (u64, u64);
 
 pub struct Local {
     path: PathBuf,
-    /// In an archive: its files, and the paths with their links.
+    /// For an archive, the extent of each file and a view of its links. It is `None` for a folder.
     members: Option<(HashMap<PathBuf, Extent>, View)>,
-    /// Where the blobs are that do not lie under their digests.
+    /// The paths of the blobs that are not named by their digests.
     blobs: HashMap<Digest, String>,
     /// The manifest or index of the image that is asked for.
     top: Vec<u8>,
 }
 
 impl Local {
-    /// Without a tag, it must hold only one image.
+    /// Opens the image with this tag. Without a tag, it takes the only image, or else `latest`.
     pub fn open(lease: &Lease, path: &Path, tag: Option<&str>) -> io::Result<Self> {
         let mut local = Self { path: path.into(), members: None, blobs: HashMap::new(), top: Vec::new() };
         if !fs_err::metadata(path)?.is_dir() {
@@ -61,19 +62,23 @@ impl Local {
     }
 
     fn index_archive(&mut self, lease: &Lease) -> io::Result<()> {
-        let (mut file, mut start) = (File::open(&self.path)?, Vec::new());
+        let mut file = File::open(&self.path)?;
+        let mut start = Vec::new();
         file.by_ref().take(512).read_to_end(&mut start)?;
+        // Members are read by seeking, so a compressed archive is first decompressed to a file.
         if start.get(257..262) != Some(b"ustar") {
-            let (size, mut whole) =
-                (file.metadata()?.len(), decompressed(BufReader::new(File::open(&self.path)?))?);
+            let size = file.metadata()?.len();
+            let mut whole = decompressed(BufReader::new(File::open(&self.path)?))?;
             self.path = lease.directory("archive").map_err(io::Error::other)?.join("image.tar");
-            let (mut copy, mut length) = (File::create(&self.path)?, 0);
+            let mut copy = File::create(&self.path)?;
+            let mut length = 0;
             while let count @ 1.. = io::copy(&mut whole.by_ref().take(64 << 20), &mut copy)? {
                 length += count;
                 check_growth(size, length)?;
             }
         }
-        let (mut files, mut links) = (HashMap::new(), Vec::new());
+        let mut files = HashMap::new();
+        let mut links = Vec::new();
         for member in tar::Archive::new(File::open(&self.path)?).entries_with_seek()? {
             let member = member.map_err(|_| io::Error::other("it is no tar archive, or is cut short"))?;
             let path = plain(&member.path()?)?;
@@ -94,33 +99,38 @@ impl Local {
     fn file(&self, name: &str) -> io::Result<io::Take<std::fs::File>> {
         let Some((files, links)) = &self.members else {
             let file = repro_sandbox::Files::under(&self.path)?.open(name.as_ref())?;
-            return file.metadata().map(|found| file.take(found.len()));
+            let size = file.metadata()?.len();
+            return Ok(file.take(size));
         };
         let (start, size) = files
             .get(&links.resolve(name.as_ref())?)
             .ok_or_else(|| io::Error::other(format!("it has no {name}")))?;
-        let mut file = File::open(&self.path)?.into_parts().0;
-        file.seek(SeekFrom::Start(*start)).map(|_| file.take(*size))
+        let mut file = File::open(&self.path)?;
+        file.seek(SeekFrom::Start(*start))?;
+        Ok(file.into_parts().0.take(*size))
     }
 
     fn document(&self, name: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.file(name)?.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+        self.file(name)?.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes)?;
+        Ok(bytes)
     }
 
     fn json(&self, name: &str) -> io::Result<Value> {
         Ok(serde_json::from_slice(&self.document(name)?)?)
     }
 
-    /// Before Docker 25, a saved image has no manifest. Its configuration has the digests of its plain layers.
+    /// Builds the manifest that `docker save` did not write before Docker 25. The image's configuration has the
+    /// digests of its uncompressed layers.
     fn manifest_of(&mut self, saved: &Value) -> io::Result<Vec<u8>> {
         let name = saved["Config"].as_str().unwrap_or_default();
-        let (config, mut layers) = (Digest::of(self.document(name)?), Vec::new());
+        let config = Digest::of(self.document(name)?);
+        let mut layers = Vec::new();
         let digests: Vec<Digest> = serde_json::from_value(self.json(name)?["rootfs"]["diff_ids"].take())?;
         self.blobs.insert(config, name.into());
         for (index, mut digest) in digests.into_iter().enumerate() {
             let name = saved["Layers"][index].as_str().unwrap_or_default();
-            // Some tools compress them.
+            // Some tools compress the layers, which changes their digests.
             if name.ends_with(".gz") {
                 digest = Digest::of_reader(self.file(name)?)?.0;
             }
@@ -147,7 +157,8 @@ fn choose<'v>(
     let names = |one| names(one).into_iter().filter_map(|name| Some(name.as_str()?.to_owned()));
     let all = all.as_array().map_or(&[][..], Vec::as_slice);
     let is_it = |name: String| {
-        let (wanted, whole) = (tag.unwrap_or("latest"), |text| ImageName::parse(text).ok());
+        let wanted = tag.unwrap_or("latest");
+        let whole = |text| ImageName::parse(text).ok();
         name == wanted
             || name.ends_with(&format!(":{wanted}"))
             || whole(&name).is_some_and(|name| Some(name) == whole(wanted))

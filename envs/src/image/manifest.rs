@@ -5,8 +5,9 @@ use std::io::Read;
 use repro_model::{Digest, ImageConfig};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tracing::debug;
 
-use crate::debian::ARCHITECTURE;
+use crate::base::ARCHITECTURE;
 use crate::{Error, NetworkError, Result};
 
 pub const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
@@ -15,13 +16,13 @@ const MAX_NESTING: usize = 4;
 
 /// One repository of a registry, or one file of images.
 pub trait Repository: Sync {
-    /// The manifest or index that has this tag or digest.
+    /// Returns the manifest or index that has this tag or digest.
     fn manifest(&self, version: &str) -> Result<Vec<u8>, NetworkError>;
 
     fn blob(&self, digest: Digest) -> Result<Box<dyn Read + Send>, NetworkError>;
 }
 
-/// Only what is needed of the OCI's and Docker's formats, which agree in it.
+/// The fields that repro needs from a manifest or an index. The OCI's and Docker's formats agree on them.
 #[derive(Deserialize)]
 struct Manifest {
     manifests: Option<Vec<Descriptor>>,
@@ -51,7 +52,7 @@ struct Configuration {
     config: Option<ImageConfig>,
 }
 
-pub struct Listing {
+pub struct Contents {
     pub config: ImageConfig,
     pub author: Option<String>,
     pub layers: Vec<Descriptor>,
@@ -76,8 +77,10 @@ impl Source<'_> {
     }
 
     pub fn check(&self, expected: Digest, found: Digest) -> Result<()> {
-        let wrong = || Error::WrongDigest { url: format!("a part of {}", self.shown), expected, found };
-        (expected == found).then_some(()).ok_or_else(wrong)
+        if expected != found {
+            return Err(Error::WrongDigest { url: format!("a part of {}", self.shown), expected, found });
+        }
+        Ok(())
     }
 
     fn unusable(&self, why: impl std::fmt::Display) -> Error {
@@ -90,13 +93,18 @@ impl Source<'_> {
     }
 
     pub fn manifest(&self, version: &str) -> Result<Vec<u8>> {
+        debug!(version, "reading a manifest");
         let bytes = self.repository.manifest(version).map_err(|cause| self.failed(cause))?;
-        version.parse().map_or(Ok(()), |expected| self.check(expected, Digest::of(&bytes))).map(|()| bytes)
+        if let Ok(expected) = version.parse() {
+            self.check(expected, Digest::of(&bytes))?;
+        }
+        Ok(bytes)
     }
 
     /// Follows indexes to the image for this machine.
-    pub fn listing(&self, top: &[u8]) -> Result<Listing> {
-        let (mut manifest, wanted): (Manifest, _) = (self.parse(top)?, format!("linux/{ARCHITECTURE}"));
+    pub fn contents(&self, top: &[u8]) -> Result<Contents> {
+        let mut manifest: Manifest = self.parse(top)?;
+        let wanted = format!("linux/{ARCHITECTURE}");
         for _ in 0..MAX_NESTING {
             let Some(choices) = manifest.manifests.take() else { break };
             let chosen = choices.iter().find(|choice| choice.platform.as_ref().is_none_or(Platform::fits));
@@ -108,14 +116,14 @@ impl Source<'_> {
             manifest = self.parse(&self.manifest(&chosen.digest.to_string())?)?;
         }
         let digest = manifest.config.ok_or_else(|| self.unusable("its manifest is of no known kind"))?.digest;
-        let (blob, mut bytes) =
-            (self.repository.blob(digest).map_err(|cause| self.failed(cause))?, Vec::new());
+        let blob = self.repository.blob(digest).map_err(|cause| self.failed(cause))?;
+        let mut bytes = Vec::new();
         blob.take(MAX_DOCUMENT_BYTES)
             .read_to_end(&mut bytes)
             .map_err(|cause| self.failed(NetworkError::Connection(cause.to_string())))?;
         self.check(digest, Digest::of(&bytes))?;
-        let (Configuration { platform, author, config }, layers) =
-            (self.parse(&bytes)?, manifest.layers.unwrap_or_default());
+        let Configuration { platform, author, config } = self.parse(&bytes)?;
+        let layers = manifest.layers.unwrap_or_default();
         if !platform.fits() {
             return Err(
                 self.unusable(format!("it is for {}/{}, not {wanted}", platform.os, platform.architecture))
@@ -124,6 +132,6 @@ impl Source<'_> {
         if layers.len() > MAX_LAYERS {
             return Err(self.unusable(format!("it has more than {MAX_LAYERS} layers")));
         }
-        Ok(Listing { config: config.unwrap_or_default(), author, layers })
+        Ok(Contents { config: config.unwrap_or_default(), author, layers })
     }
 }

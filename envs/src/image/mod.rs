@@ -4,7 +4,6 @@ mod archive;
 mod changes;
 mod local;
 mod manifest;
-mod name;
 mod system;
 mod unpack;
 mod view;
@@ -15,28 +14,36 @@ use std::path::Path;
 
 use repro_cache::{Content, Entry, Lease, Node, Tree};
 use repro_model::{Digest, Image, LayerId, LockedImage, RootfsId};
+use tracing::info_span;
 
-pub(crate) use self::archive::{Archive, blame, check_growth, decompressed};
+pub(crate) use self::archive::{Archive, as_unpack_error};
 pub use self::changes::Changes;
 use self::local::Local;
 use self::manifest::Source;
 pub use self::manifest::{MAX_DOCUMENT_BYTES, Repository};
-pub use self::name::{ImageName, unversioned};
 pub use self::system::User;
 pub use self::view::{Lookup, View};
 pub use self::write::{Layout, Written, write_tar};
-pub use crate::debian::ARCHITECTURE;
+pub use crate::base::ARCHITECTURE;
+pub use crate::image_name::{ImageName, unversioned};
 use crate::{Error, Result, Session};
 
-/// Raise it with any change to what a layer of an image becomes.
+/// The version of the unpacking. Raise it with any change to the tree that an image's layer becomes.
 const RECIPE: u32 = 1;
 /// The one file of the tree that describes an image.
 const DESCRIPTION: &str = "image.json";
-/// An overlay's list of layers holds about 80, and a job adds some of its own.
+/// The most layers of an image that are mounted. An overlay takes about 80, and a job adds some of its own.
 const MAX_MOUNTED: usize = 40;
 
+/// An image whose layers the lease holds.
+struct StoredImage {
+    image: Image,
+    /// The tree that holds the image's [`DESCRIPTION`].
+    description: Digest,
+}
+
 impl Session<'_> {
-    /// The image in a registry, as the lock pins it for `cell`. The lease holds it.
+    /// Pulls the image as the lock pins it for `cell`, unless it is stored already. The lease holds it.
     pub fn pull(
         &self,
         cell: &str,
@@ -44,8 +51,9 @@ impl Session<'_> {
         repository: &dyn Repository,
     ) -> Result<(Image, LockedImage)> {
         let shown = &name.to_string();
-        let (_lock, source) =
-            (self.exclusively(&format!("image {shown}"), shown)?, Source { repository, shown });
+        let _span = info_span!("image", name = shown).entered();
+        let _lock = self.exclusively(&format!("image {shown}"), shown)?;
+        let source = Source { repository, shown };
         let pin = match (self.pins.image(shown), name.version().parse()) {
             (Some(pin), _) => pin,
             (None, _) if self.pins.policy.locked => {
@@ -63,14 +71,16 @@ impl Session<'_> {
         };
         let found = match self.stored(&pin, shown)? {
             Some(found) => found,
-            None => self
-                .require_network(format!("the image {shown}"))
-                .and_then(|()| self.take_in(source, pin.digest))?,
+            None => {
+                self.require_network(format!("the image {shown}"))?;
+                self.import(source, pin.digest)?
+            }
         };
         self.pin(cell, shown, pin, found)
     }
 
-    /// The image in a layout or an archive, which the lock calls `shown`. Its pin follows the file.
+    /// Loads an image from a layout or an archive. The lock calls it `shown`, and its pin changes whenever the
+    /// file does.
     pub fn load(
         &self,
         cell: &str,
@@ -78,31 +88,28 @@ impl Session<'_> {
         path: &Path,
         tag: Option<&str>,
     ) -> Result<(Image, LockedImage)> {
-        let (_lock, known) = (self.exclusively(&format!("image {shown}"), shown)?, self.pins.image(shown));
-        // A compressed archive is not read again while it stays as it is.
-        let stamp = std::fs::metadata(path).ok().filter(|found| found.is_file()).map(|found| {
+        let _span = info_span!("image", name = shown).entered();
+        let _lock = self.exclusively(&format!("image {shown}"), shown)?;
+        let known = self.pins.image(shown);
+        // The file's identity names the stored image, so that an unchanged archive is not read again.
+        let stamp = fs_err::metadata(path).ok().filter(|found| found.is_file()).map(|found| {
             let stamp = (path, tag, found.ino(), found.len(), found.ctime(), found.ctime_nsec());
             format!("image/file/{RECIPE}/{}", Digest::of(format!("{stamp:?}")).hex())
         });
         let unchanged = stamp.as_ref().map(|name| self.lease.find(name)).transpose()?.flatten();
         let found = match (unchanged, known.as_ref().filter(|_| !path.exists())) {
-            (Some(named), _) => self.described(named.content.digest(), shown)?,
+            (Some(named), _) => self.load_description(named.content.digest(), shown)?,
             (None, Some(pin)) => self.stored(pin, shown)?,
             (None, None) => None,
         };
-        let found = found.map_or_else(
-            || {
-                let unreadable =
-                    |cause| Error::Unavailable(format!("the image {shown} cannot be read: {cause}"));
-                let local = Local::open(self.lease, path, tag).map_err(unreadable)?;
-                let stored = self
-                    .stored(&LockedImage { digest: local.digest(), unpacked: Default::default() }, shown)?;
-                stored.map_or_else(|| self.take_in(Source { repository: &local, shown }, local.digest()), Ok)
-            },
-            Ok,
-        )?;
-        stamp.map(|name| self.lease.set_name(&name, Content::Tree(found.1))).transpose()?;
-        let digest = found.0.digest.unwrap_or(found.1);
+        let found = match found {
+            Some(found) => found,
+            None => self.import_local(shown, path, tag)?,
+        };
+        if let Some(name) = stamp {
+            self.lease.set_name(&name, Content::Tree(found.description))?;
+        }
+        let digest = found.image.digest.unwrap_or(found.description);
         match known.filter(|pin| pin.digest == digest) {
             None if self.pins.policy.locked => {
                 Err(Error::NotLocked(format!("the image {shown}, as it is now")))
@@ -116,29 +123,43 @@ impl Session<'_> {
         }
     }
 
-    /// Returns the pin as a record has it, for this architecture alone.
+    fn import_local(&self, shown: &str, path: &Path, tag: Option<&str>) -> Result<StoredImage> {
+        let unreadable = |cause| Error::Unavailable(format!("the image {shown} cannot be read: {cause}"));
+        let local = Local::open(self.lease, path, tag).map_err(unreadable)?;
+        match self.stored(&LockedImage { digest: local.digest(), unpacked: Default::default() }, shown)? {
+            Some(stored) => Ok(stored),
+            None => self.import(Source { repository: &local, shown }, local.digest()),
+        }
+    }
+
+    /// Records the image in the lock. The returned pin is for a run record, so it covers only this architecture.
     fn pin(
         &self,
         cell: &str,
         shown: &str,
         mut pin: LockedImage,
-        (image, tree): (Image, Digest),
+        stored: StoredImage,
     ) -> Result<(Image, LockedImage)> {
-        pin.unpacked.insert(ARCHITECTURE.into(), tree);
-        self.pins.record_image(cell, shown, &pin)?.into_iter().for_each(|warning| self.warn(warning));
+        pin.unpacked.insert(ARCHITECTURE.into(), stored.description);
+        if let Some(warning) = self.pins.record_image(cell, shown, &pin)? {
+            self.warn(warning);
+        }
         pin.unpacked.retain(|architecture, _| architecture == ARCHITECTURE);
-        Ok((image, pin))
+        Ok((stored.image, pin))
     }
 
-    /// What a lock says of the tree counts only for that lock, so it gets no name by the image's digest.
-    fn stored(&self, pin: &LockedImage, shown: &str) -> Result<Option<(Image, Digest)>> {
+    /// Finds the pinned image in the store or on its server. A tree that only the lock names is not recorded
+    /// under the image's digest, so that one project's lock cannot choose another's image.
+    fn stored(&self, pin: &LockedImage, shown: &str) -> Result<Option<StoredImage>> {
         let own = self.lease.find(&name_of(pin.digest))?.map(|named| named.content.digest());
-        own.or(pin.unpacked.get(ARCHITECTURE).copied()).map_or(Ok(None), |tree| self.described(tree, shown))
+        own.or(pin.unpacked.get(ARCHITECTURE).copied())
+            .map_or(Ok(None), |tree| self.load_description(tree, shown))
     }
 
-    /// The image that a tree describes, if the store or its server has all of it.
-    fn described(&self, tree: Digest, shown: &str) -> Result<Option<(Image, Digest)>> {
-        let (store, meter) = (self.lease.store(), self.fetching(shown));
+    /// Loads the image that `tree` describes, if the store or its server has all its layers.
+    fn load_description(&self, tree: Digest, shown: &str) -> Result<Option<StoredImage>> {
+        let store = self.lease.store();
+        let meter = self.server_meter(shown);
         if !self.lease.obtain(&[Content::Tree(tree)], &meter)? {
             return Ok(None);
         }
@@ -151,18 +172,21 @@ impl Session<'_> {
         }
         for content in all {
             let name = format!("layer/locked/{}", content.digest().hex());
-            self.lease.find(&name)?.is_none().then(|| self.lease.set_name(&name, content)).transpose()?;
+            if self.lease.find(&name)?.is_none() {
+                self.lease.set_name(&name, content)?;
+            }
         }
-        Ok(Some((image, tree)))
+        Ok(Some(StoredImage { image, description: tree }))
     }
 
-    fn take_in(&self, source: Source, digest: Digest) -> Result<(Image, Digest)> {
-        let listing = source.listing(&source.manifest(&digest.to_string())?)?;
-        let layers = self.unpack(source, &listing.layers)?;
+    /// Unpacks the image with this digest into the store.
+    fn import(&self, source: Source, digest: Digest) -> Result<StoredImage> {
+        let contents = source.contents(&source.manifest(&digest.to_string())?)?;
+        let layers = self.unpack(source, &contents.layers)?;
         let image = Image {
             layers,
-            config: listing.config,
-            author: listing.author,
+            config: contents.config,
+            author: contents.author,
             base: None,
             digest: Some(digest),
         };
@@ -173,7 +197,7 @@ impl Session<'_> {
             batch.add_tree(&Tree::new(vec![Entry { path: DESCRIPTION.into(), mtime: None, node }])?)?;
         batch.commit(Content::Tree(tree))?;
         self.lease.set_name(&name_of(digest), Content::Tree(tree))?;
-        Ok((image, tree))
+        Ok(StoredImage { image, description: tree })
     }
 }
 
@@ -181,7 +205,8 @@ fn name_of(digest: Digest) -> String {
     format!("image/{RECIPE}/{ARCHITECTURE}/{}", digest.hex())
 }
 
-/// Layers that show the same, and that an overlay takes: none twice, and not too many.
+/// Returns an equivalent stack that an overlay accepts: a repeated layer keeps only its top place, and the
+/// lowest layers are merged if there are too many.
 pub fn mountable(lease: &Lease, layers: &[LayerId]) -> Result<Vec<LayerId>> {
     let last = |(index, layer): (usize, &LayerId)| (!layers[index + 1..].contains(layer)).then_some(*layer);
     let mut layers: Vec<LayerId> = layers.iter().enumerate().filter_map(last).collect();

@@ -12,7 +12,7 @@ pub struct User {
 }
 
 impl View {
-    /// Such as `debian:12` or `alpine:3.20.1`.
+    /// Returns the image's distribution and version, such as `debian:12` or `alpine:3.20.1`.
     pub fn system(&self, store: &Store) -> Result<String> {
         let text = self.text(store, "/etc/os-release")?;
         let field = |name| {
@@ -24,7 +24,7 @@ impl View {
             + &field("VERSION_ID=").map(|version| format!(":{version}")).unwrap_or_default())
     }
 
-    /// The release that it is, if repro has that as a base.
+    /// Returns the base that matches the image's release, if there is one.
     pub fn base(&self, store: &Store) -> Result<Option<Base>> {
         Ok(Base::named(&self.system(store)?))
     }
@@ -35,7 +35,7 @@ impl View {
             .any(|loader| self.find(loader).is_some())
     }
 
-    /// Reads `USER[:GROUP]`, where each is a name or a number. An empty one is root.
+    /// Looks up `USER[:GROUP]`, where each part is a name or a number. An empty user is root.
     pub fn user(&self, store: &Store, given: &str) -> Result<User> {
         let (user, group) = given.split_once(':').unwrap_or((given, ""));
         let find = |file: &str, wanted: &str| -> Result<(u32, Vec<String>)> {

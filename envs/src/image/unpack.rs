@@ -7,18 +7,22 @@ use std::time::Duration;
 use rayon::prelude::*;
 use repro_cache::{Batch, Content};
 use repro_model::{Digest, Hasher, LayerId};
+use tracing::{Span, debug, debug_span, info};
 
-use super::archive::{Archive, blame, check_growth, decompressed};
+use super::archive::{Archive, as_unpack_error};
 use super::manifest::{Descriptor, Source};
 use super::{Changes, RECIPE, View};
-use crate::{Error, NetworkError, Progress, Result, Session};
+use crate::compression::{check_growth, decompressed};
+use crate::{NetworkError, Progress, Result, Session};
 
 const AT_ONCE: usize = 4;
-const ATTEMPTS: u32 = 4;
+const ATTEMPTS: usize = 4;
+const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const PIECE: usize = 256 << 10;
 
 impl<'a> Session<'a> {
-    /// What a layer becomes depends on those below it, so each is stored under the digests of them all.
+    /// Stores each blob as a tree. That tree depends on the layers below, so it is named by the chain of all
+    /// their digests.
     pub(super) fn unpack(&self, source: Source, blobs: &[Descriptor]) -> Result<Vec<LayerId>> {
         let chain = blobs.iter().scan(String::new(), |chain, blob| {
             *chain = Digest::of(format!("{chain} {}", blob.digest)).hex();
@@ -31,26 +35,37 @@ impl<'a> Session<'a> {
         {
             layers.push(LayerId(known.content.digest()));
         }
-        let (missing, names) = (&blobs[layers.len()..], &names[layers.len()..]);
+        let missing = &blobs[layers.len()..];
+        let names = &names[layers.len()..];
         if missing.is_empty() {
             return Ok(layers);
         }
         let bytes = Some(missing.iter().fold(0u64, |sum, blob| sum.saturating_add(blob.size)));
         self.observer.progress(Progress::Task { title: format!("Pulling {}", source.shown), bytes });
         let pool = rayon::ThreadPoolBuilder::new().num_threads(AT_ONCE).build().map_err(io::Error::other)?;
+        info!(layers = missing.len(), bytes, "pulling layers");
+        // The pool's threads do not inherit the caller's span.
+        let span = Span::current();
         let read: Vec<_> = pool.install(|| {
-            missing.par_iter().with_max_len(1).map(|blob| self.read_layer(source, blob)).collect()
+            missing
+                .par_iter()
+                .with_max_len(1)
+                .map(|blob| span.in_scope(|| self.read_layer(source, blob)))
+                .collect()
         });
         self.task("Storing the layers")?;
-        let (mut view, mut special) = (View::of(self.lease.store(), &layers)?, 0);
+        let mut view = View::of(self.lease.store(), &layers)?;
+        let mut special = 0;
         for (read, name) in read.into_iter().zip(names) {
-            let blame = |error| blame(&format!("layer {} of {}", layers.len() + 1, source.shown), error);
-            let ((batch, archive), mut changes) = (read.map_err(blame)?, Changes::on(&view));
+            let name_layer =
+                |error| as_unpack_error(&format!("layer {} of {}", layers.len() + 1, source.shown), error);
+            let (batch, archive) = read.map_err(name_layer)?;
+            let mut changes = Changes::on(&view);
             special += archive.special;
             let tree = archive
                 .apply(&mut changes, "".as_ref(), true)
                 .and_then(|()| changes.finish())
-                .map_err(blame)?;
+                .map_err(name_layer)?;
             let digest = batch.add_tree(&tree)?;
             batch.commit(Content::Tree(digest))?;
             self.lease.set_name(name, Content::Tree(digest))?;
@@ -67,29 +82,31 @@ impl<'a> Session<'a> {
     }
 
     fn read_layer(&self, source: Source, blob: &Descriptor) -> Result<(Batch<'a>, Archive)> {
-        let mut attempt = 1;
-        loop {
-            let (batch, (sender, receiver)) = (self.lease.batch()?, sync_channel(4));
-            let read = std::thread::scope(|scope| {
+        let _span = debug_span!("blob", digest = %blob.digest, bytes = blob.size).entered();
+        self.retry(ATTEMPTS, FIRST_PAUSE, || {
+            debug!("reading the blob");
+            let batch = self.lease.batch()?;
+            let (sender, receiver) = sync_channel(4);
+            // One thread downloads and decompresses while this one hashes and stores the files.
+            let archive = std::thread::scope(|scope| {
                 let fetching = scope.spawn(|| self.fetch_layer(source, blob, sender));
-                let archive = Archive::read(&batch, Pieces(receiver, io::Cursor::default()));
+                let archive =
+                    Archive::read(&batch, ChannelReader { pieces: receiver, current: io::Cursor::default() });
+                // A failed download cuts the archive short, so its error is the one to report.
                 fetching.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(archive)
-            });
-            match read {
-                Err(Error::Image { cause, .. }) if cause.may_pass() && attempt < ATTEMPTS => {
-                    self.pause(Duration::from_millis(200) * 2u32.pow(attempt))?;
-                    attempt += 1;
-                }
-                read => return read.map(|archive| (batch, archive)),
-            }
-        }
+            })?;
+            Ok((batch, archive))
+        })
     }
 
-    /// A wrong digest counts before any other fault, which it would explain.
+    /// Downloads and decompresses a blob, and sends it on in pieces. A wrong digest is reported before any fault
+    /// in the data, which it would explain.
     fn fetch_layer(&self, source: Source, blob: &Descriptor, pieces: SyncSender<Vec<u8>>) -> Result<()> {
         let body = source.repository.blob(blob.digest).map_err(|cause| source.failed(cause))?.take(blob.size);
-        let (received, mut fault, mut hasher) = (std::cell::Cell::new(0), None, Hasher::default());
-        let mut body = Watched(body, |result: &io::Result<&[u8]>| match result {
+        let received = std::cell::Cell::new(0);
+        let mut fault = None;
+        let mut hasher = Hasher::default();
+        let inspect = |result: &io::Result<&[u8]>| match result {
             Ok(bytes) => {
                 hasher.update(bytes);
                 received.set(received.get() + bytes.len() as u64);
@@ -97,7 +114,8 @@ impl<'a> Session<'a> {
                 self.check_interrupt().map_err(io::Error::other)
             }
             Err(cause) => Err(io::Error::other(fault.get_or_insert(cause.to_string()).clone())),
-        });
+        };
+        let mut body = Inspected { stream: body, inspect };
         let sent = decompressed(BufReader::with_capacity(PIECE, &mut body)).and_then(|mut plain| {
             let mut length = 0;
             loop {
@@ -109,6 +127,8 @@ impl<'a> Session<'a> {
                 }
             }
         });
+        // Closing the channel ends the reader's stream. The rest of the blob is still read, to complete its
+        // digest.
         drop(pieces);
         io::copy(&mut body, &mut io::sink()).ok();
         self.check_interrupt()?;
@@ -116,27 +136,36 @@ impl<'a> Session<'a> {
             self.observer.progress(Progress::Bytes(-received.get().cast_signed()));
             return Err(source.failed(NetworkError::Connection(cause)));
         }
-        source.check(blob.digest, hasher.finish()).and(sent.map_err(Error::from))
+        source.check(blob.digest, hasher.finish())?;
+        Ok(sent?)
     }
 }
 
-/// Shows each read to a function, which may fail it.
-struct Watched<R, F>(R, F);
+/// Shows the result of each read to a function, which may turn it into an error.
+struct Inspected<R, F> {
+    stream: R,
+    inspect: F,
+}
 
-impl<R: Read, F: FnMut(&io::Result<&[u8]>) -> io::Result<()>> Read for Watched<R, F> {
+impl<R: Read, F: FnMut(&io::Result<&[u8]>) -> io::Result<()>> Read for Inspected<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let result = self.0.read(buffer).map(|count| &buffer[..count]);
-        (self.1)(&result).and(result.map(<[u8]>::len))
+        let result = self.stream.read(buffer).map(|count| &buffer[..count]);
+        (self.inspect)(&result)?;
+        result.map(<[u8]>::len)
     }
 }
 
-struct Pieces(Receiver<Vec<u8>>, io::Cursor<Vec<u8>>);
+/// Reads the pieces that another thread sends as one stream, which ends when the sender is dropped.
+struct ChannelReader {
+    pieces: Receiver<Vec<u8>>,
+    current: io::Cursor<Vec<u8>>,
+}
 
-impl Read for Pieces {
+impl Read for ChannelReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.1.position() == self.1.get_ref().len() as u64 {
-            self.1 = io::Cursor::new(self.0.recv().unwrap_or_default());
+        if self.current.position() == self.current.get_ref().len() as u64 {
+            self.current = io::Cursor::new(self.pieces.recv().unwrap_or_default());
         }
-        self.1.read(buffer)
+        self.current.read(buffer)
     }
 }

@@ -15,18 +15,21 @@ const MAX_LINKS: usize = 40;
 /// The limit on a file that is read into memory.
 const MAX_READ_BYTES: u64 = 64 << 20;
 
-/// Paths are relative to the root.
+/// Looks up paths in a stack of layers. Paths are relative to the stack's root.
 pub trait Lookup {
-    /// What is at a path that has no link above its last name.
+    /// Returns the entry at `path`, following no links.
     fn get(&self, path: &Path) -> Option<&Entry>;
 
     fn is_directory(&self, path: &Path) -> bool {
         path.as_os_str().is_empty() || self.get(path).is_some_and(|entry| entry.node.is_directory())
     }
 
-    /// Where a path leads, which need not exist. As after `chroot`, neither `..` nor a link leaves the root.
+    /// Follows every link in `path`. The result need not exist. As after `chroot`, neither `..` nor a link
+    /// leaves the root.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let (mut found, mut rest, mut links) = (PathBuf::new(), path.to_owned(), 0);
+        let mut found = PathBuf::new();
+        let mut rest = path.to_owned();
+        let mut links = 0;
         loop {
             let mut parts = rest.components();
             let Some(part) = parts.next() else { return Ok(found) };
@@ -37,7 +40,8 @@ pub trait Lookup {
                 Component::Normal(name) => {
                     found.push(name);
                     if let Some(Entry { node: Node::Link(target), .. }) = self.get(&found) {
-                        (after, links) = (target.join(after), links + 1);
+                        after = target.join(after);
+                        links += 1;
                         found.pop();
                     }
                 }
@@ -50,7 +54,7 @@ pub trait Lookup {
         }
     }
 
-    /// The same, without following a link at its end.
+    /// Does the same as [`Self::resolve`], but does not follow a link at the path's end.
     fn locate(&self, path: &Path) -> io::Result<PathBuf> {
         match path.parent().zip(path.file_name()) {
             Some((parent, name)) => Ok(self.resolve(parent)?.join(name)),
@@ -58,7 +62,7 @@ pub trait Lookup {
         }
     }
 
-    /// What a path leads to.
+    /// Follows every link in `path`, and returns the entry there.
     fn find(&self, path: &str) -> Option<&Entry> {
         self.get(&self.resolve(path.as_ref()).ok()?)
     }
@@ -100,7 +104,7 @@ impl View {
         self.0.push(layer.into());
     }
 
-    /// All that lies within a resolved folder, with paths from there, in a tree's order.
+    /// Lists everything within a resolved folder, in a tree's order and with paths relative to that folder.
     pub fn within(&self, folder: &Path) -> Vec<Entry> {
         let mut shown = BTreeMap::new();
         for tree in &self.0 {
@@ -120,7 +124,7 @@ impl View {
         shown.into_values().map(relative).collect()
     }
 
-    /// The content of the file that a path leads to, if there is one of at most 64 MiB.
+    /// Reads the file that `path` leads to, if there is one of at most 64 MiB.
     pub fn read(&self, store: &Store, path: &str) -> Result<Option<Vec<u8>>> {
         let object = self.find(path).and_then(|entry| entry.node.object());
         Ok(object
@@ -129,7 +133,7 @@ impl View {
             .transpose()?)
     }
 
-    /// The same as text, which is empty if there is no such file.
+    /// Reads the file as text, which is empty if there is no such file.
     pub fn text(&self, store: &Store, path: &str) -> Result<String> {
         Ok(String::from_utf8_lossy(&self.read(store, path)?.unwrap_or_default()).into())
     }

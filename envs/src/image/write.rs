@@ -11,9 +11,10 @@ use repro_cache::{Entry, LAYER_MTIME, LINKED, Meter, NewFile, Node, Store};
 use repro_model::{Digest, Hasher, Image, LayerId};
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
+use tracing::{debug, info};
 
 use super::archive::{OPAQUE_WHITEOUT, WHITEOUT};
-use crate::debian::ARCHITECTURE;
+use crate::base::ARCHITECTURE;
 use crate::{Error, Result};
 
 pub(super) const REF_NAME: &str = "org.opencontainers.image.ref.name";
@@ -25,26 +26,39 @@ pub struct Layout(PathBuf);
 /// An image whose blobs are in a layout.
 pub struct Written {
     pub manifest: (Digest, u64),
-    /// Its digest is what Docker calls the image's id.
+    /// The configuration's blob, whose digest Docker calls the image's id.
     pub config: (Digest, u64),
     pub layers: Vec<(Digest, u64)>,
 }
 
-struct Hashing<W>(W, Hasher);
+/// Hashes the bytes that it passes on.
+struct Hashing<W> {
+    inner: W,
+    hasher: Hasher,
+}
+
+impl<W> Hashing<W> {
+    fn new(inner: W) -> Self {
+        Self { inner, hasher: Hasher::default() }
+    }
+}
 
 impl<W: Write> Write for Hashing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|count| self.1.update(&bytes[..*count]))
+        let count = self.inner.write(bytes)?;
+        self.hasher.update(&bytes[..count]);
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.inner.flush()
     }
 }
 
 /// Writes a tar archive in which root owns everything.
 pub fn write_tar(store: &Store, entries: &[Entry], out: impl Write, meter: &dyn Meter) -> Result<()> {
-    let (mut tar, mut firsts) = (tar::Builder::new(out), HashMap::new());
+    let mut tar = tar::Builder::new(out);
+    let mut firsts = HashMap::new();
     for Entry { path, mtime, node } in entries {
         let header = |kind, mode: u16, size| {
             let mut header = Header::new_gnu();
@@ -62,7 +76,9 @@ pub fn write_tar(store: &Store, entries: &[Entry], out: impl Write, meter: &dyn 
             _ if meter.should_stop() => return Err(Error::Interrupted),
             Node::Directory { mode, opaque } => {
                 mark(path.join(""), EntryType::Directory, mode)?;
-                opaque.then(|| mark(path.join(OPAQUE_WHITEOUT), EntryType::Regular, 0)).transpose()?;
+                if opaque {
+                    mark(path.join(OPAQUE_WHITEOUT), EntryType::Regular, 0)?;
+                }
             }
             Node::Deleted => {
                 let name =
@@ -95,11 +111,12 @@ fn describe(kind: MediaType, (digest, size): (Digest, u64)) -> Value {
 }
 
 impl Layout {
-    /// The folder must be a layout already, or hold nothing.
+    /// Opens or creates a layout. The folder must be a layout already, be empty, or not exist.
     pub fn at(folder: &Path) -> Result<Self> {
         let unusable = |cause: &dyn std::fmt::Display| {
             Error::Invalid(format!("{} cannot take an image: {cause}", folder.display()))
         };
+        // `unusable` names the folder, so these calls do without `fs_err`.
         std::fs::create_dir_all(folder).map_err(|cause| unusable(&cause))?;
         if !folder.join("oci-layout").exists() && fs::read_dir(folder)?.next().is_some() {
             return Err(unusable(&"it has other files, and is no OCI layout"));
@@ -114,7 +131,7 @@ impl Layout {
         self.0.join("blobs/sha256").join(digest.hex())
     }
 
-    /// A file appears whole, under the name that its digest gives, or not at all.
+    /// Writes a file atomically, under `name` or else under its digest. Returns its digest and size.
     fn put(
         &self,
         name: Option<&str>,
@@ -122,10 +139,10 @@ impl Layout {
     ) -> Result<(Digest, u64)> {
         let new = NewFile::beside(&self.0.join("blob"), 0o644)?;
         let digest = {
-            let mut out = Hashing(BufWriter::with_capacity(256 << 10, new.file()), Hasher::default());
+            let mut out = Hashing::new(BufWriter::with_capacity(256 << 10, new.file()));
             fill(&mut out)?;
-            out.0.flush()?;
-            out.1.finish()
+            out.flush()?;
+            out.hasher.finish()
         };
         let size = new.file().metadata()?.len();
         new.persist(&name.map_or(self.blob(digest), |name| self.0.join(name)))?;
@@ -136,25 +153,26 @@ impl Layout {
         self.put(name, |out| Ok(out.write_all(value.to_string().as_bytes())?))
     }
 
-    /// Returns the blob, and the digest of the plain archive.
+    /// Writes a layer with gzip. Returns its blob, and the digest of the uncompressed archive.
     fn put_layer(&self, store: &Store, layer: LayerId, meter: &dyn Meter) -> Result<((Digest, u64), Digest)> {
         let mut plain = layer.0;
         let blob = self.put(None, |out| {
-            let mut packing =
-                Hashing(flate2::write::GzEncoder::new(out, flate2::Compression::new(2)), Hasher::default());
+            let mut packing = Hashing::new(flate2::write::GzEncoder::new(out, flate2::Compression::new(2)));
             write_tar(
                 store,
                 store.read_tree(layer.0)?.entries(),
                 BufWriter::with_capacity(256 << 10, &mut packing),
                 meter,
             )?;
-            plain = packing.1.finish();
-            Ok(packing.0.finish().map(drop)?)
+            plain = packing.hasher.finish();
+            packing.inner.finish()?;
+            Ok(())
         })?;
         Ok((blob, plain))
     }
 
     pub fn add(&self, store: &Store, image: &Image, meter: &dyn Meter) -> Result<Written> {
+        info!(layers = image.layers.len(), "writing an image");
         let layers = image.layers.par_iter().map(|layer| self.put_layer(store, *layer, meter));
         let (layers, plain): (Vec<_>, Vec<_>) = layers.collect::<Result<Vec<_>>>()?.into_iter().unzip();
         let mut config = json!({
@@ -162,7 +180,9 @@ impl Layout {
             "rootfs": {"type": "layers", "diff_ids": plain},
             "history": vec![json!({"created": CREATED, "created_by": "repro"}); plain.len()],
         });
-        image.author.iter().for_each(|author| config["author"] = json!(author));
+        if let Some(author) = &image.author {
+            config["author"] = json!(author);
+        }
         let config = self.put_json(None, &config)?;
         let manifest = json!({
             "schemaVersion": 2, "mediaType": MediaType::ImageManifest, "config": describe(MediaType::ImageConfig, config),
@@ -171,10 +191,11 @@ impl Layout {
         Ok(Written { manifest: self.put_json(None, &manifest)?, config, layers })
     }
 
-    /// Gives the image these names, and takes them from any other.
+    /// Gives the image these names, and removes them from any other image in the layout.
     pub fn tag(&self, image: &Written, names: &[String]) -> Result<()> {
         let guard = fs::File::open(&self.0)?;
-        guard.file().lock()?;
+        debug!("locking the image layout");
+        guard.lock()?;
         let damaged = |cause| Error::Invalid(format!("{}/index.json is damaged: {cause}", self.0.display()));
         let index = match fs::read(self.0.join("index.json")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Value::Null),
@@ -188,7 +209,8 @@ impl Layout {
             own
         }));
         let index = json!({"schemaVersion": 2, "mediaType": MediaType::ImageIndex, "manifests": all});
-        self.put_json(Some("index.json"), &index).map(drop)
+        self.put_json(Some("index.json"), &index)?;
+        Ok(())
     }
 
     /// Adds the file by which `docker load` reads an archive of this layout.
@@ -196,6 +218,7 @@ impl Layout {
         let path = |(digest, _): &(Digest, u64)| format!("blobs/sha256/{}", digest.hex());
         let layers: Vec<String> = image.layers.iter().map(path).collect();
         let saved = json!([{"Config": path(&image.config), "RepoTags": names, "Layers": layers}]);
-        self.put_json(Some("manifest.json"), &saved).map(drop)
+        self.put_json(Some("manifest.json"), &saved)?;
+        Ok(())
     }
 }

@@ -2,20 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use rattler_conda_types::ChannelConfig;
 use serde::Deserialize;
+use url::Url;
 
 use super::Index;
 use super::host::{Host, read_all};
-use crate::conda::public_root;
 use crate::{Error, Result};
 
 #[derive(Default, Deserialize)]
 struct Condarc {
     channel_alias: Option<String>,
-    /// For a channel's name, what that name is joined to.
+    /// Maps a channel's name to the address that the name is joined to.
     custom_channels: Option<BTreeMap<String, String>>,
-    /// mamba's: for a channel's name, the addresses of its copies.
+    /// mamba's setting, which maps a channel's name to the addresses of its mirrors.
     mirrored_channels: Option<BTreeMap<String, Vec<String>>>,
+}
+
+/// Returns the public address that channel names are joined to.
+pub fn public_root() -> Url {
+    let mut root = ChannelConfig::default_with_root_dir("/".into()).channel_alias;
+    root.set_path("/");
+    root
 }
 
 pub fn mirrors(host: &Host) -> Result<Vec<Index>> {

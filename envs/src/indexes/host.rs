@@ -20,7 +20,7 @@ impl Host {
         Self { variables: variables.collect(), home: env::home_dir().unwrap_or_default(), root: "/".into() }
     }
 
-    /// An empty one counts as absent.
+    /// Returns a variable's value. An empty variable counts as unset.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -51,7 +51,7 @@ impl Host {
         expanded
     }
 
-    /// The login that `.netrc` has for this very machine.
+    /// Returns the login that `.netrc` has for this host name. Its `default` entry is ignored.
     pub fn netrc(&self, machine: &str) -> Option<Login> {
         let (_, text) = read_all([self.path_in("NETRC").unwrap_or(self.home.join(".netrc"))]).pop()?;
         let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
@@ -67,10 +67,10 @@ impl Host {
     }
 }
 
-/// Those of the files that can be read, each with its text.
+/// Returns each file that can be read, with its text.
 pub fn read_all(paths: impl IntoIterator<Item = PathBuf>) -> Vec<(PathBuf, String)> {
     let read = |path: PathBuf| {
-        let bytes = std::fs::read(&path).ok()?;
+        let bytes = fs_err::read(&path).ok()?;
         Some((path, String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned()))
     };
     paths.into_iter().filter_map(read).collect()

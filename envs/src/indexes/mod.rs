@@ -15,6 +15,7 @@ use base64::engine::general_purpose::STANDARD;
 use percent_encoding::percent_decode_str;
 use url::Url;
 
+pub use self::conda::public_root;
 use self::host::Host;
 pub use self::python::Python;
 use crate::{Error, Result};
@@ -29,7 +30,7 @@ const NPM_VARIABLE: (&str, &str) = ("NPM_CONFIG_GLOBALCONFIG", "/home/.npmrc");
 /// The text of each client's settings, by the client's name.
 pub type ClientSettings = BTreeMap<String, String>;
 
-/// The variable that leads npm to these settings, if it has any.
+/// Returns the variable that points npm at its settings, if there are any for npm.
 pub fn client_variable(settings: &ClientSettings) -> Option<(String, String)> {
     settings.contains_key("npm").then(|| (NPM_VARIABLE.0.into(), NPM_VARIABLE.1.into()))
 }
@@ -60,15 +61,15 @@ impl fmt::Debug for Login {
 
 #[derive(Debug, Clone)]
 pub struct Index {
-    /// What a cell calls it. Like `root`, it ends with a slash.
+    /// The address under which a cell reaches the index. Like `root`, it ends with a slash.
     pub alias: Url,
-    /// Without a user or a password.
+    /// The index's real address, without a user or a password.
     pub root: Url,
     pub login: Option<Login>,
 }
 
 impl Index {
-    /// An error names the `client`, and not the text, which may hold a password.
+    /// Parses an index's address. An error names the `client` and not the text, which may hold a password.
     fn new(alias: &str, text: &str, client: &str) -> Result<Self> {
         let invalid = || {
             Error::Invalid(format!("this machine's settings of {client} name an index that is no address"))
@@ -86,7 +87,7 @@ impl Index {
         Ok(Self { alias: Url::parse(alias).map_err(|_| invalid())?, root, login })
     }
 
-    /// A user without a password is completed from `.netrc` too.
+    /// Takes the login from `.netrc` if the address has none, or has a user without a password.
     fn with_netrc(mut self, host: &Host) -> Self {
         if self
             .login
@@ -102,9 +103,10 @@ impl Index {
 #[derive(Debug, Clone, Default)]
 pub struct Indexes {
     pub python: Python,
-    /// Their aliases are the public addresses that they replace, so conda needs no settings. Single channels come first.
+    /// The mirrors of conda channels, those of single channels first. Their aliases are the public addresses
+    /// that they replace, so conda needs no settings.
     pub conda: Vec<Index>,
-    /// By scope, such as `@team`. The default registry has an empty one.
+    /// The npm registries by scope, such as `@team`. The default registry has the empty scope.
     pub npm: BTreeMap<String, Index>,
 }
 
@@ -124,7 +126,7 @@ impl Indexes {
         (!addresses.is_empty()).then(|| repro_model::Digest::of(addresses.join(" ")).hex())
     }
 
-    /// Where this machine gets what lies at a channel's public address. The result has the login.
+    /// Maps a channel's public address to this machine's mirror of it, with the login.
     pub(crate) fn conda_address(&self, public: Url) -> Url {
         let mirrored = |index: &Index| {
             let mut real = index
@@ -142,10 +144,11 @@ impl Indexes {
         self.conda.iter().find_map(mirrored).unwrap_or(public)
     }
 
-    /// What leads a cell's clients to these indexes. Without the recorder they get the real addresses, and no login.
+    /// Writes the settings that point a cell's clients at these indexes. Without the recorder they get the real
+    /// addresses, and no login.
     ///
-    /// A project that `has_uv_lock` says there where its packages come from, and uv would call that lock outdated
-    /// under another index.
+    /// If the project `has_uv_lock`, only `uv pip` is redirected, since uv would call that lock outdated under
+    /// another index.
     pub fn client_settings(&self, is_recorded: bool, has_uv_lock: impl FnOnce() -> bool) -> ClientSettings {
         let address = |index: &Index| if is_recorded { &index.alias } else { &index.root }.to_string();
         let mut settings = ClientSettings::new();
@@ -227,7 +230,7 @@ mod tests {
                        mirrored_channels: {forge: [https://c.test/copy]}";
         let found = indexes(&[("WORD", "pw")], &[(".condarc", condarc)]).unwrap();
         let real = ["own/", "forge/", "owner/"]
-            .map(|name| found.conda_address(crate::conda::public_root().join(name).unwrap()).to_string());
+            .map(|name| found.conda_address(public_root().join(name).unwrap()).to_string());
         assert_eq!(
             real,
             ["https://b.test/cloud/own/", "https://c.test/copy/", "https://me:pw@a.test/conda/owner/"]

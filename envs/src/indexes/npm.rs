@@ -12,7 +12,7 @@ use crate::Result;
 
 type Settings = BTreeMap<String, String>;
 
-/// By scope.
+/// Returns the configured registries by scope.
 pub fn registries(host: &Host) -> Result<BTreeMap<String, Index>> {
     let settings = read(host);
     let mut registries = BTreeMap::new();
@@ -37,7 +37,7 @@ pub fn settings(registries: &BTreeMap<String, Index>, address: &dyn Fn(&Index) -
     registries.iter().map(line).collect()
 }
 
-/// Variables win over the user's file, and that over the system's.
+/// Reads npm's settings. Variables override the user's file, which overrides the system's.
 fn read(host: &Host) -> Settings {
     let mut settings = Settings::new();
     for (name, value) in host.variables.iter().filter(|(_, value)| !value.is_empty()) {
@@ -66,7 +66,7 @@ fn read(host: &Host) -> Settings {
     settings
 }
 
-/// A login is written for the registry's address, or for a folder above it.
+/// Finds the login that is set for the registry's address, or for the nearest folder above it.
 fn login_for(registry: &Url, settings: &Settings) -> Option<Login> {
     let place = format!("//{}", &registry[Position::BeforeHost..Position::AfterPath]);
     let folders = place.rmatch_indices('/').filter(|(end, _)| *end > 1);

@@ -9,16 +9,17 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Default)]
 pub struct Python {
     pub all: Vec<Index>,
-    /// The position of the index that replaces PyPI for each client. One that has none takes the other's.
+    /// The position in `all` of the index that replaces PyPI for pip. If pip has none set, it is uv's.
     pub(crate) of_pip: Option<usize>,
+    /// The position in `all` of the index that replaces PyPI for uv. If uv has none set, it is pip's.
     pub(crate) of_uv: Option<usize>,
-    /// The positions of those that both search as well.
+    /// The positions of the extra indexes, which both clients search.
     pub(crate) extra: Vec<usize>,
 }
 
-/// What one place says. An index is its address, or `NAME=ADDRESS`.
+/// The indexes that one client's variables or files name. Each is an address, or `NAME=ADDRESS`.
 #[derive(Default)]
-struct Said {
+struct Configured {
     main: Option<String>,
     extra: Vec<String>,
 }
@@ -29,11 +30,11 @@ fn words(text: &str) -> Vec<String> {
 
 impl Python {
     pub(super) fn of(host: &Host) -> Result<Self> {
-        let pip_variables = Said {
+        let pip_variables = Configured {
             main: host.variable("PIP_INDEX_URL").map(String::from),
             extra: host.variable("PIP_EXTRA_INDEX_URL").map(words).unwrap_or_default(),
         };
-        let uv_variables = Said {
+        let uv_variables = Configured {
             main: host.variable("UV_DEFAULT_INDEX").or(host.variable("UV_INDEX_URL")).map(String::from),
             extra: ["UV_INDEX", "UV_EXTRA_INDEX_URL"]
                 .iter()
@@ -43,7 +44,7 @@ impl Python {
         };
         let pip_files = in_pip_files(host);
         let uv_files = in_uv_files(host)?;
-        let main = |order: [&Said; 4]| order.iter().find_map(|said| said.main.clone());
+        let main = |order: [&Configured; 4]| order.iter().find_map(|configured| configured.main.clone());
         let mut python = Self::default();
         let of_pip = main([&pip_variables, &pip_files, &uv_variables, &uv_files]);
         python.of_pip = of_pip.map(|text| python.add(host, &text)).transpose()?;
@@ -60,7 +61,7 @@ impl Python {
         Ok(python)
     }
 
-    /// Returns its position.
+    /// Adds an index unless its address is known already, and returns its position in `all`.
     fn add(&mut self, host: &Host, text: &str) -> Result<usize> {
         let (name, address) =
             text.split_once('=').filter(|(name, _)| !name.contains([':', '/'])).unwrap_or(("", text));
@@ -102,10 +103,10 @@ impl Python {
     }
 }
 
-fn in_pip_files(host: &Host) -> Said {
+fn in_pip_files(host: &Host) -> Configured {
     let chosen = host.path_in("PIP_CONFIG_FILE");
     if chosen.as_deref() == Some("/dev/null".as_ref()) {
-        return Said::default();
+        return Configured::default();
     }
     let of_environment = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().find_map(|name| host.path_in(name));
     let of_user = [host.config_home().join("pip/pip.conf"), host.home.join(".pip/pip.conf")];
@@ -118,13 +119,13 @@ fn in_pip_files(host: &Host) -> Said {
         let in_section = |section| files.iter().find_map(|(_, text)| in_ini(text, section, key));
         in_section("install").or_else(|| in_section("global"))
     };
-    Said {
+    Configured {
         main: setting("index-url"),
         extra: setting("extra-index-url").as_deref().map(words).unwrap_or_default(),
     }
 }
 
-/// A value goes on in the lines that are indented further than its key.
+/// Reads a value from an INI file. It continues on the lines that are indented further than its key.
 fn in_ini(text: &str, section: &str, key: &str) -> Option<String> {
     let indent = |line: &str| line.len() - line.trim_start().len();
     let mut lines =
@@ -156,12 +157,12 @@ struct UvIndex {
     name: String,
     url: String,
     default: bool,
-    /// It serves only the packages that a project ties to it.
+    /// Whether the index serves only the packages that a project ties to it.
     explicit: bool,
     format: String,
 }
 
-fn in_uv_files(host: &Host) -> Result<Said> {
+fn in_uv_files(host: &Host) -> Result<Configured> {
     let usual = [
         host.config_home().join("uv/uv.toml"),
         host.root.join("etc/xdg/uv/uv.toml"),
@@ -172,7 +173,7 @@ fn in_uv_files(host: &Host) -> Result<Said> {
         None if host.variable("UV_NO_CONFIG").is_some_and(|set| !["0", "false"].contains(&set)) => Vec::new(),
         None => usual.into(),
     };
-    let mut said = Said::default();
+    let mut configured = Configured::default();
     for (path, text) in read_all(paths) {
         // The parser's own message quotes the line, which may hold a password.
         let mut file: UvFile = toml::from_str(&text)
@@ -180,11 +181,15 @@ fn in_uv_files(host: &Host) -> Result<Said> {
         for part in file.pip.take().map(|pip| *pip).into_iter().chain([file]) {
             for index in part.index.into_iter().filter(|index| !index.explicit && index.format != "flat") {
                 let text = format!("{}={}", index.name, index.url);
-                if index.default { said.main = said.main.or(Some(text)) } else { said.extra.push(text) }
+                if index.default {
+                    configured.main = configured.main.or(Some(text))
+                } else {
+                    configured.extra.push(text)
+                }
             }
-            said.main = said.main.or(part.index_url);
-            said.extra.extend(part.extra_index_url);
+            configured.main = configured.main.or(part.index_url);
+            configured.extra.extend(part.extra_index_url);
         }
     }
-    Ok(said)
+    Ok(configured)
 }

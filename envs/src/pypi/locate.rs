@@ -11,8 +11,8 @@ use serde::Deserialize;
 use url::Url;
 
 use super::PipRecipe;
+use crate::build_sandbox::{BuildSandbox, INPUTS};
 use crate::download::{self, Download};
-use crate::workshop::{INPUTS, Workshop};
 use crate::{Error, Result, Session};
 
 const MAX_FILE_BYTES: u64 = 8 << 30;
@@ -27,13 +27,13 @@ struct PyLock {
 #[derive(Deserialize)]
 struct Release {
     name: String,
-    sdist: Option<Offered>,
+    sdist: Option<PyLockFile>,
     #[serde(default)]
-    wheels: Vec<Offered>,
+    wheels: Vec<PyLockFile>,
 }
 
 #[derive(Deserialize)]
-struct Offered {
+struct PyLockFile {
     url: String,
     size: Option<u64>,
     #[serde(default)]
@@ -41,10 +41,10 @@ struct Offered {
 }
 
 /// A file of a release.
-struct Found {
+struct ReleaseFile {
     project: String,
     name: String,
-    /// Without one, the lease holds the file already.
+    /// Where to download the file. It is `None` if the lease holds the file already.
     url: Option<Url>,
     digest: Option<Digest>,
     size: Option<u64>,
@@ -55,15 +55,15 @@ impl PipRecipe<'_> {
     pub(super) fn locate(
         &self,
         session: &Session,
-        workshop: &mut Workshop,
+        sandbox: &mut BuildSandbox,
         releases: &[(String, String)],
         preferred: &[Package],
     ) -> Result<Vec<Package>> {
-        let found = self.offers(session, workshop, releases)?;
-        download::each(releases.iter().collect(), |(name, version)| {
+        let found = self.offers(session, sandbox, releases)?;
+        download::in_parallel(releases.iter().collect(), |(name, version)| {
             let allowed = self.requirements.hashes_of(name);
             let is_allowed = |digest: Digest| allowed.is_empty() || allowed.contains(&digest.hex().as_str());
-            let rank = |file: &&Found| {
+            let rank = |file: &&ReleaseFile| {
                 (
                     preferred.iter().any(|pin| Some(pin.sha256) == file.digest),
                     preference(&file.name),
@@ -89,39 +89,41 @@ impl PipRecipe<'_> {
             }
             let tags =
                 file.name.strip_suffix(".whl").map(|stem| stem.splitn(3, '-').last().unwrap_or_default());
-            is_allowed(digest)
-                .then(|| {
-                    Package::new(name, version, tags.unwrap_or(SOURCE), "pypi", &file.name, size, digest)
-                })
-                .ok_or_else(refused)
+            if !is_allowed(digest) {
+                return Err(refused());
+            }
+            Ok(Package::new(name, version, tags.unwrap_or(SOURCE), "pypi", &file.name, size, digest))
         })
     }
 
     /// Makes the lease hold the pinned files.
     pub(super) fn download(&self, session: &Session, packages: &[Package]) -> Result<()> {
         let mut missing: Vec<Package> = session.missing(packages)?.into_iter().cloned().collect();
-        missing.first().map(|package| session.require_network(package.file_name())).transpose()?;
+        if let Some(first) = missing.first() {
+            session.require_network(first.file_name())?;
+        }
         let mut found = Vec::new();
         while !missing.is_empty() {
-            // Helpers of different source packages may be different versions of one project.
+            // Different source packages may need different versions of one build requirement. uv takes one
+            // version of a project at a time, so each round takes one.
             let mut round = IndexMap::new();
             missing.retain(|package| {
                 *round.entry(package.name.clone()).or_insert(package.version.clone()) != package.version
             });
             found.extend(self.offers(
                 session,
-                &mut self.workshop(session, true)?,
+                &mut self.build_sandbox(session, true)?,
                 &round.into_iter().collect::<Vec<_>>(),
             )?);
         }
         session.download_packages(packages, |package| {
             match found.iter().find(|file| file.name == package.file) {
-                Some(Found { url: Some(url), .. }) => session.download(&Download {
+                Some(ReleaseFile { url: Some(url), .. }) => session.download(&Download {
                     url: url.clone(),
                     digest: package.sha256,
                     size: package.size,
                 })?,
-                Some(Found { digest: Some(found), .. }) => {
+                Some(ReleaseFile { digest: Some(found), .. }) => {
                     return Err(Error::WrongDigest {
                         url: package.file.clone(),
                         expected: package.sha256,
@@ -134,26 +136,27 @@ impl PipRecipe<'_> {
         })
     }
 
+    /// Lists the files that the indexes have for these releases.
     fn offers(
         &self,
         session: &Session,
-        workshop: &mut Workshop,
+        sandbox: &mut BuildSandbox,
         releases: &[(String, String)],
-    ) -> Result<Vec<Found>> {
+    ) -> Result<Vec<ReleaseFile>> {
         if releases.is_empty() {
             return Ok(Vec::new());
         }
         let options = self.requirements.lines.iter().filter(|line| line.starts_with('-'));
-        workshop.write("requirements.txt", options.map(|line| format!("{line}\n")).collect::<String>())?;
-        workshop.write(
+        sandbox.write("requirements.txt", options.map(|line| format!("{line}\n")).collect::<String>())?;
+        sandbox.write(
             "releases.txt",
             releases.iter().map(|(name, version)| format!("{name}=={version}\n")).collect::<String>(),
         )?;
-        workshop.run(self.task(session, "Finding the PyPI files", &["locate"]))?;
+        sandbox.run(self.task(session, "Finding the PyPI files", &["locate"]))?;
         if self.uv.is_none() {
-            return downloaded_by_pip(session, workshop, releases);
+            return downloaded_by_pip(session, sandbox, releases);
         }
-        let text = workshop.files().read(&Path::new(INPUTS).join("pylock.toml"), 64 << 20)?;
+        let text = sandbox.files().read(&Path::new(INPUTS).join("pylock.toml"), 64 << 20)?;
         let lock: PyLock = toml::from_slice(&text).map_err(|error| Error::InvalidIndex(error.to_string()))?;
         let mut found = Vec::new();
         for Release { name: project, sdist, wheels } in lock.packages {
@@ -167,7 +170,7 @@ impl PipRecipe<'_> {
                     .unwrap_or_default()
                     .into();
                 let digest = file.hashes.get("sha256").and_then(|hex| Digest::from_hex(hex).ok());
-                found.push(Found {
+                found.push(ReleaseFile {
                     project: project.clone(),
                     name,
                     url: Some(self.with_credentials(url)),
@@ -179,7 +182,7 @@ impl PipRecipe<'_> {
         Ok(found)
     }
 
-    /// uv leaves out of addresses the credentials that their index was given with.
+    /// Puts back the credentials of the file's index, which uv leaves out of the addresses that it writes.
     fn with_credentials(&self, mut url: Url) -> Url {
         let words = self.requirements.lines.iter().flat_map(|text| text.split([' ', '=']));
         if let Some(index) =
@@ -193,26 +196,26 @@ impl PipRecipe<'_> {
 
 fn downloaded_by_pip(
     session: &Session,
-    workshop: &Workshop,
+    sandbox: &BuildSandbox,
     releases: &[(String, String)],
-) -> Result<Vec<Found>> {
+) -> Result<Vec<ReleaseFile>> {
     let folder = Path::new(INPUTS).join("found");
     let mut found = Vec::new();
-    for (name, _) in workshop.files().list(&folder)? {
+    for (name, _) in sandbox.files().list(&folder)? {
         let batch = session.lease.batch()?;
-        let (digest, size) = batch.add(workshop.files().open(&folder.join(&name))?)?;
+        let (digest, size) = batch.add(sandbox.files().open(&folder.join(&name))?)?;
         batch.commit(Content::Object(digest))?;
         let name = name.to_string_lossy().into_owned();
         let is_its = |(project, version): &&(String, String)| {
             normalised(&name).starts_with(&normalised(&format!("{project}-{version}")))
         };
         let project = releases.iter().find(is_its).map(|(project, _)| project.clone()).unwrap_or_default();
-        found.push(Found { project, name, url: None, digest: Some(digest), size: Some(size) });
+        found.push(ReleaseFile { project, name, url: None, digest: Some(digest), size: Some(size) });
     }
     Ok(found)
 }
 
-/// As installers rank files: wheels before source, the most specific first, then the newest C library.
+/// Ranks a file as installers do: wheels before source, the most specific first, then the newest C library.
 fn preference(file: &str) -> (bool, bool, bool, Option<u32>) {
     let glibc = file.rsplit_once("manylinux_2_").and_then(|(_, rest)| rest.split('_').next()?.parse().ok());
     (

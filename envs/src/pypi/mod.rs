@@ -3,9 +3,7 @@
 //! uv chooses versions and finds files, with the network. We download and check them. Installing, and
 //! building source packages, happens with no network, from the pinned files alone.
 
-mod bytecode;
 mod locate;
-mod marshal;
 mod requirements;
 
 use std::io;
@@ -13,12 +11,15 @@ use std::io;
 use fs_err as fs;
 use repro_model::{LayerId, Package, SOURCE, normalised};
 
-pub use self::bytecode::{NewFiles, Shipped, compile_bytecode};
 pub use self::requirements::Requirements;
-use crate::layer::{Recipe, release_pins};
-use crate::workshop::{Task, Workshop};
+use crate::build_sandbox::{BuildSandbox, Task};
+use crate::bytecode::{NewFiles, compile_bytecode};
+use crate::complaint::release_pins;
+use crate::error::failed_to;
+use crate::layer::Recipe;
 use crate::{Error, Layer, Prefix, Result, Session};
 
+/// Starts the `build` field of a pin that is needed only to build the source package whose name follows.
 const BUILDS: &str = "builds ";
 
 pub struct PipRecipe<'a> {
@@ -26,12 +27,12 @@ pub struct PipRecipe<'a> {
     pub prefix: &'a Prefix,
     /// The system, whose compilers build source packages, and the environment.
     pub below: Vec<Layer>,
-    /// Without it, the environment's own pip does its work.
+    /// The layer with uv. Without it, the environment's own pip does the work.
     pub uv: Option<Layer>,
 }
 
 impl PipRecipe<'_> {
-    /// uv needs Python 3.7.
+    /// Whether the environment's Python is at least 3.7, which uv needs.
     pub fn can_use_uv(prefix: &Prefix) -> bool {
         let mut numbers = prefix
             .layer
@@ -42,14 +43,14 @@ impl PipRecipe<'_> {
         (numbers.next().flatten(), numbers.next().flatten()) >= (Some(3), Some(7))
     }
 
-    fn workshop<'s>(&self, session: &Session<'s>, online: bool) -> Result<Workshop<'s>> {
+    fn build_sandbox<'s>(&self, session: &Session<'s>, online: bool) -> Result<BuildSandbox<'s>> {
         if online {
             session.require_network("what PyPI has")?;
         }
-        Workshop::on(session, &self.below, self.uv.as_ref().map(|uv| uv.path.clone()), online)
+        BuildSandbox::on(session, &self.below, self.uv.as_ref().map(|uv| uv.path.clone()), online)
     }
 
-    /// One of the stages in `files/pip.sh`.
+    /// Creates the task for one stage of `files/pip.sh`.
     fn task(&self, session: &Session, title: &str, arguments: &[&str]) -> Task {
         let task = Task::script(title, include_str!("files/pip.sh"), arguments.iter().copied());
         let day = session.pins.as_of().map(|day| format!("{day}T23:59:59Z"));
@@ -77,9 +78,9 @@ impl PipRecipe<'_> {
 
     /// Chooses the releases and their files, and finds what builds each source package.
     fn resolve_online(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
-        let mut workshop = self.workshop(session, true)?;
-        let chosen = self.choose(session, &mut workshop, preferred)?;
-        let mut packages = self.locate(session, &mut workshop, &chosen, preferred)?;
+        let mut sandbox = self.build_sandbox(session, true)?;
+        let chosen = self.choose(session, &mut sandbox, preferred)?;
+        let mut packages = self.locate(session, &mut sandbox, &chosen, preferred)?;
         let sources: Vec<Package> =
             packages.iter().filter(|package| package.build == SOURCE && self.uv.is_some()).cloned().collect();
         for source in sources {
@@ -87,9 +88,9 @@ impl PipRecipe<'_> {
             let mut helpers: Vec<Package> =
                 preferred.iter().filter(|package| package.build == role).cloned().collect();
             if helpers.is_empty() || !preferred.iter().any(|package| package.sha256 == source.sha256) {
-                // Only building it shows all that it needs to be built.
+                // Only a trial build reveals all of a source package's build requirements.
                 let release = format!("{}=={}", source.name, source.version);
-                let log = workshop.run(self.task(
+                let log = sandbox.run(self.task(
                     session,
                     &format!("Finding what builds {}", source.name),
                     &["try", &release],
@@ -97,18 +98,18 @@ impl PipRecipe<'_> {
                 let mut needed = releases(&log, "Installing build requirement: ");
                 needed.sort();
                 needed.dedup_by(|left, right| left.0 == right.0);
-                helpers = self.locate(session, &mut workshop, &needed, &[])?;
+                helpers = self.locate(session, &mut sandbox, &needed, &[])?;
             }
             packages.extend(helpers.into_iter().map(|helper| Package { build: role.clone(), ..helper }));
         }
         Ok(packages)
     }
 
-    /// The names and versions that must be added to the environment.
+    /// Solves the requirements. Returns the names and versions that must be added to the environment.
     fn choose(
         &self,
         session: &Session,
-        workshop: &mut Workshop,
+        sandbox: &mut BuildSandbox,
         preferred: &[Package],
     ) -> Result<Vec<(String, String)>> {
         let mut preferred: Vec<Package> =
@@ -116,17 +117,17 @@ impl PipRecipe<'_> {
         // Hashes are checked against the files that are chosen, in `locate`.
         let without_hashes =
             |line: &String| format!("{}\n", line.split(" --hash").next().unwrap_or_default());
-        workshop.write(
+        sandbox.write(
             "requirements.txt",
             self.requirements.lines.iter().map(without_hashes).collect::<String>(),
         )?;
         loop {
             let pins = preferred.iter().map(|package| format!("{}=={}\n", package.name, package.version));
-            workshop.write(
+            sandbox.write(
                 "constraints.txt",
                 self.requirements.constraints.iter().map(without_hashes).chain(pins).collect::<String>(),
             )?;
-            match workshop.attempt(self.task(session, "Solving the PyPI packages", &["choose"]))? {
+            match sandbox.attempt(self.task(session, "Solving the PyPI packages", &["choose"]))? {
                 Ok(output) => return Ok(releases(&output, " + ")),
                 Err(output) if release_pins(&mut preferred, &output) => {}
                 Err(cause) => return Err(Error::Unsolvable { what: "the PyPI packages", cause }),
@@ -135,7 +136,7 @@ impl PipRecipe<'_> {
     }
 }
 
-/// Each `NAME==VERSION` that follows `marker` on a line.
+/// Collects each `NAME==VERSION` that follows `marker` on a line.
 fn releases(output: &str, marker: &str) -> Vec<(String, String)> {
     let pairs = output.lines().filter_map(|line| line.split_once(marker)?.1.split_once("=="));
     pairs
@@ -177,7 +178,7 @@ impl Recipe for PipRecipe<'_> {
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         session.without_logins(|session| self.download(session, packages))?;
         let upper = session.lease.directory("upper")?;
-        let mut workshop = Workshop::above(
+        let mut sandbox = BuildSandbox::above(
             session,
             &self.below,
             self.uv.as_ref().map(|uv| uv.path.clone()),
@@ -194,18 +195,21 @@ impl Recipe for PipRecipe<'_> {
             if !folder.starts_with("helpers") {
                 wanted += &format!("{}=={}\n", package.name, package.version);
             }
-            let folder = workshop.inputs().join(folder);
+            let folder = sandbox.inputs().join(folder);
             fs::create_dir_all(&folder)?;
             let mut object = session.lease.store().open_object(package.sha256)?;
-            io::copy(object.file_mut(), fs::File::create(folder.join(package.file_name()))?.file_mut())?;
+            let path = folder.join(package.file_name());
+            // Between two of std's own files, the kernel does the copying.
+            io::copy(object.file_mut(), fs::File::create(&path)?.file_mut())
+                .map_err(failed_to("copy a package to", &path))?;
         }
-        workshop.write("wanted.txt", wanted)?;
-        workshop.run(self.task(session, "Installing the PyPI packages", &["install"]))?;
+        sandbox.write("wanted.txt", wanted)?;
+        sandbox.run(self.task(session, "Installing the PyPI packages", &["install"]))?;
         let prefix = &self.prefix.path;
         let on_host = &upper.join(prefix.trim_start_matches('/'));
         let python = self.prefix.layer.version_of("python");
         // As with pip, bytecode that a wheel brings is compiled again.
-        compile_bytecode(&mut workshop, &NewFiles { prefix, on_host, python, shipped: &[] })?;
-        workshop.into_layer_of(prefix.as_ref())
+        compile_bytecode(&mut sandbox, &NewFiles { prefix, on_host, python, shipped: &[] })?;
+        sandbox.into_layer_of(prefix.as_ref())
     }
 }

@@ -49,10 +49,11 @@ impl Requirements {
             let value = line.strip_prefix(long).or(line.strip_prefix(short))?;
             Some(value.trim_start_matches([' ', '=']).trim_matches(['"', '\'']))
         };
-        let (required, constraining) = (option("-r", "--requirement"), option("-c", "--constraint"));
+        let required = option("-r", "--requirement");
+        let constraining = option("-c", "--constraint");
         if let Some(name) = required.or(constraining) {
-            let (path, invalid) =
-                (folder.join(name), |cause: String| Error::Invalid(format!("{origin}: {cause}")));
+            let path = folder.join(name);
+            let invalid = |cause: String| Error::Invalid(format!("{origin}: {cause}"));
             if depth == MAX_DEPTH {
                 return Err(invalid(format!(
                     "requirement files include each other more than {MAX_DEPTH} deep"
@@ -67,7 +68,8 @@ impl Requirements {
                     whole.pop();
                     whole += lines.next().map_or("", |(_, more)| more);
                 }
-                let (origin, folder) = (format!("{name}:{number}"), path.parent().unwrap_or(folder));
+                let origin = format!("{name}:{number}");
+                let folder = path.parent().unwrap_or(folder);
                 self.add_line(
                     &whole,
                     &origin,
@@ -94,7 +96,7 @@ impl Requirements {
         Ok(())
     }
 
-    /// The digests that `--hash` options allow for a package. None means any.
+    /// Returns the digests that `--hash` options allow for a package. An empty list allows any.
     pub(super) fn hashes_of(&self, name: &str) -> Vec<&str> {
         let of_package = self
             .lines
@@ -122,7 +124,8 @@ mod tests {
         }
         };
         let mut requirements = Requirements::default();
-        requirements.add(line, "repro.toml:3", "".as_ref(), &read).map(|()| requirements)
+        requirements.add(line, "repro.toml:3", "".as_ref(), &read)?;
+        Ok(requirements)
     }
 
     #[test]

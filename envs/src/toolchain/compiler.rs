@@ -1,46 +1,16 @@
 //! gcc and clang: the distribution's where it has the version, else conda-forge's.
 
-use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::command;
 use crate::conda::SUBDIR;
-use crate::{Base, CondaSpec, Environment, Error, Result};
+use crate::{Base, Compiler, CondaSpec, Environment, Error, Result};
 
 const CONDA_GCC: RangeInclusive<u32> = 9..=15;
 const CONDA_CLANG: RangeInclusive<u32> = 12..=21;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Compiler {
-    Gcc(u32),
-    /// conda's gcc with the headers of an old C library, for a CUDA that cannot read the base's.
-    SealedGcc(u32),
-    Clang(u32),
-    /// The distribution's default.
-    AnyClang,
-}
-
-impl fmt::Display for Compiler {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Gcc(version) | Self::SealedGcc(version) => write!(out, "gcc-{version}"),
-            Self::Clang(version) => write!(out, "clang-{version}"),
-            Self::AnyClang => out.write_str("clang"),
-        }
-    }
-}
-
 impl Compiler {
-    /// The compiler that a word such as `g++-12` or `clang++` names.
-    pub fn named(word: &str) -> Option<Self> {
-        match word.split_once('-').map(|(name, version)| (name, version.parse())) {
-            Some(("gcc" | "g++", Ok(version))) => Some(Self::Gcc(version)),
-            Some(("clang" | "clang++", Ok(version))) => Some(Self::Clang(version)),
-            _ => matches!(word, "clang" | "clang++").then_some(Self::AnyClang),
-        }
-    }
-
-    /// The family's name, the version, and whether the distribution has it.
+    /// Returns the family's name, the version, and whether the distribution packages that version.
     fn on(self, base: Base) -> (&'static str, u32, bool) {
         let release = base.release();
         match self {
@@ -86,7 +56,8 @@ impl Compiler {
     /// Adds conda's layer if it is needed. Returns the commands that put the compiler in place and try it.
     pub(super) fn install(self, environment: &mut Environment) -> Result<Vec<String>> {
         let (family, number, is_packaged) = self.on(environment.base);
-        let (version, role) = (number.to_string(), format!("{family}-{number}"));
+        let version = number.to_string();
+        let role = format!("{family}-{number}");
         let mut commands = Vec::new();
         if !is_packaged {
             let prefix = format!("/opt/repro/{role}");
@@ -113,6 +84,7 @@ impl Compiler {
         Ok(commands)
     }
 
+    /// Returns the commands that give the compiler its unversioned names.
     pub(super) fn make_default(self, base: Base) -> Vec<String> {
         let (family, version, _) = self.on(base);
         let as_cc = (self != Self::AnyClang).then(|| command(["as_cc", family]));

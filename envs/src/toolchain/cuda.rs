@@ -1,13 +1,10 @@
 //! The CUDA toolkit, laid out as NVIDIA's installer does it.
 
-use std::fmt;
-
-use super::{Compiler, command};
+use super::command;
 use crate::conda::{self, DEFAULT_CHANNEL, SUBDIR};
-use crate::{Base, CondaSpec, Environment, Error, Result, Spec};
+use crate::spec::cuda::{CLASHING_GLIBC, FROM_DEBIAN};
+use crate::{Compiler, CondaSpec, CudaVersion, Environment, Error, Result, Spec};
 
-/// Debian has each of these in one release only.
-const FROM_DEBIAN: [((u32, u32), Base); 2] = [((11, 2), Base::Debian11), ((11, 8), Base::Debian12)];
 /// From each CUDA version on, the newest gcc that nvcc accepts.
 const NEWEST_GCC: [((u32, u32), u32); 8] = [
     ((0, 0), 8),
@@ -19,57 +16,6 @@ const NEWEST_GCC: [((u32, u32), u32); 8] = [
     ((12, 8), 14),
     ((13, 0), 15),
 ];
-/// The headers of CUDA 12 and older clash with this C library and later ones.
-const CLASHING_GLIBC: u32 = 41;
-
-/// `X.Y`, or `X` for the newest of that line.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct CudaVersion {
-    pub major: u32,
-    minor: Option<u32>,
-}
-
-impl CudaVersion {
-    /// A third number names an update, and the newest update is always taken.
-    pub fn parse(text: &str) -> Option<Self> {
-        let numbers =
-            text.trim().split('.').map(|number| number.parse().ok()).collect::<Option<Vec<u32>>>()?;
-        let minor = numbers.get(1).copied().or((numbers[0] == 11).then_some(8));
-        (numbers.len() <= 3).then_some(Self { major: numbers[0], minor })
-    }
-
-    /// Whether the toolkit `X.Y` is this version.
-    pub fn admits(self, installed: &str) -> bool {
-        Self::parse(installed).is_some_and(|other| {
-            other.major == self.major && self.minor.is_none_or(|minor| other.minor == Some(minor))
-        })
-    }
-
-    fn lowest(self) -> (u32, u32) {
-        (self.major, self.minor.unwrap_or(0))
-    }
-
-    fn debian_base(self) -> Option<Base> {
-        FROM_DEBIAN.iter().find(|(version, _)| *version == self.lowest()).map(|(_, base)| *base)
-    }
-
-    /// `wanted` if it can serve this version with its own C library, else the nearest base that can.
-    pub(crate) fn base_near(self, wanted: Base) -> Base {
-        match self.debian_base() {
-            Some(base) => base,
-            None if self.major < 12 => Base::Debian11,
-            None if self.major == 12 && wanted.release().glibc >= CLASHING_GLIBC => Base::Debian12,
-            None => wanted,
-        }
-    }
-}
-
-impl fmt::Display for CudaVersion {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{}", self.major)?;
-        self.minor.iter().try_for_each(|minor| write!(out, ".{minor}"))
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
@@ -136,7 +82,8 @@ impl Toolkit {
         }
     }
 
-    /// Debian's toolkit depends on the driver's libraries. They belong to a host's kernel, not to a layer.
+    /// Lists the driver's packages that apt must take as installed. Debian's toolkit depends on them, but they
+    /// belong to the host's kernel and not in a layer.
     pub fn driver_packages(&self) -> Option<String> {
         let names = format!("libcuda.so.1 (= 999), libnvidia-ml.so.1 (= 999), libcuda-{}-1", self.version);
         (self.origin == Origin::Debian).then_some(names)
@@ -170,7 +117,7 @@ impl Toolkit {
         Ok(commands)
     }
 
-    /// The version of the first package, and the prefix.
+    /// Adds the toolkit's conda layer. Returns nvcc's version and the prefix.
     fn conda_layer(&self, environment: &mut Environment, spec: &Spec) -> Result<(String, String)> {
         let version = self.version;
         let libraries = ["cuda-cccl", "libcublas-dev", "libcurand-dev", "libcusparse-dev"].map(String::from);

@@ -6,20 +6,16 @@
 
 mod compiler;
 mod cuda;
-mod tool;
 
 use std::collections::BTreeSet;
 
 use repro_model::{LayerId, Package};
 
-pub use self::compiler::Compiler;
-pub use self::cuda::CudaVersion;
 use self::cuda::Toolkit;
-pub use self::tool::{Tool, packaged};
+use crate::build_sandbox::{BuildSandbox, Task};
 use crate::debian::{AptRecipe, STAND_IN};
 use crate::layer::Recipe;
-use crate::workshop::{Task, Workshop};
-use crate::{Base, Environment, Layer, Result, Session, Spec};
+use crate::{Base, Compiler, Environment, Layer, Result, Session, Spec};
 
 pub struct Plan {
     compilers: BTreeSet<Compiler>,
@@ -47,7 +43,9 @@ impl Plan {
             .copied()
             .filter(|compiler| *compiler != own || gcc == Some(own))
             .collect();
-        compilers.iter().try_for_each(|compiler| compiler.check(base))?;
+        for compiler in &compilers {
+            compiler.check(base)?;
+        }
         Ok(Self { compilers, defaults, toolkit })
     }
 
@@ -62,7 +60,8 @@ impl Plan {
             .chain(of_toolkit)
             .collect();
         if !packages.is_empty() {
-            let (below, packages) = (environment.layers.clone(), packages.into_iter().collect());
+            let below = environment.layers.clone();
+            let packages = packages.into_iter().collect();
             let provided = self.toolkit.as_ref().and_then(Toolkit::driver_packages);
             let recipe = AptRecipe { base, below: &below, packages, sources: &spec.apt_sources, provided };
             environment.add("apt", &recipe)?;
@@ -84,7 +83,7 @@ impl Plan {
     }
 }
 
-/// A call of a function in `files/links.sh`.
+/// Quotes a call of a function in `files/links.sh`.
 fn command<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
     shlex::Quoter::new().allow_nul(true).join(words).unwrap_or_default()
 }
@@ -112,12 +111,12 @@ impl Recipe for Links<'_> {
     }
 
     fn build(&self, session: &Session, _: &[Package]) -> Result<LayerId> {
-        let mut workshop = Workshop::on(session, self.below, None, false)?;
-        workshop.write("proof.cpp", include_str!("files/proof.cpp"))?;
-        workshop.write("proof.cu", include_str!("files/proof.cu"))?;
+        let mut sandbox = BuildSandbox::on(session, self.below, None, false)?;
+        sandbox.write("proof.cpp", include_str!("files/proof.cpp"))?;
+        sandbox.write("proof.cu", include_str!("files/proof.cu"))?;
         let script = [STAND_IN, include_str!("files/links.sh"), &self.commands.join("\n")].join("\n");
         let task = Task::script("Trying the compilers", &script, [""; 0]).by_root();
-        workshop.run(task.env("MACHINE", std::env::consts::ARCH))?;
-        workshop.into_layer()
+        sandbox.run(task.env("MACHINE", std::env::consts::ARCH))?;
+        sandbox.into_layer()
     }
 }

@@ -2,74 +2,32 @@
 
 use std::sync::Arc;
 
+use repro_core::{Event, Interrupt, Result};
 use repro_model::{Deviation, Deviations, Outcome};
+use repro_plan::{PlannedCell, PlannedWorkflow, due_jobs, is_selected};
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Diagnostic, Job, Object, Value};
 
+use super::ended::{Ended, worst};
 use super::schedule::{Schedule, Ticket};
-use crate::plan::{PlannedWorkflow, is_below};
-use crate::{Event, Interrupt, PlannedCell, Result, Runner};
-
-/// How a cell or a job ended, as the jobs that need it see it.
-#[derive(Clone)]
-pub struct Ended {
-    pub result: Outcome,
-    /// The worst result of this job and all before it.
-    upstream: Outcome,
-    pub outputs: Object,
-    /// Its cells that cannot run here, each with why.
-    pub left_out: Vec<String>,
-    /// Its result and outputs are what CI would have.
-    pub is_clean: bool,
-}
-
-impl Ended {
-    pub fn new(result: Outcome) -> Self {
-        Self { result, upstream: result, outputs: Object::default(), left_out: Vec::new(), is_clean: true }
-    }
-
-    fn context(&self) -> Object {
-        Object::from_iter([
-            ("result", Value::from(self.result.as_str())),
-            ("outputs", self.outputs.clone().into()),
-        ])
-    }
-
-    /// What was skipped does not count, unless all was.
-    fn of_all<'a>(parts: impl Iterator<Item = &'a Self> + Clone) -> Self {
-        let results = parts.clone().map(|part| part.result).filter(|result| *result != Outcome::Skipped);
-        let outputs =
-            parts.clone().flat_map(|part| part.outputs.iter()).filter(|(_, value)| !value.text().is_empty());
-        Self {
-            outputs: outputs.map(|(name, value)| (name, value.clone())).collect(),
-            is_clean: parts.clone().all(|part| part.is_clean),
-            left_out: parts.flat_map(|part| part.left_out.clone()).collect(),
-            ..Self::new(worst(results).unwrap_or(Outcome::Skipped))
-        }
-    }
-}
-
-fn worst(outcomes: impl Iterator<Item = Outcome>) -> Option<Outcome> {
-    let order = [Outcome::Success, Outcome::Skipped, Outcome::Cancelled, Outcome::Failure];
-    outcomes.max_by_key(|outcome| order.iter().position(|known| known == outcome))
-}
+use crate::runner::Runner;
 
 pub struct Flow {
     workflow: Arc<PlannedWorkflow>,
-    /// In the workflow's order.
+    /// The state of each job, in the workflow's order.
     jobs: Vec<State>,
     interrupt: Interrupt,
 }
 
 enum State {
-    /// Nothing asks for it. To a job that needs it, it counts as a success.
+    /// Nothing asks for the job. To a job that needs it, it counts as a success.
     Unwanted,
     Waiting,
-    Going(Going),
+    Running(RunningJob),
     Ended(Ended),
 }
 
-struct Going {
+struct RunningJob {
     contexts: Object,
     upstream: Outcome,
     units: Vec<Unit>,
@@ -79,6 +37,7 @@ struct Going {
     interrupt: Interrupt,
 }
 
+/// One cell of a running job.
 enum Unit {
     Ready(Box<PlannedCell>),
     Running(Ticket),
@@ -86,41 +45,9 @@ enum Unit {
     Ended(Ended),
 }
 
-/// Whether the selection has this cell or job, all that is in it, or a part of it.
-pub fn is_selected(selected: &[&PlannedCell], id: &str) -> bool {
-    selected.iter().any(|cell| cell.covers(id) || is_below(cell.cell.id.as_str(), id))
-}
-
 /// Whether GitHub started the job, after it had run those before it and judged its `if`.
 fn is_driven(runner: &Runner) -> bool {
     runner.plan.event.real.is_some() && runner.options.needs.is_some()
-}
-
-fn id_of(workflow: &PlannedWorkflow, job: &Job) -> String {
-    format!("{}/{}", workflow.short_name, job.id.value)
-}
-
-/// For each job, whether it is wanted or, `with_needs`, needed by one that is.
-pub fn due_jobs(workflow: &PlannedWorkflow, is_wanted: impl Fn(&Job) -> bool, with_needs: bool) -> Vec<bool> {
-    let jobs = &workflow.model().jobs;
-    let (mut due, mut pending) =
-        (vec![false; jobs.len()], jobs.iter().filter(|job| is_wanted(job)).collect::<Vec<_>>());
-    while let Some(job) = pending.pop() {
-        if !std::mem::replace(&mut due[workflow.position_of(&job.id.value)], true) && with_needs {
-            pending.extend(job.needs.iter().map(|need| &jobs[workflow.position_of(&need.value)]));
-        }
-    }
-    due
-}
-
-impl PlannedWorkflow {
-    pub(super) fn position_of(&self, job: &str) -> usize {
-        self.model()
-            .jobs
-            .iter()
-            .position(|one| one.id.value.eq_ignore_ascii_case(job))
-            .expect("`needs` was checked")
-    }
 }
 
 impl Flow {
@@ -142,7 +69,7 @@ impl Flow {
         selected: &[&PlannedCell],
         interrupt: &Interrupt,
     ) -> Self {
-        Self::new(workflow, runner, |job| is_selected(selected, &id_of(workflow, job)), interrupt)
+        Self::new(workflow, runner, |job| is_selected(selected, &workflow.id_of(job)), interrupt)
     }
 
     fn ended(&self, job: &str, runner: &Runner) -> Option<Ended> {
@@ -167,7 +94,7 @@ impl Flow {
                 ended.is_clean = is_driven(runner) && given.get(job).get("clean").text() != "false";
                 Some(ended)
             }
-            State::Waiting | State::Going(_) => None,
+            State::Waiting | State::Running(_) => None,
         }
     }
 
@@ -179,7 +106,7 @@ impl Flow {
         worst(self.needs(job, runner).map(|(_, ended)| ended.upstream)).unwrap_or(Outcome::Success)
     }
 
-    pub fn context_of(&self, job: &Job, runner: &Runner, sha: &str) -> Context<'static> {
+    pub fn context_of(&self, job: &Job, runner: &Runner) -> Context<'static> {
         let needs: Object = self.needs(job, runner).map(|(id, ended)| (id, ended.context())).collect();
         let status = match self.upstream(job, runner) {
             Outcome::Success => Status::Success,
@@ -187,18 +114,19 @@ impl Flow {
             Outcome::Skipped | Outcome::Cancelled => Status::Skipped,
             Outcome::Failure => Status::Failure,
         };
-        Context { status, ..runner.plan.context(&self.workflow, sha).with("needs", needs) }
+        Context { status, ..runner.plan.context(&self.workflow).with("needs", needs) }
     }
 
     /// Does all that can be done now, and says whether every job has ended.
     pub fn advance(&mut self, schedule: &mut Schedule) -> Result<bool> {
-        let (workflow, mut next) = (self.workflow.clone(), 0);
+        let workflow = self.workflow.clone();
+        let mut next = 0;
         while let Some(job) = workflow.model().jobs.get(next) {
             let is_ready = || self.needs(job, schedule.runner).count() == job.needs.len();
             if matches!(self.jobs[next], State::Waiting) && is_ready() {
                 self.jobs[next] = self.begin(job, schedule)?;
-            } else if let State::Going(going) = &mut self.jobs[next]
-                && let Some(ended) = going.advance(schedule)?
+            } else if let State::Running(running) = &mut self.jobs[next]
+                && let Some(ended) = running.advance(schedule)?
             {
                 self.jobs[next] = State::Ended(ended);
             } else {
@@ -212,9 +140,11 @@ impl Flow {
     }
 
     fn begin(&self, job: &Job, schedule: &mut Schedule) -> Result<State> {
-        let (runner, file, id) = (schedule.runner, &self.workflow.file, id_of(&self.workflow, job));
-        let (context, upstream) =
-            (self.context_of(job, runner, &schedule.source.revision.sha), self.upstream(job, runner));
+        let runner = schedule.runner;
+        let file = &self.workflow.file;
+        let id = self.workflow.id_of(job);
+        let context = self.context_of(job, runner);
+        let upstream = self.upstream(job, runner);
         let is_chosen = is_selected(schedule.selected, &id);
         let has_clean_needs = self.needs(job, runner).all(|(_, ended)| ended.is_clean);
         let end = |result| {
@@ -261,7 +191,7 @@ impl Flow {
         let deviations: Deviations = deviations.into_iter().flatten().collect();
         cells.iter_mut().for_each(|cell| cell.deviations.clone_from(&deviations));
         let strategy = cells.first().map(|first| first.cell.strategy.clone()).unwrap_or_default();
-        Ok(State::Going(Going {
+        Ok(State::Running(RunningJob {
             contexts: context.values,
             upstream,
             units: cells.into_iter().map(|cell| Unit::Ready(cell.into())).collect(),
@@ -273,7 +203,8 @@ impl Flow {
 
     /// A called workflow's end, as its caller sees it.
     fn conclude(&self, schedule: &Schedule) -> Result<Ended> {
-        let (runner, model) = (schedule.runner, self.workflow.model());
+        let runner = schedule.runner;
+        let model = self.workflow.model();
         let ran = self
             .jobs
             .iter()
@@ -282,10 +213,7 @@ impl Flow {
             .jobs
             .iter()
             .filter_map(|job| Some((&job.id.value, self.ended(&job.id.value, runner)?.context())));
-        let context = runner
-            .plan
-            .context(&self.workflow, &schedule.source.revision.sha)
-            .with("jobs", jobs.collect::<Object>());
+        let context = runner.plan.context(&self.workflow).with("jobs", jobs.collect::<Object>());
         let declared = model.trigger("workflow_call").into_iter().flat_map(|trigger| &trigger.outputs);
         let outputs =
             declared.map(|(name, value)| Ok((name, value.text(&context)?))).collect::<Result<Object, _>>();
@@ -293,7 +221,7 @@ impl Flow {
     }
 }
 
-impl Going {
+impl RunningJob {
     /// Returns the job's end, once it has come.
     fn advance(&mut self, schedule: &mut Schedule) -> Result<Option<Ended>> {
         // What has ended counts before anything starts.
@@ -325,9 +253,12 @@ impl Going {
                 Some(Unit::Ended(schedule.pass(cell, Outcome::Cancelled, None)?))
             }
             Unit::Ready(cell) if may_start && busy < self.at_once && schedule.has_room() => {
-                let (runner, context) = (schedule.runner, Context::new(self.contexts.clone()));
+                let runner = schedule.runner;
+                let context = Context::new(self.contexts.clone());
                 Some(
-                    match cell.call().map(|call| runner.called(schedule.source.lease, (cell, call), &context))
+                    match cell
+                        .call()
+                        .map(|call| runner.planner().called(schedule.source.lease, cell, call, &context))
                     {
                         None => Unit::Running(schedule.start(cell, context.values, &self.interrupt)),
                         Some(Ok(called)) if is_selected(schedule.selected, cell.cell.id.as_str()) => {
@@ -350,7 +281,8 @@ impl Going {
 }
 
 fn why_skipped(job: &Job, upstream: Outcome, left_out: &[String], workflow: &PlannedWorkflow) -> Diagnostic {
-    let (id, trigger) = (&job.id.value, &workflow.trigger);
+    let id = &job.id.value;
+    let trigger = &workflow.trigger;
     match job.needs.first().filter(|_| upstream != Outcome::Success) {
         Some(need) => {
             let which =

@@ -1,122 +1,130 @@
 //! Starts cells as there is room for them, and gathers their results.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::thread::Scope;
 
+use repro_core::{CellResult, Error, Event, Interrupt, Reporter, Result, SourceFile};
+use repro_git::Source;
 use repro_model::Outcome;
+use repro_plan::{PlannedCell, is_below, is_selected};
 use repro_workflow::expr::Context;
 use repro_workflow::{Diagnostic, Object};
 
-use super::flow::{Ended, Flow, is_selected};
-use crate::git::Source;
-use crate::job::{self, Request};
-use crate::plan::is_below;
-use crate::{CellResult, Error, Event, Interrupt, PlannedCell, Reporter, Result, Runner, WorkflowFile};
+use super::ended::Ended;
+use crate::executor::{Attempt, Executor};
+use crate::planned::PlannedJob;
+use crate::runner::Runner;
 
-/// As much as the main thread has.
+/// A cell's thread gets as much stack as the main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
+/// Identifies a cell that has been started.
 pub type Ticket = usize;
-
-enum Attempt {
-    Ran(Box<CellResult>),
-    /// It cannot run here.
-    Refused(Error),
-    Broke(Error),
-}
 
 pub struct Schedule<'s, 'a> {
     pub runner: &'a Runner<'a>,
     pub source: &'a Source<'a>,
     pub selected: &'a [&'a PlannedCell],
+    executor: &'a dyn Executor,
     scope: &'s Scope<'s, 'a>,
     sender: mpsc::Sender<(Ticket, Attempt)>,
-    /// By ticket.
+    receiver: mpsc::Receiver<(Ticket, Attempt)>,
+    /// The cell of each ticket.
     started: Vec<PlannedCell>,
+    /// The ends that their jobs have not taken yet.
     attempts: HashMap<Ticket, Attempt>,
     running: Vec<(Ticket, Interrupt)>,
     results: Vec<CellResult>,
+    /// How many results there were at the last wait.
     seen: usize,
-    /// Why the first selected cell that did not run did not.
+    /// The reason of the first selected cell that did not run.
     first_skip: Option<Error>,
 }
 
 /// Says which cell each event is of.
-struct OfCell<'a>(&'a str, &'a dyn Reporter);
+struct CellReporter<'a> {
+    cell: &'a str,
+    outer: &'a dyn Reporter,
+}
 
-impl Reporter for OfCell<'_> {
+impl Reporter for CellReporter<'_> {
     fn report(&self, event: Event) {
-        self.1.report_of(self.0, event);
+        self.outer.report_of(self.cell, event);
     }
 }
 
 fn attempt(
     runner: &Runner,
+    executor: &dyn Executor,
     source: &Source,
     cell: &PlannedCell,
     contexts: Object,
     interrupt: &Interrupt,
 ) -> Attempt {
-    let runner = Runner { reporter: &OfCell(cell.cell.id.as_str(), runner.reporter), interrupt, ..*runner };
-    let request = match Request::new(&runner, source, cell.clone(), &Context::new(contexts)) {
-        Ok(request) => request,
+    let reporter = &CellReporter { cell: cell.cell.id.as_str(), outer: runner.reporter };
+    let job = match PlannedJob::new(
+        Runner { reporter, interrupt, ..*runner },
+        source,
+        cell.clone(),
+        &Context::new(contexts),
+    ) {
+        Ok(job) => job,
         Err(fault) => return Attempt::Broke(fault),
     };
-    let ran = match &runner.options.cluster {
-        Some(cluster) => request.check_runnable().and_then(|()| cluster.run(&request)),
-        None => request.check_runnable().map(|()| job::run(&request)),
-    };
-    match ran {
-        Ok(ran) => ran.map_or_else(Attempt::Broke, |result| Attempt::Ran(result.into())),
+    match job.spec.check_runnable() {
+        Ok(()) => executor.run(job),
         Err(cause) => Attempt::Refused(cause),
     }
 }
 
-impl<'a> Schedule<'_, 'a> {
-    pub fn run(
+impl<'s, 'a> Schedule<'s, 'a> {
+    pub fn new(
         runner: &'a Runner,
+        executor: &'a dyn Executor,
         source: &'a Source,
         selected: &'a [&'a PlannedCell],
-        flows: &mut [Flow],
-    ) -> Result<Vec<CellResult>> {
-        std::thread::scope(|scope| {
-            let ((sender, finished), (started, attempts, running, results, seen, first_skip)) =
-                (mpsc::channel(), Default::default());
-            let mut schedule = Schedule {
-                runner,
-                source,
-                selected,
-                scope,
-                sender,
-                started,
-                attempts,
-                running,
-                results,
-                seen,
-                first_skip,
-            };
-            loop {
-                match flows
-                    .iter_mut()
-                    .try_fold(true, |is_over, flow| Ok(flow.advance(&mut schedule)? && is_over))
-                {
-                    Ok(true) => return schedule.finish(),
-                    Ok(false) if schedule.has_news() => continue,
-                    Ok(false) => {}
-                    Err(fault) => {
-                        schedule.running.iter().for_each(|(_, interrupt)| interrupt.cancel());
-                        return Err(fault);
-                    }
-                }
-                let (ticket, attempt) = finished.recv().expect("the schedule has a sender");
-                schedule.running.retain(|(other, _)| *other != ticket);
-                schedule.attempts.insert(ticket, attempt);
-            }
-        })
+        scope: &'s Scope<'s, 'a>,
+    ) -> Self {
+        let (sender, receiver) = mpsc::channel();
+        Self {
+            runner,
+            source,
+            selected,
+            executor,
+            scope,
+            sender,
+            receiver,
+            started: Vec::new(),
+            attempts: HashMap::new(),
+            running: Vec::new(),
+            results: Vec::new(),
+            seen: 0,
+            first_skip: None,
+        }
     }
 
-    fn finish(self) -> Result<Vec<CellResult>> {
+    /// Returns when a job may be able to do more.
+    pub fn wait(&mut self) {
+        // An end that was taken since the last wait may have made room for a job that had its turn before that.
+        if std::mem::replace(&mut self.seen, self.results.len()) < self.results.len() {
+            return;
+        }
+        tracing::debug!(running = self.running.len(), "waiting for a cell to end");
+        let (ticket, attempt) = self.receiver.recv().expect("the schedule has a sender");
+        self.running.retain(|(other, _)| *other != ticket);
+        self.attempts.insert(ticket, attempt);
+    }
+
+    pub fn cancel_running(&self) {
+        for (_, interrupt) in &self.running {
+            interrupt.cancel();
+        }
+    }
+
+    /// It is an error if nothing of the selection has run.
+    pub fn finish(self) -> Result<Vec<CellResult>> {
         let Self { mut results, selected, runner, first_skip, .. } = self;
         let counts = |result: &CellResult| {
             result.fails_the_run()
@@ -142,37 +150,37 @@ impl<'a> Schedule<'_, 'a> {
         self.running.len() < self.runner.options.jobs && self.attempts.is_empty()
     }
 
-    /// Whether an end was looked at since the last call. Jobs that were passed over before it may now have room.
-    fn has_news(&mut self) -> bool {
-        std::mem::replace(&mut self.seen, self.results.len()) < self.results.len()
-    }
-
     pub fn start(&mut self, cell: &PlannedCell, contexts: Object, interrupt: &Interrupt) -> Ticket {
-        let (ticket, runner, source) = (self.started.len(), self.runner, self.source);
+        let Self { runner, executor, source, .. } = *self;
+        let ticket = self.started.len();
         self.started.push(cell.clone());
         if runner.options.jobs == 1 {
-            self.attempts.insert(ticket, attempt(runner, source, cell, contexts, interrupt));
+            self.attempts.insert(ticket, attempt(runner, executor, source, cell, contexts, interrupt));
             return ticket;
         }
-        let (cell, own, sender) = (cell.clone(), interrupt.clone(), self.sender.clone());
+        let cell = cell.clone();
+        let own = interrupt.clone();
+        let sender = self.sender.clone();
         let work = move || {
-            let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-                attempt(runner, source, &cell, contexts, &own)
-            }));
-            sender
-                .send((
-                    ticket,
-                    ended.unwrap_or_else(|_| Attempt::Broke(Error::Machine("repro has a bug".into()))),
-                ))
-                .ok();
+            // Without an answer, the schedule would wait for ever.
+            let ended =
+                catch_unwind(AssertUnwindSafe(|| attempt(runner, executor, source, &cell, contexts, &own)));
+            let ended = ended.unwrap_or_else(|_| Attempt::Broke(Error::Machine("repro has a bug".into())));
+            sender.send((ticket, ended)).ok();
         };
         match std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(self.scope, work) {
             Ok(_) => self.running.push((ticket, interrupt.clone())),
-            Err(fault) => _ = self.attempts.insert(ticket, Attempt::Broke(fault.into())),
+            Err(fault) => {
+                self.attempts.insert(
+                    ticket,
+                    Attempt::Broke(Error::Machine(format!("cannot start a thread: {fault}"))),
+                );
+            }
         }
         ticket
     }
 
+    /// Returns how the cell ended, if it has.
     pub fn take(&mut self, ticket: Ticket) -> Result<Option<Ended>> {
         let Some(attempt) = self.attempts.remove(&ticket) else { return Ok(None) };
         let cell = self.started[ticket].clone();
@@ -192,7 +200,8 @@ impl<'a> Schedule<'_, 'a> {
             }
             Attempt::Refused(cause) if self.is_named(&cell) => Err(cause),
             Attempt::Refused(cause) => {
-                let (id, text) = (cell.cell.id.as_str(), cause.to_string());
+                let id = cell.cell.id.as_str();
+                let text = cause.to_string();
                 let mut ended = self.pass(&cell, Outcome::Skipped, Some(cause))?;
                 ended.left_out.push(if text.starts_with(id) { text } else { format!("{id}: {text}") });
                 Ok(Some(ended))
@@ -211,14 +220,15 @@ impl<'a> Schedule<'_, 'a> {
         self.results.push(result);
     }
 
-    /// Notes a cell that did not run. A fault ends the build, unless that is of many cells.
+    /// Notes a cell that did not run. A fault ends the build, unless the build is of many cells.
     pub fn pass(&mut self, cell: &PlannedCell, result: Outcome, cause: Option<Error>) -> Result<Ended> {
         let usual = if self.runner.interrupt.is_cancelled() {
             "interrupted"
         } else {
             "another cell failed, and `fail-fast` is on"
         };
-        let (reason, mut fault) = (Some(cause.as_ref().map_or(usual.into(), Error::to_string)), None);
+        let reason = Some(cause.as_ref().map_or(usual.into(), Error::to_string));
+        let mut fault = None;
         match cause {
             Some(Error::Interrupted) => return self.pass(cell, Outcome::Cancelled, None),
             Some(cause)
@@ -232,15 +242,7 @@ impl<'a> Schedule<'_, 'a> {
             }
             _ => {}
         }
-        self.add(CellResult {
-            cell: cell.cell.clone(),
-            result,
-            tolerated: false,
-            record: None,
-            reason,
-            failed_step: None,
-            fault,
-        });
+        self.add(CellResult { reason, fault, ..CellResult::new(&cell.cell, result) });
         Ok(Ended::new(result))
     }
 
@@ -249,13 +251,12 @@ impl<'a> Schedule<'_, 'a> {
         &mut self,
         job: &str,
         result: Outcome,
-        cause: Option<(&Arc<WorkflowFile>, Diagnostic)>,
+        cause: Option<(&Arc<SourceFile>, Diagnostic)>,
     ) -> Result<()> {
         let is_its =
             |cell: &&&PlannedCell| cell.cell.id.as_str() == job || is_below(cell.cell.id.as_str(), job);
-        let (mut cells, error) = (self.selected.iter().filter(is_its).peekable(), || {
-            cause.clone().map(|(file, fault)| file.error(fault))
-        });
+        let mut cells = self.selected.iter().filter(is_its).peekable();
+        let error = || cause.clone().map(|(file, fault)| file.error(fault));
         match error() {
             Some(cause) if cells.peek().is_none() && result == Outcome::Failure => Err(cause),
             Some(cause) if cells.peek().is_none() => {

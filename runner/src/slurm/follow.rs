@@ -1,48 +1,50 @@
-//! Follows a job to its end, and takes its run into the store.
+//! Follows a Slurm job to its end, and imports its run into the store.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use fs_err as fs;
 use repro_cache::{Content, IfPresent, Lease};
+use repro_core::{CellResult, Error, Event, Result};
 use repro_envs::Progress;
 use repro_model::{Digest, Outcome, RunRecord, StepRecord};
 
 use super::messages::{End, Inbox, Message, decode};
 use super::queue::{self, State};
 use super::{BUNDLE, Cluster, OUTPUT};
-use crate::job::Request;
-use crate::{CellResult, Error, Event, Result};
+use crate::executor::Attempt;
+use crate::planned::PlannedJob;
 
-const TICK: Duration = Duration::from_millis(100);
-/// A job that shows no life for this long is lost, whatever Slurm says.
-const SILENCE: Duration = Duration::from_secs(300);
-/// How long a job's last words may take to get here: after it ended by itself, and after it was ended.
-const LAG: Duration = Duration::from_secs(65);
-const SHORT_LAG: Duration = Duration::from_secs(4);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// A job that sends nothing for this long counts as lost, whatever Slurm says.
+const MAX_SILENCE: Duration = Duration::from_secs(300);
+/// How long the last messages of a job that completed may take to cross the shared filesystem.
+const COMPLETED_GRACE: Duration = Duration::from_secs(65);
+/// How long to wait for the last messages of a job that failed or was killed.
+const FAILED_GRACE: Duration = Duration::from_secs(4);
 /// How many lines of a lost job's own output are shown.
 const LAST_LINES: usize = 5;
 
-/// Dropping it cancels a job that has not told of its end.
+/// A Slurm job that has been submitted. Dropping this cancels the job, unless it has reported its end.
 pub struct Submitted<'a> {
     cluster: &'a Cluster,
-    request: &'a Request<'a>,
+    planned: &'a PlannedJob<'a>,
     id: String,
     folder: PathBuf,
     since: Instant,
     is_over: bool,
-    /// What is known of the run, in case its record never comes.
+    /// The record as far as messages have told of it, in case the whole one never arrives.
     partial: Option<RunRecord>,
     current_step: Option<String>,
 }
 
 impl<'a> Submitted<'a> {
-    pub fn new(cluster: &'a Cluster, request: &'a Request, id: String, folder: PathBuf) -> Self {
+    pub fn new(cluster: &'a Cluster, planned: &'a PlannedJob, id: String, folder: PathBuf) -> Self {
         Self {
             cluster,
-            request,
+            planned,
             id,
             folder,
             since: Instant::now(),
@@ -52,45 +54,40 @@ impl<'a> Submitted<'a> {
         }
     }
 
-    pub fn follow(mut self, refusal: &mut Option<Error>) -> Result<CellResult> {
-        let lease = self.request.runner.store.lease()?;
+    pub fn follow(mut self) -> Result<Attempt> {
+        let _span = tracing::info_span!("slurm_job", job = self.id).entered();
+        let lease = self.planned.runner.store.lease()?;
         let logs = lease.directory("run")?;
         let end = self.wait(&logs)?;
         self.is_over = end.is_ok();
-        self.own_output()
-            .lines()
-            .filter_map(|line| line.strip_prefix("warning: "))
-            .for_each(|text| self.report(Event::Warning(text)));
+        for text in self.own_output().lines().filter_map(|line| line.strip_prefix("warning: ")) {
+            self.report(Event::Warning(text));
+        }
         match end {
             Ok(End::Ran { failed_step, left_out, artifacts }) => {
                 let record = self.take_run(&lease, &left_out)?;
-                let mut withheld = crate::withheld::receive(&lease, &self.folder.join(super::WITHHELD_OUT))?;
+                let mut withheld =
+                    repro_builtins::withheld::receive(&lease, &self.folder.join(super::WITHHELD_OUT))?;
                 for (name, expires, replaces) in artifacts {
                     let if_present = if replaces { IfPresent::Replace } else { IfPresent::Merge };
                     let Some(&tree) = record.artifacts.get(&name) else { continue };
                     lease.add_artifact(&record, &name, tree, expires, if_present)?;
                     let others = lease.store().read_tree(tree)?;
                     let own = withheld.remove(&name).unwrap_or_default();
-                    self.request.runner.plan.withheld.add(&record.build, &name, &others, own, if_present);
+                    self.planned.runner.plan.withheld.add(&record.build, &name, &others, own, if_present);
                 }
                 self.result(record.result.unwrap_or(Outcome::Failure), Some(record), None, failed_step)
             }
-            Ok(End::Refused(cause)) => {
-                *refusal = Some(cause.into());
-                Err(Error::Interrupted)
-            }
+            Ok(End::Refused(cause)) => Ok(Attempt::Refused(cause.into())),
             Ok(End::Broke(fault)) => {
                 self.keep_partial(&lease, &logs, Outcome::Failure, &fault.message)?;
                 Err(fault.into())
             }
             Err(cause) => {
-                let is_asked = self.request.runner.interrupt.is_cancelled();
-                let (outcome, cause) = if is_asked {
-                    (Outcome::Cancelled, "cancelled".into())
-                } else {
-                    (Outcome::Failure, cause)
-                };
-                let cause = self.request.masker()?.mask(&format!("Slurm job {}: {cause}", self.id));
+                let is_cancelled = self.planned.runner.interrupt.is_cancelled();
+                let outcome = if is_cancelled { Outcome::Cancelled } else { Outcome::Failure };
+                let cause = if is_cancelled { "cancelled" } else { &cause };
+                let cause = self.planned.spec.masker()?.mask(&format!("Slurm job {}: {cause}", self.id));
                 let record = self.keep_partial(&lease, &logs, outcome, &cause)?;
                 self.result(outcome, record, Some(cause), None)
             }
@@ -98,24 +95,29 @@ impl<'a> Submitted<'a> {
     }
 
     fn report(&self, event: Event) {
-        self.request.runner.report(event);
+        self.planned.runner.report(event);
     }
 
     fn task(&self, title: String) {
         self.report(Event::Progress(Progress::Task { title, bytes: None }));
     }
 
-    /// Passes the job's events on. Returns its end, or why there will be none.
-    fn wait(&mut self, logs: &std::path::Path) -> Result<Result<End, String>> {
-        let (interrupt, mut inbox) = (self.request.runner.interrupt, Inbox::new(&self.folder));
-        let (mut heard, mut has_begun, mut is_told) = (Instant::now(), false, false);
-        let (mut known, mut changed) = (State::Unknown, Instant::now());
+    /// Forwards the job's events until it ends. Returns its last message, or why that will never come.
+    fn wait(&mut self, logs: &Path) -> Result<Result<End, String>> {
+        let interrupt = self.planned.runner.interrupt;
+        let mut inbox = Inbox::new(&self.folder);
+        let mut last_heard = Instant::now();
+        let mut has_begun = false;
+        let mut is_signalled = false;
+        let mut known = State::Unknown;
+        let mut changed = Instant::now();
         self.task(format!("Submitted as Slurm job {}", self.id));
         loop {
             let messages = inbox.take()?;
             let is_quiet = messages.is_empty();
             for message in messages {
-                (heard, has_begun) = (Instant::now(), true);
+                last_heard = Instant::now();
+                has_begun = true;
                 if let Some(end) = self.pass_on(message, logs)? {
                     return Ok(Ok(end));
                 }
@@ -123,12 +125,14 @@ impl<'a> Submitted<'a> {
             if interrupt.is_aborted() || interrupt.is_cancelled() && !has_begun {
                 return Ok(Err(String::new()));
             }
-            // The cell is cancelled as it would be here, so its `always()` steps still run.
-            if interrupt.is_cancelled() && !std::mem::replace(&mut is_told, true) {
+            // A signal cancels the cell as Ctrl-C would on this machine, so its `always()` steps still run.
+            if interrupt.is_cancelled() && !std::mem::replace(&mut is_signalled, true) {
                 let told = queue::call("scancel", &["--batch", "--signal=INT", &self.id], "");
-                told.err()
-                    .filter(|_| !matches!(known, State::Ended(_)))
-                    .inspect(|fault| self.report(Event::Warning(&fault.to_string())));
+                if let Err(fault) = told
+                    && !matches!(known, State::Ended(_))
+                {
+                    self.report(Event::Warning(&fault.to_string()));
+                }
             }
             if !is_quiet {
                 continue;
@@ -143,28 +147,32 @@ impl<'a> Submitted<'a> {
                     _ => {}
                 }
                 let has_ended = |state: &State| matches!(state, State::Ended(_));
-                changed = if has_ended(&known) && has_ended(&state) { changed } else { Instant::now() };
+                // The wait for last messages starts at the first ended state, as `COMPLETING` precedes the final one.
+                if !(has_ended(&known) && has_ended(&state)) {
+                    changed = Instant::now();
+                }
+                tracing::debug!(job = self.id, ?state, "Slurm has news");
                 known = state.clone();
             }
             match state {
-                State::Waiting(_) => heard = Instant::now(),
+                State::Waiting(_) => last_heard = Instant::now(),
                 State::Stuck(why) => return Ok(Err(format!("it can never start: {why}"))),
-                State::Ended(how) if changed.elapsed() > if how == "COMPLETED" { LAG } else { SHORT_LAG } => {
+                State::Ended(how) if changed.elapsed() > grace_after(&how) => {
                     return Ok(Err(self.why_lost(&how, has_begun)));
                 }
-                _ if heard.elapsed() > SILENCE => {
+                _ if last_heard.elapsed() > MAX_SILENCE => {
                     return Ok(Err(format!(
                         "it is lost, after {} minutes with no sign of life",
-                        SILENCE.as_secs() / 60
+                        MAX_SILENCE.as_secs() / 60
                     )));
                 }
                 _ => {}
             }
-            std::thread::sleep(TICK);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
-    fn pass_on(&mut self, message: Message, logs: &std::path::Path) -> Result<Option<End>> {
+    fn pass_on(&mut self, message: Message, logs: &Path) -> Result<Option<End>> {
         match message {
             Message::Alive => {}
             Message::Note(text) => self.report(Event::Note(&text)),
@@ -182,8 +190,8 @@ impl<'a> Submitted<'a> {
                 self.current_step = Some(name);
             }
             Message::Output(encoded) => {
-                let (bytes, step) =
-                    (decode(&encoded), self.partial.as_ref().map_or(0, |record| record.steps.len()));
+                let bytes = decode(&encoded);
+                let step = self.partial.as_ref().map_or(0, |record| record.steps.len());
                 self.report(Event::Output(&bytes));
                 fs::OpenOptions::new()
                     .create(true)
@@ -194,7 +202,9 @@ impl<'a> Submitted<'a> {
             Message::StepFinished(step) => {
                 self.report(Event::StepFinished(&step));
                 self.current_step = None;
-                self.partial.iter_mut().for_each(|record| record.steps.push(step.clone()));
+                if let Some(record) = &mut self.partial {
+                    record.steps.push(step);
+                }
             }
             Message::End(end) => return Ok(Some(end)),
         }
@@ -222,9 +232,10 @@ impl<'a> Submitted<'a> {
     }
 
     fn take_run(&self, lease: &Lease, left_out: &[Digest]) -> Result<RunRecord> {
-        let (runner, trees) = (self.request.runner, left_out.iter().map(|tree| Content::Tree(*tree)));
+        let runner = self.planned.runner;
+        let trees = left_out.iter().map(|tree| Content::Tree(*tree));
         self.task("Taking the run from its node".into());
-        // Cells share layers, which need to come only once.
+        // Cells share layers, and the lock keeps two cells from downloading the same one.
         let one_at_a_time = runner.store.lock("layers of nodes")?;
         if !lease.obtain(&trees.collect::<Vec<_>>(), &())? {
             return Err(Error::Machine(format!(
@@ -240,18 +251,19 @@ impl<'a> Submitted<'a> {
             .map_err(Error::from)
             .and_then(|inputs| Ok(runner.options.pins.adopt(&record.cell, &inputs)?));
         // A run that was cancelled before it began has no inputs.
-        pinned
-            .err()
-            .filter(|_| record.rootfs.is_some())
-            .inspect(|fault| self.report(Event::Warning(&fault.to_string())));
+        if let Err(fault) = pinned
+            && record.rootfs.is_some()
+        {
+            self.report(Event::Warning(&fault.to_string()));
+        }
         Ok(record)
     }
 
-    /// Files the steps and logs that were heard of.
+    /// Stores a record of the steps and logs that the messages told of, for a job whose bundle never came.
     fn keep_partial(
         &mut self,
         lease: &Lease,
-        logs: &std::path::Path,
+        logs: &Path,
         outcome: Outcome,
         cause: &str,
     ) -> Result<Option<RunRecord>> {
@@ -260,7 +272,8 @@ impl<'a> Submitted<'a> {
             .steps
             .extend(self.current_step.take().map(|name| StepRecord::skipped(None, name).ended_as(outcome)));
         record.duration_ms = record.started.duration_until(jiff::Timestamp::now()).as_millis().max(0) as u64;
-        (record.result, record.error) = (Some(outcome), Some(cause.into()));
+        record.result = Some(outcome);
+        record.error = Some(cause.into());
         Ok(Some(lease.add_run(record, logs)?))
     }
 
@@ -270,29 +283,29 @@ impl<'a> Submitted<'a> {
         record: Option<RunRecord>,
         reason: Option<String>,
         failed_step: Option<String>,
-    ) -> Result<CellResult> {
-        let request = self.request;
-        let tolerated = request.body()?.continue_on_error.as_ref().map(|flag| flag.flag(&request.context));
-        let tolerated = tolerated.transpose().map_err(|fault| request.error(fault))?.unwrap_or(false);
+    ) -> Result<Attempt> {
+        let spec = &self.planned.spec;
+        let tolerated = spec.is_tolerated()?;
+        // A record has the whole cause, so the result needs only its first line.
         let reason = reason.map(|reason| {
             if record.is_some() { reason.lines().next().unwrap_or_default().into() } else { reason }
         });
-        Ok(CellResult {
-            cell: request.cell.cell.clone(),
-            result,
-            tolerated,
-            record,
-            reason,
-            failed_step,
-            fault: None,
-        })
+        Ok(Attempt::Ran(
+            CellResult { tolerated, record, reason, failed_step, ..CellResult::new(&spec.cell, result) }
+                .into(),
+        ))
     }
+}
+
+/// Returns how long to wait for the last messages of a job that ended in this state.
+fn grace_after(state: &str) -> Duration {
+    if state == "COMPLETED" { COMPLETED_GRACE } else { FAILED_GRACE }
 }
 
 impl Drop for Submitted<'_> {
     fn drop(&mut self) {
         if !self.is_over {
-            // On a node that is gone it may never finish ending, so no job must wait for that.
+            // On a node that is down, the job may never finish ending, so no later job may depend on it.
             self.cluster
                 .submitted
                 .lock()

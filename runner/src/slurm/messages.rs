@@ -1,4 +1,4 @@
-//! What a job tells its submitter.
+//! The messages that a Slurm job sends to its submitter, through a file that both can see.
 
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -10,17 +10,15 @@ use base64::engine::general_purpose::STANDARD;
 use fs_err::File;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use jiff::Timestamp;
+use repro_core::{Error, Event, Reporter, Result, absent_as_none};
 use repro_envs::Progress;
 use repro_model::{Digest, RunRecord, StepRecord};
 use serde::{Deserialize, Serialize};
 
-use crate::glob::absent_as_none;
-use crate::{Error, Event, Reporter, Result};
-
-/// How often a job shows that it lives, and has what it wrote sent to the file server.
-const PULSE: Duration = Duration::from_secs(2);
-/// How many messages are read before anything else is looked at.
-const BATCH: usize = 256;
+/// How often a job sends a heartbeat, which also flushes its messages to the file server.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+/// How many messages the submitter reads before it checks for an interrupt.
+const MAX_BATCH: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
@@ -31,7 +29,7 @@ pub enum Message {
     Started(Box<RunRecord>),
     Ready,
     StepStarted(String),
-    /// In base64.
+    /// Bytes of a step's output, in base64.
     Output(String),
     Group(Option<String>),
     Mask(String),
@@ -39,14 +37,15 @@ pub enum Message {
     End(End),
 }
 
+/// How a job ended.
 #[derive(Serialize, Deserialize)]
 pub enum End {
-    /// The bundle is written.
+    /// The cell ran, and its bundle is written.
     Ran {
         failed_step: Option<String>,
-        /// The trees that the server or the submitter has already.
+        /// The trees that the bundle lacks, because the server or the submitter has them already.
         left_out: Vec<Digest>,
-        /// Those that the run uploaded, each with when it expires, and whether it replaced one that it was given.
+        /// The name and the expiry of each uploaded artifact, and whether it replaced one that the job was given.
         artifacts: Vec<(String, Timestamp, bool)>,
     },
     Refused(Fault),
@@ -71,7 +70,7 @@ impl From<Fault> for Error {
     }
 }
 
-/// The job's end of the file.
+/// The job's side of the message file, which it appends to.
 pub struct Messenger(Mutex<File>);
 
 impl Messenger {
@@ -85,22 +84,25 @@ impl Messenger {
     }
 
     fn send(&self, message: &Message) -> io::Result<()> {
-        let (line, mut file) =
-            (serde_json::to_string(message)? + "\n", self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let line = serde_json::to_string(message)? + "\n";
+        let mut file = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         file.write_all(line.as_bytes())?;
         if matches!(message, Message::Alive | Message::End(_)) { file.sync_data() } else { Ok(()) }
     }
 
-    /// Shows signs of life until `work` is done.
+    /// Sends heartbeats until `work` is done.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         let (working, done) = mpsc::channel::<()>();
         std::thread::scope(|scope| {
             scope.spawn(move || {
-                while self.send(&Message::Alive).is_ok()
-                    && done.recv_timeout(PULSE) == Err(mpsc::RecvTimeoutError::Timeout)
-                {}
+                while self.send(&Message::Alive).is_ok() {
+                    if done.recv_timeout(HEARTBEAT_INTERVAL) != Err(mpsc::RecvTimeoutError::Timeout) {
+                        break;
+                    }
+                }
             });
-            let _until_here = working;
+            // Dropping the sender, even in a panic, wakes the thread and ends it.
+            let _sender = working;
             work()
         })
     }
@@ -130,12 +132,12 @@ impl Reporter for Messenger {
             Event::StepFinished(step) => Message::StepFinished(step.clone()),
             Event::Progress(Progress::Bytes(_)) | Event::CellFinished(_) => return,
         };
-        // If the file takes no more, neither does the job's end arrive, and the cell counts as lost.
+        // If the write fails, the job's last message will not arrive either, and the cell counts as lost.
         self.send(&message).ok();
     }
 }
 
-/// The submitter's end of the file.
+/// The submitter's side of the message file, which it reads.
 pub struct Inbox {
     path: PathBuf,
     offset: u64,
@@ -146,12 +148,14 @@ impl Inbox {
         Self { path: folder.join(super::MESSAGES), offset: 0 }
     }
 
-    /// The next few. The file is opened anew, since only then must NFS show what another machine has written.
+    /// Reads the next few messages. It reopens the file, since NFS shows another machine's writes only after an open.
     pub fn take(&mut self) -> io::Result<Vec<Message>> {
         let Some(mut file) = absent_as_none(File::open(&self.path))? else { return Ok(Vec::new()) };
         file.seek(SeekFrom::Start(self.offset))?;
-        let (mut file, mut line, mut messages) = (BufReader::new(file), Vec::new(), Vec::new());
-        while messages.len() < BATCH && file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+        let mut file = BufReader::new(file);
+        let mut line = Vec::new();
+        let mut messages = Vec::new();
+        while messages.len() < MAX_BATCH && file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             // Pages may arrive out of order, with zeros in the place of those that are late.
             let Ok(message) = serde_json::from_slice(&line) else { break };
             messages.push(message);

@@ -1,7 +1,8 @@
 //! Runs cells as Slurm jobs.
 //!
-//! The job graph stays with the process that the user started, since `if` and matrices may turn on what needed jobs
-//! put out. It submits each cell that is due, and the two meet in a private folder on a shared filesystem:
+//! The job graph stays with the process that the user started, since `if` and matrices may depend on the outputs of
+//! needed jobs. It submits each cell that is due, and the two sides talk through a private folder on a shared
+//! filesystem:
 //!
 //! | File | Written by | Holds |
 //! |---|---|---|
@@ -22,16 +23,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
+use repro_core::Result;
 use repro_model::Digest;
 use tempfile::TempDir;
 
+use self::follow::Submitted;
 pub use self::messages::{End, Fault, Messenger};
 pub use self::order::Order;
 use self::queue::Queue;
-use crate::job::Request;
-use crate::{CellResult, Error, Result};
+use crate::executor::{Attempt, Executor};
+use crate::planned::PlannedJob;
 
-/// The command of `repro` that a job runs, with its folder.
+/// The subcommand of `repro` that a Slurm job runs. Its argument is the job's folder.
 pub const COMMAND: &str = "slurm-job";
 const ORDER: &str = "order.json";
 const VARIABLES: &str = "variables";
@@ -42,14 +45,15 @@ const WITHHELD_OUT: &str = "withheld.out";
 const OUTPUT: &str = "slurm.out";
 
 pub struct Settings {
-    /// `repro`, at a path that the nodes have too.
+    /// The path of `repro`, which must be the same on the nodes.
     pub program: PathBuf,
-    /// The options of `repro build` that hold on the node, and the variables that it gets.
+    /// The options of `repro build` that also apply on the node.
     pub arguments: Vec<String>,
+    /// The environment variables that the job gets.
     pub variables: Vec<(String, String)>,
     pub partition: Option<String>,
     pub minutes: Option<u32>,
-    /// More for `sbatch`, which win over ours.
+    /// The user's further options for `sbatch`, which override ours.
     pub sbatch: Vec<String>,
     /// A folder that the nodes share with this machine.
     pub spool: PathBuf,
@@ -61,9 +65,9 @@ pub struct Cluster {
     settings: Settings,
     folder: TempDir,
     queue: Queue,
-    /// Each cell's id with its job's.
+    /// The id of each submitted cell, with the id of its Slurm job.
     submitted: Mutex<Vec<(String, String)>>,
-    /// The artifacts that the folder has.
+    /// The artifacts that have been copied into the folder.
     laid_out: Mutex<HashSet<Digest>>,
 }
 
@@ -74,14 +78,18 @@ impl Cluster {
         let mut folder = tempfile::Builder::new();
         let folder = folder.prefix("build-").permissions(std::fs::Permissions::from_mode(0o700));
         let folder = folder.tempdir_in(std::path::absolute(&settings.spool)?)?;
-        let (queue, submitted, laid_out) = Default::default();
-        Ok(Self { settings, folder, queue, submitted, laid_out })
+        Ok(Self {
+            settings,
+            folder,
+            queue: Queue::default(),
+            submitted: Mutex::default(),
+            laid_out: Mutex::default(),
+        })
     }
+}
 
-    /// The outer error is the node's refusal of the cell.
-    pub(crate) fn run(&self, request: &Request) -> Result<Result<CellResult>> {
-        let mut refusal: Option<Error> = None;
-        let ran = self.submit(request).and_then(|job| job.follow(&mut refusal));
-        refusal.map_or(Ok(ran), Err)
+impl Executor for Cluster {
+    fn run(&self, job: PlannedJob) -> Attempt {
+        self.submit(&job).and_then(Submitted::follow).unwrap_or_else(Attempt::Broke)
     }
 }

@@ -1,46 +1,50 @@
-//! What a job is to do, and how its node does that.
+//! The order that tells a Slurm job what to do, and how its node carries that out.
 
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_cache::{IfPresent, Lease, Tree};
+use repro_core::{CellResult, Error, Result, Secrets};
+use repro_git::Source;
 use repro_model::{Deviations, Digest, RunId};
+use repro_plan::{EventOptions, Plan, PlannedCell};
 use repro_workflow::Value;
 use repro_workflow::expr::Context;
 use serde::{Deserialize, Serialize};
 
-use super::End;
-use crate::git::Source;
-use crate::job::{self, Request};
-use crate::{CellResult, Error, EventOptions, Plan, PlannedCell, Result, Runner, Secrets};
+use super::messages::End;
+use crate::executor::{Attempt, Executor, Local};
+use crate::handover::receive_artifact;
+use crate::planned::PlannedJob;
+use crate::runner::Runner;
 
-/// Of all the files in a job's folder. The program may be replaced while its jobs wait.
+/// The format of all the files in a job's folder. It is checked, since the program may be replaced while its jobs wait.
 pub(super) const FORMAT: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub(super) format: u64,
-    /// Where the build was started.
+    /// The directory that the build was started in.
     pub directory: PathBuf,
     pub arguments: Vec<String>,
     pub event: EventOptions,
     pub secrets: Secrets,
-    /// The text of the lock, as the build has it by now.
+    /// The text of the lock, including what the build has pinned so far.
     pub lock: String,
     pub(super) sha: String,
     /// The path of the workflow that the event starts.
     pub(super) workflow: String,
     /// The calls that lead to the cell, and then the cell.
     pub(super) lineage: Vec<Link>,
-    #[serde(default)]
     pub(super) deviations: Deviations,
     pub(super) build: (RunId, u64),
-    /// The locked layers that the submitter has, and need not be sent.
+    /// The locked layers that the submitter has, so that the job need not send them back.
     pub(super) held: Vec<Digest>,
     /// The build's artifacts so far, each with the folder that holds it.
     pub(super) artifacts: Vec<(String, PathBuf)>,
 }
 
+/// A cell or a call, with the contexts that the node needs to plan it again.
 #[derive(Serialize, Deserialize)]
 pub struct Link {
     pub job: String,
@@ -49,32 +53,32 @@ pub struct Link {
 }
 
 impl Order {
-    /// Reads it, and deletes it with its secrets.
+    /// Reads the order from the job's folder, and deletes the file, since it holds secrets.
     pub fn take(folder: &Path) -> Result<Self> {
         let path = folder.join(super::ORDER);
-        let text = fs::read(&path).and_then(|text| fs::remove_file(&path).map(|()| text))?;
+        let text = fs::read(&path)?;
+        fs::remove_file(&path)?;
         let fault = |cause| Error::Machine(format!("this node's repro cannot read its order: {cause}"));
         let document = serde_json::from_slice(&text).map_err(fault)?;
-        crate::driver::check_format("the job's order", &document, FORMAT)?;
+        repro_core::check_format("the job's order", &document, FORMAT)?;
         serde_json::from_value(document).map_err(fault)
     }
 
-    /// The outer error is a refusal: the cell cannot run here.
-    pub fn carry_out(&self, runner: &Runner, lease: &Lease, folder: &Path) -> Result<Result<CellResult>> {
-        for (name, withheld) in crate::withheld::receive(lease, &folder.join(super::WITHHELD_IN))? {
-            runner.plan.withheld.add(&self.build.0, &name, &Tree::default(), withheld, IfPresent::Replace);
+    /// Runs the cell on this machine.
+    pub fn carry_out(&self, runner: &Runner, lease: &Lease, folder: &Path) -> Result<Attempt> {
+        let plan = runner.plan;
+        for (name, withheld) in repro_builtins::withheld::receive(lease, &folder.join(super::WITHHELD_IN))? {
+            plan.withheld.add(&self.build.0, &name, &Tree::default(), withheld, IfPresent::Replace);
         }
-        let source = match Source::new(runner.plan, lease) {
-            Ok(source) => source,
-            Err(fault) => return Ok(Err(fault)),
-        };
-        match self.request(runner, &source) {
-            Ok(request) => request.check_runnable().map(|()| job::run(&request)),
-            Err(fault) => Ok(Err(fault)),
-        }
+        let source = Source::new(plan.revision.clone(), &plan.project.id, lease)?;
+        let job = self.planned_job(runner, &source)?;
+        Ok(match job.spec.check_runnable() {
+            Ok(()) => Local.run(job),
+            Err(cause) => Attempt::Refused(cause),
+        })
     }
 
-    fn request<'a>(&self, runner: &'a Runner, source: &'a Source) -> Result<Request<'a>> {
+    fn planned_job<'a>(&self, runner: &'a Runner, source: &'a Source) -> Result<PlannedJob<'a>> {
         let changed = || {
             let hint =
                 "leave its commit and its workflows as they are until the jobs have started, or pass --rev";
@@ -90,27 +94,27 @@ impl Order {
         {
             return Err(changed());
         }
-        workflow.build.get_or_init(|| self.build.clone());
+        workflow.join_build(self.build.clone());
         for Link { job, cell: id, contexts } in &self.lineage {
             let Value::Object(contexts) = Value::from(contexts.clone()) else { break };
-            let (context, job) =
-                (Context::new((*contexts).clone()), workflow.model().job(job).ok_or_else(changed)?);
+            let context = Context::new((*contexts).clone());
+            let job = workflow.model().job(job).ok_or_else(changed)?;
             let cells = workflow.cells(job, &context).map_err(|fault| workflow.file.error(fault))?;
             let cell: PlannedCell =
                 cells.into_iter().find(|cell| cell.cell.id.as_str() == id).ok_or_else(changed)?;
             let Some(call) = cell.call() else {
                 for (name, folder) in &self.artifacts {
-                    cell.receive_artifact(source.lease, &runner.plan.project.id, name, folder)?;
+                    receive_artifact(source.lease, &runner.plan.project.id, &cell, name, folder)?;
                 }
                 let cell = PlannedCell { deviations: self.deviations.clone(), ..cell };
-                return Request::new(runner, source, cell, &context);
+                return PlannedJob::new(*runner, source, cell, &context);
             };
-            workflow = runner.called(source.lease, (&cell, call), &context)?;
+            workflow = runner.planner().called(source.lease, &cell, call, &context)?;
         }
         Err(changed())
     }
 
-    /// Leaves a run in the job's folder, without the trees that the server or the submitter has.
+    /// Writes the run's bundle into the job's folder, without the trees that the server or the submitter has.
     pub fn deliver(
         &self,
         plan: &Plan,

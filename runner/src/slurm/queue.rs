@@ -1,4 +1,4 @@
-//! Slurm's commands, and what they say of jobs.
+//! Runs Slurm's commands, and tracks the states of jobs.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -7,10 +7,10 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::{Error, Result};
+use repro_core::{Error, Result};
 
-/// One question in this time serves all cells, since the controller is shared with everyone.
-const PAUSE: Duration = Duration::from_secs(3);
+/// How long one listing of the queue serves all cells. The controller is shared, so it is asked seldom.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(3);
 /// The states of a job that has ended, or is ending.
 const ENDED: [&str; 12] = [
     "BOOT_FAIL",
@@ -26,8 +26,8 @@ const ENDED: [&str; 12] = [
     "SPECIAL_EXIT",
     "TIMEOUT",
 ];
-/// The reasons to wait that only an administrator can take away, as parts of what `squeue` prints.
-const HOPELESS: [&str; 9] = [
+/// The reasons for waiting that only an administrator can remove. They are substrings of what `squeue` prints.
+const PERMANENT_REASONS: [&str; 9] = [
     "BadConstraints",
     "DependencyNeverSatisfied",
     "InvalidAccount",
@@ -41,6 +41,7 @@ const HOPELESS: [&str; 9] = [
 
 /// Runs one of Slurm's commands, out of reach of the terminal's Ctrl-C, and returns its output.
 pub fn call(program: &str, arguments: &[impl AsRef<std::ffi::OsStr>], input: &str) -> Result<String> {
+    let _span = tracing::debug_span!("slurm", program).entered();
     let mut command = Command::new(program);
     command
         .args(arguments)
@@ -48,7 +49,7 @@ pub fn call(program: &str, arguments: &[impl AsRef<std::ffi::OsStr>], input: &st
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .process_group(0);
-    // These are filters, and would hide our jobs.
+    // The user's variables with these prefixes set filters, which would hide our jobs.
     let is_filter = |name: &String| name.starts_with("SQUEUE_") || name.starts_with("SCANCEL_");
     for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(is_filter) {
         command.env_remove(name);
@@ -57,25 +58,29 @@ pub fn call(program: &str, arguments: &[impl AsRef<std::ffi::OsStr>], input: &st
         io::ErrorKind::NotFound => Error::Machine(format!("--executor slurm needs `{program}` on the PATH")),
         _ => Error::Machine(format!("cannot start `{program}`: {cause}")),
     })?;
-    // One that does not read its input says why as it ends.
-    child.stdin.take().map(|mut stdin| stdin.write_all(input.as_bytes()));
-    let output = child.wait_with_output()?;
-    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
-    match output.status.success() {
-        true => Ok(text(&output.stdout)),
-        false => Err(Error::Machine(format!("`{program}` failed: {}", text(&output.stderr)))),
+    if let Some(mut stdin) = child.stdin.take() {
+        // If the command does not read its input, its own message says why.
+        stdin.write_all(input.as_bytes()).ok();
     }
+    let output = child
+        .wait_with_output()
+        .map_err(|cause| Error::Machine(format!("cannot wait for `{program}`: {cause}")))?;
+    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+    if !output.status.success() {
+        return Err(Error::Machine(format!("`{program}` failed: {}", text(&output.stderr))));
+    }
+    Ok(text(&output.stdout))
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum State {
-    /// In the queue, or suspended, with why.
+    /// The job is queued or suspended, for this reason.
     Waiting(String),
-    /// It will wait for ever, with why.
+    /// The job will wait for ever, for this reason.
     Stuck(String),
-    /// On that node.
+    /// The job runs on this node.
     Running(String),
-    /// With Slurm's word for how, such as `NODE_FAIL`.
+    /// The job has ended in this state, such as `NODE_FAIL`.
     Ended(String),
     /// Slurm has not been asked yet, or does not answer.
     Unknown,
@@ -86,7 +91,7 @@ impl State {
         match state {
             "RUNNING" => Self::Running(node.into()),
             _ if ENDED.contains(&state) => Self::Ended(state.into()),
-            "PENDING" if HOPELESS.iter().any(|hopeless| reason.contains(hopeless)) => {
+            "PENDING" if PERMANENT_REASONS.iter().any(|permanent| reason.contains(permanent)) => {
                 Self::Stuck(reason.into())
             }
             "PENDING" if reason != "None" => Self::Waiting(reason.into()),
@@ -105,12 +110,13 @@ struct Listing {
 }
 
 impl Queue {
-    /// `submitted` is when `sbatch` had returned.
+    /// Returns a job's state. `submitted` is when `sbatch` returned, since an older listing may lack the job.
     pub fn state_of(&self, job: &str, submitted: Instant) -> State {
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        known.take_if(|listing| listing.answered.elapsed() > PAUSE);
+        known.take_if(|listing| listing.answered.elapsed() > REFRESH_INTERVAL);
         let listing = known.get_or_insert_with(|| {
-            let (asked, jobs) = (Instant::now(), list());
+            let asked = Instant::now();
+            let jobs = list();
             Listing { asked, answered: Instant::now(), jobs }
         });
         match listing.jobs.as_ref().filter(|_| listing.asked > submitted) {

@@ -7,22 +7,21 @@ use std::sync::PoisonError;
 use fs_err as fs;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use jiff::Timestamp;
-use repro_cache::Content;
+use repro_builtins::Served;
+use repro_cache::{Content, random_run_id};
+use repro_core::{Error, Gpus, Result};
+use repro_git::SharedEdits;
 use repro_model::RunId;
+use repro_plan::{EventOptions, PlannedCell, is_below};
 use repro_workflow::Object;
 use serde_json::json;
 
 use super::follow::Submitted;
 use super::order::{FORMAT, Link};
 use super::{COMMAND, Cluster, ORDER, OUTPUT, Order, VARIABLES, queue};
-use crate::actions::Served;
-use crate::git::SharedEdits;
-use crate::gpus::Gpus;
-use crate::job::Request;
-use crate::plan::is_below;
-use crate::{Error, EventOptions, PlannedCell, Result};
+use crate::planned::PlannedJob;
 
-/// What a job has beyond its cell's `timeout-minutes`, to build its environment and to hand its run back.
+/// The time that a job gets beyond its `timeout-minutes`, to build its environment and to hand its run back.
 const EXTRA_MINUTES: f64 = 30.0;
 
 fn quoted(text: &str) -> Result<String> {
@@ -33,15 +32,17 @@ fn quoted(text: &str) -> Result<String> {
 
 fn write_private(path: &Path, content: &[u8]) -> Result<()> {
     let mut file = fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
-    Ok(file.write_all(content).and_then(|()| file.sync_data())?)
+    file.write_all(content)?;
+    Ok(file.sync_data()?)
 }
 
 impl Cluster {
-    pub(super) fn submit<'a>(&'a self, request: &'a Request) -> Result<Submitted<'a>> {
+    pub(super) fn submit<'a>(&'a self, planned: &'a PlannedJob) -> Result<Submitted<'a>> {
         let folder = tempfile::Builder::new().prefix("cell-").tempdir_in(&self.folder)?.keep();
-        let (options, order) = (self.options(request, &folder)?, self.order(request)?);
+        let options = self.options(planned, &folder)?;
+        let order = self.order(planned)?;
         let names = order.artifacts.iter().map(|(name, _)| name);
-        request.runner.plan.withheld.send(&order.build.0, names, &folder.join(super::WITHHELD_IN))?;
+        planned.runner.plan.withheld.send(&order.build.0, names, &folder.join(super::WITHHELD_IN))?;
         write_private(&folder.join(ORDER), json!(order).to_string().as_bytes())?;
         let variables = self
             .settings
@@ -51,14 +52,14 @@ impl Cluster {
         write_private(&folder.join(VARIABLES), variables.collect::<Result<String>>()?.as_bytes())?;
 
         let script = self.script(&folder)?;
-        // One at a time, which spares the controller.
+        // Jobs are submitted one at a time, to spare the controller.
         let mut submitted = self.submitted.lock().unwrap_or_else(PoisonError::into_inner);
-        if request.runner.interrupt.is_cancelled() {
+        if planned.runner.interrupt.is_cancelled() {
             return Err(Error::Interrupted);
         }
-        let is_needed = |(cell, _): &&(String, String)| needs(&request.cell, cell);
+        let is_needed = |(cell, _): &&(String, String)| needs(&planned.cell, cell);
         let needed: String = submitted.iter().filter(is_needed).map(|(_, job)| format!(":{job}")).collect();
-        // Whether a failure holds this job back was for its `if` to say.
+        // It is `afterany`, because the cell's `if` has already decided whether a failure holds it back.
         let dependency = (!needed.is_empty()).then(|| format!("--dependency=afterany{needed}"));
         let options: Vec<String> =
             options.into_iter().chain(dependency).chain(self.settings.sbatch.clone()).collect();
@@ -69,22 +70,26 @@ impl Cluster {
             .and_then(|line| line.split(';').next())
             .filter(|id| id.parse::<u64>().is_ok());
         let id = id.ok_or_else(|| Error::Machine(format!("`sbatch` gave no job id, but: {answer}")))?;
-        submitted.push((request.cell.cell.id.to_string(), id.into()));
-        Ok(Submitted::new(self, request, id.into(), folder))
+        submitted.push((planned.cell.cell.id.to_string(), id.into()));
+        Ok(Submitted::new(self, planned, id.into(), folder))
     }
 
-    fn options(&self, request: &Request, folder: &Path) -> Result<Vec<String>> {
+    fn options(&self, planned: &PlannedJob, folder: &Path) -> Result<Vec<String>> {
+        let timeout = planned
+            .spec
+            .body()?
+            .timeout_minutes
+            .as_ref()
+            .map(|minutes| minutes.number(&planned.spec.context));
         let timeout =
-            request.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&request.context));
-        let timeout =
-            timeout.transpose().map_err(|fault| request.error(fault))?.filter(|minutes| *minutes > 0.0);
+            timeout.transpose().map_err(|fault| planned.spec.error(fault))?.filter(|minutes| *minutes > 0.0);
         let minutes =
             self.settings.minutes.or(timeout.map(|minutes| (minutes + EXTRA_MINUTES).ceil() as u32));
-        let gpus = match &request.runner.options.gpus {
-            Some(Gpus::All) => Some(asked_gpus(request).unwrap_or(1)),
+        let gpus = match &planned.runner.options.gpus {
+            Some(Gpus::All) => Some(asked_gpus(planned).unwrap_or(1)),
             Some(Gpus::These(numbers)) => Some(numbers.len()),
-            None if request.container.as_ref().is_some_and(|container| container.wants_gpus) => {
-                let id = &request.cell.cell.id;
+            None if planned.spec.container.as_ref().is_some_and(|container| container.wants_gpus) => {
+                let id = &planned.cell.cell.id;
                 return Err(Error::NoGpus(format!("{id} asks for GPUs, which only --gpus all grants")));
             }
             Some(Gpus::None) | None => None,
@@ -92,7 +97,7 @@ impl Cluster {
         let fixed =
             ["--parsable", "--export=NONE", "--no-requeue", "--nodes=1", "--chdir=/"].map(String::from);
         let own = [
-            Some(format!("--job-name={}", request.cell.cell.id)),
+            Some(format!("--job-name={}", planned.cell.cell.id)),
             Some(format!("--output={}", folder.join(OUTPUT).to_string_lossy().replace('%', "%%"))),
             self.settings.partition.as_ref().map(|name| format!("--partition={name}")),
             minutes.map(|minutes| format!("--time={minutes}")),
@@ -101,69 +106,76 @@ impl Cluster {
         Ok(fixed.into_iter().chain(own.into_iter().flatten()).collect())
     }
 
-    /// Slurm keeps a copy, so it holds no secret. It would also end what a job leaves to the background.
+    /// Returns the batch script. Slurm keeps a copy, so secrets go in a file that the script reads and deletes.
+    /// Background work is turned off, since Slurm would kill it as the job ends.
     fn script(&self, folder: &Path) -> Result<String> {
         let path = |path: &Path| quoted(&path.to_string_lossy());
-        let (variables, program) = (path(&folder.join(VARIABLES))?, path(&self.settings.program)?);
+        let variables = path(&folder.join(VARIABLES))?;
+        let program = path(&self.settings.program)?;
         let store = self.settings.node_store.split("%N").map(quoted).collect::<Result<Vec<_>>>()?;
-        let (store, folder) = (store.join(r#""$SLURMD_NODENAME""#), path(folder)?);
+        let store = store.join(r#""$SLURMD_NODENAME""#);
+        let folder = path(folder)?;
         Ok(format!(
             "#!/bin/sh\nset -e\n. {variables}\nrm {variables}\nREPRO_HOME={store}\nexport REPRO_HOME REPRO_NO_BACKGROUND=1\nexec {program} {COMMAND} {folder}\n"
         ))
     }
 
-    fn order(&self, request: &Request) -> Result<Order> {
-        let (runner, cell) = (request.runner, &request.cell);
+    fn order(&self, planned: &PlannedJob) -> Result<Order> {
+        let PlannedJob { runner, cell, .. } = planned;
         let link = |cell: &PlannedCell, contexts: &Object| {
             let of_job = contexts.iter().filter(|(name, _)| !["matrix", "strategy", "runner"].contains(name));
             let contexts = of_job.map(|(name, value)| (name, json!(value))).collect();
             Link { job: cell.cell.job.clone(), cell: cell.cell.id.to_string(), contexts }
         };
         let callers = cell.workflow.lineage().filter_map(|workflow| workflow.caller.as_ref());
-        let mut lineage = vec![link(cell, &request.context.values)];
+        let mut lineage = vec![link(cell, &planned.spec.context.values)];
         lineage.extend(callers.map(|caller| link(&caller.cell, &caller.contexts)));
         lineage.reverse();
-        let build = cell.workflow.begin_build(request.source.lease, &runner.plan.project.id)?;
-        let (lock, mut held) = (runner.options.pins.lock(), Vec::new());
+        let build = cell.workflow.begin_build(runner.store, &runner.plan.project.id, random_run_id)?;
+        let lock = runner.options.pins.lock();
+        let mut held = Vec::new();
         for layer in lock.layers.values().filter_map(|layer| layer.digest) {
-            held.extend(request.source.lease.hold(Content::Tree(layer.0))?.then_some(layer.0));
+            if planned.source.lease.hold(Content::Tree(layer.0))? {
+                held.push(layer.0);
+            }
         }
         Ok(Order {
             format: FORMAT,
             held,
             directory: std::env::current_dir()?,
             arguments: self.settings.arguments.clone(),
-            event: EventOptions { edits: self.share_edits(request)?, ..runner.plan.event.clone() },
+            event: EventOptions { edits: self.share_edits(planned)?, ..runner.plan.event.clone() },
             secrets: runner.options.secrets.clone(),
             lock: lock.render(),
-            sha: request.source.revision.sha.clone(),
+            sha: planned.source.revision.sha.clone(),
             workflow: cell.root().file.path.clone(),
             lineage,
             deviations: cell.inherited(),
-            artifacts: self.lay_out_artifacts(request, &build.0)?,
+            artifacts: self.lay_out_artifacts(planned, &build.0)?,
             build,
         })
     }
 
     /// Copies the commit of the edits to where the node can read it.
-    fn share_edits(&self, request: &Request) -> Result<Option<SharedEdits>> {
+    fn share_edits(&self, planned: &PlannedJob) -> Result<Option<SharedEdits>> {
         // No job may start on a copy that another thread is still making.
         let _alone = self.laid_out.lock().unwrap_or_else(PoisonError::into_inner);
-        request.source.revision.share_edits(&self.folder.path().join("git-objects"))
+        planned.source.revision.share_edits(&self.folder.path().join("git-objects"))
     }
 
     /// Copies the build's artifacts to where the node can read them, if any step may ask for one.
-    fn lay_out_artifacts(&self, request: &Request, build: &RunId) -> Result<Vec<(String, PathBuf)>> {
-        let may_ask = |step: &repro_workflow::Step| match (&step.body, request.served(step)) {
+    fn lay_out_artifacts(&self, planned: &PlannedJob, build: &RunId) -> Result<Vec<(String, PathBuf)>> {
+        let may_ask = |step: &repro_workflow::Step| match (&step.body, planned.spec.served(step)) {
             (_, Some(Served::Files(_))) => true,
             (repro_workflow::StepBody::Uses { action, .. }, _) => {
                 action.value.to_string().contains("-artifact")
             }
             _ => false,
         };
-        let (lease, mut folders) = (request.source.lease, Vec::new());
+        let lease = planned.source.lease;
+        let mut folders = Vec::new();
         let artifacts =
-            if request.body()?.steps.iter().any(may_ask) { lease.artifacts(build)? } else { Vec::new() };
+            if planned.spec.body()?.steps.iter().any(may_ask) { lease.artifacts(build)? } else { Vec::new() };
         let mut laid_out = self.laid_out.lock().unwrap_or_else(PoisonError::into_inner);
         for artifact in artifacts {
             let folder = self.folder.path().join(format!("artifact-{}", artifact.tree.hex()));
@@ -178,19 +190,18 @@ impl Cluster {
     }
 }
 
-/// Whether the cell with this id is of a job that `cell` needs, or that one of its callers does.
+/// Whether the cell with this id belongs to a job that `cell`, or one of its callers, needs.
 fn needs(cell: &PlannedCell, id: &str) -> bool {
-    std::iter::successors(Some(cell), |cell| Some(&cell.workflow.caller.as_ref()?.cell)).any(|cell| {
+    cell.with_callers().any(|cell| {
         let needed = cell.job().needs.iter().filter_map(|need| cell.workflow.model().job(&need.value));
-        needed
-            .map(|job| format!("{}/{}", cell.workflow.short_name, job.id.value))
-            .any(|job| id == job || is_below(id, &job))
+        needed.map(|job| cell.workflow.id_of(job)).any(|job| id == job || is_below(id, &job))
     })
 }
 
-/// The number in the `--gpus` of the job's container, if it has one.
-fn asked_gpus(request: &Request) -> Option<usize> {
-    let options = request.body().ok()?.container.as_ref()?.get("options")?.text(&request.context).ok()?;
+/// Returns the count in the `--gpus` option of the job's container, if it has one.
+fn asked_gpus(planned: &PlannedJob) -> Option<usize> {
+    let options =
+        planned.spec.body().ok()?.container.as_ref()?.get("options")?.text(&planned.spec.context).ok()?;
     options
         .split([' ', '=', '\n', '"', '\''])
         .filter(|word| !word.is_empty())

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{WaitOptions, ioctl_tiocsctty, wait};
 
 use super::mounts;
-use crate::error::During;
+use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
 use crate::{Command, Exit, Network, Spec, Stage, gateway};
@@ -24,24 +24,27 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     setsid()?;
     umask(Mode::from_bits_truncate(0o022));
-    let entered = Runtime::of_this_process().during(Stage::Binds);
-    let runtime = match entered.and_then(|runtime| mounts::enter(spec, &runtime).map(|()| runtime)) {
+    let runtime = match enter_filesystem(spec) {
         Ok(runtime) => runtime,
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
     };
     // Keeps commands from reaching the host through this process's `/proc/1/exe`, `fd` or `mem`.
     prctl::set_dumpable(false)?;
     prctl::set_no_new_privs()?;
+    // With SIGCHLD blocked and read from a descriptor, one `poll` waits for both children and the host.
     let child_signal = SigSet::from(Signal::SIGCHLD);
     child_signal.thread_block()?;
     let children = SignalFd::with_flags(&child_signal, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
-    let mut handed: Vec<OwnedFd> = vec![File::open("/")?.into(), crate::desk::open()?];
-    match (spec.network == Network::Gateway).then(gateway::open).transpose().during(Stage::NetworkNamespace) {
-        Ok(sockets) => handed.extend(sockets.into_iter().flatten()),
-        Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
+    let mut for_host: Vec<OwnedFd> = vec![File::open("/")?.into(), crate::docker_socket::open()?];
+    if spec.network == Network::Gateway {
+        match gateway::open().during(Stage::NetworkNamespace) {
+            Ok(sockets) => for_host.extend(sockets),
+            Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
+        }
     }
-    channel.send(&Reply::Ready, &handed.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
-    drop(handed);
+    channel.send(&Reply::Ready, &for_host.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    // The host now has the only copies, so a socket closes when the host drops it.
+    drop(for_host);
 
     let mut init = Init { channel, runtime, commands: HashSet::new() };
     loop {
@@ -58,6 +61,12 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
             }
         }
     }
+}
+
+fn enter_filesystem(spec: &Spec) -> Result<Runtime, Failure> {
+    let runtime = Runtime::of_this_process().during(Stage::Binds)?;
+    mounts::enter(spec, &runtime)?;
+    Ok(runtime)
 }
 
 struct Init<'a> {
@@ -88,8 +97,9 @@ impl Init<'_> {
         if let Some((uid, gid)) = user {
             let helper = [runtime::AS_USER.into(), uid.to_string(), gid.to_string()];
             arguments.splice(..0, self.runtime.invocation.iter().cloned().chain(helper));
-            let of_loader = env.iter_mut().filter(|(name, _)| name.starts_with("LD_"));
-            of_loader.for_each(|(name, _)| name.insert_str(0, runtime::SHIELD));
+            for (name, _) in env.iter_mut().filter(|(name, _)| name.starts_with("LD_")) {
+                name.insert_str(0, runtime::HIDDEN_PREFIX);
+            }
         }
         let (program, arguments) = arguments.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let [input, output, error] = stdio.try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
@@ -107,6 +117,7 @@ impl Init<'_> {
             if terminal {
                 ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
+            // The child would otherwise inherit the init's blocked SIGCHLD.
             Ok(SigSet::empty().thread_set_mask()?)
         };
         // SAFETY: the init has one thread, so its child may do anything before `exec`.

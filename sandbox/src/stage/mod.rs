@@ -17,6 +17,7 @@ use crate::{HOSTNAME, Network, Spec, Stage, USER_ID, sys};
 
 pub fn launch() -> io::Result<()> {
     sys::drop_inheritance()?;
+    // The host passes its socket as standard input.
     let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (spec, _) = channel.receive::<Spec>()?;
     // SAFETY: this process has one thread, so its child may do anything.
@@ -46,9 +47,12 @@ fn create_namespaces(spec: &Spec) -> Result<(), Failure> {
 
 /// Enters a new user namespace, in which this process's user and group have these ids.
 pub fn enter_user_namespace(uid: u32, gid: u32) -> io::Result<()> {
-    let (outer_uid, outer_gid) = (geteuid(), getegid());
+    // Read the ids first: in the new namespace they are unmapped until the maps are written.
+    let outer_uid = geteuid();
+    let outer_gid = getegid();
     unshare(CloneFlags::CLONE_NEWUSER)?;
-    std::fs::write("/proc/self/setgroups", "deny")?;
-    std::fs::write("/proc/self/uid_map", format!("{uid} {outer_uid} 1"))?;
-    std::fs::write("/proc/self/gid_map", format!("{gid} {outer_gid} 1"))
+    // The kernel lets an unprivileged process write `gid_map` only after this.
+    fs_err::write("/proc/self/setgroups", "deny")?;
+    fs_err::write("/proc/self/uid_map", format!("{uid} {outer_uid} 1"))?;
+    fs_err::write("/proc/self/gid_map", format!("{gid} {outer_gid} 1"))
 }

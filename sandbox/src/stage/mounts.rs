@@ -3,12 +3,14 @@
 //! Every mount is first made detached, while the host's files are in reach. They are attached only
 //! after `pivot_root`, so a link in a layer cannot send one to a place on the host.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use fs_err as fs;
+use fs_err::os::unix::fs::symlink;
 use rustix::fs::{CWD, FileType, OFlags};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags as Flags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -34,9 +36,10 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stderr", "/proc/self/fd/2"),
     ("/dev/ptmx", "pts/ptmx"),
 ];
-/// The processors and memory nodes, which compilers and numeric libraries look up.
+/// Describes the processors and memory nodes, which compilers and numeric libraries look up.
 const HARDWARE: &str = "/sys/devices/system";
 
+/// Makes the filesystem of `spec` this process's root.
 pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<(), Failure> {
     let root = match &spec.root {
         Root::Overlay { layers, upper, work } => overlay(layers, upper, work).during(Stage::Overlay)?,
@@ -49,17 +52,17 @@ pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<(), Failure> {
 
     binds.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Binds)?;
     for (path, role) in [(runtime::SUDO, runtime::AS_SUDO), (runtime::DOCKER, runtime::AS_DOCKER)] {
-        fs::write(path, runtime.script(role))
-            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
-            .during(Stage::Binds)?;
+        fs::write(path, runtime.script(role)).during(Stage::Binds)?;
+        fs::set_permissions(path, Permissions::from_mode(0o755)).during(Stage::Binds)?;
     }
-    attach(&proc, "/proc".as_ref()).and_then(|()| protect_proc()).during(Stage::Proc)?;
+    attach(&proc, "/proc".as_ref()).during(Stage::Proc)?;
+    protect_proc().during(Stage::Proc)?;
     devices.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Devices)?;
     DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).during(Stage::Devices)
 }
 
 fn overlay(layers: &[PathBuf], upper: &Path, work: &Path) -> io::Result<OwnedFd> {
-    // The kernel takes no folder twice, and the upper copy hides all of the lower.
+    // The kernel refuses a repeated layer. Only its highest occurrence matters, since that hides the others.
     let mut seen = std::collections::HashSet::new();
     let lower = layers.iter().rev().filter(|path| seen.insert(*path));
     // An option holds 255 bytes, and gives meaning to `:` and `,`. Descriptor numbers are short and plain.
@@ -96,6 +99,7 @@ fn binds(spec: &Spec, runtime: &Runtime) -> io::Result<Vec<(OwnedFd, PathBuf)>> 
         let flags = if granted.writable { WRITABLE } else { READ_ONLY };
         let part = |path: &PathBuf| Files::under(&granted.source)?.resolve(path, OFlags::PATH);
         let part = granted.within.as_ref().map(part).transpose()?;
+        // `part` stays open until it is bound, so nothing can swap the path for a link meanwhile.
         let source = part
             .as_ref()
             .map_or(granted.source.clone(), |part| format!("/proc/self/fd/{}", part.as_raw_fd()).into());
@@ -126,6 +130,7 @@ fn protect_proc() -> io::Result<()> {
     }
     for entry in fs::read_dir("/proc")? {
         let entry = entry?;
+        // `/proc/1` is the init's own folder, and links such as `self` lead to a process's folder.
         if entry.file_name() != "1" && !entry.file_type()?.is_symlink() {
             attach(&bind(&entry.path(), READ_ONLY)?, &entry.path())?;
         }
@@ -137,6 +142,7 @@ fn change_root(root: &OwnedFd) -> io::Result<()> {
     // The new root must be attached somewhere, and every Linux system has this directory.
     attach(root, "/proc".as_ref())?;
     fchdir(root)?;
+    // This stacks the old root on top of the new one, so it needs no folder to be moved to.
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/")
@@ -146,7 +152,7 @@ fn tmpfs(mode: &str) -> io::Result<OwnedFd> {
     filesystem("tmpfs", &[("mode", mode)], WRITABLE)
 }
 
-/// A new filesystem. An option with an empty value is a flag.
+/// Creates a detached filesystem. An option with an empty value is a flag.
 fn filesystem(kind: &str, options: &[(&str, &str)], flags: Flags) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     let set = |(name, value): &(&str, &str)| match *value {
@@ -171,6 +177,7 @@ fn filesystem(kind: &str, options: &[(&str, &str)], flags: Flags) -> io::Result<
         })
 }
 
+/// Creates a detached bind mount of `source`, and of all mounts below it.
 fn bind(source: &Path, flags: Flags) -> io::Result<OwnedFd> {
     let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     let mount = open_tree(CWD, source, how).map_err(about(source))?;
@@ -178,14 +185,15 @@ fn bind(source: &Path, flags: Flags) -> io::Result<OwnedFd> {
     Ok(mount)
 }
 
+/// Attaches a detached mount at `target`, which is created if need be.
 fn attach(mount: &OwnedFd, target: &Path) -> io::Result<()> {
     if !target.exists() {
         if FileType::from_raw_mode(rustix::fs::fstat(mount)?.st_mode).is_dir() {
-            fs::create_dir_all(target)
+            fs::create_dir_all(target)?;
         } else {
-            fs::create_dir_all(target.parent().unwrap_or(target)).and_then(|()| fs::write(target, ""))
+            fs::create_dir_all(target.parent().unwrap_or(target))?;
+            fs::write(target, "")?;
         }
-        .map_err(about(target))?;
     }
     let how = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
     move_mount(mount, "", CWD, target, how).map_err(about(target))

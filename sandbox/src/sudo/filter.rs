@@ -5,7 +5,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 
-const PRETENDED: &[i64] = &[
+const FAKED_CALLS: &[i64] = &[
     #[cfg(target_arch = "x86_64")]
     libc::SYS_chown,
     #[cfg(target_arch = "x86_64")]
@@ -30,7 +30,7 @@ const MAKE_NODE: &[(i64, u8)] = &[
 ];
 
 pub fn install() -> Result<(), seccompiler::Error> {
-    let mut rules: Vec<_> = PRETENDED.iter().map(|call| (*call, Vec::new())).collect();
+    let mut rules: Vec<_> = FAKED_CALLS.iter().map(|call| (*call, Vec::new())).collect();
     for (call, mode) in MAKE_NODE {
         let is = |kind: u32| {
             let of_kind = SeccompCmpOp::MaskedEq(libc::S_IFMT.into());
@@ -43,10 +43,12 @@ pub fn install() -> Result<(), seccompiler::Error> {
         };
         rules.push((*call, vec![is(libc::S_IFCHR)?, is(libc::S_IFBLK)?]));
     }
-    let (rules, arch) = (rules.into_iter().collect(), std::env::consts::ARCH.try_into()?);
+    let rules = rules.into_iter().collect();
+    let arch = std::env::consts::ARCH.try_into()?;
+    // An error number of 0 skips the call and reports success.
     let mut program: BpfProgram =
         SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(0), arch)?.try_into()?;
-    // seccompiler kills 32-bit programs, lest they slip past a filter. This one guards nothing.
+    // seccompiler kills 32-bit programs, which could bypass a filter. This filter is no guard, so let them run.
     for instruction in
         program.iter_mut().filter(|instruction| instruction.k == libc::SECCOMP_RET_KILL_PROCESS)
     {

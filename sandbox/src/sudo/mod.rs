@@ -10,8 +10,9 @@ mod options;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::{env, fs, io};
+use std::{env, io};
 
+use fs_err as fs;
 use nix::unistd::{getegid, geteuid};
 
 use self::options::Options;
@@ -19,7 +20,8 @@ use crate::stage::enter_user_namespace;
 
 const SECURE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Takes a uid, a gid and a command, which runs with its variables as they are. With no command, only tries the ids.
+/// Takes a uid, a gid and a command, and runs the command with its variables unchanged.
+/// Without a command, it only checks that it can take the ids.
 pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
     let id = |index: usize| {
         arguments.get(index).and_then(|id| id.to_str()?.parse().ok()).ok_or(io::ErrorKind::InvalidInput)
@@ -28,7 +30,7 @@ pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
     let [_, _, program, arguments @ ..] = arguments else { return Ok(()) };
     let mut command = Command::new(program);
     for (name, value) in env::vars_os() {
-        if let Some(own) = name.to_str().and_then(|name| name.strip_prefix(crate::runtime::SHIELD)) {
+        if let Some(own) = name.to_str().and_then(|name| name.strip_prefix(crate::runtime::HIDDEN_PREFIX)) {
             command.env_remove(&name).env(own, value);
         }
     }
@@ -40,9 +42,13 @@ pub fn run(arguments: Vec<OsString>) -> io::Result<()> {
     let user = User::find(&options.user)?;
     let mut words = options.command.clone();
     if options.shell {
-        let script = (!words.is_empty()).then(|| ["-c".into(), options::shell_line(&words)]);
-        let login = options.login.then(|| "-l".into());
-        words = ["/bin/bash".into()].into_iter().chain(login).chain(script.into_iter().flatten()).collect();
+        words = vec!["/bin/bash".into()];
+        if options.login {
+            words.push("-l".into());
+        }
+        if !options.command.is_empty() {
+            words.extend(["-c".into(), options::shell_line(&options.command)]);
+        }
     }
     let Some((program, arguments)) = words.split_first() else {
         return if options.only_validate { Ok(()) } else { Err(io::Error::other("no command was given")) };
@@ -72,7 +78,8 @@ fn become_user(uid: u32, gid: u32) -> io::Result<()> {
     filter::install().map_err(|error| io::Error::other(format!("seccomp filter: {error}")))
 }
 
-/// As with the real `sudo`, only a few variables pass unless asked for. Later ones win.
+/// Returns the command's variables, of which later ones win. As with the real `sudo`, only a few of the caller's
+/// pass unless the options ask for more.
 fn variables(options: &Options, user: &User) -> Vec<(OsString, OsString)> {
     let pair = |name: &str, value: &str| (OsString::from(name), OsString::from(value));
     let system = fs::read_to_string("/etc/environment").unwrap_or_default();

@@ -36,6 +36,7 @@ const LONG_NAMES: [(&str, char); 15] = [
     ("user", 'u'),
     ("validate", 'v'),
 ];
+/// Lists the short options that take a value.
 const TAKES_VALUE: &str = "Dgpu";
 
 impl Options {
@@ -94,7 +95,10 @@ impl Options {
             'E' => self.keep_all = true,
             'H' => self.set_home = true,
             's' => self.shell = true,
-            'i' => (self.shell, self.login) = (true, true),
+            'i' => {
+                self.shell = true;
+                self.login = true;
+            }
             'b' => self.background = true,
             'v' | 'k' | 'K' => self.only_validate = true,
             _ => return Err(format!("`-{letter}` is not supported")),

@@ -20,7 +20,7 @@ use super::bodies::{PIECE, Spool, spooled};
 use super::{Caller, Routes, blocking, require};
 use crate::collect::Collected;
 use crate::facts::{Fact, Id, Kind, Root, Run, Scope, Tally};
-use crate::project::Shelf;
+use crate::project::{Namespace, SEARCHED_RUNS};
 use crate::{Error, Result, Server, Token};
 
 const MAX_REFS: usize = 8;
@@ -45,16 +45,16 @@ pub fn routes() -> Routes {
 }
 
 #[derive(Deserialize)]
-struct Claim {
+struct SessionQuery {
     project: Option<String>,
 }
 
 async fn session(
     Extension(token): Extension<Arc<Token>>,
-    Query(claim): Query<Claim>,
+    Query(query): Query<SessionQuery>,
 ) -> Result<Json<Session>> {
     let project =
-        token.project.clone().or(claim.project).ok_or_else(|| Error::invalid("name a `project`"))?;
+        token.project.clone().or(query.project).ok_or_else(|| Error::invalid("name a `project`"))?;
     Ok(Json(Session { key: project_key(&project), project, scope: token.scope }))
 }
 
@@ -69,9 +69,11 @@ async fn collect(
     blocking(move || server.collect(true)).await.map(Json)
 }
 
-/// Receives the body, and then waits for its turn.
+/// Receives the whole body before waiting for a turn at `work`, so that a slow client holds up no other.
 async fn with_body<T: Send + 'static>(
-    (caller, access, body): (Caller, Access, Body),
+    caller: Caller,
+    access: Access,
+    body: Body,
     work: impl FnOnce(Caller, Spool) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     require(&caller.token, access)?;
@@ -84,11 +86,11 @@ fn large_json(answer: &impl Serialize) -> Result<Body> {
 }
 
 async fn missing(caller: Caller, body: Body) -> Result<Body> {
-    with_body((caller, Access::Write, body), |caller, spool| {
-        let question: Digests = spool.json()?;
-        check_count(question.trees.len(), MAX_TREES, "trees")?;
+    with_body(caller, Access::Write, body, |caller, spool| {
+        let wanted: Digests = spool.json()?;
+        check_count(wanted.trees.len(), MAX_TREES, "trees")?;
         caller.project.sync()?;
-        large_json(&Digests { digests: caller.project.survey(&question)?.missing, ..Digests::default() })
+        large_json(&Digests { digests: caller.project.survey(&wanted)?.missing, ..Digests::default() })
     })
     .await
 }
@@ -102,7 +104,7 @@ fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
 }
 
 async fn add_chunks(caller: Caller, body: Body) -> Result<Json<Value>> {
-    with_body((caller, Access::Write, body), |Caller { server, project, .. }, spool| {
+    with_body(caller, Access::Write, body, |Caller { server, project, .. }, spool| {
         if server.stored_bytes.load(Ordering::Relaxed) > server.settings.max_bytes.saturating_mul(2) {
             return Err(Error::Full);
         }
@@ -117,33 +119,41 @@ async fn add_chunks(caller: Caller, body: Body) -> Result<Json<Value>> {
 }
 
 async fn add_object(caller: Caller, body: Body) -> Result<Json<Value>> {
-    with_body((caller, Access::Write, body), |caller, spool| {
+    with_body(caller, Access::Write, body, |caller, spool| {
         let object: wire::NewObject = spool.json()?;
         check_count(object.chunks.len(), wire::MAX_DIGESTS, "chunks")?;
-        caller.project.add_object(object).map(|()| Json(json!({})))
+        caller.project.add_object(object)?;
+        Ok(Json(json!({})))
     })
     .await
 }
 
 async fn layouts(caller: Caller, body: Body) -> Result<Body> {
-    with_body((caller, Access::Read, body), |caller, spool| {
+    with_body(caller, Access::Read, body, |caller, spool| {
         large_json(&caller.project.layouts(&spool.json::<Digests>()?.digests)?)
     })
     .await
 }
 
 async fn fetch(caller: Caller, body: Body) -> Result<Body> {
-    with_body((caller, Access::Read, body), |Caller { server, project, .. }, spool| {
+    with_body(caller, Access::Read, body, |Caller { server, project, .. }, spool| {
         let digests = spool.json::<Digests>()?.digests;
-        spooled(|out| project.fetch(&digests, out).map(|bytes| _ = server.http.metrics.sent.inc_by(bytes)))
+        spooled(|out| {
+            let bytes = project.fetch(&digests, out)?;
+            server.http.metrics.sent.inc_by(bytes);
+            Ok(())
+        })
     })
     .await
 }
 
 impl Caller {
+    /// Adds a root whose content is the first of `trees`, and which keeps all of them in the storage.
     fn commit(
         &self,
-        (project, scope, name): (String, Scope, String),
+        project: String,
+        scope: Scope,
+        name: String,
         kind: Kind,
         trees: Vec<Digest>,
     ) -> Result<Json<Committed>> {
@@ -155,44 +165,38 @@ impl Caller {
         Ok(Json(Committed { created: self.project.commit(root, trees)?, id: name }))
     }
 
-    /// A request for a name is small.
-    async fn named<T: serde::de::DeserializeOwned>(&self, access: Access, body: Body) -> Result<T> {
+    /// Checks the token's access, and parses a small JSON body.
+    async fn small_json<T: serde::de::DeserializeOwned>(&self, access: Access, body: Body) -> Result<T> {
         require(&self.token, access)?;
         Spool::receive(body, PIECE).await?.json()
     }
 
-    /// Runs `work` once this replica has all that was written before.
-    pub async fn synced<T: Send + 'static>(
-        self,
-        work: impl FnOnce(Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let asked = std::time::Instant::now();
-        blocking(move || self.project.sync_since(asked).and_then(|()| work(self))).await
-    }
-
-    /// Anyone of the project may follow a run's link.
-    pub fn run(&self, id: &str) -> Result<(Id, Root)> {
-        let found = self.project.runs_from(id)?.into_iter().find(|(_, root)| root.name == id);
-        found.ok_or_else(|| Error::NotFound("the project has no such run".into()))
+    /// Drops these roots. An admin token that is limited to some refs may remove only the roots of those refs.
+    fn remove(&self, roots: &[(Id, Root)]) -> Result<()> {
+        for (_, root) in roots {
+            self.token.scope_for(&root.scope.git_ref)?;
+        }
+        self.project.append_about(Fact::Dropped, roots.iter().map(|(id, _)| *id).collect())
     }
 }
 
 async fn add_tree(caller: Caller, body: Body) -> Result<Json<Committed>> {
-    let NewTree { project, tree } = caller.named(Access::Write, body).await?;
+    let NewTree { project, tree } = caller.small_json(Access::Write, body).await?;
     caller
-        .heavy(move |caller| caller.commit((project, Scope::default(), tree.hex()), Kind::Tree, vec![tree]))
+        .heavy(move |caller| caller.commit(project, Scope::default(), tree.hex(), Kind::Tree, vec![tree]))
         .await
 }
 
 async fn add_entry(caller: Caller, body: Body) -> Result<Json<Committed>> {
-    let NewEntry { project, git_ref, key, paths, tree } = caller.named(Access::Write, body).await?;
-    let (scope, kind) = (caller.token.scope_for(&git_ref)?, Kind::Entry { paths, totals: Totals::default() });
+    let NewEntry { project, git_ref, key, paths, tree } = caller.small_json(Access::Write, body).await?;
+    let scope = caller.token.scope_for(&git_ref)?;
+    let kind = Kind::Entry { paths, totals: Totals::default() };
     check_keys(&key, &[]).map_err(Error::Invalid)?;
-    caller.heavy(move |caller| caller.commit((project, scope, key), kind, vec![tree])).await
+    caller.heavy(move |caller| caller.commit(project, scope, key, kind, vec![tree])).await
 }
 
 async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
-    let NewRun { project, papers, trees } = caller.named(Access::Write, body).await?;
+    let NewRun { project, papers, trees } = caller.small_json(Access::Write, body).await?;
     let add = move |caller: Caller| {
         let read = |papers| {
             let (record, digest) = caller.project.record(&papers)?;
@@ -210,8 +214,15 @@ async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
         let result = record.result.ok_or_else(|| Error::invalid("the run has not ended"))?;
         let run =
             Run { cell, title, sha, result, started, is_repeat: repeats.is_some() || record.is_foreign };
-        let name = (project, caller.token.scope_for(&git_ref)?, format!("{id}-{}", &digest.hex()[..16]));
-        caller.commit(name, Kind::Run { run, is_clean }, [vec![papers], record.trees, trees].concat())
+        let scope = caller.token.scope_for(&git_ref)?;
+        let name = format!("{id}-{}", &digest.hex()[..16]);
+        caller.commit(
+            project,
+            scope,
+            name,
+            Kind::Run { run, is_clean },
+            [vec![papers], record.trees, trees].concat(),
+        )
     };
     caller.heavy(add).await
 }
@@ -227,20 +238,28 @@ fn shared_entry((id, root): (Id, Root)) -> Option<SharedEntry> {
 }
 
 async fn look_up(caller: Caller, body: Body) -> Result<Json<Option<SharedEntry>>> {
-    let Search { refs, key, restore_keys, paths } = caller.named(Access::Read, body).await?;
+    let Search { refs, key, restore_keys, paths } = caller.small_json(Access::Read, body).await?;
     check_keys(&key, &restore_keys).map_err(Error::Invalid)?;
     check_count(refs.len(), MAX_REFS, "refs")?;
     let search = move |Caller { server, token, project }| {
-        let on_shelf = |shelf| {
-            let by_start = [&key].into_iter().chain(&restore_keys).map(|start| project.newest(shelf, start));
-            std::iter::once(project.winner(shelf, &key)).chain(by_start).find_map(Result::transpose)
+        // As on GitHub, the exact key wins, then the key as a prefix, then each restore key as a prefix.
+        let search_in = |namespace| {
+            let by_prefix =
+                [&key].into_iter().chain(&restore_keys).map(|prefix| project.newest(namespace, prefix));
+            std::iter::once(project.winner(namespace, &key)).chain(by_prefix).find_map(Result::transpose)
         };
         let scopes = refs.iter().flat_map(|git_ref| token.scopes_of(git_ref));
-        let found = scopes.map(|scope| Shelf::of_entries(&scope, &paths)).find_map(on_shelf).transpose()?;
-        let (id, entry) = (found.as_ref().map(|(id, _)| *id), found.and_then(shared_entry));
-        let (hits, restored) = entry.as_ref().map_or((0, 0), |entry| (1, entry.totals.bytes));
-        project.count(Tally { hits, misses: 1 - hits, restored, ..Tally::default() }, id);
-        if hits > 0 { &server.http.metrics.hits } else { &server.http.metrics.misses }.inc();
+        let found =
+            scopes.map(|scope| Namespace::of_entries(&scope, &paths)).find_map(search_in).transpose()?;
+        let id = found.as_ref().map(|(id, _)| *id);
+        let entry = found.and_then(shared_entry);
+        if let Some(entry) = &entry {
+            project.count(Tally { hits: 1, restored: entry.totals.bytes, ..Tally::default() }, id);
+            server.http.metrics.hits.inc();
+        } else {
+            project.count(Tally { misses: 1, ..Tally::default() }, id);
+            server.http.metrics.misses.inc();
+        }
         Ok(Json(entry))
     };
     caller.synced(search).await
@@ -259,19 +278,12 @@ struct Key {
     key: String,
 }
 
-impl Caller {
-    /// An admin token with refs removes only what is theirs.
-    fn remove(&self, roots: &[(Id, Root)]) -> Result<()> {
-        roots.iter().try_for_each(|(_, root)| self.token.scope_for(&root.scope.git_ref).map(drop))?;
-        self.project.state_of(Fact::Dropped, roots.iter().map(|(id, _)| *id).collect())
-    }
-}
-
 async fn remove_entries(caller: Caller, Query(Key { key }): Query<Key>) -> Result<Json<Vec<SharedEntry>>> {
     require(&caller.token, Access::Admin)?;
     let remove = move |caller: Caller| {
         let found = caller.project.entries_named(&key)?;
-        caller.remove(&found).map(|()| Json(found.into_iter().filter_map(shared_entry).collect()))
+        caller.remove(&found)?;
+        Ok(Json(found.into_iter().filter_map(shared_entry).collect()))
     };
     caller.synced(remove).await
 }
@@ -281,20 +293,23 @@ async fn runs(
     Query(RunSearch { id, cell, git_ref }): Query<RunSearch>,
 ) -> Result<Json<Vec<SharedRun>>> {
     let search = move |Caller { token, project, .. }| {
-        let shelves = token
+        let of_cell = token
             .scopes_of(&git_ref)
-            .map(|scope| project.on_shelf(Shelf::of_runs(&scope, &cell), crate::project::SEARCHED_RUNS));
+            .map(|scope| project.in_namespace(Namespace::of_runs(&scope, &cell), SEARCHED_RUNS));
         let mut found = match (id.is_empty(), cell.is_empty()) {
-            (false, _) => project.runs_from(&id)?,
-            (true, false) => shelves.collect::<Result<Vec<_>>>()?.concat(),
+            (false, _) => project.runs_with_prefix(&id)?,
+            (true, false) => of_cell.collect::<Result<Vec<_>>>()?.concat(),
             (true, true) => project.latest_runs(100)?,
         };
         found.dedup_by(|(_, later), (_, first)| later.name == first.name);
-        found.retain(|(_, root)| !id.is_empty() || token.reads(&root.scope));
-        found
-            .iter()
-            .filter(|_| !id.is_empty())
-            .for_each(|(root, _)| project.count(Tally::default(), Some(*root)));
+        if id.is_empty() {
+            found.retain(|(_, root)| token.reads(&root.scope));
+        } else {
+            // Anyone in the project may fetch a run by its id, and that counts as a use.
+            for (root, _) in &found {
+                project.count(Tally::default(), Some(*root));
+            }
+        }
         let mut shared = Vec::new();
         for (_, root) in found {
             let Some(Run { cell, title, sha, result, started, is_repeat }) = root.kind.run().cloned() else {
@@ -323,7 +338,8 @@ async fn remove_run(caller: Caller, Path((_, id)): Path<(String, String)>) -> Re
     require(&caller.token, Access::Admin)?;
     let remove = move |caller: Caller| {
         caller.run(&id)?;
-        caller.remove(&caller.project.runs_from(&id)?).map(|()| Json(json!({})))
+        caller.remove(&caller.project.runs_with_prefix(&id)?)?;
+        Ok(Json(json!({})))
     };
     caller.synced(remove).await
 }

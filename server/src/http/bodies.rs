@@ -14,11 +14,12 @@ use super::Caller;
 use crate::{Error, Result};
 
 pub const PIECE: usize = 64 << 10;
-/// How long a body may be silent, and how long it may take in all.
-const SILENCE: Duration = Duration::from_secs(10);
-const WHOLE: Duration = Duration::from_secs(600);
+/// Limits the wait for the next piece of a request's body.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Limits the time for all of a request's body.
+const TOTAL_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// In memory while it is small, and otherwise in a file.
+/// Holds a request's body: in memory while it is small, and otherwise in a file.
 pub struct Spool(SpooledTempFile);
 
 impl Spool {
@@ -27,11 +28,13 @@ impl Spool {
         if body.size_hint().lower() > limit as u64 {
             return Err(too_large());
         }
-        let (start, mut pieces, mut spool, mut size) =
-            (Instant::now(), body.into_data_stream(), SpooledTempFile::new(PIECE), 0);
-        let patience = || SILENCE.min(WHOLE.saturating_sub(start.elapsed()));
+        let start = Instant::now();
+        let mut pieces = body.into_data_stream();
+        let mut spool = SpooledTempFile::new(PIECE);
+        let mut size = 0;
+        let timeout = || IDLE_TIMEOUT.min(TOTAL_TIMEOUT.saturating_sub(start.elapsed()));
         while let Some(piece) =
-            tokio::time::timeout(patience(), pieces.next()).await.map_err(|_| Error::Stalled)?
+            tokio::time::timeout(timeout(), pieces.next()).await.map_err(|_| Error::Stalled)?
         {
             let piece = piece.map_err(Error::invalid)?;
             size += piece.len();
@@ -45,7 +48,8 @@ impl Spool {
 
     pub fn bytes(mut self) -> Result<Bytes> {
         let mut bytes = Vec::with_capacity(self.0.stream_position()? as usize);
-        self.0.rewind().and_then(|()| self.0.read_to_end(&mut bytes))?;
+        self.0.rewind()?;
+        self.0.read_to_end(&mut bytes)?;
         Ok(bytes.into())
     }
 
@@ -54,7 +58,7 @@ impl Spool {
     }
 }
 
-/// A body of what `write` writes, which is done before any of it is sent.
+/// Runs `write` to its end, and returns what it wrote as a body.
 pub fn spooled(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Body> {
     let mut spool = BufWriter::with_capacity(PIECE, SpooledTempFile::new(PIECE));
     write(&mut spool)?;
@@ -68,36 +72,39 @@ pub fn spooled(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Body>
     })
 }
 
-/// A body of any size. If `write` fails, the connection is cut.
+/// Returns a body of any size, which is sent while `write` runs. If `write` fails, the connection is cut.
 pub async fn streamed(
     caller: Caller,
     write: impl FnOnce(&Caller, &mut dyn Write) -> Result<()> + Send + 'static,
 ) -> Body {
-    let (turn, (sender, mut pieces)) =
-        (caller.server.http.streams.clone().acquire_owned().await, mpsc::channel(4));
+    let permit = caller.server.http.streams.clone().acquire_owned().await;
+    let (sender, mut pieces) = mpsc::channel(4);
     tokio::task::spawn_blocking(move || {
-        let (_turn, mut out) = (turn, BufWriter::with_capacity(PIECE, Pipe(sender)));
+        let _permit = permit;
+        let mut out = BufWriter::with_capacity(PIECE, Pipe(sender));
         let written = write(&caller, &mut out).and_then(|()| Ok(out.flush()?));
         out.into_parts().0.send(written.map(|()| None)).ok();
     });
-    // Only a last `None` is a whole body's end.
+    // The writer ends a complete body with `None`. A channel that closes without one is an error.
     Body::from_stream(futures_util::stream::poll_fn(move |context| {
         pieces.poll_recv(context).map(|piece| piece.unwrap_or(Err(Error::Stalled)).transpose())
     }))
 }
 
+/// Carries a body from a blocking thread to its connection.
 struct Pipe(mpsc::Sender<Result<Option<Bytes>>>);
 
 impl Pipe {
     fn send(&self, piece: Result<Option<Bytes>>) -> io::Result<()> {
-        let sent = tokio::runtime::Handle::current().block_on(self.0.send_timeout(piece, 6 * SILENCE));
+        let sent = tokio::runtime::Handle::current().block_on(self.0.send_timeout(piece, 6 * IDLE_TIMEOUT));
         sent.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 }
 
 impl Write for Pipe {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.send(Ok(Some(Bytes::copy_from_slice(bytes)))).map(|()| bytes.len())
+        self.send(Ok(Some(Bytes::copy_from_slice(bytes))))?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -18,13 +18,14 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_util::either::Either as Stream;
 
+use super::Routes;
 use super::bodies::PIECE;
 use crate::{Error, Result, Server};
 
-/// For a handshake, and for a request's head. An idle connection is closed after it too.
-const GREETING: Duration = Duration::from_secs(30);
-/// For the requests that have begun when the server is told to stop.
-const FAREWELL: Duration = Duration::from_secs(30);
+/// Limits a TLS handshake, the wait for a request's headers, and so the life of an idle connection.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// Limits the wait for the requests that are under way when the server is told to stop.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Tls(TlsAcceptor);
 
@@ -44,42 +45,49 @@ impl Tls {
     }
 }
 
-pub fn serve(server: &Arc<Server>, listener: std::net::TcpListener) -> Result<()> {
+/// Serves the API and `pages`, until SIGINT or SIGTERM.
+pub fn serve(server: &Arc<Server>, listener: std::net::TcpListener, pages: Routes) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(128).enable_all().build()?;
-    let served = runtime.block_on(accept(server, listener));
+    let served = runtime.block_on(accept(server, listener, pages));
     runtime.shutdown_background();
     served
 }
 
-async fn accept(server: &Arc<Server>, listener: std::net::TcpListener) -> Result<()> {
+async fn accept(server: &Arc<Server>, listener: std::net::TcpListener, pages: Routes) -> Result<()> {
     listener.set_nonblocking(true)?;
-    let (listener, connections) = (tokio::net::TcpListener::from_std(listener)?, GracefulShutdown::new());
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (router, scheme) = (super::router(server), if server.tls.is_some() { "https" } else { "http" });
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let connections = GracefulShutdown::new();
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let router = super::router(server, pages);
+    let scheme = if server.tls.is_some() { "https" } else { "http" };
     server.log("listening", serde_json::json!({"address": format!("{scheme}://{}", listener.local_addr()?)}));
-    let (interrupted, terminated) = (pin!(interrupt.recv()), pin!(terminate.recv()));
+    let interrupted = pin!(interrupt.recv());
+    let terminated = pin!(terminate.recv());
     let mut stop = select(interrupted, terminated);
     while let Either::Right((accepted, _)) = select(&mut stop, pin!(listener.accept())).await {
         let Ok((stream, _)) = accepted else {
+            // The process may be out of descriptors, and asking again at once would only spin.
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        let (tls, watcher) = (server.tls.as_ref().map(|tls| tls.0.clone()), connections.watcher());
+        let tls = server.tls.as_ref().map(|tls| tls.0.clone());
+        let watcher = connections.watcher();
         let service = TowerToHyperService::new(router.clone());
         tokio::spawn(async move {
             stream.set_nodelay(true).ok()?;
             let stream = match tls {
-                Some(tls) => Stream::Left(timeout(GREETING, tls.accept(stream)).await.ok()?.ok()?),
+                Some(tls) => Stream::Left(timeout(HEADER_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?),
                 None => Stream::Right(stream),
             };
             let mut http = hyper::server::conn::http1::Builder::new();
-            http.timer(TokioTimer::new()).header_read_timeout(GREETING).max_buf_size(PIECE);
+            http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).max_buf_size(PIECE);
             watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await.ok()
         });
     }
     drop(listener);
     server.log("stopping", serde_json::json!({}));
-    timeout(FAREWELL, connections.shutdown()).await.ok();
+    timeout(SHUTDOWN_TIMEOUT, connections.shutdown()).await.ok();
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What Prometheus reads of one replica. No label names a project.
+//! One replica's metrics for Prometheus. No label names a project.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -28,19 +28,18 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new() -> Self {
-        let (requests, hits, misses, received, sent, stored) = Default::default();
         let seconds = Family::new_with_constructor(
             (|| Histogram::new(exponential_buckets(0.001, 3.0, 10))) as fn() -> _,
         );
         let mut all = Self {
             registry: Registry::with_prefix("repro"),
-            requests,
+            requests: Family::default(),
             seconds,
-            hits,
-            misses,
-            received,
-            sent,
-            stored,
+            hits: Counter::default(),
+            misses: Counter::default(),
+            received: Counter::default(),
+            sent: Counter::default(),
+            stored: Gauge::default(),
         };
         let registry = &mut all.registry;
         registry.register("requests", "Requests", all.requests.clone());
@@ -61,7 +60,8 @@ impl Metrics {
 
 impl Server {
     pub(super) fn metrics_page(&self) -> Result<impl IntoResponse + use<>> {
-        let (metrics, mut text) = (&self.http.metrics, String::new());
+        let metrics = &self.http.metrics;
+        let mut text = String::new();
         metrics.stored.set(self.stored_bytes.load(Ordering::Relaxed).cast_signed());
         prometheus_client::encoding::text::encode(&mut text, &metrics.registry)
             .map_err(std::io::Error::other)?;

@@ -2,39 +2,39 @@
 
 mod api;
 mod bodies;
+mod caller;
 mod listen;
 mod metrics;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::extract::{FromRequestParts, MatchedPath, Path, Request, State};
-use axum::http::request::Parts;
+use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use repro_cache::remote::wire::{API, Access, Complaint};
+use repro_cache::remote::wire::{API, Access, ErrorBody};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
 pub use self::bodies::streamed;
+pub use self::caller::Caller;
 pub use self::listen::{Tls, serve};
 use self::metrics::Metrics;
-use crate::project::Project;
-use crate::{Error, Result, Server, Token, pages};
+use crate::{Error, Result, Server, Token};
 
-/// How many requests at a time may hold content in memory. The bodies of others wait in files.
+/// Limits the requests that hold content in memory at one time. The bodies of the others wait in files.
 const HEAVY_AT_ONCE: usize = 8;
 const STREAMS_AT_ONCE: usize = 8;
-const POLICY: &str =
+const SECURITY_POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; frame-ancestors 'none'";
 
 pub type Routes = Router<Arc<Server>>;
 
+/// The state that all requests share.
 pub struct Shared {
     heavy: Arc<Semaphore>,
     streams: Arc<Semaphore>,
@@ -43,26 +43,32 @@ pub struct Shared {
 
 impl Default for Shared {
     fn default() -> Self {
-        let [heavy, streams] = [HEAVY_AT_ONCE, STREAMS_AT_ONCE].map(|count| Semaphore::new(count).into());
-        Self { heavy, streams, metrics: Metrics::new() }
+        Self {
+            heavy: Semaphore::new(HEAVY_AT_ONCE).into(),
+            streams: Semaphore::new(STREAMS_AT_ONCE).into(),
+            metrics: Metrics::new(),
+        }
     }
 }
 
-fn router(server: &Arc<Server>) -> Router {
+fn router(server: &Arc<Server>, pages: Routes) -> Router {
     let unknown = async || Error::NotFound("there is no such route".into());
     let metrics = async |State(server): State<Arc<Server>>| server.metrics_page();
-    (pages::routes()
+    pages
         .nest(&format!("/{API}"), api::routes())
         .route("/metrics", get(metrics))
-        .fallback(unknown))
-    .layer(from_fn_with_state(server.clone(), authenticate))
-    .route("/healthz", get(async || "ok\n"))
-    .layer(from_fn_with_state(server.clone(), observe))
-    .with_state(server.clone())
+        .fallback(unknown)
+        .layer(from_fn_with_state(server.clone(), authenticate))
+        // A layer wraps only the routes above it, so this one needs no token.
+        .route("/healthz", get(async || "ok\n"))
+        .layer(from_fn_with_state(server.clone(), observe))
+        .with_state(server.clone())
 }
 
-/// A browser gives the token as a password. It would send that along with another site's form too, so there it
-/// counts only for reading.
+/// Returns the token that a request presents.
+///
+/// A browser gives the token as a password. It would send that along with another site's form too, so a password
+/// counts only in a GET.
 fn secret_of(request: &Request) -> Option<String> {
     let (scheme, given) = request.headers().get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     match scheme.to_lowercase().as_str() {
@@ -82,31 +88,36 @@ async fn authenticate(
 ) -> Result<Response> {
     const NONE: &str = "it needs a token: set REPRO_TOKEN, or in a browser give it as the password";
     let secret = secret_of(&request).ok_or(Error::Unauthorized(NONE))?;
-    let token = match server.tokens.recall(&secret) {
+    let token = match server.tokens.check_cached(&secret) {
         Some(known) => known?,
         None => blocking(move || server.tokens.check(&secret)).await?,
     };
     request.extensions_mut().insert(token.clone());
     let mut response = next.run(request).await;
+    // `observe` logs the token's id.
     response.extensions_mut().insert(token);
     Ok(response)
 }
 
+/// Adds the security headers to a response, and records it in the log and the metrics.
 async fn observe(State(server): State<Arc<Server>>, request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str).to_owned();
-    let (start, method, path) = (Instant::now(), request.method().clone(), request.uri().path().to_owned());
+    let start = Instant::now();
+    let method = request.method().clone();
+    let path = request.uri().path().to_owned();
     let mut response = next.run(request).await;
-    let (status, elapsed) = (response.status().as_u16(), start.elapsed());
+    let status = response.status().as_u16();
+    let elapsed = start.elapsed();
     let fixed = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
     response.headers_mut().extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
     if route != "/healthz" {
         let token = response.extensions().get::<Arc<Token>>().map(|token| &token.id);
-        let (milliseconds, error) =
-            (elapsed.as_micros() as f64 / 1000.0, response.extensions().get::<Cause>());
+        let milliseconds = elapsed.as_micros() as f64 / 1000.0;
+        let error = response.extensions().get::<Cause>();
         server.log(
             "request",
             json!({
@@ -119,6 +130,7 @@ async fn observe(State(server): State<Arc<Server>>, request: Request, next: Next
     response
 }
 
+/// Carries an error's full message from a response to the log.
 #[derive(Clone)]
 struct Cause(String);
 
@@ -137,48 +149,19 @@ impl IntoResponse for Error {
                 StatusCode::SERVICE_UNAVAILABLE
             }
         };
-        // The storage's own words may name its addresses.
+        // The storage's messages may name its addresses, so only the log gets them.
         let error =
             if status.as_u16() == 503 { "it failed, and its log says why".into() } else { self.to_string() };
         let challenge =
             (status.as_u16() == 401).then_some([(header::WWW_AUTHENTICATE, "Basic realm=\"repro\"")]);
-        (status, challenge, axum::Extension(Cause(self.to_string())), Json(Complaint { error }))
+        (status, challenge, axum::Extension(Cause(self.to_string())), Json(ErrorBody { error }))
             .into_response()
     }
 }
 
+/// Runs `work` on a thread that may block.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(std::io::Error::other)?
-}
-
-/// A request to a project that its token covers.
-pub struct Caller {
-    pub server: Arc<Server>,
-    pub token: Arc<Token>,
-    pub project: Arc<Project>,
-}
-
-impl FromRequestParts<Arc<Server>> for Caller {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
-        let token =
-            parts.extensions.get::<Arc<Token>>().cloned().ok_or(Error::Unauthorized("it needs a token"))?;
-        let Path(path) = Path::<HashMap<String, String>>::from_request_parts(parts, server)
-            .await
-            .map_err(Error::invalid)?;
-        let is_key = |key: &&String| {
-            key.len() == 32 && key.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
-        };
-        let key = path
-            .get("key")
-            .filter(is_key)
-            .ok_or_else(|| Error::NotFound("there is no such project".into()))?;
-        if !token.covers(key) {
-            return Err(Error::Forbidden("the token is for another project".into()));
-        }
-        Ok(Self { server: server.clone(), project: server.project(key)?, token })
-    }
 }
 
 fn require(token: &Token, access: Access) -> Result<()> {
@@ -187,16 +170,5 @@ fn require(token: &Token, access: Access) -> Result<()> {
         Err(Error::Forbidden(format!("that needs a token with the scope {needed}")))
     } else {
         Ok(())
-    }
-}
-
-impl Caller {
-    /// For work that holds content in memory.
-    pub async fn heavy<T: Send + 'static>(
-        self,
-        work: impl FnOnce(Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let turn = self.server.http.heavy.clone().acquire_owned().await;
-        blocking(move || (work(self), turn).0).await
     }
 }

@@ -6,11 +6,11 @@ use jiff::ToSpan;
 use jiff::civil::Date;
 use repro_cache::size;
 
-use crate::collect::CHARTED;
+use crate::collect::CHART_PERIOD;
 use crate::facts::Tally;
 use crate::project::day_of;
 
-/// The bars' room in the picture's units.
+/// The height of a full bar, in the SVG's units.
 const HEIGHT: u64 = 100;
 
 pub struct Chart {
@@ -41,12 +41,14 @@ fn hit_rate(Tally { hits, misses, .. }: Tally) -> String {
 impl Chart {
     pub fn of(tallies: &BTreeMap<Date, Tally>) -> Self {
         let dates =
-            day_of(jiff::Timestamp::now()).series((-1).day()).take((CHARTED.as_secs() / 86400) as usize);
+            day_of(jiff::Timestamp::now()).series((-1).day()).take((CHART_PERIOD.as_secs() / 86400) as usize);
         let days: Vec<(Date, Tally)> =
             dates.map(|date| (date, tallies.get(&date).copied().unwrap_or_default())).collect();
-        let (most, mut total) =
-            (days.iter().map(|(_, tally)| tally.saved()).max().unwrap_or(0), Tally::default());
-        days.iter().for_each(|(_, tally)| total.add(*tally));
+        let most = days.iter().map(|(_, tally)| tally.saved()).max().unwrap_or(0);
+        let mut total = Tally::default();
+        for (_, tally) in &days {
+            total.add(*tally);
+        }
         let day = |&(date, tally): &(Date, Tally)| Day {
             date,
             hit_rate: hit_rate(tally),

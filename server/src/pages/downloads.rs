@@ -12,7 +12,7 @@ use tar::EntryType;
 use crate::http::{Caller, streamed};
 use crate::{Error, Result};
 
-/// What `find` finds among the run's papers.
+/// Runs `find` on the papers of a run, and hands the caller back with the result.
 async fn among_papers<T: Send + 'static>(
     caller: Caller,
     id: String,
@@ -58,7 +58,7 @@ pub async fn artifact(
     Ok((headers, streamed(caller, write).await))
 }
 
-/// `contents` has the tree's files, one after the other.
+/// Writes `tree` as a tar archive. `contents` must yield the tree's files, one after the other.
 fn write_tar(tree: &Tree, contents: &mut dyn Read, out: &mut dyn Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(out);
     for Entry { path, node, .. } in tree.entries() {

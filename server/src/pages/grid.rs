@@ -11,19 +11,20 @@ use repro_cache::size;
 use serde::Deserialize;
 
 use super::chart::Chart;
-use super::{moment, render, short_sha};
+use super::{format_time, render, short_sha};
 use crate::facts::{Root, Run};
 use crate::http::{Caller, blocking};
 use crate::{Error, Result, Server, Token};
 
-/// How many of the latest runs the grid is made of, and how many commits it shows.
+/// The grid is built from this many of the latest runs.
 const RUNS: u32 = 3000;
+/// The grid shows this many commits.
 const COMMITS: usize = 12;
 
 #[derive(Template)]
 #[template(path = "projects.html")]
 struct Projects {
-    /// Each with its name, key and size.
+    /// Holds each project's name, key and size.
     projects: Vec<[String; 3]>,
 }
 
@@ -49,7 +50,7 @@ struct Grid {
     name: String,
     refs: Vec<String>,
     chosen: String,
-    /// Each with the time of its latest run.
+    /// Holds each commit's short hash, and the time of its latest run.
     commits: Vec<[String; 2]>,
     rows: Vec<Row>,
     chart: Chart,
@@ -59,7 +60,7 @@ struct Grid {
 struct Row {
     cell: String,
     title: String,
-    /// For each commit, the latest clean run's id and result.
+    /// Holds, for each commit, the id and result of the latest clean run.
     runs: Vec<Option<(String, &'static str)>>,
 }
 
@@ -89,24 +90,30 @@ pub async fn project(caller: Caller, Query(choice): Query<Choice>) -> Result<Htm
             ["refs/heads/main", "refs/heads/master"].into_iter().find(|name| by_ref.contains_key(*name));
         let chosen =
             choice.git_ref.or(usual.map(String::from)).or(by_ref.keys().next().cloned()).unwrap_or_default();
-        let (refs, mut runs) = (by_ref.keys().cloned().collect(), by_ref.remove(&chosen).unwrap_or_default());
+        let refs = by_ref.keys().cloned().collect();
+        let mut runs = by_ref.remove(&chosen).unwrap_or_default();
         runs.sort_by_key(|(run, _)| std::cmp::Reverse(run.started));
 
-        let (mut columns, mut commits, mut rows) = (HashMap::new(), Vec::new(), BTreeMap::new());
+        let mut columns = HashMap::new();
+        let mut commits = Vec::new();
+        let mut rows = BTreeMap::new();
         for (Run { cell, title, sha, result, started, .. }, root) in runs {
             let has_room = commits.len() < COMMITS || columns.contains_key(&sha);
             if !has_room || !project.speaks_for_commit(&root)? {
                 continue;
             }
             let column = *columns.entry(sha.clone()).or_insert_with(|| {
-                commits.push([short_sha(&sha), moment(started)]);
+                commits.push([short_sha(&sha), format_time(started)]);
                 commits.len() - 1
             });
             let row = rows.entry(cell.clone()).or_insert(Row { cell, title, runs: vec![None; COMMITS] });
             row.runs[column].get_or_insert((root.name, result.as_str()));
         }
-        rows.values_mut().for_each(|row| row.runs.truncate(commits.len()));
-        let (rows, chart) = (rows.into_values().collect(), Chart::of(&project.days()));
+        for row in rows.values_mut() {
+            row.runs.truncate(commits.len());
+        }
+        let rows = rows.into_values().collect();
+        let chart = Chart::of(&project.days());
         render(&Grid { name, refs, chosen, commits, rows, chart, key: project.key.clone() })
     };
     caller.synced(page).await

@@ -25,7 +25,7 @@ fn render(page: &impl Template) -> Result<Html<String>> {
     Ok(Html(page.render().map_err(std::io::Error::other)?))
 }
 
-fn moment(time: jiff::Timestamp) -> String {
+fn format_time(time: jiff::Timestamp) -> String {
     time.strftime("%Y-%m-%d %H:%M UTC").to_string()
 }
 

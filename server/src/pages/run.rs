@@ -7,14 +7,15 @@ use axum::response::Html;
 use repro_cache::Tree;
 use repro_model::{Deviation, Difference, Outcome, RunRecord, Side, StepRecord, differences};
 
-use super::{moment, render, short_sha};
+use super::{format_time, render, short_sha};
 use crate::facts::{Root, Run, Tally};
 use crate::http::Caller;
-use crate::project::Shelf;
+use crate::project::{Namespace, SEARCHED_RUNS};
 use crate::{Error, Result};
 
-/// How much of the end of each log the page has, and of all of them.
+/// The page shows at most this much of the end of each log.
 const LOG_BYTES: usize = 64 << 10;
+/// The logs share this limit equally, but the first failed step always gets [`LOG_BYTES`].
 const ALL_LOG_BYTES: usize = 4 << 20;
 const DIFFERENCES: usize = 50;
 
@@ -38,7 +39,7 @@ struct Page<'a> {
 struct Step<'a> {
     record: &'a StepRecord,
     seconds: f64,
-    /// The end of its log, and whether that is all.
+    /// The end of the step's log, and whether that is the whole log.
     log: Option<(String, bool)>,
 }
 
@@ -61,34 +62,32 @@ pub async fn page(
                 LOG_BYTES.min(ALL_LOG_BYTES / run.steps.len())
             };
             let end = |(digest, size)| {
-                Result::<_>::Ok((plain(&caller.project.tail(digest, count)?), size <= count as u64))
+                Result::<_>::Ok((plain_text(&caller.project.tail(digest, count)?), size <= count as u64))
             };
             let log = papers.object_at(&format!("logs/{position}")).map(end).transpose()?;
             steps.push(Step { record, seconds: record.duration_ms as f64 / 1000.0, log });
         }
-        let complaint =
+        let failure_log =
             run.first_failure().and_then(|step| steps[step].log.as_ref()).map_or("", |(end, _)| end);
-        let changes = since_green(&caller, &root, (&run, &papers), complaint)?;
+        let changes = since_green(&caller, &root, &run, &papers, failure_log)?;
 
         let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
         let is_secure = caller.server.tls.is_some() || header("x-forwarded-proto") == Some("https");
-        let (key, path) = (&caller.project.key, format!("/projects/{}/runs/{id}", caller.project.key));
+        let path = format!("/projects/{}/runs/{id}", caller.project.key);
         let url = format!(
             "http{}://{}{path}",
             if is_secure { "s" } else { "" },
             header("host").unwrap_or_default()
         );
-        let (result, started, commit) =
-            (run.result.map_or("", Outcome::as_str), moment(run.started), short_sha(&run.sha));
         render(&Page {
             project: &root.project,
-            key,
+            key: &caller.project.key,
             path,
             url,
             run: &run,
-            result,
-            started,
-            commit,
+            result: run.result.map_or("", Outcome::as_str),
+            started: format_time(run.started),
+            commit: short_sha(&run.sha),
             why_unclean: Deviation::describe_all(&caller.project.deviations(&run, &papers)?),
             steps,
             changes,
@@ -97,28 +96,31 @@ pub async fn page(
     caller.heavy(page).await
 }
 
-/// Without a terminal's colours.
-fn plain(log: &[u8]) -> String {
+/// Returns a log's text without terminal escapes.
+fn plain_text(log: &[u8]) -> String {
     strip_ansi_escapes::strip_str(String::from_utf8_lossy(log).replace('\t', "    "))
 }
 
-/// Against the cell's last clean, green run on its own ref, else on the main branch.
+/// Compares a failed run with the cell's last clean, green run on its own ref, or else on the main branch.
+/// Returns the green run's id, and the differences.
 fn since_green(
     caller: &Caller,
     root: &Root,
-    (run, papers): (&RunRecord, &Tree),
-    complaint: &str,
+    run: &RunRecord,
+    papers: &Tree,
+    failure_log: &str,
 ) -> Result<Option<(String, Vec<String>)>> {
     if run.result == Some(Outcome::Success) {
         return Ok(None);
     }
     let mains =
         ["refs/heads/main", "refs/heads/master"].into_iter().flat_map(|name| caller.token.scopes_of(name));
-    let shelves = [root.scope.clone()].into_iter().chain(mains).map(|scope| {
-        caller.project.on_shelf(Shelf::of_runs(&scope, &run.cell), crate::project::SEARCHED_RUNS)
-    });
+    let by_scope = [root.scope.clone()]
+        .into_iter()
+        .chain(mains)
+        .map(|scope| caller.project.in_namespace(Namespace::of_runs(&scope, &run.cell), SEARCHED_RUNS));
     let is_green = |other: &Run| other.result == Outcome::Success && other.started < run.started;
-    let others = shelves.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|(_, other)| other);
+    let others = by_scope.collect::<Result<Vec<_>>>()?.into_iter().flatten().map(|(_, other)| other);
     let mut greens = others.filter(|other| other.kind.run().is_some_and(is_green));
     let if_clean =
         |other: Root| caller.project.speaks_for_commit(&other).map(|speaks| speaks.then_some(other));
@@ -133,23 +135,22 @@ fn since_green(
     };
     let compare = || {
         let earlier = caller.project.tree(green.tree)?;
-        let (record, (old, old_files), (new, new_files)) =
-            (caller.project.record(&earlier)?.0, inputs(&earlier)?, inputs(papers)?);
-        let (before, after) = (
-            Side { record: &record, inputs: &old, files: old_files },
-            Side { record: run, inputs: &new, files: new_files },
-        );
-        Result::<_>::Ok(differences(&before, &after, complaint))
+        let (record, _) = caller.project.record(&earlier)?;
+        let (old, old_files) = inputs(&earlier)?;
+        let (new, new_files) = inputs(papers)?;
+        let before = Side { record: &record, inputs: &old, files: old_files };
+        let after = Side { record: run, inputs: &new, files: new_files };
+        Result::<_>::Ok(differences(&before, &after, failure_log))
     };
     let lines = match compare() {
         Ok(all) => {
             let more = all.len().checked_sub(DIFFERENCES + 1).map(|more| format!("and {} more", more + 1));
             all.iter().take(DIFFERENCES).map(Difference::to_string).chain(more).collect()
         }
-        Err(fault @ (Error::TooLarge(_) | Error::Invalid(_))) => {
-            vec![format!("Use `repro diff` for these runs: {fault}")]
+        Err(error @ (Error::TooLarge(_) | Error::Invalid(_))) => {
+            vec![format!("Use `repro diff` for these runs: {error}")]
         }
-        Err(fault) => return Err(fault),
+        Err(error) => return Err(error),
     };
     Ok(Some((green.name, lines)))
 }

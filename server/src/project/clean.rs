@@ -1,10 +1,10 @@
-//! Which runs speak for their commits.
+//! Decides whether a run is clean, so that its result counts for its commit.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 
 use repro_cache::remote::wire::{INPUTS, RECORD};
-use repro_cache::{Examiner, MAX_EXAMINED_BYTES, RunContent, Tree};
+use repro_cache::{LegacyRunExaminer, MAX_EXAMINED_BYTES, RunContent, Tree};
 use repro_model::{Deviation, Deviations, Digest, RunInputs, RunRecord};
 
 use super::Project;
@@ -14,11 +14,11 @@ use crate::{Error, Result, locked};
 const MAX_RECORD_BYTES: u64 = 16 << 20;
 const MAX_INPUTS_BYTES: u64 = 32 << 20;
 
-/// What a replica has found out about runs whose facts do not say whether they were clean.
+/// Caches the verdicts on old runs, whose facts do not say whether they were clean.
 #[derive(Default)]
 pub struct Examined {
-    examiner: Examiner,
-    /// By the digest of a run's papers.
+    examiner: LegacyRunExaminer,
+    /// Maps the digest of a run's papers to whether the run was clean.
     verdicts: Mutex<HashMap<Digest, bool>>,
 }
 
@@ -35,7 +35,7 @@ impl RunContent for Project {
 }
 
 impl Project {
-    /// The record among a run's papers, and its digest.
+    /// Returns the record among a run's papers, and its digest.
     pub fn record(&self, papers: &Tree) -> Result<(RunRecord, Digest)> {
         let (digest, _) =
             papers.object_at(RECORD).ok_or_else(|| Error::invalid("the papers have no record"))?;
@@ -51,6 +51,7 @@ impl Project {
         })
     }
 
+    /// Returns how a run departed from its commit. An old record does not say, so its inputs are examined.
     pub fn deviations(&self, record: &RunRecord, papers: &Tree) -> Result<Deviations> {
         let examine = || self.examined.examiner.deviations(record, &self.inputs(papers)?, self);
         match record.deviations.clone().map_or_else(examine, Ok) {
@@ -74,7 +75,7 @@ impl Project {
         Ok(is_clean)
     }
 
-    /// A replay, or a run that someone passed on, says nothing new about the commit.
+    /// Reports whether a run's result counts for its commit. A replay or an imported run never counts.
     pub fn speaks_for_commit(&self, root: &Root) -> Result<bool> {
         Ok(root.kind.run().is_some_and(|run| !run.is_repeat) && self.is_clean(root)?)
     }

@@ -17,25 +17,25 @@ use super::pieces::{Located, Need, Piece};
 use crate::facts::{Fact, Id, Packed, Tally};
 use crate::{Error, Result, locked};
 
-/// Held while a large tree or document is in memory.
+/// Lets only one large tree or document be in memory at a time.
 static LARGE: Mutex<()> = Mutex::new(());
 const LARGE_BYTES: u64 = 4 << 20;
 
-/// What a root over some trees needs.
+/// Lists what a root over some trees would need.
 #[derive(Default)]
 pub struct Survey {
     pub missing: Vec<Digest>,
     pub packs: BTreeSet<Id>,
-    /// Of the trees that were gone through.
+    /// The totals of the trees that were read. A tree that is already a root is not read.
     pub totals: repro_cache::Totals,
 }
 
-fn lacks(digest: Digest) -> Error {
+fn not_found(digest: Digest) -> Error {
     Error::NotFound(format!("the project has no {digest}"))
 }
 
 impl Project {
-    /// Stores the body of an upload as one pack, once each chunk has given its digest.
+    /// Stores the body of an upload as one pack, after checking each chunk against its digest.
     pub fn add_pack(&self, body: Bytes) -> Result<()> {
         let packed = |frame: io::Result<_>| frame.map_err(Error::invalid);
         let all = frames(&body).take(MAX_BATCH_CHUNKS + 1).map(packed).collect::<Result<Vec<_>>>()?;
@@ -47,12 +47,15 @@ impl Project {
             )));
         }
         let mut unpacker = Unpacker::default();
-        all.iter().try_for_each(|frame| unpacker.open(*frame).map(drop)).map_err(Error::invalid)?;
+        for frame in &all {
+            unpacker.open(*frame).map_err(Error::invalid)?;
+        }
         let listed: Vec<Packed> = all
             .iter()
             .map(|frame| Packed { digest: frame.digest, size: frame.size, length: frame.bytes.len() as u32 })
             .collect();
         self.count(Tally { received: body.len() as u64, ..Tally::default() }, None);
+        // Usable packs may hold all of these chunks already.
         if self.pieces(listed.iter().map(|frame| frame.digest), Need::ToKeep)?.is_some() {
             return Ok(());
         }
@@ -61,6 +64,7 @@ impl Project {
         self.append(id, Fact::Pack(listed))
     }
 
+    /// Records that these chunks make up an object, after checking them against its digest.
     pub fn add_object(&self, NewObject { digest, chunks }: NewObject) -> Result<()> {
         self.sync()?;
         if self.locate(digest, Need::ToKeep)?.is_some() {
@@ -75,7 +79,7 @@ impl Project {
             Ok(None) => Error::Incomplete,
             _ => Error::Storage(cause.to_string()),
         };
-        match Digest::of_reader(Joined::new(self, &pieces)).map_err(explain)?.0 {
+        match Digest::of_reader(ChunkReader::new(self, &pieces)).map_err(explain)?.0 {
             found if found == digest && !chunks.is_empty() => {
                 self.append(Id::new(), Fact::Recipe(digest, chunks))
             }
@@ -83,9 +87,10 @@ impl Project {
         }
     }
 
-    /// Call it after a sync.
+    /// Finds the packs that hold these objects and trees, and the digests that are missing. Call it after a sync.
     pub fn survey(&self, Digests { digests, trees }: &Digests) -> Result<Survey> {
-        let (mut survey, mut seen) = (Survey::default(), HashSet::new());
+        let mut survey = Survey::default();
+        let mut seen = HashSet::new();
         let mut check = |survey: &mut Survey, digest: Digest, size: Option<u64>| {
             let found = self.locate(digest, Need::ToKeep)?;
             match &found {
@@ -95,29 +100,31 @@ impl Project {
                 Some(found) => {
                     survey.packs.extend(found.pieces.iter().map(|piece| piece.pack).chain(found.recipe))
                 }
-                None => survey
-                    .missing
-                    .extend((survey.missing.len() < MAX_DIGESTS && seen.insert(digest)).then_some(digest)),
+                None => {
+                    if survey.missing.len() < MAX_DIGESTS && seen.insert(digest) {
+                        survey.missing.push(digest);
+                    }
+                }
             }
             Ok(found)
         };
-        digests.iter().try_for_each(|digest| check(&mut survey, *digest, None).map(drop))?;
+        for digest in digests {
+            check(&mut survey, *digest, None)?;
+        }
         for tree in trees {
-            // Most runs have layers that are known to be whole.
+            // A run's layers are usually roots already, which name their packs.
             if let Some(packs) = self.packs_of_tree(*tree)? {
                 survey.packs.extend(packs);
             } else if let Some(found) = check(&mut survey, *tree, None)? {
                 self.with_bytes(&found, |bytes| {
-                    Tree::scan(bytes).map_err(Error::invalid)?.try_for_each(|entry| {
+                    for entry in Tree::scan(bytes).map_err(Error::invalid)? {
                         let entry = entry.map_err(Error::invalid)?;
                         survey.totals = survey.totals.with(&entry);
-                        entry
-                            .node
-                            .object()
-                            .map(|(digest, size)| check(&mut survey, digest, Some(size)))
-                            .transpose()
-                            .map(drop)
-                    })
+                        if let Some((digest, size)) = entry.node.object() {
+                            check(&mut survey, digest, Some(size))?;
+                        }
+                    }
+                    Ok(())
                 })?;
             }
         }
@@ -130,17 +137,19 @@ impl Project {
         }
         let _alone = (found.size() > LARGE_BYTES).then(|| locked(&LARGE));
         let mut bytes = Vec::with_capacity(found.size() as usize);
-        Joined::new(self, &found.pieces)
+        ChunkReader::new(self, &found.pieces)
             .read_to_end(&mut bytes)
             .map_err(|cause| Error::Storage(cause.to_string()))?;
         work(&bytes)
     }
 
-    /// Looks again after a sync, if this replica does not know of it.
+    /// Locates an object. If this replica does not know of it, syncs and looks again.
     fn find(&self, digest: Digest) -> Result<Located> {
-        let again =
-            || self.sync().and_then(|()| self.locate(digest, Need::ToRead)?.ok_or_else(|| lacks(digest)));
-        self.locate(digest, Need::ToRead)?.map_or_else(again, Ok)
+        if let Some(found) = self.locate(digest, Need::ToRead)? {
+            return Ok(found);
+        }
+        self.sync()?;
+        self.locate(digest, Need::ToRead)?.ok_or_else(|| not_found(digest))
     }
 
     /// Reads a whole document, unless it is larger than `limit`.
@@ -169,21 +178,23 @@ impl Project {
         work: impl FnOnce(&mut dyn Read) -> Result<T>,
     ) -> Result<T> {
         let mut pieces = Vec::new();
-        objects
-            .into_iter()
-            .try_for_each(|digest| self.find(digest).map(|found| pieces.extend(found.pieces)))?;
-        work(&mut Joined::new(self, &pieces))
+        for digest in objects {
+            pieces.extend(self.find(digest)?.pieces);
+        }
+        work(&mut ChunkReader::new(self, &pieces))
     }
 
-    /// The last `count` bytes of an object.
+    /// Returns the last `count` bytes of an object.
     pub fn tail(&self, digest: Digest, count: usize) -> Result<Vec<u8>> {
-        let (pieces, mut size, mut bytes) = (self.find(digest)?.pieces, 0, Vec::new());
-        let needed = pieces
-            .iter()
-            .rev()
-            .take_while(|piece| (size < count, size += piece.frame.size as usize).0)
-            .count();
-        Joined::new(self, &pieces[pieces.len() - needed..]).read_to_end(&mut bytes)?;
+        let pieces = self.find(digest)?.pieces;
+        let mut first = pieces.len();
+        let mut size = 0;
+        while first > 0 && size < count {
+            first -= 1;
+            size += pieces[first].frame.size as usize;
+        }
+        let mut bytes = Vec::new();
+        ChunkReader::new(self, &pieces[first..]).read_to_end(&mut bytes)?;
         Ok(bytes.split_off(bytes.len().saturating_sub(count)))
     }
 
@@ -207,7 +218,7 @@ impl Project {
     pub fn fetch(&self, digests: &[Digest], out: &mut dyn Write) -> Result<u64> {
         let piece = |digest: &Digest| {
             let found = self.find(*digest)?;
-            found.pieces.first().filter(|_| found.recipe.is_none()).copied().ok_or_else(|| lacks(*digest))
+            found.pieces.first().filter(|_| found.recipe.is_none()).copied().ok_or_else(|| not_found(*digest))
         };
         let pieces = digests.iter().take(MAX_BATCH_CHUNKS + 1).map(piece).collect::<Result<Vec<_>>>()?;
         if pieces.len() > MAX_BATCH_CHUNKS
@@ -221,7 +232,7 @@ impl Project {
         Ok(pieces.iter().map(|piece| u64::from(piece.frame.length)).sum())
     }
 
-    /// One read for each pack.
+    /// Passes the frames of these pieces to `take`, with one request to the storage for each pack.
     fn read_frames(&self, pieces: &[Piece], take: &mut dyn FnMut(Bytes) -> Result<()>) -> Result<()> {
         let mut packs = BTreeMap::<Id, BTreeSet<(u64, u64)>>::new();
         for Piece { pack, offset, frame } in pieces {
@@ -237,23 +248,25 @@ impl Project {
                 }
             }
             let Some(found) = self.storage.ranges(&self.pack_name(pack), &joined)? else {
-                // It was collected, and the next attempt finds another copy or none.
+                // The pack was collected. After a sync, the client's next attempt finds another copy or none.
                 return self.sync().and(Err(Error::Storage(format!("{} is missing", self.pack_name(pack)))));
             };
-            found.into_iter().try_for_each(&mut *take)?;
+            for frames in found {
+                take(frames)?;
+            }
         }
         Ok(())
     }
 }
 
-/// Chunks, unpacked and checked, as one stream.
-struct Joined<'a> {
+/// Reads chunks as one stream, unpacking and checking each.
+struct ChunkReader<'a> {
     project: &'a Project,
     batches: Box<dyn Iterator<Item = &'a [Piece]> + 'a>,
     ready: std::collections::VecDeque<Bytes>,
 }
 
-impl<'a> Joined<'a> {
+impl<'a> ChunkReader<'a> {
     fn new(project: &'a Project, pieces: &'a [Piece]) -> Self {
         Self {
             project,
@@ -263,22 +276,24 @@ impl<'a> Joined<'a> {
     }
 
     fn load(&mut self, pieces: &[Piece]) -> Result<()> {
-        let (mut chunks, mut unpacker) = (HashMap::new(), Unpacker::default());
+        let mut chunks = HashMap::new();
+        let mut unpacker = Unpacker::default();
         self.project.read_frames(pieces, &mut |bytes| {
-            Ok(frames(&bytes).try_for_each(|frame| {
-                frame.and_then(|frame| {
-                    unpacker.open(frame).map(|chunk| _ = chunks.insert(frame.digest, Bytes::from(chunk)))
-                })
-            })?)
+            for frame in frames(&bytes) {
+                let frame = frame?;
+                chunks.insert(frame.digest, Bytes::from(unpacker.open(frame)?));
+            }
+            Ok(())
         })?;
+        // The frames came in the order of their packs, so put the chunks back in the object's order.
         for Piece { frame, .. } in pieces.iter().filter(|piece| piece.frame.size > 0) {
-            self.ready.push_back(chunks.get(&frame.digest).ok_or_else(|| lacks(frame.digest))?.clone());
+            self.ready.push_back(chunks.get(&frame.digest).ok_or_else(|| not_found(frame.digest))?.clone());
         }
         Ok(())
     }
 }
 
-impl Read for Joined<'_> {
+impl Read for ChunkReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.ready.pop_front_if(|chunk| chunk.is_empty());
         while self.ready.is_empty()

@@ -1,6 +1,7 @@
-//! One project, as a replica sees it. What is large lies in SQLite's temporary files, which die with the process.
+//! One replica's view of a project. Its large indexes are SQLite's temporary files, which go with the process.
 
 mod clean;
+mod commit;
 mod content;
 mod pieces;
 mod roots;
@@ -13,17 +14,17 @@ use jiff::Timestamp;
 use jiff::civil::Date;
 use rusqlite::Connection;
 
-pub use self::roots::Shelf;
+pub use self::roots::Namespace;
 use crate::facts::{Fact, Facts, Id, Tally};
 use crate::log::Log;
 use crate::{Result, Storage, locked};
 
-/// How far back a cell's last green run is looked for.
+/// Limits how many of a cell's runs are searched for the last green one.
 pub const SEARCHED_RUNS: u32 = 200;
 
 const DAY: Duration = Duration::from_secs(86400);
-/// How long the log says that something is dropped. A view that is a day behind is read anew.
-const REMEMBERED: Duration = DAY.saturating_mul(7);
+/// The log remembers a drop for this long. A view that is a day behind is rebuilt, so none misses a drop.
+const DROP_RETENTION: Duration = DAY.saturating_mul(7);
 
 pub struct Project {
     pub key: String,
@@ -32,26 +33,31 @@ pub struct Project {
     state: Mutex<State>,
     pieces: Mutex<Connection>,
     roots: Mutex<Connection>,
-    /// Held while facts are applied, so that none counts as known before it shows.
+    /// Holds the ids of the applied facts. It stays locked while facts are applied, so that none counts as applied
+    /// before its effect shows.
     applied: Mutex<HashSet<Id>>,
     examined: clean::Examined,
 }
 
 #[derive(Default)]
 struct State {
-    /// With their sizes.
+    /// Maps each pack to its size. A recipe counts as a pack of size zero.
     packs: HashMap<Id, u64>,
-    /// Each with the id of the first fact that says so.
+    /// Maps each condemned pack to the first fact that condemns it.
     condemned: HashMap<Id, Id>,
+    /// Maps each dropped pack or root to a fact that drops it.
     dropped: HashMap<Id, Id>,
+    /// Maps a root to the time of its last use.
     used: HashMap<Id, Timestamp>,
     days: BTreeMap<Date, Tally>,
-    /// What this replica has yet to write of its activity.
-    counted: (Tally, HashSet<Id>),
-    /// When the oldest fact was written that a rewrite may leave out one day.
+    /// The activity that this replica has counted, and has not written to the log yet.
+    unwritten_tally: Tally,
+    unwritten_uses: HashSet<Id>,
+    /// The oldest fact about activity, which decides when the log is next compacted.
     oldest_activity: Option<Id>,
 }
 
+/// Creates a temporary database. SQLite makes one for an empty path, and deletes it when it is closed.
 fn scratch(schema: &str) -> Result<Mutex<Connection>> {
     let connection = Connection::open("")?;
     connection
@@ -65,18 +71,15 @@ pub fn day_of(time: Timestamp) -> Date {
 
 impl Project {
     pub fn new(storage: Arc<Storage>, key: &str) -> Result<Self> {
-        let (log, (state, applied)) =
-            (Log::new(storage.clone(), format!("projects/{key}/log")), Default::default());
-        let (pieces, roots) = (scratch(pieces::SCHEMA)?, scratch(roots::SCHEMA)?);
         Ok(Self {
             key: key.into(),
+            log: Log::new(storage.clone(), format!("projects/{key}/log")),
             storage,
-            log,
-            state,
-            pieces,
-            roots,
-            applied,
-            examined: Default::default(),
+            state: Mutex::default(),
+            pieces: scratch(pieces::SCHEMA)?,
+            roots: scratch(roots::SCHEMA)?,
+            applied: Mutex::default(),
+            examined: clean::Examined::default(),
         })
     }
 
@@ -101,7 +104,7 @@ impl Project {
     }
 
     /// Adds a fact about these ids, unless there are none.
-    pub fn state_of(&self, fact: fn(Vec<Id>) -> Fact, ids: Vec<Id>) -> Result<()> {
+    pub fn append_about(&self, fact: fn(Vec<Id>) -> Fact, ids: Vec<Id>) -> Result<()> {
         if ids.is_empty() { Ok(()) } else { self.append(Id::new(), fact(ids)) }
     }
 
@@ -125,13 +128,17 @@ impl Project {
                 Fact::Root(root) => self.add_root(id, &root)?,
                 Fact::Condemned(packs) => {
                     let State { condemned, dropped, .. } = &mut *locked(&self.state);
-                    let packs = packs.into_iter().filter(|pack| !dropped.contains_key(pack));
-                    packs.for_each(|pack| _ = condemned.entry(pack).or_insert(id));
+                    for pack in packs.into_iter().filter(|pack| !dropped.contains_key(pack)) {
+                        condemned.entry(pack).or_insert(id);
+                    }
                 }
-                Fact::Dropped(ids) => ids.into_iter().try_for_each(|gone| {
-                    applied.remove(&gone);
-                    self.apply_drop(gone, id)
-                })?,
+                Fact::Dropped(ids) => {
+                    for gone in ids {
+                        // `dropped` keeps this fact from being applied again.
+                        applied.remove(&gone);
+                        self.apply_drop(gone, id)?;
+                    }
+                }
                 Fact::Activity(tally, roots) => {
                     let State { days, used, oldest_activity, .. } = &mut *locked(&self.state);
                     days.entry(day_of(id.time())).or_default().add(tally);
@@ -156,16 +163,21 @@ impl Project {
         if is_pack { self.remove_pieces(gone) } else { self.remove_root(gone) }
     }
 
-    /// `root` counts as used now.
+    /// Adds to the project's activity, and marks `root` as used now.
     pub fn count(&self, tally: Tally, root: Option<Id>) {
-        let State { counted, used, .. } = &mut *locked(&self.state);
-        counted.0.add(tally);
-        counted.1.extend(root);
-        used.extend(root.map(|root| (root, Timestamp::now())));
+        let mut state = locked(&self.state);
+        state.unwritten_tally.add(tally);
+        if let Some(root) = root {
+            state.unwritten_uses.insert(root);
+            state.used.insert(root, Timestamp::now());
+        }
     }
 
     pub fn flush_activity(&self) -> Result<()> {
-        let (tally, roots) = std::mem::take(&mut locked(&self.state).counted);
+        let mut state = locked(&self.state);
+        let tally = std::mem::take(&mut state.unwritten_tally);
+        let roots = std::mem::take(&mut state.unwritten_uses);
+        drop(state);
         if tally == Tally::default() && roots.is_empty() {
             Ok(())
         } else {
@@ -176,7 +188,7 @@ impl Project {
     pub fn days(&self) -> BTreeMap<Date, Tally> {
         let state = locked(&self.state);
         let mut days = state.days.clone();
-        days.entry(day_of(Timestamp::now())).or_default().add(state.counted.0);
+        days.entry(day_of(Timestamp::now())).or_default().add(state.unwritten_tally);
         days
     }
 
@@ -189,7 +201,7 @@ impl Project {
         packs.filter_map(|pack| state.packs.get(pack)).sum()
     }
 
-    /// Those that a new root may rely on.
+    /// Returns the packs that a new root may rely on.
     pub fn usable_packs(&self) -> Vec<Id> {
         let state = locked(&self.state);
         state.packs.keys().filter(|pack| state.is_usable(pack)).copied().collect()
@@ -212,7 +224,7 @@ impl Project {
         self.storage.delete(&self.pack_name(pack))
     }
 
-    /// Packs in the storage that the log does not know of. Those that it says are dropped are deleted.
+    /// Returns the packs in the storage that the log does not know of. Deletes any that the log says are dropped.
     pub fn stray_packs(&self) -> Result<Vec<Id>> {
         let listed = self.storage.list(&format!("projects/{}/packs", self.key))?;
         let state = locked(&self.state);
@@ -220,13 +232,16 @@ impl Project {
         let strays = listed.iter().filter_map(|(name, _)| Id::parse(name)).filter(is_stray);
         let (dropped, strays): (Vec<_>, _) = strays.partition(|pack| state.dropped.contains_key(pack));
         drop(state);
-        dropped.into_iter().try_for_each(|pack| self.delete_pack(pack)).map(|()| strays)
+        for pack in dropped {
+            self.delete_pack(pack)?;
+        }
+        Ok(strays)
     }
 
-    /// About once a day, writes the log anew without what is dropped, and without activity older than `kept`.
-    pub fn forget(&self, kept: Duration) -> Result<()> {
+    /// Rewrites the log about once a day, without what is dropped, and without activity older than `kept`.
+    pub fn compact_log(&self, kept: Duration) -> Result<()> {
         let state = locked(&self.state);
-        let has_old_drops = state.dropped.values().any(|fact| fact.age() > REMEMBERED + DAY);
+        let has_old_drops = state.dropped.values().any(|fact| fact.age() > DROP_RETENTION + DAY);
         if !has_old_drops
             && state.oldest_activity.is_none_or(|oldest| oldest.age() < kept.saturating_add(DAY))
         {
@@ -236,7 +251,7 @@ impl Project {
         let keep = |id: Id, fact: &mut Fact| {
             let state = locked(&self.state);
             match fact {
-                Fact::Dropped(_) => id.age() < REMEMBERED,
+                Fact::Dropped(_) => id.age() < DROP_RETENTION,
                 Fact::Activity(..) => id.age() < kept,
                 Fact::Condemned(packs) => {
                     packs.retain(|pack| !state.dropped.contains_key(pack));
@@ -245,9 +260,10 @@ impl Project {
                 _ => !state.dropped.contains_key(&id),
             }
         };
-        self.sync().and_then(|()| self.log.rewrite(&keep, &|facts| self.apply(facts)))?;
+        self.sync()?;
+        self.log.rewrite(&keep, &|facts| self.apply(facts))?;
         let mut state = locked(&self.state);
-        state.dropped.retain(|_, fact| fact.age() < REMEMBERED);
+        state.dropped.retain(|_, fact| fact.age() < DROP_RETENTION);
         state.oldest_activity = None;
         Ok(())
     }

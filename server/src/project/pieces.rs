@@ -1,4 +1,4 @@
-//! Where chunks lie, and which chunks make up an object.
+//! Indexes where each chunk lies, and which chunks make up an object.
 
 use repro_model::Digest;
 
@@ -13,6 +13,7 @@ pub const SCHEMA: &str = "
     CREATE TABLE recipes (digest BLOB, pack BLOB PRIMARY KEY, chunks BLOB);
     CREATE INDEX recipes_by_digest ON recipes (digest);";
 
+/// Says where one copy of a chunk lies.
 #[derive(Clone, Copy)]
 pub struct Piece {
     pub pack: Id,
@@ -20,7 +21,7 @@ pub struct Piece {
     pub frame: Packed,
 }
 
-/// An object's chunks, and the recipe that says so.
+/// Lists an object's chunks. An object that is a single chunk has no recipe.
 pub struct Located {
     pub recipe: Option<Id>,
     pub pieces: Vec<Piece>,
@@ -28,8 +29,9 @@ pub struct Located {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    /// For a root that is about to rely on it, so nothing that is condemned counts.
+    /// A new root is about to rely on the content, so condemned packs do not count.
     ToKeep,
+    /// The content is only read, so a condemned pack will do.
     ToRead,
 }
 
@@ -42,7 +44,8 @@ impl Located {
 impl Project {
     pub(super) fn add_frames(&self, pack: Id, frames: &[Packed]) -> Result<()> {
         let mut pieces = locked(&self.pieces);
-        let (rows, mut offset) = (pieces.transaction()?, 0);
+        let rows = pieces.transaction()?;
+        let mut offset = 0;
         for Packed { digest, size, length } in frames {
             let mut insert = rows.prepare_cached("INSERT OR IGNORE INTO pieces VALUES (?, ?, ?, ?, ?)")?;
             insert.execute((digest.0, pack.0, offset, length, size))?;
@@ -53,16 +56,18 @@ impl Project {
 
     pub(super) fn add_recipe(&self, id: Id, digest: Digest, chunks: &[Digest]) -> Result<()> {
         let row = (digest.0, id.0, chunks.iter().flat_map(|chunk| chunk.0).collect::<Vec<u8>>());
-        Ok(locked(&self.pieces).execute("INSERT OR IGNORE INTO recipes VALUES (?, ?, ?)", row).map(drop)?)
+        locked(&self.pieces).execute("INSERT OR IGNORE INTO recipes VALUES (?, ?, ?)", row)?;
+        Ok(())
     }
 
     pub(super) fn remove_pieces(&self, pack: Id) -> Result<()> {
         let pieces = locked(&self.pieces);
         pieces.execute("DELETE FROM pieces WHERE pack = ?", [pack.0])?;
-        Ok(pieces.execute("DELETE FROM recipes WHERE pack = ?", [pack.0]).map(drop)?)
+        pieces.execute("DELETE FROM recipes WHERE pack = ?", [pack.0])?;
+        Ok(())
     }
 
-    /// The oldest copy that is not condemned, so that the others fall out of use.
+    /// Finds a chunk. It prefers the oldest copy that is not condemned, so that the others fall out of use.
     pub(super) fn piece(&self, digest: Digest, need: Need) -> Result<Option<Piece>> {
         let read = |row: &rusqlite::Row| {
             let frame = Packed { digest, length: row.get(2)?, size: row.get(3)? };
@@ -90,9 +95,8 @@ impl Project {
         if let Some(piece) = self.piece(digest, need)? {
             return Ok(Some(Located { recipe: None, pieces: vec![piece] }));
         }
-        let (query, read) = ("SELECT pack, chunks FROM recipes WHERE digest = ?", |row: &rusqlite::Row| {
-            Ok((Id(row.get(0)?), row.get(1)?))
-        });
+        let query = "SELECT pack, chunks FROM recipes WHERE digest = ?";
+        let read = |row: &rusqlite::Row| Ok((Id(row.get(0)?), row.get(1)?));
         let recipes: Vec<(Id, Vec<u8>)> = locked(&self.pieces)
             .prepare_cached(query)?
             .query_map([digest.0], read)?

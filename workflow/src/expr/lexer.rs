@@ -16,6 +16,7 @@ pub enum Token<'a> {
     Mark(char),
 }
 
+/// Longer operators come first, so that `<=` is not read as `<`.
 const OPERATORS: [(&str, Token); 8] = [
     ("==", Token::Compare(Comparison::Equal)),
     ("!=", Token::Compare(Comparison::NotEqual)),
@@ -43,11 +44,12 @@ pub fn tokens(source: &str) -> Result<Vec<(Token<'_>, Range<usize>)>, SyntaxErro
     Ok(tokens)
 }
 
-/// The token at the start of `text`, if it is a valid one, and its length.
+/// Returns the token at the start of `text`, if it is a valid one, and its length.
 fn next<'a>(text: &'a str, previous: Option<&Token>) -> (Option<Token<'a>>, usize) {
     if let Some((symbol, token)) = OPERATORS.iter().find(|(symbol, _)| text.starts_with(symbol)) {
         return (Some(token.clone()), symbol.len());
     }
+    // After an operand, `.` reads a property. Anywhere else it starts a number such as `.5`.
     let after_operand = matches!(previous, Some(Token::Name(_) | Token::Mark(')' | ']' | '*')));
     match text.as_bytes()[0] {
         b'\'' => string(text),
@@ -83,10 +85,17 @@ fn name(word: &str, is_property: bool) -> Option<Token<'_>> {
     };
     match keyword {
         Some(value) if !is_property => Some(Token::Literal(value)),
-        _ => crate::parse::is_identifier(word).then_some(Token::Name(word)),
+        _ => is_identifier(word).then_some(Token::Name(word)),
     }
 }
 
+/// Whether `word` may name a job, a step or a property.
+pub(crate) fn is_identifier(word: &str) -> bool {
+    word.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+}
+
+/// Reads a quoted string, in which `''` stands for one quote.
 fn string(text: &str) -> (Option<Token<'_>>, usize) {
     let mut end = 1;
     while let Some(quote) = text[end..].find('\'') {

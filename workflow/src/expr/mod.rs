@@ -11,6 +11,7 @@ use std::ops::Range;
 pub(crate) use eval::Evaluation;
 pub use eval::{Context, EvalError, HashFiles, Status};
 pub use functions::Function;
+pub(crate) use lexer::is_identifier;
 pub use parser::parse;
 
 use crate::Value;
@@ -60,13 +61,15 @@ impl Expr {
                 right.walk(visit);
             }
             Self::And(operands) | Self::Or(operands) | Self::Call(_, operands) => {
-                operands.iter().for_each(|operand| operand.walk(visit));
+                for operand in operands {
+                    operand.walk(visit);
+                }
             }
         }
     }
 }
 
-/// Why some text is no expression, and which bytes of it are at fault.
+/// Says why some text is not an expression, and which of its bytes are at fault.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{kind}")]
 pub struct SyntaxError {

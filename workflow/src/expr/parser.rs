@@ -20,7 +20,8 @@ struct Parser<'a> {
     scope: Scope<'a>,
     tokens: Vec<(Token<'a>, Range<usize>)>,
     next: usize,
-    /// Operands being parsed. Parentheses add to this, but not to a tree's height.
+    /// How many operands are being parsed, which bounds the recursion. Parentheses add to this, but not to a
+    /// tree's height.
     nesting: usize,
 }
 
@@ -54,10 +55,10 @@ impl<'a> Parser<'a> {
         while self.take(operator) {
             operands.push(operand(self)?);
         }
-        self.over(operands, join)
+        self.parent_of(operands, join)
     }
 
-    /// `==` and `!=` when `equality` is set, else the orderings, which bind tighter.
+    /// Parses `==` and `!=` if `equality` is set, or else the orderings, which bind more tightly.
     fn comparison(&mut self, equality: bool) -> Parsed {
         let operand = |parser: &mut Self| if equality { parser.comparison(false) } else { parser.unary() };
         let mut left = operand(self)?;
@@ -151,10 +152,11 @@ impl<'a> Parser<'a> {
             arguments.push(self.or()?);
         }
         function.check_arity(arguments.len()).map_err(fail)?;
-        self.over(arguments, |arguments| Expr::Call(function, arguments))
+        self.parent_of(arguments, |arguments| Expr::Call(function, arguments))
     }
 
-    fn over(&self, children: Vec<Tree>, join: impl FnOnce(Vec<Expr>) -> Expr) -> Parsed {
+    /// Builds the node whose operands are `children`.
+    fn parent_of(&self, children: Vec<Tree>, join: impl FnOnce(Vec<Expr>) -> Expr) -> Parsed {
         let height = children.iter().map(|child| child.height).max().unwrap_or(0);
         self.node(join(children.into_iter().map(|child| child.expr).collect()), height)
     }

@@ -2,13 +2,13 @@
 
 use std::fmt::{Display, Formatter, Result};
 
+use super::lexer::is_identifier;
 use super::{Comparison, Expr};
 use crate::Value;
-use crate::parse::is_identifier;
 
 impl Expr {
-    /// In parentheses, unless it binds more tightly than `level`.
-    fn above(&self, level: u8) -> String {
+    /// Prints the expression as an operand: in parentheses, unless it binds more tightly than `level`.
+    fn as_operand(&self, level: u8) -> String {
         let own = match self {
             Self::Or(_) => 0,
             Self::And(_) => 1,
@@ -22,23 +22,24 @@ impl Expr {
 
 impl Display for Expr {
     fn fmt(&self, out: &mut Formatter) -> Result {
-        let joined =
-            |all: &[Self], level, sign| all.iter().map(|one| one.above(level)).collect::<Vec<_>>().join(sign);
+        let joined = |all: &[Self], level, sign| {
+            all.iter().map(|one| one.as_operand(level)).collect::<Vec<_>>().join(sign)
+        };
         match self {
             Self::Literal(Value::String(text)) => write!(out, "'{}'", text.replace('\'', "''")),
             Self::Literal(Value::Null) => out.write_str("null"),
-            // As text, a number keeps only 15 digits.
+            // `Value::text` would keep only 15 digits, and so change the number.
             Self::Literal(Value::Number(number)) if number.is_finite() => write!(out, "{number}"),
             Self::Literal(value) => out.write_str(&value.text()),
             Self::Context(name) => out.write_str(name),
             Self::Index(base, index) => match &**index {
                 Self::Literal(Value::String(name)) if is_identifier(name) => {
-                    write!(out, "{}.{name}", base.above(3))
+                    write!(out, "{}.{name}", base.as_operand(3))
                 }
-                _ => write!(out, "{}[{index}]", base.above(3)),
+                _ => write!(out, "{}[{index}]", base.as_operand(3)),
             },
-            Self::Wildcard(base) => write!(out, "{}.*", base.above(3)),
-            Self::Not(inner) => write!(out, "!{}", inner.above(2)),
+            Self::Wildcard(base) => write!(out, "{}.*", base.as_operand(3)),
+            Self::Not(inner) => write!(out, "!{}", inner.as_operand(2)),
             Self::Compare(left, comparison, right) => {
                 let sign = match comparison {
                     Comparison::Equal => "==",
@@ -48,7 +49,7 @@ impl Display for Expr {
                     Comparison::Greater => ">",
                     Comparison::GreaterOrEqual => ">=",
                 };
-                write!(out, "{} {sign} {}", left.above(2), right.above(2))
+                write!(out, "{} {sign} {}", left.as_operand(2), right.as_operand(2))
             }
             Self::And(all) => out.write_str(&joined(all, 1, " && ")),
             Self::Or(all) => out.write_str(&joined(all, 0, " || ")),

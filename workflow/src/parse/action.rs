@@ -4,7 +4,7 @@ use super::{Reader, input, outputs};
 use crate::schema::Checker;
 use crate::{ActionFile, Condition, Diagnostic, DockerAction, Hook, Runs, Spanned, Template, yaml};
 
-/// An action, unless there are errors, and all that there is to say about its text.
+/// Parses an `action.yml`. Returns the action, unless there are errors, and all errors and warnings.
 pub fn parse_action(source: &str) -> (Option<ActionFile>, Vec<Diagnostic>) {
     let mut warnings = Vec::new();
     let root = match yaml::read(source, &mut warnings) {
@@ -14,10 +14,19 @@ pub fn parse_action(source: &str) -> (Option<ActionFile>, Vec<Diagnostic>) {
     let mut checker = Checker::new(source, warnings);
     let root = checker.action(&root);
     let mut reader = Reader { source, diagnostics: checker.diagnostics };
-    let runs =
-        (!reader.failed()).then(|| reader.runs(&root).map_err(|fault| reader.diagnostics.push(fault)).ok());
+    if reader.failed() {
+        return (None, reader.diagnostics);
+    }
+    let runs = match reader.runs(&root) {
+        Ok(runs) => runs,
+        Err(fault) => {
+            reader.diagnostics.push(fault);
+            return (None, reader.diagnostics);
+        }
+    };
     let inputs = root.get("inputs").into_iter().flat_map(Template::entries).map(input).collect();
-    (runs.flatten().filter(|_| !reader.failed()).map(|runs| ActionFile { inputs, runs }), reader.diagnostics)
+    let action = (!reader.failed()).then_some(ActionFile { inputs, runs });
+    (action, reader.diagnostics)
 }
 
 impl Reader<'_> {

@@ -6,6 +6,7 @@ use crate::{Diagnostic, Job, Span};
 
 const MAX_JOBS: usize = 1000;
 
+/// Reports the first unknown job or cycle in `needs`.
 pub fn check(jobs: &[Job], span: Span) -> Vec<Diagnostic> {
     if jobs.is_empty() || jobs.len() > MAX_JOBS {
         return vec![Diagnostic::error(span, format!("a workflow has between 1 and {MAX_JOBS} jobs"))];
@@ -15,6 +16,7 @@ pub fn check(jobs: &[Job], span: Span) -> Vec<Diagnostic> {
     (0..jobs.len()).try_for_each(|index| search.visit(index)).err().into_iter().collect()
 }
 
+/// A depth-first search. `path` holds the jobs being visited, so meeting one of them again is a cycle.
 struct Search<'a> {
     jobs: &'a [Job],
     by_id: HashMap<String, usize>,

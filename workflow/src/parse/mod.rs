@@ -6,10 +6,11 @@ mod job;
 mod step;
 
 pub use self::action::parse_action;
+use crate::expr::is_identifier;
 use crate::schema::Checker;
 use crate::{Diagnostic, Filter, Input, InputKind, Spanned, Template, Trigger, Value, Workflow, yaml};
 
-/// A workflow, unless there are errors, and all that there is to say about its text.
+/// The workflow, unless there are errors, and all errors and warnings about its text.
 #[derive(Debug)]
 pub struct Parsed {
     pub workflow: Option<Workflow>,
@@ -29,12 +30,6 @@ pub fn parse(source: &str) -> Parsed {
     reader.diagnostics.sort_by_key(|diagnostic| diagnostic.span);
     reader.diagnostics.dedup();
     Parsed { workflow: workflow.filter(|_| !reader.failed()), diagnostics: reader.diagnostics }
-}
-
-/// Whether `word` may name a job, a step or a property.
-pub(crate) fn is_identifier(word: &str) -> bool {
-    word.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
-        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 /// Reads a tree that has the shape that the grammar asks for.

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::{Reader, is_set, words};
 use crate::{ActionRef, Condition, Diagnostic, Spanned, Step, StepBody, Template};
 
+/// Returns the steps within a `parallel` step. Any other step has none.
 fn members(step: &Template) -> &[Template] {
     step.get("parallel").map_or(&[], Template::items)
 }
@@ -42,7 +43,8 @@ impl Reader<'_> {
         read
     }
 
-    /// The position of the earlier `background` step with this id.
+    /// Finds the position of the earlier `background` step with this id, and reports an error if there is
+    /// none.
     fn target(&mut self, id: Spanned<String>, earlier: &[Step]) -> usize {
         let is_it = |step: &Step| {
             step.background && step.id.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(&id.value))
@@ -77,6 +79,7 @@ impl Reader<'_> {
             let all = (0..earlier.len()).filter(|position| earlier[*position].background);
             (StepBody::Wait(all.collect()), "Wait for all".into())
         } else {
+            // This is `wait` or `parallel`. The members of a `parallel` are the last of the earlier steps.
             let named = words(step.get("wait")).into_iter().map(|id| self.target(id, earlier));
             (
                 StepBody::Wait(named.chain(earlier.len() - members(step).len()..earlier.len()).collect()),

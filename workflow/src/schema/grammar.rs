@@ -27,7 +27,7 @@ const STEP_IF: Scope = &[
     "hashFiles", "always", "cancelled", "failure", "success",
 ];
 
-/// A record's fields, after the required ones in brackets.
+/// Declares a record: the names of its required fields in brackets, then all of its fields.
 macro_rules! record {
     ([$($required:literal),*] $($name:literal: $shape:expr),* $(,)?) => {
         super::Record { required: &[$($required),*], fields: &[$(($name, $shape)),*] }
@@ -178,7 +178,7 @@ const CONTAINER: super::Record = record! { ["image"]
     "command": Text,
 };
 
-/// A step's own fields, after those that every step has.
+/// Declares a kind of step, which has these fields beside those that every step has.
 macro_rules! step {
     ($($name:literal: $shape:expr),* $(,)?) => {
         &record! { []
@@ -214,7 +214,8 @@ const ANY_STEP: Shape = Keyed(
     ],
 );
 
-/// An action sees no secrets but those that it is given as inputs.
+/// The scope inside an action. It lacks `secrets`, since an action sees only those that it is given as
+/// inputs.
 #[rustfmt::skip]
 const IN_ACTION: Scope = &[
     "github", "inputs", "vars", "needs", "strategy", "matrix", "env", "job", "runner", "steps", "hashFiles",

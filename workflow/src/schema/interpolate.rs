@@ -5,6 +5,7 @@ use crate::expr::{self, Expr, Function, MAX_LENGTH, Scope, SyntaxErrorKind};
 use crate::template::Kind;
 use crate::{Diagnostic, Span, Spanned, Template, Value};
 
+/// Whether the key is `${{ insert }}`, which merges its value into the mapping around it.
 pub fn is_insert(key: &str) -> bool {
     key.strip_prefix("${{")
         .and_then(|rest| rest.strip_suffix("}}"))
@@ -77,7 +78,7 @@ impl Checker<'_> {
             let Some(length) = closed_length(rest) else {
                 return Err(Diagnostic::error(opening.unwrap_or(span), "this `${{` has no closing `}}`"));
             };
-            // Escapes and folded lines make a scalar differ from its source. Then the opening stands for it.
+            // Escapes and folded lines make a scalar differ from its source. The span is then only the `${{`.
             let exact = self.source[from_here.range()].starts_with(&rest[..length]);
             let whole = Span { start: from_here.start, end: from_here.start + length };
             let found = if exact { whole } else { opening.unwrap_or(span) };
@@ -123,7 +124,7 @@ impl Checker<'_> {
     }
 }
 
-/// The length of the `${{ ... }}` that `text` starts with. Braces in quotes do not close it.
+/// Returns the length of the `${{ ... }}` that `text` starts with. Braces in quotes do not close it.
 fn closed_length(text: &str) -> Option<usize> {
     let mut quoted = false;
     let closes = |pair: &[u8]| {
@@ -139,7 +140,7 @@ impl Template {
         Ok(Self { span, kind: Kind::Parts(Checker::new(source, Vec::new()).parts(text, span, scope)?) })
     }
 
-    /// The same for an expression, with or without `${{ }}`.
+    /// Parses a condition, with or without `${{ }}`, as [`Template::parse`] parses text.
     pub fn parse_condition(source: &str, span: Span, text: &str, scope: Scope) -> Result<Self, Diagnostic> {
         if text.contains("${{") {
             return Self::parse(source, span, text.trim(), scope);

@@ -10,13 +10,13 @@ use crate::template::{Entry, Kind};
 use crate::yaml::{self, Node};
 use crate::{Diagnostic, Severity, Span, Spanned, Template, Value, number};
 
-/// Past this many complaints about one file, the rest are dropped.
+/// Past this many diagnostics for one file, the rest are dropped.
 const MAX_DIAGNOSTICS: usize = 100;
 
-/// What may stand at some place in a workflow.
+/// Describes what may stand at some place in a workflow.
 enum Shape {
     Any,
-    /// Not even looked at, such as a description that shows an expression.
+    /// A value that is not checked at all, such as a description that shows an expression.
     Ignored,
     /// Any scalar.
     Text,
@@ -30,15 +30,16 @@ enum Shape {
     /// A mapping with keys of the author's choice.
     Map(&'static Shape),
     Record(&'static Record),
-    /// The first of these that takes a node of this kind: scalar, list or mapping.
+    /// The first of these shapes that accepts this kind of node: scalar, list or mapping.
     Either(&'static [Shape]),
-    /// A mapping that is the record of the first of these keys that it has.
+    /// A mapping whose record is chosen by the first of these keys that it has. The text is the error for a
+    /// mapping with none of them.
     Keyed(&'static str, &'static [(&'static str, &'static Record)]),
-    /// Expressions are allowed from here down.
+    /// A shape in which expressions are allowed, with this scope.
     Within(Scope<'static>, &'static Shape),
     /// An expression, with or without `${{ }}`.
     Condition(Scope<'static>),
-    /// Faults here do not matter to a local run, so they are warnings.
+    /// A shape whose faults do not matter to a local run, so they are only warnings.
     Lenient(&'static Shape),
 }
 
@@ -47,6 +48,7 @@ struct Record {
     fields: &'static [(&'static str, Shape)],
 }
 
+/// What a node inherits from the shapes around it.
 #[derive(Clone, Copy, Default)]
 struct Place {
     scope: Option<Scope<'static>>,
@@ -77,8 +79,9 @@ impl<'a> Checker<'a> {
         if place.lenient {
             diagnostic.severity = Severity::Warning;
         }
+        // The first error is kept even past the limit, or a file with many warnings would pass as valid.
         let first_error = diagnostic.is_error() && !self.diagnostics.iter().any(Diagnostic::is_error);
-        // An alias repeats the faults of its anchor.
+        // An alias repeats the faults of its anchor, so duplicates are dropped.
         if first_error || self.diagnostics.len() < MAX_DIAGNOSTICS && !self.diagnostics.contains(&diagnostic)
         {
             self.diagnostics.push(diagnostic);
@@ -98,10 +101,12 @@ impl<'a> Checker<'a> {
             (_, yaml::Kind::Scalar(Value::String(text))) if text.contains("${{") => {
                 self.interpolate(text, node.span, place)
             }
-            (Shape::Either(shapes), _) if let Some(shape) = shapes.iter().find(|shape| shape.takes(node)) => {
+            (Shape::Either(shapes), _)
+                if let Some(shape) = shapes.iter().find(|shape| shape.accepts(node)) =>
+            {
                 return self.check(node, shape, place);
             }
-            (_, _) if !shape.takes(node) => self.refuse(node, shape, place),
+            (_, _) if !shape.accepts(node) => self.refuse(node, shape, place),
             (_, yaml::Kind::Scalar(value)) => {
                 if !matches!(shape, Shape::Number) {
                     self.check_version(value, node.span, place);
@@ -128,6 +133,7 @@ impl<'a> Checker<'a> {
         Kind::Literal(Value::Null)
     }
 
+    /// Warns of an unquoted version such as `3.10`, which YAML reads as another number.
     fn check_version(&mut self, value: &Value, span: Span, place: Place) {
         let written = &self.source[span.range()];
         let is_version =
@@ -143,10 +149,10 @@ impl<'a> Checker<'a> {
         let has = |name: &str| entries.iter().any(|(key, _)| key.text() == Some(name));
         let record = match shape {
             Shape::Record(record) => Some(*record),
-            Shape::Keyed(complaint, records) => {
+            Shape::Keyed(message, records) => {
                 let found = records.iter().find(|(key, _)| has(key));
                 if found.is_none() {
-                    self.report(place, Diagnostic::error(span, *complaint));
+                    self.report(place, Diagnostic::error(span, *message));
                 }
                 // Checking it as the first kind still yields suggestions for misspelt keys.
                 Some(found.unwrap_or(&records[0]).1)
@@ -184,6 +190,7 @@ impl<'a> Checker<'a> {
                 _ => &Shape::Any,
             };
             let mut value = self.check(value, shape, place);
+            // An empty value has no text to point at, so its key stands in for it.
             if self.source[value.span.range()].is_empty() {
                 value.span = key.span;
             }
@@ -192,7 +199,7 @@ impl<'a> Checker<'a> {
         Kind::Map(checked)
     }
 
-    /// GitHub keeps adding keys, so one that is unknown is only a warning.
+    /// Looks up the shape of a record's field. GitHub keeps adding keys, so an unknown one is only a warning.
     fn field(&mut self, record: &Record, name: &str, span: Span, place: Place) -> Option<&'static Shape> {
         let field = record.fields.iter().find(|(known, _)| *known == name);
         if field.is_none() && self.diagnostics.len() < MAX_DIAGNOSTICS {
@@ -217,10 +224,10 @@ impl Node {
 }
 
 impl Shape {
-    fn takes(&self, node: &Node) -> bool {
+    fn accepts(&self, node: &Node) -> bool {
         match (self, &node.kind) {
-            (Self::Within(_, inner) | Self::Lenient(inner), _) => inner.takes(node),
-            (Self::Either(shapes), _) => shapes.iter().any(|shape| shape.takes(node)),
+            (Self::Within(_, inner) | Self::Lenient(inner), _) => inner.accepts(node),
+            (Self::Either(shapes), _) => shapes.iter().any(|shape| shape.accepts(node)),
             (Self::Name, yaml::Kind::Scalar(value)) => !value.text().is_empty(),
             (Self::Word(words), yaml::Kind::Scalar(value)) => words.contains(&&*value.text()),
             (Self::Any | Self::Ignored, _)

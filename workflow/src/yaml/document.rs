@@ -5,10 +5,10 @@ use serde_json::{Map, Value as Json};
 use super::{Kind, Node};
 use crate::Diagnostic;
 
-/// Words that some reader of YAML takes for other than text.
+/// Words that YAML 1.1 or 1.2 reads as something other than text.
 const RESERVED: [&str; 9] = ["null", "true", "false", "yes", "no", "on", "off", "y", "n"];
 
-/// The data in `source`, with aliases expanded and expressions as the text that they are.
+/// Reads `source` as plain data. Aliases are expanded, and expressions stay text.
 pub fn read_document(source: &str) -> Result<Json, Diagnostic> {
     super::read(source, &mut Vec::new()).map(|root| data(&root))
 }
@@ -23,14 +23,14 @@ fn data(node: &Node) -> Json {
     }
 }
 
-/// Block-style YAML that means the same under YAML 1.1 and 1.2, but for the key `on`.
+/// Writes block-style YAML that means the same under YAML 1.1 and 1.2, except for the key `on`.
 pub fn write_document(document: &Map<String, Json>) -> String {
     let mut text = String::new();
     write_entries(&mut text, document, 0, false);
     text
 }
 
-/// With `is_begun`, the first line has its indentation already.
+/// Writes a mapping. With `is_begun`, its first line is indented already, as after a `- `.
 fn write_entries(out: &mut String, entries: &Map<String, Json>, indent: usize, is_begun: bool) {
     for (index, (key, value)) in entries.iter().enumerate() {
         *out += &" ".repeat(if index == 0 && is_begun { 0 } else { indent });

@@ -12,7 +12,7 @@ pub use self::document::{read_document, write_document};
 use self::text::Text;
 use crate::{Diagnostic, Span, Value};
 
-/// The largest workflow file.
+/// The size of the largest workflow file that is read.
 pub const MAX_FILE_BYTES: usize = 1 << 20;
 /// GitHub's limit on nested lists and mappings.
 const MAX_DEPTH: usize = 50;
@@ -51,7 +51,7 @@ pub fn read(source: &str, warnings: &mut Vec<Diagnostic>) -> Result<Node, Diagno
     })
 }
 
-/// The first line that has content, if it cannot begin a mapping and more follows it.
+/// Finds a title: a first line of content that cannot begin a mapping, and that more text follows.
 fn title(source: &str, start: usize) -> Option<Span> {
     let mut offset = start;
     for line in source[start..].split_inclusive('\n') {
@@ -99,7 +99,7 @@ fn too_deep(span: Span) -> Diagnostic {
 
 #[derive(Default)]
 struct Builder {
-    open: Vec<Open>,
+    open: Vec<OpenCollection>,
     anchors: HashMap<usize, Node>,
     root: Option<Node>,
     nodes: usize,
@@ -107,7 +107,7 @@ struct Builder {
 }
 
 /// A list or mapping whose end has not been read yet.
-struct Open {
+struct OpenCollection {
     span: Span,
     anchor: usize,
     children: Vec<Node>,
@@ -137,11 +137,11 @@ impl Builder {
                 if self.open.len() == MAX_DEPTH {
                     return Err(too_deep(span));
                 }
-                self.open.push(Open { span, anchor, children: Vec::new() });
+                self.open.push(OpenCollection { span, anchor, children: Vec::new() });
                 self.count(span, 0)
             }
             Event::SequenceEnd | Event::MappingEnd => {
-                let Open { span, anchor, children } =
+                let OpenCollection { span, anchor, children } =
                     self.open.pop().expect("the parser pairs starts with ends");
                 // A collection is pointed at by its first scalar, so that a message quotes one line.
                 let span = children.first().map_or(span, |first| first.span);
@@ -158,6 +158,7 @@ impl Builder {
     }
 
     fn finish(&mut self, node: Node, anchor: usize) -> Result<(), Diagnostic> {
+        // The parser numbers anchors from 1.
         if anchor != 0 {
             self.count_copy(&node, node.span, 0)?;
             self.anchors.insert(anchor, node.clone());
@@ -169,6 +170,7 @@ impl Builder {
         Ok(())
     }
 
+    /// Charges a copy of `node` against the limits, since aliases can make a small file expand enormously.
     fn count_copy(&mut self, node: &Node, span: Span, depth: usize) -> Result<(), Diagnostic> {
         let children: Vec<&Node> = match &node.kind {
             Kind::Scalar(value) => return self.count(span, value.text().len()),
@@ -177,7 +179,10 @@ impl Builder {
             Kind::Map(entries) => entries.iter().flat_map(|(key, value)| [key, value]).collect(),
         };
         self.count(span, 0)?;
-        children.into_iter().try_for_each(|child| self.count_copy(child, span, depth + 1))
+        for child in children {
+            self.count_copy(child, span, depth + 1)?;
+        }
+        Ok(())
     }
 
     fn count(&mut self, span: Span, text_bytes: usize) -> Result<(), Diagnostic> {

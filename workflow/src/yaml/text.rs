@@ -6,9 +6,9 @@
 
 use saphyr_parser::{Marker, ScanError};
 
-/// Further right than any block that a person indents.
+/// How many spaces a repair adds. This is deeper than any block that a person indents.
 const INDENT: usize = 100;
-/// The characters that may be read again in all, so that repairs cannot take long.
+/// How many characters may be parsed again in total, so that repairs cannot take long.
 const REPAIR_BUDGET: usize = 4_000_000;
 
 pub struct Text {
@@ -48,6 +48,7 @@ impl Text {
         if places.is_empty() || self.read_again > REPAIR_BUDGET {
             return false;
         }
+        // Going backwards keeps the earlier positions valid.
         for place in places.into_iter().rev() {
             let space = (' ', self.letters[place].1);
             self.letters.splice(place..place, [space; INDENT]);
@@ -55,7 +56,8 @@ impl Text {
         true
     }
 
-    /// Where each further line starts of the quoted scalar at `start`. None, if it never closes.
+    /// Finds the start of each continuation line of the quoted scalar at `start`. There are none if the
+    /// scalar never closes.
     fn quoted_lines(&self, start: usize) -> Vec<usize> {
         let quote = self.letters[start].0;
         let mut starts = Vec::new();

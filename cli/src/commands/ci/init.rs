@@ -1,44 +1,58 @@
 //! `repro ci init`
 
+use std::collections::BTreeSet;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use repro_cache::NewFile;
-use repro_runner::driver::{Binary, Driver, Settings, Survey, Way, path_for};
-use repro_runner::{Error, Project, Result, WorkflowFile};
+use repro_ci::{Binary, Driver, JobMode, ProjectWorkflows, Settings, path_for};
+use repro_core::{Error, Result, SourceFile};
+use repro_git::Project;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::args::{Global, Init};
 use crate::failure::{BAD_INPUT, Exit, FAILED, SUCCESS};
-use crate::settings;
+use crate::io_error::cannot;
 use crate::ui::{self, BOLD, DIM, Out, paint, plain};
+use crate::{settings, setup};
 
-/// No account on GitHub can have this name.
+/// Stands in for the owner when the project has no origin. No account on GitHub can have this name.
 const UNKNOWN_OWNER: &str = "YOUR__ORG";
 
-struct Planned<'a> {
-    original: &'a Arc<WorkflowFile>,
+/// A driver as it should be on disk.
+struct PlannedDriver<'a> {
+    original: &'a Arc<SourceFile>,
     path: String,
     driver: Driver,
-    /// `new`, `changed` or `current`.
-    state: &'static str,
+    state: State,
+}
+
+/// How a planned driver compares with the file on disk.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    New,
+    Changed,
+    Current,
 }
 
 pub fn run(global: &Global, arguments: &Init) -> Exit {
-    let project = super::super::project()?;
-    let survey = Survey::of(&project, &global.workflows)?;
+    let project = setup::project()?;
+    let survey = ProjectWorkflows::of(&project, &global.workflows)?;
     let (valid, broken): (Vec<_>, Vec<_>) = survey.originals.iter().partition(|file| file.workflow.is_some());
     for file in &broken {
-        file.diagnostics
-            .iter()
-            .filter(|fault| fault.is_error())
-            .for_each(|fault| ui::diagnostic(file, fault));
+        for fault in file.diagnostics.iter().filter(|fault| fault.is_error()) {
+            ui::diagnostic(file, fault);
+        }
     }
     check_jobs(arguments, &valid)?;
-    let mut shared = Shared { project: &project, arguments, global, binary: None, to_publish: false };
+    let mut resolver =
+        SettingsResolver { project: &project, arguments, global, binary: None, needs_upload: false };
     let mut all = Vec::new();
     for file in valid {
-        all.push((file, shared.settings(&survey, file)?));
+        all.push((file, resolver.settings(&survey, file)?));
     }
     let planned = plan(&project, &survey, &all, !global.workflows.is_empty())?;
     let unneeded: Vec<&str> = all
@@ -53,56 +67,66 @@ pub fn run(global: &Global, arguments: &Init) -> Exit {
         global.workflows.is_empty() && old.settings.as_ref().is_some_and(|its| is_orphan(&old.path, its))
     });
     let orphans: Vec<&str> = orphans.map(|old| old.path.as_str()).collect();
-    let is_current = orphans.is_empty() && planned.iter().all(|one| one.state == "current");
+    let is_current = orphans.is_empty() && planned.iter().all(|one| one.state == State::Current);
 
     if !arguments.check {
-        let write = || {
-            fs_err::create_dir_all(project.root.join(".github/workflows"))?;
-            let mut due = planned.iter().filter(|one| one.state != "current");
-            due.try_for_each(|one| {
-                NewFile::write(&project.root.join(&one.path), one.driver.text.as_bytes())
-            })?;
-            orphans.iter().try_for_each(|path| fs_err::remove_file(project.root.join(path)))
-        };
-        write().map_err(|cause| Error::Machine(cause.to_string()))?;
+        write(&project, &planned, &orphans)?;
     }
     if global.json {
         let drivers: Vec<_> = planned.iter().map(document).collect();
         Out::Stdout.json(&json!({"up_to_date": is_current, "drivers": drivers, "removed": orphans}));
     } else if !arguments.check {
-        planned.iter().for_each(print);
-        orphans
-            .iter()
-            .for_each(|path| Out::Stdout.line(plain(&format!("Removed {path}, whose original is gone"))));
-        unneeded.iter().for_each(|path| {
+        for one in &planned {
+            print(one);
+        }
+        for path in &orphans {
+            Out::Stdout.line(plain(&format!("Removed {path}, whose original is gone")));
+        }
+        for path in unneeded {
             Out::Stdout
-                .line(plain(&format!("{path} gets no driver, since all its jobs would keep their steps")))
-        });
-        all.first().inspect(|(_, settings)| print_next(&planned, settings, shared.to_publish));
+                .line(plain(&format!("{path} gets no driver, since all its jobs would keep their steps")));
+        }
+        if let Some((_, settings)) = all.first() {
+            print_next(&planned, settings, resolver.needs_upload);
+        }
     } else if is_current && broken.is_empty() {
         Out::Stdout.line("The drivers are up to date");
     }
     if arguments.check && !is_current {
-        let stale = planned.iter().filter(|one| one.state != "current");
+        let stale = planned.iter().filter(|one| one.state != State::Current);
         let stale = stale.map(|one| {
-            format!("{} is {}", one.path, if one.state == "new" { "missing" } else { "out of date" })
+            format!("{} is {}", one.path, if one.state == State::New { "missing" } else { "out of date" })
         });
         let lines: Vec<String> =
             stale.chain(orphans.iter().map(|path| format!("{path} has lost its original"))).collect();
         ui::error(&lines.join("\n"), Some("run `repro ci init`, and commit the result"));
     }
-    Ok(match () {
-        () if !broken.is_empty() => BAD_INPUT,
-        () if arguments.check && !is_current => FAILED,
-        () => SUCCESS,
+    Ok(if !broken.is_empty() {
+        BAD_INPUT
+    } else if arguments.check && !is_current {
+        FAILED
+    } else {
+        SUCCESS
     })
 }
 
-fn has_job(file: &WorkflowFile, id: &str) -> bool {
+/// Writes the drivers that are not up to date, and deletes those whose original is gone.
+fn write(project: &Project, planned: &[PlannedDriver], orphans: &[&str]) -> io::Result<()> {
+    fs_err::create_dir_all(project.root.join(".github/workflows"))?;
+    for one in planned.iter().filter(|one| one.state != State::Current) {
+        NewFile::write(&project.root.join(&one.path), one.driver.text.as_bytes())?;
+    }
+    for path in orphans {
+        fs_err::remove_file(project.root.join(path))?;
+    }
+    Ok(())
+}
+
+fn has_job(file: &SourceFile, id: &str) -> bool {
     file.workflow.iter().flat_map(|workflow| &workflow.jobs).any(|job| job.id.value == id)
 }
 
-fn check_jobs(Init { native, sandboxed, .. }: &Init, files: &[&Arc<WorkflowFile>]) -> Result<()> {
+fn check_jobs(Init { native, sandboxed, .. }: &Init, files: &[&Arc<SourceFile>]) -> Result<()> {
     if let Some(id) = native.iter().chain(sandboxed).find(|id| !files.iter().any(|file| has_job(file, id))) {
         return Err(Error::with_hint(
             format!("no workflow has the job `{id}`"),
@@ -115,22 +139,24 @@ fn check_jobs(Init { native, sandboxed, .. }: &Init, files: &[&Arc<WorkflowFile>
     }
 }
 
-/// Works out what the drivers share, which may take a download, once.
-struct Shared<'a> {
+/// Works out each driver's settings. It remembers the pinned binary, which may take a download.
+struct SettingsResolver<'a> {
     project: &'a Project,
     arguments: &'a Init,
     global: &'a Global,
     binary: Option<Binary>,
-    /// This very program is pinned, and is not at its address yet.
-    to_publish: bool,
+    /// Whether the running program is the one pinned, so that the user must still upload it to its address.
+    needs_upload: bool,
 }
 
-impl Shared<'_> {
-    /// What is given now, else what the workflow's driver or another was written with, else the defaults.
-    fn settings(&mut self, survey: &Survey, file: &WorkflowFile) -> Result<Settings> {
+impl SettingsResolver<'_> {
+    /// Takes each setting from the command line, else from this workflow's driver or another, else from the
+    /// defaults.
+    fn settings(&mut self, survey: &ProjectWorkflows, file: &SourceFile) -> Result<Settings> {
         let mut known = survey.existing.iter().filter_map(|old| old.settings.as_ref());
         let own = known.clone().find(|settings| settings.original == file.path);
-        let (old, Init { actions, native, sandboxed, .. }) = (own.or(known.next()), self.arguments);
+        let old = own.or(known.next());
+        let Init { actions, native, sandboxed, .. } = self.arguments;
         let usual = || {
             let owner = self.project.id.rsplit('/').nth(1).filter(|_| !self.project.id.starts_with('/'));
             format!("{}/repro@v{}", owner.unwrap_or(UNKNOWN_OWNER), env!("CARGO_PKG_VERSION"))
@@ -142,9 +168,9 @@ impl Shared<'_> {
                 .flatten()
                 .chain(given)
                 .filter(|id| !opposite.contains(id) && has_job(file, id));
-            all.cloned().collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+            all.cloned().collect::<BTreeSet<_>>().into_iter().collect()
         };
-        // The variable is this user's own, so only the option goes into a driver.
+        // REPRO_REMOTE is this user's own setting, so only --remote goes into a driver.
         let remote = self.global.remote.as_ref().map(|_| settings::server(self.global)).transpose()?;
         Ok(Settings {
             original: file.path.clone(),
@@ -156,17 +182,21 @@ impl Shared<'_> {
         })
     }
 
+    /// Chooses the address and the checksum of the program that runners download.
     fn binary(&mut self, old: Option<&Settings>, actions: &str) -> Result<Binary> {
         let Init { binary_url, binary_sha256, check, .. } = self.arguments;
         let release = |actions: &str| {
             let (repository, tag) = actions.split_once('@').unwrap_or_default();
             format!("{}/{repository}/releases/download/{tag}/repro", repro_envs::defaults::GITHUB)
         };
+        // An address that the user once chose stays. The default one follows `actions`.
         let chosen =
             old.filter(|old| old.binary.url != release(&old.actions)).map(|old| old.binary.url.clone());
         let url = binary_url.clone().or(chosen).unwrap_or_else(|| release(actions));
         let old = old.map(|old| &old.binary).filter(|old| old.url == url);
-        let own = || Binary::of_file(&url, &std::env::current_exe()?);
+        let own = || {
+            Binary::of_file(&url, &std::env::current_exe().map_err(cannot("find the path of this program"))?)
+        };
         let binary = match (binary_sha256, old, self.binary.take().filter(|known| known.url == url)) {
             (Some(sha256), Some(old), _) if old.sha256.eq_ignore_ascii_case(sha256) => return Ok(old.clone()),
             (Some(sha256), ..) => return Ok(Binary::with_checksum(&url, sha256)),
@@ -181,12 +211,12 @@ impl Shared<'_> {
                 }
                 Some(Err(Error::Machine(cause))) => {
                     ui::warning(&format!("{cause}. This very program is pinned instead"));
-                    self.to_publish = true;
+                    self.needs_upload = true;
                     own()?
                 }
                 Some(downloaded) => downloaded?,
                 None => {
-                    self.to_publish = true;
+                    self.needs_upload = true;
                     own()?
                 }
             },
@@ -195,26 +225,28 @@ impl Shared<'_> {
     }
 }
 
-/// A workflow in which nothing would run under repro gets no driver, unless it was asked for or has one.
+/// Generates the drivers. A workflow in which nothing would run under repro gets none, unless the user named
+/// it or it has one already.
 fn plan<'a>(
     project: &Project,
-    survey: &Survey,
-    all: &[(&'a Arc<WorkflowFile>, Settings)],
+    survey: &ProjectWorkflows,
+    all: &[(&'a Arc<SourceFile>, Settings)],
     is_chosen: bool,
-) -> Result<Vec<Planned<'a>>> {
+) -> Result<Vec<PlannedDriver<'a>>> {
     let existing = |original: &str| survey.existing.iter().find(|old| old.path == path_for(original));
-    let mut planned: Vec<Planned> = Vec::new();
+    let mut planned: Vec<PlannedDriver> = Vec::new();
     // A driver may make its callers need one, so this goes on until no more are found.
     loop {
         let has_driver =
             |path: &str| existing(path).is_some() || planned.iter().any(|one| one.original.path == path);
         let mut next = Vec::new();
         for (original, settings) in all {
-            let (path, driver) = (path_for(&original.path), survey.driver(original, settings, &has_driver)?);
-            let is_idle = driver.jobs.iter().all(|(_, way)| matches!(way, Way::Native(_)));
+            let path = path_for(&original.path);
+            let driver = survey.driver(original, settings, &has_driver)?;
+            let is_idle = driver.jobs.iter().all(|(_, way)| matches!(way, JobMode::Native(_)));
             let state = match existing(&original.path) {
-                Some(old) if old.text == driver.text => "current",
-                Some(_) => "changed",
+                Some(old) if old.text == driver.text => State::Current,
+                Some(_) => State::Changed,
                 None if is_idle && !is_chosen && all.len() > 1 => continue,
                 None if project.root.join(&path).symlink_metadata().is_ok() => {
                     return Err(Error::with_hint(
@@ -222,9 +254,9 @@ fn plan<'a>(
                         "rename it",
                     ));
                 }
-                None => "new",
+                None => State::New,
             };
-            next.push(Planned { original, path, driver, state });
+            next.push(PlannedDriver { original, path, driver, state });
         }
         if next.len() == planned.len() {
             return Ok(next);
@@ -233,28 +265,28 @@ fn plan<'a>(
     }
 }
 
-fn document(Planned { original, path, driver, state }: &Planned) -> serde_json::Value {
-    let job = |(id, way): &(String, Way)| match way {
-        Way::Sandboxed => json!({"id": id, "runs": "sandboxed", "reason": null}),
-        Way::Mixed => json!({"id": id, "runs": "mixed", "reason": null}),
-        Way::Call(_) => json!({"id": id, "runs": "call", "reason": null}),
-        Way::Native(why) => json!({"id": id, "runs": "native", "reason": why}),
+fn document(PlannedDriver { original, path, driver, state }: &PlannedDriver) -> serde_json::Value {
+    let job = |(id, way): &(String, JobMode)| match way {
+        JobMode::Sandboxed => json!({"id": id, "runs": "sandboxed", "reason": null}),
+        JobMode::Mixed => json!({"id": id, "runs": "mixed", "reason": null}),
+        JobMode::Call(_) => json!({"id": id, "runs": "call", "reason": null}),
+        JobMode::Native(why) => json!({"id": id, "runs": "native", "reason": why}),
     };
     json!({"path": path, "workflow": original.path, "state": state, "jobs": driver.jobs.iter().map(job).collect::<Vec<_>>()})
 }
 
-fn print(Planned { original, path, driver, state }: &Planned) {
-    if *state == "current" {
+fn print(PlannedDriver { original, path, driver, state }: &PlannedDriver) {
+    if *state == State::Current {
         return Out::Stdout.line(plain(&format!("{path} is up to date")));
     }
-    let row = |(id, way): &(String, Way)| {
+    let row = |(id, way): &(String, JobMode)| {
         let how = match way {
-            Way::Sandboxed => plain("runs under repro"),
-            Way::Mixed => {
+            JobMode::Sandboxed => plain("runs under repro"),
+            JobMode::Mixed => {
                 plain("runs under repro on Linux, and keeps its steps elsewhere and where repro.toml says")
             }
-            Way::Call(called) => plain(&format!("calls {}", path_for(called))),
-            Way::Native(why) => paint(DIM, &format!("keeps its steps ({why})")),
+            JobMode::Call(called) => plain(&format!("calls {}", path_for(called))),
+            JobMode::Native(why) => paint(DIM, &format!("keeps its steps ({why})")),
         };
         vec![plain(id), how]
     };
@@ -267,49 +299,44 @@ fn print(Planned { original, path, driver, state }: &Planned) {
     ));
 }
 
-fn print_next(planned: &[Planned], settings: &Settings, to_publish: bool) {
-    let is_started = |one: &&Planned| {
+fn print_next(planned: &[PlannedDriver], settings: &Settings, needs_upload: bool) {
+    let is_started = |one: &&PlannedDriver| {
         one.original.workflow.iter().flat_map(|it| &it.triggers).any(|on| on.event != "workflow_call")
     };
-    let disable = |one: &Planned| {
+    let disable = |one: &PlannedDriver| {
         let name = Path::new(&one.original.path).file_name().unwrap_or_default().to_string_lossy();
         format!("\n       gh workflow disable {}", shlex::try_quote(&name).unwrap_or_default())
     };
-    let is_new = planned.iter().any(|one| one.state == "new");
+    let is_new = planned.iter().any(|one| one.state == State::New);
     let originals: String =
-        planned.iter().filter(|one| one.state == "new").filter(is_started).map(disable).collect();
+        planned.iter().filter(|one| one.state == State::New).filter(is_started).map(disable).collect();
     let program = std::env::current_exe().unwrap_or_default();
-    let steps = [
-        (
-            to_publish,
-            format!(
-                "Put {} at {}, or name another place with --binary-url.",
-                program.display(),
-                settings.binary.url
-            ),
-        ),
-        (
-            is_new,
-            format!(
-                "See that {} has repro's `actions` folder, or name another place with --actions.",
-                settings.actions
-            ),
-        ),
-        (
-            planned.iter().any(|one| one.state != "current"),
-            "Run `repro lock`. Commit and push repro.lock and the drivers.".into(),
-        ),
-        (
-            !originals.is_empty(),
-            format!("Disable the originals on GitHub, so that jobs do not run twice:{originals}"),
-        ),
-        (
-            is_new,
+    let mut steps = Vec::new();
+    if needs_upload {
+        steps.push(format!(
+            "Put {} at {}, or name another place with --binary-url.",
+            program.display(),
+            settings.binary.url
+        ));
+    }
+    if is_new {
+        steps.push(format!(
+            "See that {} has repro's `actions` folder, or name another place with --actions.",
+            settings.actions
+        ));
+    }
+    if planned.iter().any(|one| one.state != State::Current) {
+        steps.push("Run `repro lock`. Commit and push repro.lock and the drivers.".into());
+    }
+    if !originals.is_empty() {
+        steps.push(format!("Disable the originals on GitHub, so that jobs do not run twice:{originals}"));
+    }
+    if is_new {
+        steps.push(
             "For a team's server, set the variable REPRO_REMOTE and the secret REPRO_TOKEN on GitHub.".into(),
-        ),
-    ];
-    let due = steps.into_iter().filter(|(is_due, _)| *is_due);
-    let text: String = (1..).zip(due).map(|(number, (_, step))| format!("\n  {number}. {step}")).collect();
+        );
+    }
+    let text: String = (1..).zip(steps).map(|(number, step)| format!("\n  {number}. {step}")).collect();
     if !text.is_empty() {
         Out::Stdout.line(format!("\n{}{}", paint(BOLD, "Next:"), plain(&text)));
     }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use jiff::Timestamp;
+use repro_core::{Error, Result, check_format};
 use repro_model::{Deviations, Outcome, RunInputs};
-use repro_runner::driver::check_format;
-use repro_runner::{Error, Recorded, Result};
+use repro_runner::Recorded;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -16,14 +16,15 @@ use crate::ui;
 const FORMAT: u64 = 1;
 const RESULT: &str = "result.json";
 const PINS_SUFFIX: &str = ".pins.json";
-/// Holds the cell's artifacts for which the driver has no step.
-pub const SPARE: &str = "artifacts";
+/// The folder for the cell's artifacts for which the driver has no upload step.
+pub const EXTRA_ARTIFACTS: &str = "artifacts";
 const MAX_BYTES: u64 = 64 << 20;
 
+/// What a cell tells the jobs that need it.
 #[derive(Serialize, Deserialize)]
-pub struct Left {
+pub struct CellReport {
     pub job: String,
-    /// Tells apart the calls of one reusable workflow.
+    /// The digest of a reusable workflow's inputs, which tells its calls apart.
     pub call: String,
     pub result: Outcome,
     pub outputs: BTreeMap<String, String>,
@@ -53,7 +54,7 @@ fn write(path: &Path, content: &impl Serialize) -> Result<()> {
     Ok(fs::write(path, document.to_string())?)
 }
 
-/// The folders within one, which may be absent.
+/// Lists the subfolders of `folder` in order. A missing folder has none.
 pub fn folders_in(folder: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut folders: Vec<PathBuf> = entries.map(|entry| entry.path()).filter(|path| path.is_dir()).collect();
@@ -61,28 +62,31 @@ pub fn folders_in(folder: &Path) -> Vec<PathBuf> {
     folders
 }
 
-impl Left {
+impl CellReport {
     pub fn write(&self, folder: &Path) -> Result<()> {
         write(&folder.join(RESULT), self)
     }
 
-    /// Those of this call that were downloaded into `folder`, in the order in which they ended.
+    /// Reads the reports of this call that were downloaded into `folder`, each with its own folder, in the
+    /// order in which their cells ended.
     pub fn all_in(folder: &Path, call: &str) -> Result<Vec<(Self, PathBuf)>> {
         let read = |folder: PathBuf| Ok((read::<Self>(&folder.join(RESULT))?, folder));
         let mut all = folders_in(folder).into_iter().map(read).collect::<Result<Vec<_>>>()?;
-        all.retain(|(left, _)| left.call == call);
-        all.sort_by_key(|(left, _)| left.ended);
+        all.retain(|(report, _)| report.call == call);
+        all.sort_by_key(|(report, _)| report.ended);
         Ok(all)
     }
 }
 
-/// Completes the `needs` context, of which GitHub gave the results, with what the cells left.
-pub fn needs(mut given: Map<String, Value>, cells: &[(Left, PathBuf)]) -> Value {
+/// Completes the `needs` context. GitHub gives the jobs' results, and the cells' reports add their outputs.
+pub fn needs(mut given: Map<String, Value>, cells: &[(CellReport, PathBuf)]) -> Value {
     for (job, entry) in &mut given {
         let result = serde_json::from_value(entry["result"].clone()).unwrap_or(Outcome::Skipped);
         // A job that is skipped when it is run again still has its earlier artifacts.
-        let own =
-            cells.iter().map(|(left, _)| left).filter(|left| left.job == *job && result != Outcome::Skipped);
+        let own = cells
+            .iter()
+            .map(|(report, _)| report)
+            .filter(|report| report.job == *job && result != Outcome::Skipped);
         let outputs = entry.get("outputs").and_then(Value::as_object).cloned();
         if outputs.is_none() && result == Outcome::Success && own.clone().next().is_none() {
             ui::warning(&format!(
@@ -90,8 +94,8 @@ pub fn needs(mut given: Map<String, Value>, cells: &[(Left, PathBuf)]) -> Value 
             ));
         }
         let mut outputs = outputs.unwrap_or_default();
-        let is_clean = own.clone().all(|left| left.deviations.is_empty());
-        let set = own.flat_map(|left| &left.outputs).filter(|(_, value)| !value.is_empty());
+        let is_clean = own.clone().all(|report| report.deviations.is_empty());
+        let set = own.flat_map(|report| &report.outputs).filter(|(_, value)| !value.is_empty());
         outputs.extend(set.map(|(name, value)| (name.clone(), json!(value))));
         *entry = json!({"result": result, "outputs": outputs, "clean": is_clean});
     }
@@ -106,15 +110,25 @@ struct Pins {
 
 /// Writes what `repro lock --from` reads of a run, and returns the file's name.
 pub fn write_pins(folder: &Path, Recorded { record, inputs }: &Recorded) -> Result<String> {
-    let (workflow, context, variables, exchanges, failure) = Default::default();
-    let inputs = RunInputs { workflow, context, variables, exchanges, failure, ..inputs.clone() };
+    // `repro lock --from` needs none of these, and they would leave the machine in an artifact.
+    let inputs = RunInputs {
+        workflow: String::new(),
+        context: Map::new(),
+        variables: Vec::new(),
+        exchanges: Vec::new(),
+        failure: None,
+        ..inputs.clone()
+    };
     let name = format!("{}{PINS_SUFFIX}", record.id);
     write(&folder.join(&name), &Pins { cell: record.cell.clone(), inputs })?;
     Ok(name)
 }
 
-/// The cell and its pins, if this names such a file.
+/// Reads a cell's id and its pins, if `name` is a file that [`write_pins`] wrote.
 pub fn read_pins(name: &str) -> Result<Option<(String, RunInputs)>> {
-    let pins = name.ends_with(PINS_SUFFIX).then(|| read::<Pins>(name.as_ref())).transpose()?;
-    Ok(pins.map(|pins| (pins.cell, pins.inputs)))
+    if !name.ends_with(PINS_SUFFIX) {
+        return Ok(None);
+    }
+    let Pins { cell, inputs } = read(name.as_ref())?;
+    Ok(Some((cell, inputs)))
 }

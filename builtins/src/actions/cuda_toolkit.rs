@@ -1,0 +1,79 @@
+//! `Jimver/cuda-toolkit`. The toolkit decides the base, so it is installed before the first step.
+
+use repro_core::{StepError, StepResult};
+use repro_envs::{CudaVersion, Spec};
+
+use crate::{Action, ActionContext, ActionInputs, Post};
+
+const DEFAULT: &str = "13.2.0";
+/// The components of every toolkit that repro installs, by NVIDIA's package names.
+const PARTS: [&str; 14] = [
+    "nvcc",
+    "cudart",
+    "cudart-dev",
+    "cccl",
+    "thrust",
+    "driver-dev",
+    "nvrtc",
+    "nvrtc-dev",
+    "libcublas",
+    "libcublas-dev",
+    "libcurand",
+    "libcurand-dev",
+    "libcusparse",
+    "libcusparse-dev",
+];
+
+pub struct CudaToolkit;
+
+impl Action for CudaToolkit {
+    fn inputs(&self) -> &'static [&'static str] {
+        // The last five say only how NVIDIA's installer is fetched and run.
+        &[
+            "cuda",
+            "sub-packages",
+            "non-cuda-sub-packages",
+            "method",
+            "linux-local-args",
+            "use-github-cache",
+            "use-local-cache",
+            "log-file-suffix",
+        ]
+    }
+
+    fn declare(&self, inputs: &ActionInputs, spec: &mut Spec) {
+        spec.cuda = spec.cuda.or(CudaVersion::parse(inputs.get("cuda").unwrap_or(DEFAULT)));
+    }
+
+    fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
+        let wanted = step.input_or("cuda", DEFAULT);
+        let version = CudaVersion::parse(wanted)
+            .ok_or_else(|| StepError::failed(format!("`{wanted}` is not a CUDA version")))?;
+        let home = format!("/usr/local/cuda-{version}");
+        let installed = step.settings.cuda.clone().unwrap_or_default();
+        if !version.admits(&installed) && step.settings.cuda_path.as_ref() != Some(&home) {
+            return Err(StepError::Fatal(repro_core::Error::from(repro_envs::Error::Unavailable(format!(
+                "this step asks for CUDA {version}, which the cell did not start with. In repro.toml, set `cuda` to it, \
+                 or let another version stand in for it with `cuda-path = \"{home}\"`"
+            )))));
+        }
+        for input in ["sub-packages", "non-cuda-sub-packages"] {
+            let parts: Vec<String> = serde_json::from_str(step.input_or(input, "[]"))
+                .map_err(|_| StepError::failed(format!("`{input}` must be a JSON list of names")))?;
+            for part in parts.iter().filter(|part| !PARTS.contains(&part.replace('_', "-").as_str())) {
+                step.warn(&format!("`{part}` in the input `{input}` may be missing: the toolkit has nvcc, cuBLAS, cuRAND and cuSPARSE"))?;
+            }
+        }
+        let home = if step.files().metadata(home.as_ref()).is_ok() {
+            home
+        } else {
+            format!("/usr/local/cuda-{installed}")
+        };
+        step.print(&format!("CUDA {installed} is at {home}"))?;
+        step.set_env("CUDA_PATH", &home)?;
+        step.set_env(&format!("CUDA_PATH_V{}", version.to_string().replace('.', "_")), &home)?;
+        step.set_output("CUDA_PATH", &home)?;
+        step.set_output("cuda", wanted)?;
+        Ok(None)
+    }
+}

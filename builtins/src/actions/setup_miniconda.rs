@@ -1,0 +1,135 @@
+//! `conda-incubator/setup-miniconda`, and its earlier home under `goanpeca/`.
+
+use repro_core::StepResult;
+use repro_envs::{CONDA_ROOT, CondaSpec, Spec, Tool};
+use repro_workflow::Arch;
+use serde_json::json;
+
+use super::conda_environment::{self, EnvironmentRequest};
+use super::version;
+use crate::{Action, ActionContext, ActionInputs, Post};
+
+pub struct SetupMiniconda;
+
+impl Action for SetupMiniconda {
+    fn inputs(&self) -> &'static [&'static str] {
+        &[
+            "activate-environment",
+            "architecture",
+            "auto-activate",
+            "auto-activate-base",
+            "channel-priority",
+            "channels",
+            "conda-build-version",
+            "conda-version",
+            "condarc-file",
+            "environment-file",
+            "mamba-version",
+            "miniconda-version",
+            "miniforge-variant",
+            "miniforge-version",
+            "python-version",
+            "run-init",
+            "use-mamba",
+            // The lock decides what is new, `defaults` is used only if listed, and the rest concern only how
+            // conda downloads, solves and tidies.
+            "auto-update-conda",
+            "conda-remove-defaults",
+            "add-pip-as-python-dependency",
+            "allow-softlinks",
+            "clean-patched-environment-file",
+            "conda-solver",
+            "remove-profiles",
+            "run-post",
+            "show-channel-urls",
+            "use-only-tar-bz2",
+        ]
+    }
+
+    fn unsupported_inputs(&self) -> &'static [&'static str] {
+        &["channel-alias"]
+    }
+
+    fn declare(&self, _: &ActionInputs, spec: &mut Spec) {
+        spec.tools.remove(&Tool::Conda);
+    }
+
+    fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
+        step.refuse_unless("architecture", &[Arch::HOST.name(), "x86_64"])?;
+        step.ignore_unless("miniconda-version", &["latest"])?;
+        step.ignore_unless("miniforge-version", &["latest"])?;
+        let mut request = EnvironmentRequest::read(step)?;
+        let channels: Vec<&str> =
+            step.input("channels").split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+        if !channels.is_empty() {
+            request.condarc.insert("channels".into(), json!(channels));
+        }
+        if let Some(priority) = step.non_empty("channel-priority") {
+            request.condarc.insert("channel_priority".into(), json!(priority.replace("true", "flexible")));
+        }
+        let python = step.input("python-version");
+        if !python.is_empty() {
+            request.add(step, CondaSpec::versioned("python", python));
+        }
+        if !request.path.is_empty() {
+            step.set_output("environment-file", &step.workspace().join(&request.path).to_string_lossy())?;
+            step.set_output("environment-file-content", &request.text)?;
+            step.set_output("environment-file-was-patched", &(!python.is_empty()).to_string())?;
+        }
+
+        let (role, mut root) = root_spec(step)?;
+        let name = step
+            .given("activate-environment")
+            .map(String::from)
+            .or(request.file.name.clone())
+            .unwrap_or("test".into());
+        let in_base = ["", "base", "root"].contains(&name.as_str());
+        let prefix =
+            if in_base { CONDA_ROOT.into() } else { conda_environment::prefix(step, CONDA_ROOT, &name)? };
+        if in_base {
+            root.packages.retain(|own| {
+                !request
+                    .file
+                    .packages
+                    .iter()
+                    .any(|other| CondaSpec::name_of(other) == CondaSpec::name_of(own))
+            });
+            request.file.packages.extend(root.packages);
+        } else {
+            version::install(step, role, root)?;
+        }
+        request.install(step, &prefix)?;
+        step.set_env("CONDA", CONDA_ROOT)?;
+        step.add_path(&format!("{CONDA_ROOT}/condabin"))?;
+        if step.flag("run-init", true)? {
+            let activates =
+                !name.is_empty() || step.flag("auto-activate-base", step.flag("auto-activate", true)?)?;
+            let activate = if activates { format!("conda activate {prefix}\n") } else { String::new() };
+            // The real action also makes login shells exit at the first error. Interactive shells are exempt here.
+            let script = format!(
+                ". {CONDA_ROOT}/etc/profile.d/conda.sh\n{activate}[[ $- == *i* ]] || set -eo pipefail"
+            );
+            conda_environment::add_to_profile(step, &script)?;
+        }
+        Ok(None)
+    }
+}
+
+/// Returns the role and the packages of conda's base environment.
+fn root_spec(step: &ActionContext) -> StepResult<(&'static str, CondaSpec)> {
+    let (role, mut root) = Tool::Conda.spec();
+    if !step.input("conda-version").is_empty() {
+        // An older conda needs an older Python, so the solver chooses.
+        root.packages = vec![CondaSpec::versioned("conda", step.input("conda-version")), "pip".into()];
+    }
+    let is_miniforge = ["miniforge-variant", "miniforge-version", "mamba-version"]
+        .iter()
+        .any(|name| !step.input(name).is_empty());
+    if is_miniforge || step.flag("use-mamba", false)? {
+        root.packages.push(version::spec("mamba", step.input("mamba-version")));
+    }
+    if let Some(version) = step.non_empty("conda-build-version") {
+        root.packages.push(CondaSpec::versioned("conda-build", version));
+    }
+    Ok((role, root))
+}

@@ -1,0 +1,139 @@
+//! `actions/setup-python`.
+
+use repro_core::{StepError, StepResult};
+use repro_envs::{CondaSpec, Prefix};
+use repro_workflow::Arch;
+
+use super::cache::{self, ToolCache};
+use super::version;
+use crate::{Action, ActionContext, Post};
+
+pub struct SetupPython;
+
+impl Action for SetupPython {
+    fn inputs(&self) -> &'static [&'static str] {
+        // The lock decides what is latest, and only releases are on offer.
+        &[
+            "python-version",
+            "python-version-file",
+            "architecture",
+            "update-environment",
+            "freethreaded",
+            "pip-version",
+            "cache",
+            "cache-dependency-path",
+            "token",
+            "check-latest",
+            "allow-prereleases",
+        ]
+    }
+
+    fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
+        step.ignore_unless("architecture", &[Arch::HOST.name()])?;
+        let wanted = requested_versions(step)?;
+        if wanted.is_empty() {
+            step.warn("no Python version is given, so the one on PATH is used")?;
+        }
+        let mut last = String::new();
+        for range in wanted.lines().map(str::trim).filter(|range| !range.is_empty()) {
+            let (prefix, version) = install(step, range)?;
+            if step.flag("update-environment", true)? {
+                update_environment(step, &prefix)?;
+            }
+            step.set_output("python-version", &version)?;
+            step.set_output("python-path", &format!("{}/bin/python", prefix.path))?;
+            last = version;
+        }
+        step.set_output("cache-hit", "false")?;
+        tool_cache(step, &last)?.map(|cache| cache.restore(step)).transpose()
+    }
+}
+
+fn update_environment(step: &mut ActionContext, prefix: &Prefix) -> StepResult {
+    let path = &prefix.path;
+    for name in ["pythonLocation", "Python_ROOT_DIR", "Python2_ROOT_DIR", "Python3_ROOT_DIR"] {
+        step.set_env(name, path)?;
+    }
+    step.set_env("PKG_CONFIG_PATH", &format!("{path}/lib/pkgconfig"))?;
+    if prefix.has_only_libpython() {
+        let library = format!("{path}/lib");
+        match step.job.variable("LD_LIBRARY_PATH") {
+            None => step.set_env("LD_LIBRARY_PATH", &library)?,
+            Some(others) if others.split(':').any(|other| other == library) => {}
+            Some(others) => step.set_env("LD_LIBRARY_PATH", &format!("{library}:{others}"))?,
+        }
+        step.add_path(path)?;
+    }
+    step.add_path(&format!("{path}/bin"))
+}
+
+fn tool_cache(step: &ActionContext, python: &str) -> StepResult<Option<ToolCache>> {
+    let manager = step.input("cache");
+    let (paths, files): (String, &[&str]) = match manager {
+        "" => return Ok(None),
+        "pip" => (cache::folder(step, "PIP_CACHE_DIR", "pip"), &["**/requirements.txt", "**/pyproject.toml"]),
+        "pipenv" => {
+            let usual = step.job.variable("WORKON_HOME").unwrap_or("~/.local/share/virtualenvs".into());
+            (
+                step.job.variable("PIPENV_VENV_IN_PROJECT").map_or(usual, |_| ".venv".into()),
+                &["**/Pipfile.lock"],
+            )
+        }
+        "poetry" => {
+            let own =
+                step.read_if_there("poetry.toml")?.is_some_and(|text| text.contains("in-project = true"))
+                    || step.job.variable("POETRY_VIRTUALENVS_IN_PROJECT").is_some();
+            let usual = cache::folder(step, "POETRY_CACHE_DIR", "pypoetry") + "/virtualenvs";
+            (if own { usual + "\n.venv" } else { usual }, &["**/poetry.lock"])
+        }
+        other => {
+            return Err(StepError::failed(format!("`cache` must be pip, pipenv or poetry, not `{other}`")));
+        }
+    };
+    let prefix = cache::key_for(step, &format!("setup-python-{manager}")).value("Python", python).text("-");
+    Ok(Some(ToolCache {
+        prefix,
+        falls_back: manager == "pip",
+        hash: cache::dependency_hash(step, files)?,
+        paths,
+    }))
+}
+
+/// Returns the requested versions or ranges, one on each line.
+fn requested_versions(step: &ActionContext) -> StepResult<String> {
+    match (step.input("python-version"), step.input("python-version-file")) {
+        ("", "") => Ok(step
+            .read_if_there(".python-version")?
+            .map(|text| version::in_plain_file(&text, "python"))
+            .unwrap_or_default()),
+        ("", file) if file.ends_with(".toml") => {
+            let text = step.read(file)?;
+            let range = ["project.requires-python", "tool.poetry.dependencies.python"]
+                .iter()
+                .find_map(|path| version::in_toml(&text, path));
+            range.ok_or_else(|| StepError::failed(format!("{file} names no Python version")))
+        }
+        ("", file) => Ok(version::in_plain_file(&step.read(file)?, "python")),
+        (given, _) => Ok(given.into()),
+    }
+}
+
+/// Adds a Python with pip, and returns it with its version.
+pub fn install(step: &mut ActionContext, range: &str) -> StepResult<(Prefix, String)> {
+    let range = range.strip_suffix("-dev").unwrap_or(range);
+    let pip = version::spec("pip", step.input("pip-version"));
+    let (folder, packages) =
+        match (range.strip_prefix("pypy"), range.strip_suffix('t').filter(|_| range != "latest")) {
+            (Some(python), _) => {
+                let minor = python.trim_start_matches('-').split('-').next().unwrap_or_default();
+                ("PyPy", vec![version::spec("python", minor), "pypy".into(), pip])
+            }
+            (_, threaded) if threaded.is_some() || step.flag("freethreaded", false)? => (
+                "Python-freethreaded",
+                vec![version::spec("python", threaded.unwrap_or(range)), "python-freethreading".into(), pip],
+            ),
+            _ => ("Python", vec![version::spec("python", range), pip]),
+        };
+    let prefix = format!("/opt/hostedtoolcache/{folder}/{{version}}/{}", Arch::HOST.name().to_lowercase());
+    version::install(step, "python", CondaSpec::hosted_python(&prefix, packages))
+}

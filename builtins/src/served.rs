@@ -1,0 +1,119 @@
+//! Decides how each `uses:` runs: as a built-in action, from the action's files, in an image, or not at all.
+
+use repro_workflow::{ActionRef, Diagnostic, Step, StepBody};
+
+use crate::actions::BUILT_IN;
+use crate::skipped::{ON_GITHUB, REPORTS, why_skipped};
+use crate::{Action, repository_of};
+
+const BY_REPRO_TOML: &str = "skipped by repro.toml";
+
+/// The actions that work only with a Docker daemon.
+const NEED_DOCKER: [&str; 4] =
+    ["docker/bake-action", "uraimo/run-on-arch-action", "addnab/docker-run-action", "google/oss-fuzz"];
+
+/// Says how repro runs one `uses:`.
+pub enum Served {
+    BuiltIn(&'static dyn Action),
+    /// The step is skipped, for this reason.
+    Skipped(String),
+    NeedsDocker,
+    /// `docker://NAME`.
+    Image(String),
+    Files(ActionLocation),
+}
+
+impl Served {
+    pub fn is_skipped_by_user(&self) -> bool {
+        matches!(self, Self::Skipped(why) if why == BY_REPRO_TOML)
+    }
+}
+
+/// Where an action's files are.
+#[derive(Debug, Clone, PartialEq)]
+pub enum ActionLocation {
+    Workspace(String),
+    /// A folder in the same repository as the file that names the action (`$/folder`).
+    Beside(String),
+    /// A folder of the project, which `repro.toml` names.
+    Replaced(String),
+    Remote {
+        repository: String,
+        git_ref: String,
+        folder: String,
+    },
+}
+
+impl ActionLocation {
+    pub fn remote(name: &str, git_ref: &str) -> Self {
+        let parts: Vec<&str> = name.split('/').filter(|part| !part.is_empty()).collect();
+        let (repository, folder) = parts.split_at(parts.len().min(2));
+        Self::Remote { repository: repository.join("/"), git_ref: git_ref.into(), folder: folder.join("/") }
+    }
+
+    /// Resolves a location that a step of the composite action at `outer` names.
+    pub fn named_by(self, outer: Option<&Self>) -> Self {
+        match (self, outer) {
+            (Self::Beside(folder), Some(Self::Remote { repository, git_ref, .. })) => {
+                Self::remote(&format!("{repository}/{folder}"), git_ref)
+            }
+            (place, _) => place,
+        }
+    }
+}
+
+/// Decides how an action runs. `replacements` is the `[actions]` table of `repro.toml`, where the longest matching name
+/// wins.
+pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
+    let whole = action.to_string().to_lowercase();
+    let is_named = |name: &str| {
+        whole.strip_prefix(&name.to_lowercase()).is_some_and(|rest| rest.is_empty() || rest.starts_with('@'))
+    };
+    let is_within = |name: &&str| is_named(name) || whole.starts_with(&format!("{}/", name.to_lowercase()));
+    match (replacements.iter().filter(|(name, _)| is_named(name)).max_by_key(|(name, _)| name.len()), action)
+    {
+        (Some((_, word)), _) if word == "skip" => Served::Skipped(BY_REPRO_TOML.into()),
+        (Some((_, folder)), _) => Served::Files(ActionLocation::Replaced(folder.clone())),
+        (_, ActionRef::Local(path)) if let Some(folder) = path.strip_prefix("$/") => {
+            Served::Files(ActionLocation::Beside(folder.into()))
+        }
+        (_, ActionRef::Local(path)) => Served::Files(ActionLocation::Workspace(path.replace('\\', "/"))),
+        (_, ActionRef::Docker(image)) => Served::Image(image.clone()),
+        _ if let Some((_, action)) = BUILT_IN.iter().find(|(name, _)| is_named(name)) => {
+            Served::BuiltIn(*action)
+        }
+        // This is repro's own replacement for `actions/cache`, under any owner.
+        (_, ActionRef::Remote { name, git_ref })
+            if let Some((_, rest)) = name.split_once("/repro/actions/cache")
+                && ["", "/restore", "/save"].contains(&rest) =>
+        {
+            served(&ActionRef::Remote { name: format!("actions/cache{rest}"), git_ref: git_ref.clone() }, &[])
+        }
+        (_, ActionRef::Remote { name, .. }) if let Some(why) = why_skipped(name) => not_run(why),
+        _ if NEED_DOCKER.iter().any(is_within) => Served::NeedsDocker,
+        (_, ActionRef::Remote { name, git_ref }) => Served::Files(ActionLocation::remote(name, git_ref)),
+    }
+}
+
+/// Decides as [`served`] did for records of format 1, which skipped some actions that are now built in.
+pub fn served_in_format_1(action: &ActionRef, replacements: &[(String, String)]) -> Served {
+    match (served(action, replacements), action) {
+        (Served::BuiltIn(built_in), ActionRef::Remote { name, .. }) if built_in.acts_on_github() => {
+            not_run(if repository_of(name).ends_with("/delete-artifact") { ON_GITHUB } else { REPORTS })
+        }
+        (served, _) => served,
+    }
+}
+
+fn not_run(why: &str) -> Served {
+    Served::Skipped(format!("not run locally: {why}"))
+}
+
+/// Returns the error for a step whose action works only with a Docker daemon.
+pub fn needs_docker(step: &Step) -> Diagnostic {
+    let (span, action) = match &step.body {
+        StepBody::Uses { action, .. } => (action.span, action.value.to_string()),
+        _ => (step.span, step.written_name.clone()),
+    };
+    Diagnostic::error(span, format!("the action {action} needs a Docker daemon, and there is none"))
+}

@@ -1,0 +1,4 @@
+//! The server's HTTP API: its messages, and a connection to it. This knows nothing of the store.
+
+pub mod client;
+pub mod wire;

@@ -1,0 +1,103 @@
+//! Finds earlier runs: in the store, in a bundle, or on the team's server.
+
+use std::path::Path;
+
+use repro_cache::remote::RunAddress;
+use repro_cache::{Lease, LegacyRunExaminer, RunQuery, Store};
+use repro_core::{Error, Result};
+use repro_model::{Outcome, RunRecord};
+use repro_runner::Recorded;
+
+use crate::args::Global;
+use crate::progress::Gauge;
+use crate::{settings, setup};
+
+/// Finds a run as [`find`] does, and reads its inputs.
+pub fn load(global: &Global, lease: &Lease, name: &str) -> Result<Recorded> {
+    Recorded::load(lease, find(global, lease.store(), name)?)
+}
+
+/// Fills in the run's deviations, which records of an older format lack, so that it can be shown as clean or
+/// not.
+pub fn with_deviations(store: &Store, run: RunRecord, examiner: &LegacyRunExaminer) -> RunRecord {
+    RunRecord { deviations: Some(store.deviations(&run, examiner)), ..run }
+}
+
+/// Finds the run that the user named. `last` is the store's latest run if that came from another machine,
+/// else the project's latest. An id may belong to any project.
+pub fn find(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
+    // An id wins over a file of the same name.
+    let is_id = name.len() <= 8 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let mut found = match name {
+        "last" => {
+            let project = setup::project()?.id;
+            let recent = RunQuery { project: None, id_prefix: "", limit: 1 };
+            let foreign = store.runs(recent)?.into_iter().filter(|run| run.is_foreign);
+            foreign.chain(store.runs(RunQuery { project: Some(&project), ..recent })?).take(1).collect()
+        }
+        address if address.contains("://") => vec![fetch(global, store, address)?],
+        path if !is_id && Path::new(path).is_file() => {
+            vec![store.lease()?.read_bundle(path.as_ref(), &Gauge::new("Reading the bundle")?)?]
+        }
+        prefix => store.runs(RunQuery { project: None, id_prefix: &prefix.to_lowercase(), limit: 2 })?,
+    };
+    match (found.pop(), found.is_empty()) {
+        (Some(run), true) => Ok(run),
+        (Some(_), false) => {
+            Err(Error::with_hint(format!("several runs start with `{name}`"), "give more of the id"))
+        }
+        (None, _) => Err(Error::with_hint(
+            format!("there is no run or bundle `{name}`"),
+            "`repro runs` lists the project's runs",
+        )),
+    }
+}
+
+/// Pulls a run from the server. `name` is the run's address, or the start of its id.
+pub fn fetch(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
+    let project = setup::project()?.id;
+    let remote;
+    let mut found;
+    if name.contains("://") {
+        let invalid = || {
+            Error::input(format!("`{name}` is not a run's address, which ends with /projects/KEY/runs/ID"))
+        };
+        let address = RunAddress::parse(name).ok_or_else(invalid)?;
+        if let Some(own) = settings::server(global)?.filter(|own| own.origin() != address.server.origin()) {
+            let own = own.origin().ascii_serialization();
+            let other = address.server.origin().ascii_serialization();
+            let hint = format!("if it is for both, pass --remote {other}");
+            return Err(Error::with_hint(
+                format!("the token is for {own}, and is not sent to {other}"),
+                hint,
+            ));
+        }
+        remote = settings::remote(address.server.clone(), &project, true)?;
+        found = remote.runs_at(&address)?;
+    } else {
+        remote = settings::remote(settings::required_server(global)?, &project, true)?;
+        found = remote.find_runs(name)?;
+    }
+    match (found.pop(), found.is_empty()) {
+        (Some(run), true) => Ok(remote.pull_run(&store.lease()?, &run, &Gauge::new("Pulling")?)?),
+        (Some(_), false) => Err(Error::with_hint(
+            format!("several runs on the server start with `{name}`"),
+            "give its address",
+        )),
+        (None, _) => Err(remote.fault(format!("it has no run `{name}`, or has evicted it")).into()),
+    }
+}
+
+/// Finds the latest clean, successful run of the same cell that was made on this machine.
+pub fn last_green(store: &Store, red: &RunRecord) -> Option<RunRecord> {
+    let runs = store.runs(RunQuery { project: Some(&red.project), id_prefix: "", limit: 1000 }).ok()?;
+    let examiner = LegacyRunExaminer::default();
+    let is_green = |run: &RunRecord| {
+        run.cell == red.cell
+            && run.result == Some(Outcome::Success)
+            && run.repeats.is_none()
+            && !run.is_foreign
+            && store.deviations(run, &examiner).is_empty()
+    };
+    runs.into_iter().find(is_green)
+}

@@ -1,0 +1,134 @@
+//! The images that one job knows by name: those that it built, stand-ins, and those of registries.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::Path;
+
+use repro_cache::Screen;
+use repro_core::{Error, Host, Result};
+use repro_envs::image::ImageName;
+use repro_envs::{Base, Environment, Session};
+use repro_model::{Digest, Image, ImageInputs, LayerId, Package};
+
+use crate::ImageSource;
+use crate::registry::{Login, Registry};
+
+/// Supplies everything that a job's containers and builds take from outside the job.
+pub trait ImageProvider {
+    /// Finds an image that the job has not built. Also returns a note for the log, if a stand-in serves.
+    fn image(
+        &self,
+        name: &ImageName,
+        images: &mut JobImages,
+        environment: &mut Environment,
+    ) -> Result<(Image, Option<String>)>;
+
+    /// Returns the layer with these apt lists or pins, if one is available.
+    fn apt_lists(&self, lists: &AptLists, environment: &Environment) -> Result<Option<LayerId>>;
+
+    /// Returns the tree that a replay must use for the instruction or cache mount `what`. `index` counts how often the
+    /// job has reached it before.
+    fn given_layer(&self, what: &str, index: usize) -> Option<Digest>;
+
+    /// Returns what earlier jobs have stored under this name, if this job may use it. The job's lease then holds it.
+    fn find_stored(&self, name: &str) -> Result<Option<Digest>>;
+
+    /// Returns the digest of an image that is known to be in its registry already, and so is not pushed again.
+    fn earlier_push(&self, name: &ImageName) -> Option<Digest>;
+}
+
+pub enum AptLists<'l> {
+    /// The lists of a base that stands in for an image. Its sources may have to name the recorder.
+    Sources { base: Base, has_recorder: bool },
+    /// The preferences that hold apt to the pins of one system.
+    Pins { system: &'l str, packages: &'l [Package] },
+}
+
+impl AptLists<'_> {
+    /// Returns the layer's name in a record.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Sources { base, .. } => base.to_string(),
+            Self::Pins { system, .. } => format!("pins of {system}"),
+        }
+    }
+}
+
+pub struct JobImages<'a> {
+    host: Host<'a>,
+    cell: &'a str,
+    /// Whether the user's own Docker login may be used for a registry that the job has not logged in to.
+    may_use_host_logins: bool,
+    /// The images that the job has built or tagged. They take precedence over all other images.
+    pub tags: BTreeMap<String, Image>,
+    /// The job's logins, by registry host. The key `None` is Docker Hub.
+    logins: HashMap<Option<String>, Login>,
+    /// The layers that hold a secret. This job uses them, but they are neither named in the store nor recorded.
+    pub(crate) tainted: HashSet<LayerId>,
+    /// The images and layers that the job has consumed so far, for its record.
+    pub consumed: ImageInputs,
+}
+
+impl<'a> JobImages<'a> {
+    pub fn new(host: Host<'a>, cell: &'a str, may_use_host_logins: bool) -> Self {
+        Self {
+            host,
+            cell,
+            may_use_host_logins,
+            tags: BTreeMap::new(),
+            logins: HashMap::new(),
+            tainted: HashSet::new(),
+            consumed: ImageInputs::default(),
+        }
+    }
+
+    /// Stores a login. `registry` may have a scheme and a path, which are ignored.
+    pub fn log_in(&mut self, registry: &str, login: Login) {
+        let host = registry.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default();
+        let is_hub = host.is_empty() || format!(".{host}").ends_with(".docker.io");
+        self.logins.insert((!is_hub).then(|| host.to_lowercase()), login);
+    }
+
+    pub(crate) fn registry<'s>(&'s self, name: &'s ImageName) -> Registry<'s> {
+        Registry {
+            name,
+            docker_hub: &self.host.sources.docker_hub,
+            hosts: &self.host.network.hosts,
+            login: self.logins.get(&name.registry().map(str::to_lowercase)),
+            may_use_host_login: self.may_use_host_logins,
+            interrupt: self.host.interrupt,
+            connection: Default::default(),
+        }
+    }
+
+    /// Pulls the image or reads it from the `project`, and pins it. Returns `None` for a base, which is not an image.
+    pub fn obtain(
+        &mut self,
+        session: &Session,
+        source: &ImageSource,
+        project: &Path,
+    ) -> Result<Option<Image>> {
+        let (shown, obtained) = match source {
+            ImageSource::Base(_) => return Ok(None),
+            ImageSource::Registry(name) => {
+                (name.to_string(), session.pull(self.cell, name, &self.registry(name)))
+            }
+            ImageSource::Local { shown, path, tag } => {
+                (shown.clone(), session.load(self.cell, shown, &project.join(path), tag.as_deref()))
+            }
+        };
+        let (image, pin) = obtained.map_err(|fault| {
+            if self.host.interrupt.is_cancelled() { Error::Interrupted } else { fault.into() }
+        })?;
+        self.consumed.pins.insert(shown, pin);
+        Ok(Some(image))
+    }
+
+    /// Returns the tags that are safe to record: those with no secret in their name, configuration or layers.
+    pub fn tags_without_secrets(&self, screen: &Screen) -> BTreeMap<String, Image> {
+        let is_clean = |tag @ (_, image): &(&String, &Image)| {
+            !image.layers.iter().any(|layer| self.tainted.contains(layer))
+                && !screen.finds(serde_json::json!(tag).to_string())
+        };
+        self.tags.iter().filter(is_clean).map(|(name, image)| (name.clone(), image.clone())).collect()
+    }
+}

@@ -1,0 +1,114 @@
+//! Decides which NVIDIA GPUs a job is granted, and which of the host's files they need.
+
+mod discover;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use repro_envs::RuntimeOverlay;
+use repro_envs::image::Lookup;
+use repro_sandbox::Bind;
+
+pub use self::discover::{Card, GpuDriver};
+use crate::{Error, Result};
+
+/// The folder in which a sandbox sees the driver's files.
+const FOLDER: &str = "/run/repro/gpu";
+
+/// The oldest driver on which each major version of CUDA runs, by NVIDIA's notes on minor version compatibility.
+const OLDEST_DRIVERS: [(u32, (u32, u32)); 3] = [(11, (450, 80)), (12, (525, 60)), (13, (580, 65))];
+
+pub fn oldest_driver_for(cuda: u32) -> Option<(u32, u32)> {
+    OLDEST_DRIVERS.iter().rfind(|(major, _)| *major <= cuda).map(|(_, driver)| *driver)
+}
+
+/// Returns the driver with only the cards that `given` grants. `asker` names what needs GPUs, if anything does.
+pub fn grant(given: Option<&Gpus>, asker: Option<&str>) -> Result<Option<GpuDriver>> {
+    if given == Some(&Gpus::None) || given.is_none() && asker.is_none() {
+        return Ok(None);
+    }
+    let refuse =
+        |rest: &str| Err(Error::NoGpus(format!("{} asks for GPUs, {rest}", asker.unwrap_or("--gpus"))));
+    let Some(mut driver) = GpuDriver::find()? else { return refuse("and this machine has none") };
+    match given {
+        Some(Gpus::These(numbers)) => {
+            if let Some(absent) =
+                numbers.iter().find(|wanted| !driver.cards.iter().any(|card| card.number == **wanted))
+            {
+                let all: Vec<String> = driver.cards.iter().map(|card| card.number.to_string()).collect();
+                return refuse(&format!("and this machine has no GPU {absent}, only {}", all.join(", ")));
+            }
+            driver.cards.retain(|card| numbers.contains(&card.number));
+        }
+        None => return refuse("which only --gpus all or --gpus N grants"),
+        Some(_) => {}
+    }
+    Ok(Some(driver))
+}
+
+impl GpuDriver {
+    /// Returns the path of each device node on the host, and its path in a sandbox.
+    pub fn device_nodes(&self) -> Vec<(PathBuf, PathBuf)> {
+        let all = self.shared_devices.iter().chain(self.cards.iter().flat_map(|card| &card.devices));
+        all.cloned().collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    }
+
+    /// Links the driver's files into the folders that the loader and the shell search. Returns the mounts that the
+    /// links point at.
+    pub fn mount_into(&self, runtime_overlay: &mut RuntimeOverlay) -> Result<Vec<Bind>> {
+        let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+        let uses_lib64 = runtime_overlay.view.find(&multiarch).is_none()
+            && runtime_overlay.view.find("/usr/lib64").is_some();
+        let libraries = if uses_lib64 { "/usr/lib64" } else { &multiarch };
+        let mut binds = Vec::new();
+        for (name, file) in &self.files {
+            let inside = Path::new(FOLDER).join(name);
+            runtime_overlay.link(
+                Path::new(if name.contains(".so") { libraries } else { "/usr/bin" }).join(name),
+                &inside,
+            )?;
+            binds.push(Bind::new(file, inside, false));
+        }
+        Ok(binds)
+    }
+}
+
+/// The value of `--gpus`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Gpus {
+    All,
+    None,
+    /// The cards that have these numbers on the host.
+    These(Vec<u32>),
+}
+
+impl FromStr for Gpus {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.to_lowercase().as_str() {
+            "all" => Ok(Self::All),
+            "none" => Ok(Self::None),
+            list => {
+                let numbers = list.split(',').map(|number| number.trim().parse());
+                numbers
+                    .collect::<Result<_, _>>()
+                    .map(Self::These)
+                    .or(Err("expected all, none, or numbers such as 0,1"))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Gpus {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::All => out.write_str("all"),
+            Self::None => out.write_str("none"),
+            Self::These(numbers) => {
+                out.write_str(&numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+            }
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Finds a Debian mirror.
+
+use std::path::Path;
+
+use deb822_fast::Deb822;
+use fs_err as fs;
+use jiff::Timestamp;
+use jiff::civil::Date;
+use jiff::tz::TimeZone;
+use url::Url;
+
+use crate::Result;
+use crate::address::{join, web_address};
+
+const CODENAMES: [&str; 11] = [
+    "buster",
+    "bullseye",
+    "bookworm",
+    "trixie",
+    "forky",
+    "duke",
+    "sid",
+    "oldstable",
+    "stable",
+    "testing",
+    "unstable",
+];
+
+/// Where Debian's main and security archives are. Nothing from there is trusted unless it is signed.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Mirror {
+    At { main: Url, security: Url },
+    Snapshots,
+}
+
+/// One address and suite from apt's sources.
+struct Source {
+    url: Url,
+    suite: String,
+}
+
+impl Mirror {
+    /// Parses a mirror's addresses. The security archive defaults to `main` plus `-security`.
+    pub fn at(main: &str, security: Option<&str>) -> Result<Self> {
+        let main = web_address(main)?;
+        let beside = match main.path() {
+            "/" => format!("{main}debian-security"),
+            _ => format!("{}-security", main.as_str().trim_end_matches('/')),
+        };
+        Ok(Self::At { main, security: web_address(security.unwrap_or(&beside))? })
+    }
+
+    /// Finds the Debian mirror that the apt configuration in this folder uses, if it uses one.
+    pub fn from_apt(configuration: &Path) -> Option<Self> {
+        let listed = fs::read_dir(configuration.join("sources.list.d")).into_iter().flatten().flatten();
+        let mut files: Vec<_> =
+            listed.map(|entry| entry.path()).chain([configuration.join("sources.list")]).collect();
+        files.sort();
+        let sources: Vec<Source> = files.iter().flat_map(|file| sources_in(file)).collect();
+        let with_suffix = |suffix| {
+            let is_debians =
+                |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| CODENAMES.contains(&name));
+            sources.iter().find(|source| is_debians(&source.suite)).map(|source| source.url.as_str())
+        };
+        Self::at(with_suffix("")?, with_suffix("-security")).ok()
+    }
+
+    /// Returns the address of the main or the security archive.
+    pub(crate) fn address(&self, archive: &str, snapshots: &Url) -> Result<Url> {
+        match self {
+            Self::At { security, .. } if archive.ends_with("-security") => Ok(security.clone()),
+            Self::At { main, .. } => Ok(main.clone()),
+            Self::Snapshots => {
+                snapshot(snapshots, archive, Timestamp::now().to_zoned_datetime(TimeZone::UTC).date())
+            }
+        }
+    }
+}
+
+/// Returns the address of the archive as it stood at the start of `day`.
+pub fn snapshot(service: &Url, archive: &str, day: Date) -> Result<Url> {
+    join(service, &format!("{archive}/{}T000000Z/", day.strftime("%Y%m%d")))
+}
+
+fn sources_in(file: &Path) -> Vec<Source> {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    match file.extension().and_then(|extension| extension.to_str()) {
+        Some("list") => text.lines().flat_map(one_line_source).collect(),
+        Some("sources") => {
+            let text: String =
+                text.lines().filter(|line| !line.starts_with('#')).flat_map(|line| [line, "\n"]).collect();
+            let stanzas = text.parse::<Deb822>().into_iter().flatten();
+            let enabled = stanzas.filter(|stanza| stanza.get("Enabled") != Some("no"));
+            enabled
+                .flat_map(|stanza| {
+                    let field = |name| stanza.get(name).unwrap_or_default();
+                    debian_sources(
+                        field("URIs"),
+                        field("Suites"),
+                        field("Components"),
+                        stanza.get("Signed-By"),
+                    )
+                })
+                .collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Reads `deb [OPTIONS] ADDRESS SUITE COMPONENT...`.
+fn one_line_source(line: &str) -> Vec<Source> {
+    let Some(rest) = line.trim().strip_prefix("deb").filter(|rest| rest.starts_with(char::is_whitespace))
+    else {
+        return Vec::new();
+    };
+    let (options, rest) =
+        rest.trim().strip_prefix('[').and_then(|rest| rest.split_once(']')).unwrap_or(("", rest));
+    let key = options.split_whitespace().find_map(|option| option.strip_prefix("signed-by="));
+    match rest.split_whitespace().collect::<Vec<_>>().as_slice() {
+        [address, suite, components @ ..] => debian_sources(address, suite, &components.join(" "), key),
+        _ => Vec::new(),
+    }
+}
+
+/// Returns a source for each suite, if the archive is Debian's. Third parties use Debian's codenames too, but
+/// they sign with their own keys or have no `main`.
+fn debian_sources(addresses: &str, suites: &str, components: &str, key: Option<&str>) -> Vec<Source> {
+    let address = addresses.split_whitespace().next().unwrap_or_default();
+    // Debian's cloud images keep their addresses in a file.
+    let listed = address.strip_prefix("mirror+file:").and_then(|list| fs::read_to_string(list).ok());
+    let url = listed.map_or_else(
+        || web_address(address).ok(),
+        |list| list.split_whitespace().find_map(|word| web_address(word).ok()),
+    );
+    let has_main = components.split_whitespace().any(|component| component.ends_with("main"));
+    let is_debians =
+        |url: &Url| key.map_or(url.path().contains("debian"), |key| key.contains("debian-archive"));
+    let Some(url) = url.filter(|url| has_main && is_debians(url)) else { return Vec::new() };
+    suites.split_whitespace().map(|suite| Source { url: url.clone(), suite: suite.into() }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(files: &[(&str, &str)]) -> Option<Mirror> {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("sources.list.d")).unwrap();
+        for (name, text) in files {
+            fs::write(folder.path().join(name), text).unwrap();
+        }
+        Mirror::from_apt(folder.path())
+    }
+
+    const OTHERS: (&str, &str) = (
+        "sources.list.d/a.list",
+        "deb [signed-by=/keys/vendor.gpg] https://vendor.example/debian bookworm main\n\
+         deb https://engine.example/linux/debian bookworm stable\n\
+         deb http://ubuntu.example/ubuntu jammy main\n\
+         # deb http://old.example/debian bookworm main\n",
+    );
+
+    #[test]
+    fn other_archives_are_passed_over() {
+        assert_eq!(found(&[OTHERS]), None);
+    }
+
+    #[test]
+    fn both_formats_of_sources_are_read() {
+        let lines = "deb [arch=amd64] http://m.example/debian/ trixie main contrib\n";
+        assert_eq!(
+            found(&[OTHERS, ("sources.list", lines)]),
+            Mirror::at("http://m.example/debian", Some("http://m.example/debian-security")).ok()
+        );
+        let stanzas = "Types: deb\n# a note\nURIs: http://m.example/pub\nSuites: bookworm bookworm-updates\n\
+             Components: main\nSigned-By: /usr/share/keyrings/debian-archive-keyring.gpg\n\n\
+             Types: deb\nURIs: https://s.example/debian-security\nSuites: bookworm-security\nComponents: main\n";
+        assert_eq!(
+            found(&[OTHERS, ("sources.list.d/debian.sources", stanzas)]),
+            Mirror::at("http://m.example/pub", Some("https://s.example/debian-security")).ok()
+        );
+    }
+}

@@ -1,0 +1,233 @@
+//! The little that a sandbox needs from outside its layers, such as how to resolve names and which CAs to trust.
+//! It lies in a directory above them, and no digest covers it.
+
+use std::fs::Permissions;
+use std::net::Ipv4Addr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use fs_err as fs;
+use repro_cache::{Entry, Lease, Node, Store};
+use repro_sandbox::{Files, HOSTNAME, USER_ID};
+
+use crate::image::{Lookup, View};
+use crate::indexes::SETTINGS_FILES;
+use crate::{ClientSettings, Result, defaults};
+
+/// The bundle of the CAs that a base trusts.
+pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
+/// The bundle that commands in an image trust. It is a separate file, because an image may have no bundle, or
+/// replace it at any time.
+pub const IMAGE_TRUST: &str = "/etc/repro/trust.pem";
+/// Some tools bring their own CAs, and trust others only if one of these names them.
+pub const TRUST_VARIABLES: [&str; 7] = [
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+];
+/// The paths at which distributions keep their bundles.
+const BUNDLES: [&str; 4] =
+    [CA_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
+const WGETRC: &str = "/etc/repro/wgetrc";
+const MAX_BUNDLE_BYTES: u64 = 16 << 20;
+
+/// The recorder, which answers DNS queries and requests in place of the host's network.
+#[derive(Clone, Copy)]
+pub struct Gateway<'a> {
+    pub address: Ipv4Addr,
+    /// The certificate of its CA, in PEM.
+    pub authority: &'a str,
+}
+
+pub struct RuntimeOverlay {
+    pub directory: PathBuf,
+    /// The files of the image below. It is empty for a base, whose layout is known.
+    pub view: View,
+    /// The paths that this overlay adds. They never enter a built image, even if a command changes them.
+    own: Vec<PathBuf>,
+    /// The image's bundles to which CAs were added.
+    bundles: Vec<PathBuf>,
+    /// The added CAs, in PEM.
+    trusted: Vec<u8>,
+}
+
+impl RuntimeOverlay {
+    fn new(lease: &Lease, view: View, gateway: Option<Gateway>) -> Result<Self> {
+        let (resolver, trusted) = match gateway {
+            Some(Gateway { address, authority }) => {
+                (format!("nameserver {address}\n").into(), authority.into())
+            }
+            None => {
+                let trusted = openssl_probe::probe().cert_file.map(fs::read).transpose()?;
+                (fs::read("/etc/resolv.conf").unwrap_or_default(), trusted.unwrap_or_default())
+            }
+        };
+        let mut overlay = Self {
+            directory: lease.directory("runtime_overlay")?,
+            view,
+            own: Vec::new(),
+            bundles: Vec::new(),
+            trusted,
+        };
+        overlay.write("/etc/hostname", format!("{HOSTNAME}\n"))?;
+        overlay.write(
+            "/etc/hosts",
+            format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {HOSTNAME}\n"),
+        )?;
+        overlay.write("/etc/resolv.conf", resolver)?;
+        Ok(overlay)
+    }
+
+    /// Writes the overlay for the base that is checked out at `base`.
+    pub fn of_base(lease: &Lease, base: &Path, gateway: Option<Gateway>) -> Result<Self> {
+        let mut overlay = Self::new(lease, View::default(), gateway)?;
+        if gateway.is_some() {
+            // The recorder carries neither ssh nor git's own protocol, so git is told to use https.
+            let site = defaults::GITHUB;
+            let host = defaults::GITHUB.trim_start_matches("https://");
+            let forms = [format!("git@{host}:"), format!("ssh://git@{host}/"), format!("git://{host}/")];
+            let lines = forms.map(|form| format!("\tinsteadOf = {form}\n")).concat();
+            overlay.write("/etc/gitconfig", format!("[url \"{site}/\"]\n{lines}"))?;
+        }
+        let own = Files::under(base)?.read(CA_BUNDLE.as_ref(), MAX_BUNDLE_BYTES);
+        let trusted = overlay.trusted.clone();
+        overlay.write(CA_BUNDLE, [own.unwrap_or_default(), trusted.clone()].concat())?;
+        // From here `update-ca-certificates` puts them back, if a step has it rebuild the bundle.
+        overlay.write("/usr/local/share/ca-certificates/host.crt", trusted)?;
+        Ok(overlay)
+    }
+
+    /// Writes the overlay for an image that has these files.
+    pub fn of_image(lease: &Lease, view: View, gateway: Option<Gateway>) -> Result<Self> {
+        let mut overlay = Self::new(lease, view.clone(), gateway)?;
+        let store = lease.store();
+        let mut trust = None;
+        for path in BUNDLES {
+            if let Some(own) = view.read(store, path)? {
+                let real = view.resolve(path.as_ref())?;
+                let all = [own, overlay.trusted.clone()].concat();
+                fs::write(overlay.place(&real)?, &all)?;
+                // The bundle is still the image's file, so it moves out of `own`. `remove_added_cas` removes the added
+                // CAs.
+                overlay.bundles.extend(overlay.own.pop());
+                trust.get_or_insert(all);
+            }
+        }
+        overlay.stub("/etc/repro", true)?;
+        overlay.write(IMAGE_TRUST, trust.unwrap_or(overlay.trusted.clone()))?;
+        overlay.write(
+            WGETRC,
+            format!("{}\nca_certificate = {IMAGE_TRUST}\n", view.text(store, "/etc/wgetrc")?),
+        )?;
+        if view.find("/etc/apt").is_some() {
+            // The sandbox has only one user, so apt cannot drop its privileges to download.
+            let settings =
+                format!("APT::Sandbox::User \"root\";\nAcquire::https::CaInfo \"{IMAGE_TRUST}\";\n");
+            overlay.write("/etc/apt/apt.conf.d/00repro-run", settings)?;
+        }
+        for path in ["/proc", "/sys", "/dev", repro_sandbox::RUNTIME_DIRECTORY] {
+            overlay.stub(path, true)?;
+        }
+        Ok(overlay)
+    }
+
+    /// Points pip, uv and npm at the user's indexes. An image that has such a settings file keeps its own.
+    pub fn with_clients(mut self, settings: &ClientSettings) -> Result<Self> {
+        for (client, path) in SETTINGS_FILES {
+            if let Some(text) = settings.get(client).filter(|_| self.view.find(path).is_none()) {
+                self.write(path, text)?;
+            }
+        }
+        Ok(self)
+    }
+
+    /// Lists the variables that make a command in an image trust the added CAs.
+    pub fn variables() -> impl Iterator<Item = (String, String)> {
+        let all =
+            TRUST_VARIABLES.into_iter().map(|name| (name, IMAGE_TRUST)).chain([("SYSTEM_WGETRC", WGETRC)]);
+        all.map(|(name, value)| (name.into(), value.into()))
+    }
+
+    /// Adds the `runner` user and `sudo`, so that a job can run in the image.
+    pub fn add_runner(&mut self, store: &Store, home: &str) -> Result<()> {
+        for (file, rest) in
+            [("/etc/passwd", format!("{USER_ID}::{home}:/bin/sh")), ("/etc/group", String::new())]
+        {
+            let known = Some(self.view.text(store, file)?).filter(|text| !text.is_empty());
+            let root = || format!("root:x:0:{}\n", if rest.is_empty() { "" } else { "0::/root:/bin/sh" });
+            self.write(file, format!("runner:x:{USER_ID}:{rest}\n{}", known.unwrap_or_else(root)))?;
+        }
+        self.link("/usr/local/bin/sudo", repro_sandbox::SUDO)
+    }
+
+    /// Makes the folders that lead to a path, through the image's links, and returns its place on the host.
+    fn place(&mut self, path: &Path) -> Result<PathBuf> {
+        let real = self.view.locate(path)?;
+        let mut level = PathBuf::new();
+        for name in real.parent().into_iter().flatten() {
+            level.push(name);
+            let folder = self.directory.join(&level);
+            // This fails at a link of our own, so none is ever followed on the host.
+            if !fs::symlink_metadata(&folder).is_ok_and(|found| found.is_dir()) {
+                let mode =
+                    if let Some(Entry { node: Node::Directory { mode, .. }, .. }) = self.view.get(&level) {
+                        *mode
+                    } else {
+                        0o755
+                    };
+                fs::create_dir(&folder)?;
+                fs::set_permissions(&folder, Permissions::from_mode(u32::from(mode) | 0o700))?;
+            }
+        }
+        let place = self.directory.join(&real);
+        if fs::symlink_metadata(&place).is_ok_and(|found| !found.is_dir()) {
+            fs::remove_file(&place)?;
+        }
+        self.own.push(real);
+        Ok(place)
+    }
+
+    pub fn write(&mut self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        Ok(fs::write(self.place(path.as_ref())?, content)?)
+    }
+
+    pub fn link(&mut self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
+        Ok(fs::os::unix::fs::symlink(target, self.place(path.as_ref())?)?)
+    }
+
+    /// Creates a mount point unless the image has one, so that the mount leaves no trace in a layer.
+    pub fn stub(&mut self, path: impl AsRef<Path>, is_directory: bool) -> Result<()> {
+        let real = self.view.resolve(path.as_ref())?;
+        match self.view.get(&real) {
+            Some(_) => Ok(()),
+            None if is_directory => Ok(fs::create_dir_all(self.place(&real)?)?),
+            None => self.write(real, ""),
+        }
+    }
+
+    /// Whether a path of an upper directory is only here because of this overlay.
+    pub fn owns(&self, path: &Path) -> bool {
+        self.own.iter().any(|own| path.starts_with(own))
+    }
+
+    /// Takes the added CAs out of the bundles that a command changed in this upper directory.
+    pub fn remove_added_cas(&self, upper: &Path) -> Result<()> {
+        let files = Files::under(upper)?;
+        let added = String::from_utf8_lossy(&self.trusted);
+        for bundle in self
+            .bundles
+            .iter()
+            .filter(|bundle| files.kind(bundle).is_ok_and(|kind| kind == repro_sandbox::Kind::File))
+        {
+            let text = String::from_utf8_lossy(&files.read(bundle, MAX_BUNDLE_BYTES)?).into_owned();
+            if text.contains(&*added) {
+                files.write(bundle, text.replacen(&*added, "", 1).as_bytes())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! Moves a checkout into the sandbox, and notes it for the record.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use repro_builtins::CheckoutRequest;
+use repro_cache::Lease;
+use repro_core::{StepResult, absent_as_none};
+use repro_model::Taken;
+use repro_sandbox::{Files, Kind};
+
+use crate::context::JobContext;
+use crate::edits::lay_edits;
+use crate::handler::StepContext;
+use crate::inputs::{Checkout, CheckoutSite};
+use crate::machine::Machine;
+
+pub fn check_out(
+    job: JobContext,
+    machine: &Machine,
+    request: &CheckoutRequest,
+    step: &mut StepContext,
+) -> StepResult<Checkout> {
+    let site = CheckoutSite {
+        screen: step.log.masker.screen(),
+        limits: step.limits,
+        mtime: job.run.started,
+        origin: &machine.origin,
+        needs_tree: job.outputs.record,
+    };
+    let checkout = tracing::info_span!("checkout")
+        .in_scope(|| job.inputs.checkout(step.next_input(), request, &site))?;
+    step.consumed.left_out.extend_from_slice(&checkout.left_out);
+    if let Some(warning) = &checkout.warning {
+        step.warn(warning)?;
+    }
+    step.print(&checkout.message)?;
+
+    let destination = &request.destination;
+    let keep_others = !request.is_clean && machine.home.metadata(&destination.join(".git")).is_ok();
+    place(job.lease, &checkout.folder, &machine.home, destination, keep_others)?;
+    step.take_in(Taken::Checkout {
+        tree: checkout.tree,
+        git_ref: checkout.git_ref.clone(),
+        commit: checkout.commit.clone(),
+    });
+    let place = destination.to_string_lossy();
+    match &step.consumed.sources {
+        _ if !checkout.is_under_test => {}
+        // The job started from a snapshot with edits, which this checkout has just replaced.
+        Some((edited, own)) if *own == place && job.spec.start.is_some() => {
+            lay_edits(
+                job.lease,
+                &machine.home,
+                checkout.tree,
+                *edited,
+                destination,
+                step.consumed.checkout.is_some(),
+            )?;
+        }
+        Some(_) => {}
+        None => {
+            step.consumed.sources = Some((checkout.tree, place.into()));
+            step.consumed.checkout.clone_from(&checkout.how);
+        }
+    }
+    Ok(checkout)
+}
+
+/// Moves the staged checkout to `destination`. What is there goes, unless `keep_others` is set.
+fn place(lease: &Lease, staged: &Path, home: &Files, destination: &Path, keep_others: bool) -> StepResult {
+    let discarded = lease.directory("replaced")?;
+    let staged = Files::under(staged)?;
+    let mut count = 0;
+    let mut discard = |path: &Path| {
+        count += 1;
+        let (parent, name) = home.parent_of(path)?;
+        io::Result::Ok(rustix::fs::renameat(
+            parent,
+            name,
+            rustix::fs::CWD,
+            discarded.join(count.to_string()),
+        )?)
+    };
+    home.create_directory(destination)?;
+    if !keep_others {
+        home.list(destination)?.iter().try_for_each(|(name, _)| discard(&destination.join(name)))?;
+    }
+    let mut pending = vec![PathBuf::new()];
+    while let Some(folder) = pending.pop() {
+        let from = staged.create_directory(&folder)?;
+        let to = home.create_directory(&destination.join(&folder))?;
+        for (name, kind) in staged.list(&folder)? {
+            let target = destination.join(&folder).join(&name);
+            match absent_as_none(home.kind(&target))? {
+                Some(Kind::Directory) if kind == Kind::Directory && name != ".git" => {
+                    pending.push(folder.join(name));
+                    continue;
+                }
+                Some(_) => discard(&target)?,
+                None => {}
+            }
+            rustix::fs::renameat(&from, &name, &to, &name).map_err(io::Error::from)?;
+        }
+    }
+    Ok(())
+}

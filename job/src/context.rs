@@ -1,0 +1,48 @@
+//! What stays the same while a job runs, and what each part of the job therefore shares.
+
+use repro_builtins::WithheldFiles;
+use repro_cache::Lease;
+use repro_core::Host;
+use repro_model::RunRecord;
+use repro_plan::JobSpec;
+use repro_recorder::Recorder;
+
+use crate::inputs::JobInputs;
+
+/// What a job leaves behind. The default is nothing.
+#[derive(Clone, Copy, Default)]
+pub struct JobOutputs {
+    /// Its logs, its record as it goes on, the files that its first failure leaves, and its artifacts.
+    pub record: bool,
+    pub caches: bool,
+    /// The deletion of artifacts that the store has.
+    pub deletions: bool,
+    /// The results of steps that can be stored. Without this, it does not look for any either.
+    pub steps: bool,
+    /// The layers of the images that it builds.
+    pub image_layers: bool,
+    /// The images that it pushes, as far as the user allows writes.
+    pub pushes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct JobContext<'a> {
+    pub spec: &'a JobSpec,
+    pub inputs: &'a dyn JobInputs,
+    pub outputs: JobOutputs,
+    pub host: &'a Host<'a>,
+    pub lease: &'a Lease<'a>,
+    /// The files of the build's artifacts that hold a secret.
+    pub withheld: &'a WithheldFiles,
+    /// There is none on the host's network.
+    pub recorder: Option<&'a Recorder<'a>>,
+    /// The run's record as it was before the first step, for its ids and its start time.
+    pub run: &'a RunRecord,
+}
+
+impl<'a> JobContext<'a> {
+    /// The recorder, if what steps install is observed.
+    pub fn observing_recorder(&self) -> Option<&'a Recorder<'a>> {
+        self.recorder.filter(|_| !matches!(self.spec.pins, repro_plan::PinMode::Off))
+    }
+}

@@ -1,0 +1,204 @@
+//! The sandbox of one job, laid out like a GitHub runner, and the layers that it stands on.
+
+mod start;
+
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fs_err as fs;
+use fs_err::os::unix::fs::OpenOptionsExt;
+use repro_cache::{Entry, LAYER_MTIME, Lease, Node, remove_all};
+use repro_containers::{JobAccess, NewFiles, attach};
+use repro_core::{Log, Result};
+use repro_envs::{CA_BUNDLE, Environment, Layer};
+use repro_git::ORIGIN_USED;
+use repro_model::{LayerId, Slice};
+use repro_recorder::AttachedGateway;
+use repro_sandbox::{Bind, Command, Files, Root, Sandbox, Spec};
+
+use crate::context::JobContext;
+use crate::pinning::StepObserver;
+use crate::state::{JobState, Variables};
+
+/// The first binds of the sandbox are the home folder and `/tmp`.
+const WRITABLE_FOLDERS: usize = 2;
+const MAX_CA_BUNDLE_BYTES: u64 = 16 << 20;
+
+pub struct Machine<'a> {
+    job: JobContext<'a>,
+    pub environment: Environment<'a>,
+    pub sandbox: Sandbox,
+    spec: Spec,
+    /// Keeps the recorder listening in the sandbox.
+    attached: Option<AttachedGateway>,
+    observer: Arc<StepObserver>,
+    /// Who steps run as, if not the runner.
+    user: Option<(u32, u32)>,
+    /// Whether scripts get bash unless they name a shell.
+    pub prefers_bash: bool,
+    /// The home folder as the host has it, where files can be moved in from the store's filesystem.
+    pub home: Files,
+    /// The folder that the sandbox sees, read-only, as the workspace's `origin`.
+    pub origin: PathBuf,
+    pub has_used_origin: bool,
+    /// What lies below the current upper directory.
+    stack: Vec<Part>,
+}
+
+/// One part of the root filesystem.
+#[derive(Clone)]
+pub enum Part {
+    Stored(Slice),
+    /// A folder with what steps have changed.
+    Upper(PathBuf),
+}
+
+impl<'a> Machine<'a> {
+    pub fn files(&self) -> &Files {
+        self.sandbox.files()
+    }
+
+    /// Where changes to the root filesystem land.
+    pub fn upper(&self) -> &Path {
+        let (Root::Overlay { upper, .. } | Root::Directory(upper)) = &self.spec.root;
+        upper
+    }
+
+    /// The root filesystem, from the bottom up.
+    pub fn stack(&self) -> Vec<Part> {
+        self.stack.iter().cloned().chain([Part::Upper(self.upper().into())]).collect()
+    }
+
+    /// The home folder and `/tmp`.
+    pub fn folders(&self) -> &[Bind] {
+        &self.spec.binds[..WRITABLE_FOLDERS]
+    }
+
+    pub fn layer_ids(&self) -> Vec<LayerId> {
+        self.environment.layers.iter().map(|layer| layer.id).collect()
+    }
+
+    /// What a container needs of this machine, for the step at that position.
+    pub fn site<'s>(&'s mut self, log: &'s mut Log<'a>, step: usize) -> JobAccess<'s, 'a> {
+        let folders = &self.spec.binds[..WRITABLE_FOLDERS];
+        JobAccess { environment: &mut self.environment, files: self.sandbox.files(), folders, log, step }
+    }
+
+    /// A command with the variables of a step whose `env` context is `env`.
+    pub fn command(
+        &self,
+        state: &JobState,
+        arguments: Vec<String>,
+        directory: &Path,
+        env: &Variables,
+    ) -> Command {
+        let env = state.variables(env).into_iter().collect();
+        Command {
+            arguments,
+            env,
+            directory: directory.to_string_lossy().into(),
+            user: self.user,
+            terminal: false,
+        }
+    }
+
+    /// Starts again with what steps have changed as a layer, and the new layers above it. No process may be running.
+    pub fn restart(&mut self, new: impl IntoIterator<Item = (LayerId, PathBuf)>) -> Result<()> {
+        let _span = tracing::debug_span!("restart sandbox").entered();
+        // The file that tells of it does not outlive the sandbox.
+        self.note_origin_use();
+        let lease = self.job.lease;
+        let Root::Overlay { layers, upper, work } = &mut self.spec.root else { return Ok(()) };
+        self.stack.push(Part::Upper(upper.clone()));
+        layers.push(std::mem::replace(upper, lease.directory("upper")?));
+        for (id, path) in new {
+            self.stack.push(Part::Stored(Slice::Layer(id)));
+            layers.push(path);
+        }
+        *work = lease.directory("work")?;
+        self.sandbox.stop();
+        self.sandbox = Sandbox::start(&self.spec)?;
+        self.connect()
+    }
+
+    /// Connects a sandbox that has just started to the recorder and the observer.
+    fn connect(&mut self) -> Result<()> {
+        self.attached = attach(self.job.recorder, &mut self.sandbox)?;
+        self.observer.watch_sandbox(self.sandbox.processes()?);
+        // As on GitHub, a container's steps have no Docker.
+        if self.job.spec.container.is_some() {
+            self.sandbox.docker_socket = None;
+        }
+        Ok(())
+    }
+
+    /// Makes the environment's layers from that position on a part of the sandbox. A restart would end background
+    /// processes, so while there may be any the layers are copied in instead.
+    pub fn mount_layers_from(&mut self, first: usize, may_restart: bool) -> Result<()> {
+        let new = &self.environment.layers[first..];
+        if may_restart && !new.is_empty() && !self.sandbox.is_busy()? {
+            let new: Vec<_> = new.iter().map(|layer| (layer.id, layer.path.clone())).collect();
+            return self.restart(new);
+        }
+        new.iter().try_for_each(|layer| copy_in(self.job.lease, layer, self.sandbox.files()))
+    }
+
+    /// If a step rebuilt the list of CAs, that list has the authority of the store that it ran in, and needs ours.
+    pub fn trust_recorder(&self) -> std::io::Result<()> {
+        let files = self.files();
+        if let (Ok(listed), Some(recorder)) =
+            (files.read(CA_BUNDLE.as_ref(), MAX_CA_BUNDLE_BYTES), self.job.recorder)
+            && self.environment.image.is_none()
+            && memchr::memmem::find(&listed, recorder.certificate().as_bytes()).is_none()
+        {
+            files.write(CA_BUNDLE.as_ref(), &[&listed, recorder.certificate().as_bytes()].concat())?;
+        }
+        Ok(())
+    }
+
+    pub fn note_origin_use(&mut self) {
+        self.has_used_origin |= self.files().metadata(ORIGIN_USED.as_ref()).is_ok();
+    }
+
+    /// Has the recorder work out what has been installed since then.
+    pub fn note_installed(&self, since: SystemTime) {
+        let Some(recorder) = self.job.observing_recorder() else { return };
+        recorder.end_step(&NewFiles {
+            files: self.files(),
+            folders: self
+                .folders()
+                .iter()
+                .map(|bind| bind.source.clone())
+                .chain([self.upper().into()])
+                .collect(),
+            layers: &self.environment.layers,
+            image: self.environment.image.as_ref().map(|(_, view)| (view, self.job.lease.store())),
+            since,
+        });
+    }
+}
+
+fn copy_in(lease: &Lease, layer: &Layer, files: &Files) -> Result<()> {
+    for Entry { path, node, .. } in lease.store().read_tree(layer.id.0)?.entries() {
+        // Only the last part of this path is a step's to choose, and nothing below follows a link there.
+        let (parent, name) = files.parent_of(path)?;
+        let target = Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name);
+        if !matches!(node, Node::Directory { opaque: false, .. }) {
+            remove_all(&target)?;
+        }
+        match node {
+            Node::File { mode, digest, .. } => {
+                let mut copy =
+                    fs::OpenOptions::new().write(true).create_new(true).mode((*mode).into()).open(&target)?;
+                std::io::copy(lease.store().open_object(*digest)?.file_mut(), copy.file_mut())?;
+                LAYER_MTIME.apply(&target)?;
+            }
+            Node::Directory { .. } => drop(files.create_directory(path)?),
+            Node::Link(to) => fs::os::unix::fs::symlink(to, &target)?,
+            Node::Deleted => {}
+        }
+    }
+    Ok(())
+}

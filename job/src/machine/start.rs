@@ -1,0 +1,149 @@
+//! Lays out a job's filesystem, and starts its sandbox.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use fs_err as fs;
+use repro_cache::{LAYER_MTIME, Tree};
+use repro_containers::mounts_of;
+use repro_core::{CONTAINER_HOME, EVENT_PATH, GpuDriver, HOME, Result};
+use repro_envs::image::{Lookup, View};
+use repro_envs::{Environment, RuntimeOverlay};
+use repro_git::{OBJECTS_MOUNT, ORIGIN_MOUNT};
+use repro_model::Slice;
+use repro_plan::JobSpec;
+use repro_sandbox::{Bind, DOCKER, Files, Hardware, PendingSandbox, Root, Spec};
+
+use super::{Machine, Part};
+use crate::context::JobContext;
+use crate::pinning::StepObserver;
+
+impl<'a> Machine<'a> {
+    pub fn start(
+        job: JobContext<'a>,
+        environment: Environment<'a>,
+        mut overlay: RuntimeOverlay,
+        pending: PendingSandbox,
+        observer: &Arc<StepObserver>,
+        workspace: &Path,
+    ) -> Result<Self> {
+        let _span = tracing::info_span!("start sandbox").entered();
+        let JobContext { spec, lease, host, .. } = job;
+        let snapshot = spec.start.as_ref().map(|start| &start.snapshot);
+        // These are plain directories, because an overlay cannot rename a directory of a lower layer.
+        let home = lease.directory("home")?;
+        let tmp = lease.directory("tmp")?;
+        for (index, (folder, path)) in [(&home, HOME), (&tmp, "/tmp")].into_iter().enumerate() {
+            let content = match snapshot {
+                Some(snapshot) => snapshot.folders.get(index).copied(),
+                // The mount would hide what an image has there.
+                None => match overlay.view.within(&overlay.view.resolve(path.as_ref())?) {
+                    own if own.is_empty() => None,
+                    own => Some(lease.add_tree(&Tree::new(own)?)?),
+                },
+            };
+            if let Some(tree) = content {
+                lease.copy_tree(tree, folder, LAYER_MTIME)?;
+            }
+        }
+        fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
+        let origin = lease.directory("origin")?;
+        let of_origin = job.inputs.origin()?;
+        if let Some(view) = of_origin.view {
+            lease.copy_tree(view, &origin, LAYER_MTIME)?;
+        }
+
+        let user = adapt(spec, &environment, &mut overlay)?;
+        let prefers_bash = spec.container.is_none()
+            && (environment.image.is_none() || overlay.view.find("/bin/bash").is_some());
+        let mut binds = vec![
+            Bind::new(&home, HOME, true),
+            Bind::new(&tmp, "/tmp", true),
+            Bind::new(&origin, ORIGIN_MOUNT, false),
+            Bind::new(of_origin.objects, OBJECTS_MOUNT, false),
+        ];
+        let volumes = spec.container.as_ref().map_or(&[][..], |container| &container.volumes);
+        binds.extend(mounts_of(volumes, host, lease, &spec.masker()?)?);
+        if let Some(driver) = &spec.gpus {
+            binds.extend(driver.mount_into(&mut overlay)?);
+        }
+
+        let fresh = || {
+            environment
+                .layers
+                .iter()
+                .map(|layer| layer.id)
+                .chain(environment.lists.clone())
+                .map(Slice::Layer)
+                .collect()
+        };
+        let stack: Vec<Slice> = snapshot.map_or_else(fresh, |snapshot| snapshot.stack.clone());
+        let folder = |slice: &Slice| match *slice {
+            Slice::Layer(id) => lease.checkout(id),
+            Slice::Changes(tree) => {
+                let folder = lease.directory("changes")?;
+                lease.copy_tree(tree, &folder, LAYER_MTIME).map(|()| folder)
+            }
+        };
+        let mut layers = stack.iter().map(folder).collect::<Result<Vec<_>, _>>()?;
+        // What steps have changed lay above the overlay then, and must again.
+        layers.insert(
+            stack.iter().take_while(|slice| matches!(slice, Slice::Layer(_))).count(),
+            overlay.directory,
+        );
+        let sandbox_spec = Spec {
+            root: Root::Overlay { layers, upper: lease.directory("upper")?, work: lease.directory("work")? },
+            binds,
+            network: host.sandbox_network(),
+            hardware: Hardware {
+                devices: spec.gpus.as_ref().map(GpuDriver::device_nodes).unwrap_or_default(),
+                shared_memory: spec.container.as_ref().and_then(|container| container.shared_memory),
+            },
+        };
+        let sandbox = pending.start(&sandbox_spec)?;
+        sandbox.files().create_directory(workspace)?;
+        sandbox.files().write(EVENT_PATH.as_ref(), format!("{:#}\n", spec.payload).as_bytes())?;
+        let mut machine = Self {
+            job,
+            environment,
+            sandbox,
+            spec: sandbox_spec,
+            attached: None,
+            observer: observer.clone(),
+            user,
+            prefers_bash,
+            home: Files::under(&home)?,
+            origin,
+            has_used_origin: false,
+            stack: stack.into_iter().map(Part::Stored).collect(),
+        };
+        machine.connect()?;
+        Ok(machine)
+    }
+}
+
+/// Makes the root filesystem a runner's or a container's. Returns who steps run as, if not the runner.
+fn adapt(
+    spec: &JobSpec,
+    environment: &Environment,
+    overlay: &mut RuntimeOverlay,
+) -> Result<Option<(u32, u32)>> {
+    let store = environment.session.lease.store();
+    let image = environment.image.as_ref().map(|(image, _)| image);
+    let Some(container) = &spec.container else {
+        if image.is_some() {
+            overlay.add_runner(store, HOME)?;
+        }
+        overlay.link("/usr/local/bin/docker", DOCKER)?;
+        return Ok(None);
+    };
+    overlay.link(CONTAINER_HOME, HOME)?;
+    overlay.link("/__w", format!("{HOME}/work"))?;
+    let Some(user) = container.user.as_ref().or(image.and_then(|image| image.config.user.as_ref())) else {
+        return Ok(Some(repro_sandbox::ROOT));
+    };
+    let layers: Vec<_> = environment.layers.iter().map(|layer| layer.id).collect();
+    Ok(Some(View::of(store, &layers)?.user(store, user)?.ids))
+}
