@@ -71,8 +71,9 @@ impl Store {
         for entry in fs::read_dir(self.root().join("scratch"))? {
             let directory = entry?.path();
             match File::open(&directory) {
-                // What cannot be deleted now is tried again by the next lease.
-                Ok(lock) if lock.file().try_lock().is_ok() => {
+                // The lock is shared, since an exclusive one would make the lease look alive to others. What cannot be
+                // deleted now is tried again by the next lease.
+                Ok(lock) if lock.file().try_lock_shared().is_ok() => {
                     remove_staged(&directory);
                     remove_all(&directory).ok();
                 }
