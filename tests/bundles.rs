@@ -109,9 +109,7 @@ fn small_bundle(project: &Project, edit: impl Fn(&mut Value)) -> Members {
     let query = repro_cache::RunQuery { project: project.root.to_str(), id_prefix: "", limit: 1 };
     let mut record = json!(store.runs(query).unwrap()[0]);
     let node = repro_cache::Node::File { mode: 0o644, size: 4, digest: Digest::of("data"), crc: None };
-    let tree = repro_cache::Tree::new(vec![repro_cache::Entry { path: "file".into(), mtime: None, node }])
-        .unwrap()
-        .encode();
+    let tree = repro_cache::Tree::new(vec![repro_cache::Entry::new("file", node)]).unwrap().encode();
     record["trees"] = json!([Digest::of(&tree)]);
     record["layers"] = json!([]);
     record["artifacts"] = json!({"../../up": Digest::of(&tree)});

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
-use repro_model::Digest;
+use repro_model::{Digest, IdMap, RUNNER_ID};
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 use rustix::io::Errno;
 
@@ -19,8 +19,8 @@ use crate::sparse::PIECE;
 use crate::stamps::{Stamp, is_settled};
 use crate::threads::for_files;
 use crate::{
-    Batch, Content, Entry, Error, Lease, Meter, Mtime, Node, OPAQUE, Place, Result, Screen, Stamps, Totals,
-    Tree,
+    Batch, Content, Entry, Error, Lease, Meter, Mtime, Node, OPAQUE, Owner, Place, Result, Screen, Stamps,
+    Totals, Tree,
 };
 
 /// How many names one thread examines in a row.
@@ -61,6 +61,8 @@ pub struct Capture<'a> {
     pub files_only: Option<Withhold<'a>>,
     /// Whether the place is an overlay's upper directory, with deletions and opaque directories.
     pub is_overlay: bool,
+    /// With these, entries get their owners: all of an overlay's, and elsewhere those that are not `runner`'s.
+    pub ids: Option<IdMap>,
     /// Whether a file that this user may not read is left out. Otherwise it is an error.
     pub is_lenient: bool,
     /// A tree that the lease holds and whose objects are known to be intact. The capture does not check again that
@@ -114,6 +116,7 @@ impl Lease<'_> {
             with_hard_links: false,
             files_only: None,
             is_overlay: false,
+            ids: None,
             is_lenient: false,
             sound: None,
         })
@@ -319,7 +322,8 @@ impl Walk<'_> {
                 self.found().names.entry((found.st_dev, found.st_ino)).or_default().push(path.clone());
             }
             path.shrink_to_fit();
-            new.entries.push(Entry { path, mtime: self.mtime(&found), node });
+            let owner = self.owner(&directory, name, &found);
+            new.entries.push(Entry { path, mtime: self.mtime(&found), node, owner });
         }
         let mut all = self.found();
         all.entries.append(&mut new.entries);
@@ -328,6 +332,15 @@ impl Walk<'_> {
         all.links.append(&mut new.links);
         all.special += new.special;
         Ok(())
+    }
+
+    fn owner(&self, directory: impl AsFd, name: &OsStr, found: &Stat) -> Option<Box<Owner>> {
+        let ids = self.capture.ids?.to_sandbox((found.st_uid, found.st_gid));
+        let is_program = FileType::from_raw_mode(found.st_mode).is_file() && found.st_mode & 0o111 != 0;
+        let path = || Path::new(&format!("/proc/self/fd/{}", directory.as_fd().as_raw_fd())).join(name);
+        let owner =
+            Owner { ids, capabilities: is_program.then(|| crate::read_capabilities(&path())).flatten() };
+        (self.capture.is_overlay || owner != Owner::of((RUNNER_ID, RUNNER_ID))).then(|| owner.into())
     }
 
     fn mtime(&self, found: &Stat) -> Option<Mtime> {

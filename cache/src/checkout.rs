@@ -36,7 +36,7 @@ impl Lease<'_> {
             let _span = tracing::info_span!("check_out_layer", layer = %layer.0).entered();
             let staged = self.directory("checkout")?;
             let tree = self.store.read_tree(layer.0)?;
-            let copied = self.store.write_tree(&tree, &staged, LAYER_MTIME, Inodes::Take)?;
+            let copied = self.store.write_tree(&tree, &staged, LAYER_MTIME, Purpose::Checkout)?;
             self.store.index.note_checkout(layer, copied)?;
             rustix::fs::syncfs(File::open(&staged)?).map_err(with_path(self.root()))?;
             fs::rename(&staged, &path)?;
@@ -51,20 +51,27 @@ impl Lease<'_> {
     }
 }
 
-/// Whether a file may be a hard link to its object, or must be a copy.
+/// Says what a tree is written for.
 #[derive(Clone, Copy, PartialEq)]
-enum Inodes {
-    Take,
+enum Purpose {
+    /// A layer, whose files may be hard links to their objects.
+    Checkout,
+    /// A layer whose files are copies.
+    LayerCopy,
     Copy,
 }
 
 impl Store {
     pub(crate) fn copy(&self, tree: &Tree, directory: &Path, mtime: Mtime) -> Result<()> {
-        self.write_tree(tree, directory, mtime, Inodes::Copy).map(drop)
+        self.write_tree(tree, directory, mtime, Purpose::Copy).map(drop)
+    }
+
+    pub(crate) fn copy_as_layer(&self, tree: &Tree, directory: &Path) -> Result<()> {
+        self.write_tree(tree, directory, LAYER_MTIME, Purpose::LayerCopy).map(drop)
     }
 
     /// Writes a tree into `root`, and returns the disk space that it takes beyond the objects.
-    fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, inodes: Inodes) -> Result<u64> {
+    fn write_tree(&self, tree: &Tree, root: &Path, mtime: Mtime, purpose: Purpose) -> Result<u64> {
         let all = tree.entries();
         let written = (0..all.len()).filter(|position| !tree.is_hard_link(*position));
         let (directories, mut others): (Vec<&Entry>, Vec<&Entry>) =
@@ -76,7 +83,7 @@ impl Store {
         let mut links = Vec::new();
         others.retain(|entry| match entry.node {
             Node::File { digest, mode, .. } if mode & LINKED != 0 => {
-                let first = *firsts.entry((digest, mode)).or_insert(&entry.path);
+                let first = *firsts.entry((digest, mode, &entry.owner)).or_insert(&entry.path);
                 let is_first = *first == entry.path;
                 if !is_first {
                     links.push((first, &entry.path));
@@ -90,7 +97,7 @@ impl Store {
         let may_take = |entry: &Entry| match entry.node {
             // A linked object gets the file's mode, and must stay readable.
             Node::File { digest, mode, .. } => {
-                inodes == Inodes::Take && mode & 0o400 != 0 && seen.insert(digest)
+                purpose == Purpose::Checkout && mode & 0o400 != 0 && seen.insert(digest)
             }
             _ => false,
         };
@@ -100,7 +107,14 @@ impl Store {
         let copied = written.sum::<Result<u64>>()?;
         links.iter().try_for_each(|(first, path)| fs::hard_link(root.join(first), root.join(path)))?;
         // Children first, since a directory's mode may shut us out.
-        let folders = directories.iter().rev().map(|entry| write(entry, false)).sum::<Result<u64>>()?;
+        let write_folder = |entry: &Entry| match entry.node {
+            // A layer stays in the store, where its user must be able to delete it.
+            Node::Directory { mode, opaque } if purpose != Purpose::Copy && mode & 0o700 != 0o700 => {
+                write(&Entry { node: Node::Directory { mode: mode | 0o700, opaque }, ..entry.clone() }, false)
+            }
+            _ => write(entry, false),
+        };
+        let folders = directories.iter().rev().map(|entry| write_folder(entry)).sum::<Result<u64>>()?;
         mtime.apply(root)?;
         Ok(copied + folders)
     }

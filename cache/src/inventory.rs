@@ -235,6 +235,18 @@ impl Lease<'_> {
         self.store.index.execute("DELETE FROM checkouts WHERE tree = ?", [tree.0]).map(drop)
     }
 
+    /// Discards the copies of a layer that have owners, since they were made from the same objects.
+    pub(crate) fn discard_owned_checkouts(&self, tree: Digest) -> Result<()> {
+        let kind = crate::owners::kind_of_checkout(tree);
+        for folder in fs::read_dir(self.store.root().join("cache"))? {
+            let folder = folder?;
+            if folder.file_name().to_string_lossy().starts_with(&kind) {
+                self.discard(&folder.path())?;
+            }
+        }
+        Ok(())
+    }
+
     /// Moves a folder away, to be deleted with the lease, so that half of it is never found.
     fn discard(&self, folder: &Path) -> Result<()> {
         match fs::rename(folder, self.root().join(format!("discarded-{:016x}", fastrand::u64(..)))) {

@@ -8,7 +8,7 @@
 //! | `objects/ab/cd…` | File contents and encoded [`Tree`]s, named by SHA-256, uncompressed. |
 //! | `layers/DIGEST/` | Trees checked out for overlay mounts. They can be made again. |
 //! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
-//! | `cache/NAME/` | Folders that can be made again, such as git mirrors, [`Stamps`] and spare copies of trees. |
+//! | `cache/NAME/` | Folders that can be made again, such as git mirrors, [`Stamps`], spare copies of trees, and layers with their [`Ownership`]. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
 //! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
@@ -25,6 +25,7 @@
 //! - Collection keeps what the index or a live lease leads to. It takes the collection lock
 //!   exclusively. Whoever is about to refer to content takes it shared, from the moment of looking
 //!   until the reference is written. An eviction is on the disk before its objects go.
+//! - Outside the scratch of live leases, the user can delete every folder with a plain `rm -rf`.
 //! - A tree in the store has all its files: it is published after them, and deleted before them.
 
 mod api;
@@ -48,6 +49,7 @@ mod inventory;
 mod key_origin;
 mod lease;
 mod new_file;
+mod owners;
 mod partial;
 mod place;
 pub mod remote;
@@ -83,6 +85,7 @@ pub use inventory::{Item, Kind};
 pub use key_origin::{Change, KeyOrigin, KeyPart};
 pub use lease::Lease;
 pub use new_file::NewFile;
+pub use owners::{CAPABILITIES, Ownership, hand_over, parse_capabilities, read_capabilities};
 pub use place::{Meter, Place, joined};
 pub use remove::remove_all;
 pub use restore::Target;
@@ -93,5 +96,5 @@ pub use stamps::{Stamps, wait_for_clock_tick};
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};
 pub use tidy::{TIDY, tidy};
-pub use tree::{Entry, HardLink, LINKED, Mtime, Node, Totals, Tree, size};
+pub use tree::{Entry, HardLink, LINKED, Mtime, Node, Owner, Totals, Tree, size};
 pub use verify::Verdict;

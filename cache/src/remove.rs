@@ -2,7 +2,7 @@
 
 use std::fs::Permissions;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use fs_err as fs;
@@ -32,4 +32,26 @@ fn make_writable(root: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Gives every folder below `root` back to this user, with the permissions to empty it. After that, any process of the
+/// user can delete it all, even one without the subordinate ids. What cannot be changed is left as it is.
+pub(crate) fn reclaim_folders(root: &Path) {
+    let user = rustix::process::geteuid();
+    let mut pending = vec![root.to_owned()];
+    while let Some(path) = pending.pop() {
+        let Ok(found) = std::fs::symlink_metadata(&path) else { continue };
+        if found.uid() != user.as_raw() {
+            std::os::unix::fs::lchown(&path, Some(user.as_raw()), None).ok();
+        }
+        if found.mode() & 0o700 != 0o700 {
+            std::fs::set_permissions(&path, Permissions::from_mode(0o700)).ok();
+        }
+        let entries = std::fs::read_dir(&path).into_iter().flatten().flatten();
+        pending.extend(
+            entries
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
+        );
+    }
 }

@@ -317,7 +317,7 @@ impl<'a> Restore<'a> {
 
     /// Returns the stamp of the file at the destination, if it already has the entry's content, mode and mtime.
     fn stamp_if_current(&self, destination: &Destination) -> Option<Stamp> {
-        let Entry { path, mtime: Some(mtime), node: Node::File { mode: wanted, digest, .. } } =
+        let Entry { path, mtime: Some(mtime), node: Node::File { mode: wanted, digest, .. }, .. } =
             destination.entry
         else {
             return None;

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use rayon::prelude::*;
-use repro_model::Digest;
+use repro_model::{Digest, OWNER_ATTRIBUTE};
 
 use crate::checkout::OPAQUE;
-use crate::{Batch, Content, Entry, LINKED, Lease, Mtime, Node, Result, Tree, remove_all};
+use crate::{Batch, Content, Entry, LINKED, Lease, Mtime, Node, Owner, Result, Tree, remove_all};
 
 impl Lease<'_> {
     /// Stores `directory` as a tree without mtimes, holds it, and deletes the directory.
@@ -18,7 +18,7 @@ impl Lease<'_> {
     /// deletions and opaque directories are kept. Sockets, pipes and devices are left out.
     pub fn absorb(&self, directory: &Path) -> Result<Digest> {
         let batch = self.batch()?;
-        let entries = batch.absorb(directory, false)?;
+        let entries = batch.absorb(directory)?;
         let digest = batch.add_tree(&Tree::new(entries)?)?;
         // Only duplicates are left. Deleting them before the commit avoids syncing them.
         remove_all(directory)?;
@@ -28,25 +28,55 @@ impl Lease<'_> {
 }
 
 impl Batch<'_> {
-    /// Moves the files of a directory in the lease's folder into the batch. With `exactly`, the entries keep their
-    /// mtimes and hard links.
-    pub fn absorb(&self, directory: &Path, exactly: bool) -> Result<Vec<Entry>> {
+    /// Moves the files of a directory in the lease's folder into the batch.
+    pub fn absorb(&self, directory: &Path) -> Result<Vec<Entry>> {
         let entry = |(path, metadata): (PathBuf, Metadata)| {
             let node = node(self, &directory.join(&path), &metadata).transpose()?;
-            let mtime = exactly
-                .then(|| Mtime { seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() as u32 });
-            Some(node.map(|mut node| {
-                if let Node::File { mode, .. } = &mut node
-                    && exactly
-                    && metadata.nlink() > 1
-                {
-                    *mode |= LINKED;
-                }
-                Entry { path, mtime, node }
-            }))
+            Some(node.map(|node| Entry::new(path, node)))
         };
         list(directory)?.into_par_iter().filter_map(entry).collect()
     }
+
+    /// Does the same for what a container wrote. The entries keep their mtimes and hard links, and get the owners that
+    /// `owner_of` finds for their paths within the directory.
+    pub fn absorb_exactly(
+        &self,
+        directory: &Path,
+        owner_of: &(dyn Fn(&Path, &Metadata) -> Owner + Sync),
+    ) -> Result<Vec<Entry>> {
+        // All owners are read first, since moving one name of a file changes what its other names show.
+        let with_owner = |(path, metadata): (PathBuf, Metadata)| {
+            if metadata.is_file() {
+                grant(&directory.join(&path), &metadata, 0o600)?;
+            }
+            Ok((owner_of(&path, &metadata), path, metadata))
+        };
+        let found = list(directory)?.into_par_iter().map(with_owner).collect::<Result<Vec<_>>>()?;
+        let entry = |(owner, path, metadata): (Owner, PathBuf, Metadata)| {
+            let file = directory.join(&path);
+            if metadata.is_file() {
+                disown(&file)?;
+            }
+            let Some(mut node) = node(self, &file, &metadata)? else { return Ok(None) };
+            if let Node::File { mode, .. } = &mut node
+                && metadata.nlink() > 1
+            {
+                *mode |= LINKED;
+            }
+            let mtime = Some(Mtime { seconds: metadata.mtime(), nanoseconds: metadata.mtime_nsec() as u32 });
+            let owner = owner.unless_root().filter(|_| node != Node::Deleted);
+            Ok(Some(Entry { path, mtime, node, owner }))
+        };
+        found.into_par_iter().map(entry).filter_map(Result::transpose).collect()
+    }
+}
+
+/// Makes a file fit to become an object: the user's own, with no capabilities and no remembered owner.
+fn disown(path: &Path) -> Result<()> {
+    let user = rustix::process::geteuid().as_raw();
+    fs::os::unix::fs::lchown(path, Some(user), Some(rustix::process::getegid().as_raw()))?;
+    rustix::fs::lremovexattr(path, OWNER_ATTRIBUTE).ok();
+    Ok(())
 }
 
 /// Lists everything below `root` with its original metadata, and makes each directory readable on the way.

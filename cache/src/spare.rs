@@ -50,6 +50,11 @@ impl Store {
             .map(|entry| allocated_size(entry.node.object().map_or(1, |(_, size)| size)))
             .sum::<u64>();
         let disk = rustix::fs::statvfs(place).map_err(with_path(place))?;
+        // Only root could delete a read-only folder from the store with a plain `rm -rf`.
+        let is_locked = |entry: &crate::Entry| matches!(entry.node, crate::Node::Directory { mode, .. } if mode & 0o700 != 0o700);
+        if !rustix::process::geteuid().is_root() && tree.entries().iter().any(is_locked) {
+            return Ok(());
+        }
         // A spare only saves time, so it may take at most half of the free space.
         if place.join(digest.hex()).exists() || disk.f_bavail * disk.f_frsize < 2 * room {
             return Ok(());

@@ -44,7 +44,8 @@ impl Store {
         Self::existing(&root)
     }
 
-    pub(crate) fn existing(root: &Path) -> Result<Self> {
+    /// Opens the store at `root`, which must exist.
+    pub fn existing(root: &Path) -> Result<Self> {
         let root = root.to_owned();
         let marker = root.join("format");
         let text = fs::read_to_string(&marker)?;

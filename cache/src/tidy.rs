@@ -54,6 +54,9 @@ impl Store {
         slow_to_close: Option<OwnedFd>,
     ) {
         let hand_over = || {
+            if !rustix::process::geteuid().is_root() {
+                crate::remove::reclaim_folders(folder);
+            }
             fs::write(folder.join(ENDED), "")?;
             let mut command = Command::new("/proc/self/exe");
             command
@@ -81,6 +84,11 @@ impl Store {
         if !self.tidies_later || spare_requests.is_empty() && is_small(folder) || hand_over().is_err() {
             remove_all(folder).ok();
         }
+    }
+
+    /// Deletes the working space of processes that have died.
+    pub fn sweep(&self) -> Result<()> {
+        self.sweep_scratch().map(drop)
     }
 
     /// Returns once no lease that has ended is being tidied.

@@ -4,7 +4,8 @@
 //! the fields and variants in the order declared here. Equal trees have equal bytes.
 //!
 //! A tree that has hard links starts with `repro-tree 2`, and the list of its [`HardLink`]s comes before the entries.
-//! No other tree is written so, since locks name layers by the digests of their trees.
+//! A tree that has owners starts with `repro-tree 3`. That list, which may be empty, is followed by the list of each
+//! [`Owner`] with its entry's position. No other tree is written so, since locks name layers by the digests of their trees.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -21,7 +22,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Result};
 
 const FORMAT_WITHOUT_HARD_LINKS: u32 = 1;
-const FORMAT: u32 = 2;
+const FORMAT_WITHOUT_OWNERS: u32 = 2;
+const FORMAT: u32 = 3;
 const FORMAT_PREFIX: &str = "repro-tree ";
 
 /// A bit of a file's mode. In a checkout, the files that have it and are otherwise equal are hard links to each other.
@@ -53,6 +55,36 @@ pub struct Entry {
     /// Entries of layers and artifacts have no mtime, so that their digests do not depend on when they were made.
     pub mtime: Option<Mtime>,
     pub node: Node,
+    /// Without one, the entry belongs to whoever usually has such a tree's files: root in an image, and `runner` in
+    /// its home folder.
+    #[serde(skip)]
+    pub owner: Option<Box<Owner>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Owner {
+    /// The uid and the gid.
+    pub ids: (u32, u32),
+    /// A file's capabilities, in revision 2 of the kernel's format.
+    pub capabilities: Option<[u8; 20]>,
+}
+
+impl Owner {
+    pub fn of(ids: (u32, u32)) -> Self {
+        Self { ids, capabilities: None }
+    }
+
+    /// Returns the owner as an image's entry has it, where root goes without saying.
+    pub fn unless_root(self) -> Option<Box<Self>> {
+        (self != Self::default()).then(|| self.into())
+    }
+}
+
+impl Entry {
+    /// Makes an entry with no mtime and no owner.
+    pub fn new(path: impl Into<PathBuf>, node: Node) -> Self {
+        Self { path: path.into(), mtime: None, node, owner: None }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -145,7 +177,7 @@ impl Tree {
             }
         }
         let node = Node::Directory { mode: 0o755, opaque: false };
-        entries.extend(missing.into_iter().map(|path| Entry { path, mtime: None, node: node.clone() }));
+        entries.extend(missing.into_iter().map(|path| Entry::new(path, node.clone())));
         Self::new(entries)
     }
 
@@ -204,7 +236,9 @@ impl Tree {
         let both = self.entries.get(link).zip(self.entries.get(original));
         original < link
             && both.is_some_and(|(link, original)| {
-                link.node.object().is_some() && link.node == original.node && link.mtime == original.mtime
+                link.node.object().is_some()
+                    && (&link.node, link.mtime, &link.owner)
+                        == (&original.node, original.mtime, &original.owner)
             })
     }
 
@@ -279,12 +313,16 @@ impl Tree {
     }
 
     pub(crate) fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
-        if self.hard_links.is_empty() {
-            writeln!(out, "{FORMAT_PREFIX}{FORMAT_WITHOUT_HARD_LINKS}")?;
-        } else {
-            writeln!(out, "{FORMAT_PREFIX}{FORMAT}")?;
-            out.write_all(&postcard::to_stdvec(&self.hard_links).map_err(io::Error::other)?)?;
-        }
+        let owned = self.entries.iter().enumerate();
+        let owners: Vec<(usize, &Owner)> =
+            owned.filter_map(|(position, entry)| Some((position, entry.owner.as_deref()?))).collect();
+        let (format, lists) = match (owners.is_empty(), self.hard_links.is_empty()) {
+            (true, true) => (FORMAT_WITHOUT_HARD_LINKS, Ok(Vec::new())),
+            (true, false) => (FORMAT_WITHOUT_OWNERS, postcard::to_stdvec(&self.hard_links)),
+            (false, _) => (FORMAT, postcard::to_stdvec(&(&self.hard_links, owners))),
+        };
+        writeln!(out, "{FORMAT_PREFIX}{format}")?;
+        out.write_all(&lists.map_err(io::Error::other)?)?;
         let mut bytes = Vec::new();
         for entry in &self.entries {
             bytes.clear();
@@ -299,27 +337,39 @@ impl Tree {
         content.read_exact(&mut start).is_ok() && start == FORMAT_PREFIX.as_bytes()
     }
 
+    /// Whether the tree that starts with these bytes has owners.
+    pub(crate) fn has_owners(content: impl io::Read) -> bool {
+        let header = format!("{FORMAT_PREFIX}{FORMAT}\n");
+        io::read_to_string(content.take(header.len() as u64)).is_ok_and(|start| start == header)
+    }
+
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (hard_links, rest) = Self::read_header(bytes)?;
-        Self { entries: Self::read_entries(rest).collect::<Result<_>>()?, hard_links }.with_checked_links()
+        let (hard_links, owners, rest) = Self::read_header(bytes)?;
+        Self { entries: Self::read_entries(rest, owners).collect::<Result<_>>()?, hard_links }
+            .with_checked_links()
     }
 
     /// Decodes a tree's entries one at a time, and checks each as it comes.
     pub fn scan(bytes: &[u8]) -> Result<impl Iterator<Item = Result<Entry>>> {
-        Ok(Self::read_entries(Self::read_header(bytes)?.1))
+        let (_, owners, rest) = Self::read_header(bytes)?;
+        Ok(Self::read_entries(rest, owners))
     }
 
-    /// Returns the hard links, and the bytes of the entries.
-    fn read_header(bytes: &[u8]) -> Result<(Vec<HardLink>, &[u8])> {
+    /// Returns the hard links, the owners, and the bytes of the entries.
+    fn read_header(bytes: &[u8]) -> Result<(Vec<HardLink>, Owners, &[u8])> {
         let mut parts =
             bytes.strip_prefix(FORMAT_PREFIX.as_bytes()).unwrap_or_default().splitn(2, |byte| *byte == b'\n');
         let format = parts.next().and_then(|number| str::from_utf8(number).ok()?.parse().ok());
         match (format, parts.next()) {
-            (Some(FORMAT_WITHOUT_HARD_LINKS), Some(rest)) => Ok((Vec::new(), rest)),
-            (Some(FORMAT), Some(rest)) => postcard::take_from_bytes::<Vec<HardLink>>(rest)
-                .ok()
-                .filter(|(hard_links, _)| !hard_links.is_empty())
-                .ok_or_else(|| Error::InvalidTree("it lacks its list of hard links".into())),
+            (Some(FORMAT_WITHOUT_HARD_LINKS), Some(rest)) => Ok((Vec::new(), Vec::new(), rest)),
+            (Some(FORMAT_WITHOUT_OWNERS), Some(rest)) => match postcard::take_from_bytes::<Vec<_>>(rest) {
+                Ok((hard_links, rest)) if !hard_links.is_empty() => Ok((hard_links, Vec::new(), rest)),
+                _ => Err(Error::InvalidTree("it lacks its list of hard links".into())),
+            },
+            (Some(FORMAT), Some(rest)) => match postcard::take_from_bytes::<(_, Owners)>(rest) {
+                Ok(((hard_links, owners), rest)) if !owners.is_empty() => Ok((hard_links, owners, rest)),
+                _ => Err(Error::InvalidTree("it lacks its list of owners".into())),
+            },
             (Some(found), _) if found > FORMAT => {
                 Err(Error::NewerFormat { what: "a tree".into(), found, known: FORMAT })
             }
@@ -327,20 +377,32 @@ impl Tree {
         }
     }
 
-    fn read_entries(mut rest: &[u8]) -> impl Iterator<Item = Result<Entry>> {
+    fn read_entries(mut rest: &[u8], owners: Owners) -> impl Iterator<Item = Result<Entry>> {
         let mut validator = Validator::default();
-        std::iter::from_fn(move || {
+        let mut owners = owners.into_iter().peekable();
+        (0..).map_while(move |position| {
             // Taking the rest ends the iteration if this entry cannot be decoded.
-            let all = Some(std::mem::take(&mut rest)).filter(|all| !all.is_empty())?;
+            let all = std::mem::take(&mut rest);
+            if all.is_empty() {
+                let is_stray = owners.by_ref().count() > 0;
+                return is_stray
+                    .then(|| Err(Error::InvalidTree("an owner is out of order or has no entry".into())));
+            }
             let taken = postcard::take_from_bytes(all).map_err(|error| Error::InvalidTree(error.to_string()));
             Some(taken.and_then(|(entry, after)| {
                 rest = after;
                 validator.check(&entry)?;
-                Ok(entry)
+                Ok(Entry {
+                    owner: owners.next_if(|(of, _)| *of == position).map(|(_, owner)| owner.into()),
+                    ..entry
+                })
             }))
         })
     }
 }
+
+/// Pairs the positions of entries with their owners.
+type Owners = Vec<(usize, Owner)>;
 
 /// Orders plain paths as [`Path`] does, without parsing them: a slash comes before every other byte.
 fn order(left: &Path, right: &Path) -> Ordering {

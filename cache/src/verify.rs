@@ -75,6 +75,7 @@ impl Store {
                 damaged_checkouts.iter().filter(|tree| !leased.content.contains(&Content::Tree(**tree)))
             {
                 lease.discard_checkout(*tree)?;
+                lease.discard_owned_checkouts(*tree)?;
                 left -= 1;
             }
             // A lock names a layer by its tree, so a tree that lacks files must go too, or it would pass for whole.

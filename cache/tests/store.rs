@@ -21,9 +21,7 @@ fn file(content: &str) -> Node {
 }
 
 fn tree<'a>(entries: impl IntoIterator<Item = (&'a str, Node)>) -> Result<Tree, Error> {
-    Tree::new(
-        entries.into_iter().map(|(path, node)| Entry { path: path.into(), mtime: None, node }).collect(),
-    )
+    Tree::new(entries.into_iter().map(|(path, node)| Entry::new(path, node)).collect())
 }
 
 fn publish(lease: &Lease, tree: &Tree, contents: &[&str]) -> Digest {
@@ -204,7 +202,7 @@ fn any_tree() -> impl Strategy<Value = Tree> {
             }
             nodes.entry(path).or_insert(node);
         }
-        Tree::new(nodes.into_iter().map(|(path, node)| Entry { path, mtime: None, node }).collect()).unwrap()
+        Tree::new(nodes.into_iter().map(|(path, node)| Entry::new(path, node)).collect()).unwrap()
     })
 }
 

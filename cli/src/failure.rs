@@ -105,6 +105,12 @@ pub fn classify(error: &Error) -> (u8, Option<&str>) {
             ),
         ),
         Error::Interrupted => (INTERRUPTED, None),
+        Error::Sandbox(repro_sandbox::Error::NoCgroup(_)) => (
+            MACHINE,
+            Some(
+                "run it as `systemd-run --user --scope repro ...`, which needs version 2 of cgroups, or as root",
+            ),
+        ),
         Error::Sandbox(repro_sandbox::Error::Setup { .. }) => {
             (MACHINE, Some("`repro doctor` gives the remedy"))
         }

@@ -17,6 +17,7 @@ mod sharing;
 mod signals;
 mod terminal;
 mod ui;
+mod users;
 
 use std::process::ExitCode;
 
@@ -27,7 +28,7 @@ use crate::ui::Out;
 
 fn main() -> ExitCode {
     // The sandbox starts this same program as its helpers, such as `sudo`.
-    match repro_sandbox::run_helper() {
+    match repro_sandbox::run_helper().or_else(repro_services::run_helper) {
         Some(Ok(code)) => return code.into(),
         Some(Err(message)) => {
             Out::Stderr.line(message);
@@ -43,6 +44,9 @@ fn main() -> ExitCode {
         && first == repro_cache::TIDY
     {
         return if repro_cache::tidy(rest).is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+    }
+    if words.first().is_some_and(|first| first == users::SWEEP) {
+        return if users::sweep().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
     let arguments = Arguments::parse();
     let code = diagnostics::start(arguments.global.verbose)

@@ -2,14 +2,14 @@
 
 use std::env;
 
-use repro_core::{Error, NetworkOptions, Result, Secrets};
+use repro_core::{Error, NetworkOptions, Resources, Result, Secrets};
 use repro_envs::{Pins, Policy, Sources, Update};
 use repro_git::Project;
 use repro_plan::{EventOptions, Plan};
 use repro_runner::Options;
 
 use crate::args::{self, Global, Grants, Situation, Steps};
-use crate::{settings, ui};
+use crate::{settings, ui, users};
 
 pub fn project() -> Result<Project> {
     Ok(Project::find(".".as_ref())?.within(settings::real_run().and_then(|real| real.address())))
@@ -107,6 +107,11 @@ pub fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Resu
         },
         gpus: grants.devices.gpus.clone(),
         volumes: grants.devices.volumes.clone(),
+        resources: Resources {
+            ids: users::ids(),
+            cores: grants.devices.cpus.map(usize::from),
+            memory: grants.devices.memory,
+        },
         ..Options::new(Sources::discover()?, pins, settings::actions_server())
     })
 }

@@ -98,9 +98,10 @@ impl Installed for NewFiles<'_> {
             .filter(|_| !status.is_empty())
             .and_then(|(view, store)| view.text(store, DPKG_STATUS).ok());
         let of_image: BTreeSet<_> = of_image.unwrap_or_default().split("\n\n").filter_map(identity).collect();
-        let is_new = |package @ [name, version, _]: &[String; 3]| {
+        let is_new = |package: &[String; 3]| {
+            let mut of_layers = self.layers.iter().flat_map(|layer| &layer.packages);
             !of_image.contains(package)
-                && !self.layers.iter().any(|layer| layer.version_of(name) == Some(version))
+                && !of_layers.any(|own| [&own.name, &own.version, &own.build] == package.each_ref())
         };
         status.split("\n\n").filter_map(identity).filter(is_new).collect()
     }

@@ -7,7 +7,7 @@ use repro_cache::{Lease, Store};
 use repro_envs::{Observer, Pins, Progress, Session, Sources};
 use repro_sandbox::Network;
 
-use crate::{Event, Gpus, HTTP, Interrupt, Reporter, Secrets};
+use crate::{Event, Gpus, HTTP, Interrupt, Reporter, Resources, Secrets};
 
 /// The resources and permissions of a run. They come from the command line and the settings, never from a record.
 #[derive(Clone, Copy)]
@@ -26,6 +26,7 @@ pub struct Host<'a> {
     pub gpus: Option<&'a Gpus>,
     /// The paths of this machine that containers may mount.
     pub volumes: &'a [PathBuf],
+    pub resources: Resources,
 }
 
 #[derive(Default)]

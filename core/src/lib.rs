@@ -23,12 +23,15 @@ pub use error::{Error, RequestSite, Result, blame, check_format};
 pub use events::{Event, Reporter};
 pub use glob::{Glob, Root};
 pub use gpus::{GpuDriver, Gpus, grant};
+pub use hardware::Resources;
 pub use host::{Host, NetworkOptions};
 pub use http::{HTTP, USER_AGENT};
 pub use interrupt::Interrupt;
 pub use limits::{Limits, Stop};
 pub use output::{Log, MIN_SCREENED, Masker, Stream, diagnostics};
-pub use paths::{ACTIONS, CONTAINER_HOME, EVENT_PATH, HOME, TEMP, absent_as_none, plain_path};
+pub use paths::{
+    ACTIONS, CONTAINER_HOME, EVENT_PATH, HOME, RUNTIME_FOLDER, TEMP, absent_as_none, plain_path,
+};
 pub use secrets::Secrets;
 pub use source_file::SourceFile;
 pub use step_error::{StepError, StepResult};

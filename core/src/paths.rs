@@ -6,6 +6,8 @@ use std::path::{Component, Path, PathBuf};
 pub const HOME: &str = "/home/runner";
 /// The home folder as a container's steps name it. It is a link to [`HOME`].
 pub const CONTAINER_HOME: &str = "/github/home";
+/// The folder that `XDG_RUNTIME_DIR` names.
+pub const RUNTIME_FOLDER: &str = "/run/user/1001";
 pub const TEMP: &str = "/home/runner/work/_temp";
 pub const EVENT_PATH: &str = "/home/runner/work/_temp/_github_workflow/event.json";
 /// The folder with the files of the actions that a job uses.

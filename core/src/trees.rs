@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use repro_cache::{Captured, Choice, Lease, Meter, Place, Screen, Stamps, Target, Tree};
+use repro_model::IdMap;
 use repro_sandbox::Files;
 use rustix::fs::OFlags;
 
@@ -14,8 +15,10 @@ pub enum FolderKind {
     /// A folder whose files' times mean nothing, and are not stored.
     Timeless,
     Plain,
-    /// The upper directory of an overlay, which has whiteouts.
-    Upper,
+    /// A folder of `runner`'s, such as its home. With these ids, other users' files keep their owners.
+    Home(Option<IdMap>),
+    /// The upper directory of an overlay, which has whiteouts. With these ids, all files keep their owners.
+    Upper(Option<IdMap>),
 }
 
 /// Stores a folder of the host that steps see at `shown`. A file that holds a secret, or cannot be read, is left out.
@@ -31,7 +34,10 @@ pub fn store_folder(
     capture.screen = screen;
     capture.is_lenient = true;
     capture.with_mtimes = kind != FolderKind::Timeless;
-    capture.is_overlay = kind == FolderKind::Upper;
+    capture.is_overlay = matches!(kind, FolderKind::Upper(_));
+    if let FolderKind::Home(ids) | FolderKind::Upper(ids) = kind {
+        capture.ids = ids;
+    }
     let directory = fs_err::File::open(folder)?.into_parts().0.into();
     let place = Place { directory, name: ".".into(), shown: shown.into() };
     capture.add(&place, "".as_ref(), &|_, _| Choice { keep: true, descend: true })?;

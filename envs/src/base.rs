@@ -25,6 +25,7 @@ pub const PACKAGES: &[&str] = &[
     "libssl-dev",
     "libtool",
     "lsb-release",
+    "mount",
     "netbase",
     "ninja-build",
     "passwd",

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use fs_err as fs;
 use repro_cache::{LAYER_MTIME, remove_all};
 use repro_model::LayerId;
-use repro_sandbox::{Bind, Command, Exit, Files, Network, Process, Root, Sandbox, Spec};
+use repro_sandbox::{Bind, Command, Exit, Files, Network, Process, Role, Root, Sandbox, Spec, Users};
 use tracing::{debug, debug_span};
 
 use crate::error::failed_to;
@@ -116,7 +116,11 @@ impl<'a> BuildSandbox<'a> {
         }
         let work = session.lease.directory("work")?;
         let inputs = session.lease.directory("inputs")?;
-        let root = Root::Overlay { layers: below.clone(), upper: upper.clone(), work: work.clone() };
+        let root = Root::Overlay {
+            layers: below.iter().cloned().map(Into::into).collect(),
+            upper: upper.clone(),
+            work: work.clone(),
+        };
         let mut sandbox =
             Self::start(session, root, inputs, upper, if online { Network::Host } else { Network::None })?;
         sandbox.below = below;
@@ -134,7 +138,15 @@ impl<'a> BuildSandbox<'a> {
         let tmp = session.lease.directory("tmp")?;
         let binds = vec![Bind::new(&inputs, INPUTS, true), Bind::new(&tmp, "/tmp", true)];
         debug!("starting a build sandbox");
-        let sandbox = Sandbox::start(&Spec { root, binds, network, hardware: Default::default() })?;
+        // Every machine builds with one id, so that a layer's digest does not depend on the user's ids.
+        let sandbox = Sandbox::start(&Spec {
+            root,
+            binds,
+            network,
+            hardware: Default::default(),
+            users: Users::Shared,
+            role: Role::Build,
+        })?;
         Ok(Self {
             session: *session,
             sandbox,

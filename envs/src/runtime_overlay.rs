@@ -2,13 +2,16 @@
 //! It lies in a directory above them, and no digest covers it.
 
 use std::fs::Permissions;
+use std::io::Write;
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use repro_cache::{Entry, Lease, Node, Store};
-use repro_sandbox::{Files, HOSTNAME, USER_ID};
+use repro_cache::{Entry, Lease, Node, Ownership, Store};
+use repro_model::RUNNER_ID;
+use repro_sandbox::{Files, HOSTNAME, SANDBOX_ADDRESS};
+use rustix::fs::OFlags;
 
 use crate::image::{Lookup, View};
 use crate::indexes::SETTINGS_FILES;
@@ -73,10 +76,14 @@ impl RuntimeOverlay {
             bundles: Vec::new(),
             trusted,
         };
+        // On the host's network the sandbox has no card of its own.
+        let own_address = if gateway.is_some() { SANDBOX_ADDRESS } else { Ipv4Addr::new(127, 0, 1, 1) };
         overlay.write("/etc/hostname", format!("{HOSTNAME}\n"))?;
         overlay.write(
             "/etc/hosts",
-            format!("127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {HOSTNAME}\n"),
+            format!(
+                "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n{own_address} {HOSTNAME}\n"
+            ),
         )?;
         overlay.write("/etc/resolv.conf", resolver)?;
         Ok(overlay)
@@ -124,7 +131,7 @@ impl RuntimeOverlay {
             format!("{}\nca_certificate = {IMAGE_TRUST}\n", view.text(store, "/etc/wgetrc")?),
         )?;
         if view.find("/etc/apt").is_some() {
-            // The sandbox has only one user, so apt cannot drop its privileges to download.
+            // A sandbox may have only one id, and then apt cannot drop its privileges to download.
             let settings =
                 format!("APT::Sandbox::User \"root\";\nAcquire::https::CaInfo \"{IMAGE_TRUST}\";\n");
             overlay.write("/etc/apt/apt.conf.d/00repro-run", settings)?;
@@ -155,11 +162,11 @@ impl RuntimeOverlay {
     /// Adds the `runner` user and `sudo`, so that a job can run in the image.
     pub fn add_runner(&mut self, store: &Store, home: &str) -> Result<()> {
         for (file, rest) in
-            [("/etc/passwd", format!("{USER_ID}::{home}:/bin/sh")), ("/etc/group", String::new())]
+            [("/etc/passwd", format!("{RUNNER_ID}::{home}:/bin/sh")), ("/etc/group", String::new())]
         {
             let known = Some(self.view.text(store, file)?).filter(|text| !text.is_empty());
             let root = || format!("root:x:0:{}\n", if rest.is_empty() { "" } else { "0::/root:/bin/sh" });
-            self.write(file, format!("runner:x:{USER_ID}:{rest}\n{}", known.unwrap_or_else(root)))?;
+            self.write(file, format!("runner:x:{RUNNER_ID}:{rest}\n{}", known.unwrap_or_else(root)))?;
         }
         self.link("/usr/local/bin/sudo", repro_sandbox::SUDO)
     }
@@ -209,6 +216,34 @@ impl RuntimeOverlay {
         }
     }
 
+    /// Adds text to the end of a file that this overlay or the image has, if either does.
+    pub fn append(&mut self, store: &Store, path: &str, text: &str) -> Result<()> {
+        let own =
+            Files::under(&self.directory)?.read(&self.view.locate(path.as_ref())?, MAX_BUNDLE_BYTES).ok();
+        let start = own.map_or_else(|| self.view.read(store, path), |own| Ok(Some(own)))?;
+        self.write(path, [&start.unwrap_or_default(), text.as_bytes()].concat())
+    }
+
+    /// Gives the files the owners that the image has for them. Call it once all are written.
+    pub fn give_owners(&self, ownership: Ownership) -> Result<()> {
+        let mut entries = Vec::new();
+        for found in walkdir::WalkDir::new(&self.directory).min_depth(1) {
+            let found = found.map_err(std::io::Error::from)?;
+            let path = found.path().strip_prefix(&self.directory).unwrap_or(found.path());
+            // Only whether it is a link matters here.
+            let node = if found.path_is_symlink() {
+                Node::Link(PathBuf::new())
+            } else {
+                Node::Directory { mode: 0, opaque: false }
+            };
+            entries.push(Entry {
+                owner: self.view.get(path).and_then(|below| below.owner.clone()),
+                ..Entry::new(path, node)
+            });
+        }
+        Ok(ownership.give_all(&entries, &self.directory)?)
+    }
+
     /// Whether a path of an upper directory is only here because of this overlay.
     pub fn owns(&self, path: &Path) -> bool {
         self.own.iter().any(|own| path.starts_with(own))
@@ -225,7 +260,9 @@ impl RuntimeOverlay {
         {
             let text = String::from_utf8_lossy(&files.read(bundle, MAX_BUNDLE_BYTES)?).into_owned();
             if text.contains(&*added) {
-                files.write(bundle, text.replacen(&*added, "", 1).as_bytes())?;
+                // The file is written in place, so that it keeps its owner.
+                let file = files.resolve(bundle, OFlags::WRONLY | OFlags::TRUNC | OFlags::NOFOLLOW)?;
+                std::fs::File::from(file).write_all(text.replacen(&*added, "", 1).as_bytes())?;
             }
         }
         Ok(())

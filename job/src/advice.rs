@@ -1,14 +1,18 @@
-//! Explains failures that GitHub would not have had: a command that is missing, or a push to `origin`.
+//! Explains failures that GitHub would not have had: a command that is missing, a push to `origin`, or the
+//! lack of real users.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use repro_envs::Compiler;
 use repro_git::ORIGIN_MOUNT;
+use repro_plan::JobSpec;
 use repro_sandbox::Files;
 
 const MAX_LIST_BYTES: u64 = 256 << 20;
 
+const ABOUT_USERS: [&str; 9] =
+    ["adduser", "chgrp", "chown", "postgres", "runuser", "setgid", "setuid", "su", "useradd"];
 /// Commands whose package has another name, or does not come from apt.
 const PROVIDERS: &[(&[&str], &str, &str)] = &[
     (&["7z", "7za"], "apt", "p7zip-full"),
@@ -48,6 +52,28 @@ pub fn explain(tail: &str, files: &Files) -> Option<String> {
         None => "add its package to `apt`, `conda` or `pip` under [[env]] in repro.toml".into(),
     };
     Some(format!("to get `{command}`, {advice}"))
+}
+
+/// Explains a failure that may come from the kind of the sandbox's users.
+pub fn explain_users(tail: &str, script: &str, spec: &JobSpec) -> Option<String> {
+    if spec.resources.ids.is_some() || spec.is_format_1() {
+        None
+    } else if tail.contains("Read-only file system") && spec.container.is_none() {
+        Some("as on GitHub, only `sudo` may change the system's folders".into())
+    } else {
+        // What a step does to users shows in its script, or else in what a package's scripts print.
+        let names_users = |text: &str| {
+            let mut words = text.split(|letter: char| !letter.is_alphanumeric());
+            words.any(|word| ABOUT_USERS.contains(&word))
+                || text.contains("sudo -u")
+                || text.contains("user id")
+        };
+        (names_users(script) || names_users(tail)).then(|| {
+            "this sandbox has one id for all its users, so no file is closed to any of them and a change of user or \
+             owner only pretends. `repro doctor` says how to get real users"
+                .into()
+        })
+    }
 }
 
 fn apt_has(package: &str, files: &Files) -> bool {

@@ -4,10 +4,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use repro_builtins::CheckoutRequest;
-use repro_cache::Lease;
+use repro_cache::{Lease, hand_over};
 use repro_core::{StepResult, absent_as_none};
 use repro_model::Taken;
 use repro_sandbox::{Files, Kind};
+use rustix::fs::OFlags;
 
 use crate::context::JobContext;
 use crate::edits::lay_edits;
@@ -38,7 +39,15 @@ pub fn check_out(
 
     let destination = &request.destination;
     let keep_others = !request.is_clean && machine.home.metadata(&destination.join(".git")).is_ok();
+    let is_new = machine.home.metadata(destination).is_err();
+    // On GitHub the action runs inside the container, so what it makes belongs to the container's user.
+    let owner = machine.ids_of_container();
+    owner.map(|ids| hand_over(&checkout.folder, ids)).transpose()?;
     place(job.lease, &checkout.folder, &machine.home, destination, keep_others)?;
+    if let Some((uid, gid)) = owner.filter(|_| is_new) {
+        let folder = machine.home.resolve(destination, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        std::os::unix::fs::fchown(folder, Some(uid), Some(gid))?;
+    }
     step.take_in(Taken::Checkout {
         tree: checkout.tree,
         git_ref: checkout.git_ref.clone(),

@@ -6,6 +6,7 @@ use repro_core::Host;
 use repro_model::RunRecord;
 use repro_plan::JobSpec;
 use repro_recorder::Recorder;
+use repro_sandbox::Allotment;
 
 use crate::inputs::JobInputs;
 
@@ -34,6 +35,8 @@ pub struct JobContext<'a> {
     pub lease: &'a Lease<'a>,
     /// The files of the build's artifacts that hold a secret.
     pub withheld: &'a WithheldFiles,
+    /// The job's cores and memory.
+    pub allotment: &'a Allotment,
     /// There is none on the host's network.
     pub recorder: Option<&'a Recorder<'a>>,
     /// The run's record as it was before the first step, for its ids and its start time.

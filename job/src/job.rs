@@ -12,7 +12,7 @@ use repro_envs::{APT_HOST, Environment};
 use repro_model::{Outcome, PinName, RunInputs, RunRecord, Snapshot, StepPins};
 use repro_plan::{JobSpec, PinMode};
 use repro_recorder::{Archives, Authority, Recorder, Settings};
-use repro_sandbox::{GATEWAY, PendingSandbox};
+use repro_sandbox::{Allotment, GATEWAY, PendingSandbox};
 use repro_workflow::Step;
 
 use crate::context::{JobContext, JobOutputs};
@@ -87,6 +87,7 @@ impl JobRun<'_> {
         work: &mut dyn FnMut(&mut Job) -> Result<T>,
     ) -> Result<(Result<T>, JobReport)> {
         let Self { spec, inputs, outputs, host, lease, withheld } = *self;
+        let allotment = &Allotment::new(spec.resources.cores, spec.resources.memory)?;
         // The sandbox's helper loads while the layers are looked up.
         let pending = PendingSandbox::launch()?;
         let mut images = JobImages::new(*host, spec.id(), spec.may_use_host_logins);
@@ -96,7 +97,7 @@ impl JobRun<'_> {
         let recorder = self.recorder(&environment, search, &observer)?;
         let recorder = recorder.as_ref();
         let overlay = environment.runtime_overlay(recorder.map(gateway))?;
-        let context = JobContext { spec, inputs, outputs, host, lease, withheld, recorder, run };
+        let context = JobContext { spec, inputs, outputs, host, lease, withheld, allotment, recorder, run };
 
         let serve = || {
             let masker = masker_of(spec, inputs)?;
@@ -200,7 +201,7 @@ impl<'a> Job<'a> {
         };
         steps.state.restore(&start.snapshot);
         steps.record.steps.clone_from(&start.earlier_steps);
-        steps.handler.enter_snapshot(start, &mut steps.consumed)
+        steps.handler.enter_snapshot(start, &mut steps.consumed, steps.limits)
     }
 
     /// Runs the remaining steps and the post steps, and ends all processes.

@@ -215,6 +215,8 @@ impl Host {
             ("the processor", self.processor.clone()),
             ("the processor's features", only_here.join(" ")),
             ("the number of cores", self.cores.to_string()),
+            ("the memory limit", self.memory.map(|bytes| format!("{} MiB", bytes >> 20)).unwrap_or_default()),
+            ("the users", self.users.unwrap_or(crate::Mapping::One).describe().into()),
             ("the GPU driver", self.driver.clone()),
             ("the GPUs", self.gpus.join(", ")),
         ];

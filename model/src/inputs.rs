@@ -79,7 +79,14 @@ pub struct Host {
     pub kernel: String,
     pub processor: String,
     pub features: BTreeSet<String>,
+    /// The number of cores that steps could use.
     pub cores: usize,
+    /// The limit that `--memory` set, in bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+    /// A run of format 1 does not record this. It had one id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub users: Option<crate::Mapping>,
     /// The version of NVIDIA's driver and the cards, if any were granted.
     pub driver: String,
     pub gpus: Vec<String>,
@@ -181,6 +188,9 @@ pub struct Snapshot {
     pub steps: serde_json::Value,
     /// The images that the earlier steps built, by tag.
     pub tags: BTreeMap<String, Image>,
+    /// The system services that were running.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -19,6 +19,7 @@ mod record;
 mod step_pins;
 mod stored_step;
 mod test_report;
+mod users;
 
 pub use cause::root_cause;
 pub use checkout::{CheckoutOptions, SourceCheckout, Submodules};
@@ -41,3 +42,7 @@ pub use record::{Annotation, Level, RecordError, Repeats, RunId, RunRecord, Step
 pub use step_pins::{Download, SOURCE, StepPins, normalised};
 pub use stored_step::StoredStep;
 pub use test_report::{TestReport, TestResult};
+pub use users::{
+    IdMap, IdRange, LINK_OWNER_ATTRIBUTE, Lower, Mapping, OWNER_ATTRIBUTE, OwnedFolder, RUNNER_ID,
+    parse_remembered_owner,
+};

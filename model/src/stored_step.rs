@@ -30,6 +30,9 @@ pub struct StoredStep {
     pub deleted: [Vec<String>; 2],
     /// Whether the restored files in those folders get the current time, as if the step had just made them.
     pub is_renewed: bool,
+    /// The system services that the step left running.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
     pub env: IndexMap<String, String>,
     pub path: Vec<String>,
     pub outputs: IndexMap<String, String>,

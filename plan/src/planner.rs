@@ -7,6 +7,7 @@ use std::sync::Arc;
 use repro_builtins::ActionLocation;
 use repro_cache::Lease;
 use repro_containers::ImageSource;
+use repro_containers::Volume;
 use repro_core::{Event, Host, Result, plain_path};
 use repro_workflow::WorkflowCall;
 use repro_workflow::expr::Context;
@@ -59,6 +60,7 @@ impl Planner<'_> {
             replacements: plan.config.actions.clone(),
             stored_steps: plan.config.steps.clone(),
             may_use_host_logins: true,
+            resources: host.resources,
             cache,
             ..JobSpec::new(workflow.file.clone(), cell.cell.clone(), context)
         };
@@ -67,6 +69,14 @@ impl Planner<'_> {
         spec.pins = self.pin_mode(&spec, spec.event == "schedule" && !host.pins.policy.offline);
         spec.container = spec.read_container()?;
         if let Some(container) = &spec.container {
+            // With a range of ids, the container would leave files in the user's folder that the user cannot delete.
+            let is_of_host =
+                |volume: &Volume| volume.source.as_ref().is_some_and(|source| source.starts_with('/'));
+            if !host.volumes.is_empty()
+                && container.volumes.iter().any(|volume| volume.is_writable && is_of_host(volume))
+            {
+                spec.resources.ids = None;
+            }
             let stand_in = ImageSource::stand_in(&plan.config.images, &container.image).cloned();
             spec.declared.start_from(stand_in.unwrap_or(ImageSource::Registry(container.image.clone())));
         }

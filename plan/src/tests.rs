@@ -43,6 +43,7 @@ fn with_planner<T>(workflow: &str, config: &str, event: &str, work: impl FnOnce(
         actions_server: "",
         network: &NetworkOptions::default(),
         gpus: None,
+        resources: Default::default(),
         volumes: &[],
     };
     let event = EventOptions { name: Some(event.into()), ..EventOptions::default() };

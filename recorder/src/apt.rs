@@ -11,7 +11,8 @@ use jiff::civil::Date;
 use repro_model::{Digest, Package};
 
 use crate::bodies::Blob;
-use crate::call::{Answer, Outcome, Request};
+use crate::call::{Answer, Expected, Outcome, Refusal, Request};
+use crate::deliver::check;
 use crate::{Recorder, locked};
 
 #[derive(Default)]
@@ -42,15 +43,81 @@ impl Recorder<'_> {
         if let Some(list) = locked(&self.lists).files.get(&name) {
             return Ok(Some(Answer::whole(*list).into_index()));
         }
+        if let Some(list) = self.foreign_list(request, archive, path)? {
+            return Ok(Some(Answer::whole(list).into_index()));
+        }
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
         let pinned = self.apt_pin(&path).filter(|pin| archive == "pinned" || archive == pin.source);
-        let Some(package) =
-            pinned.cloned().or_else(|| self.apt_index().get(&format!("{archive}/{path}")).cloned())
-        else {
+        let listed = || self.apt_index().get(&format!("{archive}/{path}")).cloned();
+        let mut package = pinned.cloned().or_else(listed);
+        // apt may have another architecture's lists from a stored step, or from the run that this one resumes.
+        if package.is_none()
+            && let Some((_, architecture)) = path.strip_suffix(".deb").and_then(|stem| stem.rsplit_once('_'))
+        {
+            self.add_foreign_lists(request, archive, architecture)?;
+            package = listed();
+        }
+        let Some(package) = package else {
             return Ok(Some(Answer::text(StatusCode::NOT_FOUND, String::new()).into_index()));
         };
         let answer = self.immutable(request, Some(package.sha256))?;
         Ok(Some(answer.on_complete(move |_| self.meet_deb(&package))))
+    }
+
+    /// Returns the lines of each release file of an archive that describe a compressed list, as that list's path in
+    /// the archive and its digest. Those are the lists of other architectures.
+    fn foreign_lists(&self, archive: &str) -> Vec<(String, Digest)> {
+        let start = format!("{}_{archive}_dists_", self.settings.archives.host);
+        let mut found = Vec::new();
+        for (name, release) in &locked(&self.lists).files {
+            let Some(suite) = name.strip_prefix(&start).and_then(|rest| rest.strip_suffix("_Release")) else {
+                continue;
+            };
+            let text = self.bodies.read(*release).unwrap_or_default();
+            found.extend(String::from_utf8_lossy(&text).lines().filter_map(|line| {
+                let [digest, _, path] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+                Some((format!("dists/{suite}/{path}"), Digest::from_hex(digest).ok()?))
+                    .filter(|_| path.ends_with(".xz"))
+            }));
+        }
+        found
+    }
+
+    /// Returns the compressed list at `path`, if it is one of another architecture. Its packages join the index.
+    fn foreign_list(&self, request: &Request, archive: &str, path: &str) -> Outcome<Option<Blob>> {
+        let Some(plain_path) = path.strip_suffix(".xz") else { return Ok(None) };
+        let Some((_, digest)) = self.foreign_lists(archive).into_iter().find(|(listed, _)| listed == path)
+        else {
+            return Ok(None);
+        };
+        let host = &self.settings.archives.host;
+        let fetch = |path: &str| {
+            let url = request.url.join(&format!("/{archive}/{path}")).unwrap_or_else(|_| request.url.clone());
+            self.fetch(&request.get(url)).map(|(list, ..)| list)
+        };
+        let list = match self.bodies.find(digest)? {
+            Some(stored) => stored,
+            None => {
+                // Fetching by hash gives the list that was signed, even after the mirror has moved on.
+                let folder = path.rsplit_once('/').unwrap_or_default().0;
+                match fetch(&format!("{folder}/by-hash/SHA256/{}", digest.hex())) {
+                    Err(Refusal::Status(..)) => fetch(path)?,
+                    fetched => fetched?,
+                }
+            }
+        };
+        check(request, Some(Expected { digest, pin: None }), list)?;
+        let mut plain = self.bodies.draft()?;
+        std::io::copy(&mut liblzma::read::XzDecoder::new(self.bodies.open(digest)?), &mut plain)?;
+        let Blob { digest, size } = plain.finish()?;
+        self.add_lists([(format!("{host}_{archive}_{}", plain_path.replace('/', "_")), (digest, size))]);
+        Ok(Some(list))
+    }
+
+    fn add_foreign_lists(&self, request: &Request, archive: &str, architecture: &str) -> Outcome<()> {
+        let folder = format!("/binary-{architecture}/");
+        let paths = self.foreign_lists(archive).into_iter().filter(|(path, _)| path.contains(&folder));
+        paths.into_iter().try_for_each(|(path, _)| self.foreign_list(request, archive, &path).map(drop))
     }
 
     /// Finds the pin of a file for the current system. Two systems may have different bytes under one name.

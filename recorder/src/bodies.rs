@@ -133,10 +133,8 @@ impl<'a> Bodies<'a> {
 
 /// Builds the tree that keeps bodies with these digests and sizes in the store.
 pub fn tree_of_bodies(bodies: impl Iterator<Item = (Digest, u64)>) -> Result<Tree> {
-    let entry = |(digest, size): (Digest, u64)| Entry {
-        path: digest.hex().into(),
-        mtime: None,
-        node: Node::File { mode: 0o644, size, digest, crc: None },
+    let entry = |(digest, size): (Digest, u64)| {
+        Entry::new(digest.hex(), Node::File { mode: 0o644, size, digest, crc: None })
     };
     Tree::new(std::collections::BTreeSet::from_iter(bodies).into_iter().map(entry).collect())
 }

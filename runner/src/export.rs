@@ -106,11 +106,7 @@ fn image_of(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<Image> {
 fn sudo_layer(lease: &Lease) -> Result<LayerId> {
     let batch = lease.batch()?;
     let (digest, size) = batch.add(SUDO.as_bytes())?;
-    let file = Entry {
-        path: "usr/bin/sudo".into(),
-        mtime: None,
-        node: Node::File { mode: 0o755, size, digest, crc: None },
-    };
+    let file = Entry::new("usr/bin/sudo", Node::File { mode: 0o755, size, digest, crc: None });
     let tree = batch.add_tree(&Tree::with_parents(vec![file])?)?;
     batch.commit(Content::Tree(tree))?;
     Ok(LayerId(tree))

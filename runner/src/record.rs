@@ -116,7 +116,7 @@ pub fn save_inputs(
         replacements: spec.replacements.clone(),
         replaced_packages: spec.declared.replace.clone(),
         cache_mode: spec.cache.mode.clone(),
-        host: hardware::describe(spec.gpus.as_ref()),
+        host: hardware::describe(spec.gpus.as_ref(), spec.resources),
         untracked: consumed.untracked.iter().map(|path| screen.mask(path)).collect(),
         ..consumed
     };

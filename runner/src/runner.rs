@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use repro_cache::Store;
-use repro_core::{Error, Event, Gpus, Host, Interrupt, NetworkOptions, Reporter, Result, Secrets, read_text};
+use repro_core::{
+    Error, Event, Gpus, Host, Interrupt, NetworkOptions, Reporter, Resources, Result, Secrets, read_text,
+};
 use repro_envs::{Pins, Sources};
 use repro_model::Outcome;
 use repro_plan::{Plan, Planner};
@@ -35,6 +37,7 @@ pub struct Options {
     pub gpus: Option<Gpus>,
     /// The paths of the host that containers may mount.
     pub volumes: Vec<PathBuf>,
+    pub resources: Resources,
 }
 
 impl Options {
@@ -56,6 +59,7 @@ impl Options {
             network: NetworkOptions::default(),
             gpus: None,
             volumes: Vec::new(),
+            resources: Resources::default(),
         }
     }
 
@@ -90,6 +94,7 @@ impl Options {
             network: &self.network,
             gpus: self.gpus.as_ref(),
             volumes: &self.volumes,
+            resources: self.resources,
         }
     }
 }

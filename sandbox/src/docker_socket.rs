@@ -10,7 +10,6 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use crate::files::about;
 use crate::protocol::Channel;
 
 const SOCKET: &str = "/run/repro/docker-command";
@@ -45,9 +44,7 @@ pub struct DockerClient {
 
 /// Creates the socket. The init calls this inside the sandbox, and passes the result to the host.
 pub(crate) fn open() -> io::Result<OwnedFd> {
-    let listener = UnixListener::bind(SOCKET).map_err(about(SOCKET.as_ref()))?;
-    listener.set_nonblocking(true)?;
-    Ok(listener.into())
+    Ok(crate::runtime::listen(SOCKET)?.into())
 }
 
 impl DockerSocket {

@@ -83,6 +83,8 @@ pub enum Error {
     Spawn { program: String, cause: String },
     #[error("lost contact with the sandbox: {0}")]
     Contact(#[from] io::Error),
+    #[error("cannot limit the memory, since no cgroup is delegated to this user: {0}")]
+    NoCgroup(io::Error),
     /// The host could not prepare a folder for a sandbox.
     #[error(transparent)]
     Folder(io::Error),

@@ -17,6 +17,7 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 const SYSFS_MAGIC: rustix::fs::FsWord = 0x6265_6572;
+const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 
 /// A directory tree that paths cannot escape.
 #[derive(Debug)]
@@ -166,6 +167,10 @@ impl Files {
         entries.sort_by(|left, right| left.0.cmp(&right.0));
         Ok(entries)
     }
+}
+
+pub(crate) fn is_on_overlay(file: impl std::os::fd::AsFd) -> bool {
+    rustix::fs::fstatfs(file).is_ok_and(|found| found.f_type == OVERLAYFS_MAGIC)
 }
 
 /// Adds `path` to an error's message, and keeps its kind.

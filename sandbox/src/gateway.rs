@@ -8,21 +8,18 @@
 use std::collections::HashMap;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::libc;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{SocketType, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use crate::sys;
-
 /// The gateway's address. It is in the range that is reserved for benchmarks, so no real server has it.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-/// The sandbox's own address. With no address but 127.0.0.1, `getaddrinfo` may find nothing.
-const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+/// The address of the sandbox's network card.
+pub const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 const PORTS: [u16; 2] = [80, 443];
 
 /// The sockets that the host serves for a sandbox.
@@ -45,7 +42,7 @@ impl Destinations {
 
     /// Connects a thread's socket to the gateway, in place of the thread's own `connect`, and returns the result.
     /// Returns `None` if the original call should go ahead.
-    fn redirect(
+    pub(crate) fn redirect(
         &self,
         thread: u32,
         [descriptor, pointer, length, ..]: [u64; 6],
@@ -92,7 +89,6 @@ fn must_redirect(wanted: SocketAddr) -> bool {
 
 /// Creates the gateway's sockets. The init calls this inside the sandbox, and passes the result to the host.
 pub(crate) fn open() -> io::Result<Vec<OwnedFd>> {
-    sys::add_loopback_address(SANDBOX_ADDRESS)?;
     let mut sockets: Vec<OwnedFd> = vec![UdpSocket::bind((GATEWAY, 53))?.into()];
     for port in PORTS {
         let listener = TcpListener::bind((GATEWAY, port))?;
@@ -100,33 +96,17 @@ pub(crate) fn open() -> io::Result<Vec<OwnedFd>> {
         rustix::net::listen(&listener, 4096)?;
         sockets.push(listener.into());
     }
-    // The gateway works without this, though only on its own ports.
-    sockets.extend(sys::intercept_connects().ok());
     Ok(sockets)
 }
 
 impl Gateway {
-    /// Takes the result of [`open`]. A thread handles the sandbox's `connect` calls until its last process is gone.
-    pub(crate) fn from_descriptors(descriptors: Vec<OwnedFd>) -> Option<Self> {
-        let mut descriptors = descriptors.into_iter();
-        let names = descriptors.next()?.into();
-        let listeners = [descriptors.next()?.into(), descriptors.next()?.into()];
-        let destinations = Destinations::default();
-        if let Some(calls) = descriptors.next() {
-            let destinations = destinations.clone();
-            std::thread::spawn(move || {
-                let mut waiting = [PollFd::new(&calls, PollFlags::IN)];
-                while rustix::io::retry_on_intr(|| poll(&mut waiting, None)).is_ok()
-                    && !waiting[0].revents().contains(PollFlags::HUP)
-                {
-                    // This fails if the calling thread was interrupted meanwhile, and then nobody awaits a result.
-                    sys::answer_call(calls.as_fd(), |thread, arguments| {
-                        destinations.redirect(thread, arguments)
-                    })
-                    .ok();
-                }
-            });
-        }
+    /// Takes the result of [`open`].
+    pub(crate) fn new(
+        mut sockets: impl Iterator<Item = OwnedFd>,
+        destinations: Destinations,
+    ) -> Option<Self> {
+        let names = sockets.next()?.into();
+        let listeners = [sockets.next()?.into(), sockets.next()?.into()];
         Some(Self { names, listeners, destinations })
     }
 }

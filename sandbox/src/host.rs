@@ -6,17 +6,22 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
+use rustix::process::Pid;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use tracing::{debug, debug_span};
 
 use crate::files::about;
-use crate::protocol::{Channel, Reply, Request};
-use crate::{Command, DockerSocket, Error, Exit, Files, Gateway, ProcessTable, Spec, runtime};
+use crate::protocol::{Channel, Query, Reply, Request};
+use crate::supervisor::Supervisor;
+use crate::{
+    Command, Destinations, DockerSocket, Error, Exit, Files, Gateway, ProcessTable, Spec, Stage, runtime,
+};
 
 /// A running sandbox. Dropping it ends every process inside, and returns once they are gone.
 pub struct Sandbox {
@@ -24,6 +29,7 @@ pub struct Sandbox {
     files: Files,
     channel: Channel,
     launcher: Launcher,
+    queries: Arc<Mutex<Channel>>,
     /// Holds the exits that the init has reported, and that nobody has waited for yet.
     exits: HashMap<i32, Exit>,
     is_stopped: bool,
@@ -76,25 +82,64 @@ impl PendingSandbox {
 
     pub fn start(self, spec: &Spec) -> Result<Sandbox, Error> {
         let _span = debug_span!("start a sandbox", network = ?spec.network).entered();
+        let launcher = Pid::from_child(&self.launcher.0);
+        spec.hardware.share.confine(launcher)?;
         self.channel.send(spec, &[])?;
-        match self.channel.receive()? {
-            (Reply::Ready, mut descriptors) if descriptors.len() >= 2 => {
-                let root = descriptors.remove(0);
-                let docker_socket = Some(DockerSocket(descriptors.remove(0).into()));
-                let gateway = Gateway::from_descriptors(descriptors);
-                Ok(Sandbox {
-                    files: Files::from(root),
-                    channel: self.channel,
-                    launcher: self.launcher,
-                    exits: HashMap::new(),
-                    is_stopped: false,
-                    gateway,
-                    docker_socket,
-                })
+        loop {
+            match (self.channel.receive()?, spec.users.ids()) {
+                ((Reply::Unmapped, _), Some(ids)) => {
+                    let failed = |cause: io::Error| Error::Setup {
+                        stage: Stage::UserNamespace,
+                        cause: cause.to_string(),
+                    };
+                    for (file, range) in [("uid_map", ids.uids), ("gid_map", ids.gids)] {
+                        let path = format!("/proc/{}/{file}", launcher.as_raw_pid());
+                        fs_err::write(path, range.to_kernel_map()).map_err(failed)?;
+                    }
+                    self.channel.send(&(), &[])?;
+                }
+                ((Reply::Ready { intercepts_calls }, descriptors), _) => {
+                    return Ok(self.into_sandbox(spec, intercepts_calls, descriptors)?);
+                }
+                ((Reply::Failed(failure), _), _) => {
+                    return Err(Error::Setup { stage: failure.stage, cause: failure.cause });
+                }
+                ((other, _), _) => return Err(unexpected(&other)),
             }
-            (Reply::Failed(failure), _) => Err(Error::Setup { stage: failure.stage, cause: failure.cause }),
-            (other, _) => Err(unexpected(&other)),
         }
+    }
+
+    fn into_sandbox(
+        self,
+        spec: &Spec,
+        intercepts_calls: bool,
+        descriptors: Vec<OwnedFd>,
+    ) -> io::Result<Sandbox> {
+        let mut descriptors = descriptors.into_iter();
+        let mut next = || descriptors.next().ok_or_else(|| io::Error::other("a descriptor did not arrive"));
+        let files = Files::from(next()?);
+        let docker_socket = Some(DockerSocket(next()?.into()));
+        let queries = Arc::new(Mutex::new(Channel(next()?.into())));
+        let destinations = Destinations::default();
+        if intercepts_calls {
+            let supervisor = Supervisor {
+                users: spec.users.clone(),
+                role: spec.role,
+                destinations: destinations.clone(),
+                init: queries.clone(),
+            };
+            supervisor.start(next()?)?;
+        }
+        Ok(Sandbox {
+            files,
+            channel: self.channel,
+            launcher: self.launcher,
+            queries,
+            exits: HashMap::new(),
+            is_stopped: false,
+            gateway: Gateway::new(descriptors, destinations),
+            docker_socket,
+        })
     }
 }
 
@@ -151,6 +196,20 @@ impl Sandbox {
         Ok(entries.iter().any(|(name, _)| {
             name.to_str().and_then(|name| name.parse::<u32>().ok()).is_some_and(|pid| pid > 1)
         }))
+    }
+
+    /// Names the settings of the host's kernel that root has written, to no effect.
+    pub fn ignored_settings(&self) -> io::Result<Vec<String>> {
+        self.ask(&Query::ListIgnored)
+    }
+
+    /// Names what root has set up, beyond files, that a new sandbox would lack.
+    pub fn alterations(&self) -> io::Result<Vec<String>> {
+        self.ask(&Query::ListAlterations)
+    }
+
+    fn ask(&self, query: &Query) -> io::Result<Vec<String>> {
+        Ok(self.queries.lock().unwrap_or_else(PoisonError::into_inner).ask(query)?.0)
     }
 
     /// Signals the process and its group.

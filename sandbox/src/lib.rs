@@ -8,6 +8,8 @@
 //! 3. The **init** is PID 1. It mounts the filesystems, starts commands and reaps children. It exits
 //!    when the socket closes, so the sandbox ends however the host does.
 //!
+//! The host also runs a [supervisor](supervisor) for some system calls. [`Users`] says how ids are mapped.
+//!
 //! A program that uses this crate must call [`run_helper`] first in `main`.
 //! Only the host logs, since the other processes share their output with steps or have none.
 //!
@@ -15,31 +17,42 @@
 
 #![allow(unsafe_code)]
 
+mod accounts;
+mod allotment;
 mod docker_socket;
 mod error;
 mod files;
 mod gateway;
 mod host;
+mod ids;
 mod probe;
 mod processes;
 mod protocol;
 mod runtime;
+mod seccomp;
 mod spec;
 mod stage;
 mod sudo;
+mod supervisor;
 mod sys;
 
 use std::ffi::OsString;
 
+pub use accounts::{Account, find_group};
+pub use allotment::{Allotment, available_cores};
 pub use docker_socket::{DockerClient, DockerRequest, DockerResponse, DockerSocket};
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
-pub use gateway::{Destinations, GATEWAY, Gateway};
+pub use gateway::{Destinations, GATEWAY, Gateway, SANDBOX_ADDRESS};
 pub use host::{PendingSandbox, Process, Sandbox, Signal, Stdio};
+pub use ids::{NoRange, find_ids, take_ids};
 pub use probe::probe;
 pub use processes::{ProcessTable, RunningProcess};
-pub use runtime::{DIRECTORY as RUNTIME_DIRECTORY, DOCKER, SUDO};
-pub use spec::{Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Root, Spec, USER_ID};
+pub use runtime::{
+    AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER, IGNORED, SUDO, SYSTEM_COMMAND, helper,
+};
+pub use spec::{Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Role, Root, Share, Spec, Users};
+pub use sys::drop_inheritance;
 
 /// Runs the launcher, or the sandbox's `sudo` or `docker`, if that is what the arguments ask for.
 ///
@@ -51,6 +64,9 @@ pub fn run_helper() -> Option<Result<u8, String>> {
     Some(match role.to_str()? {
         runtime::LAUNCHER => stage::launch().map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_SUDO => sudo::run(arguments).map(|()| 0).map_err(|error| format!("sudo: {error}")),
+        runtime::AS_ELEVATED_SUDO => {
+            sudo::run_elevated(&arguments).map(|()| 0).map_err(|error| format!("sudo: {error}"))
+        }
         runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_DOCKER => {
             docker_socket::run_client(&arguments).map_err(|error| format!("docker: {error}"))

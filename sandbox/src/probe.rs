@@ -17,12 +17,14 @@ pub fn probe(scratch: &Path) -> Result<(), Error> {
     for folder in [&layer, &upper, &work] {
         fs_err::create_dir(folder).map_err(Error::Folder)?;
     }
-    let root = Root::Overlay { layers: vec![layer], upper, work };
+    let root = Root::Overlay { layers: vec![layer.into()], upper, work };
     let mut sandbox = Sandbox::start(&Spec {
         root,
         binds: Vec::new(),
         network: Network::None,
         hardware: Default::default(),
+        users: crate::Users::Shared,
+        role: crate::Role::Build,
     })?;
 
     let (mut reader, writer) = io::pipe()?;

@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -30,15 +31,33 @@ pub enum Request {
 /// A message from the launcher or the init to the host.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    /// The sandbox has started. Its root directory, its Docker socket and any gateway's descriptors travel with
-    /// the message, in that order.
-    Ready,
+    /// The launcher is in its user namespace, and waits for the host to map a range of ids into it.
+    Unmapped,
+    /// The sandbox has started. These travel with the message, in this order: its root directory, its Docker socket,
+    /// a socket for [`Query`]s, the listener for its system calls if it has one, and any gateway's sockets.
+    Ready {
+        intercepts_calls: bool,
+    },
     Failed(Failure),
     Spawned(Result<i32, String>),
     Exited(i32, Exit),
 }
 
-const MAX_DESCRIPTORS: usize = 6;
+/// A message to the init from `sudo`, or from any thread of the host. The answer is a `Result<Vec<String>, String>`.
+#[derive(Serialize, Deserialize)]
+pub enum Query {
+    /// Gets the machine ready for root. With [`crate::Users::Guarded`], root's user and mount namespaces travel with
+    /// the answer.
+    PrepareForRoot,
+    /// Lets `runner` write to this path of a guarded root filesystem.
+    AllowWrites(PathBuf),
+    /// Lists the settings that were accepted and have no effect.
+    ListIgnored,
+    /// Lists what root has set up that a new sandbox would lack.
+    ListAlterations,
+}
+
+const MAX_DESCRIPTORS: usize = 7;
 /// Limits a message, to far more than the arguments and variables of a process can hold.
 const MAX_BYTES: usize = 64 << 20;
 
@@ -83,6 +102,12 @@ impl Channel {
         let mut body = vec![0; length.ok_or_else(|| io::Error::other("a message is larger than 64 MiB"))?];
         (&self.0).read_exact(&mut body)?;
         Ok((postcard::from_bytes(&body).map_err(io::Error::other)?, descriptors))
+    }
+
+    pub fn ask(&self, query: &Query) -> io::Result<(Vec<String>, Vec<OwnedFd>)> {
+        self.send(query, &[])?;
+        let (answer, descriptors) = self.receive::<Result<Vec<String>, String>>()?;
+        Ok((answer.map_err(io::Error::other)?, descriptors))
     }
 }
 

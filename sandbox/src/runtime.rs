@@ -1,23 +1,37 @@
-//! Makes this program runnable inside the sandbox, where it serves as `sudo` and as `docker`.
+//! Makes this program runnable inside the sandbox, where it serves as `sudo`, `docker` and the system's commands.
 //!
 //! The sandbox's C library may be older than the host's, or missing. So the program, its loader and
 //! its libraries are bound read-only under [`DIRECTORY`], and the loader is called by name.
 
 use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use crate::files::about;
 use crate::sys;
 
 pub const DIRECTORY: &str = "/run/repro";
 /// A script that a root filesystem links `sudo` to.
 pub const SUDO: &str = "/run/repro/sudo";
 pub const DOCKER: &str = "/run/repro/docker";
+/// A script that runs the system's command by whose name it is called, such as `systemctl`.
+pub const SYSTEM_COMMAND: &str = "/run/repro/system-command";
+/// Each line of this file names a setting that was accepted, and has no effect.
+pub const IGNORED: &str = "/run/repro/ignored";
+/// With a range of ids, this set-user-id program runs its arguments as root.
+pub const ELEVATE: &str = "/run/repro/elevate";
+/// This file is there if the host's supervisor handles `chown`.
+pub const SUPERVISED: &str = "/run/repro/supervised";
+pub const INIT_SOCKET: &str = "/run/repro/init";
 const PROGRAM: &str = "/run/repro/helper";
 const LIBRARIES: &str = "/run/repro/lib";
 
 /// As the program's first argument, each of these selects a helper.
 pub const LAUNCHER: &str = "__sandbox";
 pub const AS_SUDO: &str = "__sudo";
+pub const AS_ELEVATED_SUDO: &str = "__elevated_sudo";
+pub const AS_SYSTEM_COMMAND: &str = "__system";
 pub const AS_USER: &str = "__user";
 pub const AS_DOCKER: &str = "__docker";
 /// Prefixes the `LD_*` variables of a command, so that they do not affect the [`AS_USER`] helper that starts it.
@@ -50,4 +64,20 @@ impl Runtime {
         let invocation = self.invocation.join(" ");
         format!("#!/bin/sh\nunset LD_PRELOAD LD_LIBRARY_PATH LD_AUDIT\nexec {invocation} {role} \"$@\"\n")
     }
+}
+
+/// Returns a command that starts this program again in that role. Call it inside the sandbox.
+pub fn helper(role: &str) -> io::Result<std::process::Command> {
+    let invocation = Runtime::of_this_process()?.invocation;
+    let mut command = std::process::Command::new(&invocation[0]);
+    command.args(&invocation[1..]).arg(role);
+    Ok(command)
+}
+
+/// Creates a socket that every user of the sandbox may connect to.
+pub fn listen(path: &str) -> io::Result<UnixListener> {
+    let listener = UnixListener::bind(path).map_err(about(path.as_ref()))?;
+    fs_err::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
 }

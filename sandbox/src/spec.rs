@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
+use repro_model::{IdMap, Lower};
 use serde::{Deserialize, Serialize};
 
-/// The uid and gid of commands. Every file of the host's user appears to have this owner.
-pub const USER_ID: u32 = 1001;
 /// The uid and gid of root.
 pub const ROOT: (u32, u32) = (0, 0);
 pub const HOSTNAME: &str = "runner";
@@ -16,22 +15,62 @@ pub struct Spec {
     pub binds: Vec<Bind>,
     pub network: Network,
     pub hardware: Hardware,
+    pub users: Users,
+    pub role: Role,
 }
 
-/// Describes the hardware that a sandbox gets, beyond the processors.
+/// Says what the users of a sandbox are. In each case `runner` is the host's user.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Users {
+    /// There is one id, under which every user may write everything.
+    Shared,
+    /// There is one id. Without `sudo` the root filesystem is read-only, but for these folders.
+    Guarded { writable: Vec<PathBuf> },
+    /// Each user has an id of its own.
+    Range(IdMap),
+}
+
+impl Users {
+    pub fn ids(&self) -> Option<IdMap> {
+        if let Self::Range(ids) = self { Some(*ids) } else { None }
+    }
+}
+
+/// Says what a sandbox stands for.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Role {
+    /// It builds a layer. The host takes no part in its system calls.
+    Build,
+    /// Root has only the capabilities that Docker gives it. With one id, files remember what `chown` asked for.
+    Container,
+    /// `sudo` may mount filesystems and tune the kernel, as far as that stays inside.
+    Machine,
+}
+
+/// Describes the hardware that a sandbox gets.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Hardware {
     /// Pairs each device node of the host with its path in the sandbox. A sandbox with devices can read all of `/sys`.
     pub devices: Vec<(PathBuf, PathBuf)>,
     /// The size of `/dev/shm`, in bytes.
     pub shared_memory: Option<u64>,
+    pub share: Share,
+}
+
+/// The part of the host's processors and memory that a sandbox may use. The default is all of them.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Share {
+    /// The numbers of the cores.
+    pub(crate) cores: Option<Vec<usize>>,
+    /// The limit in bytes, and the folder of the cgroup that enforces it.
+    pub(crate) memory: Option<(u64, PathBuf)>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Root {
     /// `layers` go from the bottom up, and never change. Writes land in `upper`. `work` is the
     /// kernel's, and must be empty and on the same filesystem.
-    Overlay { layers: Vec<PathBuf>, upper: PathBuf, work: PathBuf },
+    Overlay { layers: Vec<Lower>, upper: PathBuf, work: PathBuf },
     /// A directory that is changed in place.
     Directory(PathBuf),
 }
@@ -57,7 +96,7 @@ pub enum Network {
     Host,
     /// The sandbox has only a loopback of its own.
     None,
-    /// The sandbox has its own loopback, with a [`crate::Gateway`] on it for the host to serve.
+    /// The sandbox has its own loopback and network card, and a [`crate::Gateway`] for the host to serve.
     Gateway,
 }
 

@@ -2,8 +2,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io;
-use std::net::Ipv4Addr;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -13,9 +12,20 @@ use rustix::mount::MountAttrFlags;
 
 /// Adds restrictions to a detached mount and to all below it.
 pub fn restrict_mount(mount: BorrowedFd, flags: MountAttrFlags) -> io::Result<()> {
+    change_mount(mount, flags, MountAttrFlags::empty(), libc::AT_RECURSIVE)
+}
+
+/// Makes one mount read-only or writable, and leaves those below it alone.
+pub fn set_read_only(mount: BorrowedFd, is_read_only: bool) -> io::Result<()> {
+    let flag = MountAttrFlags::MOUNT_ATTR_RDONLY;
+    let none = MountAttrFlags::empty();
+    if is_read_only { change_mount(mount, flag, none, 0) } else { change_mount(mount, none, flag, 0) }
+}
+
+fn change_mount(mount: BorrowedFd, set: MountAttrFlags, clear: MountAttrFlags, how: c_int) -> io::Result<()> {
     // `struct mount_attr`: flags to set, flags to clear, propagation, user namespace.
-    let attributes: [u64; 4] = [flags.bits().into(), 0, 0, 0];
-    let how = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    let attributes: [u64; 4] = [set.bits().into(), clear.bits().into(), 0, 0];
+    let how = libc::AT_EMPTY_PATH | how;
     // SAFETY: the kernel reads the given number of bytes from `attributes`, and the path is a C string.
     let result = unsafe {
         let fd = mount.as_raw_fd();
@@ -44,73 +54,6 @@ pub fn drop_inheritance() -> io::Result<()> {
     // SAFETY: a null name asks for a new, anonymous keyring. Where that fails, keyrings are out of use.
     unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, std::ptr::null::<u8>()) };
     Ok(())
-}
-
-/// Brings up the loopback device of a new network namespace.
-pub fn raise_loopback() -> io::Result<()> {
-    configure(b"lo", libc::SIOCSIFFLAGS, libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ })
-}
-
-/// Gives the loopback a second address, and with it all of that address's class C network.
-pub fn add_loopback_address(address: Ipv4Addr) -> io::Result<()> {
-    let mut sa_data = [0; 14];
-    sa_data[2..6].copy_from_slice(&address.octets().map(|byte| byte as libc::c_char));
-    let ifru_addr = libc::sockaddr { sa_family: libc::AF_INET as _, sa_data };
-    configure(b"lo:1", libc::SIOCSIFADDR, libc::__c_anonymous_ifr_ifru { ifru_addr })
-}
-
-fn configure(device: &[u8], call: libc::c_ulong, ifr_ifru: libc::__c_anonymous_ifr_ifru) -> io::Result<()> {
-    let socket = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::DGRAM, None)?;
-    let ifr_name = std::array::from_fn(|index| device.get(index).map_or(0, |byte| *byte as libc::c_char));
-    let request = libc::ifreq { ifr_name, ifr_ifru };
-    // SAFETY: these calls read one `ifreq`, and of its union only the field that the caller set.
-    Ok(Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), call as _, &request) }).map(drop)?)
-}
-
-/// Makes each later `connect` of this process and its children wait for [`answer_call`] on the returned listener.
-pub fn intercept_connects() -> io::Result<OwnedFd> {
-    const AUDIT_ARCH: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
-    let line = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let load = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
-    let skip_unless = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
-    // The last argument of a comparison is the number of lines to skip if the loaded value differs.
-    let mut lines = [
-        line(load, std::mem::offset_of!(libc::seccomp_data, arch) as u32, 0),
-        line(skip_unless, AUDIT_ARCH, 3),
-        line(load, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
-        line(skip_unless, libc::SYS_connect as u32, 1),
-        line(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0),
-        line(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: lines.len() as u16, filter: lines.as_mut_ptr() };
-    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-    // SAFETY: the kernel copies the program, and returns a new descriptor that nothing else owns.
-    unsafe {
-        let listener = libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program);
-        Ok(OwnedFd::from_raw_fd(Errno::result(listener)? as c_int))
-    }
-}
-
-/// Handles one intercepted call. `decide` gets the calling thread and the arguments. It returns the call's result,
-/// or `None` to let the kernel make the call.
-pub fn answer_call(
-    listener: BorrowedFd,
-    decide: impl FnOnce(u32, [u64; 6]) -> Option<rustix::io::Result<()>>,
-) -> io::Result<()> {
-    // SAFETY: all zeros are a valid notification, and the call writes exactly one.
-    let call = unsafe {
-        let mut call: libc::seccomp_notif = std::mem::zeroed();
-        Errno::result(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call))?;
-        call
-    };
-    let (error, flags) = match decide(call.pid, call.data.args) {
-        Some(result) => (result.err().map_or(0, |error| -error.raw_os_error()), 0),
-        None => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-    };
-    let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
-    // SAFETY: the call reads exactly one response.
-    Ok(Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) })
-        .map(drop)?)
 }
 
 pub struct Library {

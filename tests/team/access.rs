@@ -173,7 +173,7 @@ pub fn bad_uploads_are_refused_and_leave_nothing(s3: Option<&Seaweed>) {
 
     let tree = |content: &str, size| {
         let node = Node::File { mode: 0o644, size, digest: Digest::of(content), crc: None };
-        Tree::with_parents(vec![Entry { path: "ab/c".into(), mtime: None, node }]).unwrap().encode()
+        Tree::with_parents(vec![Entry::new("ab/c", node)]).unwrap().encode()
     };
     let mut climbing = tree("data", 4);
     let at = climbing.windows(4).position(|path| path == b"ab/c").unwrap();

@@ -43,7 +43,7 @@ pub struct Pushed {
 }
 
 fn file(path: String, (digest, size): (Digest, u64)) -> Entry {
-    Entry { path: path.into(), mtime: None, node: Node::File { mode: 0o644, size, digest, crc: None } }
+    Entry::new(path, Node::File { mode: 0o644, size, digest, crc: None })
 }
 
 impl Remote {

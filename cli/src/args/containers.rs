@@ -1,5 +1,6 @@
-//! The options that concern images, volumes and GPUs.
+//! The options that concern images, volumes and hardware.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
@@ -16,6 +17,18 @@ pub struct Devices {
     /// Grant a path of this machine that a container's `volumes` ask for
     #[arg(long = "allow-volume", value_name = "PATH", value_hint = ValueHint::AnyPath)]
     pub volumes: Vec<PathBuf>,
+    /// Give each cell at most this many cores
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<NonZeroUsize>,
+    /// Give each cell at most this much memory, such as 7GB, and no swap
+    #[arg(long, value_name = "SIZE", value_parser = memory)]
+    pub memory: Option<u64>,
+}
+
+fn memory(text: &str) -> Result<u64, &'static str> {
+    // With less, the sandbox itself would be killed, and no step.
+    const LEAST: u64 = 32_000_000;
+    Some(super::size(text)?).filter(|bytes| *bytes >= LEAST).ok_or("a cell needs at least 32MB")
 }
 
 #[derive(Args)]

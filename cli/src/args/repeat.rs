@@ -33,8 +33,13 @@ impl Secrets {
 impl Devices {
     /// Returns the options that grant these devices again.
     fn options(&self) -> Words {
-        [words("--gpus", self.gpus.as_ref().map(Gpus::to_string)), words("--allow-volume", &self.volumes)]
-            .concat()
+        [
+            words("--gpus", self.gpus.as_ref().map(Gpus::to_string)),
+            words("--allow-volume", &self.volumes),
+            words("--cpus", self.cpus.map(|count| count.to_string())),
+            words("--memory", self.memory.map(|bytes| bytes.to_string())),
+        ]
+        .concat()
     }
 }
 

@@ -5,13 +5,14 @@ use std::process::Command;
 use indicatif::HumanBytes;
 use repro_cache::Store;
 use repro_core::gpus::{GpuDriver, oldest_driver_for};
-use repro_sandbox::Stage;
+use repro_sandbox::{NoRange, Stage};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::args::Global;
 use crate::failure::{Exit, FAILED, SUCCESS};
-use crate::ui::{self, DIM, GREEN, Out, RED, paint, plain};
+use crate::ui::{self, DIM, GREEN, Out, RED, YELLOW, paint, plain};
+use crate::users::{self, OneId};
 use crate::{settings, setup};
 
 /// The first Linux with `mount_setattr`, which is the newest call that the sandbox makes.
@@ -45,6 +46,7 @@ pub fn run(global: &Global) -> Exit {
     let store = settings::store();
     let mut checks = vec![linux(), git(), storage(&store)];
     checks.extend(sandbox(store.as_ref().ok())?);
+    checks.push(ids());
     checks.extend(gpus(global));
     let ok = checks.iter().all(|check| check.ok == Some(true));
     if global.json {
@@ -66,7 +68,8 @@ fn print(checks: &[Check]) {
     };
     Out::Stdout.line(ui::table(&checks.iter().map(row).collect::<Vec<_>>(), ""));
     for (check, remedy) in checks.iter().filter_map(|check| Some((check, check.remedy.as_ref()?))) {
-        Out::Stdout.line(format!("\n{} {remedy}", paint(RED, &format!("{}:", check.name))));
+        let colour = if check.ok == Some(true) { YELLOW } else { RED };
+        Out::Stdout.line(format!("\n{} {remedy}", paint(colour, &format!("{}:", check.name))));
     }
 }
 
@@ -102,6 +105,36 @@ fn storage(store: &repro_core::Result<Store>) -> Check {
             Check::new("store", free >= MIN_FREE_BYTES, detail, &remedy)
         }
         Err(error) => Check::new("store", false, error, &remedy),
+    }
+}
+
+/// Says which kind of users sandboxes get. One id is no failure, so its remedy is only advice.
+fn ids() -> Check {
+    const GAIN: &str = "with a range of ids, root owns the system, and `useradd`, `sudo -u`, `chown` and servers that \
+                        change their user work as on GitHub.";
+    let (cause, how) = match users::outcome() {
+        Some(Ok(ids)) => {
+            return Check::new("users", true, format!("a range of ids, from {}", ids.uids.first), "");
+        }
+        Some(Err(OneId::Lacking(cause))) => (
+            cause.to_string(),
+            match cause {
+                NoRange::NotListed { .. } => {
+                    "Install `uidmap`, and run `sudo usermod --add-subuids 200000-265535 --add-subgids 200000-265535 \
+                     $USER` with numbers that /etc/subuid does not list yet."
+                }
+                NoRange::NotInstalled(_) => "Install `uidmap`, which Fedora calls `shadow-utils`.",
+                NoRange::ConfinedRoot => {
+                    "Give root a line in /etc/subuid and /etc/subgid, of ids that this container has."
+                }
+                NoRange::Refused(_) => "Check that `unshare --map-auto true` works.",
+            },
+        ),
+        Some(Err(OneId::Chosen)) | None => ("REPRO_USERS asks for it".into(), "Unset REPRO_USERS."),
+    };
+    Check {
+        remedy: Some(format!("{GAIN} {how}")),
+        ..Check::new("users", true, format!("one id, since {cause}"), "")
     }
 }
 

@@ -25,8 +25,8 @@ use repro_core::Error;
 
 use crate::args::{self, Arguments, Command};
 use crate::failure::{Exit, SUCCESS};
-use crate::settings;
 use crate::ui::{self, Out};
+use crate::{settings, users};
 
 pub fn run(Arguments { command, global }: &Arguments) -> Exit {
     if let Some(directory) = &global.directory {
@@ -36,6 +36,7 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
     if settings::real_run().is_some() && matches!(command, Command::Build(_) | Command::Ci(args::Ci::Run)) {
         ui::github::guard_output();
     }
+    let _janitor = if needs_ids(command) { users::take()? } else { None };
     match command {
         Command::Cells(situation) => cells::run(global, situation),
         Command::Build(arguments) => store::within_limit(|| build::run(global, arguments)),
@@ -69,5 +70,23 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
             Ok(SUCCESS)
         }
         Command::Man { output } => man::run(output),
+    }
+}
+
+/// Whether the command runs sandboxes, or deletes what they left.
+fn needs_ids(command: &Command) -> bool {
+    match command {
+        // Slurm's commands must see the user's own namespace, and each node takes the ids for itself.
+        Command::Build(build) => build.placement.executor == args::Executor::Local,
+        Command::Shell(_)
+        | Command::Lock(_)
+        | Command::Export(_)
+        | Command::Replay { .. }
+        | Command::Resume(_)
+        | Command::Store(_)
+        | Command::Ci(args::Ci::Run)
+        | Command::SlurmJob { .. }
+        | Command::Doctor => true,
+        _ => false,
     }
 }

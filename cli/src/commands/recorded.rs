@@ -54,8 +54,7 @@ pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices)
     let (result, of, verdict) =
         with_recorded(global, name, granted, &Live::new(Some(out)), |host, recorded| {
             let result = recorded.replay(host)?;
-            let verdict =
-                result.record.as_ref().map(|replay| recorded.verdict_on(replay, devices.gpus.as_ref()));
+            let verdict = result.record.as_ref().map(|replay| recorded.verdict_on(replay, &host));
             Ok((result, recorded.record.id.clone(), verdict))
         })?;
     let Verdict { steps, artifacts, host } = verdict.unwrap_or_default();

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use jiff::Timestamp;
-use repro_cache::{Content, Entry, Meter, Tree, remove_all};
+use repro_cache::{Content, Entry, Meter, Tree, hand_over, remove_all};
 use repro_core::{FolderKind, StepError, StepResult, store_folder};
 use repro_envs::dockerfile::{Mount, Mounted};
 use repro_envs::image::Changes;
 use repro_model::{Digest, LayerId, StepPins};
 use repro_sandbox::Bind;
 
+use super::owners::Written;
 use super::{ContainerId, ContainerSpec, Containers, JobAccess, Launch, Settings};
 use crate::RunInstruction;
 
@@ -129,11 +130,18 @@ impl Containers<'_> {
         container.overlay.remove_added_cas(&container.upper)?;
         let batch = lease.batch()?;
         let mut changes = Changes::on(&instruction.view);
-        let written = Tree::new(batch.absorb(&container.upper, true)?)?;
+        let owners = Written {
+            upper: &container.upper,
+            below: &instruction.view,
+            ids: self.settings.ids,
+            user: container.user,
+        };
+        let written =
+            Tree::new(batch.absorb_exactly(&container.upper, &|path, found| owners.owner_of(path, found))?)?;
         let belongs_to_image =
             |entry: &&Entry| !container.overlay.owns(&entry.path) && !is_recorder_file(&entry.path);
         for entry in written.entries().iter().filter(belongs_to_image) {
-            changes.put(entry.clone())?;
+            changes.put(owners.complete(entry.clone()))?;
         }
         let layer = batch.add_tree(&changes.finish()?)?;
         container.delete()?;
@@ -169,8 +177,8 @@ impl Containers<'_> {
     }
 
     fn names_of(&self, instruction: &RunInstruction) -> StoredNames {
-        let Settings { host, recorder, project, .. } = self.settings;
-        let circumstances = (project, recorder.is_some(), host.pins.as_of());
+        let Settings { host, recorder, project, ids, .. } = self.settings;
+        let circumstances = (project, recorder.is_some(), host.pins.as_of(), ids.is_some());
         let indexes = host.sources.indexes.identity().unwrap_or_default();
         let key = Digest::of(format!("{} {circumstances:?}{indexes}", instruction.key)).hex();
         StoredNames { layer: format!("layer/run/{key}"), pins: format!("layer/run-met/{key}") }
@@ -233,7 +241,10 @@ impl Containers<'_> {
             Mounted::Files(tree) => lease.copy_tree(*tree, &folder, now)?,
             Mounted::Secret(content) => write(content, 0o400)?,
             Mounted::Script(text) => write(text.as_bytes(), 0o755)?,
-            Mounted::Empty => fs::create_dir(&top)?,
+            Mounted::Empty => {
+                fs::create_dir(&top)?;
+                fs::set_permissions(&top, PermissionsExt::from_mode(0o1777))?;
+            }
             Mounted::Cache(id) => {
                 fs::create_dir(&top)?;
                 let name = self.name_of_cache(id);
@@ -242,6 +253,9 @@ impl Containers<'_> {
                     lease.copy_tree(tree, &top, now)?;
                 }
             }
+        }
+        if let Some(ids) = self.settings.ids {
+            hand_over(&top, ids.to_host(mount.ids))?;
         }
         Ok(folder)
     }

@@ -2,6 +2,7 @@
 
 mod instruction;
 mod output;
+mod owners;
 mod volumes;
 
 use std::collections::BTreeMap;
@@ -10,13 +11,13 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use indexmap::IndexMap;
-use repro_cache::{Lease, remove_all};
+use repro_cache::{Entry, Lease, Node, Ownership, remove_all};
 use repro_core::{GpuDriver, Host, Log, Result, StepError, StepResult};
 use repro_envs::image::{ImageName, View, mountable};
 use repro_envs::{Base, Environment, RuntimeOverlay};
-use repro_model::{Image, ImageConfig, StepPins};
+use repro_model::{IdMap, Image, ImageConfig, LayerId, StepPins};
 use repro_recorder::{AttachedGateway, Recorder};
-use repro_sandbox::{Bind, Command, Files, Hardware, Network, Root, Sandbox, Spec};
+use repro_sandbox::{Bind, Command, Files, Hardware, Network, Role, Root, Sandbox, Share, Spec, Users};
 
 pub use self::instruction::{InstructionStart, RunningInstruction, is_recorder_file};
 pub use self::output::BuiltImage;
@@ -70,6 +71,10 @@ pub struct Settings<'a> {
     pub provider: &'a dyn ImageProvider,
     pub project: &'a str,
     pub gpus: Option<&'a GpuDriver>,
+    /// The ids of the containers' users, unless all share one.
+    pub ids: Option<IdMap>,
+    /// The cores and the memory that the job has, for all its sandboxes together.
+    pub share: Share,
     /// The pins that installs must follow. With `None`, installs are neither pinned nor observed.
     pub pins: Option<StepPins>,
     /// Whether later builds may have the layers that this job makes.
@@ -113,6 +118,8 @@ struct Container {
     overlay: RuntimeOverlay,
     /// The image's distribution and release, which select its apt pins.
     system: String,
+    /// The uid and gid of its command.
+    user: (u32, u32),
     since: SystemTime,
 }
 
@@ -162,8 +169,8 @@ impl<'a> Containers<'a> {
         }
     }
 
-    /// Returns the folder of one of apt's layers, and has the recorder serve its lists.
-    fn apt_layer(&mut self, lists: &AptLists, environment: &Environment) -> Result<Option<PathBuf>> {
+    /// Returns one of apt's layers, and has the recorder serve its lists.
+    fn apt_layer(&mut self, lists: &AptLists, environment: &Environment) -> Result<Option<LayerId>> {
         let Settings { lease, recorder, provider, .. } = self.settings;
         let layer = match self.images.consumed.lists.get(&lists.name()) {
             Some(known) => Some(*known),
@@ -174,22 +181,20 @@ impl<'a> Containers<'a> {
             serve_lists(recorder, lease, layer)?;
         }
         self.images.consumed.lists.insert(lists.name(), layer);
-        Ok(Some(lease.checkout(layer)?))
+        Ok(Some(layer))
     }
 
-    /// Returns the folders to stack: the image's layers, apt's sources just above a stand-in base, and apt's pins on
+    /// Returns the layers to stack: the image's layers, apt's sources just above a stand-in base, and apt's pins on
     /// top.
     fn layer_stack(
         &mut self,
         image: &Image,
         system: &str,
         environment: &Environment,
-    ) -> Result<Vec<PathBuf>> {
+    ) -> Result<Vec<LayerId>> {
         let lease = self.settings.lease;
         let has_recorder = self.settings.recorder.is_some();
-        let layers = mountable(lease, &image.layers)?;
-        let mut stack =
-            layers.into_iter().map(|layer| lease.checkout(layer)).collect::<Result<Vec<_>, _>>()?;
+        let mut stack = mountable(lease, &image.layers)?;
         if let Some(base) = image.base.as_deref().and_then(Base::named).filter(|_| !stack.is_empty()) {
             let sources = self.apt_layer(&AptLists::Sources { base, has_recorder }, environment)?;
             stack.splice(1..1, sources);
@@ -203,7 +208,7 @@ impl<'a> Containers<'a> {
     /// Starts a container, and returns the command that is to run in it.
     pub fn start(&mut self, spec: ContainerSpec, site: &JobAccess) -> StepResult<Launch> {
         let _span = tracing::info_span!("start_container").entered();
-        let Settings { host, lease, recorder, gpus, .. } = self.settings;
+        let Settings { host, lease, recorder, gpus, ids, .. } = self.settings;
         let ContainerSpec { image, view, mut binds, .. } = spec;
         let config = &image.config;
         let arguments = command_line(config, spec.entrypoint, spec.arguments);
@@ -240,21 +245,38 @@ impl<'a> Containers<'a> {
             devices = driver.device_nodes();
         }
 
-        let mut layers = self.layer_stack(&image, &system, site.environment)?;
-        layers.push(overlay.directory.clone());
+        let ownership = ids.map_or(Ownership::Remembered, |ids| Ownership::Real { ids, of_runner: &[] });
+        let mut layers = Vec::new();
+        for layer in self.layer_stack(&image, &system, site.environment)? {
+            layers.extend(lease.checkout_with_owners(layer, ownership)?);
+        }
+        overlay.give_owners(ownership)?;
+        layers.push(overlay.directory.clone().into());
         let upper = lease.directory("upper")?;
         let work = lease.directory("work")?;
         let started = Sandbox::start(&Spec {
             root: Root::Overlay { layers, upper: upper.clone(), work: work.clone() },
             binds,
             network: if spec.is_offline { Network::None } else { host.sandbox_network() },
-            hardware: Hardware { devices, shared_memory: spec.shared_memory },
+            hardware: Hardware {
+                devices,
+                shared_memory: spec.shared_memory,
+                share: self.settings.share.clone(),
+            },
+            users: ids.map_or(Users::Shared, Users::Range),
+            role: Role::Container,
         });
         // The job's own sandbox has started, so it is the image or a mount that is at fault.
         let mut sandbox =
             started.map_err(|cause| StepError::failed(format!("the container cannot start: {cause}")))?;
         sandbox.docker_socket = None;
-        sandbox.files().create_directory(directory.as_ref())?;
+        if sandbox.files().metadata(directory.as_ref()).is_err() {
+            // Docker makes a working directory that the image lacks, as root.
+            let made = sandbox.files().create_directory(directory.as_ref())?;
+            if ids.is_some() {
+                ownership.give(&Entry::new("", Node::Directory { mode: 0o755, opaque: false }), &made)?;
+            }
+        }
         let _attached = attach(recorder, &mut sandbox)?;
         if let Some(recorder) = recorder {
             recorder.set_system(Some(system.clone()));
@@ -262,7 +284,10 @@ impl<'a> Containers<'a> {
         self.started += 1;
         let id = ContainerId(self.started);
         let since = SystemTime::now();
-        self.running.insert(id, Container { sandbox, _attached, upper, work, overlay, system, since });
+        self.running.insert(
+            id,
+            Container { sandbox, _attached, upper, work, overlay, system, user: user.ids, since },
+        );
 
         let usual =
             [("PATH", ImageConfig::PATH), ("HOME", &user.home), ("HOSTNAME", repro_sandbox::HOSTNAME)];

@@ -16,6 +16,8 @@ pub struct NamedVolumes(HashMap<String, PathBuf>);
 impl NamedVolumes {
     fn mount(&mut self, lease: &Lease, Volume { source, target, is_writable }: &Volume) -> Result<Bind> {
         let fresh = lease.directory("volume")?;
+        // Containers that share the volume may run as different users.
+        fs_err::set_permissions(&fresh, std::os::unix::fs::PermissionsExt::from_mode(0o777))?;
         let folder =
             source.as_ref().map_or(&fresh, |name| self.0.entry(name.clone()).or_insert(fresh.clone()));
         Ok(Bind::new(folder, target, *is_writable))

@@ -92,7 +92,7 @@ impl Recipe for BaseRecipe {
             [("essential", "Installing the essential packages"), ("rest", "Installing the toolchain")]
         {
             let task = Task::script(title, include_str!("files/bootstrap.sh"), [stage]).by_root();
-            sandbox.run(task.env("RUNNER_ID", repro_sandbox::USER_ID).env("SUDO", repro_sandbox::SUDO))?;
+            sandbox.run(task.env("RUNNER_ID", repro_model::RUNNER_ID).env("SUDO", repro_sandbox::SUDO))?;
         }
         files.write("etc/profile".as_ref(), include_bytes!("files/profile.sh"))?;
         sandbox.into_layer()

@@ -80,7 +80,7 @@ fn store_for_recorder(session: &Session, suites: &[Fetched]) -> Result<LayerId> 
     let batch = session.lease.batch()?;
     let mut files = Files::new();
     let mut sources = String::new();
-    for Fetched { suite, lists, description, .. } in suites {
+    for Fetched { suite, lists, description, foreign_architectures, foreign_lists, .. } in suites {
         let lists =
             suite.components.iter().zip(lists).map(|(name, list)| (name.as_str(), (list.digest, list.size)));
         sources += &add_suite(
@@ -88,7 +88,11 @@ fn store_for_recorder(session: &Session, suites: &[Fetched]) -> Result<LayerId> 
             &mut files,
             &suite.source,
             &suite.name,
-            description,
+            // The recorder fetches another architecture's lists only if a step asks for them.
+            &format!(
+                "{description}Architectures: {ARCHITECTURE} {}\nSHA256:\n{foreign_lists}",
+                foreign_architectures.join(" ")
+            ),
             &lists.collect::<Vec<_>>(),
         )?;
     }
@@ -113,7 +117,9 @@ pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
     let mut files = Files::new();
     let stanzas =
         at_hand.iter().map(|pin| deb::stanza(session.lease.store(), pin)).collect::<Result<String>>()?;
-    let description = "Origin: repro\nSuite: pinned\nDate: Wed, 02 Jan 1980 00:00:00 +0000\n";
+    let description = &format!(
+        "Origin: repro\nSuite: pinned\nDate: Wed, 02 Jan 1980 00:00:00 +0000\nArchitectures: {ARCHITECTURE}\nSHA256:\n"
+    );
     // The recorder serves the pins of every system at once, so each system's suite needs its own name.
     let system = pins
         .first()
@@ -128,7 +134,12 @@ pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
         &[("main", batch.add(stanzas.as_bytes())?)],
     )?;
     // A file's name, from which a third party's pin is made, lacks the version's epoch.
-    let prefer = |Package { name, version, .. }: &Package| {
+    let prefer = |Package { name, version, build, .. }: &Package| {
+        let name = if [ARCHITECTURE, "all"].contains(&build.as_str()) {
+            name.clone()
+        } else {
+            format!("{name}:{build}")
+        };
         ["", "*:"]
             .map(|epoch| format!("Package: {name}\nPin: version {epoch}{version}\nPin-Priority: 990\n\n"))
     };
@@ -143,6 +154,7 @@ pub fn pinned(session: &Session, pins: &[Package]) -> Result<LayerId> {
 }
 
 /// Adds a suite of the recorder's with a list for each component, and returns its line for apt's sources.
+/// `description` is the start of its release file, and ends within the field `SHA256`.
 fn add_suite(
     batch: &Batch,
     files: &mut Files,
@@ -153,8 +165,7 @@ fn add_suite(
 ) -> Result<String> {
     let root = format!("http://{APT_HOST}/{archive}");
     let components = lists.iter().map(|list| list.0).collect::<Vec<_>>().join(" ");
-    let mut release =
-        format!("{description}Architectures: {ARCHITECTURE}\nComponents: {components}\nSHA256:\n");
+    let mut release = format!("Components: {components}\n{description}");
     for (component, (digest, size)) in lists {
         let path = format!("{component}/binary-{ARCHITECTURE}/Packages");
         release += &format!(" {} {size} {path}\n", digest.hex());
@@ -183,10 +194,8 @@ pub fn store(session: &Session, suites: &[Fetched], trusted: bool) -> Result<Lay
 fn publish(batch: Batch, mut files: Files) -> Result<LayerId> {
     files.sort();
     files.dedup();
-    let entry = |(path, (digest, size)): (String, _)| Entry {
-        path: path.into(),
-        mtime: None,
-        node: Node::File { mode: 0o644, size, digest, crc: None },
+    let entry = |(path, (digest, size)): (String, _)| {
+        Entry::new(path, Node::File { mode: 0o644, size, digest, crc: None })
     };
     let digest = batch.add_tree(&Tree::with_parents(files.into_iter().map(entry).collect())?)?;
     batch.commit(Content::Tree(digest))?;

@@ -48,6 +48,10 @@ pub struct Fetched {
     pub description: String,
     /// The uncompressed `Packages` files, in the order of the components.
     pub lists: Vec<Download>,
+    /// The other architectures that the suite has.
+    pub foreign_architectures: Vec<String>,
+    /// The lines of `InRelease` that give the digests of those architectures' lists.
+    pub foreign_lists: String,
 }
 
 /// Returns the address of the archive that the lock calls `source`.
@@ -171,7 +175,29 @@ impl Suite {
             .into_iter()
             .filter_map(line)
             .collect();
-        Ok(Fetched { suite: self, in_release, date, description, lists })
+        let is_foreign = |name: &&str| ![ARCHITECTURE, "all"].contains(name);
+        let foreign_architectures: Vec<String> =
+            field("Architectures").split_whitespace().filter(is_foreign).map(String::from).collect();
+        let mut foreign_lists = String::new();
+        for architecture in &foreign_architectures {
+            for (component, suffix) in self.components.iter().flat_map(|name| [(name, ""), (name, ".xz")]) {
+                let path = format!("{component}/binary-{architecture}/Packages{suffix}");
+                foreign_lists.extend(
+                    files
+                        .get(path.as_str())
+                        .map(|(digest, size)| format!(" {} {size} {path}\n", digest.hex())),
+                );
+            }
+        }
+        Ok(Fetched {
+            suite: self,
+            in_release,
+            date,
+            description,
+            lists,
+            foreign_architectures,
+            foreign_lists,
+        })
     }
 
     fn list(&self, session: &Session, path: &str, files: &HashMap<&str, (Digest, u64)>) -> Result<Download> {

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use repro_cache::{Batch, Entry, LINKED, Mtime, Node, joined};
+use repro_cache::{Batch, CAPABILITIES, Entry, LINKED, Mtime, Node, Owner, joined, parse_capabilities};
 use tar::EntryType;
 
 use super::changes::Changes;
@@ -20,6 +20,8 @@ const MAX_PATH_BYTES: usize = 4000;
 /// The limit on the long names and attributes that precede one file.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
 
+/// Starts the key of an extended attribute in a pax header.
+pub(super) const PAX_ATTRIBUTE: &str = "SCHILY.xattr.";
 pub(super) const WHITEOUT: &str = ".wh.";
 pub(super) const OPAQUE_WHITEOUT: &str = ".wh..wh..opq";
 
@@ -71,7 +73,32 @@ impl<R: Read> Read for HeaderLimit<'_, R> {
     }
 }
 
+/// Reads a member's owner. An extended header overrides the ids of the plain one.
+fn owner_of(member: &mut tar::Entry<impl Read>) -> io::Result<Owner> {
+    let id = |field: io::Result<u64>| field.ok().and_then(|id| id.try_into().ok()).unwrap_or(0);
+    let mut owner = Owner::of((id(member.header().uid()), id(member.header().gid())));
+    // For a global header, asking would read its content.
+    if !member.header().entry_type().is_pax_global_extensions() {
+        for extension in member.pax_extensions()?.into_iter().flatten().flatten() {
+            if extension.key().ok().and_then(|key| key.strip_prefix(PAX_ATTRIBUTE)) == Some(CAPABILITIES) {
+                owner.capabilities = parse_capabilities(extension.value_bytes());
+            }
+        }
+    }
+    Ok(owner)
+}
+
 impl Archive {
+    /// Gives all members to this user and group.
+    pub fn change_owner(&mut self, ids: (u32, u32)) {
+        for member in &mut self.members {
+            if let Member::Entry(entry) = member {
+                entry.owner =
+                    Owner { ids, ..entry.owner.as_deref().copied().unwrap_or_default() }.unless_root();
+            }
+        }
+    }
+
     /// Reads a tar stream, and adds the contents of its files to the batch.
     pub fn read(batch: &Batch, stream: impl Read) -> Result<Self> {
         let allowance = Cell::new(MAX_HEADER_BYTES);
@@ -91,6 +118,7 @@ impl Archive {
                 .mtime()
                 .ok()
                 .map(|seconds| Mtime { seconds: seconds.cast_signed(), nanoseconds: 0 });
+            let owner = owner_of(&mut member)?.unless_root();
             names += path.as_os_str().len() + target.as_os_str().len();
             if archive.members.len() == MAX_ENTRIES || names > MAX_NAME_BYTES {
                 return Err(
@@ -124,7 +152,7 @@ impl Archive {
                     None
                 }
             };
-            archive.members.extend(node.map(|node| Member::Entry(Entry { path, mtime, node })));
+            archive.members.extend(node.map(|node| Member::Entry(Entry { path, mtime, node, owner })));
             allowance.set(MAX_HEADER_BYTES);
         }
         Ok(archive)
@@ -149,7 +177,7 @@ impl Archive {
                         }
                         Some(hidden) => {
                             let path = path.with_file_name(std::ffi::OsStr::from_bytes(hidden));
-                            changes.put(Entry { path, mtime: None, node: Node::Deleted })?;
+                            changes.put(Entry::new(path, Node::Deleted))?;
                         }
                         None => changes.put(Entry { path, ..entry })?,
                     }

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
-use repro_cache::{Entry, Node, Tree};
+use repro_cache::{Entry, Node, Owner, Tree};
 
 use super::view::{Lookup, View, covers};
 use crate::Result;
@@ -16,6 +16,8 @@ pub struct Changes<'v> {
     /// Caches the last result of `make_folder`, as the requested and the resolved path. Consecutive entries
     /// mostly share their folder.
     last: Option<(PathBuf, PathBuf)>,
+    /// Owns the folders that are made because an entry lies in them.
+    pub owner_of_new_folders: Owner,
 }
 
 impl Lookup for Changes<'_> {
@@ -28,7 +30,7 @@ impl Lookup for Changes<'_> {
 
 impl<'v> Changes<'v> {
     pub fn on(below: &'v View) -> Self {
-        Self { below, own: BTreeMap::new(), last: None }
+        Self { below, own: BTreeMap::new(), last: None, owner_of_new_folders: Owner::default() }
     }
 
     /// Returns what the lower layers would show at `path` if this layer had no entry there.
@@ -47,12 +49,19 @@ impl<'v> Changes<'v> {
         let mut level = PathBuf::new();
         for name in &real {
             level.push(name);
-            let (mode, mtime) = match self.get(&level) {
-                Some(&Entry { node: Node::Directory { mode, .. }, mtime, .. }) => (mode, mtime),
+            let (mode, mtime, owner) = match self.get(&level) {
+                Some(Entry { node: Node::Directory { mode, .. }, mtime, owner, .. }) => {
+                    (*mode, *mtime, owner.clone())
+                }
                 Some(_) => return Err(io::Error::other(format!("`/{}` is not a folder", level.display()))),
-                None => (0o755, None),
+                None => (0o755, None, self.owner_of_new_folders.unless_root()),
             };
-            self.set(Entry { path: level.clone(), mtime, node: Node::Directory { mode, opaque: false } });
+            self.set(Entry {
+                path: level.clone(),
+                mtime,
+                node: Node::Directory { mode, opaque: false },
+                owner,
+            });
         }
         self.last = Some((path.into(), real.clone()));
         Ok(real)
@@ -80,15 +89,15 @@ impl<'v> Changes<'v> {
     pub fn clear(&mut self, folder: &Path) -> io::Result<()> {
         let folder = self.make_folder(folder)?;
         match self.own.get(&folder).cloned() {
-            Some(Entry { node: Node::Directory { mode, .. }, path, mtime }) => {
-                self.set(Entry { path, mtime, node: Node::Directory { mode, opaque: true } });
+            Some(entry @ Entry { node: Node::Directory { mode, .. }, .. }) => {
+                self.set(Entry { node: Node::Directory { mode, opaque: true }, ..entry });
             }
             // An overlay's root cannot be opaque, so its entries are deleted one by one.
             _ => {
                 let top =
                     self.below.within("".as_ref()).into_iter().filter(|entry| entry.path.iter().count() == 1);
                 for entry in top {
-                    self.put(Entry { node: Node::Deleted, ..entry })?;
+                    self.put(Entry { node: Node::Deleted, owner: None, ..entry })?;
                 }
             }
         }
@@ -135,7 +144,7 @@ mod tests {
     use super::*;
 
     fn entry(path: &str, node: Node) -> Entry {
-        Entry { path: path.into(), mtime: None, node }
+        Entry::new(path, node)
     }
 
     fn file(size: u64) -> Node {

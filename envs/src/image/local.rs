@@ -83,11 +83,9 @@ impl Local {
             let member = member.map_err(|_| io::Error::other("it is no tar archive, or is cut short"))?;
             let path = plain(&member.path()?)?;
             match member.link_name()? {
-                Some(target) => links.push(repro_cache::Entry {
-                    path,
-                    mtime: None,
-                    node: repro_cache::Node::Link(target.into()),
-                }),
+                Some(target) => {
+                    links.push(repro_cache::Entry::new(path, repro_cache::Node::Link(target.into())))
+                }
                 None => _ = files.insert(path, (member.raw_file_position(), member.size())),
             }
         }

@@ -29,8 +29,8 @@ pub use crate::image_name::{ImageName, unversioned};
 use crate::{Error, Result, Session};
 
 /// The version of the unpacking. Raise it with any change to the tree that an image's layer becomes.
-const RECIPE: u32 = 1;
-/// The one file of the tree that describes an image.
+const RECIPE: u32 = 2;
+/// The file that describes an image. Its tree also has an empty file that is named after the [`RECIPE`].
 const DESCRIPTION: &str = "image.json";
 /// The most layers of an image that are mounted. An overlay takes about 80, and a job adds some of its own.
 const MAX_MOUNTED: usize = 40;
@@ -151,9 +151,15 @@ impl Session<'_> {
     /// Finds the pinned image in the store or on its server. A tree that only the lock names is not recorded
     /// under the image's digest, so that one project's lock cannot choose another's image.
     fn stored(&self, pin: &LockedImage, shown: &str) -> Result<Option<StoredImage>> {
-        let own = self.lease.find(&name_of(pin.digest))?.map(|named| named.content.digest());
-        own.or(pin.unpacked.get(ARCHITECTURE).copied())
-            .map_or(Ok(None), |tree| self.load_description(tree, shown))
+        if let Some(own) = self.lease.find(&name_of(pin.digest))? {
+            return self.load_description(own.content.digest(), shown);
+        }
+        let Some(&tree) = pin.unpacked.get(ARCHITECTURE) else { return Ok(None) };
+        // An earlier recipe lost the files' owners, so its trees serve only where the image cannot be pulled again.
+        let is_usable = self.pins.policy.offline
+            || self.lease.obtain(&[Content::Tree(tree)], &self.server_meter(shown))?
+                && self.lease.store().read_tree(tree)?.get(recipe_mark().as_ref()).is_some();
+        if is_usable { self.load_description(tree, shown) } else { Ok(None) }
     }
 
     /// Loads the image that `tree` describes, if the store or its server has all its layers.
@@ -191,14 +197,21 @@ impl Session<'_> {
             digest: Some(digest),
         };
         let batch = self.lease.batch()?;
-        let (object, size) = batch.add(serde_json::json!(image).to_string().as_bytes())?;
-        let node = Node::File { mode: 0o644, size, digest: object, crc: None };
-        let tree =
-            batch.add_tree(&Tree::new(vec![Entry { path: DESCRIPTION.into(), mtime: None, node }])?)?;
+        let file = |name: &str, content: &str| {
+            let (digest, size) = batch.add(content.as_bytes())?;
+            Result::<_>::Ok(Entry::new(name, Node::File { mode: 0o644, size, digest, crc: None }))
+        };
+        let files =
+            vec![file(DESCRIPTION, &serde_json::json!(image).to_string())?, file(&recipe_mark(), "")?];
+        let tree = batch.add_tree(&Tree::new(files)?)?;
         batch.commit(Content::Tree(tree))?;
         self.lease.set_name(&name_of(digest), Content::Tree(tree))?;
         Ok(StoredImage { image, description: tree })
     }
+}
+
+fn recipe_mark() -> String {
+    format!("recipe-{RECIPE}")
 }
 
 fn name_of(digest: Digest) -> String {

@@ -35,6 +35,12 @@ impl View {
             .any(|loader| self.find(loader).is_some())
     }
 
+    /// Looks up the value of `--chown`. Without a group, Docker takes the user's number for it.
+    pub fn owner(&self, store: &Store, given: &str) -> Result<(u32, u32)> {
+        let (uid, gid) = self.user(store, given)?.ids;
+        Ok((uid, if given.contains(':') { gid } else { uid }))
+    }
+
     /// Looks up `USER[:GROUP]`, where each part is a name or a number. An empty user is root.
     pub fn user(&self, store: &Store, given: &str) -> Result<User> {
         let (user, group) = given.split_once(':').unwrap_or((given, ""));

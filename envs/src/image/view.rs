@@ -116,6 +116,7 @@ impl View {
         let relative = |entry: &Entry| Entry {
             path: entry.path.strip_prefix(folder).unwrap_or(&entry.path).into(),
             mtime: entry.mtime,
+            owner: entry.owner.clone(),
             node: match entry.node {
                 Node::Directory { mode, .. } => Node::Directory { mode, opaque: false },
                 ref other => other.clone(),

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use fs_err as fs;
 use oci_spec::image::MediaType;
 use rayon::prelude::*;
-use repro_cache::{Entry, LAYER_MTIME, LINKED, Meter, NewFile, Node, Store};
+use repro_cache::{CAPABILITIES, Entry, LAYER_MTIME, LINKED, Meter, NewFile, Node, Owner, Store};
 use repro_model::{Digest, Hasher, Image, LayerId};
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
 use tracing::{debug, info};
 
-use super::archive::{OPAQUE_WHITEOUT, WHITEOUT};
+use super::archive::{OPAQUE_WHITEOUT, PAX_ATTRIBUTE, WHITEOUT};
 use crate::base::ARCHITECTURE;
 use crate::{Error, Result};
 
@@ -55,18 +55,23 @@ impl<W: Write> Write for Hashing<W> {
     }
 }
 
-/// Writes a tar archive in which root owns everything.
+/// Writes a tar archive. An entry with no owner is root's.
 pub fn write_tar(store: &Store, entries: &[Entry], out: impl Write, meter: &dyn Meter) -> Result<()> {
     let mut tar = tar::Builder::new(out);
     let mut firsts = HashMap::new();
-    for Entry { path, mtime, node } in entries {
+    for Entry { path, mtime, node, owner } in entries {
+        let Owner { ids: (uid, gid), capabilities } = owner.as_deref().copied().unwrap_or_default();
+        if let Some(capabilities) = capabilities {
+            tar.append_pax_extensions([(&*format!("{PAX_ATTRIBUTE}{CAPABILITIES}"), &capabilities[..])])?;
+        }
         let header = |kind, mode: u16, size| {
-            let mut header = Header::new_gnu();
+            // Readers take a pax header to belong to a member of the ustar format.
+            let mut header = if capabilities.is_some() { Header::new_ustar() } else { Header::new_gnu() };
             header.set_entry_type(kind);
             header.set_mode((mode & !LINKED).into());
             header.set_size(size);
-            header.set_uid(0);
-            header.set_gid(0);
+            header.set_uid(uid.into());
+            header.set_gid(gid.into());
             header.set_mtime(mtime.unwrap_or(LAYER_MTIME).seconds.max(0).cast_unsigned());
             header
         };
@@ -90,7 +95,7 @@ pub fn write_tar(store: &Store, entries: &[Entry], out: impl Write, meter: &dyn 
             }
             Node::File { mode, size, digest, .. } => {
                 match (mode & LINKED != 0)
-                    .then(|| *firsts.entry((digest, mode)).or_insert(path))
+                    .then(|| *firsts.entry((digest, mode, owner)).or_insert(path))
                     .filter(|first| *first != path)
                 {
                     Some(first) => tar.append_link(&mut header(EntryType::Link, mode, 0), path, first)?,

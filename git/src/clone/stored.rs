@@ -128,7 +128,7 @@ impl Cloner<'_> {
 
 /// Moves the folder's files into the batch. Directories lose the set-group-id bit that they may inherit from a store.
 fn absorb(batch: &Batch, folder: &Path) -> Result<Vec<Entry>> {
-    let mut entries = batch.absorb(folder, false)?;
+    let mut entries = batch.absorb(folder)?;
     for entry in &mut entries {
         if let Node::Directory { mode, .. } = &mut entry.node {
             *mode = 0o755;

@@ -1,7 +1,10 @@
 //! The sandbox of one job, laid out like a GitHub runner, and the layers that it stands on.
 
+mod services;
 mod start;
+mod system;
 
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,14 +12,15 @@ use std::time::SystemTime;
 
 use fs_err as fs;
 use fs_err::os::unix::fs::OpenOptionsExt;
-use repro_cache::{Entry, LAYER_MTIME, Lease, Node, remove_all};
+use repro_cache::{Entry, LAYER_MTIME, Lease, Node, Ownership, remove_all};
 use repro_containers::{JobAccess, NewFiles, attach};
 use repro_core::{Log, Result};
 use repro_envs::{CA_BUNDLE, Environment, Layer};
 use repro_git::ORIGIN_USED;
-use repro_model::{LayerId, Slice};
+use repro_model::{IdMap, LayerId, Slice};
 use repro_recorder::AttachedGateway;
 use repro_sandbox::{Bind, Command, Files, Root, Sandbox, Spec};
+use rustix::fs::OFlags;
 
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
@@ -43,6 +47,10 @@ pub struct Machine<'a> {
     /// The folder that the sandbox sees, read-only, as the workspace's `origin`.
     pub origin: PathBuf,
     pub has_used_origin: bool,
+    /// The settings of the host's kernel that steps have written, and that have been reported.
+    ignored_settings: Vec<String>,
+    /// How many processes the kernel had killed for memory when that was last asked.
+    memory_kills: u64,
     /// What lies below the current upper directory.
     stack: Vec<Part>,
 }
@@ -105,17 +113,17 @@ impl<'a> Machine<'a> {
     }
 
     /// Starts again with what steps have changed as a layer, and the new layers above it. No process may be running.
-    pub fn restart(&mut self, new: impl IntoIterator<Item = (LayerId, PathBuf)>) -> Result<()> {
+    pub fn restart(&mut self, new: impl IntoIterator<Item = LayerId>) -> Result<()> {
         let _span = tracing::debug_span!("restart sandbox").entered();
         // The file that tells of it does not outlive the sandbox.
         self.note_origin_use();
         let lease = self.job.lease;
         let Root::Overlay { layers, upper, work } = &mut self.spec.root else { return Ok(()) };
         self.stack.push(Part::Upper(upper.clone()));
-        layers.push(std::mem::replace(upper, lease.directory("upper")?));
-        for (id, path) in new {
+        layers.push(std::mem::replace(upper, lease.directory("upper")?).into());
+        for id in new {
             self.stack.push(Part::Stored(Slice::Layer(id)));
-            layers.push(path);
+            layers.extend(lease.checkout_with_owners(id, system::ownership_of(self.job.spec))?);
         }
         *work = lease.directory("work")?;
         self.sandbox.stop();
@@ -135,14 +143,19 @@ impl<'a> Machine<'a> {
     }
 
     /// Makes the environment's layers from that position on a part of the sandbox. A restart would end background
-    /// processes, so while there may be any the layers are copied in instead.
+    /// processes and undo mounts, so while there may be any the layers are copied in instead.
     pub fn mount_layers_from(&mut self, first: usize, may_restart: bool) -> Result<()> {
         let new = &self.environment.layers[first..];
-        if may_restart && !new.is_empty() && !self.sandbox.is_busy()? {
-            let new: Vec<_> = new.iter().map(|layer| (layer.id, layer.path.clone())).collect();
+        if may_restart
+            && !new.is_empty()
+            && !self.sandbox.is_busy()?
+            && self.sandbox.alterations()?.is_empty()
+        {
+            let new: Vec<_> = new.iter().map(|layer| layer.id).collect();
             return self.restart(new);
         }
-        new.iter().try_for_each(|layer| copy_in(self.job.lease, layer, self.sandbox.files()))
+        let ownership = system::ownership_of(self.job.spec);
+        new.iter().try_for_each(|layer| copy_in(self.job.lease, layer, self.sandbox.files(), ownership))
     }
 
     /// If a step rebuilt the list of CAs, that list has the authority of the store that it ran in, and needs ours.
@@ -153,9 +166,38 @@ impl<'a> Machine<'a> {
             && self.environment.image.is_none()
             && memchr::memmem::find(&listed, recorder.certificate().as_bytes()).is_none()
         {
-            files.write(CA_BUNDLE.as_ref(), &[&listed, recorder.certificate().as_bytes()].concat())?;
+            // The file is written in place, so that it keeps its owner.
+            let bundle =
+                files.resolve(CA_BUNDLE.as_ref(), OFlags::WRONLY | OFlags::APPEND | OFlags::NONBLOCK)?;
+            std::fs::File::from(bundle).write_all(recorder.certificate().as_bytes())?;
         }
         Ok(())
+    }
+
+    /// The ids of the sandbox's users, unless all share one.
+    pub fn ids(&self) -> Option<IdMap> {
+        self.spec.users.ids()
+    }
+
+    /// The host's uid and gid of a container's user, if those are not the host user's own.
+    pub fn ids_of_container(&self) -> Option<(u32, u32)> {
+        Some(self.ids()?.to_host(self.user?))
+    }
+
+    /// Names the settings of the host's kernel that steps have written since the last call.
+    pub fn take_ignored_settings(&mut self) -> Vec<String> {
+        // A sandbox that has ended has nothing more to tell.
+        let mut new = self.sandbox.ignored_settings().unwrap_or_default();
+        new.retain(|name| !self.ignored_settings.contains(name));
+        new.dedup();
+        self.ignored_settings.extend_from_slice(&new);
+        new
+    }
+
+    /// Whether the kernel has killed a process for memory since the last call.
+    pub fn take_memory_kill(&mut self) -> bool {
+        let count = self.job.allotment.memory_kills();
+        std::mem::replace(&mut self.memory_kills, count) < count
     }
 
     pub fn note_origin_use(&mut self) {
@@ -180,14 +222,15 @@ impl<'a> Machine<'a> {
     }
 }
 
-fn copy_in(lease: &Lease, layer: &Layer, files: &Files) -> Result<()> {
-    for Entry { path, node, .. } in lease.store().read_tree(layer.id.0)?.entries() {
+fn copy_in(lease: &Lease, layer: &Layer, files: &Files, ownership: Ownership) -> Result<()> {
+    for entry @ Entry { path, node, .. } in lease.store().read_tree(layer.id.0)?.entries() {
         // Only the last part of this path is a step's to choose, and nothing below follows a link there.
         let (parent, name) = files.parent_of(path)?;
         let target = Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name);
         if !matches!(node, Node::Directory { opaque: false, .. }) {
             remove_all(&target)?;
         }
+        let is_new = files.kind(path).is_err();
         match node {
             Node::File { mode, digest, .. } => {
                 let mut copy =
@@ -198,6 +241,9 @@ fn copy_in(lease: &Lease, layer: &Layer, files: &Files) -> Result<()> {
             Node::Directory { .. } => drop(files.create_directory(path)?),
             Node::Link(to) => fs::os::unix::fs::symlink(to, &target)?,
             Node::Deleted => {}
+        }
+        if is_new && ownership.changes(entry) {
+            ownership.give(entry, &files.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?)?;
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fs_err as fs;
-use repro_cache::{LAYER_MTIME, Tree};
+use repro_cache::{LAYER_MTIME, Ownership, Tree};
 use repro_containers::mounts_of;
 use repro_core::{CONTAINER_HOME, EVENT_PATH, GpuDriver, HOME, Result};
 use repro_envs::image::{Lookup, View};
@@ -14,9 +14,9 @@ use repro_envs::{Environment, RuntimeOverlay};
 use repro_git::{OBJECTS_MOUNT, ORIGIN_MOUNT};
 use repro_model::Slice;
 use repro_plan::JobSpec;
-use repro_sandbox::{Bind, DOCKER, Files, Hardware, PendingSandbox, Root, Spec};
+use repro_sandbox::{Bind, DOCKER, Files, Hardware, PendingSandbox, ROOT, Role, Root, Spec};
 
-use super::{Machine, Part};
+use super::{Machine, Part, system};
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
 
@@ -31,6 +31,8 @@ impl<'a> Machine<'a> {
     ) -> Result<Self> {
         let _span = tracing::info_span!("start sandbox").entered();
         let JobContext { spec, lease, host, .. } = job;
+        let ids = spec.resources.ids;
+        let ownership = system::ownership_of(spec);
         let snapshot = spec.start.as_ref().map(|start| &start.snapshot);
         // These are plain directories, because an overlay cannot rename a directory of a lower layer.
         let home = lease.directory("home")?;
@@ -45,10 +47,13 @@ impl<'a> Machine<'a> {
                 },
             };
             if let Some(tree) = content {
-                lease.copy_tree(tree, folder, LAYER_MTIME)?;
+                lease.copy_with_owners(tree, folder, Ownership::of_home(ids))?;
             }
         }
         fs::set_permissions(&tmp, Permissions::from_mode(0o1777))?;
+        if let Some((uid, gid)) = ids.map(|ids| ids.to_host(ROOT)) {
+            fs::os::unix::fs::chown(&tmp, Some(uid), Some(gid))?;
+        }
         let origin = lease.directory("origin")?;
         let of_origin = job.inputs.origin()?;
         if let Some(view) = of_origin.view {
@@ -80,19 +85,22 @@ impl<'a> Machine<'a> {
                 .collect()
         };
         let stack: Vec<Slice> = snapshot.map_or_else(fresh, |snapshot| snapshot.stack.clone());
-        let folder = |slice: &Slice| match *slice {
-            Slice::Layer(id) => lease.checkout(id),
-            Slice::Changes(tree) => {
-                let folder = lease.directory("changes")?;
-                lease.copy_tree(tree, &folder, LAYER_MTIME).map(|()| folder)
+        overlay.give_owners(ownership)?;
+        let mut overlay = Some(overlay.directory.into());
+        let mut layers = Vec::new();
+        for slice in &stack {
+            match *slice {
+                Slice::Layer(id) => layers.extend(lease.checkout_with_owners(id, ownership)?),
+                Slice::Changes(tree) => {
+                    // What steps have changed lay above the overlay then, and must again.
+                    layers.extend(overlay.take());
+                    let folder = lease.directory("changes")?;
+                    lease.copy_with_owners(tree, &folder, ownership)?;
+                    layers.push(folder.into());
+                }
             }
-        };
-        let mut layers = stack.iter().map(folder).collect::<Result<Vec<_>, _>>()?;
-        // What steps have changed lay above the overlay then, and must again.
-        layers.insert(
-            stack.iter().take_while(|slice| matches!(slice, Slice::Layer(_))).count(),
-            overlay.directory,
-        );
+        }
+        layers.extend(overlay);
         let sandbox_spec = Spec {
             root: Root::Overlay { layers, upper: lease.directory("upper")?, work: lease.directory("work")? },
             binds,
@@ -100,7 +108,10 @@ impl<'a> Machine<'a> {
             hardware: Hardware {
                 devices: spec.gpus.as_ref().map(GpuDriver::device_nodes).unwrap_or_default(),
                 shared_memory: spec.container.as_ref().and_then(|container| container.shared_memory),
+                share: job.allotment.share(),
             },
+            users: system::users_of(spec),
+            role: if spec.container.is_some() { Role::Container } else { Role::Machine },
         };
         let sandbox = pending.start(&sandbox_spec)?;
         sandbox.files().create_directory(workspace)?;
@@ -117,6 +128,8 @@ impl<'a> Machine<'a> {
             home: Files::under(&home)?,
             origin,
             has_used_origin: false,
+            ignored_settings: Vec::new(),
+            memory_kills: job.allotment.memory_kills(),
             stack: stack.into_iter().map(Part::Stored).collect(),
         };
         machine.connect()?;
@@ -137,12 +150,19 @@ fn adapt(
             overlay.add_runner(store, HOME)?;
         }
         overlay.link("/usr/local/bin/docker", DOCKER)?;
+        if !spec.is_format_1() {
+            system::boot(spec, environment, overlay)?;
+        }
         return Ok(None);
     };
     overlay.link(CONTAINER_HOME, HOME)?;
     overlay.link("/__w", format!("{HOME}/work"))?;
+    if spec.resources.ids.is_some() {
+        // `origin` stands for a server, so git must not mind that another user owns it.
+        overlay.append(store, "/etc/gitconfig", &format!("\n[safe]\n\tdirectory = {ORIGIN_MOUNT}\n"))?;
+    }
     let Some(user) = container.user.as_ref().or(image.and_then(|image| image.config.user.as_ref())) else {
-        return Ok(Some(repro_sandbox::ROOT));
+        return Ok(Some(ROOT));
     };
     let layers: Vec<_> = environment.layers.iter().map(|layer| layer.id).collect();
     Ok(Some(View::of(store, &layers)?.user(store, user)?.ids))

@@ -1,6 +1,6 @@
 //! The variables that every step starts from. Nothing of the host's environment is here.
 
-use repro_core::{CONTAINER_HOME, HOME};
+use repro_core::{CONTAINER_HOME, HOME, RUNTIME_FOLDER};
 use repro_envs::{CA_BUNDLE, RuntimeOverlay, TRUST_VARIABLES};
 use repro_model::{Image, ImageConfig};
 use repro_plan::JobSpec;
@@ -39,7 +39,12 @@ pub fn of(spec: &JobSpec, image: Option<&Image>) -> Variables {
         let release = spec.base().as_ubuntu().to_string().replace(':', "");
         let release = release.trim_end_matches(".04");
         let configuration = format!("{HOME}/.config");
-        let more = [("ACCEPT_EULA", "Y"), ("ImageOS", release), ("XDG_CONFIG_HOME", &configuration)];
+        let more = [
+            ("ACCEPT_EULA", "Y"),
+            ("ImageOS", release),
+            ("XDG_CONFIG_HOME", &configuration),
+            ("XDG_RUNTIME_DIR", RUNTIME_FOLDER),
+        ];
         all.extend(owned(OF_MACHINE.into_iter().chain(more)));
     } else if image.is_none() {
         // A base stands in for the container's image, whose own variables are unknown.

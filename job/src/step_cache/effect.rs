@@ -5,12 +5,15 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
-use repro_cache::{Choice, Lease, Mtime, Node, Select, Stamps, Tree, remove_all, wait_for_clock_tick};
+use repro_cache::{
+    Choice, Lease, Mtime, Node, Ownership, Select, Stamps, Tree, remove_all, wait_for_clock_tick,
+};
 use repro_containers::is_recorder_file;
 use repro_core::{HOME, Limits, StepError, StepResult, new_place, write_tree};
 use repro_envs::APT_LISTS;
 use repro_model::{Digest, LayerId, StoredStep};
 use repro_sandbox::Files;
+use rustix::fs::OFlags;
 
 use super::Inspector;
 use super::key::{CACHES, Key, is_runners};
@@ -51,6 +54,7 @@ impl Inspector<'_, '_> {
         let mut capture = self.job.lease.capture(Stamps::default(), &step.limits)?;
         capture.screen = step.log.masker.screen();
         capture.is_overlay = is_overlay;
+        capture.ids = self.machine.ids();
         capture.with_hard_links = !is_overlay;
         capture.add(&new_place(&Files::under(folder)?, "".as_ref(), true)?, "".as_ref(), select)?;
         if capture.has_left_out() {
@@ -144,6 +148,7 @@ impl Inspector<'_, '_> {
             folders,
             deleted,
             is_renewed: false,
+            services: Vec::new(),
             env: effects.env.clone(),
             path: effects.path.clone(),
             outputs: effects.outputs.clone(),
@@ -167,11 +172,15 @@ pub fn redo(lease: &Lease, machine: &mut Machine, stored: &StoredStep, limits: L
         if !tree.entries().is_empty() {
             let tree = if stored.is_renewed { renewed(tree) } else { tree };
             write_tree(lease, &tree, &files, "".as_ref(), &limits)?;
+            let ownership = Ownership::of_home(machine.ids());
+            for entry in tree.entries().iter().filter(|entry| ownership.changes(entry)) {
+                ownership.give(entry, &files.resolve(&entry.path, OFlags::PATH | OFlags::NOFOLLOW)?)?;
+            }
         }
     }
-    let layer = LayerId(stored.root);
-    machine.restart([(layer, lease.checkout(layer)?)])?;
-    Ok(machine.trust_recorder()?)
+    machine.restart([LayerId(stored.root)])?;
+    machine.trust_recorder()?;
+    machine.control_services("start", &stored.services, limits)
 }
 
 /// The same files with times from just now, in their old order. So make finds them newer than the checkout. Python's

@@ -149,6 +149,7 @@ impl Inspector<'_, '_> {
             "the layers below",
             (&self.machine.layer_ids(), self.job.spec.gpus.as_ref().map(|driver| &driver.version)),
         );
+        key.add("the kind of users", self.machine.ids().is_some());
         key.add("the day of --as-of", self.job.host.pins.as_of());
         // Another index may have another package under the same name.
         if let Some(indexes) = self.job.host.sources.indexes.identity() {
@@ -177,7 +178,7 @@ impl Inspector<'_, '_> {
         };
         let (mut sources, left): (Vec<&Found>, Vec<&Found>) = all.iter().partition(is_of_checkout);
         if let Ground::Declared(patterns) = ground {
-            key.add("the processor", repro_core::hardware::describe(None).features);
+            key.add("the processor", repro_core::hardware::describe(None, Default::default()).features);
             let glob = self.glob(patterns)?;
             let matched = self.matches_of(patterns, &mut key.unmatched)?;
             let is_input = |(path, seen, _): &mut &Found| {

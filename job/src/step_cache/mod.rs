@@ -106,6 +106,13 @@ pub struct Attempt {
     began: SystemTime,
 }
 
+/// What a step did beyond its files and its effects.
+struct StoredResult {
+    met: StepPins,
+    duration_ms: u64,
+    services: Vec<String>,
+}
+
 /// A step that changes one of these has an effect that no stored result could repeat.
 #[derive(PartialEq)]
 struct Counts {
@@ -129,6 +136,11 @@ impl Surroundings<'_, '_> {
         self.has_background
             || !shared_memory.is_ok_and(|all| all.is_empty())
             || self.machine.sandbox.is_busy().unwrap_or(true)
+    }
+
+    /// Names something that root has set up, and that a restart of the sandbox would undo.
+    fn alteration(&self) -> Option<String> {
+        self.machine.sandbox.alterations().ok()?.into_iter().next()
     }
 
     /// What earlier steps of a composite action installed is about to lie in a lower layer, where it would be missed.
@@ -260,7 +272,13 @@ impl<'a> StepCache<'a> {
         match command.env.iter().find(|(_, value)| screen.finds(value)) {
             Some((name, _)) => Some(format!("its variable {name} holds a secret")),
             None if screen.finds(&script.text) => Some("its script holds a secret".into()),
+            None if let Some(service) = around.machine.services().first() => {
+                Some(format!("{service} is running"))
+            }
             None if around.is_restless() => Some("a background process is running".into()),
+            None if let Some(altered) = around.alteration() => {
+                Some(format!("a step has changed the {altered}"))
+            }
             None if has_volumes => Some("the container has volumes".into()),
             None if around.machine.stack().len() > MAX_STACK => {
                 Some(format!("the root filesystem has more than {MAX_STACK} parts"))
@@ -314,7 +332,7 @@ impl<'a> StepCache<'a> {
         around: &mut Surroundings<'_, 'a>,
         step: &mut StepContext,
     ) -> StepResult {
-        let JobContext { recorder: Some(recorder), spec, .. } = self.job else { return ended };
+        let Some(recorder) = self.job.recorder else { return ended };
         if ended.is_ok() {
             around.machine.note_installed(attempt.began);
         }
@@ -324,7 +342,25 @@ impl<'a> StepCache<'a> {
         if ended.is_err() || self.has_mode(READ) {
             return ended;
         }
+        // Nothing has used the services that an install started, so nothing can tell that they pause.
+        let services = if attempt.is_declared { Vec::new() } else { around.machine.services() };
+        around.machine.control_services("stop", &services, step.limits)?;
+        let result = StoredResult { met, duration_ms, services: services.clone() };
+        self.store(attempt, result, recorder, script, around, step)?;
+        around.machine.control_services("start", &services, step.limits)
+    }
+
+    fn store(
+        &mut self,
+        attempt: Attempt,
+        StoredResult { met, duration_ms, services }: StoredResult,
+        recorder: &Recorder,
+        script: &Script,
+        around: &mut Surroundings<'_, 'a>,
+        step: &mut StepContext,
+    ) -> StepResult {
         let _span = tracing::info_span!("store step").entered();
+        let spec = self.job.spec;
         let taken = match doubt(&attempt, &met, recorder, around, step) {
             Some(cause) => Err(StepError::Failed(cause)),
             None => {
@@ -333,7 +369,9 @@ impl<'a> StepCache<'a> {
             }
         };
         let result = match taken {
-            Ok(result) => StoredStep { met, duration_ms, is_renewed: attempt.is_declared, ..result },
+            Ok(result) => {
+                StoredStep { met, duration_ms, services, is_renewed: attempt.is_declared, ..result }
+            }
             Err(StepError::Stopped(_)) => return Ok(()),
             Err(cause) => {
                 return step.print(&format!("This step is not stored, because {}", cause.into_error()));
@@ -377,6 +415,8 @@ fn doubt(
     let live = recorder.take_live(met).into_iter().find(|live| attempt.is_declared || !live.is_absent);
     if around.is_restless() {
         Some("it left a process running".into())
+    } else if let Some(altered) = around.alteration() {
+        Some(format!("it changed the {altered}"))
     } else if around.counts(step) != attempt.counts {
         Some("it masked a value, added a matcher or used Docker".into())
     } else if recorder.had_trouble_since(attempt.answered) {

@@ -43,7 +43,7 @@ pub fn unpacked(mut file: &File) -> io::Result<Box<dyn Read + '_>> {
 }
 
 pub fn file_entry(path: impl Into<std::path::PathBuf>, mode: u16, (digest, size): (Digest, u64)) -> Entry {
-    Entry { path: path.into(), mtime: None, node: Node::File { mode, size, digest, crc: None } }
+    Entry::new(path, Node::File { mode, size, digest, crc: None })
 }
 
 /// Copies a tar archive except for its files' contents. For each non-empty file, it calls `content` with the file's

@@ -39,7 +39,7 @@ pub fn unpack(batch: &Batch, file: &File, screen: &Screen, collector: &Collector
                 batch.add(archive.by_index(index).map_err(io::Error::from)?)?,
             ));
         } else if path != PathBuf::new() {
-            entries.push(Entry { path, mtime: None, node: Node::Directory { mode: 0o755, opaque: false } });
+            entries.push(Entry::new(path, Node::Directory { mode: 0o755, opaque: false }));
         }
     }
     Tree::with_parents(entries)

@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use repro_cache::size;
 use repro_containers::Launch;
 use repro_core::{Result, StepError, StepResult};
+use repro_model::Level;
 use repro_sandbox::Exit;
 
 use super::Worker;
@@ -140,6 +142,7 @@ impl<'a> Worker<'a> {
     fn judge_exit(&mut self, ended: &Ended, step: &mut StepContext<'_, 'a>) -> StepResult {
         self.docker.remove_container(ended.container, &self.pinning)?;
         step.effects.exit_code = Some(ended.exit.code());
+        self.report_memory_kill(ended.exit, step)?;
         step.effects.read_files(self.machine.files(), step.log)?;
         match (ended.stop, ended.exit, step.effects.fault.take()) {
             (Some(stop), ..) => Err(StepError::Stopped(Some(stop))),
@@ -147,6 +150,30 @@ impl<'a> Worker<'a> {
             (_, Exit::Code(0), _) => Ok(()),
             (_, exit, _) => Err(StepError::Exited(exit)),
         }
+    }
+
+    fn report_memory_kill(&mut self, exit: Exit, step: &mut StepContext<'_, 'a>) -> Result<()> {
+        let limit = self.job.allotment.memory_limit();
+        let has_failed = exit != Exit::Code(0);
+        // Without a limit the count is the whole host's, so it is taken up only to explain a failure.
+        if (limit.is_some() || has_failed) && self.machine.take_memory_kill() {
+            let message = match limit {
+                Some(bytes) => {
+                    format!("out of memory: the kernel killed a process at the limit of {}", size(bytes))
+                }
+                None => {
+                    "out of memory: the kernel killed a process on this machine, perhaps one of this step"
+                        .into()
+                }
+            };
+            step.effects.annotate(
+                if has_failed { Level::Error } else { Level::Warning },
+                &message,
+                None,
+                step.log,
+            )?;
+        }
+        Ok(())
     }
 
     pub(super) fn run_process(&mut self, launch: &Launch, step: &mut StepContext<'_, 'a>) -> StepResult {

@@ -12,7 +12,7 @@ use std::time::{Instant, SystemTime};
 
 use repro_builtins::{ActionContext, ActionInputs, ActionLocation};
 use repro_containers::{Containers, JobImages, Launch, Settings};
-use repro_core::{Error, Log, Result, StepResult};
+use repro_core::{Error, Log, Result, StepResult, listed};
 use repro_envs::Environment;
 use repro_model::{Level, RootfsId, RunInputs, RunRecord};
 use repro_plan::fetch::name_of;
@@ -78,6 +78,8 @@ impl<'a> Worker<'a> {
             provider: job.inputs,
             project: &job.spec.project,
             gpus: job.spec.gpus.as_ref(),
+            ids: job.spec.resources.ids,
+            share: job.allotment.share(),
             pins: job.observing_recorder().map(|_| pinning.pins.clone()),
             keeps_layers: job.outputs.image_layers,
             pushes: job.outputs.pushes,
@@ -165,8 +167,14 @@ impl<'a> Handler<'a> for Worker<'a> {
         }
     }
 
-    /// Tells of what the recorder refused, and judges what the step installed.
+    /// Tells of what had no effect and of what the recorder refused, and judges what the step installed.
     fn end_step(&mut self, has_failed: bool, step: &mut StepContext<'_, 'a>) -> Result<()> {
+        let ignored = self.machine.take_ignored_settings();
+        if !ignored.is_empty() {
+            let notice =
+                format!("accepted without effect, since the kernel is the host's: {}", listed(&ignored));
+            step.effects.annotate(Level::Notice, &notice, None, step.log)?;
+        }
         let Some(recorder) = self.job.recorder else { return Ok(()) };
         self.machine.note_installed(self.step_began);
         for notice in recorder.take_notices() {

@@ -39,6 +39,7 @@ impl<'a> Worker<'a> {
         let ended = self.through_step_cache(script, command, step);
         if ended.is_err()
             && let Some(hint) = advice::explain(&step.log.tail(), self.machine.files())
+                .or_else(|| advice::explain_users(&step.log.tail(), &script.text, self.job.spec))
         {
             step.print(&format!("hint: {hint}"))?;
         }

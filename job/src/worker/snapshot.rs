@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use repro_core::{Event, FolderKind, Result, store_folder};
+use repro_core::{Event, FolderKind, Limits, Result, store_folder};
 use repro_model::{RunInputs, Slice, Snapshot};
 use repro_plan::StartingPoint;
 
@@ -35,6 +35,8 @@ impl<'a> Worker<'a> {
         snapshot.step = unfinished.min().unwrap_or(step.record.steps.len());
         snapshot.layers = self.machine.environment.layers.len();
         snapshot.tags = self.docker.containers.images.tags_without_secrets(&screen);
+        snapshot.services = self.machine.services();
+        let ids = self.machine.ids();
         let mut store = |folder: &Path, shown: &Path, kind| {
             let stored = store_folder(self.job.lease, folder, shown, kind, screen.clone(), &step.limits)?;
             step.consumed.left_out.extend(stored.left_out);
@@ -43,17 +45,22 @@ impl<'a> Worker<'a> {
         for part in self.machine.stack() {
             snapshot.stack.push(match part {
                 Part::Stored(slice) => slice,
-                Part::Upper(upper) => Slice::Changes(store(&upper, "/".as_ref(), FolderKind::Upper)?),
+                Part::Upper(upper) => Slice::Changes(store(&upper, "/".as_ref(), FolderKind::Upper(ids))?),
             });
         }
         for bind in self.machine.folders() {
-            snapshot.folders.push(store(&bind.source, &bind.target, FolderKind::Plain)?);
+            snapshot.folders.push(store(&bind.source, &bind.target, FolderKind::Home(ids))?);
         }
         Ok(snapshot)
     }
 
     /// The machine has started on the snapshot's files. This brings back the rest, and lays any edits over them.
-    pub fn enter_snapshot(&mut self, start: &StartingPoint, consumed: &mut RunInputs) -> Result<()> {
+    pub fn enter_snapshot(
+        &mut self,
+        start: &StartingPoint,
+        consumed: &mut RunInputs,
+        limits: Limits,
+    ) -> Result<()> {
         self.docker.containers.images.tags.clone_from(&start.snapshot.tags);
         self.machine.trust_recorder()?;
         consumed.sources.clone_from(&start.sources);
@@ -67,6 +74,10 @@ impl<'a> Worker<'a> {
                 place.as_ref(),
                 start.checkout.is_some(),
             )?;
+        }
+        // A service that no longer starts may be the very fault that the user has come to look at.
+        if let Err(fault) = self.machine.control_services("start", &start.snapshot.services, limits) {
+            self.job.host.warn(&fault.into_error().to_string());
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use repro_builtins::{Served, served, served_in_format_1};
 use repro_containers::JobContainer;
-use repro_core::{Error, GpuDriver, Masker, Result, Secrets, SourceFile};
+use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFile};
 use repro_envs::Base;
 use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
 use repro_workflow::expr::Context;
@@ -51,6 +51,7 @@ pub struct JobSpec {
     pub container: Option<JobContainer>,
     /// The GPUs that the job is granted.
     pub gpus: Option<GpuDriver>,
+    pub resources: Resources,
     /// All the secrets that the user gave.
     pub given_secrets: Secrets,
     /// The secrets of a called workflow that does not inherit its caller's.
@@ -127,6 +128,7 @@ impl JobSpec {
             declared: Declared::default(),
             container: None,
             gpus: None,
+            resources: Resources::default(),
             given_secrets: Secrets::default(),
             passed_secrets: None,
             replacements: Vec::new(),

@@ -83,6 +83,7 @@ impl Recorded {
                 ..CachePolicy::new(&record.git_ref, &payload, &[], host.pins.policy.as_of)
             },
             may_use_host_logins: !record.is_foreign,
+            resources: host.resources.like(&inputs.host),
             payload,
             ..JobSpec::new(file, cell, context.with("runner", runner))
         };

@@ -2,7 +2,7 @@
 
 use indexmap::IndexSet;
 use repro_cache::{Lease, Store};
-use repro_core::{Gpus, Result, grant, hardware};
+use repro_core::{Host, Result, grant, hardware};
 use repro_model::{Difference, Outcome, RunInputs, RunRecord, Side, StepRecord};
 
 /// How much of the end of a failed step's log is searched for the names of packages.
@@ -53,7 +53,7 @@ impl Recorded {
         Ok(Side { record: &self.record, inputs: &self.inputs, files: tree.source_facts() })
     }
 
-    pub fn verdict_on(&self, replay: &RunRecord, gpus: Option<&Gpus>) -> Verdict {
+    pub fn verdict_on(&self, replay: &RunRecord, host: &Host) -> Verdict {
         let own = &self.record;
         let ended = |step: Option<&StepRecord>| match step {
             Some(StepRecord { outcome: Outcome::Failure, exit_code: Some(code), .. }) => {
@@ -80,10 +80,10 @@ impl Recorded {
                 .filter(|name| own.artifacts.get(*name) != replay.artifacts.get(*name))
                 .cloned()
                 .collect(),
-            host: self
-                .inputs
-                .host
-                .differences(&hardware::describe(grant(gpus, None).ok().flatten().as_ref())),
+            host: self.inputs.host.differences(&hardware::describe(
+                grant(host.gpus, None).ok().flatten().as_ref(),
+                host.resources.like(&self.inputs.host),
+            )),
         }
     }
 }

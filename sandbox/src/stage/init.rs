@@ -1,77 +1,147 @@
 //! PID 1 of the sandbox. When it returns, the kernel ends every other process.
 
 use std::collections::HashSet;
-use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
+use std::time::Duration;
 
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, killpg};
-use nix::sys::signalfd::SignalFd;
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, setsid};
+use repro_model::RUNNER_ID;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{WaitOptions, ioctl_tiocsctty, wait};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
-use super::mounts;
+use super::machine::Machine;
+use super::root;
+use crate::accounts::Credentials;
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
-use crate::{Command, Exit, Network, Spec, Stage, gateway};
+use crate::{Command, Exit, Network, ROOT, Role, Spec, Stage, docker_socket, gateway, seccomp, supervisor};
+
+/// The init drops a client that stalls for this long.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// The capabilities that Docker gives a container.
+const OF_CONTAINERS: CapabilitySet = CapabilitySet::AUDIT_WRITE
+    .union(CapabilitySet::CHOWN)
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::MKNOD)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
 
 pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
     setsid()?;
     umask(Mode::from_bits_truncate(0o022));
-    let runtime = match enter_filesystem(spec) {
-        Ok(runtime) => runtime,
+    let (runtime, mut machine) = match enter_filesystem(spec) {
+        Ok(entered) => entered,
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
     };
+    // A change of ids clears this, so it comes after the last one.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
     // Keeps commands from reaching the host through this process's `/proc/1/exe`, `fd` or `mem`.
     prctl::set_dumpable(false)?;
-    prctl::set_no_new_privs()?;
+    if spec.users.ids().is_none() {
+        prctl::set_no_new_privs()?;
+    } else if spec.role == Role::Container {
+        for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+            if !OF_CONTAINERS.contains(capability) {
+                // The numbers that this kernel does not know fail.
+                remove_capability_from_bounding_set(capability).ok();
+            }
+        }
+    }
     // With SIGCHLD blocked and read from a descriptor, one `poll` waits for both children and the host.
     let child_signal = SigSet::from(Signal::SIGCHLD);
     child_signal.thread_block()?;
-    let children = SignalFd::with_flags(&child_signal, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
-    let mut for_host: Vec<OwnedFd> = vec![File::open("/")?.into(), crate::docker_socket::open()?];
+    let children = SignalFd::with_flags(&child_signal, SfdFlags::SFD_CLOEXEC)?;
+    let sudo_socket = runtime::listen(runtime::INIT_SOCKET)?;
+    let (host_queries, for_queries) = UnixStream::pair()?;
+    let mut for_host: Vec<OwnedFd> = machine.root.take().into_iter().collect();
+    for_host.extend([docker_socket::open()?, for_queries.into()]);
+    // The sandbox works without the supervisor, which another one around it keeps out.
+    let selectors = supervisor::selectors(spec);
+    let calls = if selectors.is_empty() { None } else { seccomp::intercept(&selectors).ok() };
+    let intercepts_calls = calls.is_some();
+    if intercepts_calls && spec.role != Role::Build {
+        fs_err::write(runtime::SUPERVISED, "")?;
+    }
+    for_host.extend(calls);
     if spec.network == Network::Gateway {
         match gateway::open().during(Stage::NetworkNamespace) {
             Ok(sockets) => for_host.extend(sockets),
             Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
         }
     }
-    channel.send(&Reply::Ready, &for_host.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+    channel
+        .send(&Reply::Ready { intercepts_calls }, &for_host.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
     // The host now has the only copies, so a socket closes when the host drops it.
     drop(for_host);
 
-    let mut init = Init { channel, runtime, commands: HashSet::new() };
+    // As for a runner that has logged in, later changes to its groups do not reach steps.
+    let runner = spec.users.ids().map(|_| Credentials::of((RUNNER_ID, RUNNER_ID)));
+    let init = Init { channel, runtime, runner, commands: HashSet::new() };
+    serve(init, machine, &children, &Channel(host_queries), &sudo_socket)
+}
+
+/// Serves until the host closes its socket.
+fn serve(
+    mut init: Init,
+    mut machine: Machine,
+    children: &SignalFd,
+    host_queries: &Channel,
+    sudo_socket: &UnixListener,
+) -> io::Result<()> {
     loop {
-        let mut sources = [PollFd::new(channel, PollFlags::IN), PollFd::new(&children, PollFlags::IN)];
+        let mut sources = [children.as_fd(), init.channel.as_fd(), host_queries.as_fd(), sudo_socket.as_fd()]
+            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
         rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
-        if !sources[1].revents().is_empty() {
+        let [has_exit, has_request, has_query, has_client] =
+            sources.map(|source| !source.revents().is_empty());
+        if has_exit {
             children.read_signal()?;
             init.reap()?;
         }
-        if !sources[0].revents().is_empty() {
-            match channel.receive() {
+        if has_request {
+            match init.channel.receive() {
                 Ok((request, stdio)) => init.serve(request, stdio)?,
                 Err(_closed) => return Ok(()),
             }
         }
+        if has_query {
+            machine.serve(host_queries)?;
+        }
+        if has_client && let Ok((client, _)) = sudo_socket.accept() {
+            client.set_read_timeout(Some(QUERY_TIMEOUT))?;
+            machine.serve(&Channel(client)).ok();
+        }
     }
 }
 
-fn enter_filesystem(spec: &Spec) -> Result<Runtime, Failure> {
+fn enter_filesystem(spec: &Spec) -> Result<(Runtime, Machine<'_>), Failure> {
     let runtime = Runtime::of_this_process().during(Stage::Binds)?;
-    mounts::enter(spec, &runtime)?;
-    Ok(runtime)
+    let settings = root::enter(spec, &runtime)?;
+    Ok((runtime, Machine::seal(spec, settings).during(Stage::Sudo)?))
 }
 
 struct Init<'a> {
     channel: &'a Channel,
     runtime: Runtime,
+    /// With a range of ids, those of a command that names no user.
+    runner: Option<Credentials>,
     /// The processes that the host started. Other children are orphans, and are reaped in silence.
     commands: HashSet<i32>,
 }
@@ -94,6 +164,18 @@ impl Init<'_> {
 
     fn spawn(&self, command: Command, stdio: Vec<OwnedFd>) -> io::Result<i32> {
         let Command { mut arguments, mut env, directory, user, terminal } = command;
+        let credentials = self
+            .runner
+            .as_ref()
+            .map(|runner| if user.is_some() { Credentials::of(ROOT) } else { runner.clone() });
+        if credentials.is_some() && user.is_some() {
+            // As under Docker, the user may open `/dev/stdout` anew.
+            let is_pipe = |file: &&OwnedFd| {
+                rustix::fs::fstat(file)
+                    .is_ok_and(|found| rustix::fs::FileType::from_raw_mode(found.st_mode).is_fifo())
+            };
+            stdio.iter().filter(is_pipe).try_for_each(|pipe| rustix::fs::fchmod(pipe, 0o666.into()))?;
+        }
         if let Some((uid, gid)) = user {
             let helper = [runtime::AS_USER.into(), uid.to_string(), gid.to_string()];
             arguments.splice(..0, self.runtime.invocation.iter().cloned().chain(helper));
@@ -117,6 +199,7 @@ impl Init<'_> {
             if terminal {
                 ioctl_tiocsctty(rustix::stdio::stdin())?;
             }
+            credentials.as_ref().map(Credentials::assume).transpose()?;
             // The child would otherwise inherit the init's blocked SIGCHLD.
             Ok(SigSet::empty().thread_set_mask()?)
         };

@@ -1,7 +1,14 @@
 //! The launcher: creates the namespaces, and forks the init into them.
 
 mod init;
+mod knobs;
+mod machine;
 mod mounts;
+mod network;
+mod overlay;
+mod root;
+mod seal;
+mod sysfs;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -9,11 +16,12 @@ use std::os::fd::AsFd;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, fork, getegid, geteuid, setgroups, sethostname};
+use repro_model::RUNNER_ID;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply};
-use crate::{HOSTNAME, Network, Spec, Stage, USER_ID, sys};
+use crate::{HOSTNAME, Network, Role, Spec, Stage, Users, sys};
 
 pub fn launch() -> io::Result<()> {
     sys::drop_inheritance()?;
@@ -21,17 +29,21 @@ pub fn launch() -> io::Result<()> {
     let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
     let (spec, _) = channel.receive::<Spec>()?;
     // SAFETY: this process has one thread, so its child may do anything.
-    match create_namespaces(&spec).and_then(|()| unsafe { fork() }.during(Stage::PidNamespace)) {
+    match create_namespaces(&spec, &channel).and_then(|()| unsafe { fork() }.during(Stage::PidNamespace)) {
         Ok(ForkResult::Child) => init::run(&spec, &channel),
         Ok(ForkResult::Parent { child }) => Ok(waitpid(child, None).map(drop)?),
         Err(failure) => channel.send(&Reply::Failed(failure), &[]),
     }
 }
 
-fn create_namespaces(spec: &Spec) -> Result<(), Failure> {
+fn create_namespaces(spec: &Spec, channel: &Channel) -> Result<(), Failure> {
     // Only root may drop its groups. Another user's stay, and grant nothing in a tree that it owns.
     setgroups(&[]).ok();
-    enter_user_namespace(USER_ID, USER_ID).during(Stage::UserNamespace)?;
+    match spec.users {
+        Users::Range(_) => await_range(channel),
+        Users::Shared | Users::Guarded { .. } => enter_user_namespace(RUNNER_ID, RUNNER_ID),
+    }
+    .during(Stage::UserNamespace)?;
     unshare(CloneFlags::CLONE_NEWNS).during(Stage::MountNamespace)?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .during(Stage::MountNamespace)?;
@@ -39,8 +51,28 @@ fn create_namespaces(spec: &Spec) -> Result<(), Failure> {
     unshare(CloneFlags::CLONE_NEWIPC).during(Stage::IpcNamespace)?;
     unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| sethostname(HOSTNAME)).during(Stage::UtsNamespace)?;
     if spec.network != Network::Host {
-        unshare(CloneFlags::CLONE_NEWNET).during(Stage::NetworkNamespace)?;
-        sys::raise_loopback().during(Stage::NetworkNamespace)?;
+        create_network(spec).during(Stage::NetworkNamespace)?;
+    }
+    Ok(())
+}
+
+/// Enters a new user namespace. Only a process outside it may map more than one id, so the host does that.
+fn await_range(channel: &Channel) -> io::Result<()> {
+    unshare(CloneFlags::CLONE_NEWUSER)?;
+    channel.send(&Reply::Unmapped, &[])?;
+    channel.receive::<()>().map(drop)
+}
+
+fn create_network(spec: &Spec) -> io::Result<()> {
+    unshare(CloneFlags::CLONE_NEWNET)?;
+    let devices = network::Devices::open()?;
+    devices.raise("lo")?;
+    if spec.network == Network::Gateway {
+        devices.add_card()?;
+    }
+    // Docker lets anyone listen on any port. With one id, root could otherwise not do so either.
+    if spec.role == Role::Container || spec.users.ids().is_none() {
+        fs_err::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();
     }
     Ok(())
 }

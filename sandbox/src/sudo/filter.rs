@@ -1,17 +1,14 @@
-//! A seccomp filter under which changes of owner and identity succeed and do nothing.
+//! With one id, changes of identity succeed and do nothing.
+
+use std::path::Path;
 
 use nix::libc;
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
-};
 
-const FAKED_CALLS: &[i64] = &[
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_chown,
-    #[cfg(target_arch = "x86_64")]
-    libc::SYS_lchown,
-    libc::SYS_fchown,
-    libc::SYS_fchownat,
+use crate::runtime;
+use crate::seccomp::{self, Selector};
+use crate::supervisor::calls::CHOWN;
+
+const CHANGE_IDENTITY: [i64; 8] = [
     libc::SYS_setuid,
     libc::SYS_setgid,
     libc::SYS_setreuid,
@@ -29,30 +26,16 @@ const MAKE_NODE: &[(i64, u8)] = &[
     (libc::SYS_mknodat, 2),
 ];
 
-pub fn install() -> Result<(), seccompiler::Error> {
-    let mut rules: Vec<_> = FAKED_CALLS.iter().map(|call| (*call, Vec::new())).collect();
-    for (call, mode) in MAKE_NODE {
-        let is = |kind: u32| {
-            let of_kind = SeccompCmpOp::MaskedEq(libc::S_IFMT.into());
-            SeccompRule::new(vec![SeccompCondition::new(
-                *mode,
-                SeccompCmpArgLen::Dword,
-                of_kind,
-                kind.into(),
-            )?])
-        };
-        rules.push((*call, vec![is(libc::S_IFCHR)?, is(libc::S_IFBLK)?]));
+pub fn install() -> std::io::Result<()> {
+    let mut faked: Vec<Selector> = CHANGE_IDENTITY.map(Selector::from).into();
+    for &(number, mode) in MAKE_NODE {
+        faked.extend(
+            [libc::S_IFCHR, libc::S_IFBLK]
+                .map(|kind| Selector { number, only: Some((mode, libc::S_IFMT, kind)) }),
+        );
     }
-    let rules = rules.into_iter().collect();
-    let arch = std::env::consts::ARCH.try_into()?;
-    // An error number of 0 skips the call and reports success.
-    let mut program: BpfProgram =
-        SeccompFilter::new(rules, SeccompAction::Allow, SeccompAction::Errno(0), arch)?.try_into()?;
-    // seccompiler kills 32-bit programs, which could bypass a filter. This filter is no guard, so let them run.
-    for instruction in
-        program.iter_mut().filter(|instruction| instruction.k == libc::SECCOMP_RET_KILL_PROCESS)
-    {
-        instruction.k = libc::SECCOMP_RET_ALLOW;
+    if !Path::new(runtime::SUPERVISED).exists() {
+        faked.extend(CHOWN.iter().map(|(number, _)| Selector::from(*number)));
     }
-    seccompiler::apply_filter(&program)
+    seccomp::fake(&faked).map_err(|error| std::io::Error::other(format!("seccomp filter: {error}")))
 }

@@ -1,21 +1,35 @@
 //! The sandbox's `sudo`.
 //!
-//! It enters a nested user namespace in which the one mapped user has another id. That grants no
-//! power over the sandbox's mounts or over the host. It only satisfies programs that check who
-//! they are, and a filter makes the calls succeed that would need a second user.
+//! With a range of ids, it becomes the sandbox's root through a set-user-id program, and then any user.
+//!
+//! With one id, it enters a nested user namespace in which that id has another number. This satisfies programs that
+//! check who they are, and a filter makes the calls succeed that would need a second user. On a guarded filesystem it
+//! also enters the mount namespace in which that is writable.
+//!
+//! Neither way gives any power over the host.
 
+mod elevator;
 mod filter;
 mod options;
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::{env, io};
 
 use fs_err as fs;
+use nix::sched::{CloneFlags, setns};
 use nix::unistd::{getegid, geteuid};
+use repro_model::RUNNER_ID;
+use rustix::fs::StatVfsMountFlags;
 
+pub use self::elevator::elevator;
 use self::options::Options;
+use crate::accounts::{Account, Credentials, find_group, read_text};
+use crate::protocol::{Channel, Query};
+use crate::runtime;
 use crate::stage::enter_user_namespace;
 
 const SECURE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -23,14 +37,12 @@ const SECURE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 /// Takes a uid, a gid and a command, and runs the command with its variables unchanged.
 /// Without a command, it only checks that it can take the ids.
 pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
-    let id = |index: usize| {
-        arguments.get(index).and_then(|id| id.to_str()?.parse().ok()).ok_or(io::ErrorKind::InvalidInput)
-    };
-    become_user(id(0)?, id(1)?)?;
-    let [_, _, program, arguments @ ..] = arguments else { return Ok(()) };
+    let (ids, command) = split_ids(arguments)?;
+    become_user(ids)?;
+    let [program, arguments @ ..] = command else { return Ok(()) };
     let mut command = Command::new(program);
     for (name, value) in env::vars_os() {
-        if let Some(own) = name.to_str().and_then(|name| name.strip_prefix(crate::runtime::HIDDEN_PREFIX)) {
+        if let Some(own) = name.to_str().and_then(|name| name.strip_prefix(runtime::HIDDEN_PREFIX)) {
             command.env_remove(&name).env(own, value);
         }
     }
@@ -38,8 +50,76 @@ pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
 }
 
 pub fn run(arguments: Vec<OsString>) -> io::Result<()> {
+    let caller = (geteuid().as_raw(), getegid().as_raw());
+    if !has_range() || caller.0 == 0 {
+        return run_for(caller, arguments);
+    }
+    let again = runtime::helper(runtime::AS_ELEVATED_SUDO)?;
+    let mut command = Command::new(runtime::ELEVATE);
+    command.arg(again.get_program()).args(again.get_args());
+    Err(exec(command.args([caller.0, caller.1].map(|id| id.to_string())).args(arguments)))
+}
+
+/// Takes the caller's uid and gid, and then the arguments of `sudo`.
+pub fn run_elevated(arguments: &[OsString]) -> io::Result<()> {
+    if !geteuid().is_root() {
+        return Err(io::Error::other("the \"no new privileges\" flag is set, so it cannot become root"));
+    }
+    let (caller, arguments) = split_ids(arguments)?;
+    if !is_sudoer(caller.0) {
+        return Err(io::Error::other("a password is required"));
+    }
+    run_for(caller, arguments.into())
+}
+
+fn split_ids(arguments: &[OsString]) -> io::Result<((u32, u32), &[OsString])> {
+    let id =
+        |word: &OsString| word.to_str().and_then(|id| id.parse().ok()).ok_or(io::ErrorKind::InvalidInput);
+    let [uid, gid, rest @ ..] = arguments else { return Err(io::ErrorKind::InvalidInput.into()) };
+    Ok(((id(uid)?, id(gid)?), rest))
+}
+
+fn has_range() -> bool {
+    Path::new(runtime::ELEVATE).exists()
+}
+
+/// Whether the user is `runner`, or has a `NOPASSWD` rule. The commands that a rule lists are not compared.
+fn is_sudoer(uid: u32) -> bool {
+    let Ok(account) = Account::find(&format!("#{uid}")) else { return false };
+    let mut names: Vec<String> = account.groups().into_iter().map(|(group, _)| format!("%{group}")).collect();
+    names.extend([account.name, "ALL".into()]);
+    let more = fs::read_dir("/etc/sudoers.d").into_iter().flatten().flatten().map(|entry| entry.path());
+    let grants = |rule: &str| {
+        rule.contains("NOPASSWD")
+            && rule.split_whitespace().next().is_some_and(|who| names.iter().any(|name| name == who))
+    };
+    uid == RUNNER_ID || more.chain(["/etc/sudoers".into()]).any(|file| read_text(&file).lines().any(grants))
+}
+
+/// Has the init get the machine ready, and enters root's namespaces if this process sees a guarded filesystem.
+fn prepare_machine() -> io::Result<()> {
+    // The socket is out of reach in a `chroot`, and so are the kernel's settings.
+    let Ok(init) = UnixStream::connect(runtime::INIT_SOCKET) else { return Ok(()) };
+    let (_, namespaces) = Channel(init).ask(&Query::PrepareForRoot)?;
+    if let [user, mounts] = &namespaces[..]
+        && rustix::fs::statvfs("/")?.f_flag.contains(StatVfsMountFlags::RDONLY)
+    {
+        let directory = env::current_dir();
+        setns(user, CloneFlags::CLONE_NEWUSER)?;
+        setns(mounts, CloneFlags::CLONE_NEWNS)?;
+        // The working directory may have been deleted.
+        directory.and_then(env::set_current_dir).ok();
+        filter::install()?;
+    }
+    Ok(())
+}
+
+fn run_for(caller: (u32, u32), arguments: Vec<OsString>) -> io::Result<()> {
     let options = Options::parse(arguments).map_err(io::Error::other)?;
-    let user = User::find(&options.user)?;
+    // A group alone leaves the user as it is.
+    let default = if options.group.is_some() { format!("#{}", caller.0) } else { "root".into() };
+    let user = Account::find(options.user.as_ref().unwrap_or(&default))?;
+    let gid = options.group.as_deref().map_or(Ok(user.gid), find_group)?;
     let mut words = options.command.clone();
     if options.shell {
         words = vec!["/bin/bash".into()];
@@ -54,11 +134,12 @@ pub fn run(arguments: Vec<OsString>) -> io::Result<()> {
         return if options.only_validate { Ok(()) } else { Err(io::Error::other("no command was given")) };
     };
     let mut command = Command::new(program);
-    command.args(arguments).env_clear().envs(variables(&options, &user));
+    command.args(arguments).env_clear().envs(variables(&options, &user, caller));
     if let Some(directory) = options.directory.as_deref().or(options.login.then_some(user.home.as_ref())) {
         command.current_dir(directory);
     }
-    become_user(user.uid, user.gid)?;
+    prepare_machine()?;
+    become_user((user.uid, gid))?;
     if options.background { command.spawn().map(drop) } else { Err(exec(&mut command)) }
 }
 
@@ -69,18 +150,20 @@ fn exec(command: &mut Command) -> io::Error {
     io::Error::other(format!("{}: {cause}", command.get_program().display()))
 }
 
-fn become_user(uid: u32, gid: u32) -> io::Result<()> {
-    if (geteuid().as_raw(), getegid().as_raw()) == (uid, gid) {
+fn become_user((uid, gid): (u32, u32)) -> io::Result<()> {
+    if has_range() {
+        return Credentials::of((uid, gid)).assume();
+    } else if (geteuid().as_raw(), getegid().as_raw()) == (uid, gid) {
         return Ok(());
     }
     enter_user_namespace(uid, gid)
         .map_err(|error| io::Error::other(format!("nested user namespace: {error}")))?;
-    filter::install().map_err(|error| io::Error::other(format!("seccomp filter: {error}")))
+    filter::install()
 }
 
 /// Returns the command's variables, of which later ones win. As with the real `sudo`, only a few of the caller's
 /// pass unless the options ask for more.
-fn variables(options: &Options, user: &User) -> Vec<(OsString, OsString)> {
+fn variables(options: &Options, user: &Account, caller: (u32, u32)) -> Vec<(OsString, OsString)> {
     let pair = |name: &str, value: &str| (OsString::from(name), OsString::from(value));
     let system = fs::read_to_string("/etc/environment").unwrap_or_default();
     let system = system.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once('='));
@@ -98,32 +181,9 @@ fn variables(options: &Options, user: &User) -> Vec<(OsString, OsString)> {
         pair("USER", &user.name),
         pair("LOGNAME", &user.name),
         pair("SUDO_USER", &env::var("USER").unwrap_or_default()),
-        pair("SUDO_UID", &geteuid().to_string()),
-        pair("SUDO_GID", &getegid().to_string()),
+        pair("SUDO_UID", &caller.0.to_string()),
+        pair("SUDO_GID", &caller.1.to_string()),
     ]);
     variables.extend(options.assignments.iter().cloned());
     variables
-}
-
-struct User {
-    name: String,
-    uid: u32,
-    gid: u32,
-    home: String,
-}
-
-impl User {
-    /// Reads `/etc/passwd` itself, because the host's C library may not fit the sandbox's NSS modules.
-    fn find(wanted: &str) -> io::Result<Self> {
-        let matching = |line: &str| {
-            let [name, _, uid, gid, _, home, ..] = line.split(':').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let user =
-                Self { name: name.into(), uid: uid.parse().ok()?, gid: gid.parse().ok()?, home: home.into() };
-            (name == wanted || wanted.strip_prefix('#') == Some(uid)).then_some(user)
-        };
-        let user = fs::read_to_string("/etc/passwd")?.lines().find_map(matching);
-        user.ok_or_else(|| io::Error::other(format!("unknown user {wanted}")))
-    }
 }

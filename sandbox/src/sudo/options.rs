@@ -6,7 +6,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Options {
-    pub user: String,
+    pub user: Option<String>,
+    pub group: Option<String>,
     pub keep_all: bool,
     pub kept: Vec<String>,
     pub set_home: bool,
@@ -41,7 +42,7 @@ const TAKES_VALUE: &str = "Dgpu";
 
 impl Options {
     pub fn parse(arguments: Vec<OsString>) -> Result<Self, String> {
-        let mut options = Self { user: "root".into(), ..Self::default() };
+        let mut options = Self::default();
         let mut rest = VecDeque::from(arguments);
         while let Some(word) = rest.pop_front() {
             let text = word.to_string_lossy();
@@ -86,10 +87,11 @@ impl Options {
                 .ok_or(format!("`-{letter}` needs a value"))
         };
         match letter {
-            'u' => self.user = value()?.to_string_lossy().into(),
+            'u' => self.user = Some(value()?.to_string_lossy().into()),
+            'g' => self.group = Some(value()?.to_string_lossy().into()),
             'D' => self.directory = Some(value()?),
-            // There is one group and no password.
-            'g' | 'p' => drop(value()?),
+            // No password is ever asked for.
+            'p' => drop(value()?),
             'n' | 'S' | 'P' => {}
             'E' if let Some(names) = attached => self.kept.extend(names.split(',').map(String::from)),
             'E' => self.keep_all = true,
@@ -133,7 +135,7 @@ mod tests {
     #[test]
     fn options_end_at_the_command() {
         let expected = Options {
-            user: "postgres".into(),
+            user: Some("postgres".into()),
             keep_all: true,
             set_home: true,
             kept: vec!["A".into(), "B".into()],

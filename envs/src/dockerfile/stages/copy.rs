@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use repro_cache::{Batch, Content, Entry, LINKED, Node, Tree, joined};
+use repro_cache::{Batch, Content, Entry, LINKED, Node, Owner, Tree, joined};
 use repro_model::{Digest, LayerId};
 
 use super::{Build, Outcome, Stage};
@@ -21,6 +21,7 @@ struct Item {
     /// The item's path as the instruction names it.
     path: PathBuf,
     node: Node,
+    owner: Option<Box<Owner>>,
     /// The item's contents, if it is a folder.
     within: Vec<Entry>,
     /// Whether the item is unpacked if it is an archive.
@@ -35,7 +36,8 @@ impl Item {
         let node =
             view.get(&real).map(|entry| entry.node.clone()).or(view.is_directory(&real).then_some(FOLDER));
         let node = node.ok_or(format!("there is no `{}` to copy", path.display()))?;
-        Ok(Self { path: path.into(), within: view.within(&real), node, may_unpack })
+        let owner = view.get(&real).and_then(|entry| entry.owner.clone());
+        Ok(Self { path: path.into(), owner, within: view.within(&real), node, may_unpack })
     }
 }
 
@@ -96,6 +98,7 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
                 items.push(Item {
                     path: document.name.clone().into(),
                     node,
+                    owner: None,
                     within: Vec::new(),
                     may_unpack: false,
                 });
@@ -125,6 +128,7 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
                 items.push(Item {
                     path: name.into(),
                     node,
+                    owner: None,
                     within: Vec::new(),
                     may_unpack: unpack == Some(true),
                 });
@@ -167,6 +171,8 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
                 .ok_or(format!("`--chmod={text}` is no octal mode"))
         };
         let chmod = instruction.flag("chmod", words)?.map(octal).transpose()?;
+        let chown = instruction.flag("chown", words)?;
+        let chown = chown.map(|given| stage.view.owner(lease.store(), &given)).transpose()?;
         let excluded = Ignore::parse(&instruction.all("exclude", words)?.join("\n"))?;
         let keeps_parents = instruction.flag("parents", words)?.is_some_and(|flag| flag == "true");
         let is_folder = written.ends_with('/')
@@ -180,7 +186,8 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
         }
         let batch = lease.batch()?;
         let mut changes = Changes::on(&stage.view);
-        let fresh = |path: PathBuf, mut node: Node| {
+        changes.owner_of_new_folders = Owner::of(chown.unwrap_or_default());
+        let fresh = |path: PathBuf, mut node: Node, owner: Option<Box<Owner>>| {
             match &mut node {
                 Node::File { mode, crc, .. } => {
                     *mode = chmod.map_or(*mode, |bits| *mode & LINKED | bits);
@@ -192,9 +199,15 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
                 }
                 _ => {}
             }
-            Entry { path, mtime: None, node }
+            let owner = owner.as_deref().copied().unwrap_or_default();
+            Entry {
+                path,
+                mtime: None,
+                node,
+                owner: Owner { ids: chown.unwrap_or(owner.ids), ..owner }.unless_root(),
+            }
         };
-        for Item { path, node, within, may_unpack } in items {
+        for Item { path, node, owner, within, may_unpack } in items {
             let name = Path::new(path.file_name().unwrap_or_default());
             // With `--parents`, a `/./` in a source marks where the kept part of its path starts.
             let pivot = sources
@@ -210,16 +223,21 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
             let top = joined(&destination, below);
             if may_unpack
                 && let Some((digest, size)) = node.object()
-                && let Some(archive) = self.archive(&batch, digest, size, &path)?
+                && let Some(mut archive) = self.archive(&batch, digest, size, &path)?
             {
+                if let Some(ids) = chown {
+                    archive.change_owner(ids);
+                }
                 archive
                     .apply(&mut changes, &destination, false)
                     .map_err(|error| as_unpack_error(&path.to_string_lossy(), error))?;
             } else if node.is_directory() || !excluded.excludes(name) {
                 let kept = within.into_iter().filter(|entry| !excluded.excludes(&entry.path));
                 let is_there = node.is_directory() && changes.is_directory(&changes.resolve(&top)?);
-                let own = (!is_there).then(|| fresh(top.clone(), node));
-                for entry in own.into_iter().chain(kept.map(|entry| fresh(top.join(entry.path), entry.node)))
+                let own = (!is_there).then(|| fresh(top.clone(), node, owner));
+                for entry in own
+                    .into_iter()
+                    .chain(kept.map(|entry| fresh(top.join(entry.path), entry.node, entry.owner)))
                 {
                     // A link to a folder, such as `/bin`, stays.
                     let is_linked = entry.node.is_directory()

@@ -6,7 +6,7 @@ mod run;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use repro_cache::{Meter, Tree};
+use repro_cache::{Meter, Owner, Tree};
 use repro_model::{Image, ImageConfig, LayerId, Member};
 use tracing::debug_span;
 
@@ -210,6 +210,9 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
                 config.working_dir = Some(format!("/{}", path.display()));
                 if !stage.view.is_directory(&stage.view.resolve(&path)?) {
                     let mut changes = Changes::on(&stage.view);
+                    let user = config.user.as_deref().unwrap_or_default();
+                    changes.owner_of_new_folders =
+                        Owner::of(stage.view.user(self.engine.lease().store(), user)?.ids);
                     changes.make_folder(&path)?;
                     let layer = self.engine.lease().add_tree(&changes.finish()?)?;
                     self.add_layer(stage, LayerId(layer))?;

@@ -34,6 +34,8 @@ pub struct Mount {
     pub target: PathBuf,
     pub what: Mounted,
     pub is_writable: bool,
+    /// The uid and gid that own what is mounted.
+    pub ids: (u32, u32),
 }
 
 #[derive(Clone)]
@@ -54,7 +56,7 @@ impl Mounted {
 impl Run<'_> {
     /// Returns a digest of everything that the command's result depends on, except the network.
     pub fn key(&self) -> Digest {
-        let mount = |Mount { target, what, is_writable }: &Mount| match what {
+        let mount = |Mount { target, what, is_writable, .. }: &Mount| match what {
             Mounted::Files(tree) => format!("{target:?} {is_writable} {tree}"),
             Mounted::Cache(text) | Mounted::Script(text) => format!("{target:?} {is_writable} {text}"),
             Mounted::Empty | Mounted::Secret(_) => format!("{target:?} {is_writable}"),
@@ -106,6 +108,7 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
                 target: SCRIPT.into(),
                 what: Mounted::Script(script.clone()),
                 is_writable: false,
+                ids: (0, 0),
             });
         }
         for mount in instruction.all("mount", words)? {
@@ -164,7 +167,11 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
         let target = target
             .filter(|path| !path.as_os_str().is_empty())
             .ok_or("a mount needs a `target` other than /".to_owned())?;
-        run.mounts.push(Mount { target: Path::new("/").join(target), what, is_writable });
+        let id = |name| {
+            field(name).map_or(Ok(0), |id| id.parse().map_err(|_| format!("`{name}={id}` is no number")))
+        };
+        let ids = (id("uid")?, id("gid")?);
+        run.mounts.push(Mount { target: Path::new("/").join(target), what, is_writable, ids });
         Ok(())
     }
 
@@ -175,11 +182,7 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
         let top = Path::new(Mounted::TOP);
         let tree = match view.get(&real) {
             _ if view.is_directory(&real) => {
-                let folder = Entry {
-                    path: top.into(),
-                    mtime: None,
-                    node: repro_cache::Node::Directory { mode: 0o755, opaque: false },
-                };
+                let folder = Entry::new(top, repro_cache::Node::Directory { mode: 0o755, opaque: false });
                 let within =
                     view.within(&real).into_iter().map(|entry| Entry { path: top.join(entry.path), ..entry });
                 Tree::new(within.chain([folder]).collect())?

@@ -1,0 +1,100 @@
+//! Makes a folder of an overlay's lower layers fit to be renamed.
+//!
+//! An overlay in a user namespace refuses that with `EXDEV`. So the folder's contents move into a new folder, which
+//! lies in the upper layer alone, and that takes the old one's place.
+
+use std::ffi::{CString, OsStr};
+use std::io;
+use std::os::fd::OwnedFd;
+
+use repro_model::{IdMap, OWNER_ATTRIBUTE};
+use rustix::fs::{
+    AtFlags, Dir, FileType, Gid, Mode, OFlags, RenameFlags, Stat, Timespec, Timestamps, Uid, XattrFlags,
+};
+use rustix::io::Errno;
+use rustix::path::Arg;
+
+use super::calls::Naming;
+use crate::files::is_on_overlay;
+use crate::seccomp::Call;
+
+/// Folders that nest deeper than this are left to fail with `EXDEV`.
+const MAX_DEPTH: usize = 128;
+
+pub fn prepare(call: &Call, naming: Naming, ids: Option<IdMap>) -> io::Result<()> {
+    let path = call.path(naming)?;
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
+    let parent = call.files()?.resolve(parent, OFlags::PATH | OFlags::DIRECTORY)?;
+    if !is_on_overlay(&parent) || !FileType::from_raw_mode(status(&parent, name)?.st_mode).is_dir() {
+        return Ok(());
+    }
+    // A rename that the kernel is going to refuse is not worth a copy.
+    let above = rustix::fs::fstat(&parent)?;
+    let may_write = |ids: IdMap| {
+        above.st_mode & 0o022 != 0
+            || call.host_uid().is_some_and(|uid| [above.st_uid, ids.uids.to_host(0)].contains(&uid))
+    };
+    if ids.is_none_or(may_write) {
+        lift(&parent, name, &format!(".repro-rename-{}", call.thread), 0)?;
+    }
+    Ok(())
+}
+
+fn status(parent: &OwnedFd, name: impl Arg) -> rustix::io::Result<Stat> {
+    rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)
+}
+
+fn open(parent: &OwnedFd, name: impl Arg) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    rustix::fs::openat(parent, name, flags, Mode::empty())
+}
+
+/// Puts the folder `name` wholly into the upper layer. `spare` is a name that no folder holds.
+fn lift(parent: &OwnedFd, name: &OsStr, spare: &str, depth: usize) -> rustix::io::Result<()> {
+    // Only an attempt shows whether the overlay can rename it as it is.
+    match rustix::fs::renameat_with(parent, name, parent, spare, RenameFlags::NOREPLACE) {
+        Err(Errno::XDEV) if depth < MAX_DEPTH => {}
+        renamed => return renamed.and_then(|()| rustix::fs::renameat(parent, spare, parent, name)),
+    }
+    let old = open(parent, name)?;
+    let before = rustix::fs::fstat(&old)?;
+    rustix::fs::mkdirat(parent, spare, Mode::RWXU)?;
+    let new = open(parent, spare)?;
+    let replace = || {
+        move_entries(&old, &new, spare, depth)?;
+        copy_attributes(&old, &before, &new)?;
+        rustix::fs::renameat(parent, spare, parent, name)
+    };
+    replace().inspect_err(|_| {
+        // What has moved goes back, so that a failure such as a full disk loses nothing.
+        move_entries(&new, &old, spare, depth).ok();
+        rustix::fs::unlinkat(parent, spare, AtFlags::REMOVEDIR).ok();
+    })
+}
+
+fn move_entries(from: &OwnedFd, to: &OwnedFd, spare: &str, depth: usize) -> rustix::io::Result<()> {
+    let names: Vec<CString> =
+        Dir::read_from(from)?.map(|entry| Ok(entry?.file_name().to_owned())).collect::<Result<_, Errno>>()?;
+    for name in names.iter().filter(|name| ![c".", c".."].contains(&name.as_c_str())) {
+        let rename = || rustix::fs::renameat(from, name, to, name);
+        match rename() {
+            Err(Errno::XDEV) => {
+                lift(from, std::os::unix::ffi::OsStrExt::from_bytes(name.to_bytes()), spare, depth + 1)?;
+                rename()?;
+            }
+            moved => moved?,
+        }
+    }
+    Ok(())
+}
+
+fn copy_attributes(old: &OwnedFd, before: &Stat, new: &OwnedFd) -> rustix::io::Result<()> {
+    let mut owner = [0; 32];
+    if let Ok(length) = rustix::fs::fgetxattr(old, OWNER_ATTRIBUTE, &mut owner) {
+        rustix::fs::fsetxattr(new, OWNER_ATTRIBUTE, &owner[..length], XattrFlags::empty())?;
+    }
+    rustix::fs::fchown(new, Some(Uid::from_raw(before.st_uid)), Some(Gid::from_raw(before.st_gid)))?;
+    rustix::fs::fchmod(new, Mode::from_raw_mode(before.st_mode))?;
+    let time = Timespec { tv_sec: before.st_mtime, tv_nsec: before.st_mtime_nsec as _ };
+    rustix::fs::futimens(new, &Timestamps { last_access: time, last_modification: time })
+}
