@@ -4,7 +4,7 @@ use std::fs;
 use std::os::fd::AsRawFd;
 use std::process::Command;
 
-use crate::support::{Project, Run, indented};
+use crate::support::{Project, Run, indented, kinds_of_users};
 
 /// Writes the script that [`TRY`] runs. In it, `never COMMAND` fails the step unless the command starts and fails.
 fn both_users(project: &Project, script: &str) {
@@ -45,7 +45,14 @@ fn a_step_cannot_see_the_hosts_files_variables_or_processes() {
             fd = inherited.as_raw_fd(),
         ),
     );
-    project.command("build --cell test").env("HOST_ONLY", "1").finish().code(0).marks(&["runner", "root"]);
+    for kind in kinds_of_users() {
+        project
+            .with_users(kind, "build --cell test")
+            .env("HOST_ONLY", "1")
+            .finish()
+            .code(0)
+            .marks(&["runner", "root"]);
+    }
     drop(neighbour);
 }
 
@@ -55,20 +62,27 @@ fn a_step_cannot_change_the_store_the_checkout_or_the_kernel() {
     both_users(
         &project,
         r#"
-        echo changed >> /etc/debian_version; chmod 600 /etc/passwd; rm -rf /usr/share/doc; echo changed > file
+        sudo sh -c 'echo changed >> /etc/debian_version; chmod 666 /etc/passwd'; rm -rf /usr/share/doc; echo changed > file
         for path in /run/repro/helper /run/repro/lib/* /run/repro/origin.git /run/repro/origin-objects; do
           never "touch -c $path"; never "mount -o remount,bind,rw $path"
           never "unshare -Urm mount -o remount,bind,rw $path"
         done
-        never 'umount -l /home/runner'; never 'test -w /proc/sys/kernel/core_pattern'; never 'test -w /proc/sysrq-trigger'
+        never 'umount -l /home/runner'; never 'test -w /proc/sysrq-trigger'
+        # Root may take away the files that stand in for the kernel's settings, but not what guards the real ones.
+        sudo umount -l /proc/sys/kernel 2> /dev/null || true
+        never 'test -w /proc/sys/kernel/core_pattern'; never 'test -w /proc/sys/kernel/random/write_wakeup_threshold'
+        never 'umount -l /proc'; never 'mount -t sysfs none /mnt'; never 'mknod /tmp/disk b 254 0 && test -b /tmp/disk'
+        sudo mount -t proc none /mnt 2> /dev/null || true; never 'test -w /mnt/sys/kernel/core_pattern'
+        sudo mount --bind /proc /srv 2> /dev/null || true; never 'test -w /srv/sys/kernel/core_pattern'
         never 'chmod 666 /dev/null'; never 'chmod 444 /proc/cpuinfo'; never 'test -w /sys/devices/system/cpu'
         "#,
     );
-    // The base has neither `mount` nor `umount`.
-    project.declare("apt = ['mount']").write("file", "original").commit("files");
+    project.write("file", "original").commit("files");
     let probe = "shell --cell test -- sh -c 'cat /etc/debian_version file; stat -c %a /etc/passwd; ls /usr/share/doc'";
     let before = project.repro(probe).code(0).stdout;
-    project.build("").code(0).marks(&["runner", "root"]);
+    for kind in kinds_of_users() {
+        project.with_users(kind, "build --cell test").finish().code(0).marks(&["runner", "root"]);
+    }
     assert_eq!(project.repro(probe).code(0).stdout, before);
     assert_eq!(project.git("status --porcelain --ignored"), "?? repro.lock");
 }

@@ -33,6 +33,7 @@ mod isolation;
 mod kills;
 mod limits;
 mod lock;
+mod machine;
 mod manual;
 mod matchers;
 mod native;

@@ -235,6 +235,24 @@ proptest! {
     }
 
     #[test]
+    fn owners_survive_encoding_and_no_damage_to_them_goes_unseen(
+        tree in any_tree(),
+        owners in prop::collection::vec(any::<Option<((u32, u32), Option<[u8; 20]>)>>(), 80),
+        place: prop::sample::Index,
+    ) {
+        let owned = tree.entries().iter().zip(owners).map(|(entry, owner)| Entry {
+            owner: owner.map(|(ids, capabilities)| repro_cache::Owner { ids, capabilities }.into()),
+            ..entry.clone()
+        });
+        let owned = Tree::new(owned.collect()).unwrap();
+        let mut bytes = owned.encode();
+        prop_assert_eq!(&Tree::decode(&bytes).unwrap(), &owned);
+        prop_assert_eq!(bytes.starts_with(b"repro-tree 1"), owned == tree);
+        *place.get_mut(&mut bytes) ^= 1;
+        prop_assert!(!Tree::decode(&bytes).is_ok_and(|decoded| decoded == owned));
+    }
+
+    #[test]
     fn damaged_bytes_never_decode_to_the_same_tree(tree in any_tree(), place: prop::sample::Index, bit in 0..8) {
         let mut bytes = tree.encode();
         *place.get_mut(&mut bytes) ^= 1_u8 << bit;

@@ -27,6 +27,11 @@ pub(crate) trait Recipe {
     /// Describes the request as lines of text. Equal requests on equal stacks share their pins.
     fn request(&self) -> Vec<String>;
 
+    /// The packages that the recipe adds to any request. They shape new pins, and leave a lock's pins alone.
+    fn implied(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     /// The layers that this one is built on, and only works on.
     fn below(&self) -> &[Layer] {
         &[]
@@ -182,7 +187,13 @@ impl Session<'_> {
     /// Resolves the request, or reuses the store's answer to the same question if that is recent.
     fn resolve(&self, recipe: &dyn Recipe, identity: Digest, preferred: &[Package]) -> Result<Vec<Package>> {
         let day = self.pins.as_of().filter(|_| recipe.is_dated());
-        let question = (identity, recipe.version(), day, preferred, format!("{:?}", self.sources));
+        let question = (
+            identity,
+            recipe.version(),
+            day,
+            preferred,
+            format!("{:?}{}", self.sources, recipe.implied().join(" ")),
+        );
         let name = format!("pins/{}", digest_of(&question).hex());
         let _lock = self.exclusively(&name, recipe.kind())?;
         if let Some(known) = self.lease.find(&name)?.filter(|_| !self.pins.is_updating())

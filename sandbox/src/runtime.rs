@@ -24,6 +24,8 @@ pub const ELEVATE: &str = "/run/repro/elevate";
 /// This file is there if the host's supervisor handles `chown`.
 pub const SUPERVISED: &str = "/run/repro/supervised";
 pub const INIT_SOCKET: &str = "/run/repro/init";
+/// Holds [`Runtime::invocation`], a word on each line.
+pub const INVOCATION: &str = "/run/repro/invocation";
 const PROGRAM: &str = "/run/repro/helper";
 const LIBRARIES: &str = "/run/repro/lib";
 
@@ -68,9 +70,10 @@ impl Runtime {
 
 /// Returns a command that starts this program again in that role. Call it inside the sandbox.
 pub fn helper(role: &str) -> io::Result<std::process::Command> {
-    let invocation = Runtime::of_this_process()?.invocation;
-    let mut command = std::process::Command::new(&invocation[0]);
-    command.args(&invocation[1..]).arg(role);
+    let invocation = fs_err::read_to_string(INVOCATION)?;
+    let mut words = invocation.lines();
+    let mut command = std::process::Command::new(words.next().unwrap_or(PROGRAM));
+    command.args(words).arg(role);
     Ok(command)
 }
 

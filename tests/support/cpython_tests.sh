@@ -11,7 +11,8 @@ known=(
     test_registry_win32
 )
 # These give a file or a process to another user. They expect EPERM, and a sandbox with one id answers EINVAL.
-known+=(test_chown_without_permission '*.POSIXProcessTestCase.test_user' '*.POSIXProcessTestCase.test_group')
+[ "$(stat -c %u /etc)" = 0 ] ||
+    known+=(test_chown_without_permission '*.POSIXProcessTestCase.test_user' '*.POSIXProcessTestCase.test_group')
 # A plain build fails these too on a kernel without UDP-Lite.
 python -c 'from socket import *; socket(AF_INET, SOCK_DGRAM, IPPROTO_UDPLITE)' 2> /dev/null || known+=('*UDPLITE*')
 cd /tmp

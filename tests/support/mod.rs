@@ -35,6 +35,20 @@ pub fn mirror() -> (String, String) {
     }
 }
 
+/// Returns whether the user who runs the tests has a range of ids, and reports a skipped test if not.
+pub fn has_range() -> bool {
+    let has = repro_sandbox::find_ids().is_ok();
+    if !has {
+        shared::report_skip("subordinate ids");
+    }
+    has
+}
+
+/// Lists the kinds of users that this machine can give a sandbox, as `REPRO_USERS` names them.
+pub fn kinds_of_users() -> Vec<&'static str> {
+    has_range().then_some("range").into_iter().chain(["one"]).collect()
+}
+
 /// A git repository named `app`.
 pub struct Project {
     pub root: PathBuf,
@@ -144,6 +158,43 @@ impl Project {
         if rustix::process::getuid().is_root() {
             command.uid(NOBODY).gid(NOBODY).env("PATH", "/usr/local/bin:/usr/bin:/bin");
         }
+        command
+    }
+
+    /// Returns the same command as [`Self::unprivileged`], for a user who has subordinate ids. It needs root, which
+    /// lists those ids in a mount namespace of the command's own.
+    pub fn with_subordinate_ids(&self, arguments: &str) -> Option<Command> {
+        if !rustix::process::getuid().is_root() {
+            shared::report_skip("root");
+            return None;
+        } else if !images::has("newuidmap unshare setpriv") {
+            return None;
+        }
+        let list = self.folder.path().join("subordinate-ids");
+        fs::write(&list, "nobody:300000:65536\n").unwrap();
+        let script = r#"mount --bind "$0" /etc/subuid && mount --bind "$0" /etc/subgid &&
+                        exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@""#;
+        let plain = self.unprivileged(arguments);
+        let mut command = Command::new("unshare");
+        command
+            .args(["--mount", "sh", "-c", script])
+            .arg(list)
+            .arg(plain.get_program())
+            .args(plain.get_args());
+        for (name, value) in plain.get_envs() {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command.env("REPRO_USERS", "range").current_dir(&self.root);
+        Some(command)
+    }
+
+    /// Returns a `repro` command whose sandboxes get this kind of users: `range` or `one`.
+    pub fn with_users(&self, kind: &str, arguments: &str) -> Command {
+        let mut command = self.command(arguments);
+        command.env("REPRO_USERS", kind);
         command
     }
 

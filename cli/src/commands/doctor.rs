@@ -19,8 +19,8 @@ use crate::{settings, setup};
 const MIN_LINUX: (u32, u32) = (5, 12);
 /// The first git that reads settings from `GIT_CONFIG_*` variables.
 const MIN_GIT: (u32, u32) = (2, 31);
-/// The disk space that building one base layer takes at its peak.
-const MIN_FREE_BYTES: u64 = 3 << 30;
+/// The disk space that building one base layer, and its copy with owners, takes at its peak.
+const MIN_FREE_BYTES: u64 = 4 << 30;
 
 #[derive(Serialize)]
 struct Check {

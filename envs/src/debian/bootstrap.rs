@@ -38,6 +38,10 @@ impl Recipe for BaseRecipe {
         vec![self.0.to_string()]
     }
 
+    fn implied(&self) -> &'static [&'static str] {
+        base::PACKAGES
+    }
+
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
         let mut index = Index::default();
         for fetched in lists::fetch(session, Suite::of_base(session, self.0)?)? {

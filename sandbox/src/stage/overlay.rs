@@ -13,6 +13,7 @@ use nix::unistd::{setfsgid, setfsuid};
 use repro_model::{Lower, OwnedFolder, RUNNER_ID};
 use rustix::fs::{AtFlags, Gid, Mode, Timespec, Timestamps, Uid};
 use rustix::mount::MountFlags;
+use rustix::thread::{CapabilitySets, capabilities, set_capabilities};
 
 use super::mounts::{attach, bind, filesystem, own_files, tmpfs};
 use crate::files::about;
@@ -88,6 +89,9 @@ fn create_folders(skeleton: &File, list: &[u8]) -> io::Result<()> {
     }
     setfsuid(RUNNER_ID.into());
     setfsgid(RUNNER_ID.into());
+    // Leaving root's id has switched off the capabilities that concern files.
+    let sets = capabilities(None)?;
+    set_capabilities(None, CapabilitySets { effective: sets.permitted, ..sets })?;
     for &OwnedFolder { path, mode, ids, mtime_seconds } in &folders {
         let path = OsStr::from_bytes(path);
         if ids != ROOT {

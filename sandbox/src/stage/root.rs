@@ -74,6 +74,7 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
         fs::write(path, content)?;
         fs::set_permissions(path, Permissions::from_mode(mode))
     };
+    write(runtime::INVOCATION, runtime.invocation.join("\n").as_bytes(), 0o644)?;
     write(runtime::SUDO, runtime.script(runtime::AS_SUDO).as_bytes(), 0o755)?;
     write(runtime::DOCKER, runtime.script(runtime::AS_DOCKER).as_bytes(), 0o755)?;
     let by_name = format!("{} \"${{0##*/}}\"", runtime::AS_SYSTEM_COMMAND);

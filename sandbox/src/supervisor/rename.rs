@@ -3,9 +3,13 @@
 //! An overlay in a user namespace refuses that with `EXDEV`. So the folder's contents move into a new folder, which
 //! lies in the upper layer alone, and that takes the old one's place.
 
+use std::collections::HashMap;
 use std::ffi::{CString, OsStr};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use repro_model::{IdMap, OWNER_ATTRIBUTE};
 use rustix::fs::{
@@ -17,6 +21,7 @@ use rustix::path::Arg;
 use super::calls::Naming;
 use crate::files::is_on_overlay;
 use crate::seccomp::Call;
+use crate::{Files, Kind};
 
 /// Folders that nest deeper than this are left to fail with `EXDEV`.
 const MAX_DEPTH: usize = 128;
@@ -58,6 +63,9 @@ fn lift(parent: &OwnedFd, name: &OsStr, spare: &str, depth: usize) -> rustix::io
     }
     let old = open(parent, name)?;
     let before = rustix::fs::fstat(&old)?;
+    if depth == 0 {
+        keep_hard_links(&old, spare).ok();
+    }
     rustix::fs::mkdirat(parent, spare, Mode::RWXU)?;
     let new = open(parent, spare)?;
     let replace = || {
@@ -72,6 +80,35 @@ fn lift(parent: &OwnedFd, name: &OsStr, spare: &str, depth: usize) -> rustix::io
     })
 }
 
+/// Links a file's names anew in the upper layer. The overlay would give each name a copy of its own.
+fn keep_hard_links(folder: &OwnedFd, spare: &str) -> io::Result<()> {
+    let files = Files::from(folder.try_clone()?);
+    let mut names: HashMap<(u64, u64), Vec<PathBuf>> = HashMap::new();
+    let mut pending = vec![PathBuf::new()];
+    while let Some(within) = pending.pop() {
+        for (name, kind) in files.list(&within)? {
+            let path = within.join(name);
+            if kind == Kind::Directory {
+                pending.push(path);
+            } else if kind == Kind::File {
+                let found = files.metadata(&path)?;
+                names.entry((found.dev(), found.ino())).or_default().push(path);
+            }
+        }
+    }
+    for (first, others) in names.values().filter_map(|all| all.split_first()) {
+        for other in others {
+            let (from, old) = files.parent_of(first)?;
+            let (to, new) = files.parent_of(other)?;
+            rustix::fs::linkat(from, old, &to, spare, AtFlags::empty())?;
+            rustix::fs::renameat(&to, spare, &to, new)?;
+            // A rename does nothing if both names are already of one file.
+            rustix::fs::unlinkat(&to, spare, AtFlags::empty()).ok();
+        }
+    }
+    Ok(())
+}
+
 fn move_entries(from: &OwnedFd, to: &OwnedFd, spare: &str, depth: usize) -> rustix::io::Result<()> {
     let names: Vec<CString> =
         Dir::read_from(from)?.map(|entry| Ok(entry?.file_name().to_owned())).collect::<Result<_, Errno>>()?;
@@ -79,7 +116,7 @@ fn move_entries(from: &OwnedFd, to: &OwnedFd, spare: &str, depth: usize) -> rust
         let rename = || rustix::fs::renameat(from, name, to, name);
         match rename() {
             Err(Errno::XDEV) => {
-                lift(from, std::os::unix::ffi::OsStrExt::from_bytes(name.to_bytes()), spare, depth + 1)?;
+                lift(from, OsStr::from_bytes(name.to_bytes()), spare, depth + 1)?;
                 rename()?;
             }
             moved => moved?,
