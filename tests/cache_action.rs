@@ -103,7 +103,7 @@ fn paths_of_every_form_come_back_as_they_were_whatever_steps_do_to_them() {
             path: |
               ~/.tool
               /opt/tool
-              /usr/bin/gawk
+              /usr/share/common-licenses/BSD
               src/**/*.o
               !~/.tool/logs
         - if: steps.cache.outputs.cache-hit != 'true'
@@ -112,11 +112,11 @@ fn paths_of_every_form_come_back_as_they_were_whatever_steps_do_to_them() {
             touch ~/.tool/logs/a src/deep/{a.o,a.c} ~/.tool/$'\xff'
             echo 'echo tool' > /opt/tool/run; chmod 750 /opt/tool/run; ln -s run /opt/tool/link
             touch -hd '2001-02-03 04:05:06.123456789' /opt/tool/{run,link,.}
-            echo ours > /usr/bin/gawk
+            echo ours > /usr/share/common-licenses/BSD
         - if: steps.cache.outputs.cache-hit == 'true'
           run: |
             stat -c '> %N %a %y' /opt/tool{,/run,/link}
-            echo ">" $(ls -b ~/.tool) $(ls src/deep) $(cat /usr/bin/gawk) $(/opt/tool/link)
+            echo ">" $(ls -b ~/.tool) $(ls src/deep) $(cat /usr/share/common-licenses/BSD) $(/opt/tool/link)
             echo broken >> /opt/tool/run; mv ~/.tool ~/moved; rm -r src"#,
     );
     project.build("").code(0);

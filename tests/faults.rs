@@ -48,7 +48,11 @@ fn a_store_that_cannot_be_written_is_named_as_that() {
         return;
     }
     let project = Project::with_job("container: box\nsteps: [run: echo hello]").with_own_store().boxed();
-    project.command("build --cell test").env("REPRO_NO_BACKGROUND", "1").finish().code(0);
+    project
+        .command("build --cell test")
+        .envs([("REPRO_NO_BACKGROUND", "1"), ("REPRO_USERS", "one")])
+        .finish()
+        .code(0);
     let commands = ["build --cell test", "lock", "replay last", "cache save --key one .github", "store gc"];
     for (starter, cause) in [
         (

@@ -79,7 +79,7 @@ fn an_install_is_reused_until_any_part_of_its_key_changes() {
     reruns("more/nested.txt changed");
     steps("echo b > ~/left", "b", "-q");
     reruns("what an earlier step left at /home/runner/left changed");
-    steps("echo b > ~/left; echo > /etc/left", "b", "-q");
+    steps("echo b > ~/left; sudo touch /etc/left", "b", "-q");
     reruns("what an earlier step left at /etc/left changed");
     project.declare("apt = ['ed']");
     reruns("the layers below changed");

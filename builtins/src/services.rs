@@ -1,19 +1,25 @@
 //! The operations that a job performs on behalf of a built-in action.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use repro_cache::{Artifact, IfPresent, Screen, Tree};
 use repro_containers::{Build, BuiltImage, Login};
 use repro_core::{RequestSite, StepResult};
 use repro_envs::Environment;
 use repro_model::{CheckoutOptions, Digest, TestReport, TestResult};
-use repro_sandbox::Files;
+use repro_sandbox::{Access, Files};
 
 use crate::{CacheQuery, Collector, Withheld};
 
 pub trait JobServices {
     /// Returns the sandbox's filesystem.
     fn files(&self) -> &Files;
+
+    /// Fails if the steps' user would be refused this at any of the paths.
+    fn check_access(&self, access: Access, paths: &[PathBuf]) -> StepResult;
+
+    /// Gives a tree that has been written into `folder` to the steps' user.
+    fn hand_over(&self, folder: &Path, tree: &Tree) -> StepResult;
 
     /// Returns the screen that finds the job's secrets in files.
     fn screen(&self) -> Screen;

@@ -49,7 +49,7 @@ fn the_encoding_of_format_1_is_fixed() {
         b"\x01l\x00\x02\x01d",
     ];
     assert_eq!(tree.encode(), expected.concat());
-    assert!(matches!(Tree::decode(b"repro-tree 3\n"), Err(Error::NewerFormat { found: 3, .. })));
+    assert!(matches!(Tree::decode(b"repro-tree 4\n"), Err(Error::NewerFormat { found: 4, .. })));
 }
 
 #[test]

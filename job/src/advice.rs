@@ -59,7 +59,8 @@ pub fn explain_users(tail: &str, script: &str, spec: &JobSpec) -> Option<String>
     if spec.resources.ids.is_some() || spec.is_format_1() {
         None
     } else if tail.contains("Read-only file system") && spec.container.is_none() {
-        Some("as on GitHub, only `sudo` may change the system's folders".into())
+        Some("only `sudo` may change the system's folders. With one id that includes what `sudo` has moved or \
+              created there, until `sudo chown` gives it to `runner`".into())
     } else {
         // What a step does to users shows in its script, or else in what a package's scripts print.
         let names_users = |text: &str| {

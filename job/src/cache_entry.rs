@@ -11,8 +11,10 @@ use repro_cache::{
 };
 use repro_core::{Error, Glob, Result, Root, existing_place, new_place};
 use repro_model::Digest;
-use repro_sandbox::Files;
+use repro_sandbox::{Access, Files};
 use rustix::fs::AtFlags;
+
+use crate::machine::Rights;
 
 /// A request, and the files that it is about.
 pub struct Cache<'a> {
@@ -26,6 +28,8 @@ pub struct Cache<'a> {
     pub stamps: PathBuf,
     /// A folder that is never saved.
     pub spared: Option<&'a Path>,
+    /// Whose files these are, if they are a sandbox's.
+    pub rights: Option<Rights<'a>>,
     pub screen: Screen,
     pub meter: &'a dyn Meter,
 }
@@ -92,6 +96,20 @@ impl Cache<'_> {
 
     pub fn write(&self, digest: Digest) -> repro_cache::Result<()> {
         let tree = self.lease.store().read_tree(digest)?;
+        let Some(rights) = self.rights else { return self.write_files(digest, &tree) };
+        let roots =
+            self.glob.all_roots().into_iter().map(|root| (PathBuf::from(root.index.to_string()), root.path));
+        let (tops, paths): (Vec<_>, Vec<_>) = roots.filter(|(top, _)| tree.get(top).is_some()).unzip();
+        rights.check(Access::Create, &paths).map_err(repro_cache::Error::File)?;
+        self.write_files(digest, &tree)?;
+        for (top, path) in tops.iter().zip(&paths) {
+            let within = tree.entries().iter().filter_map(|entry| entry.path.strip_prefix(top).ok());
+            rights.hand_over(path, within).map_err(repro_cache::Error::File)?;
+        }
+        Ok(())
+    }
+
+    fn write_files(&self, digest: Digest, tree: &repro_cache::Tree) -> repro_cache::Result<()> {
         // All are opened before anything is written, so that no link of the tree can move one.
         let mut targets = Vec::new();
         for Root { index, path, is_passed_through } in self.glob.all_roots() {
@@ -116,10 +134,10 @@ impl Cache<'_> {
         {
             self.lease.request_spare(&self.usage(), digest, tree.totals())?;
             if let Some(spare) = self.lease.take_spare(&self.usage(), Some(digest))? {
-                return spare.move_to(&tree, &targets, &self.stamps);
+                return spare.move_to(tree, &targets, &self.stamps);
             }
         }
-        self.lease.restore(&tree, &targets, &Stamps::load(&self.stamps), self.meter)?.keep(&self.stamps);
+        self.lease.restore(tree, &targets, &Stamps::load(&self.stamps), self.meter)?.keep(&self.stamps);
         Ok(())
     }
 

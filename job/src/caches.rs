@@ -148,6 +148,7 @@ impl<'a> Caches<'a> {
             glob,
             stamps,
             spared: None,
+            rights: Some(machine.rights()),
             screen: step.log.masker.screen(),
             meter: &step.limits,
         };

@@ -82,6 +82,7 @@ impl HostCache {
         let stamps = lease.kept_directory("stamps", format!("{roots:?} {:?}", request.paths))?.join("stamps");
         let store = fs_err::canonicalize(lease.store().root())?;
         work(Cache {
+            rights: None,
             lease,
             files,
             near: None,

@@ -47,18 +47,8 @@ impl Destinations {
         thread: u32,
         [descriptor, pointer, length, ..]: [u64; 6],
     ) -> Option<rustix::io::Result<()>> {
-        let mut bytes = [0; size_of::<libc::sockaddr_in6>()];
-        let remote = RemoteIoVec { base: pointer as usize, len: bytes.len().min(length as u32 as usize) };
-        let caller = nix::unistd::Pid::from_raw(thread.cast_signed());
-        process_vm_readv(caller, &mut [IoSliceMut::new(&mut bytes)], &[remote]).ok()?;
-        let wanted = parse_address(&bytes).filter(|wanted| must_redirect(*wanted))?;
-
-        // `pidfd_open` takes a process, and the notification names only a thread.
-        let status = std::fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
-        let process = status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
-        let process = pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()?;
-        let socket = pidfd_getfd(process, descriptor as i32, PidfdGetfdFlags::empty()).ok()?;
-        sockopt::socket_type(&socket).ok().filter(|kind| *kind == SocketType::STREAM)?;
+        let wanted = read_address(thread, pointer, length).filter(|wanted| must_redirect(*wanted))?;
+        let socket = stream_of(thread, descriptor)?;
         let gateway: IpAddr = if wanted.is_ipv6() { GATEWAY.to_ipv6_mapped().into() } else { GATEWAY.into() };
         // Lock before connecting, so that whoever accepts the connection waits for its destination.
         let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -69,6 +59,37 @@ impl Destinations {
         }
         Some(result)
     }
+}
+
+/// Lets a server that is about to bind every address share port 80 or 443 with the gateway, which keeps the
+/// connections to its own address. A second such server is still refused.
+pub(crate) fn share_port(thread: u32, [descriptor, pointer, length, ..]: [u64; 6]) -> Option<()> {
+    let wanted = read_address(thread, pointer, length)
+        .filter(|wanted| wanted.ip().is_unspecified() && PORTS.contains(&wanted.port()))?;
+    let table = if wanted.is_ipv6() { "tcp6" } else { "tcp" };
+    let sockets = std::fs::read_to_string(format!("/proc/{thread}/net/{table}")).ok()?;
+    if sockets.contains(&format!("00000000:{:04X} 00000000", wanted.port())) {
+        return None;
+    }
+    sockopt::set_socket_reuseport(stream_of(thread, descriptor)?, true).ok()
+}
+
+fn read_address(thread: u32, pointer: u64, length: u64) -> Option<SocketAddr> {
+    let mut bytes = [0; size_of::<libc::sockaddr_in6>()];
+    let remote = RemoteIoVec { base: pointer as usize, len: bytes.len().min(length as u32 as usize) };
+    let caller = nix::unistd::Pid::from_raw(thread.cast_signed());
+    process_vm_readv(caller, &mut [IoSliceMut::new(&mut bytes)], &[remote]).ok()?;
+    parse_address(&bytes)
+}
+
+/// Returns a copy of a thread's descriptor, if that is a stream socket.
+fn stream_of(thread: u32, descriptor: u64) -> Option<OwnedFd> {
+    // `pidfd_open` takes a process, and the notification names only a thread.
+    let status = std::fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
+    let process = status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
+    let process = pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()?;
+    let socket = pidfd_getfd(process, descriptor as i32, PidfdGetfdFlags::empty()).ok()?;
+    (sockopt::socket_type(&socket) == Ok(SocketType::STREAM)).then_some(socket)
 }
 
 /// Reads a `sockaddr_in` or a `sockaddr_in6`.
@@ -94,6 +115,7 @@ pub(crate) fn open() -> io::Result<Vec<OwnedFd>> {
         let listener = TcpListener::bind((GATEWAY, port))?;
         // A longer backlog than the default, for installers that open many connections at once.
         rustix::net::listen(&listener, 4096)?;
+        sockopt::set_socket_reuseport(&listener, true)?;
         sockets.push(listener.into());
     }
     Ok(sockets)

@@ -208,6 +208,19 @@ impl Sandbox {
         self.ask(&Query::ListAlterations)
     }
 
+    /// Fails if `runner` would be refused this at any of the paths.
+    pub fn check_access(&self, access: crate::Access, paths: &[std::path::PathBuf]) -> io::Result<()> {
+        // A message has a limit, and so many paths stay below it.
+        for part in paths.chunks(10_000) {
+            // A path that is not UTF-8 cannot be sent, and is taken to be open.
+            let part = part.iter().filter(|path| path.to_str().is_some()).cloned().collect();
+            if let Some(refusal) = self.ask(&Query::ListRefusals(access, part))?.pop() {
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, refusal));
+            }
+        }
+        Ok(())
+    }
+
     fn ask(&self, query: &Query) -> io::Result<Vec<String>> {
         Ok(self.queries.lock().unwrap_or_else(PoisonError::into_inner).ask(query)?.0)
     }

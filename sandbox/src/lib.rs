@@ -51,7 +51,9 @@ pub use processes::{ProcessTable, RunningProcess};
 pub use runtime::{
     AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER, IGNORED, SUDO, SYSTEM_COMMAND, helper,
 };
-pub use spec::{Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Role, Root, Share, Spec, Users};
+pub use spec::{
+    Access, Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Role, Root, Share, Spec, Users,
+};
 pub use sys::drop_inheritance;
 
 /// Runs the launcher, or the sandbox's `sudo` or `docker`, if that is what the arguments ask for.

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Failure;
-use crate::{Command, Exit};
+use crate::{Access, Command, Exit};
 
 /// A message from the host to the init. The host's first message is not one of these, but the [`crate::Spec`].
 #[derive(Serialize, Deserialize)]
@@ -55,6 +55,8 @@ pub enum Query {
     ListIgnored,
     /// Lists what root has set up that a new sandbox would lack.
     ListAlterations,
+    /// Lists the first of these paths at which `runner` would be refused, with the cause.
+    ListRefusals(Access, Vec<PathBuf>),
 }
 
 const MAX_DESCRIPTORS: usize = 7;

@@ -129,3 +129,13 @@ impl Exit {
         }
     }
 }
+
+/// Something that a step may or may not do at a path.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Access {
+    Read,
+    /// Create the path, or files in it if it is a folder.
+    Create,
+    /// Delete all that a folder holds.
+    Empty,
+}

@@ -39,6 +39,18 @@ pub fn enable(unit: &Unit) -> io::Result<()> {
     Ok(())
 }
 
+/// Makes a unit file that lies elsewhere known, and returns the unit's name.
+pub fn link(file: &Path) -> io::Result<String> {
+    let name = file.file_name().unwrap_or_default();
+    let link = Path::new(LOCAL_UNITS).join(name);
+    fs::metadata(file)?;
+    if link.symlink_metadata().is_err() {
+        fs::create_dir_all(LOCAL_UNITS)?;
+        fs::os::unix::fs::symlink(file, link)?;
+    }
+    Ok(name.to_string_lossy().into())
+}
+
 pub fn disable(unit: &Unit) -> io::Result<()> {
     links(unit).iter().filter(|link| link.is_symlink()).try_for_each(fs::remove_file)
 }

@@ -12,21 +12,32 @@ mod monitor;
 mod settings;
 mod state;
 mod systemctl;
+mod tmpfiles;
 mod transaction;
 mod unit;
 
 use std::io::{self, Write};
 
-pub use state::running;
+pub use state::{failed, running};
 
 /// The paths that are to link to [`repro_sandbox::SYSTEM_COMMAND`].
-pub const COMMANDS: [&str; 5] = [
+pub const COMMANDS: [&str; 6] = [
     "/usr/bin/journalctl",
     "/usr/bin/systemctl",
+    "/usr/bin/systemd-tmpfiles",
     "/usr/bin/timedatectl",
     "/usr/sbin/swapoff",
     "/usr/sbin/swapon",
 ];
+/// Scripts in `/etc/init.d` source this. As under systemd, it hands their work to `systemctl`.
+pub const INIT_HOOK: (&str, &str) = (
+    "/usr/lib/lsb/init-functions.d/40-repro",
+    r#"case "${SYSTEMCTL_SKIP_REDIRECT:-}$0 ${1:-}" in
+/etc/init.d/*" "start | /etc/init.d/*" "stop | /etc/init.d/*" "restart | /etc/init.d/*" "reload | /etc/init.d/*" "force-reload | /etc/init.d/*" "status)
+    exec systemctl "$1" "${0##*/}" ;;
+esac
+"#,
+);
 const MONITOR: &str = "service-monitor";
 
 /// Runs one of the [`COMMANDS`], if that is what the program's arguments ask for.
@@ -41,6 +52,7 @@ pub fn run_helper() -> Option<Result<u8, String>> {
     let ended = match name.as_str() {
         "journalctl" => journalctl::run(arguments),
         "systemctl" => systemctl::run(arguments),
+        "systemd-tmpfiles" => tmpfiles::run(arguments),
         "timedatectl" => settings::timedatectl(arguments),
         "swapoff" | "swapon" => settings::swap(name, arguments),
         MONITOR => monitor::run(arguments),

@@ -49,6 +49,11 @@ pub fn running(files: &Files) -> Vec<String> {
     active.into_iter().map(|(_, unit)| unit).collect()
 }
 
+/// Names a unit of a sandbox that has failed.
+pub fn failed(files: &Files) -> Option<String> {
+    units_with(files, "state").into_iter().find(|unit| State::of(files, unit).activity == Activity::Failed)
+}
+
 /// Adds a line to a unit's log.
 pub fn log(unit: &str, line: &str) -> io::Result<()> {
     let time = jiff::Timestamp::now().strftime("%b %d %H:%M:%S");

@@ -1,8 +1,10 @@
 //! The sandbox's `systemctl`. Its words and exit codes are systemd's, since packages' scripts read them.
 
 use std::io::{self, Write};
+use std::process::Stdio;
 
 use fs_err as fs;
+use nix::sys::signal::Signal;
 use repro_sandbox::Files;
 
 use crate::arguments::{Arguments, Known};
@@ -34,6 +36,7 @@ const OPTIONS: Known = &[
     "--quiet -q",
     "--root=",
     "--runtime",
+    "--signal -s=",
     "--state=",
     "--system",
     "--type -t=",
@@ -48,6 +51,22 @@ const NO_SUCH_UNIT: u8 = 4;
 const NOT_INSTALLED: u8 = 5;
 /// How many lines of the log `status` shows.
 const STATUS_LINES: usize = 10;
+
+/// The targets that a booted machine has reached.
+const REACHED: [&str; 12] = [
+    "basic",
+    "default",
+    "graphical",
+    "local-fs",
+    "multi-user",
+    "network",
+    "network-online",
+    "paths",
+    "remote-fs",
+    "sockets",
+    "sysinit",
+    "timers",
+];
 
 struct Systemctl {
     arguments: Arguments,
@@ -94,6 +113,28 @@ fn matches(pattern: &str, name: &str) -> bool {
     }
 }
 
+fn in_background(verb: &str, name: &str) -> io::Result<()> {
+    let mut command = repro_sandbox::helper(repro_sandbox::AS_SYSTEM_COMMAND)?;
+    command
+        .args(["systemctl", verb, "--", name])
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    command.spawn().map(drop)
+}
+
+/// Signals a unit's main process. The signal is a number, or a name with or without `SIG`.
+fn kill(state: &State, signal: &str) -> io::Result<()> {
+    let signal = match signal.parse::<i32>() {
+        Ok(number) => Signal::try_from(number)?,
+        Err(_) => format!("SIG{}", signal.trim_start_matches("SIG")).parse()?,
+    };
+    Ok(nix::sys::signal::kill(
+        nix::unistd::Pid::from_raw(state.main.ok_or_else(|| fault("No main process to kill"))?),
+        signal,
+    )?)
+}
+
 impl Systemctl {
     fn transaction(&self) -> io::Result<Transaction<'_>> {
         require_root()?;
@@ -106,14 +147,19 @@ impl Systemctl {
 
     fn state(&self, name: &str) -> State {
         // Scripts ask about targets such as `multi-user.target` to learn whether the machine has booted.
-        let is_reached = name.ends_with(".target")
-            && !["shutdown.target", "rescue.target", "emergency.target"].contains(&name);
+        let is_reached = name.strip_suffix(".target").is_some_and(|stem| REACHED.contains(&stem));
         if is_reached { State::without_monitor(Activity::Active) } else { State::of(&self.files, name) }
     }
 
     fn for_each(&self, verb: &str, operands: &[String]) -> io::Result<u8> {
         let mut codes = Vec::new();
         for operand in operands {
+            let is_file = operand.starts_with('/') && ["enable", "link"].contains(&verb);
+            let operand = &if is_file {
+                require_root().and_then(|()| install::link(operand.as_ref()))?
+            } else {
+                operand.clone()
+            };
             let names =
                 if operand.contains('*') { state::running(&self.files) } else { vec![full_name(operand)] };
             for name in names.iter().filter(|name| !operand.contains('*') || matches(operand, name)) {
@@ -170,7 +216,7 @@ impl Systemctl {
         let done = match (verb, unit) {
             ("mask" | "unmask", _) => install::set_masked(name, verb == "mask"),
             ("reset-failed", _) if state.activity == Activity::Failed => State::default().save(name),
-            ("reset-failed", _) => Ok(()),
+            ("reset-failed", _) | ("link", Some(_)) => Ok(()),
             ("stop", _) if unit.is_some() || state.is_active() => transaction.stop(name).map(drop),
             ("try-restart" | "condrestart" | "try-reload-or-restart" | "force-reload", _)
                 if !state.is_active() =>
@@ -181,7 +227,12 @@ impl Systemctl {
                 complain(format!("Failed to {verb} {name}: Unit {name} not found."))?;
                 return Ok(NOT_INSTALLED);
             }
+            ("start" | "restart", Some(_)) if self.arguments.has("--no-block") => in_background(verb, name),
+            ("start", Some(unit)) if self.arguments.has("--wait") => {
+                transaction.start(unit).and_then(|()| transaction.await_end(name))
+            }
             ("start", Some(unit)) => transaction.start(unit),
+            ("kill", Some(_)) => kill(&state, self.arguments.values("--signal").last().unwrap_or("TERM")),
             ("reload", Some(unit)) => transaction.reload(unit),
             ("reload-or-restart" | "try-reload-or-restart" | "force-reload", Some(unit))
                 if state.is_active() && unit.get("ExecReload").is_some() =>

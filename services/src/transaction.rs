@@ -116,6 +116,19 @@ impl<'a> Transaction<'a> {
         }
     }
 
+    /// Waits until a service has ended, and fails if it did.
+    pub fn await_end(&self, name: &str) -> io::Result<()> {
+        while self.state(name).monitor.is_some() {
+            std::thread::sleep(TICK);
+        }
+        match self.state(name).activity {
+            Activity::Failed => {
+                Err(fault(format!("{name} has failed. See \"journalctl -u {name}\" for details.")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Names the active units that have one of these settings about this unit.
     fn dependents(&self, name: &str, keys: &[&str]) -> Vec<String> {
         let depends =

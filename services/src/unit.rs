@@ -91,7 +91,7 @@ impl Unit {
         let path = Path::new("/etc/init.d").join(name.strip_suffix(".service")?);
         let script = shlex::try_quote(path.to_str().filter(|_| path.is_file())?).ok()?.replace('%', "%%");
         let text = format!(
-            "Type=forking\nRemainAfterExit=yes\nGuessMainPID=no\nKillMode=process\nEnvironment=SYSTEMCTL_SKIP_REDIRECT=true\n\
+            "Type=forking\nRemainAfterExit=yes\nGuessMainPID=no\nKillMode=process\n\
              ExecStart={script} start\nExecStop={script} stop\nExecReload={script} reload"
         );
         Some(Self { path, ..Self::parse(name, &text) })

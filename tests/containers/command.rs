@@ -14,6 +14,7 @@ fn a_script_builds_tags_and_runs() {
         id=$(printf 'FROM box\nARG WORD\nRUN echo $WORD > /word\nWORKDIR /work\nCMD ["cat", "/word"]' | docker build -q --build-arg WORD -f - .)
         docker tag $id mine:1
         echo "> $(docker run --rm mine:1)"
+        mkdir -m 777 out
         echo piped | docker run -i -e WORD -u builder -v "$PWD/out:/work" mine:1 sh -c 'echo $(cat) $WORD $(id -u) $HOME > result'
         echo "> $(cat out/result)"
         docker run box sh -c 'exit 9' || echo "> $?"

@@ -63,6 +63,14 @@ fn systemctl_starts_stops_and_reports_units_and_the_job_ends_them() {
 
         echo ">" $(code sudo systemctl start broken) $(systemctl is-failed broken) $(journalctl -xeu broken | grep -o 'no such.*\|status 7')
         echo ">" $(code sudo systemctl start absent) $(code systemctl status absent) $(code sudo systemctl freeze once)
+        printf '[Service]\nExecStart=/bin/false\nRestart=always\nRestartSec=60' > crashing.service
+        printf '[Service]\nType=exec\nExecStart=/nonexistent' > lost.service
+        printf '[Service]\nExecStart=/bin/false' > false.service
+        sudo systemctl enable --now $PWD/crashing.service; sudo systemctl link $PWD/lost.service $PWD/false.service
+        await '[ $(systemctl is-active crashing) = activating ]'
+        echo ">" $(code sudo systemctl start lost) $(code sudo systemctl start --wait false) $(systemctl is-active no.target)
+        echo 'd /run/made 750 root adm' | sudo tee /usr/lib/tmpfiles.d/made.conf; sudo systemd-tmpfiles --create made.conf
+        test $(stat -c %a /run/made) = 750
         sudo service forking start; test $(systemctl show -p MainPID --value forking) = $(cat /run/forking.pid)
         "#,
     );
@@ -77,6 +85,7 @@ fn systemctl_starts_stops_and_reports_units_and_the_job_ends_them() {
             "inactive 0 1 3",
             "1 failed no such option status 7",
             "5 4 1",
+            "1 1 inactive",
         ]);
         assert_eq!(processes_with("sleep\u{0}86414"), 0);
     }

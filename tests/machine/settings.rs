@@ -61,3 +61,35 @@ fn a_setting_of_the_sandboxs_own_network_takes_effect() {
     );
     project.build("").code(0).marks(&["4000"]).never_says("without effect");
 }
+
+#[test]
+fn a_step_cannot_choose_which_settings_are_real() {
+    if !has_range() {
+        return;
+    }
+    let project = Project::with_script(
+        r#"
+        /run/repro/elevate /bin/sh -pc 'mount -t tmpfs none /proc/sys/vm; touch /proc/sys/vm/swappiness' || true
+        sudo true
+        echo ">" $(stat -L -f -c %T /proc/sys/vm/swappiness /proc/sys/user/max_user_namespaces /proc/sys/net/core/somaxconn)
+        sudo mount -t tmpfs none /mnt; sudo mv /mnt /moved || echo "> $(stat -f -c %T /mnt)"
+        echo ">" $(sudo unshare -n sh -c 'for point in $(cut -d" " -f5 /proc/self/mountinfo); do test -e $point || echo $point; done') end
+        "#,
+    );
+    project.build("").code(0).marks(&["tmpfs tmpfs proc", "tmpfs", "end"]);
+}
+
+#[test]
+fn one_server_may_listen_on_port_80_of_every_address() {
+    let project = Project::with_script(
+        r#"
+        sudo python3 -m http.server 80 > /dev/null 2>&1 &
+        curl -sf --retry 30 --retry-delay 1 --retry-connrefused -o /dev/null -w '> %{http_code}\n' http://localhost/
+        sudo python3 -c 'import socket; socket.create_server(("", 80))' 2> /dev/null || echo "> in use"
+        sudo apt-get install hello
+        "#,
+    );
+    for kind in kinds_of_users() {
+        project.with_users(kind, "build --cell test").finish().code(0).marks(&["200", "in use"]);
+    }
+}

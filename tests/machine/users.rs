@@ -174,3 +174,25 @@ fn a_folder_of_a_layer_can_be_renamed_whole() {
         project.with_users(kind, "build --cell test").finish().code(0).marks(&["refused", "0"]);
     }
 }
+
+#[test]
+fn built_in_actions_are_refused_what_runner_is() {
+    if !has_range() {
+        return;
+    }
+    let project = Project::with_steps(
+        r#"
+        - run: sudo sh -c 'umask 077; mkdir closed; echo x > closed/file; umask 022; mkdir /usr/local/lib/kept; echo x > /usr/local/lib/kept/file'
+        - {uses: actions/upload-artifact@v4, with: {name: closed, path: closed}, continue-on-error: true}
+        - {uses: actions/upload-artifact@v4, with: {name: open, path: /usr/local/lib/kept}}
+        - {uses: actions/download-artifact@v4, with: {name: open, path: /usr/local/lib/new}, continue-on-error: true}
+        - {uses: actions/cache/save@v4, with: {key: k, path: /usr/local/lib/kept}}
+        - {uses: actions/cache/restore@v4, with: {key: k, path: /usr/local/lib/kept, fail-on-cache-miss: true}, continue-on-error: true}
+        - uses: actions/checkout@v4
+        "#,
+    );
+    let built = project.build("--json").code(1);
+    built
+        .outcomes("success success failure success failure success failure failure")
+        .says("closed/file: Permission denied");
+}

@@ -10,10 +10,11 @@ use crate::{Action, ActionContext, CacheKey, CacheQuery, Post};
 /// Sets up ccache. The arguments are the program, the cache's folder, its size, and whether to shadow the compilers.
 /// All files in layers have the same mtime, so ccache must tell compilers apart by their content.
 const CCACHE: &str = r#"
-    ln -sf "$1" /usr/bin/ccache
-    mkdir -p /usr/lib/ccache
+    sudo=$([ "$UID" = 0 ] || echo sudo)
+    $sudo ln -sf "$1" /usr/bin/ccache
+    $sudo mkdir -p /usr/lib/ccache
     for name in cc c++ $(compgen -c | grep -Ex '(gcc|g\+\+|clang|clang\+\+)(-[0-9]+)?'); do
-        ln -sf "$1" "/usr/lib/ccache/$name"
+        $sudo ln -sf "$1" "/usr/lib/ccache/$name"
         [ "$4" = false ] || ln -sf "$1" "/usr/local/bin/$name"
     done
     for setting in "cache_dir=$2" "max_size=$3" compression=true compiler_check=content; do

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use globset::GlobBuilder;
 use repro_cache::{Node, Tree};
 use repro_core::{HOME, StepError, StepResult, write_tree};
-use repro_sandbox::Files;
+use repro_sandbox::{Access, Files};
 
 use crate::{Action, ActionContext, AvailableArtifact, Post, Role};
 
@@ -47,7 +47,9 @@ impl Action for DownloadArtifact {
             if !step.settings.is_format_1 {
                 tree = as_unpacked(&tree, step.files(), &path)?;
             }
+            step.job.check_access(Access::Create, std::slice::from_ref(&path))?;
             write_tree(step.lease, &tree, step.files(), &path, &step.limits)?;
+            step.job.hand_over(&path, &tree)?;
             withheld.write_into(step.files(), &path)?;
             step.print(&format!(
                 "Artifact `{}` is in {} ({})",

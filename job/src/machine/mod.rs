@@ -1,5 +1,6 @@
 //! The sandbox of one job, laid out like a GitHub runner, and the layers that it stands on.
 
+mod rights;
 mod services;
 mod start;
 mod system;
@@ -22,6 +23,7 @@ use repro_recorder::AttachedGateway;
 use repro_sandbox::{Bind, Command, Files, Root, Sandbox, Spec};
 use rustix::fs::OFlags;
 
+pub use self::rights::Rights;
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
 use crate::state::{JobState, Variables};

@@ -62,6 +62,7 @@ pub fn boot(spec: &JobSpec, environment: &Environment, overlay: &mut RuntimeOver
     // Packages take this folder to mean that systemd runs, and then call `systemctl` to start their services.
     overlay.stub("/run/systemd/system", true)?;
     overlay.link("/usr/sbin/policy-rc.d", "/bin/true")?;
+    overlay.write(repro_services::INIT_HOOK.0, repro_services::INIT_HOOK.1)?;
     let mut diversions = read(DIVERSIONS);
     for command in repro_services::COMMANDS {
         overlay.link(command, SYSTEM_COMMAND)?;

@@ -417,6 +417,8 @@ fn doubt(
         Some("it left a process running".into())
     } else if let Some(altered) = around.alteration() {
         Some(format!("it changed the {altered}"))
+    } else if let Some(unit) = repro_services::failed(around.machine.files()) {
+        Some(format!("{unit} has failed"))
     } else if around.counts(step) != attempt.counts {
         Some("it masked a value, added a matcher or used Docker".into())
     } else if recorder.had_trouble_since(attempt.answered) {

@@ -1,5 +1,7 @@
 //! Serves a built-in action, by handing each of its requests to the part that it concerns.
 
+use std::path::{Path, PathBuf};
+
 use repro_builtins::{
     ActionContext, ActionInputs, AvailableArtifact, CacheQuery, CheckoutRequest, Collector, JobServices,
     JobSettings, Passed, Upload, Withheld,
@@ -9,7 +11,7 @@ use repro_containers::{Build, BuiltImage, Login};
 use repro_core::{RequestSite, StepError, StepResult};
 use repro_envs::Environment;
 use repro_model::{TestReport, TestResult};
-use repro_sandbox::Files;
+use repro_sandbox::{Access, Files};
 
 use super::Worker;
 use crate::artifacts::Artifacts;
@@ -65,6 +67,19 @@ impl<'a> Services<'_, 'a> {
 impl JobServices for Services<'_, '_> {
     fn files(&self) -> &Files {
         self.worker.machine.files()
+    }
+
+    fn check_access(&self, access: Access, paths: &[PathBuf]) -> StepResult {
+        self.worker
+            .machine
+            .rights()
+            .check(access, paths)
+            .map_err(|cause| StepError::failed(cause.to_string()))
+    }
+
+    fn hand_over(&self, folder: &Path, tree: &Tree) -> StepResult {
+        let paths = tree.entries().iter().map(|entry| &*entry.path);
+        Ok(self.worker.machine.rights().hand_over(folder, paths.chain([Path::new("")]))?)
     }
 
     fn screen(&self) -> Screen {
@@ -145,6 +160,8 @@ impl JobServices for Services<'_, '_> {
     }
 
     fn check_out(&mut self, request: &CheckoutRequest) -> StepResult {
+        let folder = [Path::new(repro_core::HOME).join(&request.destination)];
+        self.check_access(if request.is_clean { Access::Empty } else { Access::Create }, &folder)?;
         let checkout = checkout::check_out(self.worker.job, &self.worker.machine, request, &mut self.step)?;
         self.worker.step_cache.note_checkout();
         self.pass_on(Passed::Output { name: "ref", value: &checkout.git_ref })?;

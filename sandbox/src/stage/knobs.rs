@@ -41,75 +41,110 @@ const USUAL: [(&str, &str); 10] = [
     ("vm/swappiness", "60"),
 ];
 
+/// These belong to the sandbox's IPC namespace, and so are the only ones beside the network's that root really gets.
+const OF_IPC: [&str; 8] = [
+    "fs/mqueue",
+    "kernel/msgmax",
+    "kernel/msgmnb",
+    "kernel/msgmni",
+    "kernel/sem",
+    "kernel/shmall",
+    "kernel/shmmax",
+    "kernel/shmmni",
+];
+const NETWORK: &str = "net";
+/// The settings of the sandbox's own network are mounted here, and links lead to them. A mount on `net/core` would
+/// be out of reach from a nested network, and bubblewrap fails if it cannot reach every mount.
+const OWN_NETWORK: &str = "net/.own";
+const FOLDERS: [&str; 5] = ["fs", "kernel", NETWORK, "user", "vm"];
+
 /// What is to cover `/proc/sys`. Paths are relative to that folder.
+#[derive(Default)]
 pub struct Cover {
-    folders: [&'static str; 4],
     stand_ins: Vec<(PathBuf, Vec<u8>)>,
-    /// The settings of the sandbox's own namespaces.
-    own: Vec<PathBuf>,
-    has_own_network: bool,
+    /// Writable mounts of the settings of the sandbox's own namespaces.
+    own: Vec<(OwnedFd, PathBuf)>,
+    /// The files and folders that are to link into [`OWN_NETWORK`].
+    of_network: Vec<PathBuf>,
 }
 
 /// The files that stand in for settings.
 pub struct Knobs(Vec<PathBuf>);
 
+fn place(path: impl AsRef<Path>) -> PathBuf {
+    Path::new(SETTINGS).join(path)
+}
+
 impl Cover {
-    pub fn read(spec: &Spec) -> Self {
+    /// Call this in a mount namespace that no step can change. `unprotected` is its `/proc/sys`, from before that
+    /// was made read-only.
+    pub fn read(spec: &Spec, unprotected: &OwnedFd) -> io::Result<Self> {
         let has_own_network = spec.network != Network::Host && spec.users.ids().is_some();
-        let folders = ["fs", "kernel", "vm", if has_own_network { "net/core" } else { "net" }];
-        let mut cover = Self { folders, stand_ins: Vec::new(), own: Vec::new(), has_own_network };
-        let relative = |path: &Path| path.strip_prefix(SETTINGS).unwrap_or(path).to_owned();
-        for folder in folders {
-            let walk = WalkDir::new(Path::new(SETTINGS).join(folder)).into_iter();
-            let walk = walk.filter_entry(|entry| !LIVE.iter().any(|live| relative(entry.path()) == **live));
-            for entry in walk.flatten().filter(|entry| entry.file_type().is_file()) {
-                let path = relative(entry.path());
+        let mut cover = Self::default();
+        if has_own_network {
+            cover.own.push((bind_at(unprotected, NETWORK.as_ref(), WRITABLE)?, OWN_NETWORK.into()));
+        }
+        let mut walks = FOLDERS.map(|folder| WalkDir::new(place(folder)).min_depth(1).into_iter());
+        for walk in &mut walks {
+            while let Some(entry) = walk.next() {
+                let Ok(entry) = entry else { continue };
+                let path = entry.path().strip_prefix(SETTINGS).unwrap_or(entry.path()).to_owned();
+                let is_folder = entry.file_type().is_dir();
                 // The kernel gives a namespace's settings to that namespace's root.
-                if entry.metadata().is_ok_and(|found| found.uid() == 0 && found.mode() & 0o200 != 0) {
-                    cover.own.push(path);
+                let is_roots =
+                    entry.metadata().is_ok_and(|found| found.uid() == 0 && found.mode() & 0o200 != 0);
+                let is_of_network = has_own_network && path.starts_with(NETWORK) && path != *"net/core";
+                if is_of_network && (is_folder || is_roots) {
+                    cover.of_network.push(path);
+                } else if is_roots && OF_IPC.iter().any(|own| path.starts_with(own)) {
+                    cover.own.push((bind_at(unprotected, &path, WRITABLE)?, path));
+                } else if LIVE.iter().any(|live| path == **live) {
+                } else if is_folder {
+                    continue;
                 } else {
                     let value = if path == *UNREAD { None } else { std::fs::read(entry.path()).ok() };
                     cover.stand_ins.push((path, value.unwrap_or_default()));
+                }
+                if is_folder {
+                    walk.skip_current_dir();
                 }
             }
         }
         for (path, value) in USUAL {
             cover.stand_ins.retain(|(known, value)| known != path || !value.is_empty());
-            if !cover.stand_ins.iter().map(|(known, _)| known).chain(&cover.own).any(|known| known == path) {
+            if !cover
+                .stand_ins
+                .iter()
+                .map(|(known, _)| known)
+                .chain(&cover.of_network)
+                .any(|known| known == path)
+            {
                 cover.stand_ins.push((path.into(), format!("{value}\n").into()));
             }
         }
-        cover
+        Ok(cover)
     }
 
-    /// Makes writable mounts of the sandbox's own settings. `unprotected` is `/proc/sys` in the current mount
-    /// namespace, from before it was made read-only.
-    pub fn bind_own(&self, unprotected: &OwnedFd) -> io::Result<Vec<(OwnedFd, PathBuf)>> {
-        let network = self.has_own_network.then(|| PathBuf::from("net"));
-        let paths = network.into_iter().chain(self.own.iter().cloned());
-        paths.map(|path| Ok((bind_at(unprotected, &path, WRITABLE)?, path))).collect()
-    }
-
-    /// Lays the cover. `own` is the result of [`Self::bind_own`].
-    pub fn lay(self, spec: &Spec, own: Vec<(OwnedFd, PathBuf)>) -> io::Result<Knobs> {
-        let place = |path: &Path| Path::new(SETTINGS).join(path);
+    pub fn lay(mut self, spec: &Spec) -> io::Result<Knobs> {
         // The kernel mounts a new `/proc`, as for bubblewrap, only while an uncovered one is in sight. Where the
         // host's user owns the settings, none is, and none may be.
         if fs::metadata("/proc")?.uid() != RUNNER_ID {
             attach(&bind("/proc".as_ref(), WRITABLE)?, &Path::new(runtime::DIRECTORY).join("proc"))?;
         }
-        let (network, mut kept): (Vec<_>, Vec<_>) = own.into_iter().partition(|(_, path)| path == "net");
         // These mounts keep the locked flags of what they are made from.
-        for path in LIVE.map(PathBuf::from).into_iter().filter(|path| place(path).exists()) {
-            kept.push((bind(&place(&path), MountAttrFlags::empty())?, path));
+        for path in LIVE.into_iter().filter(|path| place(path).exists()) {
+            self.own.push((bind(&place(path), MountAttrFlags::empty())?, path.into()));
         }
-        network.iter().try_for_each(|(mount, path)| attach(mount, &place(path)))?;
-        for folder in self.folders {
-            attach(&tmpfs(&spec.users, &[])?, &place(folder.as_ref()))?;
+        for folder in FOLDERS {
+            attach(&tmpfs(&spec.users, &[])?, &place(folder))?;
         }
-        kept.iter().try_for_each(|(mount, path)| attach(mount, &place(path)))?;
+        self.own.iter().try_for_each(|(mount, path)| attach(mount, &place(path)))?;
         self.stand_ins.iter().try_for_each(|(path, value)| write_undated(&place(path), value))?;
-        Ok(Knobs(self.stand_ins.into_iter().map(|(path, _)| place(&path)).collect()))
+        for path in &self.of_network {
+            let target = place(OWN_NETWORK).join(path.strip_prefix(NETWORK).unwrap_or(path));
+            fs::os::unix::fs::symlink(target, place(path))?;
+        }
+        Ok(Knobs(self.stand_ins.into_iter().map(|(path, _)| place(path)).collect()))
     }
 }
 

@@ -14,7 +14,7 @@ use walkdir::WalkDir;
 
 use super::knobs::{Cover, Knobs};
 use super::mounts::{attach, bind};
-use super::seal;
+use super::{access, seal};
 use crate::accounts::read_text;
 use crate::protocol::{Channel, Query};
 use crate::{Network, Role, Spec, Users, runtime, sys};
@@ -95,6 +95,7 @@ impl<'a> Machine<'a> {
             Query::AllowWrites(path) => self.allow_writes(path).map(|()| Vec::new()),
             Query::ListIgnored => Ok(self.ignored()),
             Query::ListAlterations => self.alterations(),
+            Query::ListRefusals(access, paths) => Ok(Vec::from_iter(access::first_refusal(*access, paths))),
         };
         let namespaces: Vec<BorrowedFd> = match (&query, &self.namespaces) {
             (Query::PrepareForRoot, Some(Namespaces { roots_user: Some(user), roots_mounts, .. })) => {
@@ -123,9 +124,8 @@ impl<'a> Machine<'a> {
         let Some(settings) = self.settings.take().filter(|_| self.namespaces.is_some()) else {
             return Ok(());
         };
-        let cover = Cover::read(self.spec);
-        let own = self.within(|all| &all.unsealed, || cover.bind_own(&settings))?;
-        let knobs = self.within(|all| &all.roots_mounts, || cover.lay(self.spec, own))?;
+        let cover = self.within(|all| &all.unsealed, || Cover::read(self.spec, &settings))?;
+        let knobs = self.within(|all| &all.roots_mounts, || cover.lay(self.spec))?;
         self.prepared = Some((knobs, self.fingerprints()?));
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! The launcher: creates the namespaces, and forks the init into them.
 
+mod access;
+mod elevator;
 mod init;
 mod knobs;
 mod machine;

@@ -18,10 +18,10 @@ use rustix::mount::{MountAttrFlags as Flags, UnmountFlags, unmount};
 use rustix::process::{fchdir, pivot_root};
 
 use super::mounts::{READ_ONLY, WRITABLE, attach, bind, filesystem, own_files, tmpfs};
-use super::{overlay, sysfs};
+use super::{elevator, overlay, sysfs};
 use crate::error::{During, Failure};
 use crate::runtime::{self, Runtime};
-use crate::{Files, Role, Root, Spec, Stage, sudo};
+use crate::{Files, Role, Root, Spec, Stage};
 
 /// A device on a read-only mount can be written to, but its mode on the host cannot be changed.
 const DEVICE: Flags = Flags::MOUNT_ATTR_NOSUID.union(Flags::MOUNT_ATTR_RDONLY);
@@ -80,7 +80,7 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
     let by_name = format!("{} \"${{0##*/}}\"", runtime::AS_SYSTEM_COMMAND);
     write(runtime::SYSTEM_COMMAND, runtime.script(&by_name).as_bytes(), 0o755)?;
     if spec.users.ids().is_some() {
-        write(runtime::ELEVATE, sudo::elevator(), 0o4755)?;
+        write(runtime::ELEVATE, elevator::elevator(), 0o4755)?;
     }
     Ok(())
 }

@@ -8,7 +8,6 @@
 //!
 //! Neither way gives any power over the host.
 
-mod elevator;
 mod filter;
 mod options;
 
@@ -25,7 +24,6 @@ use nix::unistd::{getegid, geteuid};
 use repro_model::RUNNER_ID;
 use rustix::fs::StatVfsMountFlags;
 
-pub use self::elevator::elevator;
 use self::options::Options;
 use crate::accounts::{Account, Credentials, find_group, read_text};
 use crate::protocol::{Channel, Query};

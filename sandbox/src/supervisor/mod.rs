@@ -3,6 +3,7 @@
 //! | Call | The supervisor |
 //! |---|---|
 //! | `connect` | sends it to the [gateway](crate::gateway). |
+//! | `bind` | lets a server share ports 80 and 443 with the gateway. |
 //! | `rename` | lifts a folder out of the overlay's lower layers, where it cannot be renamed. |
 //! | `chown`, with one id | remembers the owner, or lets `runner` write to what it was given. |
 //! | `chmod o+w`, on a guarded filesystem | lets `runner` write there. |
@@ -33,6 +34,8 @@ pub fn selectors(spec: &Spec) -> Vec<Selector> {
     let mut selectors = Vec::new();
     if spec.network == Network::Gateway {
         selectors.push(libc::SYS_connect.into());
+        // The lengths of both kinds of internet address have this bit.
+        selectors.push(Selector { number: libc::SYS_bind, only: Some((2, 16, 16)) });
     }
     if spec.role != Role::Build {
         selectors.extend(all(RENAME));
@@ -83,6 +86,9 @@ impl Supervisor {
             if call.apparent_uid() == Some(0) {
                 self.allow_writes(&call.open(naming).ok()?);
             }
+            None
+        } else if call.number == libc::SYS_bind {
+            crate::gateway::share_port(call.thread, call.arguments);
             None
         } else {
             self.destinations.redirect(call.thread, call.arguments)

@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use repro_model::{IdMap, OWNER_ATTRIBUTE};
 use rustix::fs::{
@@ -18,6 +18,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::path::Arg;
 
+use super::caller::path_to;
 use super::calls::Naming;
 use crate::files::is_on_overlay;
 use crate::seccomp::Call;
@@ -39,10 +40,19 @@ pub fn prepare(call: &Call, naming: Naming, ids: Option<IdMap>) -> io::Result<()
         above.st_mode & 0o022 != 0
             || call.host_uid().is_some_and(|uid| [above.st_uid, ids.uids.to_host(0)].contains(&uid))
     };
-    if ids.is_none_or(may_write) {
+    if ids.is_none_or(may_write) && !holds_mount(call, &std::fs::read_link(path_to(&parent))?.join(name))? {
         lift(&parent, name, &format!(".repro-rename-{}", call.thread), 0)?;
     }
     Ok(())
+}
+
+/// Whether anything is mounted on or in the folder. This thread is in another mount namespace, so the kernel would
+/// let it move a mount point, and drop the mount.
+fn holds_mount(call: &Call, folder: &Path) -> io::Result<bool> {
+    let mounts = std::fs::read(format!("/proc/{}/mountinfo", call.thread))?;
+    let mounts = String::from_utf8_lossy(&mounts);
+    let mut points = mounts.lines().filter_map(|line| line.split(' ').nth(4));
+    Ok(points.any(|point| Path::new(&point.replace("\\040", " ")).starts_with(folder)))
 }
 
 fn status(parent: &OwnedFd, name: impl Arg) -> rustix::io::Result<Stat> {
@@ -51,7 +61,7 @@ fn status(parent: &OwnedFd, name: impl Arg) -> rustix::io::Result<Stat> {
 
 fn open(parent: &OwnedFd, name: impl Arg) -> rustix::io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    rustix::fs::openat(parent, name, flags, Mode::empty())
+    rustix::fs::openat2(parent, name, flags, Mode::empty(), rustix::fs::ResolveFlags::NO_XDEV)
 }
 
 /// Puts the folder `name` wholly into the upper layer. `spare` is a name that no folder holds.

@@ -66,6 +66,8 @@ impl<'a> Launcher<'a> {
         let usual = [
             ("PATH", PATH),
             ("LANG", "C.UTF-8"),
+            // A unit may call its own script in `/etc/init.d`, which must then do the work.
+            ("SYSTEMCTL_SKIP_REDIRECT", "true"),
             ("USER", &account.name),
             ("LOGNAME", &account.name),
             ("HOME", &account.home),
@@ -171,6 +173,12 @@ impl<'a> Launcher<'a> {
         let variables = self.all_variables()?;
         let CommandLine { words, may_fail, is_privileged } = CommandLine::parse(text, &variables)?;
         let is_main = key == "ExecStart";
+        if let Some(program) = words.first().filter(|program| is_main && program.starts_with('/'))
+            && self.unit.get("Type") == Some("exec")
+        {
+            rustix::fs::access(program, rustix::fs::Access::EXEC_OK)
+                .map_err(|cause| crate::fault(format!("Failed to execute {program}: {cause}")))?;
+        }
         let is_root = is_privileged || !is_main && self.unit.flag("PermissionsStartOnly") == Some(true);
         let (uid, gid) = if is_root { ROOT } else { self.ids };
         let mut command = repro_sandbox::helper(AS_USER)?;

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 
 use repro_cache::{Entry, IfPresent, Node, Stamps};
 use repro_core::{Glob, HOME, StepError, StepResult};
+use repro_sandbox::Access;
 
 use self::search::Search;
 use crate::{Action, ActionContext, Collector, Post, Role};
@@ -69,6 +70,7 @@ impl Action for UploadArtifact {
         } else {
             capture.files_only = Some(&withhold);
             search.add_files(&mut capture)?;
+            step.job.check_access(Access::Read, &search.paths_of(capture.entries()))?;
             keep_only_contents(capture.entries());
         }
         let mut withheld = step.job.withheld(&collector);

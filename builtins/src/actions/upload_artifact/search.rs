@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use repro_cache::{Capture, Choice, Node, Result, joined};
+use repro_cache::{Capture, Choice, Entry, Node, Result, joined};
 use repro_core::{Glob, HOME, existing_place, plain_path};
 use repro_sandbox::{Files, Kind};
 use rustix::fs::OFlags;
@@ -34,6 +34,12 @@ impl Search<'_> {
         };
         let top = roots.first()?.ancestors().find(holds_all)?.into();
         Some((roots, top))
+    }
+
+    /// Returns where the files among these entries lie in the sandbox.
+    pub fn paths_of(&self, entries: &[Entry]) -> Vec<PathBuf> {
+        let top = self.roots().map(|(_, top)| top).unwrap_or_default();
+        entries.iter().filter(|entry| !entry.node.is_directory()).map(|entry| top.join(&entry.path)).collect()
     }
 
     /// Adds the matching files and follows every link, as the real action does. Broken links and links to an enclosing

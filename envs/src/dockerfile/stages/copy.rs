@@ -234,6 +234,8 @@ impl<'a, E: Engine<'a>> Build<'_, E> {
             } else if node.is_directory() || !excluded.excludes(name) {
                 let kept = within.into_iter().filter(|entry| !excluded.excludes(&entry.path));
                 let is_there = node.is_directory() && changes.is_directory(&changes.resolve(&top)?);
+                // A folder is not copied itself, but made to hold what is.
+                let owner = owner.filter(|_| !node.is_directory());
                 let own = (!is_there).then(|| fresh(top.clone(), node, owner));
                 for entry in own
                     .into_iter()
