@@ -5,6 +5,7 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use crate::index::{json, now, time};
+use crate::shared_entries::ServerEntries;
 use crate::{CacheEntry, CacheRequest, Change, KeyOrigin, Loss, Result, Store};
 
 /// How many of the newest entries are compared with a key that missed.
@@ -31,6 +32,12 @@ pub enum Cause {
     Lost {
         key: String,
         how: Loss,
+        at: Timestamp,
+    },
+    LostOnServer {
+        key: String,
+        /// This is false if someone removed the entry.
+        evicted: bool,
         at: Timestamp,
     },
     OtherRef {
@@ -74,6 +81,10 @@ impl Store {
         };
         let row = (&request.project, &request.key, now(), serde_json::to_string(&lookup)?);
         self.index.execute("INSERT OR REPLACE INTO lookups VALUES (?, ?, ?, ?)", row)?;
+        if !is_exact {
+            let causes = Vec::from_iter(lookup.causes.iter().filter_map(Cause::abridged));
+            self.report_miss(request, found, serde_json::to_value(causes)?)?;
+        }
         Ok(lookup)
     }
 
@@ -93,17 +104,26 @@ impl Store {
     }
 
     fn causes(&self, request: &CacheRequest, found: Option<&CacheEntry>) -> Result<Vec<Cause>> {
-        let (own, foreign): (Vec<_>, Vec<_>) =
+        let (mut own, foreign): (Vec<_>, Vec<_>) =
             self.entries(None)?.into_iter().partition(|entry| entry.project == request.project);
-        let losses = self.losses(&request.project)?;
+        let mut losses = self.losses(&request.project)?;
+        let shared = self.server_entries(request, found)?;
+        own.extend(shared.entries.iter().cloned());
+        own.sort_by_key(|entry| std::cmp::Reverse(entry.created));
+        let dropped = shared.lost.iter();
+        losses.extend(dropped.map(|it| Cause::LostOnServer {
+            key: it.key.clone(),
+            evicted: it.evicted,
+            at: it.at,
+        }));
         let lost = |wanted: &dyn Fn(&str) -> bool| {
-            losses.iter().find(|cause| matches!(cause, Cause::Lost { key, .. } if wanted(key))).cloned()
+            losses.iter().find(|cause| cause.lost_key().is_some_and(wanted)).cloned()
         };
         let exact = |entry: &&CacheEntry| entry.key == request.key;
 
         let mut causes = Vec::from_iter(lost(&|key| key == request.key));
         causes.extend(out_of_reach(request, own.iter().filter(exact)));
-        causes.extend(self.nearest(request, found, &own)?);
+        causes.extend(self.nearest(request, found, &own, &shared)?);
         if found.is_none() {
             causes.extend(out_of_reach(request, own.iter().filter(|entry| !exact(entry))));
             let is_fallback = |key: &str| {
@@ -113,9 +133,7 @@ impl Store {
         }
         let earlier =
             self.last_lookup(&request.project, &request.key)?.filter(|lookup| lookup.key == request.key);
-        if !causes.iter().any(|cause| matches!(cause, Cause::Lost { .. }))
-            && !own.iter().any(|entry| exact(&entry))
-        {
+        if !causes.iter().any(|cause| cause.lost_key().is_some()) && !own.iter().any(|entry| exact(&entry)) {
             causes.extend(earlier.map(|lookup| Cause::NeverSaved { at: lookup.at }));
         }
         if causes.is_empty() {
@@ -133,6 +151,7 @@ impl Store {
         request: &CacheRequest,
         found: Option<&CacheEntry>,
         own: &[CacheEntry],
+        shared: &ServerEntries,
     ) -> Result<Option<Cause>> {
         let is_rival = |entry: &&CacheEntry| {
             entry.paths == request.paths && request.scopes.contains(&entry.scope) && entry.key != request.key
@@ -143,8 +162,9 @@ impl Store {
         };
         let mut compared = Vec::new();
         for entry in candidates {
-            let changes =
-                request.origin.changes_since(&self.origin_of(entry)?).filter(|parts| !parts.is_empty());
+            let origin = shared.origins.get(&entry.identity()).cloned();
+            let origin = origin.map_or_else(|| self.origin_of(entry), Ok)?;
+            let changes = request.origin.changes_since(&origin).filter(|parts| !parts.is_empty());
             let values =
                 changes.iter().flatten().flatten().filter(|change| matches!(change, Change::Value { .. }));
             let distance = (changes.as_ref().map_or(usize::MAX, Vec::len), values.count());
@@ -179,6 +199,25 @@ fn out_of_reach<'a>(
 }
 
 impl Cause {
+    /// The most changes that a server is told of one cause.
+    pub const MAX_REPORTED_CHANGES: usize = 100;
+
+    fn lost_key(&self) -> Option<&str> {
+        match self {
+            Self::Lost { key, .. } | Self::LostOnServer { key, .. } => Some(key),
+            _ => None,
+        }
+    }
+
+    /// Returns what a server is told of the cause. It learns nothing of this machine's other projects.
+    fn abridged(&self) -> Option<Self> {
+        let mut cause = self.clone();
+        if let Self::Changed { changes, .. } = &mut cause {
+            changes.truncate(Self::MAX_REPORTED_CHANGES);
+        }
+        (!matches!(cause, Self::OtherProject { .. })).then_some(cause)
+    }
+
     /// Describes the cause in one line.
     pub fn describe(&self) -> String {
         match self {
@@ -189,6 +228,10 @@ impl Cause {
                     Loss::Damaged => "found damaged, and dropped",
                 };
                 format!("the entry `{key}` was {how} ({})", day(*at, Timestamp::now()))
+            }
+            Self::LostOnServer { key, evicted, at } => {
+                let how = if *evicted { "evicted" } else { "removed" };
+                format!("the entry `{key}` was {how} from the server ({})", day(*at, Timestamp::now()))
             }
             Self::OtherRef { key, saved_on, read_from } => {
                 format!(

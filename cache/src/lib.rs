@@ -56,6 +56,7 @@ mod restore;
 mod runs;
 mod scan;
 mod screen;
+mod shared_entries;
 mod shared_names;
 mod spare;
 mod sparse;

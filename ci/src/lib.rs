@@ -3,6 +3,7 @@
 //! A driver has its original's triggers and jobs. In place of a job's steps it installs `repro`, and calls
 //! `repro ci run`, which reads the original. So a change to steps alone seldom changes the driver.
 
+mod id_token;
 mod job;
 mod native;
 mod settings;
@@ -21,7 +22,7 @@ use repro_workflow::{Job, JobBody, MAX_FILE_BYTES, Workflow, read_document, writ
 use serde_json::{Map, Value as Json, json};
 
 pub use self::native::JobMode;
-pub use self::settings::{Binary, Settings, is_driver};
+pub use self::settings::{Binary, IdToken, Settings, is_driver};
 
 /// A driver's file name is this prefix followed by its original's.
 const PREFIX: &str = "repro-";
@@ -32,7 +33,15 @@ pub struct ProjectWorkflows<'a> {
     project: &'a Project,
     config: Config,
     pub originals: Vec<Arc<SourceFile>>,
+    /// Every workflow of the project, chosen or not.
+    all: Vec<Arc<SourceFile>>,
     pub existing: Vec<Existing>,
+}
+
+/// Tells one driver about those of other workflows, by their originals' paths.
+pub struct Others<'a> {
+    pub has_driver: &'a dyn Fn(&str) -> bool,
+    pub settings_of: &'a dyn Fn(&str) -> Option<Settings>,
 }
 
 /// A driver that the project has already.
@@ -49,6 +58,8 @@ pub struct Existing {
 pub struct Driver {
     pub text: String,
     pub jobs: Vec<(String, JobMode)>,
+    /// The jobs that run under `repro` and get no ID token, so that only the secret lets them reach the server.
+    pub without_id_token: Vec<String>,
 }
 
 /// A workflow that is being turned into a driver.
@@ -88,7 +99,13 @@ impl<'a> ProjectWorkflows<'a> {
             }
         }
         existing.sort_by(|left, right| left.path.cmp(&right.path));
-        Ok(Self { project, config: Config::read(project, &working_tree)?, originals, existing })
+        // A chosen workflow may lie elsewhere, in a project that has no others.
+        let all = if chosen.is_empty() {
+            originals.clone()
+        } else {
+            read_workflows(project, &[]).unwrap_or_default()
+        };
+        Ok(Self { project, config: Config::read(project, &working_tree)?, originals, all, existing })
     }
 
     /// Returns the path of the first workflow's driver, if generating it again with the same settings would change it.
@@ -96,28 +113,30 @@ impl<'a> ProjectWorkflows<'a> {
         let driver_of = |original: &str| self.existing.iter().find(|old| old.path == path_for(original));
         let file = self.originals.first()?;
         let old = driver_of(&file.path)?;
-        let new = self.driver(file, old.settings.as_ref()?, &|path| driver_of(path).is_some()).ok()?;
+        let others = Others {
+            has_driver: &|path| driver_of(path).is_some(),
+            settings_of: &|path| driver_of(path)?.settings.clone(),
+        };
+        let new = self.driver(file, old.settings.as_ref()?, &others).ok()?;
         (new.text != old.text).then_some(&old.path)
     }
 
-    /// Generates a workflow's driver. `has_driver` says, by path, whether a workflow that this one calls gets a driver
-    /// too.
-    pub fn driver(
-        &self,
-        file: &Arc<SourceFile>,
-        settings: &Settings,
-        has_driver: &dyn Fn(&str) -> bool,
-    ) -> Result<Driver> {
+    /// Generates a workflow's driver.
+    pub fn driver(&self, file: &Arc<SourceFile>, settings: &Settings, others: &Others) -> Result<Driver> {
         let root = read_document(&file.source).map_err(|fault| file.error(fault))?;
         let has_errors = || Error::input(format!("{} has errors", file.path));
         let model = file.workflow.as_ref().ok_or_else(has_errors)?;
         let Json::Object(mut document) = root else { return Err(has_errors()) };
         let original = Original { survey: self, file, model, settings };
-        let ways: Vec<_> =
-            model.jobs.iter().map(|job| (job.id.value.clone(), original.way_of(job, has_driver))).collect();
+        let ways: Vec<_> = model
+            .jobs
+            .iter()
+            .map(|job| (job.id.value.clone(), original.way_of(job, others.has_driver)))
+            .collect();
         let written = document.shift_remove("jobs").unwrap_or_default();
         let jobs = model.jobs.iter().zip(&ways).map(|(job, (id, way))| {
-            let keys = written[id].as_object().cloned().unwrap_or_default();
+            let mut keys = written[id].as_object().cloned().unwrap_or_default();
+            original.permit(&mut keys, document.get("permissions"), way, others);
             (id.clone(), Json::from(original.job(job, keys, way, &ways)))
         });
         let jobs: Map<String, Json> = jobs.collect();
@@ -137,7 +156,12 @@ impl<'a> ProjectWorkflows<'a> {
         if text.len() > MAX_FILE_BYTES {
             return Err(Error::input(format!("the driver of {} would be larger than 1 MiB", file.path)));
         }
-        Ok(Driver { text, jobs: ways })
+        let lacks_id_token = |way: &JobMode| {
+            matches!(way, JobMode::Sandboxed | JobMode::Mixed) && !original.signs_in(way, others)
+        };
+        let without_id_token =
+            ways.iter().filter(|(_, way)| lacks_id_token(way)).map(|(id, _)| id.clone()).collect();
+        Ok(Driver { text, jobs: ways, without_id_token })
     }
 }
 

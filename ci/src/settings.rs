@@ -29,6 +29,27 @@ pub struct Settings {
     /// The jobs that run under `repro`, whatever they seem to do.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sandboxed: Vec<String>,
+    /// A driver from before this setting has none, and so stays as it is.
+    #[serde(default, rename = "id-token", skip_serializing_if = "IdToken::is_none")]
+    pub id_token: IdToken,
+}
+
+/// Which jobs may sign in to the server with an ID token.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IdToken {
+    #[default]
+    None,
+    /// Those whose steps all run under `repro`.
+    Sandboxed,
+    /// Also those that keep their steps in some cells. Those steps can then get ID tokens too.
+    Mixed,
+}
+
+impl IdToken {
+    fn is_none(&self) -> bool {
+        *self == Self::None
+    }
 }
 
 /// The `repro` binary that a driver installs.

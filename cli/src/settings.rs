@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use repro_cache::Store;
-use repro_cache::remote::{Remote, RemoteSettings};
-use repro_core::{Error, Result};
+use repro_cache::remote::{Credentials, IdTokens, Remote, RemoteSettings};
+use repro_core::{Error, Result, diagnostics};
 use repro_plan::GitHubRun;
 use url::Url;
 
@@ -81,15 +81,32 @@ pub fn required_server(global: &Global) -> Result<Url> {
         .ok_or_else(|| Error::with_hint("there is no server", "pass --remote URL, or set REPRO_REMOTE"))
 }
 
+fn text(name: &str) -> Option<String> {
+    variable(name).map(|value| value.to_string_lossy().trim().to_owned())
+}
+
+/// Returns `REPRO_TOKEN`, or else the source of ID tokens that GitHub gives a job with `id-token: write`.
+fn credentials() -> Option<Credentials> {
+    let of_github = || {
+        let request_token = text("ACTIONS_ID_TOKEN_REQUEST_TOKEN")?;
+        diagnostics::hide(&request_token);
+        Some(IdTokens::new(text("ACTIONS_ID_TOKEN_REQUEST_URL")?, request_token, diagnostics::hide))
+    };
+    text("REPRO_TOKEN").map(Credentials::Token).or_else(|| of_github().map(Credentials::GitHub))
+}
+
+pub fn has_credentials() -> bool {
+    credentials().is_some()
+}
+
 /// Makes a client of the server. It waits longer for an answer if the work cannot do without the server
 /// (`is_needed`).
 pub fn remote(address: Url, project: &str, is_needed: bool) -> Result<Remote> {
-    let text = |name| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
     let patience = text("REPRO_REMOTE_TIMEOUT").map(|time| crate::args::duration(&time)).transpose();
     let patience = patience.map_err(|fault| Error::input(format!("REPRO_REMOTE_TIMEOUT: {fault}")))?;
     Ok(Remote::new(RemoteSettings {
         address,
-        token: text("REPRO_TOKEN").unwrap_or_default(),
+        credentials: credentials().unwrap_or(Credentials::Token(String::new())),
         project: project.into(),
         patience: patience.unwrap_or(Duration::from_secs(if is_needed { 30 } else { 4 })),
         warn: crate::ui::warning,

@@ -5,6 +5,8 @@ pub const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
 pub const DOCKER_HUB: &str = "index.docker.io";
 pub const GITHUB: &str = "https://github.com";
 pub const GITHUB_API: &str = "https://api.github.com";
+/// Signs the ID tokens of jobs on GitHub Actions.
+pub const GITHUB_OIDC_ISSUER: &str = "https://token.actions.githubusercontent.com";
 pub const UBUNTU: &str = if cfg!(target_arch = "aarch64") {
     "http://ports.ubuntu.com/ubuntu-ports"
 } else {

@@ -131,6 +131,9 @@ fn wire(data: &[u8]) -> bool {
         | body::<wire::NewEntry>(data)
         | body::<wire::NewRun>(data)
         | body::<wire::Search>(data)
+        | body::<wire::NearSearch>(data)
+        | body::<wire::NearMisses>(data)
+        | body::<wire::GreenSearch>(data)
         | body::<wire::SharedEntry>(data)
         | body::<wire::SharedRun>(data)
 }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
+use crate::{CommitSummary, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
 
 /// Identifies a run by eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -90,6 +90,12 @@ pub struct RunRecord {
     /// begun.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deviations: Option<Deviations>,
+    /// The commit `sha`. It is `None` in format 1, and for a project without a repository.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<CommitSummary>,
+    /// Whether the job has `continue-on-error`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_tolerated: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -118,6 +124,16 @@ pub struct StepRecord {
     /// What the step read from a test runner's reports.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tests: Option<TestReport>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<LogGroup>,
+}
+
+/// The lines of a step's log from a `::group::` to its end. Lines count from 1, and the first is the title's.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LogGroup {
+    pub title: String,
+    pub first: u64,
+    pub last: u64,
 }
 
 impl StepRecord {
@@ -134,11 +150,17 @@ impl StepRecord {
             summary: None,
             saved_ms: None,
             tests: None,
+            groups: Vec::new(),
         }
     }
 
     pub fn ended_as(&self, outcome: Outcome) -> Self {
         Self { outcome, conclusion: outcome, ..self.clone() }
+    }
+
+    /// Whether the step's own `timeout-minutes` ended it. Every format says so only in the reason.
+    pub fn has_timed_out(&self) -> bool {
+        self.reason.as_ref().is_some_and(|reason| reason.starts_with("timed out after "))
     }
 
     /// Says that the step failed, and what is known of why.
@@ -210,6 +232,11 @@ impl RunRecord {
     /// Whether the record says that the run was what CI makes of its commit.
     pub fn is_clean(&self) -> bool {
         self.deviations.as_ref().is_some_and(Deviations::is_empty)
+    }
+
+    /// Whether the job's `timeout-minutes` ended it. Every format says so only in the error.
+    pub fn has_timed_out(&self) -> bool {
+        self.error.as_ref().is_some_and(|error| error.starts_with("the job timed out after "))
     }
 
     /// The position of the first step that failed the job.

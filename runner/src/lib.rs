@@ -6,6 +6,7 @@
 
 mod announce;
 mod clean;
+mod commit;
 mod executor;
 mod export;
 mod graph;

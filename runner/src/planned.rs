@@ -92,7 +92,8 @@ impl<'a> PlannedJob<'a> {
             self.cell.workflow.begin_build(host.store, &self.spec.project, || id.clone())?;
         self.spec.build = (build.number(), number);
         let deviations = Some(clean::deviations(&self.runner, &self.cell, &self.spec));
-        let record = RunRecord { build, deviations, ..new_record(&self.spec, id) };
+        let commit = crate::commit::summary(&self.source.revision, &self.spec)?;
+        let record = RunRecord { build, deviations, commit, ..new_record(&self.spec, id) };
         record_run(&host, &lease, &self.spec, record, |record| {
             announce_gaps(&host, &self.spec, &record.base, &self.runner.plan.config.images)?;
             let outputs = JobOutputs { record: true, caches: true, deletions: true, ..self.basic_outputs() };

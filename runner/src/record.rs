@@ -43,6 +43,8 @@ pub fn new_record(spec: &JobSpec, id: RunId) -> RunRecord {
         imported: None,
         is_foreign: false,
         deviations: None,
+        commit: None,
+        is_tolerated: false,
     }
 }
 
@@ -60,6 +62,7 @@ pub fn record_run(
     run: impl FnOnce(&mut RunRecord) -> Result<Outcome>,
 ) -> Result<CellResult> {
     let tolerated = spec.is_tolerated()?;
+    record.is_tolerated = tolerated;
     let clock = Instant::now();
     host.report(Event::CellStarted(&record));
     let ended = run(&mut record);

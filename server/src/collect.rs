@@ -79,7 +79,7 @@ impl Server {
         let mut collected = Collected::default();
         for ((project, kept), evicted) in projects.iter().zip(kept).zip(evicted) {
             collected.evicted += evicted.len();
-            project.append_about(Fact::Dropped, evicted)?;
+            project.drop_roots(evicted, true)?;
             collected.freed_bytes += self.sweep(project, &kept, is_deep)?;
             collected.bytes += project.bytes();
         }

@@ -7,7 +7,7 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
-    Unauthorized(&'static str),
+    Unauthorized(String),
     #[error("{0}")]
     Forbidden(String),
     #[error("{0}")]
@@ -25,6 +25,8 @@ pub enum Error {
     NewerFormat(String),
     #[error("the storage failed: {0}")]
     Storage(String),
+    #[error("an issuer's keys cannot be fetched: {0}")]
+    Issuer(String),
     #[error("the replica's working files failed: {0}")]
     Scratch(#[from] rusqlite::Error),
     #[error(transparent)]

@@ -6,12 +6,13 @@
 //! |---|---|
 //! | `format` | The version of all this. |
 //! | `tokens/DIGEST` | What a token may do, under the token's SHA-256. |
+//! | `trusts/ID` | A repository whose jobs are let in by their ID tokens. |
 //! | `projects/KEY/packs/ID` | The frames of one upload. |
 //! | `projects/KEY/log/ID` | Some of the project's facts: which packs hold what, and which entries and runs exist. |
 //!
 //! # Invariants
 //!
-//! - Each name is written once. Nothing depends on a conditional write.
+//! - Each name but a trust's is written once. Nothing depends on a conditional write.
 //! - A project's state is the union of its facts, in any order. A replica reads the new ones before it answers.
 //! - A root, which is an entry, a run or a layer, names every pack that it needs. Among roots of one name, the
 //!   lowest id wins.
@@ -23,10 +24,15 @@
 mod collect;
 mod error;
 mod facts;
+#[cfg(feature = "fixtures")]
+pub mod fixtures;
+mod history;
 mod http;
 mod log;
+mod oidc;
 mod pages;
 mod project;
+mod step_log;
 mod storage;
 mod tokens;
 
@@ -41,6 +47,7 @@ use serde_json::json;
 
 pub use crate::error::{Error, Result};
 pub use crate::http::Tls;
+pub use crate::oidc::{Provider, Trust, Trusts};
 use crate::project::Project;
 pub use crate::storage::Storage;
 pub use crate::tokens::{Token, Tokens};
@@ -54,6 +61,8 @@ pub struct Settings {
     pub grace: Duration,
     /// The files of a certificate chain and of its key, in PEM.
     pub tls: Option<[PathBuf; 2]>,
+    /// The address at which users reach the server. Without it, each request's headers say.
+    pub public_url: Option<url::Url>,
     /// Takes each line of the log.
     pub log: fn(serde_json::Value),
 }
@@ -62,6 +71,7 @@ pub struct Server {
     settings: Settings,
     storage: Arc<Storage>,
     tokens: Tokens,
+    id_tokens: oidc::Verifier,
     projects: Mutex<HashMap<String, Arc<Project>>>,
     /// The bytes that the last collection left, plus those that this replica has received since.
     stored_bytes: AtomicU64,
@@ -81,6 +91,7 @@ impl Server {
         Ok(Self {
             settings,
             tokens: Tokens::new(storage.clone()),
+            id_tokens: oidc::Verifier::new(storage.clone()),
             storage,
             projects: Mutex::default(),
             stored_bytes: AtomicU64::new(0),
@@ -102,7 +113,7 @@ impl Server {
             scope.spawn(move || server.tidy_until(&stopped));
             // Dropping the sender ends that thread, before the scope waits for it.
             let _stop = stop;
-            http::serve(server, listener, pages::routes())
+            http::serve(server, listener, pages::routes(), pages::refusal)
         })?;
         server.log("stopped", json!({}));
         Ok(())

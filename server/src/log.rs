@@ -18,7 +18,7 @@ use crate::facts::{Fact, Facts, Id};
 use crate::{Error, Result, Storage, locked};
 
 const HEADER: &[u8] = b"repro-log 2\n";
-/// Version 1 is still read, since version 2 only adds a kind of root.
+/// Version 1 is still read, since version 2 only adds kinds of facts and of roots.
 const FIRST_HEADER: &[u8] = b"repro-log 1\n";
 /// A slower listing may have missed both a segment and its replacement, so it is repeated.
 const MAX_LISTING: Duration = Duration::from_secs(3);

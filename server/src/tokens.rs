@@ -15,7 +15,7 @@ use crate::{Error, Result, Storage, locked};
 
 const PREFIX: &str = "repro_";
 /// A replica caches a token for this long before it reads the storage again.
-const CACHE_LIFETIME: Duration = Duration::from_secs(1);
+pub(crate) const CACHE_LIFETIME: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Token {
@@ -27,6 +27,9 @@ pub struct Token {
     pub project: Option<String>,
     /// Patterns of the refs that the token may write. Without any, what it writes is private to it.
     pub refs: Vec<String>,
+    /// Whether `refs` are names and no patterns. An ID token's ref is one, and a branch may be called `{a,main}`.
+    #[serde(skip)]
+    pub has_literal_refs: bool,
     pub created: Timestamp,
     pub expires: Option<Timestamp>,
 }
@@ -113,7 +116,9 @@ impl Tokens {
         // The cache's time runs from before the read, so that no entry outlives the wait in `revoke`.
         let begun = Instant::now();
         let token = if secret.starts_with(PREFIX) { self.read(&digest.hex())? } else { None };
-        let token = Arc::new(token.ok_or(Error::Unauthorized("the token is unknown, or was revoked"))?);
+        let token = Arc::new(
+            token.ok_or_else(|| Error::Unauthorized("the token is unknown, or was revoked".into()))?,
+        );
         locked(&self.known).insert(digest, (begun, token.clone()));
         unexpired(token)
     }
@@ -121,7 +126,7 @@ impl Tokens {
 
 fn unexpired(token: Arc<Token>) -> Result<Arc<Token>> {
     match token.expires {
-        Some(end) if end <= Timestamp::now() => Err(Error::Unauthorized("the token has expired")),
+        Some(end) if end <= Timestamp::now() => Err(Error::Unauthorized("the token has expired".into())),
         _ => Ok(token),
     }
 }
@@ -133,7 +138,10 @@ impl Token {
 
     /// Returns the scope in which the token writes for this ref, or an error if it may not.
     pub(crate) fn scope_for(&self, git_ref: &str) -> Result<Scope> {
-        let grants = |pattern: &String| matcher(pattern).is_ok_and(|pattern| pattern.is_match(git_ref));
+        let grants = |pattern: &String| match self.has_literal_refs {
+            true => pattern == git_ref,
+            false => matcher(pattern).is_ok_and(|pattern| pattern.is_match(git_ref)),
+        };
         if self.refs.is_empty() || self.refs.iter().any(grants) {
             return Ok(Scope {
                 git_ref: git_ref.into(),
@@ -141,6 +149,13 @@ impl Token {
             });
         }
         Err(Error::Forbidden(format!("the token may write only {}, not {git_ref}", self.refs.join(", "))))
+    }
+
+    /// Returns the scope in which the token's misses on this ref are listed. It is private unless the token may write
+    /// the ref.
+    pub(crate) fn scope_of_misses(&self, git_ref: &str) -> Scope {
+        let written = self.scope_for(git_ref).ok().filter(|_| self.scope >= Access::Write);
+        written.unwrap_or_else(|| Scope { git_ref: git_ref.into(), owner: Some(self.id.clone()) })
     }
 
     /// Returns the scopes that the token reads for this ref: any private one first, and then the shared one.

@@ -1,18 +1,20 @@
 //! Requests to the team's server: how long they may take, and when they are tried again.
 
+use std::collections::HashSet;
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use backon::{BlockingRetryable, ExponentialBuilder};
-use repro_model::root_cause;
+use repro_model::{Digest, root_cause};
 use reqwest::blocking::Client;
 use reqwest::{Method, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
+use super::credentials::Credentials;
 use super::wire::{API, ErrorBody, Session};
 use crate::{Error, Result};
 
@@ -25,7 +27,7 @@ const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 pub struct RemoteSettings {
     pub address: Url,
-    pub token: String,
+    pub credentials: Credentials,
     /// What this machine calls the project. A token that names one overrides it.
     pub project: String,
     /// How long the server may be silent.
@@ -40,6 +42,8 @@ pub struct Remote {
     session: Mutex<Option<Session>>,
     is_given_up: AtomicBool,
     sent: AtomicU64,
+    /// The objects and chunks that this client has offered to the server so far.
+    offered: Mutex<HashSet<Digest>>,
 }
 
 pub(crate) struct Call<'a> {
@@ -67,12 +71,18 @@ impl Remote {
             session: Mutex::new(None),
             is_given_up: AtomicBool::new(false),
             sent: AtomicU64::new(0),
+            offered: Mutex::default(),
         }
     }
 
     /// Returns how many bytes of request bodies have been sent so far.
     pub fn sent(&self) -> u64 {
         self.sent.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether this client offers the content for the first time.
+    pub(crate) fn is_first_offer(&self, digest: Digest) -> bool {
+        self.offered.lock().unwrap_or_else(PoisonError::into_inner).insert(digest)
     }
 
     /// Runs work that can do without the server. If the server fails, this warns and returns `None`, and from then
@@ -143,6 +153,18 @@ impl Remote {
         self.parse(&self.post_bytes(name, &serde_json::to_vec(body)?, work)?)
     }
 
+    /// Posts to a route that an older server lacks. Returns the default answer for such a server.
+    pub(crate) fn post_if_known<T: DeserializeOwned + Default>(
+        &self,
+        name: &str,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        match self.post(name, body, Duration::ZERO) {
+            Err(Error::Remote { status: Some(404), .. }) => Ok(T::default()),
+            answer => answer,
+        }
+    }
+
     pub(crate) fn post_bytes(&self, name: &str, body: &[u8], work: Duration) -> Result<Vec<u8>> {
         self.call(&Call { method: Method::POST, url: self.route(name)?, body, work })
     }
@@ -182,7 +204,8 @@ impl Remote {
                 Err(Failure {
                     status: Some(status),
                     cause: complaint.map_or(format!("it answered with status {status}"), |it| it.error),
-                    is_transient: matches!(status.as_u16(), 408 | 429 | 500..=504),
+                    is_transient: matches!(status.as_u16(), 408 | 429 | 500..=504)
+                        || status == StatusCode::UNAUTHORIZED && self.settings.credentials.renew(),
                 })
             }
             // Repeating a request that timed out would multiply the wait.
@@ -197,7 +220,8 @@ impl Remote {
 
     /// Sends a request once, and reads the whole answer.
     fn exchange(&self, call: &Call) -> Result<(StatusCode, Vec<u8>), Box<dyn std::error::Error>> {
-        let RemoteSettings { token, patience, .. } = &self.settings;
+        let RemoteSettings { address, credentials, patience, .. } = &self.settings;
+        let token = credentials.token(address, *patience)?;
         let build = || {
             let builder = Client::builder().user_agent(concat!("repro/", env!("CARGO_PKG_VERSION")));
             // Loading the host's CAs takes longer than a lookup does.

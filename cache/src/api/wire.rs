@@ -1,11 +1,11 @@
 //! What a client and the server say to each other. `docs/api.md` has the routes.
 
 use jiff::Timestamp;
-use repro_model::{Digest, Outcome};
+use repro_model::{CommitSummary, Digest, Outcome};
 use serde::{Deserialize, Serialize};
 
-use crate::Totals;
 pub use crate::documents::{INPUTS, RECORD};
+use crate::{KeyOrigin, Totals};
 
 pub const API: &str = "api/v1";
 /// The limit on a request's body, and on what a batch of chunks unpacks to.
@@ -15,6 +15,11 @@ pub const MAX_BATCH_CHUNKS: usize = 4096;
 /// The limit on the digests of one question or answer, and so on the chunks of one object.
 pub const MAX_DIGESTS: usize = 200_000;
 pub const MAX_TREE_BYTES: u64 = 128 << 20;
+/// The one file in the tree of an entry's origin. It holds a [`KeyOrigin`].
+pub const ORIGIN: &str = "origin.json";
+pub const MAX_ORIGIN_BYTES: u64 = 8 << 20;
+/// The limit on the report of a miss.
+pub const MAX_MISS_BYTES: usize = 32 << 10;
 
 /// Returns the key that identifies a project in routes.
 pub fn project_key(name: &str) -> String {
@@ -71,6 +76,19 @@ pub struct NewEntry {
     pub key: String,
     pub paths: Vec<String>,
     pub tree: Digest,
+    /// A tree with the file [`ORIGIN`], which says what the key was made of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Digest>,
+}
+
+/// The body that names a tree, an entry or a run.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Naming<T> {
+    #[serde(flatten)]
+    pub named: T,
+    /// The size of the content that the server had before this push began, and that was not sent again.
+    #[serde(default)]
+    pub reused_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -94,6 +112,62 @@ pub struct SharedEntry {
     #[serde(flatten)]
     pub totals: Totals,
     pub created: Timestamp,
+}
+
+/// Asks for the entries that may explain why a search did not find its exact key.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NearSearch {
+    #[serde(flatten)]
+    pub search: Search,
+    /// The pieces of the key that are no hash of files. An entry whose key has more of them is nearer.
+    #[serde(default)]
+    pub pieces: Vec<String>,
+    /// The key that the search fell back to.
+    #[serde(default)]
+    pub matched: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct NearMisses {
+    pub entries: Vec<NearEntry>,
+    /// The entries that the search's keys match and that the server has dropped, the latest first.
+    pub lost: Vec<LostEntry>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NearEntry {
+    pub entry: SharedEntry,
+    pub origin: Option<KeyOrigin>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LostEntry {
+    pub key: String,
+    /// This is false if someone removed the entry.
+    pub evicted: bool,
+    pub at: Timestamp,
+}
+
+/// Tells the server's pages why a lookup missed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MissReport {
+    #[serde(rename = "ref")]
+    pub git_ref: String,
+    pub key: String,
+    pub paths: Vec<String>,
+    pub matched: Option<String>,
+    /// The causes, as `repro cache restore --json` prints them.
+    pub causes: serde_json::Value,
+}
+
+/// Asks for the green run to compare a run of this cell and commit with.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GreenSearch {
+    pub cell: String,
+    pub refs: Vec<String>,
+    pub sha: String,
+    #[serde(default)]
+    pub commit: Option<CommitSummary>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

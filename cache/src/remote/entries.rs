@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use repro_model::Digest;
 use reqwest::Method;
 
 use super::Remote;
-use super::wire::{Access, NewEntry, Search, SharedEntry};
-use crate::{CacheEntry, CacheRequest, Content, Lease, Meter, Result};
+use super::wire::{Access, MAX_ORIGIN_BYTES, NewEntry, ORIGIN, Search, SharedEntry};
+use crate::shared_entries::entry_of;
+use crate::{CacheEntry, CacheRequest, Content, Entry, Lease, Meter, Node, Result, Tree};
 
 impl Lease<'_> {
     /// Finds the entry to restore, in the store or on its server, and holds it. That counts as a use of the entry.
@@ -62,9 +64,12 @@ impl Remote {
     /// Sends an entry. Returns false if the server already had one of that name.
     pub fn push_entry(&self, lease: &Lease, entry: &CacheEntry, meter: &dyn Meter) -> Result<bool> {
         let CacheEntry { scope: git_ref, key, paths, tree, .. } = entry.clone();
-        let body = NewEntry { project: self.writable()?, git_ref, key, paths, tree };
+        let project = self.writable()?;
         lease.require(Content::Tree(tree))?;
-        Ok(self.commit(lease.store, &[tree], "entries", &body, meter)?.created)
+        let origin = origin_tree(lease, entry)?;
+        let trees = Vec::from_iter(origin.into_iter().chain([tree]));
+        let body = NewEntry { project, git_ref, key, paths, tree, origin };
+        Ok(self.commit(lease.store, &trees, "entries", &body, meter)?.created)
     }
 
     /// Returns the project's name, or an error if the token may not write.
@@ -96,19 +101,17 @@ impl Remote {
     }
 }
 
-fn entry_of(project: &str, shared: SharedEntry) -> CacheEntry {
-    let SharedEntry { git_ref: scope, own, key, paths, tree, totals, created } = shared;
-    CacheEntry {
-        id: 0,
-        project: project.into(),
-        key,
-        scope,
-        paths,
-        tree,
-        totals,
-        created,
-        used: created,
-        is_private: own,
-        is_tokens_own: own,
+/// Stores what the entry's key was made of as a tree of one file, if that is known and not too large.
+fn origin_tree(lease: &Lease, entry: &CacheEntry) -> Result<Option<Digest>> {
+    let origin = lease.store.origin_of(entry)?;
+    let document = serde_json::to_vec(&origin)?;
+    if origin.parts.is_empty() || document.len() as u64 > MAX_ORIGIN_BYTES {
+        return Ok(None);
     }
+    let batch = lease.batch()?;
+    let (digest, size) = batch.add(document.as_slice())?;
+    let node = Node::File { mode: 0o644, size, digest, crc: None };
+    let tree = batch.add_tree(&Tree::new(vec![Entry { path: ORIGIN.into(), mtime: None, node }])?)?;
+    batch.commit(Content::Tree(tree))?;
+    Ok(Some(tree))
 }

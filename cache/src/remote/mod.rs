@@ -16,6 +16,7 @@ mod take;
 pub use self::green::GreenRun;
 pub use self::runs::{Pushed, RunAddress};
 pub use crate::api::client::{Remote, RemoteSettings};
+pub use crate::api::credentials::{Credentials, IdTokens};
 pub use crate::api::wire;
 use crate::{Content, Lease, Meter, Result};
 

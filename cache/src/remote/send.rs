@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::Remote;
 use super::chunk::{MAX_CHUNK_BYTES, Packer, batches, cut};
-use super::wire::{Committed, Digests, Layout, MAX_DIGESTS, MAX_TREE_BYTES, NewObject};
+use super::wire::{Committed, Digests, Layout, MAX_DIGESTS, MAX_TREE_BYTES, Naming, NewObject};
 use crate::api::client::in_parallel;
 use crate::place::advance;
 use crate::{Error, Meter, Result, Store, Totals};
@@ -48,6 +48,11 @@ impl Remote {
             sizes.extend(store.read_tree(*tree)?.objects().chain([(*tree, size)]));
         }
         let work = Duration::from_millis(sizes.len() as u64 / 10 + 1000);
+        // What this client has offered before was sent or counted then. Of the rest, whatever the server does not ask
+        // for is reused.
+        let mut unasked = sizes.clone();
+        unasked.retain(|digest, _| self.is_first_offer(*digest));
+        let mut reused_chunks = 0;
         // This takes several rounds: the server learns a tree's files only once it has the tree, and each answer
         // names a limited number of digests.
         for _ in 0..8 + sizes.len() / MAX_DIGESTS {
@@ -57,10 +62,17 @@ impl Remote {
             let objects =
                 missing.iter().map(|digest| Some((*digest, *sizes.get(digest)?))).collect::<Option<Vec<_>>>();
             let objects = objects.ok_or_else(|| self.fault("it asks for content that was not offered"))?;
+            for digest in &missing {
+                unasked.remove(digest);
+            }
             let done = if objects.is_empty() {
-                self.post(route, body, work).map(Some)
+                let reused_bytes = reused_chunks + unasked.values().sum::<u64>();
+                self.post(route, &Naming { named: body, reused_bytes }, work).map(Some)
             } else {
-                self.send(store, &objects, meter).map(|()| None)
+                self.send(store, &objects, meter).map(|reused| {
+                    reused_chunks += reused;
+                    None
+                })
             };
             match done {
                 Ok(None) | Err(Error::Remote { status: Some(INCOMPLETE), .. }) => {}
@@ -71,7 +83,8 @@ impl Remote {
         Err(self.fault("it does not keep what it is sent"))
     }
 
-    fn send(&self, store: &Store, objects: &[(Digest, u64)], meter: &dyn Meter) -> Result<()> {
+    /// Sends these objects. Returns the size of those of their chunks that the server had from an earlier push.
+    fn send(&self, store: &Store, objects: &[(Digest, u64)], meter: &dyn Meter) -> Result<u64> {
         let (small, large): (Vec<_>, Vec<_>) =
             objects.iter().partition(|(_, size)| *size <= MAX_CHUNK_BYTES as u64);
         let layout = |&(object, _): &(Digest, u64)| {
@@ -93,12 +106,16 @@ impl Remote {
         let whole =
             |&(digest, size): &(Digest, u64)| Piece { object: digest, offset: 0, digest, size: size as u32 };
         let mut pieces: Vec<Piece> = small.iter().map(whole).collect();
+        let mut reused = 0;
         for (object, layout) in &large {
             let mut offset = 0;
             for &(digest, size) in layout {
+                let is_first_offer = self.is_first_offer(digest);
                 // Removing the digest makes sure that a repeated chunk is sent only once.
                 if missing.remove(&digest) {
                     pieces.push(Piece { object: *object, offset, digest, size });
+                } else if is_first_offer {
+                    reused += u64::from(size);
                 }
                 offset += u64::from(size);
             }
@@ -115,8 +132,8 @@ impl Remote {
                 &object,
                 Duration::from_millis(50 * layout.len() as u64),
             )
-        })
-        .map(drop)
+        })?;
+        Ok(reused)
     }
 
     fn send_batch(&self, store: &Store, pieces: &[Piece], meter: &dyn Meter) -> Result<()> {

@@ -33,6 +33,19 @@ pub struct Init {
     /// Run this job under repro, though it seems to publish
     #[arg(long, value_name = "JOB")]
     pub sandboxed: Vec<String>,
+    /// Which jobs sign in to the team's server with GitHub's ID token [default: sandboxed]
+    #[arg(long, value_name = "JOBS")]
+    pub id_token: Option<IdToken>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum IdToken {
+    /// Those whose steps all run under repro
+    Sandboxed,
+    /// Also those that keep their steps in some cells, which can then get ID tokens too
+    Mixed,
+    /// Jobs use the secret REPRO_TOKEN
+    None,
 }
 
 fn repository(text: &str) -> Result<String, &'static str> {

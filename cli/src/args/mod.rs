@@ -11,12 +11,12 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
-pub use self::ci::{Ci, Executor, Init, Placement};
+pub use self::ci::{Ci, Executor, IdToken, Init, Placement};
 pub use self::containers::{Devices, Export};
 pub use self::recorded::{Bundle, Consent, RUN, Resume};
 use self::recorded::{HAD_SECRETS, WITH_UNTRACKED};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
-pub use self::team::{Scope, Serve, Storage, Token, TokenCommand, duration};
+pub use self::team::{Provider, Scope, Serve, Storage, Token, TokenCommand, Trust, TrustCommand, duration};
 
 /// Runs cells of unchanged GitHub Actions workflows in sandboxes, without Docker or root.
 #[derive(Parser)]
@@ -133,6 +133,8 @@ pub enum Command {
     Serve(Serve),
     /// Make, list or revoke the server's tokens
     Token(Token),
+    /// Let CI jobs in to the server without a secret, by their ID tokens
+    Trust(Trust),
     /// Run cells under repro on GitHub Actions
     #[command(subcommand)]
     Ci(Ci),

@@ -1,4 +1,4 @@
-//! The team's server, and its tokens.
+//! The team's server, and who may use it.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -35,6 +35,9 @@ pub struct Serve {
     /// The certificate's key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert", value_hint = ValueHint::FilePath)]
     pub tls_key: Option<PathBuf>,
+    /// The address that users have, for the commands on pages [default: from each request's headers]
+    #[arg(long, value_name = "URL", value_parser = public_url, value_hint = ValueHint::Url)]
+    pub public_url: Option<url::Url>,
 }
 
 #[derive(Args)]
@@ -79,6 +82,59 @@ pub enum Scope {
     Write,
     /// Also remove entries and runs
     Admin,
+}
+
+#[derive(Args)]
+pub struct Trust {
+    #[command(subcommand)]
+    pub command: TrustCommand,
+    #[command(flatten)]
+    pub storage: Storage,
+}
+
+#[derive(Subcommand)]
+pub enum TrustCommand {
+    /// Let a repository's CI jobs in by their ID tokens. Each may write only its own ref
+    Add {
+        #[arg(long, default_value = "github")]
+        provider: Provider,
+        /// The project's origin URL, or any name
+        #[arg(long)]
+        project: String,
+        /// The number of the repository on GitHub, or of the project on GitLab
+        #[arg(long, value_name = "NUMBER")]
+        repository_id: u64,
+        /// This server's address, as jobs have it in REPRO_REMOTE
+        #[arg(long, value_name = "URL", value_hint = ValueHint::Url)]
+        audience: String,
+        /// Who signs the tokens. GitLab needs it [default: GitHub's own]
+        #[arg(long, value_name = "URL", value_hint = ValueHint::Url)]
+        issuer: Option<String>,
+    },
+    /// List the trusted repositories
+    List,
+    /// Stop trusting a repository at once
+    Remove {
+        /// The trust's id, from the list
+        id: String,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Provider {
+    Github,
+    Gitlab,
+}
+
+fn public_url(text: &str) -> Result<url::Url, &'static str> {
+    let is_plain = |url: &url::Url| {
+        ["http", "https"].contains(&url.scheme())
+            && url.username().is_empty()
+            && url.password().is_none()
+            && url.query().is_none()
+            && url.fragment().is_none()
+    };
+    url::Url::parse(text).ok().filter(is_plain).ok_or("expected http[s]://HOST[:PORT][/PATH]")
 }
 
 fn address(text: &str) -> Result<SocketAddr, &'static str> {

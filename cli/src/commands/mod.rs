@@ -17,6 +17,7 @@ mod serve;
 mod share;
 mod shell;
 mod store;
+mod trust;
 
 use std::env;
 
@@ -52,6 +53,7 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Pull { run } => store::within_limit(|| share::pull(global, run)),
         Command::Serve(arguments) => serve::serve(arguments),
         Command::Token(arguments) => serve::token(global, arguments),
+        Command::Trust(arguments) => trust::run(global, arguments),
         Command::Artifacts(arguments) => artifacts::run(global, arguments),
         Command::Cache(arguments) => cache::run(global, arguments),
         Command::Store(command) => store::run(global, command),

@@ -15,7 +15,7 @@ use crate::io_error::cannot;
 use crate::settings;
 use crate::ui::{self, Out, plain};
 
-fn open(arguments: &args::Storage) -> Result<Storage, Failure> {
+pub fn open(arguments: &args::Storage) -> Result<Storage, Failure> {
     let usual = || settings::home().map(|home| home.join("server").to_string_lossy().into_owned());
     Storage::open(&arguments.storage.clone().map_or_else(usual, Ok)?).map_err(Failure::of_server)
 }
@@ -27,7 +27,9 @@ pub fn serve(arguments: &Serve) -> Exit {
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
     let tls = arguments.tls_cert.clone().zip(arguments.tls_key.clone()).map(Into::into);
     let log = |line: serde_json::Value| Out::Stderr.raw(format!("{line}\n").as_bytes());
-    let server = Server::new(open(&arguments.storage)?, Settings { max_bytes, retention, grace, tls, log });
+    let public_url = arguments.public_url.clone();
+    let settings = Settings { max_bytes, retention, grace, tls, public_url, log };
+    let server = Server::new(open(&arguments.storage)?, settings);
     let server = server.map_err(Failure::of_server)?;
     let listener = TcpListener::bind(listen).map_err(cannot(&format!("listen on {listen}")))?;
     // Listening again raises the backlog, so that a burst of connections is not refused.
@@ -49,8 +51,16 @@ pub fn token(global: &Global, arguments: &args::Token) -> Exit {
             let expires = expires.map(|time| created.saturating_add(time).unwrap_or(Timestamp::MAX));
             let project = project.as_deref().map(Project::id_of);
             let refs = refs.clone();
-            let mut token =
-                Token { id: String::new(), name: name.clone(), scope, project, refs, created, expires };
+            let mut token = Token {
+                id: String::new(),
+                name: name.clone(),
+                scope,
+                project,
+                refs,
+                has_literal_refs: false,
+                created,
+                expires,
+            };
             let secret = tokens.create(&mut token).map_err(Failure::of_server)?;
             let mut document = json!(token);
             document["token"] = json!(secret);

@@ -190,8 +190,7 @@ fn since_green(store: &Store, red: &RunRecord, refs: &[String]) -> Result<Option
     let lease = store.lease()?;
     let load = |record: &RunRecord| Recorded::load(&lease, record.clone());
     if let Some(remote) = store.remote()
-        && let Some(green) =
-            remote.if_possible(|remote| remote.last_green(&lease, &red.cell, refs))?.flatten()
+        && let Some(green) = remote.if_possible(|remote| remote.last_green(&lease, red, refs))?.flatten()
     {
         let before =
             Side { record: &green.record, inputs: &green.inputs, files: green.sources.source_facts() };

@@ -1,5 +1,6 @@
 //! Carries what steps print to the log files and to the user.
 
+mod groups;
 mod mask;
 mod matchers;
 mod stream;
@@ -20,6 +21,7 @@ const TAIL_BYTES: usize = 16 << 10;
 pub struct Log<'a> {
     pub masker: Masker,
     pub matchers: matchers::Matchers,
+    pub groups: groups::Groups,
     reporter: &'a dyn Reporter,
     /// The run whose log files are written. A shell has none, since it leaves no record.
     run: Option<(&'a Store, RunId)>,
@@ -35,6 +37,7 @@ impl<'a> Log<'a> {
         Self {
             masker,
             matchers: Default::default(),
+            groups: Default::default(),
             reporter,
             run,
             file: None,
@@ -71,8 +74,10 @@ impl<'a> Log<'a> {
     /// Opens a group of lines with this title, or closes it.
     pub fn group(&mut self, step: usize, title: Option<&str>) -> io::Result<()> {
         self.reporter.report(Event::Group(title.map(|title| self.masker.mask(title)).as_deref()));
+        self.groups.close(step);
         if let Some(title) = title {
             self.line(step, &format!("-- {title}"))?;
+            self.groups.open(step, &self.masker.mask(title));
         }
         Ok(())
     }
@@ -87,6 +92,7 @@ impl<'a> Log<'a> {
     fn write_masked(&mut self, step: usize, bytes: &[u8]) -> io::Result<()> {
         let Some(last) = bytes.last() else { return Ok(()) };
         self.open_line = (*last != b'\n').then_some(step);
+        self.groups.count(step, bytes);
         self.tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         self.reporter.report(Event::Output(bytes));

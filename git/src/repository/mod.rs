@@ -1,5 +1,6 @@
 //! Queries a repository on this machine.
 
+mod ancestry;
 pub(crate) mod quarantine;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -300,6 +300,7 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
         self.state.count(record.conclusion);
         record.annotations = effects.annotations;
         record.summary = effects.summary;
+        record.groups = self.log.groups.take(effects.step);
         record.tests = effects.tests;
         if let Some(tests) = &mut record.tests {
             let used: usize =

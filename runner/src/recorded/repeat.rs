@@ -163,6 +163,7 @@ impl Repeat<'_> {
             repeats: Some(relation),
             is_foreign: of.record.is_foreign,
             deviations: Some(deviations),
+            commit: of.record.commit.clone(),
             ..new_record(spec, lease.begin_run()?)
         };
         let result = record_run(host, &lease, spec, record, |record| {

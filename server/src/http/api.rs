@@ -8,23 +8,24 @@ use axum::extract::{Path, Query, State};
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json};
 use repro_cache::remote::wire::{
-    self, Access, Committed, Digests, MAX_BODY_BYTES, NewEntry, NewRun, NewTree, RunSearch, Search, Session,
-    SharedEntry, SharedRun, project_key,
+    self, Access, Committed, Digests, GreenSearch, MAX_BODY_BYTES, Naming, NewEntry, NewRun, NewTree,
+    RunSearch, Session, SharedEntry, SharedRun, project_key,
 };
 use repro_cache::{Totals, check_keys};
-use repro_model::{Digest, RunRecord};
-use serde::{Deserialize, Serialize};
+use repro_model::Digest;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::bodies::{PIECE, Spool, spooled};
-use super::{Caller, Routes, blocking, require};
+use super::bodies::{Spool, large_json, spooled};
+use super::{Caller, MAX_REFS, Routes, blocking, check_count, lookups, require};
 use crate::collect::Collected;
-use crate::facts::{Fact, Id, Kind, Root, Run, Scope, Tally};
-use crate::project::{Namespace, SEARCHED_RUNS};
+use crate::facts::{Commit, Id, Kind, Root, Run, Scope, Tally};
+use crate::project::{Namespace, Project};
 use crate::{Error, Result, Server, Token};
 
-const MAX_REFS: usize = 8;
 const MAX_TREES: usize = 1000;
+/// How many of a cell's runs are listed.
+const RUNS_OF_CELL: u32 = 200;
 
 pub fn routes() -> Routes {
     let of_project = Routes::new()
@@ -35,7 +36,10 @@ pub fn routes() -> Routes {
         .route("/fetch", post(fetch))
         .route("/trees", post(add_tree))
         .route("/entries", get(entries).post(add_entry).delete(remove_entries))
-        .route("/lookup", post(look_up))
+        .route("/lookup", post(lookups::look_up))
+        .route("/near", post(lookups::near))
+        .route("/misses", post(lookups::add_miss))
+        .route("/green", post(green))
         .route("/runs", get(runs).post(add_run))
         .route("/runs/{id}", delete(remove_run));
     Routes::new()
@@ -81,10 +85,6 @@ async fn with_body<T: Send + 'static>(
     caller.heavy(|caller| work(caller, spool)).await
 }
 
-fn large_json(answer: &impl Serialize) -> Result<Body> {
-    spooled(|out| serde_json::to_writer(out, answer).map_err(|cause| Error::Io(cause.into())))
-}
-
 async fn missing(caller: Caller, body: Body) -> Result<Body> {
     with_body(caller, Access::Write, body, |caller, spool| {
         let wanted: Digests = spool.json()?;
@@ -93,14 +93,6 @@ async fn missing(caller: Caller, body: Body) -> Result<Body> {
         large_json(&Digests { digests: caller.project.survey(&wanted)?.missing, ..Digests::default() })
     })
     .await
-}
-
-fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
-    if count > limit {
-        Err(Error::TooLarge(format!("a request names at most {limit} {what}")))
-    } else {
-        Ok(())
-    }
 }
 
 async fn add_chunks(caller: Caller, body: Body) -> Result<Json<Value>> {
@@ -156,19 +148,17 @@ impl Caller {
         name: String,
         kind: Kind,
         trees: Vec<Digest>,
+        reused_bytes: u64,
     ) -> Result<Json<Committed>> {
         if project_key(&project) != self.project.key {
             return Err(Error::invalid("`project` is not the project of this route"));
         }
         check_count(trees.len(), MAX_TREES, "trees")?;
         let root = Root { project, scope, name: name.clone(), tree: trees[0], packs: Vec::new(), kind };
-        Ok(Json(Committed { created: self.project.commit(root, trees)?, id: name }))
-    }
-
-    /// Checks the token's access, and parses a small JSON body.
-    async fn small_json<T: serde::de::DeserializeOwned>(&self, access: Access, body: Body) -> Result<T> {
-        require(&self.token, access)?;
-        Spool::receive(body, PIECE).await?.json()
+        let created = self.project.commit(root, trees)?;
+        // The figure is the client's, so it is held to what a storage of this size could hold even when packed tightly.
+        self.project.count_reused(reused_bytes.min(self.server.settings.max_bytes.saturating_mul(100)));
+        Ok(Json(Committed { created, id: name }))
     }
 
     /// Drops these roots. An admin token that is limited to some refs may remove only the roots of those refs.
@@ -176,93 +166,55 @@ impl Caller {
         for (_, root) in roots {
             self.token.scope_for(&root.scope.git_ref)?;
         }
-        self.project.append_about(Fact::Dropped, roots.iter().map(|(id, _)| *id).collect())
+        self.project.drop_roots(roots.iter().map(|(id, _)| *id).collect(), false)
     }
 }
 
 async fn add_tree(caller: Caller, body: Body) -> Result<Json<Committed>> {
-    let NewTree { project, tree } = caller.small_json(Access::Write, body).await?;
-    caller
-        .heavy(move |caller| caller.commit(project, Scope::default(), tree.hex(), Kind::Tree, vec![tree]))
-        .await
+    let Naming { named: NewTree { project, tree }, reused_bytes } =
+        caller.small_json(Access::Write, body).await?;
+    let add = move |caller: Caller| {
+        caller.commit(project, Scope::default(), tree.hex(), Kind::Tree, vec![tree], reused_bytes)
+    };
+    caller.heavy(add).await
 }
 
 async fn add_entry(caller: Caller, body: Body) -> Result<Json<Committed>> {
-    let NewEntry { project, git_ref, key, paths, tree } = caller.small_json(Access::Write, body).await?;
+    let Naming { named, reused_bytes } = caller.small_json(Access::Write, body).await?;
+    let NewEntry { project, git_ref, key, paths, tree, origin } = named;
     let scope = caller.token.scope_for(&git_ref)?;
-    let kind = Kind::Entry { paths, totals: Totals::default() };
+    let totals = Totals::default();
+    let kind = match origin {
+        Some(origin) => Kind::DescribedEntry { paths, totals, origin },
+        None => Kind::Entry { paths, totals },
+    };
     check_keys(&key, &[]).map_err(Error::Invalid)?;
-    caller.heavy(move |caller| caller.commit(project, scope, key, kind, vec![tree])).await
+    caller.heavy(move |caller| caller.commit(project, scope, key, kind, vec![tree], reused_bytes)).await
 }
 
 async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
-    let NewRun { project, papers, trees } = caller.small_json(Access::Write, body).await?;
+    let Naming { named: NewRun { project, papers, trees }, reused_bytes } =
+        caller.small_json(Access::Write, body).await?;
     let add = move |caller: Caller| {
         let read = |papers| {
             let (record, digest) = caller.project.record(&papers)?;
-            Ok((caller.project.deviations(&record, &papers)?.is_empty(), record, digest))
+            Ok((caller.project.describe(&record, &papers)?, record, digest))
         };
-        let (is_clean, record, digest) =
+        let (details, record, digest) =
             caller.project.tree(papers).and_then(read).map_err(|error| match error {
                 Error::NotFound(_) => Error::Incomplete,
                 other => other,
             })?;
-        let RunRecord { id, cell, name: title, sha, started, git_ref, repeats, .. } = record;
-        if [&cell, &title, &sha, &git_ref].iter().any(|text| text.len() > 1024) {
-            return Err(Error::TooLarge("a run's names have at most 1024 bytes".into()));
-        }
-        let result = record.result.ok_or_else(|| Error::invalid("the run has not ended"))?;
-        let run =
-            Run { cell, title, sha, result, started, is_repeat: repeats.is_some() || record.is_foreign };
-        let scope = caller.token.scope_for(&git_ref)?;
-        let name = format!("{id}-{}", &digest.hex()[..16]);
-        caller.commit(
-            project,
-            scope,
-            name,
-            Kind::Run { run, is_clean },
-            [vec![papers], record.trees, trees].concat(),
-        )
+        let kind = Kind::DescribedRun { run: Run::of(&record)?, details: details.into() };
+        let scope = caller.token.scope_for(&record.git_ref)?;
+        let name = Run::name_of(&record, digest);
+        caller.commit(project, scope, name, kind, [vec![papers], record.trees, trees].concat(), reused_bytes)
     };
     caller.heavy(add).await
 }
 
 fn shared_entry((id, root): (Id, Root)) -> Option<SharedEntry> {
-    let Root {
-        scope: Scope { git_ref, owner }, name: key, tree, kind: Kind::Entry { paths, totals }, ..
-    } = root
-    else {
-        return None;
-    };
-    Some(SharedEntry { git_ref, own: owner.is_some(), key, paths, tree, totals, created: id.time() })
-}
-
-async fn look_up(caller: Caller, body: Body) -> Result<Json<Option<SharedEntry>>> {
-    let Search { refs, key, restore_keys, paths } = caller.small_json(Access::Read, body).await?;
-    check_keys(&key, &restore_keys).map_err(Error::Invalid)?;
-    check_count(refs.len(), MAX_REFS, "refs")?;
-    let search = move |Caller { server, token, project }| {
-        // As on GitHub, the exact key wins, then the key as a prefix, then each restore key as a prefix.
-        let search_in = |namespace| {
-            let by_prefix =
-                [&key].into_iter().chain(&restore_keys).map(|prefix| project.newest(namespace, prefix));
-            std::iter::once(project.winner(namespace, &key)).chain(by_prefix).find_map(Result::transpose)
-        };
-        let scopes = refs.iter().flat_map(|git_ref| token.scopes_of(git_ref));
-        let found =
-            scopes.map(|scope| Namespace::of_entries(&scope, &paths)).find_map(search_in).transpose()?;
-        let id = found.as_ref().map(|(id, _)| *id);
-        let entry = found.and_then(shared_entry);
-        if let Some(entry) = &entry {
-            project.count(Tally { hits: 1, restored: entry.totals.bytes, ..Tally::default() }, id);
-            server.http.metrics.hits.inc();
-        } else {
-            project.count(Tally { misses: 1, ..Tally::default() }, id);
-            server.http.metrics.misses.inc();
-        }
-        Ok(Json(entry))
-    };
-    caller.synced(search).await
+    root.into_shared_entry(id)
 }
 
 async fn entries(caller: Caller) -> Result<Json<Vec<SharedEntry>>> {
@@ -295,7 +247,7 @@ async fn runs(
     let search = move |Caller { token, project, .. }| {
         let of_cell = token
             .scopes_of(&git_ref)
-            .map(|scope| project.in_namespace(Namespace::of_runs(&scope, &cell), SEARCHED_RUNS));
+            .map(|scope| project.in_namespace(Namespace::of_runs(&scope, &cell), RUNS_OF_CELL));
         let mut found = match (id.is_empty(), cell.is_empty()) {
             (false, _) => project.runs_with_prefix(&id)?,
             (true, false) => of_cell.collect::<Result<Vec<_>>>()?.concat(),
@@ -310,26 +262,43 @@ async fn runs(
                 project.count(Tally::default(), Some(*root));
             }
         }
-        let mut shared = Vec::new();
-        for (_, root) in found {
-            let Some(Run { cell, title, sha, result, started, is_repeat }) = root.kind.run().cloned() else {
-                continue;
-            };
-            shared.push(SharedRun {
-                clean: project.is_clean(&root)?,
-                id: root.name,
-                git_ref: root.scope.git_ref,
-                own: root.scope.owner.is_some(),
-                cell,
-                name: title,
-                sha,
-                result,
-                started,
-                repeat: is_repeat,
-                papers: root.tree,
-            });
-        }
-        Ok(Json(shared))
+        let shared = found.into_iter().filter_map(|(_, root)| shared_run(&project, root).transpose());
+        shared.collect::<Result<_>>().map(Json)
+    };
+    caller.synced(search).await
+}
+
+fn shared_run(project: &Project, root: Root) -> Result<Option<SharedRun>> {
+    let Some(Run { cell, title, sha, result, started, is_repeat }) = root.kind.run().cloned() else {
+        return Ok(None);
+    };
+    Ok(Some(SharedRun {
+        clean: project.is_clean(&root)?,
+        id: root.name,
+        git_ref: root.scope.git_ref,
+        own: root.scope.owner.is_some(),
+        cell,
+        name: title,
+        sha,
+        result,
+        started,
+        repeat: is_repeat,
+        papers: root.tree,
+    }))
+}
+
+async fn green(caller: Caller, body: Body) -> Result<Json<Option<SharedRun>>> {
+    let GreenSearch { cell, refs, sha, commit } = caller.small_json(Access::Read, body).await?;
+    check_count(refs.len(), MAX_REFS, "refs")?;
+    let search = move |Caller { token, project, .. }| {
+        project.read_old_runs()?;
+        let scopes: Vec<Scope> = refs.iter().flat_map(|git_ref| token.scopes_of(git_ref)).collect();
+        let unknown = || Commit { time: jiff::Timestamp::now(), ..Commit::default() };
+        let Commit { ancestors, time, .. } = commit.as_ref().map_or_else(unknown, Commit::of);
+        let found =
+            project.history().nearest_green(&scopes, &cell, &sha, &ancestors, time).map(|it| it.run.root);
+        let root = found.map(|id| project.root(id)).transpose()?.flatten();
+        Ok(Json(root.map(|root| shared_run(&project, root)).transpose()?.flatten()))
     };
     caller.synced(search).await
 }
@@ -337,7 +306,9 @@ async fn runs(
 async fn remove_run(caller: Caller, Path((_, id)): Path<(String, String)>) -> Result<Json<Value>> {
     require(&caller.token, Access::Admin)?;
     let remove = move |caller: Caller| {
-        caller.run(&id)?;
+        if caller.run(&id)?.1.name != id {
+            return Err(Error::NotFound("a run is removed by its whole id".into()));
+        }
         caller.remove(&caller.project.runs_with_prefix(&id)?)?;
         Ok(Json(json!({})))
     };

@@ -5,12 +5,14 @@ use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes, HttpBody};
 use futures_util::StreamExt;
+use repro_cache::remote::wire::Access;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::SpooledTempFile;
 use tokio::sync::mpsc;
 use tokio_util::io::ReaderStream;
 
-use super::Caller;
+use super::{Caller, require};
 use crate::{Error, Result};
 
 pub const PIECE: usize = 64 << 10;
@@ -56,6 +58,18 @@ impl Spool {
     pub fn json<T: DeserializeOwned>(self) -> Result<T> {
         serde_json::from_slice(&self.bytes()?).map_err(Error::invalid)
     }
+}
+
+impl Caller {
+    /// Checks the token's access, and parses a small JSON body.
+    pub(super) async fn small_json<T: DeserializeOwned>(&self, access: Access, body: Body) -> Result<T> {
+        require(&self.token, access)?;
+        Spool::receive(body, PIECE).await?.json()
+    }
+}
+
+pub fn large_json(answer: &impl Serialize) -> Result<Body> {
+    spooled(|out| serde_json::to_writer(out, answer).map_err(|cause| Error::Io(cause.into())))
 }
 
 /// Runs `write` to its end, and returns what it wrote as a body.

@@ -23,8 +23,11 @@ impl FromRequestParts<Arc<Server>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, server: &Arc<Server>) -> Result<Self> {
-        let token =
-            parts.extensions.get::<Arc<Token>>().cloned().ok_or(Error::Unauthorized("it needs a token"))?;
+        let token = parts
+            .extensions
+            .get::<Arc<Token>>()
+            .cloned()
+            .ok_or_else(|| Error::Unauthorized("it needs a token".into()))?;
         let Path(path) = Path::<HashMap<String, String>>::from_request_parts(parts, server)
             .await
             .map_err(Error::invalid)?;
@@ -70,9 +73,15 @@ impl Caller {
         .await
     }
 
-    /// Finds a run by its full id. It checks no owner, since anyone in the project may follow a run's link.
+    /// Finds a run by its id, or by a start of it that no other has. It checks no owner, since anyone in the project may
+    /// follow a run's link.
     pub fn run(&self, id: &str) -> Result<(Id, Root)> {
-        let found = self.project.runs_with_prefix(id)?.into_iter().find(|(_, root)| root.name == id);
-        found.ok_or_else(|| Error::NotFound("the project has no such run".into()))
+        let mut found = self.project.runs_with_prefix(&id.to_lowercase())?;
+        found.dedup_by(|(_, later), (_, first)| later.name == first.name);
+        if found.len() > 1 {
+            let names = repro_model::first_of(5, found.iter().map(|(_, root)| &root.name)).join(", ");
+            return Err(Error::invalid(format!("several runs start with `{id}`: {names}")));
+        }
+        found.pop().ok_or_else(|| Error::NotFound("the project has no such run, or has evicted it".into()))
     }
 }

@@ -20,6 +20,7 @@ use tokio_util::either::Either as Stream;
 
 use super::Routes;
 use super::bodies::PIECE;
+use super::browsers::RefusalPage;
 use crate::{Error, Result, Server};
 
 /// Limits a TLS handshake, the wait for a request's headers, and so the life of an idle connection.
@@ -46,21 +47,25 @@ impl Tls {
 }
 
 /// Serves the API and `pages`, until SIGINT or SIGTERM.
-pub fn serve(server: &Arc<Server>, listener: std::net::TcpListener, pages: Routes) -> Result<()> {
+pub fn serve(
+    server: &Arc<Server>,
+    listener: std::net::TcpListener,
+    pages: Routes,
+    refusal: RefusalPage,
+) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().max_blocking_threads(128).enable_all().build()?;
-    let served = runtime.block_on(accept(server, listener, pages));
+    let served = runtime.block_on(accept(server, listener, super::router(server, pages, refusal)));
     runtime.shutdown_background();
     served
 }
 
-async fn accept(server: &Arc<Server>, listener: std::net::TcpListener, pages: Routes) -> Result<()> {
+async fn accept(server: &Arc<Server>, listener: std::net::TcpListener, router: axum::Router) -> Result<()> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
     let connections = GracefulShutdown::new();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    let router = super::router(server, pages);
     let scheme = if server.tls.is_some() { "https" } else { "http" };
     server.log("listening", serde_json::json!({"address": format!("{scheme}://{}", listener.local_addr()?)}));
     let interrupted = pin!(interrupt.recv());

@@ -2,8 +2,10 @@
 
 mod api;
 mod bodies;
+mod browsers;
 mod caller;
 mod listen;
+mod lookups;
 mod metrics;
 
 use std::sync::Arc;
@@ -21,16 +23,19 @@ use serde_json::json;
 use tokio::sync::Semaphore;
 
 pub use self::bodies::streamed;
+pub use self::browsers::root_from;
+use self::browsers::{Message, RefusalPage};
 pub use self::caller::Caller;
 pub use self::listen::{Tls, serve};
 use self::metrics::Metrics;
+use crate::oidc::is_id_token;
 use crate::{Error, Result, Server, Token};
 
 /// Limits the requests that hold content in memory at one time. The bodies of the others wait in files.
 const HEAVY_AT_ONCE: usize = 8;
 const STREAMS_AT_ONCE: usize = 8;
-const SECURITY_POLICY: &str =
-    "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; frame-ancestors 'none'";
+const MAX_REFS: usize = 8;
+const SECURITY_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'";
 
 pub type Routes = Router<Arc<Server>>;
 
@@ -51,16 +56,16 @@ impl Default for Shared {
     }
 }
 
-fn router(server: &Arc<Server>, pages: Routes) -> Router {
-    let unknown = async || Error::NotFound("there is no such route".into());
+fn router(server: &Arc<Server>, pages: Routes, refusal: RefusalPage) -> Router {
     let metrics = async |State(server): State<Arc<Server>>| server.metrics_page();
     pages
         .nest(&format!("/{API}"), api::routes())
         .route("/metrics", get(metrics))
-        .fallback(unknown)
+        .fallback(browsers::unknown_route)
         .layer(from_fn_with_state(server.clone(), authenticate))
         // A layer wraps only the routes above it, so this one needs no token.
         .route("/healthz", get(async || "ok\n"))
+        .layer(from_fn_with_state(refusal, browsers::show_refusals))
         .layer(from_fn_with_state(server.clone(), observe))
         .with_state(server.clone())
 }
@@ -87,9 +92,10 @@ async fn authenticate(
     next: Next,
 ) -> Result<Response> {
     const NONE: &str = "it needs a token: set REPRO_TOKEN, or in a browser give it as the password";
-    let secret = secret_of(&request).ok_or(Error::Unauthorized(NONE))?;
+    let secret = secret_of(&request).ok_or_else(|| Error::Unauthorized(NONE.into()))?;
     let token = match server.tokens.check_cached(&secret) {
         Some(known) => known?,
+        None if is_id_token(&secret) => blocking(move || server.id_tokens.check(&secret)).await?.into(),
         None => blocking(move || server.tokens.check(&secret)).await?,
     };
     request.extensions_mut().insert(token.clone());
@@ -111,6 +117,7 @@ async fn observe(State(server): State<Arc<Server>>, request: Request, next: Next
     let fixed = [
         (header::CONTENT_SECURITY_POLICY, SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
         (header::CACHE_CONTROL, "no-store"),
     ];
     response.headers_mut().extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
@@ -145,7 +152,7 @@ impl IntoResponse for Error {
             Self::Incomplete => StatusCode::CONFLICT,
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Full => StatusCode::INSUFFICIENT_STORAGE,
-            Self::NewerFormat(_) | Self::Storage(_) | Self::Scratch(_) | Self::Io(_) => {
+            Self::NewerFormat(_) | Self::Storage(_) | Self::Issuer(_) | Self::Scratch(_) | Self::Io(_) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
         };
@@ -154,7 +161,8 @@ impl IntoResponse for Error {
             if status.as_u16() == 503 { "it failed, and its log says why".into() } else { self.to_string() };
         let challenge =
             (status.as_u16() == 401).then_some([(header::WWW_AUTHENTICATE, "Basic realm=\"repro\"")]);
-        (status, challenge, axum::Extension(Cause(self.to_string())), Json(ErrorBody { error }))
+        let cause = axum::Extension(Cause(self.to_string()));
+        (status, challenge, cause, axum::Extension(Message(error.clone())), Json(ErrorBody { error }))
             .into_response()
     }
 }
@@ -168,6 +176,14 @@ fn require(token: &Token, access: Access) -> Result<()> {
     let needed = if access == Access::Admin { "admin" } else { "write" };
     if token.scope < access {
         Err(Error::Forbidden(format!("that needs a token with the scope {needed}")))
+    } else {
+        Ok(())
+    }
+}
+
+fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
+    if count > limit {
+        Err(Error::TooLarge(format!("a request names at most {limit} {what}")))
     } else {
         Ok(())
     }

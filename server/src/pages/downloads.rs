@@ -2,14 +2,16 @@
 
 use std::io::{self, Read, Write};
 
-use axum::extract::Path;
+use axum::extract::{Path, Query};
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use repro_cache::{Entry, LAYER_MTIME, Node, Tree};
+use serde::Deserialize;
 use tar::EntryType;
 
 use crate::http::{Caller, streamed};
+use crate::step_log::write_plain;
 use crate::{Error, Result};
 
 /// Runs `find` on the papers of a run, and hands the caller back with the result.
@@ -26,14 +28,24 @@ async fn among_papers<T: Send + 'static>(
     caller.heavy(look).await
 }
 
+#[derive(Deserialize)]
+pub struct Form {
+    /// If it is given, the log comes without escapes.
+    plain: Option<String>,
+}
+
 pub async fn log(
     caller: Caller,
     Path((_, id, step)): Path<(String, String, usize)>,
+    Query(Form { plain }): Query<Form>,
 ) -> Result<impl IntoResponse> {
     let ((digest, _), caller) =
         among_papers(caller, id, move |_, papers| Ok(papers.object_at(&format!("logs/{step}")))).await?;
     let write = move |caller: &Caller, out: &mut dyn Write| {
-        caller.project.stream([digest].into_iter(), |log| Ok(io::copy(log, out).map(drop)?))
+        caller.project.stream_from(digest, 0, |log| match plain {
+            Some(_) => write_plain(log, out),
+            None => io::copy(log, out).map(drop),
+        })
     };
     Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], streamed(caller, write).await))
 }

@@ -1,34 +1,56 @@
 //! The web pages. Templates escape all text, and the pages load nothing and run no script.
+//!
+//! A page may not read the storage while it holds the project's history, since a read may apply new facts.
 
+mod caches;
+mod cell;
+mod changes;
 mod chart;
+mod commit;
 mod downloads;
-mod grid;
+mod frame;
+mod log;
+mod log_lines;
+mod markdown;
+mod overview;
+mod projects;
+mod refs;
 mod run;
+mod series;
+mod status;
+mod trends;
+mod widgets;
 
 use askama::Template;
-use axum::response::Html;
+use axum::http::{StatusCode, Uri};
 use axum::routing::get;
 
-use crate::Result;
+use self::frame::Frame;
 use crate::http::Routes;
 
 pub fn routes() -> Routes {
     Routes::new()
-        .route("/", get(grid::projects))
-        .route("/projects/{key}", get(grid::project))
+        .route("/", get(projects::page))
+        .route("/projects/{key}", get(overview::page))
+        .route("/projects/{key}/commits/{sha}", get(commit::page))
+        .route("/projects/{key}/trends", get(trends::page))
+        .route("/projects/{key}/cell", get(cell::page))
+        .route("/projects/{key}/caches", get(caches::page))
+        .route("/projects/{key}/caches/misses/{id}", get(caches::miss))
         .route("/projects/{key}/runs/{id}", get(run::page))
+        .route("/projects/{key}/runs/{id}/steps/{step}", get(log::page))
         .route("/projects/{key}/runs/{id}/logs/{step}", get(downloads::log))
         .route("/projects/{key}/runs/{id}/artifacts/{name}", get(downloads::artifact))
 }
 
-fn render(page: &impl Template) -> Result<Html<String>> {
-    Ok(Html(page.render().map_err(std::io::Error::other)?))
+#[derive(Template)]
+#[template(path = "refusal.html")]
+struct Refusal<'a> {
+    frame: Frame,
+    status: StatusCode,
+    message: &'a str,
 }
 
-fn format_time(time: jiff::Timestamp) -> String {
-    time.strftime("%Y-%m-%d %H:%M UTC").to_string()
-}
-
-fn short_sha(sha: &str) -> String {
-    sha.chars().take(7).collect()
+pub fn refusal(status: StatusCode, message: &str, uri: &Uri) -> String {
+    Refusal { frame: Frame::outside(uri), status, message }.render().unwrap_or_default()
 }

@@ -63,8 +63,10 @@ impl Project {
     }
 
     pub fn is_clean(&self, root: &Root) -> Result<bool> {
-        if let Kind::Run { is_clean, .. } = root.kind {
-            return Ok(is_clean);
+        match &root.kind {
+            Kind::Run { is_clean, .. } => return Ok(*is_clean),
+            Kind::DescribedRun { details, .. } => return Ok(details.is_clean),
+            _ => {}
         }
         if let Some(is_clean) = locked(&self.examined.verdicts).get(&root.tree) {
             return Ok(*is_clean);
@@ -73,10 +75,5 @@ impl Project {
         let is_clean = self.deviations(&self.record(&papers)?.0, &papers)?.is_empty();
         locked(&self.examined.verdicts).insert(root.tree, is_clean);
         Ok(is_clean)
-    }
-
-    /// Reports whether a run's result counts for its commit. A replay or an imported run never counts.
-    pub fn speaks_for_commit(&self, root: &Root) -> Result<bool> {
-        Ok(root.kind.run().is_some_and(|run| !run.is_repeat) && self.is_clean(root)?)
     }
 }

@@ -16,11 +16,20 @@ impl Project {
             self.count(Tally::default(), Some(rival));
             return Ok(false);
         }
-        let Survey { missing, packs, mut totals } = self.survey(&Digests { trees, ..Digests::default() })?;
+        let Survey { missing, mut packs, mut totals } =
+            self.survey(&Digests { trees, ..Digests::default() })?;
         if !missing.is_empty() {
             return Err(Error::Incomplete);
         }
-        if let Kind::Entry { totals: own, .. } = &mut root.kind {
+        if let Kind::DescribedEntry { origin, .. } = root.kind {
+            // The origin is surveyed apart, since its file is none of the entry's.
+            let survey = self.survey(&Digests { trees: vec![origin], ..Digests::default() })?;
+            if !survey.missing.is_empty() {
+                return Err(Error::Incomplete);
+            }
+            packs.extend(survey.packs);
+        }
+        if let Kind::Entry { totals: own, .. } | Kind::DescribedEntry { totals: own, .. } = &mut root.kind {
             // The survey skips a tree that is also a layer, and so has not counted its files.
             if totals.files == 0 {
                 totals = self.tree(root.tree)?.totals();
@@ -37,7 +46,6 @@ impl Project {
             self.append_about(Fact::Dropped, vec![id])?;
             return Err(Error::Incomplete);
         }
-        self.count(Tally { offered: totals.bytes, ..Tally::default() }, None);
         self.is_winner(id, &root)
     }
 }

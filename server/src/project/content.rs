@@ -184,18 +184,24 @@ impl Project {
         work(&mut ChunkReader::new(self, &pieces))
     }
 
-    /// Returns the last `count` bytes of an object.
-    pub fn tail(&self, digest: Digest, count: usize) -> Result<Vec<u8>> {
+    /// Gives `work` an object from this offset on. The chunks before it are not read.
+    pub fn stream_from<T>(
+        &self,
+        digest: Digest,
+        mut offset: u64,
+        work: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+    ) -> Result<T> {
         let pieces = self.find(digest)?.pieces;
-        let mut first = pieces.len();
-        let mut size = 0;
-        while first > 0 && size < count {
-            first -= 1;
-            size += pieces[first].frame.size as usize;
+        let mut rest = &pieces[..];
+        while let [first, others @ ..] = rest
+            && offset >= u64::from(first.frame.size)
+        {
+            offset -= u64::from(first.frame.size);
+            rest = others;
         }
-        let mut bytes = Vec::new();
-        ChunkReader::new(self, &pieces[first..]).read_to_end(&mut bytes)?;
-        Ok(bytes.split_off(bytes.len().saturating_sub(count)))
+        let mut reader = ChunkReader::new(self, rest);
+        io::copy(&mut reader.by_ref().take(offset), &mut io::sink())?;
+        Ok(work(&mut reader)?)
     }
 
     pub fn layouts(&self, digests: &[Digest]) -> Result<Vec<Option<Layout>>> {

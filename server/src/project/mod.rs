@@ -3,10 +3,14 @@
 mod clean;
 mod commit;
 mod content;
+mod misses;
+mod near;
 mod pieces;
 mod roots;
+mod runs;
+mod step_logs;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,13 +18,13 @@ use jiff::Timestamp;
 use jiff::civil::Date;
 use rusqlite::Connection;
 
+pub use self::misses::MissedKey;
 pub use self::roots::Namespace;
+pub use self::step_logs::StepLog;
 use crate::facts::{Fact, Facts, Id, Tally};
+use crate::history::History;
 use crate::log::Log;
 use crate::{Result, Storage, locked};
-
-/// Limits how many of a cell's runs are searched for the last green one.
-pub const SEARCHED_RUNS: u32 = 200;
 
 const DAY: Duration = Duration::from_secs(86400);
 /// The log remembers a drop for this long. A view that is a day behind is rebuilt, so none misses a drop.
@@ -37,6 +41,19 @@ pub struct Project {
     /// before its effect shows.
     applied: Mutex<HashSet<Id>>,
     examined: clean::Examined,
+    history: Mutex<History>,
+    /// The runs that are not in `history` yet, because their records must be read first.
+    unread_runs: Mutex<BTreeSet<Id>>,
+    misses: Mutex<misses::Misses>,
+    outlines: step_logs::Outlines,
+}
+
+/// How the project's cache was used on one day.
+#[derive(Clone, Copy, Default)]
+pub struct Day {
+    pub tally: Tally,
+    /// The bytes that pushes did not send, because the server had them from earlier ones.
+    pub reused: u64,
 }
 
 #[derive(Default)]
@@ -49,9 +66,10 @@ struct State {
     dropped: HashMap<Id, Id>,
     /// Maps a root to the time of its last use.
     used: HashMap<Id, Timestamp>,
-    days: BTreeMap<Date, Tally>,
+    days: BTreeMap<Date, Day>,
     /// The activity that this replica has counted, and has not written to the log yet.
     unwritten_tally: Tally,
+    unwritten_reused: u64,
     unwritten_uses: HashSet<Id>,
     /// The oldest fact about activity, which decides when the log is next compacted.
     oldest_activity: Option<Id>,
@@ -80,6 +98,10 @@ impl Project {
             roots: scratch(roots::SCHEMA)?,
             applied: Mutex::default(),
             examined: clean::Examined::default(),
+            history: Mutex::default(),
+            unread_runs: Mutex::default(),
+            misses: Mutex::default(),
+            outlines: step_logs::Outlines::default(),
         })
     }
 
@@ -125,7 +147,17 @@ impl Project {
                     self.add_recipe(id, digest, &chunks)?;
                     locked(&self.state).packs.insert(id, 0);
                 }
-                Fact::Root(root) => self.add_root(id, &root)?,
+                Fact::Root(root) => {
+                    self.add_root(id, &root)?;
+                    self.add_to_history(id, &root);
+                }
+                Fact::CacheUse { reused, misses } => {
+                    locked(&self.misses).apply(id.time(), misses);
+                    let mut state = locked(&self.state);
+                    let day = state.days.entry(day_of(id.time())).or_default();
+                    day.reused = day.reused.saturating_add(reused);
+                }
+                Fact::Lost(lost) => locked(&self.misses).apply_losses(id.time(), lost),
                 Fact::Condemned(packs) => {
                     let State { condemned, dropped, .. } = &mut *locked(&self.state);
                     for pack in packs.into_iter().filter(|pack| !dropped.contains_key(pack)) {
@@ -141,7 +173,7 @@ impl Project {
                 }
                 Fact::Activity(tally, roots) => {
                     let State { days, used, oldest_activity, .. } = &mut *locked(&self.state);
-                    days.entry(day_of(id.time())).or_default().add(tally);
+                    days.entry(day_of(id.time())).or_default().tally.add(tally);
                     *oldest_activity = Some(oldest_activity.map_or(id, |oldest| oldest.min(id)));
                     for root in roots {
                         used.entry(root).and_modify(|time| *time = id.time().max(*time)).or_insert(id.time());
@@ -160,7 +192,13 @@ impl Project {
         state.used.remove(&gone);
         let is_pack = state.packs.remove(&gone).is_some();
         drop(state);
-        if is_pack { self.remove_pieces(gone) } else { self.remove_root(gone) }
+        if is_pack {
+            return self.remove_pieces(gone);
+        }
+        if let Some(root) = self.root(gone)? {
+            self.remove_from_history(gone, &root);
+        }
+        self.remove_root(gone)
     }
 
     /// Adds to the project's activity, and marks `root` as used now.
@@ -173,22 +211,34 @@ impl Project {
         }
     }
 
+    pub fn count_reused(&self, bytes: u64) {
+        let mut state = locked(&self.state);
+        state.unwritten_reused = state.unwritten_reused.saturating_add(bytes);
+    }
+
     pub fn flush_activity(&self) -> Result<()> {
+        let misses = locked(&self.misses).take_unwritten();
         let mut state = locked(&self.state);
         let tally = std::mem::take(&mut state.unwritten_tally);
         let roots = std::mem::take(&mut state.unwritten_uses);
+        let reused = std::mem::take(&mut state.unwritten_reused);
         drop(state);
-        if tally == Tally::default() && roots.is_empty() {
-            Ok(())
-        } else {
-            self.append(Id::new(), Fact::Activity(tally, Vec::from_iter(roots)))
+        let mut facts = Vec::new();
+        if tally != Tally::default() || !roots.is_empty() {
+            facts.push((Id::new(), Fact::Activity(tally, Vec::from_iter(roots))));
         }
+        if reused > 0 || !misses.is_empty() {
+            facts.push((Id::new(), Fact::CacheUse { reused, misses }));
+        }
+        if facts.is_empty() { Ok(()) } else { self.log.append(facts, &|facts| self.apply(facts)) }
     }
 
-    pub fn days(&self) -> BTreeMap<Date, Tally> {
+    pub fn days(&self) -> BTreeMap<Date, Day> {
         let state = locked(&self.state);
         let mut days = state.days.clone();
-        days.entry(day_of(Timestamp::now())).or_default().add(state.unwritten_tally);
+        let today = days.entry(day_of(Timestamp::now())).or_default();
+        today.tally.add(state.unwritten_tally);
+        today.reused = today.reused.saturating_add(state.unwritten_reused);
         days
     }
 
@@ -252,7 +302,7 @@ impl Project {
             let state = locked(&self.state);
             match fact {
                 Fact::Dropped(_) => id.age() < DROP_RETENTION,
-                Fact::Activity(..) => id.age() < kept,
+                Fact::Activity(..) | Fact::CacheUse { .. } | Fact::Lost(_) => id.age() < kept,
                 Fact::Condemned(packs) => {
                     packs.retain(|pack| !state.dropped.contains_key(pack));
                     !packs.is_empty()

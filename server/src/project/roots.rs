@@ -46,8 +46,12 @@ impl Namespace {
     pub(super) fn of(root: &Root) -> Self {
         match &root.kind {
             Kind::Tree => Self::TREES,
-            Kind::Entry { paths, .. } => Self::of_entries(&root.scope, paths),
-            Kind::UnjudgedRun(run) | Kind::Run { run, .. } => Self::of_runs(&root.scope, &run.cell),
+            Kind::Entry { paths, .. } | Kind::DescribedEntry { paths, .. } => {
+                Self::of_entries(&root.scope, paths)
+            }
+            Kind::UnjudgedRun(run) | Kind::Run { run, .. } | Kind::DescribedRun { run, .. } => {
+                Self::of_runs(&root.scope, &run.cell)
+            }
         }
     }
 }
@@ -56,8 +60,8 @@ impl Project {
     pub(super) fn add_root(&self, id: Id, root: &Root) -> Result<()> {
         let kind = match root.kind {
             Kind::Tree => 0,
-            Kind::Entry { .. } => ENTRY,
-            Kind::UnjudgedRun(_) | Kind::Run { .. } => RUN,
+            Kind::Entry { .. } | Kind::DescribedEntry { .. } => ENTRY,
+            Kind::UnjudgedRun(_) | Kind::Run { .. } | Kind::DescribedRun { .. } => RUN,
         };
         let row = (id.0, kind, Namespace::of(root).0, &root.name, postcard::to_stdvec(root)?);
         locked(&self.roots)
@@ -145,6 +149,12 @@ impl Project {
 
     pub fn entries_named(&self, key: &str) -> Result<Found> {
         self.select("kind = ? AND name = ?", (ENTRY, key))
+    }
+
+    /// Returns some entries whose keys have the prefix `start`, whatever their refs and paths.
+    pub fn entries_with_prefix(&self, start: &str, limit: u32) -> Result<Found> {
+        let range = "kind = ? AND name >= ? AND name < ? ORDER BY name DESC LIMIT ?";
+        self.select(range, (ENTRY, start, format!("{start}{LAST}"), limit))
     }
 
     /// Returns the runs whose ids have the prefix `start`, sorted by id. Among equal ids, the winner is first.

@@ -6,13 +6,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use repro_cache::NewFile;
-use repro_ci::{Binary, Driver, JobMode, ProjectWorkflows, Settings, path_for};
+use repro_ci::{Binary, Driver, IdToken, JobMode, Others, ProjectWorkflows, Settings, path_for};
 use repro_core::{Error, Result, SourceFile};
 use repro_git::Project;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::args::{Global, Init};
+use crate::args::{self, Global, Init};
 use crate::failure::{BAD_INPUT, Exit, FAILED, SUCCESS};
 use crate::io_error::cannot;
 use crate::ui::{self, BOLD, DIM, Out, paint, plain};
@@ -87,7 +87,7 @@ pub fn run(global: &Global, arguments: &Init) -> Exit {
                 .line(plain(&format!("{path} gets no driver, since all its jobs would keep their steps")));
         }
         if let Some((_, settings)) = all.first() {
-            print_next(&planned, settings, resolver.needs_upload);
+            print_next(&project, &planned, settings, resolver.needs_upload);
         }
     } else if is_current && broken.is_empty() {
         Out::Stdout.line("The drivers are up to date");
@@ -172,7 +172,14 @@ impl SettingsResolver<'_> {
         };
         // REPRO_REMOTE is this user's own setting, so only --remote goes into a driver.
         let remote = self.global.remote.as_ref().map(|_| settings::server(self.global)).transpose()?;
+        let id_token = match self.arguments.id_token {
+            Some(args::IdToken::Sandboxed) => IdToken::Sandboxed,
+            Some(args::IdToken::Mixed) => IdToken::Mixed,
+            Some(args::IdToken::None) => IdToken::None,
+            None => old.map_or(IdToken::Sandboxed, |old| old.id_token),
+        };
         Ok(Settings {
+            id_token,
             original: file.path.clone(),
             binary: self.binary(old, &actions)?,
             remote: remote.map_or(old.and_then(|old| old.remote.clone()), |given| given.map(String::from)),
@@ -239,10 +246,16 @@ fn plan<'a>(
     loop {
         let has_driver =
             |path: &str| existing(path).is_some() || planned.iter().any(|one| one.original.path == path);
+        let settings_of = |path: &str| {
+            let new =
+                all.iter().find(|(original, _)| original.path == path).map(|(_, settings)| settings.clone());
+            new.or_else(|| existing(path)?.settings.clone())
+        };
+        let others = Others { has_driver: &has_driver, settings_of: &settings_of };
         let mut next = Vec::new();
         for (original, settings) in all {
             let path = path_for(&original.path);
-            let driver = survey.driver(original, settings, &has_driver)?;
+            let driver = survey.driver(original, settings, &others)?;
             let is_idle = driver.jobs.iter().all(|(_, way)| matches!(way, JobMode::Native(_)));
             let state = match existing(&original.path) {
                 Some(old) if old.text == driver.text => State::Current,
@@ -272,7 +285,7 @@ fn document(PlannedDriver { original, path, driver, state }: &PlannedDriver) -> 
         JobMode::Call(_) => json!({"id": id, "runs": "call", "reason": null}),
         JobMode::Native(why) => json!({"id": id, "runs": "native", "reason": why}),
     };
-    json!({"path": path, "workflow": original.path, "state": state, "jobs": driver.jobs.iter().map(job).collect::<Vec<_>>()})
+    json!({"path": path, "workflow": original.path, "state": state, "without_id_token": driver.without_id_token, "jobs": driver.jobs.iter().map(job).collect::<Vec<_>>()})
 }
 
 fn print(PlannedDriver { original, path, driver, state }: &PlannedDriver) {
@@ -299,7 +312,29 @@ fn print(PlannedDriver { original, path, driver, state }: &PlannedDriver) {
     ));
 }
 
-fn print_next(planned: &[PlannedDriver], settings: &Settings, needs_upload: bool) {
+/// Says how to let the drivers' jobs in to a team's server.
+fn server_steps(project: &Project, planned: &[PlannedDriver], settings: &Settings) -> Vec<String> {
+    let quoted = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
+    let name = project.origin.as_ref().map_or("URL".into(), |_| quoted(&project.id));
+    let server = settings.remote.as_ref().map_or("SERVER".into(), |url| quoted(url.trim_end_matches('/')));
+    let mut steps = vec![format!(
+        "For a team's server, set the variable REPRO_REMOTE on GitHub. No secret is needed once the server trusts the \
+         repository, whose ID `gh api repos/{{owner}}/{{repo}} --jq .id` prints:\n       \
+         repro trust add --project {name} --repository-id ID --audience {server}"
+    )];
+    let lacking: Vec<&str> =
+        planned.iter().flat_map(|one| &one.driver.without_id_token).map(String::as_str).collect();
+    if !lacking.is_empty() {
+        steps.push(format!(
+            "These jobs get no ID token, since steps outside repro could then get one too: {}. They reach the server \
+             only with the secret REPRO_TOKEN. See --id-token in the manual.",
+            lacking.join(", ")
+        ));
+    }
+    steps
+}
+
+fn print_next(project: &Project, planned: &[PlannedDriver], settings: &Settings, needs_upload: bool) {
     let is_started = |one: &&PlannedDriver| {
         one.original.workflow.iter().flat_map(|it| &it.triggers).any(|on| on.event != "workflow_call")
     };
@@ -331,7 +366,9 @@ fn print_next(planned: &[PlannedDriver], settings: &Settings, needs_upload: bool
     if !originals.is_empty() {
         steps.push(format!("Disable the originals on GitHub, so that jobs do not run twice:{originals}"));
     }
-    if is_new {
+    if planned.iter().any(|one| one.state != State::Current) && settings.id_token != IdToken::None {
+        steps.extend(server_steps(project, planned, settings));
+    } else if is_new {
         steps.push(
             "For a team's server, set the variable REPRO_REMOTE and the secret REPRO_TOKEN on GitHub.".into(),
         );

@@ -88,9 +88,11 @@ pub fn run(global: &Global) -> Exit {
         folder: required(terms::FOLDER)?.into(),
         call: Digest::of(sorted.to_string()).hex(),
     };
-    let has_token = variable("REPRO_TOKEN").is_some();
+    let has_token = settings::has_credentials();
     if !has_token && settings::server(global)?.is_some() {
-        ui::note("this run has no REPRO_TOKEN, as on a fork's pull request, so it goes without the server");
+        ui::note(
+            "this run has no REPRO_TOKEN and no ID token, as on a fork's pull request, so it goes without the server",
+        );
     }
     // An empty address means no server, whatever REPRO_REMOTE says.
     let remote = if has_token { global.remote.clone() } else { Some(String::new()) };

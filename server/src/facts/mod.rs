@@ -2,14 +2,19 @@
 //!
 //! They are encoded with [postcard], so the order of fields and variants here is part of the stored format.
 
+mod runs;
+
 use std::fmt;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use repro_cache::Totals;
-use repro_model::{Digest, Outcome};
+use repro_cache::remote::wire::SharedEntry;
+use repro_model::Digest;
 use serde::{Deserialize, Serialize};
+
+pub use self::runs::{Commit, Run, RunDetails, Verdict};
 
 /// Identifies a fact or a log segment.
 /// Six bytes of the time in milliseconds precede ten random ones, so ids sort by age.
@@ -62,6 +67,36 @@ pub enum Fact {
     Dropped(Vec<Id>),
     /// One replica counted this activity, and saw these roots used.
     Activity(Tally, Vec<Id>),
+    /// One replica saw these misses, and was told of so many bytes that pushes did not have to send again.
+    CacheUse {
+        reused: u64,
+        misses: Vec<Miss>,
+    },
+    /// These entries were dropped.
+    Lost(Vec<Lost>),
+}
+
+/// Describes lookups of one key that did not find exactly that key.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Miss {
+    pub scope: Scope,
+    pub key: String,
+    pub paths: Vec<String>,
+    /// The key that the latest of them fell back to.
+    pub matched: Option<String>,
+    /// How many they were. A report of causes has none, since its lookup is counted already.
+    pub lookups: u64,
+    /// The causes that a client reported, as JSON.
+    pub causes: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lost {
+    pub scope: Scope,
+    pub key: String,
+    pub paths: Vec<String>,
+    /// This is false if someone removed the entry.
+    pub is_evicted: bool,
 }
 
 /// Describes one chunk in a pack.
@@ -87,7 +122,7 @@ pub struct Root {
     pub kind: Kind,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scope {
     pub git_ref: String,
     /// The id of the only token that may read the root, if it is private.
@@ -103,30 +138,63 @@ pub enum Kind {
     },
     /// Only version 1 of the log has these. The run's papers tell whether it was clean.
     UnjudgedRun(Run),
+    /// A run whose other details only its papers tell. None is written any more.
     Run {
         run: Run,
         is_clean: bool,
     },
+    DescribedRun {
+        run: Run,
+        details: Box<RunDetails>,
+    },
+    /// An entry with the tree that says what its key was made of.
+    DescribedEntry {
+        paths: Vec<String>,
+        totals: Totals,
+        origin: Digest,
+    },
+}
+
+/// An entry of either kind.
+pub struct EntryView<'a> {
+    pub paths: &'a [String],
+    pub totals: Totals,
+    pub origin: Option<Digest>,
 }
 
 impl Kind {
     pub fn run(&self) -> Option<&Run> {
         match self {
-            Self::UnjudgedRun(run) | Self::Run { run, .. } => Some(run),
-            Self::Tree | Self::Entry { .. } => None,
+            Self::UnjudgedRun(run) | Self::Run { run, .. } | Self::DescribedRun { run, .. } => Some(run),
+            Self::Tree | Self::Entry { .. } | Self::DescribedEntry { .. } => None,
+        }
+    }
+
+    pub fn entry(&self) -> Option<EntryView<'_>> {
+        match self {
+            Self::Entry { paths, totals } => Some(EntryView { paths, totals: *totals, origin: None }),
+            Self::DescribedEntry { paths, totals, origin } => {
+                Some(EntryView { paths, totals: *totals, origin: Some(*origin) })
+            }
+            _ => None,
         }
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Run {
-    pub cell: String,
-    pub title: String,
-    pub sha: String,
-    pub result: Outcome,
-    pub started: Timestamp,
-    /// The run replays or resumes another, or was imported.
-    pub is_repeat: bool,
+impl Root {
+    /// Returns the root as the API shows an entry, or `None` if it is no entry.
+    pub fn into_shared_entry(self, id: Id) -> Option<SharedEntry> {
+        let EntryView { paths, totals, .. } = self.kind.entry()?;
+        Some(SharedEntry {
+            git_ref: self.scope.git_ref,
+            own: self.scope.owner.is_some(),
+            key: self.name,
+            paths: paths.into(),
+            tree: self.tree,
+            totals,
+            created: id.time(),
+        })
+    }
 }
 
 /// Counts how a project's cache was used.
@@ -136,9 +204,9 @@ pub struct Tally {
     pub misses: u64,
     /// The total size of the entries that were hit.
     pub restored: u64,
-    /// The total size of what was pushed.
+    /// Only the first release counted this: the total size of what was pushed.
     pub offered: u64,
-    /// The bytes that were uploaded for those pushes.
+    /// The bytes that were uploaded.
     pub received: u64,
 }
 
@@ -149,10 +217,5 @@ impl Tally {
         self.restored = self.restored.saturating_add(more.restored);
         self.offered = self.offered.saturating_add(more.offered);
         self.received = self.received.saturating_add(more.received);
-    }
-
-    /// Returns the bytes that nobody had to build or to upload.
-    pub fn saved(&self) -> u64 {
-        self.restored.saturating_add(self.offered.saturating_sub(self.received))
     }
 }
