@@ -10,6 +10,7 @@ mod cold;
 mod compile;
 mod image;
 mod measure;
+mod pages;
 mod peers;
 mod recorder;
 mod refusals;
@@ -35,8 +36,9 @@ fn main() {
         ("image", image::run),
         ("refusals", refusals::run),
         ("sharing", cold::sharing),
-        // This comes last, because a child's peak memory is never less than what this process has held.
+        // These come last, because a child's peak memory is never less than what this process has held.
         ("server", server::run),
+        ("pages", pages::run),
     ];
     let wanted: Vec<String> =
         std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();

@@ -25,14 +25,14 @@ const ROUND: Duration = Duration::from_secs(8);
 const PACE: u32 = 10;
 
 /// A server's process, which is killed when this is dropped.
-struct Daemon {
+pub struct Daemon {
     child: Child,
-    address: String,
+    pub address: String,
     token: String,
 }
 
 impl Daemon {
-    fn start(token: &str, command: impl FnOnce(&str) -> Command) -> Self {
+    pub fn start(token: &str, command: impl FnOnce(&str) -> Command) -> Self {
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let child = command(&address).stderr(tempfile::tempfile().unwrap()).spawn().unwrap();
         while TcpStream::connect(&address).is_err() {
@@ -41,7 +41,7 @@ impl Daemon {
         Self { child, address, token: token.into() }
     }
 
-    fn peak_megabytes(&self) -> u64 {
+    pub fn peak_megabytes(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap()
             * 1024
@@ -49,7 +49,7 @@ impl Daemon {
     }
 
     /// Gives each of the clients a connection, and returns what they return.
-    fn with_clients<T: Send>(&self, count: usize, work: impl Fn(&mut Client) -> Vec<T> + Sync) -> Vec<T> {
+    pub fn with_clients<T: Send>(&self, count: usize, work: impl Fn(&mut Client) -> Vec<T> + Sync) -> Vec<T> {
         let connect = || {
             let stream = TcpStream::connect(&self.address).unwrap();
             stream.set_nodelay(true).unwrap();
@@ -73,11 +73,11 @@ impl Drop for Daemon {
 }
 
 /// A client with only as much HTTP as both servers need, which leaves the cores to them.
-struct Client<'a>(BufReader<TcpStream>, &'a str);
+pub struct Client<'a>(BufReader<TcpStream>, &'a str);
 
 impl Client<'_> {
     /// Sends a request, writes the response's body to `out`, and returns its size.
-    fn ask(&mut self, line: &str, body: impl AsRef<[u8]>, out: &mut impl Write) -> u64 {
+    pub fn ask(&mut self, line: &str, body: impl AsRef<[u8]>, out: &mut impl Write) -> u64 {
         let body = body.as_ref();
         let token = self.1;
         let head = format!(

@@ -3,16 +3,14 @@
 //! The permission belongs to a whole job, and lets any of its steps get a token for any service. So a job that keeps
 //! its own steps must neither be given it, nor inherit it from a caller.
 
-use std::sync::Arc;
-
 use repro_core::SourceFile;
-use repro_workflow::{Job, JobBody, Workflow};
+use repro_workflow::{Job, JobBody, Workflow, read_document};
 use serde_json::{Map, Value as Json, json};
 
 use super::{IdToken, JobMode, Original, Others};
 
-/// What `read-all` grants.
-const READABLE: [&str; 11] = [
+/// What `read-all` and `write-all` cover.
+const SCOPES: [&str; 11] = [
     "actions",
     "attestations",
     "checks",
@@ -28,6 +26,29 @@ const READABLE: [&str; 11] = [
 
 fn is_reusable(model: &Workflow) -> bool {
     model.trigger("workflow_call").is_some()
+}
+
+/// Returns a value of `permissions` as a mapping.
+fn spelt_out(permissions: &Json) -> Json {
+    match permissions.as_str().and_then(|all| all.strip_suffix("-all")) {
+        Some(level) => SCOPES.into_iter().map(|name| (name, level)).collect(),
+        None => permissions.as_object().cloned().unwrap_or_default().into(),
+    }
+}
+
+/// Returns the permissions that a new repository gives a job that names none. If the job calls a workflow, they are
+/// widened to what that one asks for, which the repository's defaults must have allowed.
+fn defaults(called: Option<&SourceFile>) -> Json {
+    let mut permissions = json!({"contents": "read", "packages": "read"});
+    let document = called.and_then(|file| read_document(&file.source).ok()).unwrap_or_default();
+    for part in document["jobs"].as_object().into_iter().flat_map(Map::values).chain([&document]) {
+        for (name, level) in spelt_out(&part["permissions"]).as_object().into_iter().flatten() {
+            if level == "write" || permissions[name].is_null() {
+                permissions[name] = level.clone();
+            }
+        }
+    }
+    permissions
 }
 
 impl Original<'_> {
@@ -57,15 +78,13 @@ impl Original<'_> {
         !is_nested && !signing.is_empty() && !other.iter().any(|(job, _)| inherits(job))
     }
 
-    /// Whether the driver of the workflow at `path` needs the permission from this caller.
-    fn grants_to(&self, path: &str, others: &Others) -> bool {
-        let needs_it = |file: &Arc<SourceFile>| {
-            let settings = (others.settings_of)(path)?;
-            let called =
-                Original { survey: self.survey, file, model: file.workflow.as_ref()?, settings: &settings };
-            Some(called.may_be_granted(others))
-        };
-        self.survey.all.iter().find(|file| file.path == path).and_then(needs_it) == Some(true)
+    /// Returns the workflow at `path`, if its driver needs the permission from this caller.
+    fn called_with_grant(&self, path: &str, others: &Others) -> Option<&SourceFile> {
+        let file = self.survey.all.iter().find(|file| file.path == path)?;
+        let settings = (others.settings_of)(path)?;
+        let called =
+            Original { survey: self.survey, file, model: file.workflow.as_ref()?, settings: &settings };
+        called.may_be_granted(others).then_some(file)
     }
 
     /// Adds the permission to a job that needs it. `of_workflow` is the workflow's own `permissions`.
@@ -76,24 +95,17 @@ impl Original<'_> {
         way: &JobMode,
         others: &Others,
     ) {
-        let is_needed = match way {
-            JobMode::Call(path) => self.grants_to(path, others),
-            _ => self.signs_in(way, others),
-        };
-        if !is_needed {
+        let called = if let JobMode::Call(path) = way { self.called_with_grant(path, others) } else { None };
+        if called.is_none() && !self.signs_in(way, others) {
             return;
         }
         // A job's `permissions` replace all others, so those that it had are written out beside the new one.
         let mut permissions = match keys.get("permissions").or(of_workflow) {
-            Some(Json::Object(own)) => Json::Object(own.clone()),
-            Some(all) if all == "read-all" => READABLE.into_iter().map(|name| (name, "read")).collect(),
-            // `write-all` includes it.
-            Some(_) => return,
+            Some(own) => spelt_out(own),
             // A workflow that is only ever called has its caller's.
             None if is_reusable(self.model) && self.model.triggers.len() == 1 => return,
             None if is_reusable(self.model) => json!({"contents": "read"}),
-            // These are the defaults of a new repository.
-            None => json!({"contents": "read", "packages": "read"}),
+            None => defaults(called),
         };
         permissions["id-token"] = json!("write");
         match keys.get_mut("permissions") {

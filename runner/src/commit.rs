@@ -12,7 +12,9 @@ pub fn summary(revision: &Revision, spec: &JobSpec) -> Result<Option<CommitSumma
     let Some(repository) = revision.repository.as_ref().filter(|_| !spec.sha.is_empty()) else {
         return Ok(None);
     };
-    let (author, mut ancestors) = repository.author_and_ancestors(&spec.sha, CommitSummary::MAX_ANCESTORS)?;
+    // Only pages need these, so a repository that lacks some of its history must not fail the run.
+    let (author, mut ancestors) =
+        repository.author_and_ancestors(&spec.sha, CommitSummary::MAX_ANCESTORS).unwrap_or_default();
     // CI's clone has one commit. Where a push brought several, only the event says what came before them.
     if ancestors.len() == 1 {
         ancestors.extend(previous_tip(&spec.payload, &spec.sha).filter(|tip| *tip != ancestors[0]));

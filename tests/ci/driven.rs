@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::support::act::{ACTIONS, Act, Log, ORIGIN};
+use crate::support::issuer::Issuer;
 use crate::support::packages::Site;
 use crate::support::team::{Team, machine};
 use crate::support::{Project, Run, WORKFLOW, indented};
@@ -71,17 +72,18 @@ fn a_red_cell_arrives_with_its_replay() {
     site.write("tool", "v1");
     project.write("words.json", r#"["one", "it's $(odd)"]"#).commit("driven");
     let run = |more: &str| {
-        let server = team.url(0);
-        let host = site.option();
-        let options =
-            format!("--var REPRO_REMOTE={server} --var 'REPRO_OPTIONS={host}' -s REPRO_TOKEN={}", team.admin);
-        act.command(&project, "repro-ci.yml", &format!("push {options} -s KEY=hunter22 {more}")).finish()
+        let options = format!("--var REPRO_REMOTE={} --var 'REPRO_OPTIONS={}'", team.url(0), site.option());
+        act.command(&project, "repro-ci.yml", &format!("push {options} -s KEY=hunter22 {more}"))
     };
-    let green = Log::of(&run("--job test").code(0));
+    // The green run reaches the server by its ID token, and the red one by the secret.
+    let issuer = Issuer::start();
+    issuer.trusted_by(&team, "github");
+    let green = Log::of(&issuer.in_job(&mut run("--job test")).finish().code(0));
     assert_eq!(green.results(), ["plan success", "test success", "test success"]);
 
     project.write("red", "").commit("broken");
-    let red = Log::of(&run("").code(1).never_says("hunter22"));
+    let red =
+        Log::of(&run(&format!("-s REPRO_TOKEN={}", team.admin)).finish().code(1).never_says("hunter22"));
     let marks =
         ["failure one, it's $(odd), 8 2", "it's $(odd) v1", "one v1", "push refs/heads/main team/app"];
     assert_eq!(red.marks(), marks);

@@ -9,7 +9,7 @@ use crate::support::server::Server;
 use crate::support::{Project, Run, WORKFLOW, indented, shared, tools};
 
 const DRIVER: &str = ".github/workflows/repro-ci.yml";
-const PINNED: &str = "--actions team/repro@v1 --binary-url https://files.test/repro --binary-sha256 \
+pub const PINNED: &str = "--actions team/repro@v1 --binary-url https://files.test/repro --binary-sha256 \
     0123456789012345678901234567890123456789012345678901234567890123";
 
 const VARIED: &str = r#"
@@ -58,12 +58,12 @@ fn varied() -> Project {
     project
 }
 
-fn document(project: &Project, path: &str) -> Value {
+pub fn document(project: &Project, path: &str) -> Value {
     repro_workflow::read_document(&project.read(path)).unwrap()
 }
 
 /// Fails on anything that actionlint finds in the driver, and does not in its original.
-fn lint(project: &Project, name: &str) {
+pub fn lint(project: &Project, name: &str) {
     let findings = |name: &str| {
         let arguments = format!("-format '{{{{json .}}}}' .github/workflows/{name}");
         let found = project
@@ -121,20 +121,15 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
     }
     let before = &original["jobs"];
     let after = &driver["jobs"];
-    let kept = [
-        "name",
-        "runs-on",
-        "needs",
-        "if",
-        "permissions",
-        "environment",
-        "concurrency",
-        "strategy",
-        "continue-on-error",
-    ];
+    let kept =
+        ["name", "runs-on", "needs", "if", "environment", "concurrency", "strategy", "continue-on-error"];
     for key in kept {
         assert_eq!(after["test"][key], before["test"][key], "{key}");
     }
+    assert_eq!(
+        after["test"]["permissions"],
+        json!({"contents": "read", "packages": "read", "id-token": "write"})
+    );
     for job in ["mac", "publish", "image"] {
         assert_eq!(after[job], before[job]);
     }

@@ -2,5 +2,6 @@
 
 mod actions;
 mod driven;
+mod id_token;
 mod init;
 mod reports;

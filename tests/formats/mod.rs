@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use repro_cache::remote::wire::project_key;
 use repro_model::Lock;
 use serde_json::Value;
 
@@ -63,6 +64,16 @@ fn opens(archive: &Path) {
     assert_eq!(colleague.read("files/one"), "content\n");
     client(&format!("pull {run}")).finish().code(0);
     has_the_run(&colleague, "last", client);
+
+    let home = format!("{}/projects/{}", line["address"].as_str().unwrap(), project_key("git.test/team/app"));
+    let page = |path: &str| {
+        let request = reqwest::blocking::Client::new().get(format!("{home}{path}"));
+        let answer = request.bearer_auth(project.read("../token").trim()).send().unwrap();
+        answer.error_for_status().unwrap().text().unwrap()
+    };
+    assert!(page("?ref=refs/heads/main").contains("passed</span>"));
+    assert!(page(&format!("/runs/{run}")).contains("repro replay"));
+    assert!(page("/trends").contains("<h1>Trends") && page("/caches").contains("Hit rate"));
 }
 
 fn fixtures(extension: &str) -> Vec<std::path::PathBuf> {

@@ -1,8 +1,11 @@
 //! A throwaway project, and ways to run `repro` in it.
 
 pub mod act;
+pub mod browser;
 pub mod files;
 pub mod images;
+pub mod issuer;
+pub mod large_project;
 pub mod packages;
 mod process;
 pub mod server;
@@ -188,7 +191,7 @@ impl Project {
             .env("REPRO_ACTIONS_SERVER", &self.actions_server)
             .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR").env_remove("REPRO_REMOTE");
-        command.env_remove("GITHUB_ACTIONS");
+        command.env_remove("GITHUB_ACTIONS").env_remove("ACTIONS_ID_TOKEN_REQUEST_URL");
         command
     }
 

@@ -51,7 +51,7 @@ impl Seaweed {
 pub struct Team {
     /// The folder and store in which the server's commands run.
     pub host: Project,
-    storage: String,
+    pub storage: String,
     endpoint: String,
     options: String,
     replicas: Mutex<Vec<(String, Running)>>,
@@ -87,7 +87,11 @@ impl Team {
     }
 
     pub fn replica(&self) -> (String, Running) {
-        let running = self.command(&format!("serve --listen 127.0.0.1:0 {}", self.options)).start();
+        self.replica_with(&self.options)
+    }
+
+    pub fn replica_with(&self, options: &str) -> (String, Running) {
+        let running = self.command(&format!("serve --listen 127.0.0.1:0 {options}")).start();
         let lines = running.wait_for("\"address\"").printed();
         let line: Value =
             serde_json::from_str(lines.lines().find(|line| line.contains("\"address\"")).unwrap()).unwrap();
@@ -125,6 +129,18 @@ impl Team {
     /// Builds a request to the first replica. `line` is a method and a path, in which `~` stands for the API prefix
     /// of [`PROJECT`], and `KEY` for its key.
     pub fn request(&self, line: &str) -> RequestBuilder {
+        self.request_to(0, line)
+    }
+
+    /// Returns a page as the admin sees it.
+    #[track_caller]
+    pub fn page(&self, replica: usize, path: &str) -> String {
+        let answer =
+            self.request_to(replica, &format!("GET {path}")).bearer_auth(&self.admin).send().unwrap();
+        answer.error_for_status().unwrap().text().unwrap()
+    }
+
+    pub fn request_to(&self, replica: usize, line: &str) -> RequestBuilder {
         let (method, path) = line.split_once(' ').unwrap();
         let path = path.replace('~', "/api/v1/projects/KEY").replace("KEY", &project_key(PROJECT));
         Client::builder()
@@ -132,7 +148,7 @@ impl Team {
             .timeout(None)
             .build()
             .unwrap()
-            .request(method.parse().unwrap(), self.url(0) + &path)
+            .request(method.parse().unwrap(), self.url(replica) + &path)
     }
 
     /// Runs garbage collection, and returns the total size of the packs that remain.

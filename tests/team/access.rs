@@ -26,7 +26,7 @@ fn packed(chunks: &[&[u8]]) -> Vec<u8> {
 
 /// Lists each route, the scope that it needs (0 is read, 1 write and 2 admin), and whether another project's token is
 /// refused.
-const ROUTES: [(&str, usize, bool); 22] = [
+const ROUTES: [(&str, usize, bool); 31] = [
     ("GET /", 0, false),
     ("GET /metrics", 0, false),
     ("GET /absent", 0, false),
@@ -35,6 +35,15 @@ const ROUTES: [(&str, usize, bool); 22] = [
     ("GET /projects/KEY/runs/1", 0, true),
     ("GET /projects/KEY/runs/1/logs/0", 0, true),
     ("GET /projects/KEY/runs/1/artifacts/a", 0, true),
+    ("GET /projects/KEY/runs/1/steps/0", 0, true),
+    ("GET /projects/KEY/commits/1", 0, true),
+    ("GET /projects/KEY/trends", 0, true),
+    ("GET /projects/KEY/cell", 0, true),
+    ("GET /projects/KEY/caches", 0, true),
+    ("GET /projects/KEY/caches/misses/1", 0, true),
+    ("POST ~/near", 0, true),
+    ("POST ~/green", 0, true),
+    ("POST ~/misses", 1, true),
     ("POST ~/layouts", 0, true),
     ("POST ~/fetch", 0, true),
     ("POST ~/lookup", 0, true),

@@ -36,8 +36,10 @@ fn a_green_run_with_edits_or_skipped_steps_leaves_its_commit_red() {
     assert_eq!(local("build --cell test --as-of 2020-01-01".into()), ["false [as-of]"]);
 
     let get = |path: &str| team.request(&format!("GET {path}")).bearer_auth(&team.admin).send().unwrap();
-    let grid = get("/projects/KEY").text().unwrap();
-    assert_eq!(["mark success", "mark failure"].map(|class| grid.matches(class).count()), [1, 1]);
+    let page = get("/projects/KEY").text().unwrap();
+    let (commits, apart) = page.split_once("id=\"commits\"").unwrap().1.split_once("id=\"apart\"").unwrap();
+    assert_eq!(["1 passed", "1 failed"].map(|words| commits.matches(words).count()), [1, 1]);
+    assert_eq!(apart.matches("not clean").count(), 2);
     let listed: Vec<Value> = serde_json::from_str(&get("~/runs").text().unwrap()).unwrap();
     assert_eq!(
         json!(Vec::from_iter(listed.iter().map(|run| &run["clean"]))),
@@ -75,4 +77,23 @@ fn what_an_unclean_run_hands_on_is_not_clean_either() {
     assert_eq!(build("--cell after --no-needs"), ["false [needs]"]);
     assert_eq!(build("--cell never --force"), ["false [forced]"]);
     assert_eq!(build("--cell make --force"), ["true []"]);
+}
+
+#[test]
+fn a_shallow_clone_still_names_its_commits_parent() {
+    let project = Project::with_steps("- run: 'true'").on_small_base();
+    let parent = project.git("rev-parse HEAD");
+    project.commit("'Mend it'");
+    let clone = Project::empty();
+    clone.git(&format!("pull -q --depth 1 file://{} main", project.root.display()));
+    let commit_of = |project: &Project| {
+        let run = project.build("--json").code(0).run();
+        let store = repro_cache::Store::open(&project.home).unwrap();
+        let mut found =
+            store.runs(repro_cache::RunQuery { project: None, id_prefix: &run, limit: 1 }).unwrap();
+        found.remove(0).commit.unwrap()
+    };
+    assert_eq!(commit_of(&project).ancestors, Vec::from_iter(project.git("rev-list HEAD~").lines()));
+    let shallow = commit_of(&clone);
+    assert_eq!([shallow.subject, shallow.author, shallow.ancestors.join(" ")], ["Mend it", "Test", &parent]);
 }

@@ -3,6 +3,8 @@
 mod access;
 mod builds;
 mod clean;
+mod misses;
+mod oidc;
 mod operation;
 mod pages;
 mod storage;
@@ -33,4 +35,6 @@ suite![
     access::every_route_checks_its_token,
     access::refs_and_projects_keep_their_content_apart,
     access::bad_uploads_are_refused_and_leave_nothing,
+    misses::a_second_machine_learns_from_the_server_why_it_missed,
+    oidc::each_bad_claim_is_refused_and_keys_rotate,
 ];

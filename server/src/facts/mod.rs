@@ -82,7 +82,8 @@ pub struct Miss {
     pub scope: Scope,
     pub key: String,
     pub paths: Vec<String>,
-    /// The key that the latest of them fell back to.
+    /// When the latest of them was, and the key that it fell back to.
+    pub at: Timestamp,
     pub matched: Option<String>,
     /// How many they were. A report of causes has none, since its lookup is counted already.
     pub lookups: u64,

@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::body::Body;
+use jiff::Timestamp;
 use repro_cache::remote::wire::{Access, MAX_MISS_BYTES, MissReport, NearSearch, Search, SharedEntry};
 use repro_cache::{Cause, check_keys};
 use serde_json::{Value, json};
@@ -47,7 +48,15 @@ pub async fn look_up(caller: Caller, body: Body) -> Result<Json<Option<SharedEnt
         let size: usize = paths.iter().chain(refs.first()).map(|text| text.len() + 1).sum();
         if let Some(git_ref) = refs.first().filter(|_| is_miss(&key, &matched) && size <= MAX_PATHS_BYTES) {
             let scope = token.scope_of_misses(git_ref);
-            project.count_miss(Miss { scope, key, paths, matched, lookups: 1, causes: None });
+            project.count_miss(Miss {
+                scope,
+                key,
+                paths,
+                at: Timestamp::now(),
+                matched,
+                lookups: 1,
+                causes: None,
+            });
         }
         Ok(Json(entry))
     };
@@ -79,7 +88,15 @@ pub async fn add_miss(caller: Caller, body: Body) -> Result<Json<Value>> {
     let add = move |caller: Caller| {
         if is_miss(&key, &matched) {
             let causes = Some(causes.to_string());
-            caller.project.report_miss(Miss { scope, key, paths, matched, lookups: 0, causes })?;
+            caller.project.report_miss(Miss {
+                scope,
+                key,
+                paths,
+                at: Timestamp::now(),
+                matched,
+                lookups: 0,
+                causes,
+            })?;
         }
         Ok(Json(json!({})))
     };

@@ -72,7 +72,7 @@ struct CauseLabel {
 }
 
 impl MissLabel {
-    fn of(frame: &Frame, token: &Token, MissedKey { id, miss, last, .. }: &MissedKey) -> Self {
+    fn of(frame: &Frame, token: &Token, MissedKey { id, miss, .. }: &MissedKey) -> Self {
         let causes: Vec<Cause> =
             miss.causes.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
         let label = |cause: &Cause| {
@@ -96,7 +96,7 @@ impl MissLabel {
             matched: miss.matched.clone(),
             // Another replica may not have written the count of a reported miss yet.
             lookups: miss.lookups.max(1),
-            age: Age::of(*last),
+            age: Age::of(miss.at),
             causes: causes.iter().map(label).collect(),
         }
     }

@@ -11,7 +11,7 @@ use crate::facts::{Fact, Id, Lost, Miss, Root};
 use crate::{Result, Token, locked};
 
 /// A replica remembers this many missed keys and this many lost entries, and forgets the oldest beyond them.
-pub const REMEMBERED: usize = 2000;
+const REMEMBERED: usize = 2000;
 /// A replica writes at most this many missed keys to the log in a minute. The hit rate counts the others too.
 const MAX_UNWRITTEN: usize = 200;
 
@@ -27,7 +27,6 @@ pub struct Misses {
 pub struct MissedKey {
     pub id: String,
     pub miss: Miss,
-    pub last: Timestamp,
     /// When the causes in `miss` were reported.
     reported: Timestamp,
 }
@@ -36,33 +35,31 @@ fn id_of(miss: &Miss) -> String {
     Digest::of(serde_json::json!([miss.scope, miss.key, miss.paths]).to_string()).hex()[..16].into()
 }
 
-fn merge(all: &mut HashMap<String, MissedKey>, time: Timestamp, miss: Miss) {
+fn merge(all: &mut HashMap<String, MissedKey>, miss: Miss) {
     let id = id_of(&miss);
-    let new = || {
-        let miss = Miss { lookups: 0, ..miss.clone() };
-        MissedKey { id: id.clone(), miss, last: time, reported: Timestamp::MIN }
-    };
+    let new =
+        || MissedKey { id: id.clone(), miss: Miss { lookups: 0, ..miss.clone() }, reported: Timestamp::MIN };
     let known = all.entry(id.clone()).or_insert_with(new);
     known.miss.lookups = known.miss.lookups.saturating_add(miss.lookups);
     // Facts come in any order, so their times decide which is the latest.
-    if time >= known.last {
-        known.last = time;
+    if miss.at >= known.miss.at {
+        known.miss.at = miss.at;
         known.miss.matched = miss.matched;
     }
-    if miss.causes.is_some() && time >= known.reported {
-        known.reported = time;
+    if miss.causes.is_some() && miss.at >= known.reported {
+        known.reported = miss.at;
         known.miss.causes = miss.causes;
     }
 }
 
 impl Misses {
-    pub fn apply(&mut self, time: Timestamp, misses: Vec<Miss>) {
+    pub fn apply(&mut self, misses: Vec<Miss>) {
         for miss in misses {
-            merge(&mut self.written, time, miss);
+            merge(&mut self.written, miss);
         }
         if self.written.len() > 2 * REMEMBERED {
             let mut all: Vec<_> = self.written.drain().collect();
-            all.sort_by_key(|(_, missed)| std::cmp::Reverse(missed.last));
+            all.sort_by_key(|(_, missed)| std::cmp::Reverse(missed.miss.at));
             self.written.extend(all.into_iter().take(REMEMBERED));
         }
     }
@@ -101,10 +98,10 @@ impl Project {
         let misses = locked(&self.misses);
         let mut all = misses.written.clone();
         for miss in misses.unwritten.values() {
-            merge(&mut all, Timestamp::now(), miss.clone());
+            merge(&mut all, miss.clone());
         }
         let mut all: Vec<_> = all.into_values().filter(|missed| token.reads(&missed.miss.scope)).collect();
-        all.sort_by(|one, other| (other.last, &one.id).cmp(&(one.last, &other.id)));
+        all.sort_by(|one, other| (other.miss.at, &one.id).cmp(&(one.miss.at, &other.id)));
         all
     }
 

@@ -152,7 +152,7 @@ impl Project {
                     self.add_to_history(id, &root);
                 }
                 Fact::CacheUse { reused, misses } => {
-                    locked(&self.misses).apply(id.time(), misses);
+                    locked(&self.misses).apply(misses);
                     let mut state = locked(&self.state);
                     let day = state.days.entry(day_of(id.time())).or_default();
                     day.reused = day.reused.saturating_add(reused);
