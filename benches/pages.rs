@@ -69,7 +69,9 @@ pub fn run() {
     // The browser comes first, so that the server has not read the log before.
     let run = format!("{home}/runs/{}", project.red);
     let mut browser = Browser::start("chromium".as_ref(), token.trim());
-    browser.open(&format!("http://{}/", server.address));
+    browser.open(&format!("http://{}{home}", server.address));
+    // Chromium goes on starting for some seconds, while the server merges the log of those misses.
+    std::thread::sleep(Duration::from_secs(10));
     let [first, again] = [(); 2].map(|()| {
         let start = Instant::now();
         assert!(

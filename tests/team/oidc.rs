@@ -197,3 +197,32 @@ fn a_build_gets_its_own_tokens_and_no_step_sees_one() {
         .code(3)
         .says("GitHub gave no ID token");
 }
+
+#[test]
+fn a_branch_that_restores_the_default_branchs_entry_is_still_pushed() {
+    let team = Team::start(None, "");
+    let issuer = Issuer::start();
+    issuer.trusted_by(&team, "github");
+    team.run(machine().write("out", "of main"), 0, "cache save --key k out").code(0);
+    let project =
+        Project::with_steps("- {uses: actions/cache@v4, with: {path: out, key: k}}").on_small_base();
+    let jobs =
+        [("topic", json!({"ref": "refs/heads/topic"})), ("main", json!({"event_name": "workflow_run"}))];
+    for (git_ref, claims) in jobs {
+        let build = format!("build --cell test --ref {git_ref} --push --json");
+        let built = team.client(&project, 0, &issuer.token(&team, claims), &build).finish();
+        let built = built.code(0).says("Cache hit").never_says("warning").json();
+        let url = built["cells"][0]["url"].as_str().unwrap();
+        assert!(team.page(0, url.strip_prefix(&team.url(0)).unwrap()).contains("repro replay"));
+    }
+    // The run of `workflow_run` has no say in how `main` stands.
+    let reader = team.token("read");
+    let status = |git_ref| {
+        team.request(&format!("GET /projects/KEY?ref={git_ref}"))
+            .bearer_auth(&reader)
+            .send()
+            .unwrap()
+            .status()
+    };
+    assert_eq!(["topic", "main"].map(status), [200, 404]);
+}

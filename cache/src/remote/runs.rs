@@ -12,7 +12,7 @@ use super::Remote;
 use super::names::TREES;
 use super::wire::{INPUTS, NewRun, NewTree, RECORD, RunSearch, SharedRun};
 use crate::documents::{MAX_DOCUMENT_BYTES, parse_documents};
-use crate::{Content, Entry, Lease, Meter, Node, Result, Tree};
+use crate::{Content, Entry, Error, Lease, Meter, Node, Result, Tree};
 
 /// The parts of `SERVER/projects/KEY/runs/ID`.
 pub struct RunAddress {
@@ -88,8 +88,11 @@ impl Remote {
             } else if entry.is_private {
                 pushed.private_entries.push(entry.key);
             } else {
-                self.push_entry(lease, &entry, meter)?;
-                pushed.entries.push(entry.key);
+                match self.push_entry(lease, &entry, meter) {
+                    // A branch restores the default branch's entries, which its token need not be allowed to write.
+                    Err(Error::Remote { status: Some(403), .. }) if entry.scope != run.git_ref => {}
+                    sent => sent.map(|_| pushed.entries.push(entry.key))?,
+                }
             }
         }
         Ok(pushed)

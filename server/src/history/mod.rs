@@ -98,6 +98,18 @@ impl History {
         });
     }
 
+    /// Drops the ancestors that lie beyond the nearest one which the scope has, since that one's runs tell them. Every
+    /// run's fact holds its commit, so this keeps the log small.
+    pub fn trim_ancestors(&self, scope: &Scope, commit: &mut Commit) {
+        let is_known = |sha: &String| {
+            let at = self.refs.get(scope).and_then(|history| history.commit(sha));
+            at.is_some_and(|at| at.counted().next().is_some() && !at.ancestors().is_empty())
+        };
+        if let Some(nearest) = commit.ancestors.iter().position(is_known) {
+            commit.ancestors.truncate(nearest + 1);
+        }
+    }
+
     pub fn remove(&mut self, root: Id, scope: &Scope, sha: &str) {
         let Some(history) = self.refs.get_mut(scope) else { return };
         let Some(at) = history.commits.get_mut(sha) else { return };

@@ -130,3 +130,14 @@ fn a_ref_goes_with_its_last_run() {
     history.remove(Id([1000_i64 as u8; 16]), &scope("main"), "a");
     assert!(history.refs.is_empty());
 }
+
+#[test]
+fn ancestors_end_at_the_nearest_that_tells_the_rest() {
+    let history = history("main ba 2 x passed\nmain cb 3 x edited\nmain d 4 x passed");
+    let trimmed = |git_ref| {
+        let mut commit = Commit { ancestors: shas("dcba"), ..Commit::default() };
+        history.trim_ancestors(&scope(git_ref), &mut commit);
+        commit.ancestors.concat()
+    };
+    assert_eq!(["main", "topic"].map(trimmed), ["dcb", "dcba"]);
+}

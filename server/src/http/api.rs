@@ -200,13 +200,17 @@ async fn add_run(caller: Caller, body: Body) -> Result<Json<Committed>> {
             let (record, digest) = caller.project.record(&papers)?;
             Ok((caller.project.describe(&record, &papers)?, record, digest))
         };
-        let (details, record, digest) =
+        let (mut details, record, digest) =
             caller.project.tree(papers).and_then(read).map_err(|error| match error {
                 Error::NotFound(_) => Error::Incomplete,
                 other => other,
             })?;
-        let kind = Kind::DescribedRun { run: Run::of(&record)?, details: details.into() };
+        let run = Run::of(&record)?;
         let scope = caller.token.scope_for(&record.git_ref)?;
+        if let Some(commit) = &mut details.commit {
+            caller.project.history().trim_ancestors(&scope, commit);
+        }
+        let kind = Kind::DescribedRun { run, details: details.into() };
         let name = Run::name_of(&record, digest);
         caller.commit(project, scope, name, kind, [vec![papers], record.trees, trees].concat(), reused_bytes)
     };

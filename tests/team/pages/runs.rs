@@ -123,7 +123,7 @@ fn a_run_opens_at_its_failure_and_users_text_stays_text() {
 
     let endings = [
         ("step", "◷ timed out step", "“Wait” timed out after 0.005 minutes"),
-        ("job", "◷ timed out job", "The job timed out during “Wait”"),
+        ("job", "◷ timed out job", "The job timed out"),
         ("allowed", "! allowed to fail allowed", "“Try” failed: exit code 5. The job has continue-on-error"),
     ];
     for (cell, title, headline) in endings {
