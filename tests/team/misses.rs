@@ -60,7 +60,8 @@ pub fn a_second_machine_learns_from_the_server_why_it_missed(s3: Option<&Seaweed
     let restore = |options: &str| team.run(&machine(), 1, &format!("cache restore {options}")).code(1);
     team.run(machine().write("out", "data"), 0, "cache save --key topical --ref topic out").code(0);
     restore("--key topical out").says("in the scope of another ref, refs/heads/topic");
-    restore("--key new --restore-key topi out").says("`topical` is in the scope of another ref");
+    let causes = restore("--key new --restore-key topi out --json").json()["causes"].take();
+    assert_eq!([&causes[1]["key"], &causes[1]["saved_on"]], ["topical", "refs/heads/topic"], "{causes}");
     restore("--key deps-other-1 elsewhere").says("another path list: [out], not [elsewhere]");
     team.run(&machine(), 0, "cache rm deps-other-1").code(0);
     restore("--key deps-other-1 out").says("`deps-other-1` was removed from the server");
