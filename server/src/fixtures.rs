@@ -69,7 +69,7 @@ impl Pack {
         for (path, content) in documents.into_iter().chain(logs) {
             let digest = self.add_object(content, &mut packs)?;
             let node = Node::File { mode: 0o644, size: content.len() as u64, digest, crc: None };
-            files.push(Entry { path: path.into(), mtime: None, node });
+            files.push(Entry { path: path.into(), mtime: None, node, owner: None });
         }
         let tree =
             self.add_object(&Tree::with_parents(files).map_err(Error::invalid)?.encode(), &mut packs)?;
