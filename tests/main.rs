@@ -61,3 +61,4 @@ mod tool_caches;
 mod toolchains;
 mod toolkit;
 mod verdict_cases;
+mod version_files;

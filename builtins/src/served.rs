@@ -12,6 +12,9 @@ const BY_REPRO_TOML: &str = "skipped by repro.toml";
 const NEED_DOCKER: [&str; 4] =
     ["docker/bake-action", "uraimo/run-on-arch-action", "addnab/docker-run-action", "google/oss-fuzz"];
 
+/// The built-in actions that records of format 1 ran from their files.
+const FROM_FILES_IN_FORMAT_1: &[&str] = &["pnpm/action-setup", "ruby/setup-ruby"];
+
 /// Says how repro runs one `uses:`.
 pub enum Served {
     BuiltIn(&'static dyn Action),
@@ -95,11 +98,16 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
     }
 }
 
-/// Decides as [`served`] did for records of format 1, which skipped some actions that are now built in.
+/// Decides as [`served`] did for records of format 1, which skipped or downloaded some actions that are now built in.
 pub fn served_in_format_1(action: &ActionRef, replacements: &[(String, String)]) -> Served {
     match (served(action, replacements), action) {
         (Served::BuiltIn(built_in), ActionRef::Remote { name, .. }) if built_in.acts_on_github() => {
             not_run(if repository_of(name).ends_with("/delete-artifact") { ON_GITHUB } else { REPORTS })
+        }
+        (Served::BuiltIn(_), ActionRef::Remote { name, git_ref })
+            if FROM_FILES_IN_FORMAT_1.iter().any(|known| known.eq_ignore_ascii_case(name)) =>
+        {
+            Served::Files(ActionLocation::remote(name, git_ref))
         }
         (served, _) => served,
     }
@@ -116,4 +124,18 @@ pub fn needs_docker(step: &Step) -> Diagnostic {
         _ => (step.span, step.written_name.clone()),
     };
     Diagnostic::error(span, format!("the action {action} needs a Docker daemon, and there is none"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_runs_a_newly_built_in_action_from_its_files() {
+        for name in FROM_FILES_IN_FORMAT_1 {
+            let action = ActionRef::Remote { name: name.to_uppercase(), git_ref: "v1".into() };
+            assert!(matches!(served(&action, &[]), Served::BuiltIn(_)), "{name}");
+            assert!(matches!(served_in_format_1(&action, &[]), Served::Files(_)), "{name}");
+        }
+    }
 }

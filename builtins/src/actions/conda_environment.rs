@@ -127,7 +127,10 @@ impl EnvironmentRequest {
             pip.add(line, &self.place_of(line), &folder, &|path| step.files().read(path, 8 << 20))?;
         }
         let lists = |name| self.file.packages.iter().any(|package| CondaSpec::name_of(package) == name);
-        if (lists("python") || !self.file.pip.is_empty()) && !lists("pip") {
+        let is_format_1 = step.settings.is_format_1;
+        let python_brings_pip =
+            is_format_1 || self.condarc.get("add_pip_as_python_dependency") != Some(&json!(false));
+        if (lists("python") && python_brings_pip || !self.file.pip.is_empty()) && !lists("pip") {
             self.file.packages.push("pip".into());
         }
         let channels = self.channels(step);
@@ -137,7 +140,7 @@ impl EnvironmentRequest {
             _ => Priority::Flexible,
         };
         let spec = CondaSpec {
-            channels: channels.clone(),
+            channels: if is_format_1 { channels.clone() } else { with_all_defaults(&channels) },
             priority,
             ..CondaSpec::users(prefix, self.file.packages)
         };
@@ -183,6 +186,17 @@ impl EnvironmentRequest {
         }
         Ok(installed)
     }
+}
+
+/// Adds the channel `r` after `defaults`. To conda that name means both, but to our solver only Anaconda's `main`.
+fn with_all_defaults(channels: &[String]) -> Vec<String> {
+    let mut all = channels.to_vec();
+    if let Some(position) = channels.iter().position(|name| name == "defaults")
+        && !channels.iter().any(|name| name == "r")
+    {
+        all.insert(position + 1, "r".into());
+    }
+    all
 }
 
 /// Returns the folder of a named environment. A path is reduced to its last part, because layers must lie under `/opt`.

@@ -16,7 +16,9 @@ mod setup_micromamba;
 mod setup_miniconda;
 mod setup_node;
 mod setup_pixi;
+mod setup_pnpm;
 mod setup_python;
+mod setup_ruby;
 mod setup_uv;
 mod upload_artifact;
 mod version;
@@ -54,5 +56,7 @@ pub const BUILT_IN: &[(&str, &dyn Action)] = &[
     ("lukka/get-cmake", &get_cmake::GetCmake),
     ("mamba-org/setup-micromamba", &setup_micromamba::SetupMicromamba),
     ("mikepenz/action-junit-report", &reports::JunitReport),
+    ("pnpm/action-setup", &setup_pnpm::SetupPnpm),
     ("prefix-dev/setup-pixi", &setup_pixi::SetupPixi),
+    ("ruby/setup-ruby", &setup_ruby::SetupRuby),
 ];

@@ -1,9 +1,9 @@
 //! `conda-incubator/setup-miniconda`, and its earlier home under `goanpeca/`.
 
-use repro_core::StepResult;
-use repro_envs::{CONDA_ROOT, CondaSpec, Spec, Tool};
+use repro_core::{StepError, StepResult};
+use repro_envs::{CONDA_ROOT, CondaSpec, EnvironmentFile, Spec, Tool};
 use repro_workflow::Arch;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::conda_environment::{self, EnvironmentRequest};
 use super::version;
@@ -15,12 +15,14 @@ impl Action for SetupMiniconda {
     fn inputs(&self) -> &'static [&'static str] {
         &[
             "activate-environment",
+            "add-pip-as-python-dependency",
             "architecture",
             "auto-activate",
             "auto-activate-base",
             "channel-priority",
             "channels",
             "conda-build-version",
+            "conda-remove-defaults",
             "conda-version",
             "condarc-file",
             "environment-file",
@@ -31,11 +33,8 @@ impl Action for SetupMiniconda {
             "python-version",
             "run-init",
             "use-mamba",
-            // The lock decides what is new, `defaults` is used only if listed, and the rest concern only how
-            // conda downloads, solves and tidies.
+            // The lock decides what is new, and the rest concern only how conda downloads, solves and tidies.
             "auto-update-conda",
-            "conda-remove-defaults",
-            "add-pip-as-python-dependency",
             "allow-softlinks",
             "clean-patched-environment-file",
             "conda-solver",
@@ -59,15 +58,28 @@ impl Action for SetupMiniconda {
         step.ignore_unless("miniconda-version", &["latest"])?;
         step.ignore_unless("miniforge-version", &["latest"])?;
         let mut request = EnvironmentRequest::read(step)?;
-        let channels: Vec<&str> =
-            step.input("channels").split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
-        if !channels.is_empty() {
-            request.condarc.insert("channels".into(), json!(channels));
-        }
-        if let Some(priority) = step.non_empty("channel-priority") {
-            request.condarc.insert("channel_priority".into(), json!(priority.replace("true", "flexible")));
-        }
+        configure(step, &mut request)?;
+        let is_format_1 = step.settings.is_format_1;
+        // Only releases before v2.1 let the file name the environment.
+        let named_by_file = request.file.name.clone().filter(|_| is_format_1 || step.is_before((2, 1)));
+        let name =
+            step.given("activate-environment").map(String::from).or(named_by_file).unwrap_or("test".into());
         let python = step.input("python-version");
+        let means_base = step.input("auto-activate-base") == "true";
+        if name.is_empty() && !python.is_empty() && !means_base && !is_format_1 {
+            return Err(StepError::failed("`python-version` needs a name in `activate-environment`"));
+        }
+        let skips_file = match name.as_str() {
+            "" if !means_base => !step.is_before((2, 1)),
+            "" | "base" => !step.is_before((3, 3)),
+            _ => false,
+        };
+        if skips_file && !request.path.is_empty() && !is_format_1 {
+            step.warn(
+                "`environment-file` is not installed, as on GitHub: name an environment other than `base`",
+            )?;
+            request.file = EnvironmentFile { channels: request.file.channels, ..EnvironmentFile::default() };
+        }
         if !python.is_empty() {
             request.add(step, CondaSpec::versioned("python", python));
         }
@@ -78,11 +90,6 @@ impl Action for SetupMiniconda {
         }
 
         let (role, mut root) = root_spec(step)?;
-        let name = step
-            .given("activate-environment")
-            .map(String::from)
-            .or(request.file.name.clone())
-            .unwrap_or("test".into());
         let in_base = ["", "base", "root"].contains(&name.as_str());
         let prefix =
             if in_base { CONDA_ROOT.into() } else { conda_environment::prefix(step, CONDA_ROOT, &name)? };
@@ -113,6 +120,34 @@ impl Action for SetupMiniconda {
         }
         Ok(None)
     }
+}
+
+/// Adds the step's inputs to the settings of `condarc-file`.
+fn configure(step: &ActionContext, request: &mut EnvironmentRequest) -> StepResult {
+    let is_format_1 = step.settings.is_format_1;
+    let mut channels: Vec<&str> =
+        step.input("channels").split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    let configured = request.condarc.get("channels").and_then(Value::as_array).cloned().unwrap_or_default();
+    if !is_format_1 {
+        let removes_defaults = step.flag("conda-remove-defaults", false)? || channels.contains(&"nodefaults");
+        let configured = configured.iter().filter_map(Value::as_str);
+        channels.extend(configured.filter(|name| !removes_defaults || *name != "defaults"));
+    }
+    if !channels.is_empty() || !is_format_1 {
+        request.condarc.insert("channels".into(), json!(channels));
+    }
+    if let Some(priority) = step.non_empty("channel-priority") {
+        let priority = match priority {
+            "true" => "flexible",
+            "false" if !is_format_1 => "disabled",
+            other => other,
+        };
+        request.condarc.insert("channel_priority".into(), json!(priority));
+    }
+    if !is_format_1 && !step.flag("add-pip-as-python-dependency", true)? {
+        request.condarc.insert("add_pip_as_python_dependency".into(), json!(false));
+    }
+    Ok(())
 }
 
 /// Returns the role and the packages of conda's base environment.

@@ -99,8 +99,47 @@ fn tool_cache(step: &ActionContext, python: &str) -> StepResult<Option<ToolCache
     }))
 }
 
-/// Returns the requested versions or ranges, one on each line.
+/// Returns the requested versions or ranges, one on each line. The last becomes the default.
 fn requested_versions(step: &ActionContext) -> StepResult<String> {
+    if step.settings.is_format_1 {
+        return requested_in_format_1(step);
+    }
+    match (step.input("python-version"), step.input("python-version-file")) {
+        ("", "") => in_file(".python-version", &step.read_if_there(".python-version")?.unwrap_or_default()),
+        ("", file) => in_file(file, &step.read(file)?),
+        (given, _) => Ok(given.into()),
+    }
+}
+
+/// Returns the versions that a file asks for, one on each line.
+fn in_file(file: &str, text: &str) -> StepResult<String> {
+    if file.ends_with(".toml") {
+        let document = version::parse_toml(file, text)?;
+        let range = match document.get("project") {
+            Some(project) => &project["requires-python"],
+            None => &document["tool"]["poetry"]["dependencies"]["python"],
+        };
+        // The real action reads the range as semver, where `~=3.10` stays within 3.10 and `!=` means nothing.
+        let bounds = range.as_str().unwrap_or_default().split(',').filter(|bound| !bound.contains("!="));
+        Ok(bounds.collect::<Vec<_>>().join(",").replace("~=", "~"))
+    } else if file.contains(".tool-versions") {
+        // The real action passes over a line with several versions.
+        Ok(if let [only] = version::in_tool_versions(text, "python")[..] {
+            only.into()
+        } else {
+            String::new()
+        })
+    } else if file.contains("Pipfile") {
+        let requires = &version::parse_toml(file, text)?["requires"];
+        let wanted = requires["python_full_version"].as_str().or(requires["python_version"].as_str());
+        Ok(wanted.unwrap_or_default().into())
+    } else {
+        // pyenv-virtualenv writes `3.10/envs/NAME`.
+        Ok(version::lines(text).filter_map(|line| line.split('/').next()).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+fn requested_in_format_1(step: &ActionContext) -> StepResult<String> {
     match (step.input("python-version"), step.input("python-version-file")) {
         ("", "") => Ok(step
             .read_if_there(".python-version")?
@@ -136,4 +175,28 @@ pub fn install(step: &mut ActionContext, range: &str) -> StepResult<(Prefix, Str
         };
     let prefix = format!("/opt/hostedtoolcache/{folder}/{{version}}/{}", Arch::HOST.name().to_lowercase());
     version::install(step, "python", CondaSpec::hosted_python(&prefix, packages))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::in_file;
+
+    #[test]
+    fn each_kind_of_file_gives_its_versions() {
+        for (file, text, expected) in [
+            (".python-version", "# both\n3.11\n\n3.12/envs/app\n", "3.11\n3.12"),
+            (".tool-versions", "nodejs 20\n# python 2\npython\tv3.12.1\n", "3.12.1"),
+            (".tool-versions", "nodejs 20\n", ""),
+            ("app/Pipfile", "[requires]\npython_version = '3.9'\n", "3.9"),
+            ("Pipfile", "[requires]\npython_version = '3.9'\npython_full_version = '3.9.7'\n", "3.9.7"),
+            ("pyproject.toml", "[project]\nrequires-python = '~=3.10, !=3.10.2'\n", "~3.10"),
+            ("pyproject.toml", "[tool.poetry.dependencies]\npython = '^3.9'\n", "^3.9"),
+            ("pyproject.toml", "[project]\n[tool.poetry.dependencies]\npython = '^3.9'\n", ""),
+        ] {
+            for text in [text.into(), text.replace('\n', "\r\n")] {
+                assert_eq!(in_file(file, &text).unwrap(), expected, "{text}");
+            }
+        }
+        assert!(in_file("Pipfile", "[requires").is_err());
+    }
 }

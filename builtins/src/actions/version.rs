@@ -1,7 +1,10 @@
-//! The version ranges that setup actions take, as conda specs.
+//! The version ranges that setup actions take, as conda specs, and the files that hold them.
 
-use repro_core::StepResult;
+use std::path::{Path, PathBuf};
+
+use repro_core::{HOME, StepError, StepResult};
 use repro_envs::{CondaSpec, Prefix};
+use serde_json::Value;
 
 use crate::ActionContext;
 
@@ -70,12 +73,42 @@ pub fn install(step: &mut ActionContext, role: &str, spec: CondaSpec) -> StepRes
     Ok((prefix, version))
 }
 
-/// Reads the version from a file that holds only a version, or from the line for `tool` in asdf's `.tool-versions`.
+/// Returns the lines of a version file that are neither blank nor comments, trimmed.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'))
+}
+
+/// Returns the versions that asdf's `.tool-versions` lists for `tool`, the preferred one first.
+pub fn in_tool_versions<'t>(text: &'t str, tool: &str) -> Vec<&'t str> {
+    let versions = lines(text).find_map(|line| {
+        let mut words = line.split('#').next()?.split_whitespace();
+        (words.next()? == tool).then(|| words.map(|word| word.trim_start_matches('v')).collect())
+    });
+    versions.unwrap_or_default()
+}
+
+/// Returns the version of `tool` in a parsed `mise.toml`.
+pub fn in_mise<'d>(document: &'d Value, tool: &str) -> Option<&'d str> {
+    let entry = &document["tools"][tool];
+    entry.as_str().or(entry["version"].as_str())
+}
+
+/// Parses a TOML file into a JSON value, in which a missing key gives null.
+pub fn parse_toml(file: &str, text: &str) -> StepResult<Value> {
+    toml::from_str(text).map_err(|error| StepError::failed(format!("{file} is not valid TOML: {error}")))
+}
+
+/// Makes an input's path absolute. It starts at `folder`, or with `~` at the home folder.
+pub fn absolute(folder: &Path, path: &str) -> String {
+    let path = path.strip_prefix('~').map_or(path.into(), |rest| format!("{HOME}{rest}"));
+    folder.join(path).components().collect::<PathBuf>().to_string_lossy().into_owned()
+}
+
+/// Reads a version as records of format 1 did: from the line for `tool`, or else from the first line.
 pub fn in_plain_file(text: &str, tool: &str) -> String {
-    let lines = || text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-    lines()
+    lines(text)
         .find_map(|line| line.strip_prefix(tool)?.strip_prefix(' '))
-        .or(lines().next())
+        .or(lines(text).next())
         .unwrap_or_default()
         .trim()
         .into()
