@@ -285,6 +285,13 @@ impl Session<'_> {
     }
 }
 
+/// Derives a recipe's version from a text that decides what the recipe puts into layers.
+pub(crate) fn version_of_text(text: &str) -> u32 {
+    let [first, second, third, ..] = Digest::of(text).0;
+    // The high byte keeps it apart from the versions that are counted.
+    u32::from_be_bytes([1, first, second, third])
+}
+
 fn inputs_of(identity: Digest, packages: &[Package]) -> Digest {
     digest_of(&(identity, packages.iter().map(|package| package.sha256).collect::<Vec<_>>()))
 }

@@ -75,6 +75,12 @@ pub fn install(session: &Session, spec: &CondaSpec, packages: &[Package], base: 
         let package = &record.package_record;
         run_link_script(&mut sandbox, prefix_for(package.name.as_normalized()), package)?;
     }
+    if let Some(script) = &spec.finish {
+        sandbox.run(
+            Task::script("Finishing the installation", script, [prefix])
+                .env("MACHINE", std::env::consts::ARCH),
+        )?;
+    }
     let mut folder = Path::new(prefix);
     if interpreter.is_some() {
         hosted::convert(&mut sandbox, prefix, libraries, packages)?;

@@ -11,7 +11,7 @@ use repro_model::{LayerId, Package};
 
 pub use self::channels::versions;
 pub use self::file::EnvironmentFile;
-use crate::layer::Recipe;
+use crate::layer::{Recipe, version_of_text};
 use crate::{Base, Layer, Result, Session};
 
 /// The installation that `$CONDA` names. Named environments lie in its `envs`.
@@ -32,6 +32,9 @@ pub struct CondaSpec {
     pub is_project_environment: bool,
     /// Packages to add if the channels have them.
     pub optional: Vec<String>,
+    /// A `sh` script that runs once the packages are installed, with the prefix as `$1`. The layer keeps only what it
+    /// changes there.
+    pub finish: Option<String>,
     /// Whether it stands in for one of GitHub's Pythons, and is no conda environment to its users.
     pub is_hosted_python: bool,
 }
@@ -56,6 +59,7 @@ impl CondaSpec {
             priority: Priority::default(),
             is_project_environment: false,
             optional: vec![],
+            finish: None,
             is_hosted_python: false,
         }
     }
@@ -107,7 +111,8 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn version(&self) -> u32 {
-        2
+        // A script is a part of the recipe, so a change to it builds the layer again and keeps the pins.
+        self.spec.finish.as_ref().map_or(2, |script| version_of_text(script))
     }
 
     fn request(&self) -> Vec<String> {
