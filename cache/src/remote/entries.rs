@@ -111,7 +111,8 @@ fn origin_tree(lease: &Lease, entry: &CacheEntry) -> Result<Option<Digest>> {
     let batch = lease.batch()?;
     let (digest, size) = batch.add(document.as_slice())?;
     let node = Node::File { mode: 0o644, size, digest, crc: None };
-    let tree = batch.add_tree(&Tree::new(vec![Entry { path: ORIGIN.into(), mtime: None, node, owner: None }])?)?;
+    let tree =
+        batch.add_tree(&Tree::new(vec![Entry { path: ORIGIN.into(), mtime: None, node, owner: None }])?)?;
     batch.commit(Content::Tree(tree))?;
     Ok(Some(tree))
 }

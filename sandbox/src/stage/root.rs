@@ -87,8 +87,9 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
 
 fn binds(spec: &Spec, runtime: &Runtime) -> io::Result<Vec<(OwnedFd, PathBuf)>> {
     let users = &spec.users;
-    let mut mounts =
-        vec![(tmpfs(users, &[])?, runtime::DIRECTORY.into()), (tmpfs(users, &[])?, "/sys".into())];
+    // Any user may leave a note for the host there.
+    let own_folder = tmpfs(users, &[("mode", "1777")])?;
+    let mut mounts = vec![(own_folder, runtime::DIRECTORY.into()), (tmpfs(users, &[])?, "/sys".into())];
     for (source, target) in &runtime.files {
         mounts.push((bind(source, READ_ONLY)?, target.clone()));
     }
