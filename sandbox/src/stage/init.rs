@@ -72,6 +72,12 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     let (host_queries, for_queries) = UnixStream::pair()?;
     let mut for_host: Vec<OwnedFd> = machine.root.take().into_iter().collect();
     for_host.extend([docker_socket::open()?, for_queries.into()]);
+    // These are bound before `bind` is intercepted, since nobody would answer yet.
+    let of_gateway = if spec.network == Network::Gateway { gateway::open() } else { Ok(Vec::new()) };
+    let of_gateway = match of_gateway.during(Stage::NetworkNamespace) {
+        Ok(sockets) => sockets,
+        Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
+    };
     // The sandbox works without the supervisor, which another one around it keeps out.
     let selectors = supervisor::selectors(spec);
     let calls = if selectors.is_empty() { None } else { seccomp::intercept(&selectors).ok() };
@@ -80,12 +86,7 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
         fs_err::write(runtime::SUPERVISED, "")?;
     }
     for_host.extend(calls);
-    if spec.network == Network::Gateway {
-        match gateway::open().during(Stage::NetworkNamespace) {
-            Ok(sockets) => for_host.extend(sockets),
-            Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
-        }
-    }
+    for_host.extend(of_gateway);
     channel
         .send(&Reply::Ready { intercepts_calls }, &for_host.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
     // The host now has the only copies, so a socket closes when the host drops it.
