@@ -14,7 +14,7 @@ use repro_model::Digest;
 use repro_sandbox::{Access, Files};
 use rustix::fs::AtFlags;
 
-use crate::machine::Rights;
+use crate::rights::Rights;
 
 /// A request, and the files that it is about.
 pub struct Cache<'a> {

@@ -25,6 +25,7 @@ mod machine;
 mod masking;
 mod pinning;
 mod processes;
+mod rights;
 mod state;
 mod step_cache;
 mod steps;

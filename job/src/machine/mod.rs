@@ -1,6 +1,5 @@
 //! The sandbox of one job, laid out like a GitHub runner, and the layers that it stands on.
 
-mod rights;
 mod services;
 mod start;
 mod system;
@@ -23,9 +22,9 @@ use repro_recorder::AttachedGateway;
 use repro_sandbox::{Bind, Command, Files, Root, Sandbox, Spec};
 use rustix::fs::OFlags;
 
-pub use self::rights::Rights;
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
+use crate::rights::Rights;
 use crate::state::{JobState, Variables};
 
 /// The first binds of the sandbox are the home folder and `/tmp`.
@@ -184,6 +183,10 @@ impl<'a> Machine<'a> {
     /// The host's uid and gid of a container's user, if those are not the host user's own.
     pub fn ids_of_container(&self) -> Option<(u32, u32)> {
         Some(self.ids()?.to_host(self.user?))
+    }
+
+    pub fn rights(&self) -> Rights<'_> {
+        Rights { sandbox: &self.sandbox, is_runner: self.user.is_none(), owner: self.ids_of_container() }
     }
 
     /// Names the settings of the host's kernel that steps have written since the last call.

@@ -6,20 +6,12 @@ use std::path::{Path, PathBuf};
 use repro_sandbox::{Access, Sandbox};
 use rustix::fs::{AtFlags, Gid, OFlags, Uid};
 
-use super::Machine;
-
 #[derive(Clone, Copy)]
 pub struct Rights<'a> {
-    sandbox: &'a Sandbox,
-    is_runner: bool,
+    pub(crate) sandbox: &'a Sandbox,
+    pub(crate) is_runner: bool,
     /// The host's ids of a container's user.
-    owner: Option<(u32, u32)>,
-}
-
-impl Machine<'_> {
-    pub fn rights(&self) -> Rights<'_> {
-        Rights { sandbox: &self.sandbox, is_runner: self.user.is_none(), owner: self.ids_of_container() }
-    }
+    pub(crate) owner: Option<(u32, u32)>,
 }
 
 impl Rights<'_> {
