@@ -67,6 +67,8 @@ fn kept() -> &'static Path {
 fn repro(project: &Path, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_repro"));
     command.args(arguments.split(' ')).current_dir(project).env("REPRO_HOME", kept().join("store"));
+    // The figures are for Debian, as those of the peers are.
+    command.env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
     command
 }
 

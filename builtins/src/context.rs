@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use repro_cache::{IfPresent, Lease};
 use repro_core::{Limits, RequestSite, StepError, StepResult, absent_as_none, decode};
-use repro_envs::{Base, Environment};
+use repro_envs::{Base, Environment, RunnerImage};
 use repro_model::Digest;
 use repro_sandbox::Files;
 
@@ -19,6 +19,8 @@ pub struct JobSettings {
     /// When the run began.
     pub started: Timestamp,
     pub base: Base,
+    /// The runner whose tools the job has, unless it runs in an image.
+    pub runner: Option<&'static RunnerImage>,
     /// The `X.Y` of the CUDA toolkit that the job has.
     pub cuda: Option<String>,
     /// This field and the next two hold `cuda-path`, `channels` and `replace` from `repro.toml`.

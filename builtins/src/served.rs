@@ -13,7 +13,9 @@ const NEED_DOCKER: [&str; 4] =
     ["docker/bake-action", "uraimo/run-on-arch-action", "addnab/docker-run-action", "google/oss-fuzz"];
 
 /// The built-in actions that records of format 1 ran from their files.
-const FROM_FILES_IN_FORMAT_1: &[&str] = &["pnpm/action-setup", "ruby/setup-ruby"];
+const FROM_FILES_IN_FORMAT_1: &[&str] = &["actions/setup-go", "actions/setup-java", "pnpm/action-setup", "ruby/setup-ruby"];
+/// The built-in actions that need the runner's `rustup`.
+const NEED_RUNNER: &[&str] = &["actions-rs/toolchain", "actions-rust-lang/setup-rust-toolchain", "dtolnay/rust-toolchain"];
 
 /// Says how repro runs one `uses:`.
 pub enum Served {
@@ -98,9 +100,21 @@ pub fn served(action: &ActionRef, replacements: &[(String, String)]) -> Served {
     }
 }
 
+/// Decides as [`served`] does, for a job that starts from an image, and so has none of the runner's tools.
+pub fn served_in_image(action: &ActionRef, replacements: &[(String, String)]) -> Served {
+    match (served(action, replacements), action) {
+        (Served::BuiltIn(_), ActionRef::Remote { name, git_ref })
+            if NEED_RUNNER.iter().any(|known| known.eq_ignore_ascii_case(name)) =>
+        {
+            Served::Files(ActionLocation::remote(name, git_ref))
+        }
+        (served, _) => served,
+    }
+}
+
 /// Decides as [`served`] did for records of format 1, which skipped or downloaded some actions that are now built in.
 pub fn served_in_format_1(action: &ActionRef, replacements: &[(String, String)]) -> Served {
-    match (served(action, replacements), action) {
+    match (served_in_image(action, replacements), action) {
         (Served::BuiltIn(built_in), ActionRef::Remote { name, .. }) if built_in.acts_on_github() => {
             not_run(if repository_of(name).ends_with("/delete-artifact") { ON_GITHUB } else { REPORTS })
         }

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use repro_core::{Interrupt, Result};
-use repro_job::Shell;
+use repro_job::{Shell, ShellMachine};
 use repro_sandbox::{Process, Sandbox, Signal};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
 
@@ -45,26 +45,26 @@ pub fn attach(shell: Shell, interrupt: &Interrupt) -> Result<Ended> {
     if is_interactive() { through_terminal(shell, interrupt) } else { through_pipes(shell, interrupt) }
 }
 
-fn through_pipes(Shell { sandbox, command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+fn through_pipes(Shell { machine, command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
     let pipe = || io::pipe().map_err(cannot("create a pipe"));
     let (input, to_input) = pipe()?;
     let (from_output, output) = pipe()?;
     let (from_error, error) = pipe()?;
-    let process = sandbox.spawn(&command, [input.as_fd(), output.as_fd(), error.as_fd()])?;
+    let process = machine.sandbox().spawn(&command, [input.as_fd(), output.as_fd(), error.as_fd()])?;
     // Nobody waits for this thread, since its read of our input may never return.
     copy(io::stdin(), to_input);
     let copiers = vec![copy(from_output, io::stdout()), copy(from_error, io::stderr())];
-    Ok(Ended { code: wait(sandbox, process, interrupt, || ())?, copiers, _raw_mode: None })
+    Ok(Ended { code: wait(machine, process, interrupt, || ())?, copiers, _raw_mode: None })
 }
 
-fn through_terminal(Shell { sandbox, mut command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
-    let (controller, terminal) = sandbox.open_terminal()?;
+fn through_terminal(Shell { machine, mut command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+    let (controller, terminal) = machine.sandbox().open_terminal()?;
     // Setting an unchanged size does nothing, so this runs on every tick instead of on SIGWINCH.
     let follow_size = || _ = tcgetwinsize(io::stdout()).and_then(|size| tcsetwinsize(&controller, size));
     follow_size();
     command.terminal = true;
-    command.env.push(("TERM".into(), terminal_type(sandbox)));
-    let process = sandbox.spawn(&command, [terminal.as_fd(); 3])?;
+    command.env.push(("TERM".into(), terminal_type(machine.sandbox())));
+    let process = machine.sandbox().spawn(&command, [terminal.as_fd(); 3])?;
     // Reads of the controller end only once every copy of this end is closed.
     drop(terminal);
     let _raw_mode = Some(RawMode::enter().map_err(cannot("put the terminal in raw mode"))?);
@@ -76,7 +76,7 @@ fn through_terminal(Shell { sandbox, mut command, .. }: Shell, interrupt: &Inter
     };
     copy(io::stdin(), end()?);
     let copiers = vec![copy(end()?, io::stdout())];
-    Ok(Ended { code: wait(sandbox, process, interrupt, follow_size)?, copiers, _raw_mode })
+    Ok(Ended { code: wait(machine, process, interrupt, follow_size)?, copiers, _raw_mode })
 }
 
 /// Returns the user's `TERM` if the sandbox knows it, else one that nearly every terminal can follow.
@@ -88,18 +88,19 @@ fn terminal_type(sandbox: &Sandbox) -> String {
     std::env::var("TERM").ok().filter(is_known).unwrap_or("xterm-256color".into())
 }
 
-fn wait(sandbox: &mut Sandbox, process: Process, interrupt: &Interrupt, tick: impl Fn()) -> Result<i32> {
+fn wait(machine: &mut dyn ShellMachine, process: Process, interrupt: &Interrupt, tick: impl Fn()) -> Result<i32> {
     let mut passed_on = false;
     loop {
-        if let Some(exit) = sandbox.wait(process, TICK)? {
+        if let Some(exit) = machine.sandbox().wait(process, TICK)? {
             return Ok(exit.code());
         }
         if interrupt.is_aborted() {
             return Err(repro_core::Error::Interrupted);
         }
         if interrupt.is_cancelled() && !std::mem::replace(&mut passed_on, true) {
-            sandbox.signal(process, Signal::SIGINT)?;
+            machine.sandbox().signal(process, Signal::SIGINT)?;
         }
+        machine.serve_tools();
         tick();
     }
 }

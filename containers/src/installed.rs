@@ -46,7 +46,9 @@ impl NewFiles<'_> {
                     .path()
                     .parent()
                     .is_some_and(|folder| folder.to_string_lossy().ends_with(folder_end));
-                if is_wanted && entry.metadata().is_ok_and(|found| self.is_new(&found)) {
+                // A layer that was copied in has new files too, with the time that all of a layer's have.
+                let is_installed = |found: std::fs::Metadata| self.is_new(&found) && found.mtime() != repro_cache::LAYER_MTIME.seconds;
+                if is_wanted && entry.metadata().is_ok_and(is_installed) {
                     found.extend(entry.path().strip_prefix(root).ok().and_then(|path| read(&files, path)));
                 }
             }

@@ -6,7 +6,7 @@ use std::fmt;
 pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 /// The packages in every base, which workflows take for granted on GitHub's runners.
-pub const PACKAGES: &[&str] = &[
+const PACKAGES: &[&str] = &[
     "autoconf",
     "automake",
     "bison",
@@ -15,6 +15,7 @@ pub const PACKAGES: &[&str] = &[
     "ca-certificates",
     "cmake",
     "curl",
+    "default-libmysqlclient-dev",
     "file",
     "flex",
     "gawk",
@@ -22,8 +23,13 @@ pub const PACKAGES: &[&str] = &[
     "gnupg",
     "jq",
     "less",
+    "libicu-dev",
+    "libpq-dev",
+    "libsqlite3-dev",
     "libssl-dev",
     "libtool",
+    "libyaml-dev",
+    "locales",
     "lsb-release",
     "mount",
     "netbase",
@@ -45,6 +51,10 @@ pub const PACKAGES: &[&str] = &[
     "zstd",
 ];
 
+/// Only the runners of Ubuntu 22.04 have these too.
+const PACKAGES_OF_2204: &[&str] =
+    &["libc++-dev", "libc++abi-dev", "libgbm-dev", "libgsl-dev", "libmagic-dev", "libxkbfile-dev"];
+
 /// A release of Debian or Ubuntu that can be a cell's bottom layer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Base {
@@ -54,6 +64,7 @@ pub enum Base {
     Ubuntu2004,
     Ubuntu2204,
     Ubuntu2404,
+    Ubuntu2604,
 }
 
 pub(crate) struct Release {
@@ -67,42 +78,54 @@ pub(crate) struct Release {
     pub clang: &'static [u32],
 }
 
-/// The rows follow the order of [`Base`]'s variants, which index them. Each Ubuntu release lies three rows below
-/// the Debian release that stands in for it.
+/// The rows follow the order of [`Base`]'s variants, which index them.
 #[rustfmt::skip]
-const RELEASES: [(Base, Release); 6] = [
+const RELEASES: [(Base, Release); 7] = [
     (Base::Debian11, Release { name: "debian:11", codename: "bullseye", glibc: 31, python: "3.9", gcc: &[10, 9], clang: &[11, 9, 13, 16] }),
     (Base::Debian12, Release { name: "debian:12", codename: "bookworm", glibc: 36, python: "3.11", gcc: &[12, 11], clang: &[14, 13, 15, 16, 19] }),
     (Base::Debian13, Release { name: "debian:13", codename: "trixie", glibc: 41, python: "3.13", gcc: &[14, 12, 13], clang: &[19, 17, 18] }),
     (Base::Ubuntu2004, Release { name: "ubuntu:20.04", codename: "focal", glibc: 31, python: "3.8", gcc: &[9, 7, 8, 10], clang: &[10, 7, 8, 9, 11, 12] }),
     (Base::Ubuntu2204, Release { name: "ubuntu:22.04", codename: "jammy", glibc: 35, python: "3.10", gcc: &[11, 9, 10, 12], clang: &[14, 11, 12, 13, 15] }),
     (Base::Ubuntu2404, Release { name: "ubuntu:24.04", codename: "noble", glibc: 39, python: "3.12", gcc: &[13, 9, 10, 11, 12, 14], clang: &[18, 14, 15, 16, 17, 19] }),
+    (Base::Ubuntu2604, Release { name: "ubuntu:26.04", codename: "resolute", glibc: 43, python: "3.14", gcc: &[15, 13, 14], clang: &[21, 17, 18, 19, 20, 22] }),
 ];
 
 impl Base {
-    /// Chooses the release that stands in for a runner with these `runs-on` labels.
+    /// Returns the Ubuntu release of a runner with these `runs-on` labels.
     pub fn for_labels(labels: &[String]) -> Self {
-        let year =
-            |label: &String| label.to_lowercase().split_once("ubuntu-")?.1.get(..2)?.parse::<u8>().ok();
+        let year = |label: &String| match label.to_lowercase().split_once("ubuntu-")?.1 {
+            rest if rest.starts_with("latest") => Some(u8::MAX),
+            rest => rest.get(..2)?.parse().ok(),
+        };
         match labels.iter().find_map(year) {
-            Some(..=21) => Self::Debian11,
-            Some(22 | 23) => Self::Debian12,
-            _ => Self::Debian13,
+            Some(..=21) => Self::Ubuntu2004,
+            Some(22 | 23) => Self::Ubuntu2204,
+            Some(24 | 25) | None => Self::Ubuntu2404,
+            Some(26..) => Self::Ubuntu2604,
         }
     }
 
     /// Returns the Ubuntu release of the same generation.
     pub fn as_ubuntu(self) -> Self {
         match self {
-            Self::Debian11 | Self::Ubuntu2004 => Self::Ubuntu2004,
-            Self::Debian12 | Self::Ubuntu2204 => Self::Ubuntu2204,
-            Self::Debian13 | Self::Ubuntu2404 => Self::Ubuntu2404,
+            Self::Debian11 => Self::Ubuntu2004,
+            Self::Debian12 => Self::Ubuntu2204,
+            Self::Debian13 => Self::Ubuntu2404,
+            ubuntu => ubuntu,
         }
     }
 
-    /// Returns the Debian release of the same generation.
+    /// Returns the Debian release that comes closest.
     pub(crate) fn as_debian(self) -> Self {
-        RELEASES[self as usize % 3].0
+        match self {
+            Self::Debian11 | Self::Ubuntu2004 => Self::Debian11,
+            Self::Debian12 | Self::Ubuntu2204 => Self::Debian12,
+            Self::Debian13 | Self::Ubuntu2404 | Self::Ubuntu2604 => Self::Debian13,
+        }
+    }
+
+    pub(crate) fn packages(self) -> Vec<&'static str> {
+        [PACKAGES, if self.as_ubuntu() == Self::Ubuntu2204 { PACKAGES_OF_2204 } else { &[] }].concat()
     }
 
     pub fn is_ubuntu(self) -> bool {
@@ -140,12 +163,12 @@ mod tests {
     #[test]
     fn labels_choose_the_release() {
         for (label, base) in [
-            ("ubuntu-18.04", Base::Debian11),
-            ("ubuntu-20.04", Base::Debian11),
-            ("Ubuntu-22.04-arm", Base::Debian12),
-            ("ubuntu-24.04", Base::Debian13),
-            ("ubuntu-latest", Base::Debian13),
-            ("self-hosted", Base::Debian13),
+            ("ubuntu-18.04", Base::Ubuntu2004),
+            ("Ubuntu-22.04-arm", Base::Ubuntu2204),
+            ("ubuntu-24.04", Base::Ubuntu2404),
+            ("ubuntu-26.04", Base::Ubuntu2604),
+            ("ubuntu-latest", Base::Ubuntu2604),
+            ("self-hosted", Base::Ubuntu2404),
         ] {
             assert_eq!(Base::for_labels(&[label.into()]), base, "{label}");
         }

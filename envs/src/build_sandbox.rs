@@ -6,10 +6,11 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use repro_cache::{LAYER_MTIME, remove_all};
+use repro_cache::{LAYER_MTIME, OPAQUE, remove_all};
 use repro_model::LayerId;
 use repro_sandbox::{Bind, Command, Exit, Files, Network, Process, Role, Root, Sandbox, Spec, Users};
 use tracing::{debug, debug_span};
+use walkdir::WalkDir;
 
 use crate::error::failed_to;
 use crate::normalise::normalise;
@@ -224,6 +225,23 @@ impl<'a> BuildSandbox<'a> {
     /// Normalises and stores what the tasks changed.
     pub fn into_layer(self) -> Result<LayerId> {
         self.into_layer_of(Path::new("/"))
+    }
+
+    /// Does the same as [`Self::into_layer`], but keeps nothing that would hide a file below, and nothing of dpkg's.
+    pub fn into_layer_of_new_files(mut self) -> Result<LayerId> {
+        self.sandbox.stop();
+        let below = self.below.iter().map(|layer| Files::under(layer)).collect::<io::Result<Vec<_>>>()?;
+        // The walk follows no link, so nothing outside the layer is touched.
+        for entry in WalkDir::new(&self.result).min_depth(1).contents_first(true) {
+            let entry = entry.map_err(io::Error::from)?;
+            let path = entry.path().strip_prefix(&self.result).unwrap_or(entry.path());
+            if entry.file_type().is_dir() {
+                rustix::fs::lremovexattr(entry.path(), OPAQUE).ok();
+            } else if path.starts_with("var/lib/dpkg") || below.iter().any(|layer| layer.kind(path).is_ok()) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        self.into_layer()
     }
 
     /// Does the same as [`Self::into_layer`], but keeps only what lies in `folder`.

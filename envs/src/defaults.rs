@@ -12,3 +12,7 @@ pub const UBUNTU: &str = if cfg!(target_arch = "aarch64") {
 } else {
     "http://archive.ubuntu.com/ubuntu"
 };
+/// Serves Ubuntu's archive as it stood at any moment, under `ubuntu/TIMESTAMP`.
+pub const UBUNTU_SNAPSHOTS: &str = "https://snapshot.ubuntu.com";
+/// Serves the real rustup, for the parts of Rust that conda-forge lacks.
+pub const RUSTUP: &str = "https://static.rust-lang.org/rustup";

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use repro_model::{Image, ImageConfig, LayerId, Package, RecordedEnvironment, RecordedLayer};
 use url::Url;
 
-use crate::conda::{self, CONDA_ROOT, CondaRecipe};
+use crate::conda::{self, CondaRecipe};
 use crate::debian::{self, BaseRecipe, lists};
 use crate::image::{View, mountable};
 use crate::layer::{Recipe, identify};
@@ -13,7 +13,7 @@ use crate::pins::EXTRA_BASE_ROLE;
 use crate::pypi::PipRecipe;
 use crate::{
     Base, ClientSettings, CondaSpec, Error, Gateway, Layer, Prefix, Requirements, Result, RuntimeOverlay,
-    Session, Spec, Tool,
+    Session, Spec,
 };
 
 /// The prefix that gets the Python, conda and pip packages of `repro.toml`.
@@ -21,7 +21,7 @@ const DECLARED: &str = "/opt/conda/envs/repro";
 
 pub struct Environment<'a> {
     pub session: Session<'a>,
-    cell: String,
+    pub(crate) cell: String,
     /// The base release. For an image it is the image's own release, or the oldest base if that release is
     /// unknown.
     pub base: Base,
@@ -46,7 +46,7 @@ pub struct Environment<'a> {
     pub takes_newest: bool,
     channels: Option<Vec<String>>,
     /// How many of the layers make up the system, on which a source package is built.
-    system: usize,
+    pub(crate) system: usize,
     /// How many layers there were before the first step.
     prepared: usize,
     /// How often each role has been used.
@@ -56,17 +56,18 @@ pub struct Environment<'a> {
 }
 
 impl<'a> Environment<'a> {
-    /// Starts a stack with the layers of the image, or else with the base that `spec` asks for.
+    /// Starts a stack with the layers of the image, or else with the base.
     pub(crate) fn start(
         session: Session<'a>,
         cell: &str,
         spec: &Spec,
+        base: Base,
         image: Option<(Image, View)>,
     ) -> Result<Self> {
         let mut environment = Self {
             session,
             cell: cell.into(),
-            base: spec.base(),
+            base,
             image,
             extra_bases: Vec::new(),
             layers: Vec::new(),
@@ -91,18 +92,19 @@ impl<'a> Environment<'a> {
                 environment.layers = layers.collect::<Result<_>>()?;
             }
             None => {
-                environment.add("base", &BaseRecipe(spec.base()))?;
+                environment.add("base", &BaseRecipe(base))?;
             }
         }
         Ok(environment)
     }
 
-    /// Takes the layers so far as the system, and adds the tools and the declared packages above them.
-    pub(crate) fn finish(&mut self, spec: &Spec) -> Result<()> {
+    /// Takes the layers so far as the system.
+    pub(crate) fn end_system(&mut self) {
         self.system = self.layers.len();
-        for tool in &spec.tools {
-            self.add_tool(*tool)?;
-        }
+    }
+
+    /// Adds the declared packages, which are the last before the first step.
+    pub(crate) fn finish(&mut self, spec: &Spec) -> Result<()> {
         self.add_declared(spec)?;
         self.prepared = self.layers.len();
         Ok(())
@@ -328,16 +330,6 @@ impl<'a> Environment<'a> {
 
     pub fn has_role(&self, role: &str) -> bool {
         self.layers.iter().any(|layer| layer.role == role)
-    }
-
-    pub fn add_tool(&mut self, tool: Tool) -> Result<()> {
-        let (role, spec) = tool.spec();
-        let prefix = self.add_conda(role, spec)?.path;
-        if tool == Tool::Conda {
-            self.variables.push(("CONDA".into(), CONDA_ROOT.into()));
-        }
-        self.path.push(format!("{prefix}/{}", if tool == Tool::Conda { "condabin" } else { "bin" }));
-        Ok(())
     }
 
     fn add_declared(&mut self, spec: &Spec) -> Result<()> {

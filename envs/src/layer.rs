@@ -28,8 +28,8 @@ pub(crate) trait Recipe {
     fn request(&self) -> Vec<String>;
 
     /// The packages that the recipe adds to any request. They shape new pins, and leave a lock's pins alone.
-    fn implied(&self) -> &'static [&'static str] {
-        &[]
+    fn implied(&self) -> Vec<&str> {
+        Vec::new()
     }
 
     /// The layers that this one is built on, and only works on.
@@ -62,7 +62,7 @@ pub struct Layer {
     /// The version of the recipe that built it.
     pub(crate) recipe: u32,
     key: String,
-    request: Vec<String>,
+    pub(crate) request: Vec<String>,
 }
 
 /// Returns the digest of a request and the layers below it, and the key under which the lock has that request.

@@ -1,4 +1,4 @@
-//! Finds a Debian mirror.
+//! Finds the mirrors of Debian and Ubuntu that the host uses.
 
 use std::path::Path;
 
@@ -37,6 +37,7 @@ pub enum Mirror {
 struct Source {
     url: Url,
     suite: String,
+    is_ubuntu: bool,
 }
 
 impl Mirror {
@@ -52,15 +53,11 @@ impl Mirror {
 
     /// Finds the Debian mirror that the apt configuration in this folder uses, if it uses one.
     pub fn from_apt(configuration: &Path) -> Option<Self> {
-        let listed = fs::read_dir(configuration.join("sources.list.d")).into_iter().flatten().flatten();
-        let mut files: Vec<_> =
-            listed.map(|entry| entry.path()).chain([configuration.join("sources.list")]).collect();
-        files.sort();
-        let sources: Vec<Source> = files.iter().flat_map(|file| sources_in(file)).collect();
+        let sources = all_sources(configuration);
         let with_suffix = |suffix| {
             let is_debians =
                 |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| CODENAMES.contains(&name));
-            sources.iter().find(|source| is_debians(&source.suite)).map(|source| source.url.as_str())
+            sources.iter().find(|source| !source.is_ubuntu && is_debians(&source.suite)).map(|source| source.url.as_str())
         };
         Self::at(with_suffix("")?, with_suffix("-security")).ok()
     }
@@ -75,6 +72,20 @@ impl Mirror {
             }
         }
     }
+}
+
+/// Finds the Ubuntu mirror that the apt configuration in this folder uses, if it uses one.
+pub fn ubuntu_from_apt(configuration: &Path) -> Option<Url> {
+    // The security suite is often on a server that has nothing else.
+    let is_main = |source: &Source| source.is_ubuntu && !source.suite.contains('-');
+    all_sources(configuration).into_iter().find(is_main).map(|source| source.url)
+}
+
+fn all_sources(configuration: &Path) -> Vec<Source> {
+    let listed = fs::read_dir(configuration.join("sources.list.d")).into_iter().flatten().flatten();
+    let mut files: Vec<_> = listed.map(|entry| entry.path()).chain([configuration.join("sources.list")]).collect();
+    files.sort();
+    files.iter().flat_map(|file| sources_in(file)).collect()
 }
 
 /// Returns the address of the archive as it stood at the start of `day`.
@@ -94,7 +105,7 @@ fn sources_in(file: &Path) -> Vec<Source> {
             enabled
                 .flat_map(|stanza| {
                     let field = |name| stanza.get(name).unwrap_or_default();
-                    debian_sources(
+                    own_sources(
                         field("URIs"),
                         field("Suites"),
                         field("Components"),
@@ -117,16 +128,16 @@ fn one_line_source(line: &str) -> Vec<Source> {
         rest.trim().strip_prefix('[').and_then(|rest| rest.split_once(']')).unwrap_or(("", rest));
     let key = options.split_whitespace().find_map(|option| option.strip_prefix("signed-by="));
     match rest.split_whitespace().collect::<Vec<_>>().as_slice() {
-        [address, suite, components @ ..] => debian_sources(address, suite, &components.join(" "), key),
+        [address, suite, components @ ..] => own_sources(address, suite, &components.join(" "), key),
         _ => Vec::new(),
     }
 }
 
-/// Returns a source for each suite, if the archive is Debian's. Third parties use Debian's codenames too, but
+/// Returns a source for each suite, if the archive is Debian's or Ubuntu's. Third parties use their codenames too, but
 /// they sign with their own keys or have no `main`.
-fn debian_sources(addresses: &str, suites: &str, components: &str, key: Option<&str>) -> Vec<Source> {
+fn own_sources(addresses: &str, suites: &str, components: &str, key: Option<&str>) -> Vec<Source> {
     let address = addresses.split_whitespace().next().unwrap_or_default();
-    // Debian's cloud images keep their addresses in a file.
+    // Cloud images keep their addresses in a file.
     let listed = address.strip_prefix("mirror+file:").and_then(|list| fs::read_to_string(list).ok());
     let url = listed.map_or_else(
         || web_address(address).ok(),
@@ -135,8 +146,9 @@ fn debian_sources(addresses: &str, suites: &str, components: &str, key: Option<&
     let has_main = components.split_whitespace().any(|component| component.ends_with("main"));
     let is_debians =
         |url: &Url| key.map_or(url.path().contains("debian"), |key| key.contains("debian-archive"));
-    let Some(url) = url.filter(|url| has_main && is_debians(url)) else { return Vec::new() };
-    suites.split_whitespace().map(|suite| Source { url: url.clone(), suite: suite.into() }).collect()
+    let is_ubuntu = has_main && components.split_whitespace().any(|component| component == "restricted");
+    let Some(url) = url.filter(|url| is_ubuntu || has_main && is_debians(url)) else { return Vec::new() };
+    suites.split_whitespace().map(|suite| Source { url: url.clone(), suite: suite.into(), is_ubuntu }).collect()
 }
 
 #[cfg(test)]
@@ -163,6 +175,16 @@ mod tests {
     #[test]
     fn other_archives_are_passed_over() {
         assert_eq!(found(&[OTHERS]), None);
+    }
+
+    #[test]
+    fn ubuntus_mirror_is_told_from_a_ppa_and_from_the_security_server() {
+        let folder = tempfile::tempdir().unwrap();
+        let lines = "deb https://ppa.example/team/name/ubuntu noble main\n\
+            deb http://security.example/ubuntu noble-security main restricted\n\
+            deb http://m.example/ubuntu noble main restricted\n";
+        fs::write(folder.path().join("sources.list"), lines).unwrap();
+        assert_eq!(ubuntu_from_apt(folder.path()).unwrap().as_str(), "http://m.example/ubuntu/");
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub struct Policy {
     /// Fail rather than resolve anything, and never write.
     pub locked: bool,
     pub offline: bool,
-    /// Resolve conda and PyPI packages anew, as they stood on this day.
+    /// Resolve the packages of conda, PyPI and Ubuntu anew, as they stood on this day.
     pub as_of: Option<Date>,
     pub update: Update,
 }
@@ -62,6 +62,8 @@ pub struct Pins {
     pub(crate) opened: std::time::Instant,
     /// The project's folder. Without one, changes stay in memory.
     folder: Option<PathBuf>,
+    /// The packages that steps have from Ubuntu's archive, which unlike Debian's follow `--as-of`.
+    of_ubuntu: HashSet<String>,
     state: Mutex<State>,
 }
 
@@ -106,7 +108,9 @@ impl Pins {
                 return Err(Error::Invalid(format!("repro.lock has no package `{name}`")));
             }
         }
+        let of_apt = lock.steps.values().flat_map(|pins| &pins.apt);
         Ok(Self {
+            of_ubuntu: of_apt.filter(|pin| pin.source == "ubuntu").map(|pin| pin.name.clone()).collect(),
             policy,
             opened: std::time::Instant::now(),
             folder: None,
@@ -135,7 +139,7 @@ impl Pins {
         self.state().lock.clone()
     }
 
-    /// Returns the day as of which conda and PyPI packages are resolved.
+    /// Returns the day as of which the packages of conda, PyPI and Ubuntu are resolved.
     pub fn as_of(&self) -> Option<Date> {
         self.policy.as_of.or(self.state().lock.as_of.filter(|_| self.policy.update != Update::Everything))
     }
@@ -202,6 +206,18 @@ impl Pins {
         Ok((state.lock.layers.get(key).cloned().unwrap_or(layer), warning))
     }
 
+    /// Lists the cell's roles that a layer fills, each with that layer's request.
+    pub(crate) fn roles_of(&self, cell: &str) -> BTreeMap<String, Vec<String>> {
+        let lock = &self.state().lock;
+        let roles = lock.cells.get(cell).into_iter().flatten();
+        roles.filter_map(|(role, key)| Some((role.clone(), lock.layers.get(key)?.request.clone()))).collect()
+    }
+
+    /// Whether any cell has pins for the request `key`.
+    pub(crate) fn has_layer(&self, key: &str) -> bool {
+        self.state().lock.layers.contains_key(key)
+    }
+
     /// Notes that the cell still uses what the lock has in that role.
     pub(crate) fn keep_role(&self, cell: &str, role: &str) {
         let State { lock, used, .. } = &mut *self.state();
@@ -257,7 +273,9 @@ impl Pins {
     }
 
     fn moves_in_steps(&self, manager: Manager, name: &str) -> bool {
-        self.policy.as_of.is_some() && matches!(manager, Manager::Conda | Manager::Pypi)
+        let is_dated = matches!(manager, Manager::Conda | Manager::Pypi)
+            || manager == Manager::Apt && self.of_ubuntu.contains(name);
+        self.policy.as_of.is_some() && is_dated
             || self.policy.update.moves(name)
     }
 

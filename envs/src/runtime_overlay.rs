@@ -15,6 +15,7 @@ use rustix::fs::OFlags;
 
 use crate::image::{Lookup, View};
 use crate::indexes::SETTINGS_FILES;
+use crate::keystore::keystore;
 use crate::{ClientSettings, Result, defaults};
 
 /// The bundle of the CAs that a base trusts.
@@ -35,6 +36,8 @@ pub const TRUST_VARIABLES: [&str; 7] = [
 /// The paths at which distributions keep their bundles.
 const BUNDLES: [&str; 4] =
     [CA_BUNDLE, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"];
+/// Each Java of a layer has a link to this.
+const JAVA_TRUST: &str = "/etc/repro/cacerts";
 const WGETRC: &str = "/etc/repro/wgetrc";
 const MAX_BUNDLE_BYTES: u64 = 16 << 20;
 
@@ -86,20 +89,24 @@ impl RuntimeOverlay {
             ),
         )?;
         overlay.write("/etc/resolv.conf", resolver)?;
+        overlay.write(JAVA_TRUST, keystore(&String::from_utf8_lossy(&overlay.trusted)))?;
         Ok(overlay)
     }
 
     /// Writes the overlay for the base that is checked out at `base`.
     pub fn of_base(lease: &Lease, base: &Path, gateway: Option<Gateway>) -> Result<Self> {
         let mut overlay = Self::new(lease, View::default(), gateway)?;
+        // That file comes with the runner's git-lfs.
+        let mut settings = String::from("[include]\n\tpath = /etc/gitconfig-lfs\n");
         if gateway.is_some() {
             // The recorder carries neither ssh nor git's own protocol, so git is told to use https.
             let site = defaults::GITHUB;
             let host = defaults::GITHUB.trim_start_matches("https://");
             let forms = [format!("git@{host}:"), format!("ssh://git@{host}/"), format!("git://{host}/")];
             let lines = forms.map(|form| format!("\tinsteadOf = {form}\n")).concat();
-            overlay.write("/etc/gitconfig", format!("[url \"{site}/\"]\n{lines}"))?;
+            settings += &format!("[url \"{site}/\"]\n{lines}");
         }
+        overlay.write("/etc/gitconfig", settings)?;
         let own = Files::under(base)?.read(CA_BUNDLE.as_ref(), MAX_BUNDLE_BYTES);
         let trusted = overlay.trusted.clone();
         overlay.write(CA_BUNDLE, [own.unwrap_or_default(), trusted.clone()].concat())?;

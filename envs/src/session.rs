@@ -23,6 +23,11 @@ pub trait Network: Sync {
     /// Requests `url`, follows any redirects, and returns the body.
     fn get(&self, url: &Url) -> Result<Box<dyn Read>, NetworkError>;
 
+    /// Fails unless `url` is served. It gives up after a few seconds.
+    fn probe(&self, url: &Url) -> Result<(), NetworkError> {
+        self.get(url).map(drop)
+    }
+
     /// Calls `work` once, while a server on loopback answers for the session's Python indexes.
     fn relay(&self, session: &Session, work: &mut dyn FnMut(Relay)) -> Result<()>;
 }

@@ -106,6 +106,7 @@ impl JobRun<'_> {
             let mut state = JobState::new(spec, image).map_err(fault)?;
             let minutes = spec.body()?.timeout_minutes.as_ref().map(|minutes| minutes.number(&spec.context));
             let minutes = minutes.transpose().map_err(fault)?;
+            environment.runner_image().into_iter().for_each(|runner| state.add_runner(runner));
             state.add_environment(environment.variables.clone(), &environment.path);
 
             let machine =

@@ -38,6 +38,7 @@ pub use context::JobOutputs;
 pub use edits::edited_paths;
 pub use inputs::{ArtifactQuery, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin};
 pub use job::{Job, JobReport, JobRun};
+pub use machine::ShellMachine;
 pub use masking::mask_json;
 pub use pinning::name_in_lock;
 pub use steps::Selection;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use repro_containers::{BuildRequests, ContainerId, Containers, Launch};
 use repro_core::{Limits, Log, Result, Stop, Stream};
 use repro_recorder::{LocalRequest, Recorder};
-use repro_sandbox::{DockerClient, DockerRequest, Exit, Files, Process, Sandbox, Signal};
+use repro_sandbox::{ToolClient, ToolRequest, DockerClient, DockerRequest, Exit, Files, Process, Sandbox, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::effects::Effects;
@@ -40,6 +40,8 @@ pub enum Event {
     Finished(ProcessId),
     /// A step has run `docker`.
     DockerCall(DockerRequest, DockerClient),
+    /// A process has called the stub of a tool.
+    ToolCall(ToolRequest, ToolClient),
     /// The build of an image has a request.
     BuildRequest,
     /// A JavaScript action asks for a cache or an artifact.
@@ -181,7 +183,7 @@ impl<'a> Processes<'a> {
     fn poll(&mut self, Sources { mut sandboxes, build, recorder, expects_toolkit }: Sources) -> Result<()> {
         let socket = sandboxes.own.docker_socket.as_ref();
         let pipes = self.pipes.values().map(|pipe| pipe.reader.as_fd());
-        let answered = pipes.chain(build.map(AsFd::as_fd)).chain(socket.map(AsFd::as_fd));
+        let answered = pipes.chain(build.map(AsFd::as_fd)).chain(socket.map(AsFd::as_fd)).chain([sandboxes.own.tool_socket.as_fd()]);
         // A sandbox is readable when one of its processes has ended. All processes are looked at anyway.
         let all = answered.chain([sandboxes.own.as_fd()]).chain(sandboxes.containers.descriptors());
         let mut all: Vec<PollFd> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -199,6 +201,9 @@ impl<'a> Processes<'a> {
             socket.filter(|_| ready.next() == Some(true)).and_then(|socket| socket.next())
         {
             self.events.push_back(Event::DockerCall(request, client));
+        }
+        if ready.next() == Some(true) {
+            self.events.extend(sandboxes.own.tool_socket.next().map(|(request, client)| Event::ToolCall(request, client)));
         }
         let calls = std::iter::from_fn(|| recorder?.take_local_request());
         self.events.extend(calls.map(|call| Event::ToolkitRequest(call.into())));

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Annotation, Digest, Exchange, Facts, StepPins};
+use crate::{Annotation, Digest, Exchange, Facts, LayerId, StepPins};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct StoredStep {
@@ -33,6 +33,9 @@ pub struct StoredStep {
     /// The system services that the step left running.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<String>,
+    /// The layers of the runner's tools that the step could call. The result holds only where all of them are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<LayerId>,
     pub env: IndexMap<String, String>,
     pub path: Vec<String>,
     pub outputs: IndexMap<String, String>,

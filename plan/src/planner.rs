@@ -80,12 +80,12 @@ impl Planner<'_> {
             let stand_in = ImageSource::stand_in(&plan.config.images, &container.image).cloned();
             spec.declared.start_from(stand_in.unwrap_or(ImageSource::Registry(container.image.clone())));
         }
-        // Other repositories' actions are looked into only when the job starts, since that fetches them.
+        // Planning fetches nothing, so other repositories' actions are not looked into.
         let mut read = |location: &ActionLocation| match location {
             ActionLocation::Remote { .. } => None,
             own => self.peek(own).ok()?,
         };
-        spec.declared.spec = analysis::with_named_tools(&spec, &mut read);
+        spec.declared.spec = analysis::with_declarations(&spec, &mut read);
         Ok(spec)
     }
 

@@ -69,16 +69,12 @@ fn a_selector_names_cells_by_their_id_or_their_values() {
 }
 
 #[test]
-fn a_cell_gets_the_compiler_that_it_names_and_the_settings_that_are_for_it() {
+fn a_cell_gets_the_settings_that_are_for_it() {
     let config =
         "[[env]]\nvars = { A = 'all' }\n[[env]]\nwhen = \"matrix.build == 'release'\"\nskip = ['Package']";
     with_planner(MATRIX, config, "push", |planner| {
         let debug = spec_of(&planner, "build=debug,compiler=gcc-12").unwrap();
         let release = spec_of(&planner, "build=release,compiler=clang-16").unwrap();
-        assert_eq!(
-            Vec::from_iter(debug.declared.spec.compilers.clone()),
-            Vec::from_iter(repro_envs::Compiler::named("gcc-12"))
-        );
         assert_eq!(release.declared.vars, [("A".into(), "all".into())]);
         assert_eq!(debug.why_skipped(&debug.steps()[1]), None);
         assert_eq!(release.why_skipped(&release.steps()[1]).unwrap(), "skipped by repro.toml");

@@ -6,18 +6,16 @@ use jiff::tz::TimeZone;
 use repro_builtins::{Served, needs_docker};
 use repro_containers::ImageSource;
 use repro_core::{Event, Host, Result};
-use repro_envs::Base;
 use repro_plan::{JobSpec, PinMode};
 use repro_workflow::Diagnostic;
 
-/// `base` is what the job starts from, and `stand_ins` are the `[images]` of `repro.toml`.
+/// `stand_ins` are the `[images]` of `repro.toml`.
 pub fn announce_gaps(
     host: &Host,
     spec: &JobSpec,
-    base: &str,
     stand_ins: &[(String, ImageSource)],
 ) -> Result<()> {
-    announce_machine(host, spec, base, stand_ins)?;
+    announce_container(host, spec, stand_ins)?;
     for warning in spec.refused_by_github()? {
         host.report(Event::Diagnostic(&spec.file, &warning));
     }
@@ -43,13 +41,11 @@ pub fn announce_gaps(
     announce_empty_secrets(host, spec)
 }
 
-fn announce_machine(
+fn announce_container(
     host: &Host,
     spec: &JobSpec,
-    base: &str,
     stand_ins: &[(String, ImageSource)],
 ) -> Result<()> {
-    let labels = &spec.cell.runs_on;
     if let Some((container, written)) = spec.container.as_ref().zip(spec.body()?.container.as_ref()) {
         if let Some(source) = ImageSource::stand_in(stand_ins, &container.image) {
             host.note(&format!("{source} stands in for {}, as repro.toml says", container.image));
@@ -60,12 +56,6 @@ fn announce_machine(
             let warning = Diagnostic::warning(span, format!("`{option}` is not supported, and is ignored"));
             host.report(Event::Diagnostic(&spec.file, &spec.masker()?.mask_diagnostic(warning)));
         }
-    } else if spec.declared.spec.base.is_none() && base == spec.base().to_string() {
-        let ubuntu = Base::for_labels(labels).as_ubuntu();
-        host.note(&format!(
-            "{base} stands in for {}. For Ubuntu itself, put `base = \"{ubuntu}\"` under [[env]] in repro.toml",
-            labels.join(", ")
-        ));
     }
     Ok(())
 }

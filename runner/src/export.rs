@@ -5,7 +5,8 @@ use std::path::Path;
 use repro_cache::{Content, Entry, Lease, Node, Tree};
 use repro_containers::parse_name;
 use repro_core::{Error, Event, HOME, Limits, Result};
-use repro_envs::image::Layout;
+use repro_envs::RUNNER_ROLE;
+use repro_envs::image::{Layout, Lookup, View};
 use repro_git::Source;
 use repro_job::Job;
 use repro_model::{Digest, Image, ImageConfig, LayerId};
@@ -74,7 +75,12 @@ fn image_of(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<Image> {
     }
     let environment = job.environment();
     let mut image = environment.image.as_ref().map(|(image, _)| image.clone()).unwrap_or_default();
-    image.layers = environment.layers.iter().map(|layer| layer.id).collect();
+    // The runner's layer has stubs, which work only in a sandbox.
+    let (runner, others): (Vec<_>, Vec<_>) = environment.layers.iter().partition(|layer| layer.role == RUNNER_ROLE);
+    image.layers = others.iter().map(|layer| layer.id).collect();
+    if let [runner] = runner[..] {
+        image.layers.extend(links_to_tools(lease, runner.id, &image.layers)?);
+    }
     if environment.image.is_none() {
         image.config = ImageConfig { cmd: Some(vec!["bash".into()]), ..ImageConfig::default() };
         image.config.set_variable("LANG", "C.UTF-8");
@@ -101,6 +107,20 @@ fn image_of(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<Image> {
         variables.path.into_iter().filter(|folder| is_kept(folder)).chain([own]).collect();
     image.config.set_variable("PATH", &path.join(":"));
     Ok(image)
+}
+
+/// Returns a layer with those plain names of the runner's, such as `clang`, that lead to a tool among `layers`.
+fn links_to_tools(lease: &Lease, runner: LayerId, layers: &[LayerId]) -> Result<Option<LayerId>> {
+    let view = View::of(lease.store(), layers)?;
+    let leads_to_tool = |entry: &&Entry| match &entry.node {
+        Node::Link(target) => view.resolve(&entry.path.with_file_name(target)).is_ok_and(|real| view.get(&real).is_some()),
+        _ => false,
+    };
+    let links: Vec<Entry> = lease.store().read_tree(runner.0)?.entries().iter().filter(leads_to_tool).cloned().collect();
+    if links.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(LayerId(lease.add_tree(&Tree::with_parents(links)?)?)))
 }
 
 fn sudo_layer(lease: &Lease) -> Result<LayerId> {

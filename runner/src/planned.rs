@@ -95,7 +95,7 @@ impl<'a> PlannedJob<'a> {
         let commit = crate::commit::summary(&self.source.revision, &self.spec)?;
         let record = RunRecord { build, deviations, commit, ..new_record(&self.spec, id) };
         record_run(&host, &lease, &self.spec, record, |record| {
-            announce_gaps(&host, &self.spec, &record.base, &self.runner.plan.config.images)?;
+            announce_gaps(&host, &self.spec, &self.runner.plan.config.images)?;
             let outputs = JobOutputs { record: true, caches: true, deletions: true, ..self.basic_outputs() };
             let (ended, report) =
                 self.start(&lease, &self.inputs(&lease), outputs, record, |job| job.run_to_end())?;
@@ -120,7 +120,7 @@ impl<'a> PlannedJob<'a> {
         }
         consumed.untracked.clone_from(&self.source.revision.edits.untracked);
         if !host.network.uses_host_network {
-            consumed.quiet_steps = seen_quiet(&self.spec, record, consumed, installing);
+            consumed.quiet_steps = seen_quiet(&self.spec, &consumed.environment, record, consumed, installing);
         }
         if let Some(released) = released {
             self.pin_steps(record, &consumed.met, released)?;

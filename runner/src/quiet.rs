@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use repro_cache::{Lease, RunQuery};
 use repro_core::Result;
-use repro_envs::Pins;
+use repro_envs::{Pins, RUNNER_ROLE, TOOL_ROLE};
 use repro_job::name_in_lock;
-use repro_model::{Digest, Outcome, RunInputs, RunRecord, Taken};
+use repro_model::{Digest, Outcome, RecordedEnvironment, RunInputs, RunRecord, Taken};
 use repro_plan::JobSpec;
 use repro_workflow::{Step, StepBody};
 
@@ -14,7 +14,8 @@ use repro_workflow::{Step, StepBody};
 const RECENT_RUNS: u32 = 300;
 
 /// Changes when the step is edited. The event is part of it, since the step's condition may depend on that.
-pub fn fingerprint(spec: &JobSpec, step: &Step) -> String {
+/// So are the runner's tools that the cell has, since the step may be the one that called for them.
+pub fn fingerprint(spec: &JobSpec, environment: &RecordedEnvironment, step: &Step) -> String {
     let source = &spec.file.source;
     let body = match &step.body {
         StepBody::Run { script, .. } => source.get(script.span.start..script.span.end).unwrap_or(source),
@@ -23,12 +24,15 @@ pub fn fingerprint(spec: &JobSpec, step: &Step) -> String {
     };
     // Line ends and indentation are no edit.
     let words: Vec<&str> = step.written_name.split_whitespace().chain(body.split_whitespace()).collect();
-    Digest::of(format!("{} {}", spec.event, words.join(" "))).hex()[..8].into()
+    let roles = environment.layers.iter().map(|layer| layer.role.as_str());
+    let tools: BTreeSet<&str> = roles.filter(|role| *role == RUNNER_ROLE || role.starts_with(TOOL_ROLE)).collect();
+    Digest::of(format!("{} {}{}", spec.event, words.join(" "), String::from_iter(tools))).hex()[..8].into()
 }
 
 /// The fingerprints of the steps that a job has seen to have nothing to pin. It must have had a recorder.
 pub fn seen_quiet(
     spec: &JobSpec,
+    environment: &RecordedEnvironment,
     record: &RunRecord,
     consumed: &RunInputs,
     installing: &BTreeSet<usize>,
@@ -48,12 +52,12 @@ pub fn seen_quiet(
         .filter(|(position, (_, ran))| {
             ran.reason.is_none() && !ran.name.is_empty() && !installing.contains(position)
         })
-        .map(|(_, (step, _))| fingerprint(spec, step))
+        .map(|(_, (step, _))| fingerprint(spec, environment, step))
         .collect()
 }
 
 /// The same by the cell's latest run on this machine, and by the lock.
-pub fn known_quiet(spec: &JobSpec, lease: &Lease, pins: &Pins) -> Result<BTreeSet<String>> {
+pub fn known_quiet(spec: &JobSpec, environment: &RecordedEnvironment, lease: &Lease, pins: &Pins) -> Result<BTreeSet<String>> {
     let runs =
         lease.store().runs(RunQuery { project: Some(&spec.project), id_prefix: "", limit: RECENT_RUNS })?;
     let own = runs.iter().filter(|run| run.cell == spec.id() && !run.is_foreign);
@@ -64,7 +68,7 @@ pub fn known_quiet(spec: &JobSpec, lease: &Lease, pins: &Pins) -> Result<BTreeSe
     let requests = pins.lock().steps_of(spec.id()).requests;
     for step in spec.steps() {
         if requests.iter().any(|request| request.step == name_in_lock(step)) {
-            quiet.remove(&fingerprint(spec, step));
+            quiet.remove(&fingerprint(spec, environment, step));
         }
     }
     Ok(quiet)

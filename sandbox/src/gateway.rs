@@ -21,6 +21,7 @@ pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// The address of the sandbox's network card.
 pub const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 const PORTS: [u16; 2] = [80, 443];
+pub(crate) const SSH_PORT: u16 = 22;
 
 /// The sockets that the host serves for a sandbox.
 pub struct Gateway {
@@ -74,7 +75,7 @@ pub(crate) fn share_port(thread: u32, [descriptor, pointer, length, ..]: [u64; 6
     sockopt::set_socket_reuseport(stream_of(thread, descriptor)?, true).ok()
 }
 
-fn read_address(thread: u32, pointer: u64, length: u64) -> Option<SocketAddr> {
+pub(crate) fn read_address(thread: u32, pointer: u64, length: u64) -> Option<SocketAddr> {
     let mut bytes = [0; size_of::<libc::sockaddr_in6>()];
     let remote = RemoteIoVec { base: pointer as usize, len: bytes.len().min(length as u32 as usize) };
     let caller = nix::unistd::Pid::from_raw(thread.cast_signed());

@@ -19,6 +19,7 @@ use tracing::{debug, debug_span};
 use crate::files::about;
 use crate::protocol::{Channel, Query, Reply, Request};
 use crate::supervisor::Supervisor;
+use crate::tool_socket::ToolSocket;
 use crate::{
     Command, Destinations, DockerSocket, Error, Exit, Files, Gateway, ProcessTable, Spec, Stage, runtime,
 };
@@ -37,6 +38,7 @@ pub struct Sandbox {
     pub gateway: Option<Gateway>,
     /// The owner serves this socket, or drops it so that the sandbox's `docker` fails at once.
     pub docker_socket: Option<DockerSocket>,
+    pub tool_socket: ToolSocket,
 }
 
 struct Launcher(Child);
@@ -119,6 +121,7 @@ impl PendingSandbox {
         let mut next = || descriptors.next().ok_or_else(|| io::Error::other("a descriptor did not arrive"));
         let files = Files::from(next()?);
         let docker_socket = Some(DockerSocket(next()?.into()));
+        let tool_socket = ToolSocket(next()?.into());
         let queries = Arc::new(Mutex::new(Channel(next()?.into())));
         let destinations = Destinations::default();
         if intercepts_calls {
@@ -139,6 +142,7 @@ impl PendingSandbox {
             is_stopped: false,
             gateway: Gateway::new(descriptors, destinations),
             docker_socket,
+            tool_socket,
         })
     }
 }

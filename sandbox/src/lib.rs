@@ -35,6 +35,7 @@ mod stage;
 mod sudo;
 mod supervisor;
 mod sys;
+mod tool_socket;
 
 use std::ffi::OsString;
 
@@ -48,13 +49,14 @@ pub use host::{PendingSandbox, Process, Sandbox, Signal, Stdio};
 pub use ids::{NoRange, find_ids, take_ids};
 pub use probe::probe;
 pub use processes::{ProcessTable, RunningProcess};
-pub use runtime::{
+pub use runtime::{SSH_SERVER, TOOL,
     AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER, IGNORED, SUDO, SYSTEM_COMMAND, helper,
 };
 pub use spec::{
     Access, Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Role, Root, Share, Spec, Users,
 };
 pub use sys::drop_inheritance;
+pub use tool_socket::{ToolClient, ToolRequest, ToolSocket};
 
 /// Runs the launcher, or the sandbox's `sudo` or `docker`, if that is what the arguments ask for.
 ///
@@ -73,6 +75,7 @@ pub fn run_helper() -> Option<Result<u8, String>> {
         runtime::AS_DOCKER => {
             docker_socket::run_client(&arguments).map_err(|error| format!("docker: {error}"))
         }
+        runtime::AS_TOOL => tool_socket::run_client(&arguments).map(|()| 0).map_err(|error| format!("repro: {error}")),
         _ => return None,
     })
 }

@@ -33,8 +33,8 @@ pub enum Request {
 pub enum Reply {
     /// The launcher is in its user namespace, and waits for the host to map a range of ids into it.
     Unmapped,
-    /// The sandbox has started. These travel with the message, in this order: its root directory, its Docker socket,
-    /// a socket for [`Query`]s, the listener for its system calls if it has one, and any gateway's sockets.
+    /// The sandbox has started. These travel with the message, in this order: its root directory, its sockets for
+    /// `docker` and for tools, a socket for [`Query`]s, the listener for its system calls if it has one, and any gateway's sockets.
     Ready {
         intercepts_calls: bool,
     },
@@ -55,11 +55,13 @@ pub enum Query {
     ListIgnored,
     /// Lists what root has set up that a new sandbox would lack.
     ListAlterations,
+    /// Stops listening on port 22, where a step's own server is about to.
+    ReleaseSshPort,
     /// Lists the first of these paths at which `runner` would be refused, with the cause.
     ListRefusals(Access, Vec<PathBuf>),
 }
 
-const MAX_DESCRIPTORS: usize = 7;
+const MAX_DESCRIPTORS: usize = 8;
 /// Limits a message, to far more than the arguments and variables of a process can hold.
 const MAX_BYTES: usize = 64 << 20;
 

@@ -17,6 +17,10 @@ pub const SUDO: &str = "/run/repro/sudo";
 pub const DOCKER: &str = "/run/repro/docker";
 /// A script that runs the system's command by whose name it is called, such as `systemctl`.
 pub const SYSTEM_COMMAND: &str = "/run/repro/system-command";
+/// The interpreter of the stubs for the runner's tools.
+pub const TOOL: &str = "/run/repro/tool";
+/// If the root filesystem has this program, root runs it for each connection to port 22.
+pub const SSH_SERVER: &str = "/usr/lib/repro/sshd";
 /// Each line of this file names a setting that was accepted, and has no effect.
 pub const IGNORED: &str = "/run/repro/ignored";
 /// With a range of ids, this set-user-id program runs its arguments as root.
@@ -35,6 +39,7 @@ pub const AS_SUDO: &str = "__sudo";
 pub const AS_ELEVATED_SUDO: &str = "__elevated_sudo";
 pub const AS_SYSTEM_COMMAND: &str = "__system";
 pub const AS_USER: &str = "__user";
+pub const AS_TOOL: &str = "__tool";
 pub const AS_DOCKER: &str = "__docker";
 /// Prefixes the `LD_*` variables of a command, so that they do not affect the [`AS_USER`] helper that starts it.
 pub const HIDDEN_PREFIX: &str = "REPRO_SHIELDED_";

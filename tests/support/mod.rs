@@ -240,6 +240,7 @@ impl Project {
             .env("DOCKER_CONFIG", self.folder.path())
             .env("REPRO_DRIVER_ROOT", self.folder.path().join("driver"))
             .env("REPRO_ACTIONS_SERVER", &self.actions_server)
+            .env("REPRO_UBUNTU_SNAPSHOTS", "http://127.0.0.1:9")
             .env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
         command.env_remove("CLICOLOR_FORCE").env_remove("NO_COLOR").env_remove("REPRO_REMOTE");
         command.env_remove("GITHUB_ACTIONS").env_remove("ACTIONS_ID_TOKEN_REQUEST_URL");

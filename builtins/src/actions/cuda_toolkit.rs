@@ -1,28 +1,11 @@
 //! `Jimver/cuda-toolkit`. The toolkit decides the base, so it is installed before the first step.
 
 use repro_core::{StepError, StepResult};
-use repro_envs::{CudaVersion, Spec};
+use repro_envs::{CudaVersion, Spec, packages_of_part};
 
 use crate::{Action, ActionContext, ActionInputs, Post};
 
 const DEFAULT: &str = "13.2.0";
-/// The components of every toolkit that repro installs, by NVIDIA's package names.
-const PARTS: [&str; 14] = [
-    "nvcc",
-    "cudart",
-    "cudart-dev",
-    "cccl",
-    "thrust",
-    "driver-dev",
-    "nvrtc",
-    "nvrtc-dev",
-    "libcublas",
-    "libcublas-dev",
-    "libcurand",
-    "libcurand-dev",
-    "libcusparse",
-    "libcusparse-dev",
-];
 
 pub struct CudaToolkit;
 
@@ -43,6 +26,8 @@ impl Action for CudaToolkit {
 
     fn declare(&self, inputs: &ActionInputs, spec: &mut Spec) {
         spec.cuda = spec.cuda.or(CudaVersion::parse(inputs.get("cuda").unwrap_or(DEFAULT)));
+        // The step itself reports a list that is malformed.
+        spec.cuda_parts.extend(parts(inputs).unwrap_or_default());
     }
 
     fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
@@ -57,12 +42,8 @@ impl Action for CudaToolkit {
                  or let another version stand in for it with `cuda-path = \"{home}\"`"
             )))));
         }
-        for input in ["sub-packages", "non-cuda-sub-packages"] {
-            let parts: Vec<String> = serde_json::from_str(step.input_or(input, "[]"))
-                .map_err(|_| StepError::failed(format!("`{input}` must be a JSON list of names")))?;
-            for part in parts.iter().filter(|part| !PARTS.contains(&part.replace('_', "-").as_str())) {
-                step.warn(&format!("`{part}` in the input `{input}` may be missing: the toolkit has nvcc, cuBLAS, cuRAND and cuSPARSE"))?;
-            }
+        for part in parts(step.inputs)?.iter().filter(|part| packages_of_part(part).is_none()) {
+            step.warn(&format!("repro's toolkit does not have `{part}`"))?;
         }
         let home = if step.files().metadata(home.as_ref()).is_ok() {
             home
@@ -76,4 +57,15 @@ impl Action for CudaToolkit {
         step.set_output("cuda", wanted)?;
         Ok(None)
     }
+}
+
+/// Names the packages of NVIDIA's that the step asks for. Without any, it asks for all.
+fn parts(inputs: &ActionInputs) -> StepResult<Vec<String>> {
+    let mut all = Vec::new();
+    for (input, start) in [("sub-packages", "cuda-"), ("non-cuda-sub-packages", "")] {
+        let names: Vec<String> = serde_json::from_str(inputs.get(input).filter(|given| !given.is_empty()).unwrap_or("[]"))
+            .map_err(|_| StepError::failed(format!("`{input}` must be a JSON list of names")))?;
+        all.extend(names.iter().map(|name| format!("{start}{}", name.replace('_', "-"))));
+    }
+    Ok(all)
 }

@@ -12,6 +12,8 @@ mod download_artifact;
 mod get_cmake;
 mod merge_artifacts;
 mod reports;
+mod setup_go;
+mod setup_java;
 mod setup_micromamba;
 mod setup_miniconda;
 mod setup_node;
@@ -19,6 +21,7 @@ mod setup_pixi;
 mod setup_pnpm;
 mod setup_python;
 mod setup_ruby;
+mod setup_rust;
 mod setup_uv;
 mod upload_artifact;
 mod version;
@@ -29,11 +32,15 @@ use crate::Action;
 
 /// Each of these actions is served at any ref.
 pub const BUILT_IN: &[(&str, &dyn Action)] = &[
+    ("actions-rs/toolchain", &setup_rust::SetupRust::ActionsRs),
+    ("actions-rust-lang/setup-rust-toolchain", &setup_rust::SetupRust::RustLang),
     ("actions/cache", &cache::Cache::Both),
     ("actions/cache/restore", &cache::Cache::Restore),
     ("actions/cache/save", &cache::Cache::Save),
     ("actions/checkout", &checkout::Checkout),
     ("actions/download-artifact", &download_artifact::DownloadArtifact),
+    ("actions/setup-go", &setup_go::SetupGo),
+    ("actions/setup-java", &setup_java::SetupJava),
     ("actions/setup-node", &setup_node::SetupNode),
     ("actions/setup-python", &setup_python::SetupPython),
     ("actions/upload-artifact", &upload_artifact::UploadArtifact),
@@ -45,6 +52,7 @@ pub const BUILT_IN: &[(&str, &dyn Action)] = &[
     ("docker/setup-buildx-action", &docker_setup::SetupBuildx),
     ("docker/setup-qemu-action", &docker_setup::SetupQemu),
     ("dorny/test-reporter", &reports::TestReporter),
+    ("dtolnay/rust-toolchain", &setup_rust::SetupRust::Dtolnay),
     ("EnricoMi/publish-unit-test-result-action", &reports::PublishResults),
     ("EnricoMi/publish-unit-test-result-action/composite", &reports::PublishResults),
     ("EnricoMi/publish-unit-test-result-action/docker", &reports::PublishResults),

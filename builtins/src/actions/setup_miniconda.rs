@@ -1,13 +1,13 @@
 //! `conda-incubator/setup-miniconda`, and its earlier home under `goanpeca/`.
 
 use repro_core::{StepError, StepResult};
-use repro_envs::{CONDA_ROOT, CondaSpec, EnvironmentFile, Spec, Tool};
+use repro_envs::{CONDA_ROOT, CondaSpec, EnvironmentFile};
 use repro_workflow::Arch;
 use serde_json::{Value, json};
 
 use super::conda_environment::{self, EnvironmentRequest};
 use super::version;
-use crate::{Action, ActionContext, ActionInputs, Post};
+use crate::{Action, ActionContext, Post};
 
 pub struct SetupMiniconda;
 
@@ -49,10 +49,6 @@ impl Action for SetupMiniconda {
         &["channel-alias"]
     }
 
-    fn declare(&self, _: &ActionInputs, spec: &mut Spec) {
-        spec.tools.remove(&Tool::Conda);
-    }
-
     fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
         step.refuse_unless("architecture", &[Arch::HOST.name(), "x86_64"])?;
         step.ignore_unless("miniconda-version", &["latest"])?;
@@ -89,7 +85,7 @@ impl Action for SetupMiniconda {
             step.set_output("environment-file-was-patched", &(!python.is_empty()).to_string())?;
         }
 
-        let (role, mut root) = root_spec(step)?;
+        let mut root = root_spec(step)?;
         let in_base = ["", "base", "root"].contains(&name.as_str());
         let prefix =
             if in_base { CONDA_ROOT.into() } else { conda_environment::prefix(step, CONDA_ROOT, &name)? };
@@ -103,7 +99,7 @@ impl Action for SetupMiniconda {
             });
             request.file.packages.extend(root.packages);
         } else {
-            version::install(step, role, root)?;
+            version::install(step, "conda-root", root)?;
         }
         request.install(step, &prefix)?;
         step.set_env("CONDA", CONDA_ROOT)?;
@@ -150,9 +146,9 @@ fn configure(step: &ActionContext, request: &mut EnvironmentRequest) -> StepResu
     Ok(())
 }
 
-/// Returns the role and the packages of conda's base environment.
-fn root_spec(step: &ActionContext) -> StepResult<(&'static str, CondaSpec)> {
-    let (role, mut root) = Tool::Conda.spec();
+/// Returns the packages of conda's base environment.
+fn root_spec(step: &ActionContext) -> StepResult<CondaSpec> {
+    let mut root = CondaSpec::conda_root();
     if !step.input("conda-version").is_empty() {
         // An older conda needs an older Python, so the solver chooses.
         root.packages = vec![CondaSpec::versioned("conda", step.input("conda-version")), "pip".into()];
@@ -166,5 +162,5 @@ fn root_spec(step: &ActionContext) -> StepResult<(&'static str, CondaSpec)> {
     if let Some(version) = step.non_empty("conda-build-version") {
         root.packages.push(CondaSpec::versioned("conda-build", version));
     }
-    Ok((role, root))
+    Ok(root)
 }

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use repro_core::{StepError, StepResult, TEMP};
-use repro_envs::{Spec, Tool};
+use repro_envs::{CondaSpec, RunnerImage};
 use repro_workflow::Arch;
 use serde_json::Value;
 
 use super::cache::{self, ToolCache};
 use super::version;
-use crate::{Action, ActionContext, ActionInputs, Post};
+use crate::{Action, ActionContext, Post};
 
 /// The long-term releases, the newest first.
 const LTS: [(&str, &str); 8] = [
@@ -44,10 +44,6 @@ impl Action for SetupNode {
         ]
     }
 
-    fn declare(&self, _: &ActionInputs, spec: &mut Spec) {
-        spec.tools.remove(&Tool::Node);
-    }
-
     fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
         step.refuse_unless("architecture", &[Arch::HOST.name()])?;
         let wanted = requested_version(step)?;
@@ -56,11 +52,11 @@ impl Action for SetupNode {
         }
         // Records of format 1 are from before Node.js 26 had long-term support.
         let range = without_alias(&wanted, &LTS[usize::from(step.settings.is_format_1)..])?;
-        let (role, mut spec) = Tool::Node.spec();
+        let mut spec = CondaSpec::node(step.settings.runner.map_or(22, RunnerImage::node_version));
         if !range.is_empty() {
             spec.packages[0] = version::spec("nodejs", range);
         }
-        let (prefix, version) = version::install(step, role, spec)?;
+        let (prefix, version) = version::install(step, "node", spec)?;
         step.add_path(&format!("{}/bin", prefix.path))?;
         step.set_output("node-version", &format!("v{version}"))?;
         step.set_output("cache-hit", "false")?;

@@ -160,6 +160,15 @@ fn requested_in_format_1(step: &ActionContext) -> StepResult<String> {
 /// Adds a Python with pip, and returns it with its version.
 pub fn install(step: &mut ActionContext, range: &str) -> StepResult<(Prefix, String)> {
     let range = range.strip_suffix("-dev").unwrap_or(range);
+    if range.strip_prefix("pypy").is_some_and(|rest| rest.trim_start_matches('-').starts_with("3.11")) {
+        // conda-forge's last PyPy is 3.9.
+        let path = format!("/opt/hostedtoolcache/PyPy/3.11/{}", Arch::HOST.name().to_lowercase());
+        let layer = step.add_layers(&[step.origin(range)], |environment| environment.add_pypy(&path))?;
+        let release = layer.version_of("pypy3").and_then(|version| version.split(['+', '-']).next());
+        let version = format!("pypy3.11-{}", release.unwrap_or_default());
+        step.print(&format!("{version} is at {path}"))?;
+        return Ok((Prefix { path, layer }, version));
+    }
     let pip = version::spec("pip", step.input("pip-version"));
     let (folder, packages) =
         match (range.strip_prefix("pypy"), range.strip_suffix('t').filter(|_| range != "latest")) {

@@ -24,7 +24,7 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     let session = |mut shell: repro_job::Shell, name: &str| {
         shell.command.arguments.clone_from(&arguments.command);
         if arguments.command.is_empty() {
-            let has_bash = shell.sandbox.files().metadata("/bin/bash".as_ref()).is_ok();
+            let has_bash = shell.machine.sandbox().files().metadata("/bin/bash".as_ref()).is_ok();
             shell.command.arguments =
                 (if has_bash { ["bash", "--login"] } else { ["sh", "-i"] }).map(String::from).into();
             if terminal::is_interactive() {

@@ -23,17 +23,27 @@ pub struct Http {
     is_direct: bool,
 }
 
-impl Network for Http {
-    fn get(&self, url: &Url) -> Result<Box<dyn Read>, NetworkError> {
+impl Http {
+    fn request(&self, url: &Url, limit: Option<Duration>) -> Result<Box<dyn Read>, NetworkError> {
         let client = self.client.get_or_init(|| client(self.is_direct));
         let client = client.as_ref().map_err(|cause| NetworkError::Connection(cause.clone()))?;
-        let response =
-            client.get(url.clone()).send().map_err(|error| NetworkError::Connection(root_cause(&error)))?;
+        let request = limit.into_iter().fold(client.get(url.clone()), |request, limit| request.timeout(limit));
+        let response = request.send().map_err(|error| NetworkError::Connection(root_cause(&error)))?;
         if response.status().is_success() {
             Ok(Box::new(response))
         } else {
             Err(NetworkError::Status(response.status().as_u16()))
         }
+    }
+}
+
+impl Network for Http {
+    fn get(&self, url: &Url) -> Result<Box<dyn Read>, NetworkError> {
+        self.request(url, None)
+    }
+
+    fn probe(&self, url: &Url) -> Result<(), NetworkError> {
+        self.request(url, Some(Duration::from_secs(5))).map(drop)
     }
 
     fn relay(&self, session: &Session, work: &mut dyn FnMut(Relay)) -> repro_envs::Result<()> {

@@ -81,7 +81,7 @@ pub fn install(session: &Session, spec: &CondaSpec, packages: &[Package], base: 
                 .env("MACHINE", std::env::consts::ARCH),
         )?;
     }
-    let mut folder = Path::new(prefix);
+    let mut folder = Path::new(if spec.leaves_prefix { "/" } else { prefix });
     if interpreter.is_some() {
         hosted::convert(&mut sandbox, prefix, libraries, packages)?;
         // The tool cache's mark lies beside the prefix.

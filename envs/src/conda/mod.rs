@@ -32,9 +32,12 @@ pub struct CondaSpec {
     pub is_project_environment: bool,
     /// Packages to add if the channels have them.
     pub optional: Vec<String>,
-    /// A `sh` script that runs once the packages are installed, with the prefix as `$1`. The layer keeps only what it
-    /// changes there.
+    /// A `sh` script that runs once the packages are installed, with the prefix as `$1`.
     pub finish: Option<String>,
+    /// Whether the layer keeps what that script writes outside the prefix.
+    pub leaves_prefix: bool,
+    /// Whether [`Self::optional`] is part of the request, so that a change to it changes the pins.
+    pub requests_optional: bool,
     /// Whether it stands in for one of GitHub's Pythons, and is no conda environment to its users.
     pub is_hosted_python: bool,
 }
@@ -60,8 +63,20 @@ impl CondaSpec {
             is_project_environment: false,
             optional: vec![],
             finish: None,
+            leaves_prefix: false,
+            requests_optional: false,
             is_hosted_python: false,
         }
+    }
+
+    /// Returns the Node.js of a major version, with yarn as on GitHub's runners.
+    pub fn node(major: u32) -> Self {
+        Self::tool("/opt/hostedtoolcache/node/{version}/x64", [&format!("nodejs={major}"), "yarn=1"])
+    }
+
+    /// Returns conda's own base environment.
+    pub fn conda_root() -> Self {
+        Self::tool(CONDA_ROOT, ["conda", "python=3.12", "pip"])
     }
 
     pub fn users(prefix: &str, packages: Vec<String>) -> Self {
@@ -120,7 +135,12 @@ impl Recipe for CondaRecipe<'_> {
         let priority =
             (*priority != Priority::default()).then(|| format!("{priority:?} priority").to_lowercase());
         let place = [format!("from {}", channels.join(" ")), format!("at {prefix} on {}", self.base)];
-        packages.iter().cloned().chain(place).chain(priority).collect()
+        let optional = self.spec.optional.iter().filter(|_| self.spec.requests_optional);
+        packages.iter().chain(optional).cloned().chain(place).chain(priority).collect()
+    }
+
+    fn implied(&self) -> Vec<&str> {
+        self.spec.optional.iter().map(String::as_str).collect()
     }
 
     fn is_dated(&self) -> bool {

@@ -91,7 +91,16 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         })
     };
     let solved = match attempt([required.clone(), optional.clone()].concat()) {
-        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => attempt(required.clone()),
+        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => attempt(required.clone()).map(|mut best| {
+            let mut chosen = required.clone();
+            for one in &optional {
+                if let Ok(solved) = attempt([&chosen[..], std::slice::from_ref(one)].concat()) {
+                    chosen.push(one.clone());
+                    best = solved;
+                }
+            }
+            best
+        }),
         solved => solved,
     };
     let solved = solved.map_err(|error| {

@@ -9,7 +9,7 @@ use super::suite::{Fetched, Suite};
 use super::{AptSource, deb, download, lists};
 use crate::build_sandbox::{BuildSandbox, INPUTS, Task};
 use crate::complaint::release_pins;
-use crate::layer::Recipe;
+use crate::layer::{Recipe, version_of_text};
 use crate::{Base, Error, Layer, Result, Session};
 
 pub struct AptRecipe<'a> {
@@ -17,9 +17,20 @@ pub struct AptRecipe<'a> {
     pub below: &'a [Layer],
     /// The packages as apt takes them: `NAME` or `NAME=VERSION`.
     pub packages: Vec<String>,
+    /// Packages that come along, unless they conflict. They are no part of the request.
+    pub optional: Vec<String>,
     pub sources: &'a [AptSource],
     /// Dependencies that count as met, written as in a `Provides` field.
     pub provided: Option<String>,
+    pub unregistered: Option<Unregistered>,
+}
+
+/// Makes a layer that has only the packages' new files, and leaves dpkg's database alone. Any number of those can lie
+/// on one system, in any order.
+pub struct Unregistered {
+    /// The scripts that run before and after apt.
+    pub prepare: String,
+    pub finish: String,
 }
 
 /// Defines the shell function `stand_in`.
@@ -55,6 +66,18 @@ impl Recipe for AptRecipe<'_> {
         self.below
     }
 
+    fn version(&self) -> u32 {
+        self.unregistered.as_ref().map_or(1, |scripts| version_of_text(&[&*scripts.prepare, &scripts.finish].concat()))
+    }
+
+    fn implied(&self) -> Vec<&str> {
+        self.optional.iter().map(String::as_str).collect()
+    }
+
+    fn is_dated(&self) -> bool {
+        self.base.is_ubuntu()
+    }
+
     /// Asks the stack's own apt what it would download.
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
         let mut suites = Suite::of_base(session, self.base)?;
@@ -64,17 +87,18 @@ impl Recipe for AptRecipe<'_> {
         let mut sandbox = self.build_sandbox(session, Some(lists))?;
         download(session, preferred)?;
         let mut preferred = preferred.to_vec();
+        let mut optional = &self.optional[..];
         loop {
             let stanzas = preferred.iter().map(|package| deb::stanza(session.lease.store(), package));
             sandbox.write("Packages", stanzas.collect::<Result<String>>()?)?;
-            let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), &self.packages);
+            let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), self.packages.iter().chain(optional));
             let output = match sandbox.attempt(for_apt(task))? {
                 Ok(output) => {
                     return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
                 }
                 Err(output) => output,
             };
-            if !release_pins(&mut preferred, &output) {
+            if !release_pins(&mut preferred, &output) && std::mem::take(&mut optional).is_empty() {
                 return Err(Error::Unsolvable { what: "the apt packages", cause: output });
             }
         }
@@ -87,8 +111,16 @@ impl Recipe for AptRecipe<'_> {
         deb::write_all(session, packages, sandbox.inputs())?;
         let files = packages.iter().map(|package| format!("./{}.deb", package.name));
         let install = r#"apt-get install --no-install-recommends --allow-downgrades "$@""#;
-        sandbox.run(for_apt(Task::script("Installing apt packages", install, files)))?;
-        sandbox.into_layer()
+        let install = for_apt(Task::script("Installing apt packages", install, files));
+        let Some(Unregistered { prepare, finish }) = &self.unregistered else {
+            sandbox.run(install)?;
+            return sandbox.into_layer();
+        };
+        let own = |title, script| Task::script(title, script, [""; 0]).by_root().env("MACHINE", std::env::consts::ARCH);
+        for task in [own("Preparing the installation", prepare), install, own("Finishing the installation", finish)] {
+            sandbox.run(task)?;
+        }
+        sandbox.into_layer_of_new_files()
     }
 }
 

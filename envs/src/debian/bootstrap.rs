@@ -16,7 +16,7 @@ use super::suite::Suite;
 use super::{deb, download, lists, resolve};
 use crate::build_sandbox::{BuildSandbox, Task};
 use crate::layer::Recipe;
-use crate::{Base, Error, Result, Session, base};
+use crate::{Base, Error, Result, Session};
 
 /// The files that are written before any package is installed.
 const SETTINGS: [(&str, &str); 5] = [
@@ -38,8 +38,12 @@ impl Recipe for BaseRecipe {
         vec![self.0.to_string()]
     }
 
-    fn implied(&self) -> &'static [&'static str] {
-        base::PACKAGES
+    fn implied(&self) -> Vec<&str> {
+        self.0.packages()
+    }
+
+    fn is_dated(&self) -> bool {
+        self.0.is_ubuntu()
     }
 
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
@@ -58,7 +62,7 @@ impl Recipe for BaseRecipe {
             newest.map(|package| (package.pin.name.clone(), package)).collect();
         loop {
             // A pin that breaks a dependency is replaced by the newest version, one pin each round.
-            let unmet = match resolve::closure(&index, self.0, base::PACKAGES) {
+            let unmet = match resolve::closure(&index, self.0, &self.0.packages()) {
                 Ok(packages) => return Ok(packages),
                 Err(unmet) => unmet,
             };

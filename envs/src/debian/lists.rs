@@ -7,7 +7,7 @@ use repro_model::{Digest, LayerId, Package};
 use tracing::info;
 
 use super::deb;
-use super::suite::{Fetched, Suite};
+use super::suite::{Fetched, Suite, root_of};
 use crate::base::ARCHITECTURE;
 use crate::{Base, Error, Result, Session, download};
 
@@ -17,6 +17,8 @@ const MAX_AGE: SignedDuration = SignedDuration::from_hours(24);
 /// In a step's sources, this name stands for the recorder.
 pub const APT_HOST: &str = "apt.repro.internal";
 pub const APT_LISTS: &str = "var/lib/apt/lists";
+/// How the names start of apt's lists for the archive in the runner's layer.
+pub const LOCAL_LISTS: &str = "_usr_lib_repro_archive_._";
 
 /// The files of a tree, each as its path, digest and size.
 type Files = Vec<(String, (Digest, u64))>;
@@ -31,12 +33,13 @@ pub fn fetch(session: &Session, suites: Vec<Suite>) -> Result<Vec<Fetched>> {
 /// neither stored nor reachable.
 pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
     let sources = session.sources;
-    let mirror = if base.is_ubuntu() { sources.ubuntu.to_string() } else { format!("{:?}", sources.debian) };
+    let mirror = if base.is_ubuntu() { root_of(session, "ubuntu")?.to_string() } else { format!("{:?}", sources.debian) };
     let name = format!("apt-lists/{base}/{ARCHITECTURE}/{is_recorded}/{}", Digest::of(mirror).hex());
     let is_fresh = |named: &Named| Timestamp::now().duration_since(named.since) < MAX_AGE;
     let mut known = session.lease.find(&name)?;
     // The recorder's lists name no mirror, so a teammate's will do.
-    let shared_name = format!("apt-lists/{base}/{ARCHITECTURE}");
+    let day = session.pins.as_of().filter(|_| base.is_ubuntu()).map(|day| format!("/{day}"));
+    let shared_name = format!("apt-lists/{base}/{ARCHITECTURE}{}", day.unwrap_or_default());
     let shared = |since| if is_recorded { session.lease.find_shared(&shared_name, since) } else { Ok(None) };
     if known.is_none() {
         known =

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use deb822_fast::Paragraph;
-use jiff::Timestamp;
+use jiff::{Timestamp, ToSpan};
 use jiff::civil::Date;
 use repro_cache::Content;
 use repro_model::Digest;
@@ -14,7 +14,7 @@ use super::signature::Keys;
 use crate::address::{join, redacted, web_address};
 use crate::base::ARCHITECTURE;
 use crate::download::Download;
-use crate::{Base, Error, NetworkError, Result, Session};
+use crate::{Base, Error, NetworkError, Result, Session, mirror};
 
 const MAX_RELEASE_BYTES: u64 = 16 << 20;
 
@@ -60,9 +60,18 @@ pub fn root_of(session: &Session, source: &str) -> Result<Url> {
         "debian" | "debian-security" => {
             session.sources.debian.address(source, &session.sources.debian_snapshots)
         }
-        "ubuntu" => Ok(session.sources.ubuntu.clone()),
+        "ubuntu" => match session.pins.as_of() {
+            Some(day) => mirror::snapshot(&session.sources.ubuntu_snapshots, source, day.saturating_add(1.day())),
+            None => Ok(session.sources.ubuntu.clone()),
+        },
         address => web_address(address),
     }
+}
+
+/// Fails within seconds unless the base's archive answers.
+pub fn probe(session: &Session, base: Base) -> Result<()> {
+    let url = Suite::of_base(session, base)?[0].url("InRelease")?;
+    session.network.probe(&url).map_err(|cause| Error::Download { url: redacted(&url), cause })
 }
 
 impl Suite {
@@ -169,7 +178,7 @@ impl Suite {
             paths.push("Packages".into());
         }
         let lists = paths.iter().map(|path| self.list(session, path, &files)).collect::<Result<_>>()?;
-        let date = time("Date").filter(|_| self.source.starts_with("debian")).map(|time| time.date());
+        let date = time("Date").filter(|_| self.is_own).map(|time| time.date());
         let line = |name| Some(format!("{name}: {}\n", release.get(name)?.replace(" UTC", " +0000")));
         let description = ["Origin", "Label", "Suite", "Version", "Codename", "Date"]
             .into_iter()

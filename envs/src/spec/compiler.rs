@@ -8,8 +8,6 @@ pub enum Compiler {
     /// conda's gcc with the headers of an old C library, for a CUDA that cannot read the base's.
     SealedGcc(u32),
     Clang(u32),
-    /// The distribution's default clang.
-    AnyClang,
 }
 
 impl fmt::Display for Compiler {
@@ -17,18 +15,17 @@ impl fmt::Display for Compiler {
         match self {
             Self::Gcc(version) | Self::SealedGcc(version) => write!(out, "gcc-{version}"),
             Self::Clang(version) => write!(out, "clang-{version}"),
-            Self::AnyClang => out.write_str("clang"),
         }
     }
 }
 
 impl Compiler {
-    /// Recognises a compiler's command, such as `g++-12` or `clang++`.
+    /// Recognises a compiler's command, such as `g++-12`.
     pub fn named(word: &str) -> Option<Self> {
         match word.split_once('-').map(|(name, version)| (name, version.parse())) {
             Some(("gcc" | "g++", Ok(version))) => Some(Self::Gcc(version)),
             Some(("clang" | "clang++", Ok(version))) => Some(Self::Clang(version)),
-            _ => matches!(word, "clang" | "clang++").then_some(Self::AnyClang),
+            _ => None,
         }
     }
 }

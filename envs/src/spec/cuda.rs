@@ -45,6 +45,8 @@ impl CudaVersion {
         match self.debian_base() {
             Some(base) => base,
             None if self.major < 12 => Base::Debian11,
+            // CUDA reads the headers of glibc 2.43 only from 13.2 on.
+            None if wanted == Base::Ubuntu2604 && self.lowest() < (13, 2) => Base::Ubuntu2404,
             None if self.major == 12 && wanted.release().glibc >= CLASHING_GLIBC => Base::Debian12,
             None => wanted,
         }

@@ -2,13 +2,9 @@
 
 mod compiler;
 pub mod cuda;
-mod tool;
-
-use std::collections::BTreeSet;
 
 pub use self::compiler::Compiler;
 pub use self::cuda::CudaVersion;
-pub use self::tool::{Tool, packaged};
 use crate::image::View;
 use crate::{AptSource, Base, Error, Requirements, Result};
 
@@ -23,12 +19,9 @@ pub struct Spec {
     /// The versions that `gcc` and `clang` stand for. `cc` is that gcc, else that clang.
     pub gcc: Option<u32>,
     pub clang: Option<u32>,
-    /// More compilers, under their versioned names only.
-    pub compilers: BTreeSet<Compiler>,
-    pub tools: BTreeSet<Tool>,
-    /// The distribution's packages for the commands that the job names.
-    pub packaged: BTreeSet<&'static str>,
     pub cuda: Option<CudaVersion>,
+    /// The parts of the toolkit that a step asks for, by the names of NVIDIA's packages. None means all.
+    pub cuda_parts: Vec<String>,
     /// An extra path at which the CUDA toolkit appears.
     pub cuda_path: Option<String>,
     pub conda: Vec<String>,
@@ -39,8 +32,7 @@ pub struct Spec {
 }
 
 impl Spec {
-    /// Adapts the spec to an image. Tools that the steps only mention are not added to an image, and the
-    /// declared system packages need an image whose release is a known base.
+    /// Adapts the spec to an image. The declared system packages need an image whose release is a known base.
     pub(crate) fn on_image(&self, image: &View, store: &repro_cache::Store) -> Result<Self> {
         let base = image.base(store)?;
         if base.is_none()
@@ -52,17 +44,22 @@ impl Spec {
                 image.system(store)?
             )));
         }
-        Ok(Self {
-            base: base.or(Some(Base::Debian11)),
-            compilers: BTreeSet::new(),
-            tools: BTreeSet::new(),
-            packaged: BTreeSet::new(),
-            ..self.clone()
-        })
+        Ok(Self { base: base.or(Some(Base::Debian11)), ..self.clone() })
+    }
+
+    /// Returns the Ubuntu release whose runner the cell has the tools of.
+    pub fn runner(&self) -> Base {
+        self.base.filter(|base| base.is_ubuntu()).unwrap_or(Base::for_labels(&self.labels))
+    }
+
+    /// Returns the base that the cell is to have, and the one that stands in if that is out of reach.
+    pub(crate) fn bases(&self) -> [Base; 2] {
+        let runner = self.runner();
+        let near = |base| self.base.unwrap_or(self.cuda.map_or(base, |cuda| cuda.base_near(base)));
+        [near(runner), near(runner.as_debian())]
     }
 
     pub fn base(&self) -> Base {
-        let by_labels = Base::for_labels(&self.labels);
-        self.base.unwrap_or(self.cuda.map_or(by_labels, |cuda| cuda.base_near(by_labels)))
+        self.bases()[0]
     }
 }

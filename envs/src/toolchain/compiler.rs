@@ -6,8 +6,8 @@ use super::command;
 use crate::conda::SUBDIR;
 use crate::{Base, Compiler, CondaSpec, Environment, Error, Result};
 
-const CONDA_GCC: RangeInclusive<u32> = 9..=15;
-const CONDA_CLANG: RangeInclusive<u32> = 12..=21;
+pub const CONDA_GCC: RangeInclusive<u32> = 9..=15;
+pub const CONDA_CLANG: RangeInclusive<u32> = 12..=22;
 
 impl Compiler {
     /// Returns the family's name, the version, and whether the distribution packages that version.
@@ -17,7 +17,6 @@ impl Compiler {
             Self::Gcc(version) => ("gcc", version, release.gcc.contains(&version)),
             Self::SealedGcc(version) => ("gcc", version, false),
             Self::Clang(version) => ("clang", version, release.clang.contains(&version)),
-            Self::AnyClang => ("clang", release.clang[0], true),
         }
     }
 
@@ -34,7 +33,7 @@ impl Compiler {
         )))
     }
 
-    pub(super) fn apt_packages(self, base: Base) -> Vec<String> {
+    pub(crate) fn apt_packages(self, base: Base) -> Vec<String> {
         match self.on(base) {
             ("gcc", version, true) if version != base.release().gcc[0] => {
                 vec![format!("gcc-{version}"), format!("g++-{version}")]
@@ -53,6 +52,25 @@ impl Compiler {
         }
     }
 
+    /// Lists the packages with a clang's sanitizers, OpenMP and libc++, where it comes from.
+    pub(crate) fn runtimes(self, base: Base) -> Vec<String> {
+        let names: &[&str] = match self.on(base) {
+            ("clang", _, true) => &["libc++-#-dev", "libc++abi-#-dev", "libomp-#-dev"],
+            ("clang", _, false) => &["compiler-rt=#", "llvm-openmp=#", "libcxx=#", "libcxxabi=#", "libcxx-devel=#"],
+            _ => &[],
+        };
+        names.iter().map(|name| name.replace('#', &self.on(base).1.to_string())).collect()
+    }
+
+    pub(super) fn is_packaged(self, base: Base) -> bool {
+        self.on(base).2
+    }
+
+    /// Returns the gcc whose C++ library a clang from conda uses.
+    pub(crate) fn gcc_of_headers(self, base: Base) -> u32 {
+        if self.apt_packages(base).is_empty() { base.release().gcc[0] } else { 12 }
+    }
+
     /// Adds conda's layer if it is needed. Returns the commands that put the compiler in place and try it.
     pub(super) fn install(self, environment: &mut Environment) -> Result<Vec<String>> {
         let (family, number, is_packaged) = self.on(environment.base);
@@ -65,12 +83,9 @@ impl Compiler {
                 "gcc" => vec![format!("gxx_impl_{SUBDIR}={version}"), format!("sysroot_{SUBDIR}=2.17")],
                 _ => vec![format!("clang-{version}")],
             };
-            environment.add_conda(&role, CondaSpec::tool(&prefix, packages))?;
-            let headers = if self.apt_packages(environment.base).is_empty() {
-                environment.base.release().gcc[0]
-            } else {
-                12
-            };
+            let optional = self.runtimes(environment.base);
+            environment.add_conda(&role, CondaSpec { optional, ..CondaSpec::tool(&prefix, packages) })?;
+            let headers = self.gcc_of_headers(environment.base);
             commands.push(match self {
                 Self::Gcc(_) => command(["conda_gcc", &version, &prefix, "system"]),
                 Self::SealedGcc(_) => command(["conda_gcc", &version, &prefix, "sealed"]),
@@ -87,7 +102,6 @@ impl Compiler {
     /// Returns the commands that give the compiler its unversioned names.
     pub(super) fn make_default(self, base: Base) -> Vec<String> {
         let (family, version, _) = self.on(base);
-        let as_cc = (self != Self::AnyClang).then(|| command(["as_cc", family]));
-        [command(["unversioned", family, &version.to_string()])].into_iter().chain(as_cc).collect()
+        vec![command(["unversioned", family, &version.to_string()]), command(["as_cc", family])]
     }
 }

@@ -3,7 +3,7 @@
 use super::command;
 use crate::conda::{self, DEFAULT_CHANNEL, SUBDIR};
 use crate::spec::cuda::{CLASHING_GLIBC, FROM_DEBIAN};
-use crate::{Compiler, CondaSpec, CudaVersion, Environment, Error, Result, Spec};
+use crate::{Base, Compiler, CondaSpec, CudaVersion, Environment, Error, Result, Spec};
 
 /// From each CUDA version on, the newest gcc that nvcc accepts.
 const NEWEST_GCC: [((u32, u32), u32); 8] = [
@@ -17,6 +17,23 @@ const NEWEST_GCC: [((u32, u32), u32); 8] = [
     ((13, 0), 15),
 ];
 
+/// Every toolkit from conda has these parts.
+const CORE: [&str; 12] = [
+    "cuda-cccl", "cuda-crt", "cuda-cudart", "cuda-cuobjdump", "cuda-driver", "cuda-nvcc", "cuda-nvrtc", "cuda-profiler-api", "cuda-thrust", "libcublas", "libcurand", "libcusparse",
+];
+/// The rest of a whole toolkit, by conda's names.
+const REST: [&str; 17] = [
+    "cuda-cupti-dev", "cuda-cuxxfilt", "cuda-gdb", "cuda-nvdisasm", "cuda-nvml-dev", "cuda-nvprune", "cuda-nvtx", "cuda-nvtx-dev", "cuda-opencl-dev", "cuda-sanitizer-api", "libcufft-dev", "libcufile-dev", "libcusolver-dev", "libnpp-dev", "libnvfatbin-dev", "libnvjitlink-dev", "libnvjpeg-dev",
+];
+const GROUPS: [&str; 5] = ["cuda-command-line-tools", "cuda-compiler", "cuda-libraries", "cuda-toolkit", "cuda-tools"];
+
+/// Returns what one of NVIDIA's packages adds to the core of a toolkit, or `None` if repro does not have it.
+pub fn packages_of_part(part: &str) -> Option<Vec<&'static str>> {
+    let part = part.trim_end_matches("-dev");
+    let found: Vec<_> = REST.into_iter().filter(|name| GROUPS.contains(&part) || name.starts_with(part)).collect();
+    (!found.is_empty() || CORE.contains(&part)).then_some(found)
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Origin {
     Debian,
@@ -29,13 +46,14 @@ enum Origin {
 pub struct Toolkit {
     version: CudaVersion,
     origin: Origin,
+    /// The packages beyond the core.
+    rest: Vec<&'static str>,
     /// The gcc that must be the default for nvcc's sake, if the project's or the base's will not do.
     pub host: Option<Compiler>,
 }
 
 impl Toolkit {
-    pub fn new(version: CudaVersion, spec: &Spec) -> Result<Self> {
-        let base = spec.base();
+    pub fn new(version: CudaVersion, spec: &Spec, base: Base, has_rest: bool) -> Result<Self> {
         let has_channels = spec.channels.iter().flatten().any(|channel| channel != DEFAULT_CHANNEL);
         let origin = match version.debian_base() {
             _ if version.major >= 12 => Origin::CondaForge,
@@ -65,9 +83,13 @@ impl Toolkit {
             (spec.gcc.is_none() && (own > newest || spec.clang.is_some()))
                 .then_some(Compiler::Gcc(own.min(newest).max(9)))
         };
+        let is_asked_for = |name| {
+            spec.cuda_parts.is_empty() || spec.cuda_parts.iter().filter_map(|part| packages_of_part(part)).flatten().any(|one| one == name)
+        };
         Ok(Self {
             version,
             origin,
+            rest: REST.into_iter().filter(|name| has_rest && is_asked_for(*name)).collect(),
             host: host.filter(|_| version.major >= 12 || origin != Origin::CondaForge),
         })
     }
@@ -131,6 +153,8 @@ impl Toolkit {
         let packages = [format!("{compiler}={version}")].into_iter().chain(more).chain(libraries);
         let mut wanted = CondaSpec::tool("/opt/repro/cuda-{version}", packages);
         wanted.optional = ["cuda-nvrtc-dev", "cuda-cuobjdump", "cuda-profiler-api"].map(String::from).into();
+        wanted.optional.extend(self.rest.iter().map(|name| (*name).into()));
+        wanted.requests_optional = !self.rest.is_empty();
         wanted.channels = spec.channels.clone().unwrap_or(wanted.channels);
         let channels = wanted.channels.clone();
         match environment.add_conda("cuda", wanted) {

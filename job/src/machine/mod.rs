@@ -1,27 +1,28 @@
 //! The sandbox of one job, laid out like a GitHub runner, and the layers that it stands on.
 
+mod copy;
 mod services;
 mod start;
 mod system;
+mod tools;
 
+use std::collections::HashSet;
 use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use fs_err as fs;
-use fs_err::os::unix::fs::OpenOptionsExt;
-use repro_cache::{Entry, LAYER_MTIME, Lease, Node, Ownership, remove_all};
 use repro_containers::{JobAccess, NewFiles, attach};
 use repro_core::{Log, Result};
-use repro_envs::{CA_BUNDLE, Environment, Layer};
+use repro_envs::{CA_BUNDLE, Environment};
 use repro_git::ORIGIN_USED;
 use repro_model::{IdMap, LayerId, Slice};
 use repro_recorder::AttachedGateway;
 use repro_sandbox::{Bind, Command, Files, Root, Sandbox, Spec};
 use rustix::fs::OFlags;
 
+use self::copy::Copier;
+pub use self::tools::ShellMachine;
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
 use crate::rights::Rights;
@@ -52,6 +53,8 @@ pub struct Machine<'a> {
     ignored_settings: Vec<String>,
     /// How many processes the kernel had killed for memory when that was last asked.
     memory_kills: u64,
+    /// The paths of the tools that were copied in, relative to the root.
+    pub copied: HashSet<PathBuf>,
     /// What lies below the current upper directory.
     stack: Vec<Part>,
 }
@@ -85,8 +88,8 @@ impl<'a> Machine<'a> {
         &self.spec.binds[..WRITABLE_FOLDERS]
     }
 
-    pub fn layer_ids(&self) -> Vec<LayerId> {
-        self.environment.layers.iter().map(|layer| layer.id).collect()
+    fn copier(&self) -> Copier<'_> {
+        Copier { store: self.job.lease.store(), files: self.files(), ownership: system::ownership_of(self.job.spec) }
     }
 
     /// What a container needs of this machine, for the step at that position.
@@ -155,8 +158,7 @@ impl<'a> Machine<'a> {
             let new: Vec<_> = new.iter().map(|layer| layer.id).collect();
             return self.restart(new);
         }
-        let ownership = system::ownership_of(self.job.spec);
-        new.iter().try_for_each(|layer| copy_in(self.job.lease, layer, self.sandbox.files(), ownership))
+        new.iter().try_for_each(|layer| self.copier().on_top(&self.job.lease.store().read_tree(layer.id.0)?))
     }
 
     /// If a step rebuilt the list of CAs, that list has the authority of the store that it ran in, and needs ours.
@@ -225,31 +227,4 @@ impl<'a> Machine<'a> {
             since,
         });
     }
-}
-
-fn copy_in(lease: &Lease, layer: &Layer, files: &Files, ownership: Ownership) -> Result<()> {
-    for entry @ Entry { path, node, .. } in lease.store().read_tree(layer.id.0)?.entries() {
-        // Only the last part of this path is a step's to choose, and nothing below follows a link there.
-        let (parent, name) = files.parent_of(path)?;
-        let target = Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name);
-        if !matches!(node, Node::Directory { opaque: false, .. }) {
-            remove_all(&target)?;
-        }
-        let is_new = files.kind(path).is_err();
-        match node {
-            Node::File { mode, digest, .. } => {
-                let mut copy =
-                    fs::OpenOptions::new().write(true).create_new(true).mode((*mode).into()).open(&target)?;
-                std::io::copy(lease.store().open_object(*digest)?.file_mut(), copy.file_mut())?;
-                LAYER_MTIME.apply(&target)?;
-            }
-            Node::Directory { .. } => drop(files.create_directory(path)?),
-            Node::Link(to) => fs::os::unix::fs::symlink(to, &target)?,
-            Node::Deleted => {}
-        }
-        if is_new && ownership.changes(entry) {
-            ownership.give(entry, &files.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?)?;
-        }
-    }
-    Ok(())
 }

@@ -9,6 +9,7 @@ use repro_model::ImageConfig;
 use repro_sandbox::{Command, Exit, SUDO};
 
 use super::Machine;
+use super::tools::ShellMachine;
 
 const TICK: Duration = Duration::from_millis(50);
 const MAX_COMPLAINT_BYTES: u64 = 4 << 10;
@@ -44,7 +45,7 @@ impl Machine<'_> {
                 Some(Exit::Code(0)) => return Ok(()),
                 Some(_) => break,
                 None if limits.stop().is_some() => return Err(StepError::Stopped(limits.stop())),
-                None => {}
+                None => self.serve_tools(),
             }
         }
         let mut complaint = Vec::new();

@@ -129,6 +129,7 @@ impl<'a> Machine<'a> {
             origin,
             has_used_origin: false,
             ignored_settings: Vec::new(),
+            copied: Default::default(),
             memory_kills: job.allotment.memory_kills(),
             stack: stack.into_iter().map(Part::Stored).collect(),
         };

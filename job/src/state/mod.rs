@@ -132,6 +132,14 @@ impl JobState {
         Ok(state)
     }
 
+    /// Adds the variables that say where the runner's tools are.
+    pub fn add_runner(&mut self, runner: &repro_envs::RunnerImage) {
+        self.baseline.extend(runner.variables());
+        let cargo = format!("{}/.cargo/bin:", self.baseline["HOME"]);
+        let path = &mut self.baseline["PATH"];
+        path.insert_str(path.find("/usr/").unwrap_or(0), &cargo);
+    }
+
     /// Takes in the layers' variables, and their directories for the front of `PATH`.
     pub fn add_environment(&mut self, variables: Vec<(String, String)>, path: &[String]) {
         self.of_layers.extend(variables);

@@ -131,8 +131,14 @@ impl Inspector<'_, '_> {
                 |path: &Path, _| Choice { keep: changed.contains(path), descend: above.contains(path) };
             folders[index] = self.store(&bind.source, false, &select, step)?;
         }
-        let select = |path: &Path, _| Choice { keep: !is_recorder_file(path), descend: true };
-        let root = self.store(self.machine.upper(), true, &select, step)?;
+        let upper = self.machine.upper();
+        let is_of_tool =
+            |path: &Path| upper.join(path).symlink_metadata().is_ok_and(|found| self.is_of_tool(path, &found.into()));
+        let select = |path: &Path, is_folder: bool| Choice {
+            keep: !is_recorder_file(path) && (is_folder || !is_of_tool(path)),
+            descend: true,
+        };
+        let root = self.store(upper, true, &select, step)?;
         let is_index = |entry: &repro_cache::Entry| {
             entry.path.starts_with(APT_LISTS) && entry.node.object().is_some_and(|(_, size)| size > 0)
         };
@@ -149,6 +155,7 @@ impl Inspector<'_, '_> {
             deleted,
             is_renewed: false,
             services: Vec::new(),
+            tools: self.machine.environment.tool_layers(),
             env: effects.env.clone(),
             path: effects.path.clone(),
             outputs: effects.outputs.clone(),

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
-use repro_cache::OPAQUE;
+use repro_cache::{LAYER_MTIME, OPAQUE};
 use repro_containers::is_recorder_file;
 use repro_core::{ACTIONS, EVENT_PATH, Glob, HOME, TEMP, glob};
 use repro_envs::{CA_BUNDLE, LOCK_FILE};
@@ -121,6 +121,11 @@ impl Inspector<'_, '_> {
         }
     }
 
+    /// Whether that came with a tool, and is unchanged. In a later run, it lies in a layer. `path` is relative to the root.
+    pub(super) fn is_of_tool(&self, path: &Path, seen: &Seen) -> bool {
+        (seen.kind().is_dir() || seen.mtime == LAYER_MTIME) && self.machine.copied.contains(path)
+    }
+
     pub(super) fn shown(&self, path: &Path) -> String {
         match path.strip_prefix(self.workspace).unwrap_or(path).display().to_string() {
             within if within.is_empty() => "the workspace".into(),
@@ -145,9 +150,13 @@ impl Inspector<'_, '_> {
         let mut key = Key::default();
         let shell: Vec<&String> = command.arguments.iter().filter(|word| !word.contains(TEMP)).collect();
         key.add("the script", (script, shell, &command.directory, command.user));
+        // The runner's tools come as they are called, so a result lists those that it needs.
+        let tools = self.machine.environment.tool_layers();
+        let mut layers = self.machine.environment.layer_ids();
+        layers.retain(|layer| !tools.contains(layer));
         key.add(
             "the layers below",
-            (&self.machine.layer_ids(), self.job.spec.gpus.as_ref().map(|driver| &driver.version)),
+            (&layers, self.job.spec.gpus.as_ref().map(|driver| &driver.version)),
         );
         key.add("the kind of users", self.machine.ids().is_some());
         key.add("the day of --as-of", self.job.host.pins.as_of());
@@ -327,6 +336,7 @@ impl Inspector<'_, '_> {
         let mut all = Vec::new();
         for (index, (folder, top, _)) in self.places().iter().enumerate() {
             let is_kept = |(path, seen): &(PathBuf, Seen)| match seen.kind().is_dir() {
+                _ if self.is_of_tool(path.strip_prefix("/").unwrap_or(path), seen) => false,
                 // These are there only for what they hold.
                 true => !unread.iter().any(|one| one.starts_with(path)),
                 false => index < 2 || !is_recorder_file(path.strip_prefix("/").unwrap_or(path)),

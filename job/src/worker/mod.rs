@@ -108,7 +108,11 @@ impl<'a> Worker<'a> {
 
     /// Puts the layers that the job has by now into its record.
     pub fn note_layers(&self, record: &mut RunRecord) {
-        record.layers = self.machine.layer_ids();
+        let environment = &self.machine.environment;
+        if environment.image.is_none() {
+            record.base = environment.base.to_string();
+        }
+        record.layers = environment.layer_ids();
         record.rootfs = Some(RootfsId::of(&record.layers));
     }
 

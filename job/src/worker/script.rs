@@ -4,12 +4,13 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use repro_core::{Result, StepError, StepResult, TEMP};
-use repro_sandbox::{Command, Exit, Sandbox};
+use repro_sandbox::{Command, Exit};
 
 use super::Worker;
 use crate::advice;
 use crate::effects::Effects;
 use crate::handler::{Handler, Script, StepContext};
+use crate::machine::ShellMachine;
 use crate::state::{JobState, Variables};
 use crate::step_cache::{Decision, StepCache, Surroundings};
 
@@ -26,7 +27,7 @@ const MAX_VARIABLES_BYTES: u64 = 16 << 20;
 
 /// A ready sandbox, and a command with the variables and directory that a step would have.
 pub struct Shell<'a> {
-    pub sandbox: &'a mut Sandbox,
+    pub machine: &'a mut dyn ShellMachine,
     /// Its arguments are left to the caller.
     pub command: Command,
     /// Whether the program `repro-step` is there.
@@ -165,7 +166,7 @@ impl<'a> Worker<'a> {
         // The event loop does not run during a shell, so nothing would read pipes or answer `docker`.
         self.processes.discard_output();
         self.machine.sandbox.docker_socket = None;
-        Ok(Shell { sandbox: &mut self.machine.sandbox, command, has_script: script.is_some() })
+        Ok(Shell { machine: &mut self.machine, command, has_script: script.is_some() })
     }
 }
 

@@ -9,7 +9,7 @@ use repro_builtins::{
 use repro_cache::{Artifact, Screen, Tree};
 use repro_containers::{Build, BuiltImage, Login};
 use repro_core::{RequestSite, StepError, StepResult};
-use repro_envs::Environment;
+use repro_envs::{Base, Environment};
 use repro_model::{TestReport, TestResult};
 use repro_sandbox::{Access, Files};
 
@@ -40,11 +40,13 @@ impl<'a> Worker<'a> {
     ) -> StepResult {
         let job = self.job;
         let declared = &job.spec.declared;
+        let environment = &self.machine.environment;
         let settings = &JobSettings {
             workspace: step.state.workspace().into(),
             started: job.run.started,
-            base: job.spec.base(),
-            cuda: self.machine.environment.cuda.clone(),
+            base: if environment.image.is_some() { Base::for_labels(&job.spec.cell.runs_on) } else { environment.base },
+            runner: environment.runner_image(),
+            cuda: environment.cuda.clone(),
             cuda_path: declared.spec.cuda_path.clone(),
             channels: declared.spec.channels.clone(),
             replace: declared.replace.clone(),

@@ -1,14 +1,14 @@
 //! Goes through a job's steps and into their composite actions, before anything runs.
 
+mod declared;
 mod outlook;
-mod tools;
 
 use repro_builtins::{ActionLocation, Served};
 use repro_workflow::expr::Context;
 use repro_workflow::{Step, StepBody};
 
 pub use self::outlook::{Outlook, role_of};
-pub use self::tools::with_named_tools;
+pub use self::declared::with_declarations;
 use crate::{Definition, JobSpec, MAX_DEPTH};
 
 /// Returns an action's definition. The walk does not enter an action for which it returns `None`.

@@ -7,7 +7,7 @@ mod names;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use repro_builtins::{Served, served, served_in_format_1};
+use repro_builtins::{Served, served, served_in_format_1, served_in_image};
 use repro_containers::JobContainer;
 use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFile};
 use repro_envs::Base;
@@ -46,7 +46,7 @@ pub struct JobSpec {
     pub context: Context<'static>,
     /// `github.run_id` and `github.run_number`.
     pub build: (u32, u64),
-    /// What `repro.toml` says about the cell, and the tools that its steps name.
+    /// What `repro.toml` says about the cell, and what its actions declare.
     pub declared: Declared,
     pub container: Option<JobContainer>,
     /// The GPUs that the job is granted.
@@ -237,7 +237,11 @@ impl JobSpec {
     /// How the step's action is served. A step without `uses` has `None`.
     pub fn served(&self, step: &Step) -> Option<Served> {
         let StepBody::Uses { action, .. } = &step.body else { return None };
-        let serve = if self.is_format_1() { served_in_format_1 } else { served };
+        let serve = match self.declared.image {
+            _ if self.is_format_1() => served_in_format_1,
+            Some(_) => served_in_image,
+            None => served,
+        };
         Some(serve(&action.value, &self.replacements))
     }
 

@@ -31,8 +31,6 @@ pub struct LiveInputs<'a> {
     pub(super) spec: &'a JobSpec,
     /// Without a project, these inputs can only fill in for a record.
     project: Option<LiveProject<'a>>,
-    /// The job's environment, with the tools that fetched actions name.
-    environment: Spec,
     /// Why each repository could not be fetched. That counts only if a step that uses it is reached.
     unfetched: RefCell<BTreeMap<String, Error>>,
     pub reads_caches: bool,
@@ -50,13 +48,12 @@ impl<'a> LiveInputs<'a> {
             lease,
             spec,
             project,
-            environment: spec.declared.spec.clone(),
             unfetched: RefCell::default(),
             reads_caches: true,
         }
     }
 
-    /// Fetches and pins the actions of the steps that may run, since the tools that they name belong to the environment.
+    /// Fetches and pins the actions of the steps that may run.
     pub fn fetch_actions(&mut self, planner: &Planner) {
         let unfetched = self.unfetched.get_mut();
         let mut read = |location: &ActionLocation| {
@@ -71,8 +68,8 @@ impl<'a> LiveInputs<'a> {
             }
             planner.peek(location).ok()?
         };
-        let Spec { compilers, tools, packaged, .. } = analysis::with_named_tools(self.spec, &mut read);
-        self.environment = Spec { compilers, tools, packaged, ..self.spec.declared.spec.clone() };
+        let mut walk = Walk { spec: self.spec, open: &["needs"], read: &mut read, visit: &mut |_, _, _| {} };
+        walk.over(self.spec.steps());
     }
 
     /// Why an action could not be fetched, if any could not.
@@ -138,7 +135,7 @@ impl JobInputs for LiveInputs<'_> {
             Some(source) => images.obtain(&session, source, self.root().unwrap_or("".as_ref()))?,
             None => None,
         };
-        let prepared = Environment::prepare(session, self.spec.id(), &self.environment, image);
+        let prepared = Environment::prepare(session, self.spec.id(), &declared.spec, image);
         let mut environment = prepared.map_err(|error| blame(error, &declared.origins))?;
         self.lead_clients(&mut environment, self.root());
         environment

@@ -64,11 +64,12 @@ fn run_installs(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<()> {
     let host = set_up.planner.host;
     let steps = spec.steps();
     let outlooks: Vec<Outlook> = steps.iter().map(|step| set_up.outlook(step)).collect();
-    let quiet = known_quiet(spec, lease, host.pins)?;
+    let environment = &job.environment().record();
+    let quiet = known_quiet(spec, environment, lease, host.pins)?;
     let is_unpinned = spec.pins.is_newest();
     let may_install = |index: usize| {
         outlooks[index].needs_image
-            || outlooks[index].runs_code && !is_unpinned && !quiet.contains(&fingerprint(spec, &steps[index]))
+            || outlooks[index].runs_code && !is_unpinned && !quiet.contains(&fingerprint(spec, environment, &steps[index]))
     };
     // The scripts before this position may decide which layers a later action adds.
     let needed_end = end_of(steps.len(), |index| outlooks[index].reads_earlier_steps);
@@ -131,14 +132,15 @@ fn note_quiet_steps(
     if host.pins.policy.locked {
         return Ok(());
     }
+    let environment = &job.environment().record();
     if !host.network.uses_host_network {
-        quiet.extend(seen_quiet(spec, job.record(), job.consumed(), job.installing()));
+        quiet.extend(seen_quiet(spec, environment, job.record(), job.consumed(), job.installing()));
     }
     let from_last = spec.steps().iter().enumerate().rev();
     let last = from_last
         .filter(|(index, _)| outlooks[*index].runs_code)
         .take_while(|(index, _)| !job.installing().contains(index))
-        .map(|(_, step)| fingerprint(spec, step))
+        .map(|(_, step)| fingerprint(spec, environment, step))
         .take_while(|fingerprint| quiet.contains(fingerprint));
     if let Some(warning) = host.pins.record_quiet_steps(spec.id(), &last.collect())? {
         host.warn(&warning);

@@ -168,7 +168,7 @@ impl Repeat<'_> {
             ..new_record(spec, lease.begin_run()?)
         };
         let result = record_run(host, &lease, spec, record, |record| {
-            announce_gaps(host, spec, &record.base, &[])?;
+            announce_gaps(host, spec, &[])?;
             let (ended, mut report) = self.start(&lease, record, true, |job| job.run_to_end())?;
             self.carry_over(&mut report);
             let kept = save_inputs(host, &lease, spec, record, report);

@@ -18,12 +18,12 @@ use rustix::process::{WaitOptions, ioctl_tiocsctty, wait};
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 use super::machine::Machine;
-use super::root;
+use super::{root, ssh};
 use crate::accounts::Credentials;
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
-use crate::{Command, Exit, Network, ROOT, Role, Spec, Stage, docker_socket, gateway, seccomp, supervisor};
+use crate::{Command, Exit, Network, ROOT, Role, Spec, Stage, docker_socket, gateway, seccomp, supervisor, tool_socket};
 
 /// The init drops a client that stalls for this long.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -71,13 +71,14 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     let sudo_socket = runtime::listen(runtime::INIT_SOCKET)?;
     let (host_queries, for_queries) = UnixStream::pair()?;
     let mut for_host: Vec<OwnedFd> = machine.root.take().into_iter().collect();
-    for_host.extend([docker_socket::open()?, for_queries.into()]);
+    for_host.extend([docker_socket::open()?, tool_socket::open()?, for_queries.into()]);
     // These are bound before `bind` is intercepted, since nobody would answer yet.
     let of_gateway = if spec.network == Network::Gateway { gateway::open() } else { Ok(Vec::new()) };
     let of_gateway = match of_gateway.during(Stage::NetworkNamespace) {
         Ok(sockets) => sockets,
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
     };
+    let ssh_port = ssh::listen(spec);
     // The sandbox works without the supervisor, which another one around it keeps out.
     let selectors = supervisor::selectors(spec);
     let calls = if selectors.is_empty() { None } else { seccomp::intercept(&selectors).ok() };
@@ -86,6 +87,8 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
         fs_err::write(runtime::SUPERVISED, "")?;
     }
     for_host.extend(calls);
+    // Only the supervisor can tell when a step wants the port for itself.
+    machine.ssh_port = ssh_port.filter(|_| intercepts_calls);
     for_host.extend(of_gateway);
     channel
         .send(&Reply::Ready { intercepts_calls }, &for_host.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
@@ -107,11 +110,16 @@ fn serve(
     sudo_socket: &UnixListener,
 ) -> io::Result<()> {
     loop {
-        let mut sources = [children.as_fd(), init.channel.as_fd(), host_queries.as_fd(), sudo_socket.as_fd()]
-            .map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+        let always = [children.as_fd(), init.channel.as_fd(), host_queries.as_fd(), sudo_socket.as_fd()];
+        let sources = always.into_iter().chain(machine.ssh_port.as_ref().map(AsFd::as_fd));
+        let mut sources: Vec<_> = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
-        let [has_exit, has_request, has_query, has_client] =
-            sources.map(|source| !source.revents().is_empty());
+        let [has_exit, has_request, has_query, has_client, has_login] =
+            std::array::from_fn(|index| sources.get(index).is_some_and(|source| !source.revents().is_empty()));
+        if has_login && let Some(Ok((command, stdio))) = machine.ssh_port.as_ref().map(ssh::accept) {
+            // If the server cannot start, the client sees its connection closed.
+            init.spawn(command, stdio).ok();
+        }
         if has_exit {
             children.read_signal()?;
             init.reap()?;

@@ -27,6 +27,7 @@ pub struct Machine<'a> {
     spec: &'a Spec,
     /// The root directory, as root sees it.
     pub root: Option<OwnedFd>,
+    pub ssh_port: Option<std::net::TcpListener>,
     namespaces: Option<Namespaces>,
     /// `/proc/sys` in [`Namespaces::unsealed`], from before it was protected.
     settings: Option<OwnedFd>,
@@ -53,6 +54,7 @@ impl<'a> Machine<'a> {
         let mut machine = Self {
             spec,
             root: open_root()?,
+            ssh_port: None,
             namespaces: None,
             settings,
             prepared: None,
@@ -93,6 +95,10 @@ impl<'a> Machine<'a> {
         let answer = match &query {
             Query::PrepareForRoot => self.prepare().map(|()| Vec::new()),
             Query::AllowWrites(path) => self.allow_writes(path).map(|()| Vec::new()),
+            Query::ReleaseSshPort => {
+                self.ssh_port = None;
+                Ok(Vec::new())
+            }
             Query::ListIgnored => Ok(self.ignored()),
             Query::ListAlterations => self.alterations(),
             Query::ListRefusals(access, paths) => Ok(Vec::from_iter(access::first_refusal(*access, paths))),

@@ -10,6 +10,7 @@ mod network;
 mod overlay;
 mod root;
 mod seal;
+mod ssh;
 mod sysfs;
 
 use std::io;
@@ -72,6 +73,9 @@ fn create_network(spec: &Spec) -> io::Result<()> {
     if spec.network == Network::Gateway {
         devices.add_card()?;
     }
+    // `ping` needs this. The range must lie among the sandbox's own groups.
+    let groups = if spec.users.ids().is_some() { "0 1000".into() } else { format!("{RUNNER_ID} {RUNNER_ID}") };
+    fs_err::write("/proc/sys/net/ipv4/ping_group_range", groups).ok();
     // Docker lets anyone listen on any port. With one id, root could otherwise not do so either.
     if spec.role == Role::Container || spec.users.ids().is_none() {
         fs_err::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0").ok();

@@ -21,7 +21,7 @@ use super::mounts::{READ_ONLY, WRITABLE, attach, bind, filesystem, own_files, tm
 use super::{elevator, overlay, sysfs};
 use crate::error::{During, Failure};
 use crate::runtime::{self, Runtime};
-use crate::{Files, Role, Root, Spec, Stage};
+use crate::{Files, Role, Root, Spec, Stage, tool_socket};
 
 /// A device on a read-only mount can be written to, but its mode on the host cannot be changed.
 const DEVICE: Flags = Flags::MOUNT_ATTR_NOSUID.union(Flags::MOUNT_ATTR_RDONLY);
@@ -77,6 +77,8 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
     write(runtime::INVOCATION, runtime.invocation.join("\n").as_bytes(), 0o644)?;
     write(runtime::SUDO, runtime.script(runtime::AS_SUDO).as_bytes(), 0o755)?;
     write(runtime::DOCKER, runtime.script(runtime::AS_DOCKER).as_bytes(), 0o755)?;
+    let for_tools = format!("{} {}", runtime.invocation.join(" "), runtime::AS_TOOL);
+    write(runtime::TOOL, tool_socket::script(&for_tools).as_bytes(), 0o755)?;
     let by_name = format!("{} \"${{0##*/}}\"", runtime::AS_SYSTEM_COMMAND);
     write(runtime::SYSTEM_COMMAND, runtime.script(&by_name).as_bytes(), 0o755)?;
     if spec.users.ids().is_some() {

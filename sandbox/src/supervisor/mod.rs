@@ -3,7 +3,7 @@
 //! | Call | The supervisor |
 //! |---|---|
 //! | `connect` | sends it to the [gateway](crate::gateway). |
-//! | `bind` | lets a server share ports 80 and 443 with the gateway. |
+//! | `bind` | lets a server share ports 80 and 443 with the gateway, and take port 22 from the init. |
 //! | `rename` | lifts a folder out of the overlay's lower layers, where it cannot be renamed. |
 //! | `chown`, with one id | remembers the owner, or lets `runner` write to what it was given. |
 //! | `chmod o+w`, on a guarded filesystem | lets `runner` write there. |
@@ -26,7 +26,7 @@ use self::calls::{CHMOD, CHOWN, Calls, Naming, RENAME};
 use crate::files::is_on_overlay;
 use crate::protocol::{Channel, Query};
 use crate::seccomp::{self, Call, Selector, Verdict};
-use crate::{Destinations, Network, Role, Spec, Users};
+use crate::{Destinations, Network, Role, Spec, Users, gateway};
 
 /// Selects the calls that a sandbox's init has intercepted.
 pub fn selectors(spec: &Spec) -> Vec<Selector> {
@@ -88,7 +88,11 @@ impl Supervisor {
             }
             None
         } else if call.number == libc::SYS_bind {
-            crate::gateway::share_port(call.thread, call.arguments);
+            let [_, pointer, length, ..] = call.arguments;
+            if gateway::read_address(call.thread, pointer, length)?.port() == gateway::SSH_PORT {
+                self.ask(&Query::ReleaseSshPort);
+            }
+            gateway::share_port(call.thread, call.arguments);
             None
         } else {
             self.destinations.redirect(call.thread, call.arguments)
@@ -116,12 +120,16 @@ impl Supervisor {
         Some(Ok(()))
     }
 
+    fn ask(&self, query: &Query) {
+        self.init.lock().unwrap_or_else(PoisonError::into_inner).ask(query).ok();
+    }
+
     fn allow_writes(&self, file: &OwnedFd) {
         if let Ok(path) = std::fs::read_link(caller::path_to(file))
             && is_on_overlay(file)
         {
             // If the init refuses, the path stays read-only, and a write says so.
-            self.init.lock().unwrap_or_else(PoisonError::into_inner).ask(&Query::AllowWrites(path)).ok();
+            self.ask(&Query::AllowWrites(path));
         }
     }
 }

@@ -17,6 +17,7 @@ rest)
     for library in /usr/lib/python3.[0-9] /usr/lib/python3.10; do
         [ ! -d "$library" ] || python3 -S -W ignore -m compileall -qqf "$library" || true
     done
+    [ ! -d /usr/share/i18n/locales ] || localedef --no-archive -i en_US -f UTF-8 en_US.UTF-8
     groupadd --gid "$RUNNER_ID" runner
     useradd --uid "$RUNNER_ID" --gid runner --shell /bin/bash --no-log-init --no-create-home runner
     mkdir -p /home/runner /opt/hostedtoolcache

@@ -19,12 +19,16 @@ conda_gcc() {
     flags=
     if [ "$3" = system ]; then
         flags="--sysroot=/ -B/usr/lib/$multiarch -idirafter /usr/include/$multiarch -L/usr/lib/$multiarch"
-        flags="$flags -Wl,-rpath-link,/usr/lib/$multiarch"
+        # As an option, this would make even `gcc -v` try to link.
+        mkdir -p /usr/lib/repro
+        printf '*link:\n+ -rpath-link /usr/lib/%s\n\n' "$multiarch" >/usr/lib/repro/gcc.specs
+        flags="$flags -specs=/usr/lib/repro/gcc.specs"
     fi
     stand_in "gcc-$1"
     stand_in "g++-$1"
     wrapper "gcc-$1" "$tools-gcc" "$flags"
     wrapper "g++-$1" "$tools-g++" "$flags"
+    [ ! -e "$tools-gfortran" ] || wrapper "gfortran-$1" "$tools-gfortran" "$flags"
     for tool in cpp gcov gcc-ar gcc-nm gcc-ranlib; do
         wrapper "$tool-$1" "$tools-$tool"
     done
@@ -38,6 +42,12 @@ conda_clang() {
     stand_in "clang-$1"
     wrapper "clang-$1" "$2/bin/clang-$1" "$flags"
     wrapper "clang++-$1" "$2/bin/clang-$1" --driver-mode=g++ "$flags"
+    # The distribution's packages put OpenMP and libc++ in the same places.
+    for library in libomp.so libc++.so libc++.so.1 libc++abi.so libc++abi.so.1; do
+        [ ! -e "$2/lib/$library" ] || ln -sfn "$2/lib/$library" "/usr/lib/$multiarch/"
+    done
+    headers=$("$2/bin/clang-$1" -print-resource-dir)/include
+    [ -e "$headers/omp.h" ] || [ ! -e "$2/include/omp.h" ] || ln -sf "$2/include/omp.h" "$headers/"
 }
 
 # unversioned gcc|clang VERSION

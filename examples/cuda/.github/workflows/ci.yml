@@ -15,6 +15,9 @@ jobs:
         uses: Jimver/cuda-toolkit@v0.2.23
         with:
           cuda: ${{ matrix.cuda }}
+          method: network
+          sub-packages: '["nvcc", "cudart-dev"]'
+          non-cuda-sub-packages: '["libcublas-dev", "libcurand-dev", "libcusparse-dev"]'
 
       - name: Build with CUDA as a language
         run: cmake -S modern -B build/modern && cmake --build build/modern
