@@ -42,6 +42,7 @@ mod pin_requests;
 mod python;
 mod recorder;
 mod replay;
+mod runner_tools;
 mod secrets;
 mod selection;
 mod setup_actions;

@@ -13,9 +13,11 @@ const NEED_DOCKER: [&str; 4] =
     ["docker/bake-action", "uraimo/run-on-arch-action", "addnab/docker-run-action", "google/oss-fuzz"];
 
 /// The built-in actions that records of format 1 ran from their files.
-const FROM_FILES_IN_FORMAT_1: &[&str] = &["actions/setup-go", "actions/setup-java", "pnpm/action-setup", "ruby/setup-ruby"];
+const FROM_FILES_IN_FORMAT_1: &[&str] =
+    &["actions/setup-go", "actions/setup-java", "pnpm/action-setup", "ruby/setup-ruby"];
 /// The built-in actions that need the runner's `rustup`.
-const NEED_RUNNER: &[&str] = &["actions-rs/toolchain", "actions-rust-lang/setup-rust-toolchain", "dtolnay/rust-toolchain"];
+const NEED_RUNNER: &[&str] =
+    &["actions-rs/toolchain", "actions-rust-lang/setup-rust-toolchain", "dtolnay/rust-toolchain"];
 
 /// Says how repro runs one `uses:`.
 pub enum Served {

@@ -88,7 +88,12 @@ fn terminal_type(sandbox: &Sandbox) -> String {
     std::env::var("TERM").ok().filter(is_known).unwrap_or("xterm-256color".into())
 }
 
-fn wait(machine: &mut dyn ShellMachine, process: Process, interrupt: &Interrupt, tick: impl Fn()) -> Result<i32> {
+fn wait(
+    machine: &mut dyn ShellMachine,
+    process: Process,
+    interrupt: &Interrupt,
+    tick: impl Fn(),
+) -> Result<i32> {
     let mut passed_on = false;
     loop {
         if let Some(exit) = machine.sandbox().wait(process, TICK)? {

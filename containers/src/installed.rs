@@ -47,7 +47,9 @@ impl NewFiles<'_> {
                     .parent()
                     .is_some_and(|folder| folder.to_string_lossy().ends_with(folder_end));
                 // A layer that was copied in has new files too, with the time that all of a layer's have.
-                let is_installed = |found: std::fs::Metadata| self.is_new(&found) && found.mtime() != repro_cache::LAYER_MTIME.seconds;
+                let is_installed = |found: std::fs::Metadata| {
+                    self.is_new(&found) && found.mtime() != repro_cache::LAYER_MTIME.seconds
+                };
                 if is_wanted && entry.metadata().is_ok_and(is_installed) {
                     found.extend(entry.path().strip_prefix(root).ok().and_then(|path| read(&files, path)));
                 }

@@ -11,8 +11,11 @@ const PASSWORD: &str = "changeit";
 const SALT: &str = "Mighty Aphrodite";
 
 pub fn keystore(pem: &str) -> Vec<u8> {
-    let decode = |block: &str| BASE64_STANDARD.decode(block.split('-').next()?.split_whitespace().collect::<String>()).ok();
-    let certificates: Vec<Vec<u8>> = pem.split("-----BEGIN CERTIFICATE-----").skip(1).filter_map(decode).collect();
+    let decode = |block: &str| {
+        BASE64_STANDARD.decode(block.split('-').next()?.split_whitespace().collect::<String>()).ok()
+    };
+    let certificates: Vec<Vec<u8>> =
+        pem.split("-----BEGIN CERTIFICATE-----").skip(1).filter_map(decode).collect();
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
     let mut store = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
     for (index, certificate) in certificates.iter().enumerate() {

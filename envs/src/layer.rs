@@ -58,7 +58,7 @@ pub struct Layer {
     /// A digest of the request, the packages and the layers below. It does not depend on the build's output.
     pub(crate) inputs: Digest,
     /// The name under which the lock lists this layer for its cell.
-    pub(crate) role: String,
+    pub role: String,
     /// The version of the recipe that built it.
     pub(crate) recipe: u32,
     key: String,

@@ -57,7 +57,10 @@ impl Mirror {
         let with_suffix = |suffix| {
             let is_debians =
                 |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| CODENAMES.contains(&name));
-            sources.iter().find(|source| !source.is_ubuntu && is_debians(&source.suite)).map(|source| source.url.as_str())
+            sources
+                .iter()
+                .find(|source| !source.is_ubuntu && is_debians(&source.suite))
+                .map(|source| source.url.as_str())
         };
         Self::at(with_suffix("")?, with_suffix("-security")).ok()
     }
@@ -83,7 +86,8 @@ pub fn ubuntu_from_apt(configuration: &Path) -> Option<Url> {
 
 fn all_sources(configuration: &Path) -> Vec<Source> {
     let listed = fs::read_dir(configuration.join("sources.list.d")).into_iter().flatten().flatten();
-    let mut files: Vec<_> = listed.map(|entry| entry.path()).chain([configuration.join("sources.list")]).collect();
+    let mut files: Vec<_> =
+        listed.map(|entry| entry.path()).chain([configuration.join("sources.list")]).collect();
     files.sort();
     files.iter().flat_map(|file| sources_in(file)).collect()
 }
@@ -105,12 +109,7 @@ fn sources_in(file: &Path) -> Vec<Source> {
             enabled
                 .flat_map(|stanza| {
                     let field = |name| stanza.get(name).unwrap_or_default();
-                    own_sources(
-                        field("URIs"),
-                        field("Suites"),
-                        field("Components"),
-                        stanza.get("Signed-By"),
-                    )
+                    own_sources(field("URIs"), field("Suites"), field("Components"), stanza.get("Signed-By"))
                 })
                 .collect()
         }
@@ -148,7 +147,10 @@ fn own_sources(addresses: &str, suites: &str, components: &str, key: Option<&str
         |url: &Url| key.map_or(url.path().contains("debian"), |key| key.contains("debian-archive"));
     let is_ubuntu = has_main && components.split_whitespace().any(|component| component == "restricted");
     let Some(url) = url.filter(|url| is_ubuntu || has_main && is_debians(url)) else { return Vec::new() };
-    suites.split_whitespace().map(|suite| Source { url: url.clone(), suite: suite.into(), is_ubuntu }).collect()
+    suites
+        .split_whitespace()
+        .map(|suite| Source { url: url.clone(), suite: suite.into(), is_ubuntu })
+        .collect()
 }
 
 #[cfg(test)]

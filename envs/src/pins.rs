@@ -275,8 +275,7 @@ impl Pins {
     fn moves_in_steps(&self, manager: Manager, name: &str) -> bool {
         let is_dated = matches!(manager, Manager::Conda | Manager::Pypi)
             || manager == Manager::Apt && self.of_ubuntu.contains(name);
-        self.policy.as_of.is_some() && is_dated
-            || self.policy.update.moves(name)
+        self.policy.as_of.is_some() && is_dated || self.policy.update.moves(name)
     }
 
     /// Lists the packages of the cell's steps whose pins an update or `--as-of` moves.

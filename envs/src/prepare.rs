@@ -40,8 +40,12 @@ impl<'a> Environment<'a> {
     fn add_inherited_tools(&mut self) -> Result<()> {
         let roles = self.session.pins.roles_of(&self.cell);
         let rust = CondaSpec::tool("/opt/repro/rust", ["rust"]);
-        for (role, spec) in [("conda-root", CondaSpec::conda_root()), ("node", CondaSpec::node(22)), ("rust", rust)] {
-            if roles.get(role) == Some(&CondaRecipe { spec: &spec, base: self.base, base_layer: None }.request()) {
+        for (role, spec) in
+            [("conda-root", CondaSpec::conda_root()), ("node", CondaSpec::node(22)), ("rust", rust)]
+        {
+            if roles.get(role)
+                == Some(&CondaRecipe { spec: &spec, base: self.base, base_layer: None }.request())
+            {
                 let prefix = self.add_conda(role, spec)?.path;
                 let is_conda = prefix == CONDA_ROOT;
                 self.variables.extend(is_conda.then(|| ("CONDA".into(), CONDA_ROOT.into())));
@@ -63,19 +67,29 @@ fn inherited(session: &Session, cell: &str) -> Option<Inherited> {
 }
 
 /// Calls `start` with the base that the lock has, else with Ubuntu, else with the Debian that stands in for it.
-fn start_on_either<T>(session: &Session, cell: &str, spec: &Spec, start: impl Fn(Base) -> Result<T>) -> Result<T> {
+fn start_on_either<T>(
+    session: &Session,
+    cell: &str,
+    spec: &Spec,
+    start: impl Fn(Base) -> Result<T>,
+) -> Result<T> {
     let [wanted, stand_in] = spec.bases();
     let start_as_stand_in = |why: &str| {
         session.note(format!("{stand_in} stands in for {}, {why}", spec.labels.join(", ")));
         start(stand_in)
     };
     if wanted == stand_in {
-        return if spec.base.is_some() { start(wanted) } else { start_as_stand_in("because this CUDA needs it") };
+        return if spec.base.is_some() {
+            start(wanted)
+        } else {
+            start_as_stand_in("because this CUDA needs it")
+        };
     }
     let pins = session.pins;
     let own = pins.roles_of(cell).get("base").and_then(|request| Base::named(request.first()?));
     // A new cell follows the others.
-    let is_locked = |base: &Base| own.map_or_else(|| pins.has_layer(&identify(&BaseRecipe(*base)).1), |own| own == *base);
+    let is_locked =
+        |base: &Base| own.map_or_else(|| pins.has_layer(&identify(&BaseRecipe(*base)).1), |own| own == *base);
     match spec.bases().into_iter().find(is_locked).filter(|_| pins.policy.update != Update::Everything) {
         Some(base) if base == wanted => return start(wanted),
         Some(_) => return start_as_stand_in("as repro.lock says: `repro lock --update` tries Ubuntu again"),

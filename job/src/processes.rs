@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use repro_containers::{BuildRequests, ContainerId, Containers, Launch};
 use repro_core::{Limits, Log, Result, Stop, Stream};
 use repro_recorder::{LocalRequest, Recorder};
-use repro_sandbox::{ToolClient, ToolRequest, DockerClient, DockerRequest, Exit, Files, Process, Sandbox, Signal};
+use repro_sandbox::{
+    DockerClient, DockerRequest, Exit, Files, Process, Sandbox, Signal, ToolClient, ToolRequest,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::effects::Effects;
@@ -183,7 +185,10 @@ impl<'a> Processes<'a> {
     fn poll(&mut self, Sources { mut sandboxes, build, recorder, expects_toolkit }: Sources) -> Result<()> {
         let socket = sandboxes.own.docker_socket.as_ref();
         let pipes = self.pipes.values().map(|pipe| pipe.reader.as_fd());
-        let answered = pipes.chain(build.map(AsFd::as_fd)).chain(socket.map(AsFd::as_fd)).chain([sandboxes.own.tool_socket.as_fd()]);
+        let answered = pipes
+            .chain(build.map(AsFd::as_fd))
+            .chain(socket.map(AsFd::as_fd))
+            .chain([sandboxes.own.tool_socket.as_fd()]);
         // A sandbox is readable when one of its processes has ended. All processes are looked at anyway.
         let all = answered.chain([sandboxes.own.as_fd()]).chain(sandboxes.containers.descriptors());
         let mut all: Vec<PollFd> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -203,7 +208,9 @@ impl<'a> Processes<'a> {
             self.events.push_back(Event::DockerCall(request, client));
         }
         if ready.next() == Some(true) {
-            self.events.extend(sandboxes.own.tool_socket.next().map(|(request, client)| Event::ToolCall(request, client)));
+            self.events.extend(
+                sandboxes.own.tool_socket.next().map(|(request, client)| Event::ToolCall(request, client)),
+            );
         }
         let calls = std::iter::from_fn(|| recorder?.take_local_request());
         self.events.extend(calls.map(|call| Event::ToolkitRequest(call.into())));

@@ -10,11 +10,7 @@ use repro_plan::{JobSpec, PinMode};
 use repro_workflow::Diagnostic;
 
 /// `stand_ins` are the `[images]` of `repro.toml`.
-pub fn announce_gaps(
-    host: &Host,
-    spec: &JobSpec,
-    stand_ins: &[(String, ImageSource)],
-) -> Result<()> {
+pub fn announce_gaps(host: &Host, spec: &JobSpec, stand_ins: &[(String, ImageSource)]) -> Result<()> {
     announce_container(host, spec, stand_ins)?;
     for warning in spec.refused_by_github()? {
         host.report(Event::Diagnostic(&spec.file, &warning));
@@ -41,11 +37,7 @@ pub fn announce_gaps(
     announce_empty_secrets(host, spec)
 }
 
-fn announce_container(
-    host: &Host,
-    spec: &JobSpec,
-    stand_ins: &[(String, ImageSource)],
-) -> Result<()> {
+fn announce_container(host: &Host, spec: &JobSpec, stand_ins: &[(String, ImageSource)]) -> Result<()> {
     if let Some((container, written)) = spec.container.as_ref().zip(spec.body()?.container.as_ref()) {
         if let Some(source) = ImageSource::stand_in(stand_ins, &container.image) {
             host.note(&format!("{source} stands in for {}, as repro.toml says", container.image));

@@ -76,7 +76,8 @@ fn image_of(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<Image> {
     let environment = job.environment();
     let mut image = environment.image.as_ref().map(|(image, _)| image.clone()).unwrap_or_default();
     // The runner's layer has stubs, which work only in a sandbox.
-    let (runner, others): (Vec<_>, Vec<_>) = environment.layers.iter().partition(|layer| layer.role == RUNNER_ROLE);
+    let (runner, others): (Vec<_>, Vec<_>) =
+        environment.layers.iter().partition(|layer| layer.role == RUNNER_ROLE);
     image.layers = others.iter().map(|layer| layer.id).collect();
     if let [runner] = runner[..] {
         image.layers.extend(links_to_tools(lease, runner.id, &image.layers)?);
@@ -113,10 +114,13 @@ fn image_of(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<Image> {
 fn links_to_tools(lease: &Lease, runner: LayerId, layers: &[LayerId]) -> Result<Option<LayerId>> {
     let view = View::of(lease.store(), layers)?;
     let leads_to_tool = |entry: &&Entry| match &entry.node {
-        Node::Link(target) => view.resolve(&entry.path.with_file_name(target)).is_ok_and(|real| view.get(&real).is_some()),
+        Node::Link(target) => {
+            view.resolve(&entry.path.with_file_name(target)).is_ok_and(|real| view.get(&real).is_some())
+        }
         _ => false,
     };
-    let links: Vec<Entry> = lease.store().read_tree(runner.0)?.entries().iter().filter(leads_to_tool).cloned().collect();
+    let links: Vec<Entry> =
+        lease.store().read_tree(runner.0)?.entries().iter().filter(leads_to_tool).cloned().collect();
     if links.is_empty() {
         return Ok(None);
     }

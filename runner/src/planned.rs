@@ -120,7 +120,8 @@ impl<'a> PlannedJob<'a> {
         }
         consumed.untracked.clone_from(&self.source.revision.edits.untracked);
         if !host.network.uses_host_network {
-            consumed.quiet_steps = seen_quiet(&self.spec, &consumed.environment, record, consumed, installing);
+            consumed.quiet_steps =
+                seen_quiet(&self.spec, &consumed.environment, record, consumed, installing);
         }
         if let Some(released) = released {
             self.pin_steps(record, &consumed.met, released)?;

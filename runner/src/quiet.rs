@@ -25,7 +25,8 @@ pub fn fingerprint(spec: &JobSpec, environment: &RecordedEnvironment, step: &Ste
     // Line ends and indentation are no edit.
     let words: Vec<&str> = step.written_name.split_whitespace().chain(body.split_whitespace()).collect();
     let roles = environment.layers.iter().map(|layer| layer.role.as_str());
-    let tools: BTreeSet<&str> = roles.filter(|role| *role == RUNNER_ROLE || role.starts_with(TOOL_ROLE)).collect();
+    let tools: BTreeSet<&str> =
+        roles.filter(|role| *role == RUNNER_ROLE || role.starts_with(TOOL_ROLE)).collect();
     Digest::of(format!("{} {}{}", spec.event, words.join(" "), String::from_iter(tools))).hex()[..8].into()
 }
 
@@ -57,7 +58,12 @@ pub fn seen_quiet(
 }
 
 /// The same by the cell's latest run on this machine, and by the lock.
-pub fn known_quiet(spec: &JobSpec, environment: &RecordedEnvironment, lease: &Lease, pins: &Pins) -> Result<BTreeSet<String>> {
+pub fn known_quiet(
+    spec: &JobSpec,
+    environment: &RecordedEnvironment,
+    lease: &Lease,
+    pins: &Pins,
+) -> Result<BTreeSet<String>> {
     let runs =
         lease.store().runs(RunQuery { project: Some(&spec.project), id_prefix: "", limit: RECENT_RUNS })?;
     let own = runs.iter().filter(|run| run.cell == spec.id() && !run.is_foreign);

@@ -49,8 +49,9 @@ pub use host::{PendingSandbox, Process, Sandbox, Signal, Stdio};
 pub use ids::{NoRange, find_ids, take_ids};
 pub use probe::probe;
 pub use processes::{ProcessTable, RunningProcess};
-pub use runtime::{SSH_SERVER, TOOL,
-    AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER, IGNORED, SUDO, SYSTEM_COMMAND, helper,
+pub use runtime::{
+    AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER, IGNORED, SSH_SERVER, SUDO,
+    SYSTEM_COMMAND, TOOL, helper,
 };
 pub use spec::{
     Access, Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Role, Root, Share, Spec, Users,
@@ -75,7 +76,9 @@ pub fn run_helper() -> Option<Result<u8, String>> {
         runtime::AS_DOCKER => {
             docker_socket::run_client(&arguments).map_err(|error| format!("docker: {error}"))
         }
-        runtime::AS_TOOL => tool_socket::run_client(&arguments).map(|()| 0).map_err(|error| format!("repro: {error}")),
+        runtime::AS_TOOL => {
+            tool_socket::run_client(&arguments).map(|()| 0).map_err(|error| format!("repro: {error}"))
+        }
         _ => return None,
     })
 }

@@ -63,8 +63,9 @@ impl Action for CudaToolkit {
 fn parts(inputs: &ActionInputs) -> StepResult<Vec<String>> {
     let mut all = Vec::new();
     for (input, start) in [("sub-packages", "cuda-"), ("non-cuda-sub-packages", "")] {
-        let names: Vec<String> = serde_json::from_str(inputs.get(input).filter(|given| !given.is_empty()).unwrap_or("[]"))
-            .map_err(|_| StepError::failed(format!("`{input}` must be a JSON list of names")))?;
+        let names: Vec<String> =
+            serde_json::from_str(inputs.get(input).filter(|given| !given.is_empty()).unwrap_or("[]"))
+                .map_err(|_| StepError::failed(format!("`{input}` must be a JSON list of names")))?;
         all.extend(names.iter().map(|name| format!("{start}{}", name.replace('_', "-"))));
     }
     Ok(all)

@@ -15,7 +15,15 @@ pub struct SetupGo;
 
 impl Action for SetupGo {
     fn inputs(&self) -> &'static [&'static str] {
-        &["go-version", "go-version-file", "architecture", "cache", "cache-dependency-path", "check-latest", "token"]
+        &[
+            "go-version",
+            "go-version-file",
+            "architecture",
+            "cache",
+            "cache-dependency-path",
+            "check-latest",
+            "token",
+        ]
     }
 
     fn unsupported_inputs(&self) -> &'static [&'static str] {
@@ -26,7 +34,8 @@ impl Action for SetupGo {
         step.refuse_unless("architecture", &[Arch::HOST.name(), "amd64"])?;
         // From v6 on, Go may not fetch another toolchain, and so the action reads `toolchain` itself.
         let is_local = !step.is_before((6, 0));
-        let reads_toolchain = is_local && step.job.variable("GOTOOLCHAIN").is_none_or(|given| given != "local");
+        let reads_toolchain =
+            is_local && step.job.variable("GOTOOLCHAIN").is_none_or(|given| given != "local");
         let wanted = match (step.input("go-version"), step.input("go-version-file")) {
             ("", "") => String::new(),
             ("", file) => in_file(file, &step.read(file)?, reads_toolchain),
@@ -36,11 +45,16 @@ impl Action for SetupGo {
             step.set_env("GOTOOLCHAIN", "local")?;
         }
         if wanted.contains("rc") || wanted.contains("beta") {
-            return Err(step.unsupported(&format!("`{wanted}` is no release of Go, and only releases are on offer")));
+            return Err(
+                step.unsupported(&format!("`{wanted}` is no release of Go, and only releases are on offer"))
+            );
         }
         let mut version = String::new();
         if wanted.is_empty() {
-            step.run(r#"read -r _ _ name _ < <(go version); echo "go-version=${name#go}" >> "$GITHUB_OUTPUT""#, &[])?;
+            step.run(
+                r#"read -r _ _ name _ < <(go version); echo "go-version=${name#go}" >> "$GITHUB_OUTPUT""#,
+                &[],
+            )?;
         } else {
             version = install(step, &wanted)?;
         }
@@ -71,14 +85,16 @@ fn install(step: &mut ActionContext, wanted: &str) -> StepResult<String> {
     let folder = format!("/opt/hostedtoolcache/go/{{version}}/{}", Arch::HOST.name().to_lowercase());
     // conda's other Go brings a C compiler of its own. This one is set to use the system's.
     let spec = CondaSpec::tool(&folder, [version::spec("go-nocgo", range)]);
-    let (prefix, version) = version::install(step, "go", CondaSpec { finish: Some(conda_script("plain_go")), ..spec })?;
+    let (prefix, version) =
+        version::install(step, "go", CondaSpec { finish: Some(conda_script("plain_go")), ..spec })?;
     step.add_path(&format!("{}/bin", prefix.path))?;
     step.set_output("go-version", &version)?;
     Ok(version)
 }
 
 fn in_file(file: &str, text: &str, reads_toolchain: bool) -> String {
-    let after = |start| version::lines(text).find_map(|line| line.strip_prefix(start)?.split_whitespace().next());
+    let after =
+        |start| version::lines(text).find_map(|line| line.strip_prefix(start)?.split_whitespace().next());
     let found = match file.rsplit('/').next() {
         Some("go.mod" | "go.work") => after("toolchain go").filter(|_| reads_toolchain).or(after("go ")),
         Some(".tool-versions") => version::in_tool_versions(text, "golang").first().copied(),

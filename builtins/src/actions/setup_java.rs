@@ -16,7 +16,25 @@ pub struct SetupJava;
 impl Action for SetupJava {
     fn inputs(&self) -> &'static [&'static str] {
         &[
-            "java-version", "java-version-file", "distribution", "java-package", "architecture", "set-default", "cache", "cache-dependency-path", "cache-path", "cache-read-only", "mvn-toolchain-id", "mvn-toolchain-vendor", "cache-jdk", "check-latest", "force-download", "problem-matcher", "show-download-progress", "token", "verify-signature",
+            "java-version",
+            "java-version-file",
+            "distribution",
+            "java-package",
+            "architecture",
+            "set-default",
+            "cache",
+            "cache-dependency-path",
+            "cache-path",
+            "cache-read-only",
+            "mvn-toolchain-id",
+            "mvn-toolchain-vendor",
+            "cache-jdk",
+            "check-latest",
+            "force-download",
+            "problem-matcher",
+            "show-download-progress",
+            "token",
+            "verify-signature",
         ]
     }
 
@@ -37,7 +55,8 @@ impl Action for SetupJava {
         };
         let wanted = match (step.input("java-version"), step.input("java-version-file")) {
             ("", "") => return Err(StepError::failed("give `java-version` or `java-version-file`")),
-            ("", file) => in_file(&step.read(file)?).ok_or_else(|| StepError::failed(format!("{file} names no version of Java")))?,
+            ("", file) => in_file(&step.read(file)?)
+                .ok_or_else(|| StepError::failed(format!("{file} names no version of Java")))?,
             (given, _) => given.into(),
         };
         for range in version::lines(&wanted) {
@@ -52,13 +71,16 @@ impl Action for SetupJava {
 
 fn install(step: &mut ActionContext, distribution: &str, wanted: &str) -> StepResult {
     if wanted.contains("-ea") {
-        return Err(step.unsupported(&format!("`{wanted}` is no release of Java, and only releases are on offer")));
+        return Err(
+            step.unsupported(&format!("`{wanted}` is no release of Java, and only releases are on offer"))
+        );
     }
     // `1.8` is the old name of 8, and what follows a `+` counts the vendor's builds.
     let range = wanted.strip_prefix("1.").unwrap_or(wanted).split('+').next().unwrap_or_default();
     let folder = format!("/opt/hostedtoolcache/Java/{{version}}/{}", Arch::HOST.name().to_lowercase());
     let spec = CondaSpec::tool(&folder, [version::spec("openjdk", range)]);
-    let (prefix, version) = version::install(step, "java", CondaSpec { finish: Some(conda_script("plain_java")), ..spec })?;
+    let (prefix, version) =
+        version::install(step, "java", CondaSpec { finish: Some(conda_script("plain_java")), ..spec })?;
     let major = version.split('.').next().unwrap_or_default();
     let home = if major == "8" { prefix.path } else { format!("{}/lib/jvm", prefix.path) };
     step.set_env(&format!("JAVA_HOME_{major}_{JAVA_ARCHITECTURE}"), &home)?;
@@ -76,7 +98,8 @@ fn add_maven_toolchain(step: &ActionContext, distribution: &str, version: &str, 
     let path = format!("{HOME}/.m2/toolchains.xml");
     let vendor = step.input_or("mvn-toolchain-vendor", distribution);
     let id = step.non_empty("mvn-toolchain-id").map_or(format!("{vendor}_{version}"), String::from);
-    let [version, vendor, id] = [version, vendor, &id].map(|text| text.replace('&', "&amp;").replace('<', "&lt;"));
+    let [version, vendor, id] =
+        [version, vendor, &id].map(|text| text.replace('&', "&amp;").replace('<', "&lt;"));
     let entry = format!(
         "<toolchain><type>jdk</type><provides><version>{version}</version><vendor>{vendor}</vendor><id>{id}</id>\
          </provides><configuration><jdkHome>{home}</jdkHome></configuration></toolchain>\n</toolchains>"
@@ -87,7 +110,8 @@ fn add_maven_toolchain(step: &ActionContext, distribution: &str, version: &str, 
 
 /// Reads `.java-version`, `.tool-versions` or `.sdkmanrc`. A vendor's name may stand before or after the number.
 fn in_file(text: &str) -> Option<String> {
-    let named = version::lines(text).find_map(|line| line.strip_prefix("java ").or(line.strip_prefix("java=")));
+    let named =
+        version::lines(text).find_map(|line| line.strip_prefix("java ").or(line.strip_prefix("java=")));
     let mut words = named.or(version::lines(text).next())?.trim().split('-');
     words.find(|word| word.starts_with(char::is_numeric)).map(String::from)
 }
@@ -97,9 +121,14 @@ fn tool_cache(step: &ActionContext) -> StepResult<Option<ToolCache>> {
     let (paths, files) = match manager {
         "" => return Ok(None),
         "maven" => ("~/.m2/repository", "**/pom.xml"),
-        "gradle" => ("~/.gradle/caches\n~/.gradle/wrapper", "**/*.gradle*\n**/gradle-wrapper.properties\ngradle/*.versions.toml"),
+        "gradle" => (
+            "~/.gradle/caches\n~/.gradle/wrapper",
+            "**/*.gradle*\n**/gradle-wrapper.properties\ngradle/*.versions.toml",
+        ),
         "sbt" => ("~/.ivy2/cache\n~/.sbt\n~/.cache/coursier", "**/*.sbt\n**/project/build.properties"),
-        other => return Err(StepError::failed(format!("`cache` must be maven, gradle or sbt, not `{other}`"))),
+        other => {
+            return Err(StepError::failed(format!("`cache` must be maven, gradle or sbt, not `{other}`")));
+        }
     };
     Ok(Some(ToolCache {
         prefix: cache::key_for(step, &format!("setup-java-{manager}")),

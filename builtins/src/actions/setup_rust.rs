@@ -22,7 +22,25 @@ impl Action for SetupRust {
             Self::ActionsRs => &["toolchain", "components", "target", "default", "override", "profile"],
             // The cache and the matcher change no result.
             Self::RustLang => &[
-                "toolchain", "components", "target", "override", "rustflags", "rust-src-dir", "matcher", "cache", "cache-all-crates", "cache-bin", "cache-directories", "cache-key", "cache-on-failure", "cache-provider", "cache-save-if", "cache-shared-key", "cache-targets", "cache-workspace-crates", "cache-workspaces",
+                "toolchain",
+                "components",
+                "target",
+                "override",
+                "rustflags",
+                "rust-src-dir",
+                "matcher",
+                "cache",
+                "cache-all-crates",
+                "cache-bin",
+                "cache-directories",
+                "cache-key",
+                "cache-on-failure",
+                "cache-provider",
+                "cache-save-if",
+                "cache-shared-key",
+                "cache-targets",
+                "cache-workspace-crates",
+                "cache-workspaces",
             ],
         }
     }
@@ -33,7 +51,14 @@ impl Action for SetupRust {
         let (variables, choice) = match self {
             Self::Dtolnay => {
                 toolchain = named_by_dtolnay(&toolchain, step.git_ref(), step.settings.started)?;
-                (vec![("CARGO_HOME", &*cargo_home), ("CARGO_INCREMENTAL", "0"), ("CARGO_TERM_COLOR", "always")], "default")
+                (
+                    vec![
+                        ("CARGO_HOME", &*cargo_home),
+                        ("CARGO_INCREMENTAL", "0"),
+                        ("CARGO_TERM_COLOR", "always"),
+                    ],
+                    "default",
+                )
             }
             Self::RustLang => {
                 let variables = vec![
@@ -54,7 +79,8 @@ impl Action for SetupRust {
             }
         }
         let targets = step.input_or("targets", step.input("target"));
-        let arguments = [&toolchain, step.input("components"), targets, choice, step.input_or("rust-src-dir", ".")];
+        let arguments =
+            [&toolchain, step.input("components"), targets, choice, step.input_or("rust-src-dir", ".")];
         step.run(include_str!("files/set-up-rust.sh"), &arguments)?;
         Ok(None)
     }
@@ -65,7 +91,9 @@ fn named_by_dtolnay(given: &str, git_ref: &str, now: Timestamp) -> StepResult<St
     let is_branch = ["stable", "beta", "nightly"].contains(&git_ref) || git_ref.starts_with("1.");
     let wanted = match given {
         "" if is_branch => git_ref,
-        "" if ["master", "v1"].contains(&git_ref) => return Err(StepError::failed("the input `toolchain` is required")),
+        "" if ["master", "v1"].contains(&git_ref) => {
+            return Err(StepError::failed("the input `toolchain` is required"));
+        }
         "" => "stable",
         given => given,
     };
@@ -74,13 +102,15 @@ fn named_by_dtolnay(given: &str, git_ref: &str, now: Timestamp) -> StepResult<St
         ["stable", "minus", count, _] => count.parse::<i64>().ok().map(|count| minor_at(now) - count),
         ["stable", count, unit, "ago"] => format!("{count} {unit}")
             .parse::<Span>()
-            .and_then(|age| now.to_zoned(TimeZone::UTC).checked_sub(age))
+            .and_then(|age| now.to_zoned_datetime(TimeZone::UTC).checked_sub(age))
             .ok()
             .map(|then| minor_at(then.timestamp())),
         // YAML reads 1.70 as 1.7.
-        _ => wanted.strip_prefix("1.").and_then(|minor| minor.parse::<u8>().ok()).map(i64::from).and_then(|minor| {
-            [100, 10, 1].map(|factor| minor * factor).into_iter().find(|minor| *minor <= minor_at(now))
-        }),
+        _ => wanted.strip_prefix("1.").and_then(|minor| minor.parse::<u8>().ok()).map(i64::from).and_then(
+            |minor| {
+                [100, 10, 1].map(|factor| minor * factor).into_iter().find(|minor| *minor <= minor_at(now))
+            },
+        ),
     };
     Ok(minor.map_or(wanted.into(), |minor| format!("1.{minor}")))
 }
@@ -89,7 +119,9 @@ fn named_by_dtolnay(given: &str, git_ref: &str, now: Timestamp) -> StepResult<St
 mod tests {
     #[test]
     fn a_toolchain_is_named_by_the_input_the_branch_or_its_age() {
-        let name = |given, git_ref| super::named_by_dtolnay(given, git_ref, "2025-03-01T00:00:00Z".parse().unwrap()).ok();
+        let name = |given, git_ref| {
+            super::named_by_dtolnay(given, git_ref, "2025-03-01T00:00:00Z".parse().unwrap()).ok()
+        };
         for (given, git_ref, expected) in [
             ("", "nightly", "nightly"),
             ("", "1.75.0", "1.75.0"),

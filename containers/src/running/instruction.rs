@@ -264,7 +264,8 @@ impl Containers<'_> {
 /// Whether the path is one of the apt files that point at the recorder, and so would be useless on another machine.
 pub fn is_recorder_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    path.starts_with(repro_envs::APT_LISTS) && [repro_envs::APT_HOST, repro_envs::LOCAL_LISTS].iter().any(|start| name.starts_with(start))
+    path.starts_with(repro_envs::APT_LISTS)
+        && [repro_envs::APT_HOST, repro_envs::LOCAL_LISTS].iter().any(|start| name.starts_with(start))
         || path.starts_with("etc/apt") && name.starts_with("repro-pins")
         || path.starts_with("var/cache/apt") && name.ends_with("pkgcache.bin")
 }

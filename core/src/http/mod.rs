@@ -27,7 +27,8 @@ impl Http {
     fn request(&self, url: &Url, limit: Option<Duration>) -> Result<Box<dyn Read>, NetworkError> {
         let client = self.client.get_or_init(|| client(self.is_direct));
         let client = client.as_ref().map_err(|cause| NetworkError::Connection(cause.clone()))?;
-        let request = limit.into_iter().fold(client.get(url.clone()), |request, limit| request.timeout(limit));
+        let request =
+            limit.into_iter().fold(client.get(url.clone()), |request, limit| request.timeout(limit));
         let response = request.send().map_err(|error| NetworkError::Connection(root_cause(&error)))?;
         if response.status().is_success() {
             Ok(Box::new(response))

@@ -91,16 +91,18 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         })
     };
     let solved = match attempt([required.clone(), optional.clone()].concat()) {
-        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => attempt(required.clone()).map(|mut best| {
-            let mut chosen = required.clone();
-            for one in &optional {
-                if let Ok(solved) = attempt([&chosen[..], std::slice::from_ref(one)].concat()) {
-                    chosen.push(one.clone());
-                    best = solved;
+        Err(SolveError::Unsolvable(_)) if !optional.is_empty() => {
+            attempt(required.clone()).map(|mut best| {
+                let mut chosen = required.clone();
+                for one in &optional {
+                    if let Ok(solved) = attempt([&chosen[..], std::slice::from_ref(one)].concat()) {
+                        chosen.push(one.clone());
+                        best = solved;
+                    }
                 }
-            }
-            best
-        }),
+                best
+            })
+        }
         solved => solved,
     };
     let solved = solved.map_err(|error| {

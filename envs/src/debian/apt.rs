@@ -67,7 +67,9 @@ impl Recipe for AptRecipe<'_> {
     }
 
     fn version(&self) -> u32 {
-        self.unregistered.as_ref().map_or(1, |scripts| version_of_text(&[&*scripts.prepare, &scripts.finish].concat()))
+        self.unregistered
+            .as_ref()
+            .map_or(1, |scripts| version_of_text(&[&*scripts.prepare, &scripts.finish].concat()))
     }
 
     fn implied(&self) -> Vec<&str> {
@@ -91,7 +93,11 @@ impl Recipe for AptRecipe<'_> {
         loop {
             let stanzas = preferred.iter().map(|package| deb::stanza(session.lease.store(), package));
             sandbox.write("Packages", stanzas.collect::<Result<String>>()?)?;
-            let task = Task::script("Choosing apt packages", include_str!("files/choose.sh"), self.packages.iter().chain(optional));
+            let task = Task::script(
+                "Choosing apt packages",
+                include_str!("files/choose.sh"),
+                self.packages.iter().chain(optional),
+            );
             let output = match sandbox.attempt(for_apt(task))? {
                 Ok(output) => {
                     return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
@@ -116,8 +122,12 @@ impl Recipe for AptRecipe<'_> {
             sandbox.run(install)?;
             return sandbox.into_layer();
         };
-        let own = |title, script| Task::script(title, script, [""; 0]).by_root().env("MACHINE", std::env::consts::ARCH);
-        for task in [own("Preparing the installation", prepare), install, own("Finishing the installation", finish)] {
+        let own = |title, script| {
+            Task::script(title, script, [""; 0]).by_root().env("MACHINE", std::env::consts::ARCH)
+        };
+        for task in
+            [own("Preparing the installation", prepare), install, own("Finishing the installation", finish)]
+        {
             sandbox.run(task)?;
         }
         sandbox.into_layer_of_new_files()

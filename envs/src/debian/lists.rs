@@ -33,7 +33,11 @@ pub fn fetch(session: &Session, suites: Vec<Suite>) -> Result<Vec<Fetched>> {
 /// neither stored nor reachable.
 pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
     let sources = session.sources;
-    let mirror = if base.is_ubuntu() { root_of(session, "ubuntu")?.to_string() } else { format!("{:?}", sources.debian) };
+    let mirror = if base.is_ubuntu() {
+        root_of(session, "ubuntu")?.to_string()
+    } else {
+        format!("{:?}", sources.debian)
+    };
     let name = format!("apt-lists/{base}/{ARCHITECTURE}/{is_recorded}/{}", Digest::of(mirror).hex());
     let is_fresh = |named: &Named| Timestamp::now().duration_since(named.since) < MAX_AGE;
     let mut known = session.lease.find(&name)?;

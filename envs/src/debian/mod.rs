@@ -27,13 +27,18 @@ fn download(session: &Session, packages: &[Package]) -> Result<()> {
     session.download_packages(packages, |package| {
         let from = |root| session.download_package(package, join(&root, &package.file)?);
         let (gone, day) = match (from(suite::root_of(session, &package.source)?), package.listed) {
-            (Err(gone @ Error::Download { cause: NetworkError::Status(404 | 410), .. }), Some(day)) => (gone, day),
+            (Err(gone @ Error::Download { cause: NetworkError::Status(404 | 410), .. }), Some(day)) => {
+                (gone, day)
+            }
             (result, _) => return result,
         };
         let after = |days: i32| day.saturating_add(days.days());
         let (service, days) = match package.source.as_str() {
             // A file that was listed during a day was there at its end, or else at its start.
-            "ubuntu" => (&session.sources.ubuntu_snapshots, [1, 0].map(|days| after(days).max(FIRST_UBUNTU_SNAPSHOT)).into()),
+            "ubuntu" => (
+                &session.sources.ubuntu_snapshots,
+                [1, 0].map(|days| after(days).max(FIRST_UBUNTU_SNAPSHOT)).into(),
+            ),
             // The service has imported a day's lists by the end of the next day.
             _ => (&session.sources.debian_snapshots, vec![after(2)]),
         };

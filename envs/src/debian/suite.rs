@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use deb822_fast::Paragraph;
-use jiff::{Timestamp, ToSpan};
 use jiff::civil::Date;
+use jiff::{Timestamp, ToSpan};
 use repro_cache::Content;
 use repro_model::Digest;
 use url::Url;
@@ -61,7 +61,9 @@ pub fn root_of(session: &Session, source: &str) -> Result<Url> {
             session.sources.debian.address(source, &session.sources.debian_snapshots)
         }
         "ubuntu" => match session.pins.as_of() {
-            Some(day) => mirror::snapshot(&session.sources.ubuntu_snapshots, source, day.saturating_add(1.day())),
+            Some(day) => {
+                mirror::snapshot(&session.sources.ubuntu_snapshots, source, day.saturating_add(1.day()))
+            }
             None => Ok(session.sources.ubuntu.clone()),
         },
         address => web_address(address),

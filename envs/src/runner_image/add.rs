@@ -29,7 +29,9 @@ impl Environment<'_> {
         for (index, name) in roles.keys().filter_map(|role| role.strip_prefix(TOOL_ROLE)).enumerate() {
             // The cell may have another label or another system by now.
             let is_wanted = |tool: &Tool| {
-                let has_all = |layer: &Layer| tool.paths().iter().all(|path| layer.path.join(&path[1..]).symlink_metadata().is_ok());
+                let has_all = |layer: &Layer| {
+                    tool.paths().iter().all(|path| layer.path.join(&path[1..]).symlink_metadata().is_ok())
+                };
                 tool.is_available() && !below.iter().any(has_all) && !(keeps_cmake && name == "cmake")
             };
             match self.find_tool(name).filter(is_wanted) {
@@ -57,7 +59,8 @@ impl Environment<'_> {
 
     /// Lists the tools' layers in the order of their names.
     pub fn tool_layers(&self) -> Vec<LayerId> {
-        let mut tools: Vec<&Layer> = self.layers.iter().filter(|layer| layer.role.starts_with(TOOL_ROLE)).collect();
+        let mut tools: Vec<&Layer> =
+            self.layers.iter().filter(|layer| layer.role.starts_with(TOOL_ROLE)).collect();
         tools.sort_by_key(|layer| &layer.role);
         tools.iter().map(|layer| layer.id).collect()
     }
@@ -66,7 +69,11 @@ impl Environment<'_> {
     pub fn layer_ids(&self) -> Vec<LayerId> {
         let others = self.layers.iter().filter(|layer| !layer.role.starts_with(TOOL_ROLE));
         let with_tools = |layer: &Layer| {
-            [layer.id].into_iter().chain(if layer.role == RUNNER_ROLE { self.tool_layers() } else { Vec::new() })
+            [layer.id].into_iter().chain(if layer.role == RUNNER_ROLE {
+                self.tool_layers()
+            } else {
+                Vec::new()
+            })
         };
         others.flat_map(with_tools).collect()
     }
@@ -80,7 +87,8 @@ impl Environment<'_> {
         // A part of Rust works only with its own release.
         if let Some((whole, _)) = tool.name.split_once('+') {
             let release = self.layer_of_tool(whole).and_then(|layer| layer.version_of("rust"));
-            spec.packages[0] += &format!("={}", release.ok_or_else(|| Error::Invalid(format!("{whole} is not installed")))?);
+            spec.packages[0] +=
+                &format!("={}", release.ok_or_else(|| Error::Invalid(format!("{whole} is not installed")))?);
         }
         Ok(self.add_conda(&role, spec)?.layer)
     }
@@ -93,7 +101,10 @@ impl Environment<'_> {
             ));
         }
         let apt = ["pypy3", "pypy3-dev", "pypy3-venv"].map(String::from).into();
-        self.add_unregistered("python", &Tool { apt, finish: format!("hosted_pypy {prefix}"), ..Tool::default() })
+        self.add_unregistered(
+            "python",
+            &Tool { apt, finish: format!("hosted_pypy {prefix}"), ..Tool::default() },
+        )
     }
 
     fn add_unregistered(&mut self, role: &str, tool: &Tool) -> Result<Layer> {

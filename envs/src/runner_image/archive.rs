@@ -20,7 +20,10 @@ pub fn files(base: Base) -> io::Result<Vec<(String, Vec<u8>)>> {
     let mut packages: Vec<(String, String)> = Vec::new();
     for tool in compilers::from_conda(base) {
         let write = |path: &String| {
-            format!("[ -e {path} ] || {{ echo '{}' >{path}; chmod 755 {path}; }}\n", stub(&tool.name, path).trim())
+            format!(
+                "[ -e {path} ] || {{ echo '{}' >{path}; chmod 755 {path}; }}\n",
+                stub(&tool.name, path).trim()
+            )
         };
         let script: String = tool.paths().iter().map(write).collect();
         let (family, version) = tool.name.rsplit_once('-').unwrap_or_default();
@@ -40,7 +43,11 @@ pub fn files(base: Base) -> io::Result<Vec<(String, Vec<u8>)>> {
             "Package: {name}\nVersion: {VERSION}\nArchitecture: all\nMaintainer: repro\nDescription: provided by repro\n"
         );
         let deb = package(&control, &format!("#!/bin/sh\n{script}"))?;
-        list += &format!("{control}Filename: ./{name}.deb\nSize: {}\nSHA256: {}\n\n", deb.len(), Digest::of(&deb).hex());
+        list += &format!(
+            "{control}Filename: ./{name}.deb\nSize: {}\nSHA256: {}\n\n",
+            deb.len(),
+            Digest::of(&deb).hex()
+        );
         files.push((format!("{FOLDER}/{name}.deb"), deb));
     }
     let release = format!(

@@ -50,7 +50,10 @@ const FOR_DEBIAN: [(&str, &[&str]); 2] = [
 ];
 const UNITS: [(&str, &str); 3] = [
     ("mysql", "Type=forking\nExecStart=/usr/lib/repro/mysql\nTimeoutStartSec=0"),
-    ("postgresql", "Type=forking\nExecStart=/usr/lib/repro/postgresql\nKillSignal=SIGINT\nKillMode=mixed\nTimeoutStartSec=0"),
+    (
+        "postgresql",
+        "Type=forking\nExecStart=/usr/lib/repro/postgresql\nKillSignal=SIGINT\nKillMode=mixed\nTimeoutStartSec=0",
+    ),
     // The sandbox's init listens in its place.
     ("ssh", "Type=oneshot\nRemainAfterExit=yes\nExecStart=/bin/true\nExecReload=/bin/true"),
 ];
@@ -98,12 +101,20 @@ impl RunnerRecipe<'_> {
             items.insert(java_home(*version), Item::Link(real_java_home(*version)));
         }
         for name in JAVA_COMMANDS {
-            items.insert(format!("/usr/bin/{name}"), Item::Link(format!("{}/bin/{name}", java_home(image.java[0]))));
+            items.insert(
+                format!("/usr/bin/{name}"),
+                Item::Link(format!("{}/bin/{name}", java_home(image.java[0]))),
+            );
         }
         if image.has_conda() {
             items.insert("/usr/share/miniconda".into(), Item::Link(CONDA_ROOT.into()));
-            for script in ["bin/activate", "etc/profile.d/conda.sh"].map(|name| format!("{CONDA_ROOT}/{name}")) {
-                items.insert(script.clone(), Item::Data(format!("{TOOL} conda && . {script} \"$@\"\n").into()));
+            for script in
+                ["bin/activate", "etc/profile.d/conda.sh"].map(|name| format!("{CONDA_ROOT}/{name}"))
+            {
+                items.insert(
+                    script.clone(),
+                    Item::Data(format!("{TOOL} conda && . {script} \"$@\"\n").into()),
+                );
             }
         }
         let for_debian = FOR_DEBIAN.iter().filter(|_| !self.base.is_ubuntu());
@@ -128,9 +139,13 @@ impl RunnerRecipe<'_> {
         // Where the system's gcc stays, the runner may lack the gfortran of its version.
         let fortran = if image.gcc.contains(&gcc) { gcc } else { image.gcc[0] };
         let replaced = GCC_COMMANDS.map(|name| (name, gcc)).into_iter().filter(|_| gcc != own);
-        let added = CLANG_COMMANDS.map(|name| (name, image.clang[0])).into_iter().chain([("gfortran", fortran)]);
+        let added =
+            CLANG_COMMANDS.map(|name| (name, image.clang[0])).into_iter().chain([("gfortran", fortran)]);
         let added = added.filter(|(name, _)| system.get(format!("usr/bin/{name}").as_ref()).is_none());
-        replaced.chain(added).map(|(name, version)| (format!("/usr/bin/{name}"), format!("{name}-{version}"))).collect()
+        replaced
+            .chain(added)
+            .map(|(name, version)| (format!("/usr/bin/{name}"), format!("{name}-{version}")))
+            .collect()
     }
 }
 

@@ -53,7 +53,11 @@ impl RunnerImage {
         let listed = CATALOG.tool.iter().filter(|tool| tool.is_in(&self.release)).map(|tool| tool.on(base));
         let gcc = self.gcc.iter().flat_map(|version| compilers::gcc(*version, base));
         let clang = self.clang.iter().flat_map(|version| compilers::clang(*version, base));
-        listed.chain(gcc).chain(clang).chain(self.java.iter().map(|version| versioned::java(*version))).collect()
+        listed
+            .chain(gcc)
+            .chain(clang)
+            .chain(self.java.iter().map(|version| versioned::java(*version)))
+            .collect()
     }
 
     /// Finds a tool of the image, a compiler that a step may have installed, or a version that a script has chosen.
@@ -64,7 +68,8 @@ impl RunnerImage {
 
     /// Lists the variables that describe the image.
     pub fn variables(&self) -> Vec<(String, String)> {
-        let of_version = |version: &u32| (format!("JAVA_HOME_{version}_{JAVA_ARCHITECTURE}"), java_home(*version));
+        let of_version =
+            |version: &u32| (format!("JAVA_HOME_{version}_{JAVA_ARCHITECTURE}"), java_home(*version));
         let mut all: Vec<_> = self.java.iter().map(of_version).collect();
         all.push(("JAVA_HOME".into(), java_home(self.java[0])));
         all.push(("ImageOS".into(), format!("ubuntu{}", &self.release[..2])));
@@ -76,7 +81,8 @@ impl RunnerImage {
 
     pub fn node_version(&self) -> u32 {
         let node = CATALOG.tool.iter().find(|tool| tool.name == "node" && tool.is_in(&self.release));
-        node.and_then(|node| node.conda[0].split_once('=')?.1.parse().ok()).expect("a test has read it for every image")
+        node.and_then(|node| node.conda[0].split_once('=')?.1.parse().ok())
+            .expect("a test has read it for every image")
     }
 
     fn has_conda(&self) -> bool {

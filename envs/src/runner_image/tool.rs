@@ -55,7 +55,8 @@ impl Tool {
     pub fn paths(&self) -> Vec<String> {
         let folder = if self.conda.is_empty() { "/usr/bin" } else { "/usr/local/bin" };
         let names = if self.commands.is_empty() { std::slice::from_ref(&self.name) } else { &self.commands };
-        let absolute = |name: &String| if name.starts_with('/') { name.clone() } else { format!("{folder}/{name}") };
+        let absolute =
+            |name: &String| if name.starts_with('/') { name.clone() } else { format!("{folder}/{name}") };
         names.iter().map(absolute).collect()
     }
 

@@ -38,7 +38,8 @@ pub fn named(name: &str) -> Option<Tool> {
         _ if version.split('.').all(is_number) => format!("{family}={version}"),
         _ => return None,
     };
-    let is_word = |text: &str| text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
+    let is_word =
+        |text: &str| text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter));
     let prefix = format!("/opt/repro/{family}/{version}");
     let (package, finish) = match (family, part) {
         ("bazel", None) => (package, ""),
@@ -46,7 +47,8 @@ pub fn named(name: &str) -> Option<Tool> {
         ("rust", Some(part)) if is_word(part) => (format!("rust-{part}"), ""),
         _ => return None,
     };
-    let path = part.map_or(format!("{prefix}/bin/{}", family.replace("rust", "rustc")), |_| format!("{prefix}/lib"));
+    let path =
+        part.map_or(format!("{prefix}/bin/{}", family.replace("rust", "rustc")), |_| format!("{prefix}/lib"));
     Some(Tool {
         name: name.into(),
         conda: vec![package],

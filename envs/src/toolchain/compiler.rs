@@ -56,7 +56,9 @@ impl Compiler {
     pub(crate) fn runtimes(self, base: Base) -> Vec<String> {
         let names: &[&str] = match self.on(base) {
             ("clang", _, true) => &["libc++-#-dev", "libc++abi-#-dev", "libomp-#-dev"],
-            ("clang", _, false) => &["compiler-rt=#", "llvm-openmp=#", "libcxx=#", "libcxxabi=#", "libcxx-devel=#"],
+            ("clang", _, false) => {
+                &["compiler-rt=#", "llvm-openmp=#", "libcxx=#", "libcxxabi=#", "libcxx-devel=#"]
+            }
             _ => &[],
         };
         names.iter().map(|name| name.replace('#', &self.on(base).1.to_string())).collect()

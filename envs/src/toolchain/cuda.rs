@@ -19,18 +19,47 @@ const NEWEST_GCC: [((u32, u32), u32); 8] = [
 
 /// Every toolkit from conda has these parts.
 const CORE: [&str; 12] = [
-    "cuda-cccl", "cuda-crt", "cuda-cudart", "cuda-cuobjdump", "cuda-driver", "cuda-nvcc", "cuda-nvrtc", "cuda-profiler-api", "cuda-thrust", "libcublas", "libcurand", "libcusparse",
+    "cuda-cccl",
+    "cuda-crt",
+    "cuda-cudart",
+    "cuda-cuobjdump",
+    "cuda-driver",
+    "cuda-nvcc",
+    "cuda-nvrtc",
+    "cuda-profiler-api",
+    "cuda-thrust",
+    "libcublas",
+    "libcurand",
+    "libcusparse",
 ];
 /// The rest of a whole toolkit, by conda's names.
 const REST: [&str; 17] = [
-    "cuda-cupti-dev", "cuda-cuxxfilt", "cuda-gdb", "cuda-nvdisasm", "cuda-nvml-dev", "cuda-nvprune", "cuda-nvtx", "cuda-nvtx-dev", "cuda-opencl-dev", "cuda-sanitizer-api", "libcufft-dev", "libcufile-dev", "libcusolver-dev", "libnpp-dev", "libnvfatbin-dev", "libnvjitlink-dev", "libnvjpeg-dev",
+    "cuda-cupti-dev",
+    "cuda-cuxxfilt",
+    "cuda-gdb",
+    "cuda-nvdisasm",
+    "cuda-nvml-dev",
+    "cuda-nvprune",
+    "cuda-nvtx",
+    "cuda-nvtx-dev",
+    "cuda-opencl-dev",
+    "cuda-sanitizer-api",
+    "libcufft-dev",
+    "libcufile-dev",
+    "libcusolver-dev",
+    "libnpp-dev",
+    "libnvfatbin-dev",
+    "libnvjitlink-dev",
+    "libnvjpeg-dev",
 ];
-const GROUPS: [&str; 5] = ["cuda-command-line-tools", "cuda-compiler", "cuda-libraries", "cuda-toolkit", "cuda-tools"];
+const GROUPS: [&str; 5] =
+    ["cuda-command-line-tools", "cuda-compiler", "cuda-libraries", "cuda-toolkit", "cuda-tools"];
 
 /// Returns what one of NVIDIA's packages adds to the core of a toolkit, or `None` if repro does not have it.
 pub fn packages_of_part(part: &str) -> Option<Vec<&'static str>> {
     let part = part.trim_end_matches("-dev");
-    let found: Vec<_> = REST.into_iter().filter(|name| GROUPS.contains(&part) || name.starts_with(part)).collect();
+    let found: Vec<_> =
+        REST.into_iter().filter(|name| GROUPS.contains(&part) || name.starts_with(part)).collect();
     (!found.is_empty() || CORE.contains(&part)).then_some(found)
 }
 
@@ -84,7 +113,13 @@ impl Toolkit {
                 .then_some(Compiler::Gcc(own.min(newest).max(9)))
         };
         let is_asked_for = |name| {
-            spec.cuda_parts.is_empty() || spec.cuda_parts.iter().filter_map(|part| packages_of_part(part)).flatten().any(|one| one == name)
+            spec.cuda_parts.is_empty()
+                || spec
+                    .cuda_parts
+                    .iter()
+                    .filter_map(|part| packages_of_part(part))
+                    .flatten()
+                    .any(|one| one == name)
         };
         Ok(Self {
             version,

@@ -49,11 +49,13 @@ impl Inherited {
 impl Plan {
     /// Refuses what cannot work, before anything is downloaded.
     pub fn new(spec: &Spec, base: Base, inherited: Option<&Inherited>) -> Result<Self> {
-        let toolkit = spec.cuda.map(|version| Toolkit::new(version, spec, base, inherited.is_none())).transpose()?;
+        let toolkit =
+            spec.cuda.map(|version| Toolkit::new(version, spec, base, inherited.is_none())).transpose()?;
         let inherited = inherited.cloned().unwrap_or_default();
         let gcc = toolkit.as_ref().and_then(|toolkit| toolkit.host).or(spec.gcc.map(Compiler::Gcc));
         let defaults: Vec<Compiler> = spec.clang.map(Compiler::Clang).into_iter().chain(gcc).collect();
-        let compilers: BTreeSet<Compiler> = defaults.iter().copied().chain(inherited.conda_compilers()).collect();
+        let compilers: BTreeSet<Compiler> =
+            defaults.iter().copied().chain(inherited.conda_compilers()).collect();
         for compiler in &compilers {
             compiler.check(base)?;
         }

@@ -89,7 +89,11 @@ impl<'a> Machine<'a> {
     }
 
     fn copier(&self) -> Copier<'_> {
-        Copier { store: self.job.lease.store(), files: self.files(), ownership: system::ownership_of(self.job.spec) }
+        Copier {
+            store: self.job.lease.store(),
+            files: self.files(),
+            ownership: system::ownership_of(self.job.spec),
+        }
     }
 
     /// What a container needs of this machine, for the step at that position.

@@ -40,7 +40,8 @@ impl Machine<'_> {
 
     fn provide(&mut self, ToolRequest { name, stub }: &ToolRequest) -> Result<Option<String>> {
         let command = stub.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or(name);
-        let lacking = format!("GitHub's runner has `{command}`, but repro does not provide it: install it in a step");
+        let lacking =
+            format!("GitHub's runner has `{command}`, but repro does not provide it: install it in a step");
         let Some(tool) = self.environment.find_tool(name).filter(repro_envs::Tool::is_available) else {
             return Ok(Some(lacking));
         };

@@ -16,7 +16,7 @@ use repro_sandbox::Files;
 use rustix::fs::OFlags;
 
 use super::Inspector;
-use super::key::{CACHES, Key, is_runners};
+use super::key::{CACHES, Key, is_of_tool, is_runners};
 use super::survey::{Seen, compare, survey};
 use crate::handler::StepContext;
 use crate::machine::Machine;
@@ -132,10 +132,12 @@ impl Inspector<'_, '_> {
             folders[index] = self.store(&bind.source, false, &select, step)?;
         }
         let upper = self.machine.upper();
-        let is_of_tool =
-            |path: &Path| upper.join(path).symlink_metadata().is_ok_and(|found| self.is_of_tool(path, &found.into()));
+        let copied = &self.machine.copied;
+        let is_copied = |path: &Path| {
+            upper.join(path).symlink_metadata().is_ok_and(|found| is_of_tool(copied, path, &found.into()))
+        };
         let select = |path: &Path, is_folder: bool| Choice {
-            keep: !is_recorder_file(path) && (is_folder || !is_of_tool(path)),
+            keep: !is_recorder_file(path) && (is_folder || !is_copied(path)),
             descend: true,
         };
         let root = self.store(upper, true, &select, step)?;

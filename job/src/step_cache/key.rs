@@ -109,6 +109,12 @@ fn content(place: &Path, seen: &Seen) -> io::Result<String> {
     Ok(format!("{} {inside}", outside(place, seen)?))
 }
 
+/// Whether that came with a tool that was `copied` in, and is unchanged. In a later run, it lies in a layer.
+pub fn is_of_tool(copied: &HashSet<PathBuf>, path: &Path, seen: &Seen) -> bool {
+    (seen.kind().is_dir() || seen.mtime == LAYER_MTIME)
+        && copied.contains(path.strip_prefix("/").unwrap_or(path))
+}
+
 impl Inspector<'_, '_> {
     /// Returns a test for the project's files as they were checked out, and for those of actions. All of those are watched.
     pub(super) fn is_source(&self) -> impl Fn(&Path, &Seen) -> bool + Sync + use<> {
@@ -119,11 +125,6 @@ impl Inspector<'_, '_> {
             let is_untouched = seen.mtime == mtime && Some(seen.ctime) <= checked_out;
             is_untouched && path.starts_with(&workspace) || path.starts_with(ACTIONS)
         }
-    }
-
-    /// Whether that came with a tool, and is unchanged. In a later run, it lies in a layer. `path` is relative to the root.
-    pub(super) fn is_of_tool(&self, path: &Path, seen: &Seen) -> bool {
-        (seen.kind().is_dir() || seen.mtime == LAYER_MTIME) && self.machine.copied.contains(path)
     }
 
     pub(super) fn shown(&self, path: &Path) -> String {
@@ -154,10 +155,7 @@ impl Inspector<'_, '_> {
         let tools = self.machine.environment.tool_layers();
         let mut layers = self.machine.environment.layer_ids();
         layers.retain(|layer| !tools.contains(layer));
-        key.add(
-            "the layers below",
-            (&layers, self.job.spec.gpus.as_ref().map(|driver| &driver.version)),
-        );
+        key.add("the layers below", (&layers, self.job.spec.gpus.as_ref().map(|driver| &driver.version)));
         key.add("the kind of users", self.machine.ids().is_some());
         key.add("the day of --as-of", self.job.host.pins.as_of());
         // Another index may have another package under the same name.
@@ -336,7 +334,7 @@ impl Inspector<'_, '_> {
         let mut all = Vec::new();
         for (index, (folder, top, _)) in self.places().iter().enumerate() {
             let is_kept = |(path, seen): &(PathBuf, Seen)| match seen.kind().is_dir() {
-                _ if self.is_of_tool(path.strip_prefix("/").unwrap_or(path), seen) => false,
+                _ if is_of_tool(&self.machine.copied, path, seen) => false,
                 // These are there only for what they hold.
                 true => !unread.iter().any(|one| one.starts_with(path)),
                 false => index < 2 || !is_recorder_file(path.strip_prefix("/").unwrap_or(path)),

@@ -76,7 +76,9 @@ impl Inspector<'_, '_> {
     fn why_stale(&self, stored: &StoredStep, whole: &Facts, pins: &StepPins) -> Option<String> {
         let mut changed = changes(&stored.key, whole);
         let tools = self.machine.environment.tool_layers();
-        changed.extend(stored.tools.iter().any(|tool| !tools.contains(tool)).then(|| "a tool of the runner".into()));
+        changed.extend(
+            stored.tools.iter().any(|tool| !tools.contains(tool)).then(|| "a tool of the runner".into()),
+        );
         if changed.is_empty() {
             let unpinned = stored.met.clone().beyond(pins);
             let downloads = stored.met.downloads.iter();

@@ -76,7 +76,8 @@ impl<'a> Worker<'a> {
                 let refusal = self.machine.serve_tool(&request, client)?;
                 self.note_layers(step.record);
                 // A script may hide the stub's own complaint, and go on as it would not on GitHub.
-                refusal.map_or(Ok(()), |cause| step.effects.annotate(Level::Warning, &cause, None, step.log))
+                Ok(refusal
+                    .map_or(Ok(()), |cause| step.effects.annotate(Level::Warning, &cause, None, step.log))?)
             }
             Event::BuildRequest => {
                 let (docker, mut context) = self.docker(step);

@@ -44,7 +44,11 @@ impl<'a> Worker<'a> {
         let settings = &JobSettings {
             workspace: step.state.workspace().into(),
             started: job.run.started,
-            base: if environment.image.is_some() { Base::for_labels(&job.spec.cell.runs_on) } else { environment.base },
+            base: if environment.image.is_some() {
+                Base::for_labels(&job.spec.cell.runs_on)
+            } else {
+                environment.base
+            },
             runner: environment.runner_image(),
             cuda: environment.cuda.clone(),
             cuda_path: declared.spec.cuda_path.clone(),

@@ -17,7 +17,9 @@ pub fn with_declarations(job: &JobSpec, read: ReadAction) -> Spec {
         open: &["needs"],
         read,
         visit: &mut |step, context, _| {
-            if let (StepBody::Uses { with, .. }, Some(Served::BuiltIn(action))) = (&step.body, job.served(step)) {
+            if let (StepBody::Uses { with, .. }, Some(Served::BuiltIn(action))) =
+                (&step.body, job.served(step))
+            {
                 let inputs = with.as_ref().and_then(|with| with.pairs(context).ok()).unwrap_or_default();
                 action.declare(&ActionInputs::new(inputs), &mut spec);
             }

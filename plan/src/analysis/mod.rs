@@ -7,8 +7,8 @@ use repro_builtins::{ActionLocation, Served};
 use repro_workflow::expr::Context;
 use repro_workflow::{Step, StepBody};
 
-pub use self::outlook::{Outlook, role_of};
 pub use self::declared::with_declarations;
+pub use self::outlook::{Outlook, role_of};
 use crate::{Definition, JobSpec, MAX_DEPTH};
 
 /// Returns an action's definition. The walk does not enter an action for which it returns `None`.

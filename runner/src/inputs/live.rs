@@ -10,7 +10,7 @@ use repro_cache::{CacheRequest, Lease, Meter, Screen};
 use repro_containers::{AptLists, ImageProvider, ImageSource, JobImages};
 use repro_core::{Error, Event, Host, Limits, Result, StepResult, blame};
 use repro_envs::image::ImageName;
-use repro_envs::{Environment, Session, Spec};
+use repro_envs::{Environment, Session};
 use repro_job::{
     ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, Restored,
 };
@@ -43,14 +43,7 @@ impl<'a> LiveInputs<'a> {
         spec: &'a JobSpec,
         project: Option<LiveProject<'a>>,
     ) -> Self {
-        Self {
-            host,
-            lease,
-            spec,
-            project,
-            unfetched: RefCell::default(),
-            reads_caches: true,
-        }
+        Self { host, lease, spec, project, unfetched: RefCell::default(), reads_caches: true }
     }
 
     /// Fetches and pins the actions of the steps that may run.
@@ -68,7 +61,8 @@ impl<'a> LiveInputs<'a> {
             }
             planner.peek(location).ok()?
         };
-        let mut walk = Walk { spec: self.spec, open: &["needs"], read: &mut read, visit: &mut |_, _, _| {} };
+        let mut walk =
+            analysis::Walk { spec: self.spec, open: &["needs"], read: &mut read, visit: &mut |_, _, _| {} };
         walk.over(self.spec.steps());
     }
 

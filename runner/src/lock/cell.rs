@@ -69,7 +69,9 @@ fn run_installs(set_up: &SetUp, lease: &Lease, job: &mut Job) -> Result<()> {
     let is_unpinned = spec.pins.is_newest();
     let may_install = |index: usize| {
         outlooks[index].needs_image
-            || outlooks[index].runs_code && !is_unpinned && !quiet.contains(&fingerprint(spec, environment, &steps[index]))
+            || outlooks[index].runs_code
+                && !is_unpinned
+                && !quiet.contains(&fingerprint(spec, environment, &steps[index]))
     };
     // The scripts before this position may decide which layers a later action adds.
     let needed_end = end_of(steps.len(), |index| outlooks[index].reads_earlier_steps);

@@ -23,7 +23,9 @@ use crate::accounts::Credentials;
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
-use crate::{Command, Exit, Network, ROOT, Role, Spec, Stage, docker_socket, gateway, seccomp, supervisor, tool_socket};
+use crate::{
+    Command, Exit, Network, ROOT, Role, Spec, Stage, docker_socket, gateway, seccomp, supervisor, tool_socket,
+};
 
 /// The init drops a client that stalls for this long.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -112,10 +114,12 @@ fn serve(
     loop {
         let always = [children.as_fd(), init.channel.as_fd(), host_queries.as_fd(), sudo_socket.as_fd()];
         let sources = always.into_iter().chain(machine.ssh_port.as_ref().map(AsFd::as_fd));
-        let mut sources: Vec<_> = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
+        let mut sources: Vec<_> =
+            sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
-        let [has_exit, has_request, has_query, has_client, has_login] =
-            std::array::from_fn(|index| sources.get(index).is_some_and(|source| !source.revents().is_empty()));
+        let [has_exit, has_request, has_query, has_client, has_login] = std::array::from_fn(|index| {
+            sources.get(index).is_some_and(|source| !source.revents().is_empty())
+        });
         if has_login && let Some(Ok((command, stdio))) = machine.ssh_port.as_ref().map(ssh::accept) {
             // If the server cannot start, the client sees its connection closed.
             init.spawn(command, stdio).ok();

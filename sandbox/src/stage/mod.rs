@@ -74,7 +74,8 @@ fn create_network(spec: &Spec) -> io::Result<()> {
         devices.add_card()?;
     }
     // `ping` needs this. The range must lie among the sandbox's own groups.
-    let groups = if spec.users.ids().is_some() { "0 1000".into() } else { format!("{RUNNER_ID} {RUNNER_ID}") };
+    let groups =
+        if spec.users.ids().is_some() { "0 1000".into() } else { format!("{RUNNER_ID} {RUNNER_ID}") };
     fs_err::write("/proc/sys/net/ipv4/ping_group_range", groups).ok();
     // Docker lets anyone listen on any port. With one id, root could otherwise not do so either.
     if spec.role == Role::Container || spec.users.ids().is_none() {

@@ -10,12 +10,16 @@ use crate::{Command, Network, ROOT, Role, Spec, runtime};
 
 pub fn listen(spec: &Spec) -> Option<TcpListener> {
     // The server needs a user of its own.
-    let is_served = spec.role == Role::Machine && spec.network == Network::Gateway && spec.users.ids().is_some();
+    let is_served =
+        spec.role == Role::Machine && spec.network == Network::Gateway && spec.users.ids().is_some();
     if !is_served || !Path::new(runtime::SSH_SERVER).exists() {
         return None;
     }
     let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, SSH_PORT));
-    listener.or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, SSH_PORT))).ok().filter(|listener| listener.set_nonblocking(true).is_ok())
+    listener
+        .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, SSH_PORT)))
+        .ok()
+        .filter(|listener| listener.set_nonblocking(true).is_ok())
 }
 
 /// Returns the command that serves the next connection, with its standard input, output and error.

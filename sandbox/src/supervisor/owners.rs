@@ -9,6 +9,7 @@ use super::caller::path_to;
 use crate::seccomp::Call;
 
 pub fn remember(call: &Call, file: &OwnedFd, ids: [Option<u32>; 2]) -> rustix::io::Result<()> {
+    let ids = without_unchanged(call, ids);
     // Like any change of owner, this copies the file up, and takes away its set-user-id bit and its capabilities.
     rustix::fs::chownat(file, "", None, None, AtFlags::EMPTY_PATH)?;
     match FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode) {
@@ -20,6 +21,18 @@ pub fn remember(call: &Call, file: &OwnedFd, ids: [Option<u32>; 2]) -> rustix::i
         }
         // No image holds any other kind.
         _ => Ok(()),
+    }
+}
+
+/// BusyBox fills in the id that is to stay from `stat`, which shows root whatever is remembered.
+fn without_unchanged(call: &Call, [uid, gid]: [Option<u32>; 2]) -> [Option<u32>; 2] {
+    let words = std::fs::read_to_string(format!("/proc/{}/cmdline", call.thread)).unwrap_or_default();
+    match words.split('\0').next().and_then(|program| program.rsplit('/').next()) {
+        Some("chgrp") => [None, gid],
+        Some("chown") if !words.contains(':') && !words.contains("--reference") => {
+            [uid, gid.filter(|gid| *gid != 0)]
+        }
+        _ => [uid, gid],
     }
 }
 
