@@ -27,8 +27,9 @@ fn another_user_replays_a_bundle_with_no_repository_network_or_store() {
         - run: git clone https://git.test/app library && curl -fsS 'https://git.test/app/info/refs?service=git-upload-pack' > refs
         - name: Test
           run: echo "> $(cat acted) $(git -C library log --format=%s) $(grep -ac refs/heads/main refs)"; exit 7"#;
-    let mut project =
-        Project::with_steps(&[if is_full() { installs } else { "" }, rest].concat()).on_small_base();
+    let mut project = Project::with_steps(&[if is_full() { installs } else { "" }, rest].concat())
+        .on("ubuntu-24.04")
+        .on_small_base();
     let (tools, actions) = publisher(&mut project);
     let action = match is_full() {
         true => "runs: {using: node20, main: main.js}",

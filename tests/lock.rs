@@ -130,10 +130,10 @@ fn cells_share_downloads_content_and_lines_and_may_be_locked_at_once() {
     let others = ["n=2,copy=a", "n=2,copy=b", "n=1,copy=b"]
         .map(|cell| project.command(&format!("build --json --cell {cell}")).start());
     let [second, _, first] =
-        others.map(|running| running.finish().code(0).json()["cells"][0]["layers"][1].take());
+        others.map(|running| running.finish().code(0).json()["cells"][0]["layers"][2].take());
     assert_eq!(site.served(".bz2"), ["other-2-0.tar.bz2"]);
     project.repro("lock --check").code(0).says("for 4 cells");
-    assert_eq!(project.read("repro.lock").matches("[layers.").count(), 3);
+    assert_eq!(project.read("repro.lock").matches("[layers.").count(), 4);
 
     let changed = project
         .repro(&format!("layer diff {first} {second}"))
@@ -226,7 +226,7 @@ fn earlier_channels_win_unless_a_spec_names_another() {
 #[test]
 fn a_layer_that_differs_from_the_lock_is_reported_with_its_package() {
     let (_site, project) = site_and_project();
-    let layer = project.build("--json").code(0).json()["cells"][0]["layers"][1].as_str().unwrap().to_owned();
+    let layer = project.build("--json").code(0).json()["cells"][0]["layers"][2].as_str().unwrap().to_owned();
     let forge = |line: &str| {
         if line.contains("name = \"lib\"") {
             line.replace("installed = \"", "installed = \"0")

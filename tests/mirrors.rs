@@ -149,7 +149,7 @@ fn conda_and_npm_take_the_users_mirrors_and_never_see_their_logins() {
         (cd by-npm; npm install --ignore-scripts @{name}/lib); (cd by-yarn; yarn add --ignore-scripts @{name}/lib)
         echo ">" $(jq -r .version by-*/node_modules/@{name}/lib/package.json)
         echo "> $(curl -s -X PUT -o /dev/null -w '%{{http_code}}' $(npm config get @{name}:registry)lib)""#
-    ));
+    )).on("ubuntu-24.04");
     let registry = private.url("", "npm/");
     let npmrc = format!("@{name}:registry={registry}\n{}:_authToken=${{WORD}}\n", registry.trim_start_matches("http:"));
     let condarc = format!("custom_channels: {{{name}: '{}'}}", private.url("me:${WORD}@", ""));

@@ -82,7 +82,7 @@ fn an_edit_wins_for_conda() {
     let create = "conda create -qy -p ./env --override-channels -c https://site.test/own";
     let project = Project::with_script(&format!(
         r#"{create} --file wanted.txt > log 2>&1 || {create} app other; echo ">" $(env/bin/app) $(env/bin/other)"#
-    ));
+    )).on("ubuntu-24.04");
     let host = site.option();
     project.write("wanted.txt", "app=1\nother\n").build(&host).code(0).marks(&["app 1 other 1"]);
     site.add_conda("own", &["app 2 2020", "app 3 2021", "other 2 2020"]);

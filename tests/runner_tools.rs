@@ -2,13 +2,11 @@
 
 use repro_envs::{Base, RunnerImage};
 
-use crate::support::{Project, Site, WORKFLOW, has_range, indented, shared, workflow};
+use crate::support::packages::Site;
+use crate::support::{Project, WORKFLOW, has_range, shared};
 
 fn on(label: &str, steps: &str) -> Project {
-    let project = Project::empty();
-    let steps = format!("steps:\n{}", indented(steps, 0));
-    project.write(WORKFLOW, workflow(&steps).replace("ubuntu-latest", label));
-    project
+    Project::with_steps(steps).on(label)
 }
 
 /// Runs the check of each chosen tool in a cell of its own, and then calls for each of its commands.
@@ -22,7 +20,7 @@ fn check_tools(runner: Base, base: Base, is_chosen: impl Fn(&str) -> bool) {
             on(&runner.to_string().replace(':', "-"), "- uses: actions/checkout@v4\n- run: bash -e check");
         let stubs = format!("! grep -l '^#!/run/repro/tool' {}", tool.paths().join(" "));
         let built = project.write("check", format!("mkdir ~/.ssh\n{}\n{stubs}\n", tool.check())).build("");
-        if !built.stdout.contains("test: passed") && !built.stderr.contains("test: passed") {
+        if !built.stdout.contains("test: ok") && !built.stderr.contains("test: ok") {
             failures.push(format!("{}:\n{}{}", tool.name, built.stdout, built.stderr));
         }
     }

@@ -25,7 +25,7 @@ fn setup_python_adds_a_layer_and_keeps_what_earlier_steps_did() {
         .code(0)
         .marks(&["Python 3.11", "Python 3.7 .venv"])
         .says("the input `mirror` is not supported");
-    assert_eq!(built.json()["cells"][0]["layers"].as_array().unwrap().len(), 4);
+    assert_eq!(built.json()["cells"][0]["layers"].as_array().unwrap().len(), 5);
     project.repro("shell --cell test -- python -V").code(0).says("Python 3.7");
     project.write(
         WORKFLOW,
@@ -154,10 +154,10 @@ fn each_cell_imports_its_own_pytorch() {
 }
 
 #[test]
-fn small_tools_are_always_there_and_larger_ones_when_the_job_names_them() {
+fn small_tools_are_always_there_and_larger_ones_when_a_step_calls_them() {
     let project = Project::with_steps(
         "- run: $CONDA/bin/conda --version; node --version; patchelf --version; which less autoreconf\n- {run: cargo build, if: runner.os == 'macOS'}",
-    );
+    ).on("ubuntu-24.04");
     project.build("").code(0).says("conda 2");
     assert!(!project.read("repro.lock").contains("name = \"rust\""));
 }

@@ -120,7 +120,7 @@ fn conda_in_a_step_is_pinned_and_goes_back_in_time() {
     let site = Site::start();
     site.add_conda("own", &["app 1 2019 lib", "lib 1 2019", "lib 2 2021"]);
     let script = r#"conda create -qy -p ./env --override-channels -c https://site.test/own $(cat wanted); echo ">" $(env/bin/app) $(env/bin/lib)"#;
-    let project = Project::with_script(script);
+    let project = Project::with_script(script).on("ubuntu-24.04");
     let host = site.option();
     project.write("wanted", "app").build(&host).code(0).marks(&["app 1 lib 2"]);
     site.add_conda("own", &["app 2 2022 lib", "lib 3 2022", "other 1 2022 lib>=3"]);

@@ -41,20 +41,20 @@ fn the_distributions_gcc_becomes_the_default() {
 }
 
 #[test]
-fn compilers_from_conda_come_when_named_and_satisfy_apt() {
+fn apt_installs_a_compiler_that_only_conda_has() {
     let project = Project::with_job(
         "
         strategy: {matrix: {gcc: [9]}}
         steps:
           - uses: actions/checkout@v4
           - run: |
-              sudo apt-get install -y gcc-${{ matrix.gcc }} g++-${{ matrix.gcc }}
+              sudo apt-get install -y gcc-${{ matrix.gcc }} g++-${{ matrix.gcc }} clang-12
               for compiler in /usr/bin/g++-9 c++ CLANG; do $compiler -pthread main.cpp -lcrypto; ./a.out; done
         "
         .replace("CLANG", if is_full() { "clang++-12" } else { "" })
         .as_str(),
     );
-    let marks = &["gcc 9", "gcc 14", "clang 12"][..2 + usize::from(is_full())];
+    let marks = &["gcc 9", "gcc 15", "clang 12"][..2 + usize::from(is_full())];
     project.write("main.cpp", PROGRAM).build("").code(0).marks(marks);
 }
 

@@ -131,6 +131,12 @@ impl Project {
         self.write(path, indented(text, 0))
     }
 
+    /// Gives the workflow another label than `ubuntu-latest`.
+    pub fn on(self, label: &str) -> Self {
+        self.write(WORKFLOW, self.read(WORKFLOW).replace("ubuntu-latest", label));
+        self
+    }
+
     /// Writes a `repro.toml` with one `[[env]]` that has these keys.
     pub fn declare(&self, keys: &str) -> &Self {
         self.write("repro.toml", format!("[[env]]\n{}", indented(keys, 0)))
