@@ -103,21 +103,27 @@ fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
         done"#
     ));
     let root = site.root.clone();
-    let archive = Server::mirror(move |path, real| match fs::read(root.join(&path[1..])) {
-        Ok(list) => (200, list),
-        Err(_) if path.starts_with("/pool/") => real(&format!("/debian{path}")),
-        Err(_) => (404, Vec::new()),
+    // It is also the snapshot service, and only as that does it still have bash.
+    let archive = Server::mirror(move |whole, real| {
+        let in_snapshot = whole.strip_prefix("/ubuntu/").and_then(|rest| Some(rest.split_once("T000000Z")?.1));
+        let path = in_snapshot.unwrap_or(whole);
+        match fs::read(root.join(&path[1..])) {
+            Ok(list) => (200, list),
+            Err(_) if in_snapshot.is_none() && path.contains("/bash_") => (404, Vec::new()),
+            Err(_) if path.starts_with("/pool/") => real(&format!("/debian{path}")),
+            Err(_) => (404, Vec::new()),
+        }
     });
-    let project = Project::empty().with_own_store();
-    project
-        .write(WORKFLOW, workflow("steps: [run: 'g++ --version; cat /etc/apt/sources.list']"))
-        .declare("base = 'ubuntu:22.04'");
+    let project = Project::with_steps("- run: g++ --version; cat /etc/apt/sources.list").on("ubuntu-22.04").with_own_store();
+    project.declare("base = 'ubuntu:22.04'");
     let mut build = project.command("build --cell test");
     build
         .env("REPRO_UBUNTU_MIRROR", &archive.url)
         .finish()
         .code(3)
         .says("no valid signature from Ubuntu's archive keys");
+    project.declare("");
+    build.env("REPRO_UBUNTU_SNAPSHOTS", &archive.url);
     check(&project, build.env("REPRO_UBUNTU_KEYRING", site.root.join("key.asc")));
 }
 
@@ -136,6 +142,11 @@ fn ubuntu_is_built_from_an_archive_with_its_layout() {
     with_ubuntu(|project, build| {
         let built = build.finish().code(0);
         built.says("jammy-security main universe restricted multiverse").never_says("stands in");
-        assert!(project.read("repro.lock").contains("source = \"ubuntu\""));
+        let lock = project.read("repro.lock");
+        assert!(lock.contains("source = \"ubuntu\"") && lock.contains("listed = "));
+        // With no mirror, the lock keeps Ubuntu, and a day's lists come from the snapshots alone.
+        build.env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
+        build.finish().code(0).never_says("stands in");
+        build.args(["--as-of", "2025-01-01"]).finish().code(0).never_says("stands in");
     });
 }

@@ -160,3 +160,20 @@ fn each_shared_case_passes_and_replays() {
         project.repro("replay last").code(0).says("REACHED-42");
     }
 }
+
+#[test]
+fn debian_stands_in_when_no_mirror_answers_and_stays_until_an_update() {
+    let project = on("ubuntu-24.04", "- run: 'true'");
+    let built = project.build("--json").code(0).says("because ubuntu:24.04 is not to be had");
+    assert_eq!(built.json()["cells"][0]["base"], "debian:13");
+    project.build("").code(0).says("as repro.lock says");
+    project.repro("lock --update").code(0).says("because ubuntu:24.04 is not to be had");
+}
+
+#[test]
+fn a_lock_from_before_the_runners_layer_still_answers_locked() {
+    let project = on("ubuntu-latest", "- run: echo '>' $(gcc -dumpversion) $(command -v tree)");
+    project.repro("shell --cell test -- true").code(0);
+    project.sh(r#"sed -i 's/, runner = "[^"]*"//' repro.lock"#);
+    project.build("--locked").code(0).marks(&["14"]);
+}

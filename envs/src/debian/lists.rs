@@ -7,7 +7,7 @@ use repro_model::{Digest, LayerId, Package};
 use tracing::info;
 
 use super::deb;
-use super::suite::{Fetched, Suite, root_of};
+use super::suite::{Fetched, Suite, dated_root_of};
 use crate::base::ARCHITECTURE;
 use crate::{Base, Error, Result, Session, download};
 
@@ -34,7 +34,7 @@ pub fn fetch(session: &Session, suites: Vec<Suite>) -> Result<Vec<Fetched>> {
 pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Option<LayerId>> {
     let sources = session.sources;
     let mirror = if base.is_ubuntu() {
-        root_of(session, "ubuntu")?.to_string()
+        dated_root_of(session, "ubuntu", base)?.to_string()
     } else {
         format!("{:?}", sources.debian)
     };

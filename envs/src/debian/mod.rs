@@ -10,17 +10,13 @@ mod signature;
 mod suite;
 
 use jiff::ToSpan;
-use jiff::civil::{Date, date};
 use repro_model::Package;
 
 pub use self::apt::{AptRecipe, STAND_IN, Unregistered};
 pub use self::bootstrap::BaseRecipe;
-pub use self::suite::{AptSource, probe, root_of};
+pub use self::suite::{AptSource, dated_root_of, probe};
 use crate::address::join;
 use crate::{Error, NetworkError, Result, Session, mirror};
-
-/// Ubuntu's snapshots begin on this day. Its older lists are those of releases, which never change.
-const FIRST_UBUNTU_SNAPSHOT: Date = date(2023, 3, 2);
 
 /// Downloads the packages from the mirror. Those that it has dropped come from the distribution's snapshot service.
 fn download(session: &Session, packages: &[Package]) -> Result<()> {
@@ -37,7 +33,7 @@ fn download(session: &Session, packages: &[Package]) -> Result<()> {
             // A file that was listed during a day was there at its end, or else at its start.
             "ubuntu" => (
                 &session.sources.ubuntu_snapshots,
-                [1, 0].map(|days| after(days).max(FIRST_UBUNTU_SNAPSHOT)).into(),
+                [1, 0].map(|days| after(days).max(suite::FIRST_UBUNTU_SNAPSHOT)).into(),
             ),
             // The service has imported a day's lists by the end of the next day.
             _ => (&session.sources.debian_snapshots, vec![after(2)]),

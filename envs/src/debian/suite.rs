@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use deb822_fast::Paragraph;
-use jiff::civil::Date;
+use jiff::civil::{Date, date};
 use jiff::{Timestamp, ToSpan};
 use repro_cache::Content;
 use repro_model::Digest;
@@ -17,6 +17,8 @@ use crate::download::Download;
 use crate::{Base, Error, NetworkError, Result, Session, mirror};
 
 const MAX_RELEASE_BYTES: u64 = 16 << 20;
+/// Ubuntu's snapshots begin on this day. Its older lists are those of releases, which never change.
+pub const FIRST_UBUNTU_SNAPSHOT: Date = date(2023, 3, 2);
 
 /// A repository of a third party.
 #[derive(Debug, Clone, PartialEq)]
@@ -60,14 +62,21 @@ pub fn root_of(session: &Session, source: &str) -> Result<Url> {
         "debian" | "debian-security" => {
             session.sources.debian.address(source, &session.sources.debian_snapshots)
         }
-        "ubuntu" => match session.pins.as_of() {
-            Some(day) => {
-                mirror::snapshot(&session.sources.ubuntu_snapshots, source, day.saturating_add(1.day()))
-            }
-            None => Ok(session.sources.ubuntu.clone()),
-        },
+        "ubuntu" => Ok(session.sources.ubuntu.clone()),
         address => web_address(address),
     }
+}
+
+/// Does the same for a cell on `base`. Under `--as-of`, Ubuntu's archive is a snapshot: that day's, or the first that
+/// has the release.
+pub fn dated_root_of(session: &Session, source: &str, base: Base) -> Result<Url> {
+    let Some(day) = session.pins.as_of().filter(|_| source == "ubuntu") else { return root_of(session, source) };
+    let first = match base {
+        Base::Ubuntu2604 => date(2026, 4, 24),
+        Base::Ubuntu2404 => date(2024, 4, 26),
+        _ => FIRST_UBUNTU_SNAPSHOT,
+    };
+    mirror::snapshot(&session.sources.ubuntu_snapshots, source, day.saturating_add(1.day()).max(first))
 }
 
 /// Fails within seconds unless the base's archive answers.
@@ -90,7 +99,7 @@ impl Suite {
         let suite = |(source, suffix): (&str, &str)| {
             Ok(Self {
                 source: source.into(),
-                root: root_of(session, source)?,
+                root: dated_root_of(session, source, base)?,
                 name: format!("{}{suffix}", base.release().codename),
                 components: components.split(' ').map(String::from).collect(),
                 keys: keys.clone(),

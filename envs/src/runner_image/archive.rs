@@ -6,7 +6,7 @@ use std::io;
 use repro_model::Digest;
 
 use super::compilers;
-use super::layer::stub;
+use super::stub::stub;
 use crate::Base;
 use crate::base::ARCHITECTURE;
 use crate::debian::lists::{APT_LISTS, LOCAL_LISTS};

@@ -1,14 +1,13 @@
 //! The runner's layer: a stub for each tool's commands, the compilers' plain names, and a few scripts.
 
 use std::collections::BTreeMap;
-use std::io::Read;
-use std::path::Path;
 
 use repro_cache::{Content, Entry, Node, Tree};
 use repro_model::{LayerId, Package};
-use repro_sandbox::{Files, TOOL};
+use repro_sandbox::TOOL;
 
 use super::compilers::{CLANG_COMMANDS, GCC_COMMANDS};
+use super::stub::stub;
 use super::versioned::{JAVA_COMMANDS, java_home, real_java_home};
 use super::{CATALOG_TEXT, RunnerImage, archive};
 use crate::image::{Lookup, View};
@@ -57,18 +56,6 @@ const UNITS: [(&str, &str); 3] = [
     // The sandbox's init listens in its place.
     ("ssh", "Type=oneshot\nRemainAfterExit=yes\nExecStart=/bin/true\nExecReload=/bin/true"),
 ];
-
-/// Returns the text of the stub at `path`. It is all in the line for the kernel, so nothing reads the file after
-/// that, when the real program may have replaced it.
-pub(super) fn stub(tool: &str, path: &str) -> String {
-    format!("#!{TOOL} {path} {tool}\n")
-}
-
-pub fn is_stub(files: &Files, path: &Path) -> bool {
-    let start = format!("#!{TOOL} ");
-    let mut found = vec![0; start.len()];
-    files.open(path).and_then(|mut file| file.read_exact(&mut found)).is_ok() && found == start.as_bytes()
-}
 
 pub struct RunnerRecipe<'a> {
     /// The Ubuntu release whose runner this is.

@@ -7,6 +7,7 @@ mod add;
 mod archive;
 mod compilers;
 mod layer;
+mod stub;
 mod tool;
 mod versioned;
 
@@ -14,7 +15,8 @@ use std::sync::LazyLock;
 
 use serde::Deserialize;
 
-pub use self::layer::{RUNNER_ROLE, is_stub};
+pub use self::layer::RUNNER_ROLE;
+pub use self::stub::is_stub;
 pub use self::tool::{TOOL_ROLE, Tool, conda_script};
 pub use self::versioned::JAVA_ARCHITECTURE;
 use self::versioned::java_home;

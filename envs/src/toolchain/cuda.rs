@@ -3,7 +3,7 @@
 use super::command;
 use crate::conda::{self, DEFAULT_CHANNEL, SUBDIR};
 use crate::spec::cuda::{CLASHING_GLIBC, FROM_DEBIAN};
-use crate::{Base, Compiler, CondaSpec, CudaVersion, Environment, Error, Result, Spec};
+use crate::{Base, Compiler, CondaSpec, CudaVersion, Environment, Error, Layer, Prefix, Result, Spec};
 
 /// From each CUDA version on, the newest gcc that nvcc accepts.
 const NEWEST_GCC: [((u32, u32), u32); 8] = [
@@ -156,7 +156,8 @@ impl Toolkit {
             Origin::CondaForge | Origin::Channels => {
                 let (first, prefix) = self.conda_layer(environment, spec)?;
                 version = first.split('.').take(2).collect::<Vec<_>>().join(".");
-                commands.push(command(["conda_cuda", &version, &prefix]));
+                commands.push(command(["conda_cuda", &version, &prefix.path]));
+                commands.extend(self.borrow_missing(environment, &prefix.layer, &version)?);
             }
         }
         let home = format!("/usr/local/cuda-{version}");
@@ -174,8 +175,25 @@ impl Toolkit {
         Ok(commands)
     }
 
+    /// conda-forge, or a mirror of it, may lack a part for one release. Those that work with any release come from another of
+    /// that line. Returns the commands that put them in place.
+    fn borrow_missing(&self, environment: &mut Environment, toolkit: &Layer, version: &str) -> Result<Vec<String>> {
+        let major = self.version.major;
+        // From 12.9 on, NVTX lacks the headers of its version 2.
+        let has_old_nvtx = CudaVersion::parse(version).is_some_and(|own| own.lowest() < (12, 9));
+        let next = (major + 1).to_string();
+        let mut commands = Vec::new();
+        for (name, end) in [("cuda-gdb", &*next), ("cuda-nvtx-dev", if has_old_nvtx { "12.9" } else { &next })] {
+            if self.origin == Origin::CondaForge && self.rest.contains(&name) && toolkit.version_of(name).is_none() {
+                let spec = CondaSpec::tool(&format!("/opt/repro/{name}"), [format!("{name} >={major},<{end}")]);
+                commands.push(command(["cuda_borrowed", &environment.add_conda(name, spec)?.path]));
+            }
+        }
+        Ok(commands)
+    }
+
     /// Adds the toolkit's conda layer. Returns nvcc's version and the prefix.
-    fn conda_layer(&self, environment: &mut Environment, spec: &Spec) -> Result<(String, String)> {
+    fn conda_layer(&self, environment: &mut Environment, spec: &Spec) -> Result<(String, Prefix)> {
         let version = self.version;
         let libraries = ["cuda-cccl", "libcublas-dev", "libcurand-dev", "libcusparse-dev"].map(String::from);
         let (compiler, more) = match self.origin {
@@ -193,7 +211,7 @@ impl Toolkit {
         wanted.channels = spec.channels.clone().unwrap_or(wanted.channels);
         let channels = wanted.channels.clone();
         match environment.add_conda("cuda", wanted) {
-            Ok(prefix) => Ok((prefix.layer.version_of(compiler).unwrap_or_default().into(), prefix.path)),
+            Ok(prefix) => Ok((prefix.layer.version_of(compiler).unwrap_or_default().into(), prefix)),
             Err(Error::Unsolvable { cause, .. }) => {
                 let debian = FROM_DEBIAN.iter().map(|((major, minor), _)| format!("{major}.{minor}"));
                 let served = conda::versions(&environment.session, &channels, compiler)?;

@@ -13,6 +13,7 @@ done
 
 # Extensions are compiled by the system's tools, without conda's flags. They keep the headers in the prefix, because
 # the process has loaded those libraries.
+# shellcheck disable=SC2016
 sed -i -E \
     -e '/CONFIG\["[A-Z_]+"\] =/s#"([^" ]*/)?[a-z0-9_]+-conda[a-z0-9_]*-linux-gnu-#"#' \
     -e 's#(CONFIG\["(MJIT_)?CC"\] = ")cc#\1gcc#' \

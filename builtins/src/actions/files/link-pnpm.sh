@@ -10,6 +10,7 @@ for name in pnpm pnpx; do
     if [[ $3 == true || $1 == */11.* ]] && [ "$(head -c 2 "$program")" = '#!' ]; then
         interpreter=$1/bin/node
     fi
+    # shellcheck disable=SC2016
     printf '#!/bin/sh\nPATH=$PATH:%s/bin exec %s %s "$@"\n' "$1" "$interpreter" "$program" >"$2/$name"
     chmod +x "$2/$name"
 done

@@ -72,6 +72,23 @@ prove() {
     test "$(/tmp/proof)" = 42
 }
 
+# cuda_programs PREFIX: links NVIDIA's programs into $home. Those of their libraries, such as python3, stay off PATH.
+cuda_programs() {
+    for program in "$1"/bin/*; do
+        if [ ! -e "$home/bin/${program##*/}" ] && grep -qsF "\"bin/${program##*/}" "$1"/conda-meta/cuda-*.json; then
+            ln -s "$program" "$home/bin/"
+        fi
+    done
+}
+
+# cuda_borrowed PREFIX: adds the programs and NVTX's headers of another release, after conda_cuda.
+cuda_borrowed() {
+    cuda_programs "$1"
+    for header in "$1"/targets/*/include/nvtx3 "$1"/targets/*/include/nvTools*; do
+        [ ! -e "$header" ] || [ -e "$home/include/${header##*/}" ] || ln -s "$header" "$home/include/"
+    done
+}
+
 # conda_cuda VERSION PREFIX
 conda_cuda() {
     home=/usr/local/cuda-$1
@@ -80,9 +97,7 @@ conda_cuda() {
     for folder in "$2"/targets/*; do
         [ ! -d "$folder" ] || target=$folder
     done
-    for program in "$2"/bin/*; do
-        ln -s "$program" "$home/bin/"
-    done
+    cuda_programs "$2"
     # nvcc finds its parts from the path that it is called by.
     rm "$home/bin/nvcc"
     wrapper "../local/cuda-$1/bin/nvcc" "$2/bin/nvcc"
