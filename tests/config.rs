@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::support::packages::{SIGNING, Site};
 use crate::support::server::Server;
-use crate::support::{Project, Run, WORKFLOW, workflow};
+use crate::support::{Project, Run};
 
 #[test]
 fn tables_apply_in_order_to_the_cells_that_they_match() {
@@ -105,7 +105,8 @@ fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
     let root = site.root.clone();
     // It is also the snapshot service, and only as that does it still have bash.
     let archive = Server::mirror(move |whole, real| {
-        let in_snapshot = whole.strip_prefix("/ubuntu/").and_then(|rest| Some(rest.split_once("T000000Z")?.1));
+        let in_snapshot =
+            whole.strip_prefix("/ubuntu/").and_then(|rest| Some(rest.split_once("T000000Z")?.1));
         let path = in_snapshot.unwrap_or(whole);
         match fs::read(root.join(&path[1..])) {
             Ok(list) => (200, list),
@@ -114,7 +115,9 @@ fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
             Err(_) => (404, Vec::new()),
         }
     });
-    let project = Project::with_steps("- run: g++ --version; cat /etc/apt/sources.list").on("ubuntu-22.04").with_own_store();
+    let project = Project::with_steps("- run: g++ --version; cat /etc/apt/sources.list")
+        .on("ubuntu-22.04")
+        .with_own_store();
     project.declare("base = 'ubuntu:22.04'");
     let mut build = project.command("build --cell test");
     build

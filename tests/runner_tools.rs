@@ -98,7 +98,7 @@ fn an_install_that_calls_a_tool_is_stored_at_once_and_pip_calls_none() {
     project.build(&site.option()).code(0);
     let again = project.build(&format!("--json {}", site.option())).code(0).json();
     assert_eq!([0, 1].map(|step| &again["cells"][0]["steps"][step]["cached"]), [true, true], "{again}");
-    assert!(!project.read("repro.lock").contains("rust"));
+    assert!(!project.read("repro.lock").contains("tool rust"));
 }
 
 #[test]

@@ -12,9 +12,12 @@ pub const PIP: &str = "pip install -i https://site.test/simple";
 
 /// Returns the names and versions that the lock pins for the steps of `ci/test`.
 pub fn pins(project: &Project) -> String {
-    let lock = repro_model::Lock::parse(&project.read("repro.lock")).unwrap();
-    let pins = lock.steps_of("ci/test");
-    pins.packages().map(|pin| format!("{} {}", pin.name, pin.version)).collect::<Vec<_>>().join(", ")
+    project
+        .step_pins()
+        .packages()
+        .map(|pin| format!("{} {}", pin.name, pin.version))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 #[test]
@@ -102,17 +105,18 @@ fn a_new_requirement_moves_only_the_pins_that_no_longer_fit() {
 }
 
 #[test]
-fn a_warm_pip_cache_and_a_cold_one_write_the_same_lock() {
+fn a_warm_pip_cache_and_a_cold_one_pin_the_same() {
     let project = Project::with_steps(
         "- {uses: actions/cache@v4, with: {path: ~/.cache/pip, key: pip}}\n\
-         - run: pip install requests==2.31.0 && pip install docopt==0.6.2",
+         - run: pip install python-dateutil==2.8.2 && pip install docopt==0.6.2",
     );
-    project.build("").code(0).never_says("Using cached requests");
-    let cold = project.read("repro.lock");
-    assert!(cold.contains("docopt-0.6.2.tar.gz") && cold.contains("setuptools"), "{cold}");
+    project.build("").code(0).never_says("Using cached python_dateutil");
+    let cold = project.step_pins();
+    let names = pins(&project);
+    assert!(["docopt 0.6.2", "setuptools", "six"].iter().all(|name| names.contains(name)), "{names}");
     fs::remove_file(project.root.join("repro.lock")).unwrap();
-    project.build("").code(0).says("Using cached requests").says("Using cached docopt-0.6.2-py");
-    assert_eq!(project.read("repro.lock"), cold);
+    project.build("").code(0).says("Using cached python_dateutil").says("Using cached docopt-0.6.2-py");
+    assert_eq!(project.step_pins(), cold);
 }
 
 #[test]

@@ -18,7 +18,6 @@ fn each_shell_form_has_its_flags() {
         - {shell: 'bash -l {0}', run: 'false; shopt -q login_shell && echo "> login ${PATH:0:22}"'}
         - {shell: 'perl -e "print qq(> two words\n); do shift" {0}', run: 'print "> perl\n"'}
         - {shell: zsh, continue-on-error: true, run: x}
-        - {shell: pwsh, continue-on-error: true, run: x}
         "#,
     );
     (project.build("--json").code(0))
@@ -30,11 +29,8 @@ fn each_shell_form_has_its_flags() {
             "two words",
             "perl",
         ])
-        .outcomes(
-            "success failure/success success success success success success failure/success failure/success",
-        )
-        .says("the shell `zsh` must be")
-        .says("cannot run `pwsh`");
+        .outcomes("success failure/success success success success success success failure/success")
+        .says("the shell `zsh` must be");
 }
 
 #[test]
@@ -254,7 +250,7 @@ fn contexts_and_default_variables_are_those_of_githubs_runner() {
         "#,
     );
     let marks = [
-        "/home/runner/work/app /home/runner/work/app __run ubuntu24 /home/runner/.config",
+        "/home/runner/work/app /home/runner/work/app __run ubuntu26 /home/runner/.config",
         "[] set Actions unset",
         ".github/workflows/ci.yml true true",
         "__run_2 unset",

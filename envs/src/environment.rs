@@ -199,7 +199,10 @@ impl<'a> Environment<'a> {
     /// Maps the lock's name for each archive of the bases to its address on this machine.
     pub fn mirrors(&self) -> Result<HashMap<String, Url>> {
         let names = ["debian", "debian-security", "ubuntu"];
-        names.iter().map(|name| Ok(((*name).into(), debian::dated_root_of(&self.session, name, self.base)?))).collect()
+        names
+            .iter()
+            .map(|name| Ok(((*name).into(), debian::dated_root_of(&self.session, name, self.base)?)))
+            .collect()
     }
 
     /// Writes the runtime overlay, which is mounted above apt's lists.

@@ -66,7 +66,7 @@ impl Recorder<'_> {
             }
             "repodata.json" | "repodata.json.zst" => {
                 self.state().conda.has_index = true;
-                self.note_lookup(Manager::Conda, BTreeSet::new());
+                self.note_lookup(Manager::Conda, BTreeSet::new(), self.requested(Manager::Conda));
                 let is_here =
                     |pin: &&Package| pin.source == channel && pin.file.starts_with(&format!("{platform}/"));
                 let due: Vec<&Package> = self.index_pins().conda.iter().filter(is_here).collect();

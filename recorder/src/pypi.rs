@@ -75,6 +75,8 @@ impl Recorder<'_> {
     }
 
     fn pypi_page(&self, request: &Request) -> Outcome<Answer<'_>> {
+        // If the index is slow, the client may have given up and ended by the time that the page is here.
+        let requested = self.requested(Manager::Pypi);
         let pins = &self.index_pins().pypi;
         let name = self.name_of("index", &request.url, "pypi");
         // A stored page is as good as a new one if every project on it is pinned, and it lists the pinned files.
@@ -101,7 +103,7 @@ impl Recorder<'_> {
                 page
             }
         };
-        self.note_lookup(Manager::Pypi, page.projects());
+        self.note_lookup(Manager::Pypi, page.projects(), requested);
         self.narrow_page(&mut page, request)?;
         let (kind, bytes) = if request.header("accept").contains(JSON) {
             (JSON, page.json())

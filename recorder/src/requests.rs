@@ -91,9 +91,18 @@ impl Lookup {
 }
 
 impl Recorder<'_> {
-    pub(crate) fn note_lookup(&self, manager: Manager, projects: BTreeSet<String>) {
-        let Some(observer) = &self.settings.observer else { return };
-        let requested = observer.requested(manager);
+    /// Returns what the running installers were asked for. Call it while the client still waits for its answer.
+    pub(crate) fn requested(&self, manager: Manager) -> Option<Requested> {
+        self.settings.observer.as_ref().map(|observer| observer.requested(manager))
+    }
+
+    pub(crate) fn note_lookup(
+        &self,
+        manager: Manager,
+        projects: BTreeSet<String>,
+        requested: Option<Requested>,
+    ) {
+        let Some(requested) = requested else { return };
         let lookups = &mut self.state().lookups;
         // One command reads hundreds of pages, all for the same request.
         let known = lookups.last().map(|last| &last.requested).filter(|last| ***last == requested).cloned();
@@ -102,7 +111,7 @@ impl Recorder<'_> {
 
     /// Counts the step's requests as met. They get the step's name from the job.
     pub(crate) fn note_requests(&self) {
-        self.note_lookup(Manager::Apt, BTreeSet::new());
+        self.note_lookup(Manager::Apt, BTreeSet::new(), self.requested(Manager::Apt));
         let mut state = self.state();
         let met = state.met.versions();
         for lookup in std::mem::take(&mut state.lookups) {

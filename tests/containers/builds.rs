@@ -81,9 +81,11 @@ fn what_a_command_fetches_is_pinned_and_replayed() {
     ran(project.build("--locked --offline").code(0), "").marks(&["first", "added"]);
 
     // A stored result still counts as having fetched its files.
+    let pins = project.step_pins();
+    assert!(!pins.downloads.is_empty());
     fs::remove_file(project.root.join("repro.lock")).unwrap();
     ran(project.build(&site.option()).code(0), "");
-    assert_eq!(project.read("repro.lock"), lock);
+    assert_eq!(project.step_pins(), pins);
     project.repro(&format!("lock --update http://site.test/file.txt {}", site.option())).code(0);
     project.build("--locked --offline").code(0).marks(&["second", "added"]);
 

@@ -193,6 +193,6 @@ fn built_in_actions_are_refused_what_runner_is() {
     );
     let built = project.build("--json").code(1);
     built
-        .outcomes("success failure success failure success failure failure")
+        .outcomes("success failure/success success failure/success success failure/success failure")
         .says("closed/file: Permission denied");
 }

@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use repro_envs::Mirror;
+use repro_model::{Lock, StepPins};
 use tempfile::TempDir;
 
 pub use self::process::{Finished, Run, Running, processes_with, wait_until};
@@ -129,6 +130,13 @@ impl Project {
     /// Writes a YAML file that is indented in a test's source.
     pub fn yaml(&self, path: &str, text: &str) -> &Self {
         self.write(path, indented(text, 0))
+    }
+
+    /// Returns what the lock pins for the steps of `ci/test`, without the day. Two new locks may differ in their
+    /// layers, since another test can refresh the shared store's view of the mirror in between.
+    pub fn step_pins(&self) -> StepPins {
+        let lock = Lock::parse(&self.read("repro.lock")).unwrap();
+        StepPins { resolved: None, ..lock.steps_of("ci/test") }
     }
 
     /// Gives the workflow another label than `ubuntu-latest`.

@@ -70,7 +70,9 @@ pub fn root_of(session: &Session, source: &str) -> Result<Url> {
 /// Does the same for a cell on `base`. Under `--as-of`, Ubuntu's archive is a snapshot: that day's, or the first that
 /// has the release.
 pub fn dated_root_of(session: &Session, source: &str, base: Base) -> Result<Url> {
-    let Some(day) = session.pins.as_of().filter(|_| source == "ubuntu") else { return root_of(session, source) };
+    let Some(day) = session.pins.as_of().filter(|_| source == "ubuntu") else {
+        return root_of(session, source);
+    };
     let first = match base {
         Base::Ubuntu2604 => date(2026, 4, 24),
         Base::Ubuntu2404 => date(2024, 4, 26),

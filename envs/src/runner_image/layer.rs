@@ -43,7 +43,13 @@ const SCRIPTS: [(&str, &[&str]); 5] = [
 const FOR_DEBIAN: [(&str, &[&str]); 2] = [
     (
         include_str!("files/add-apt-repository.sh"),
-        &["/usr/local/bin/add-apt-repository", "/usr/local/bin/apt-add-repository"],
+        &[
+            "/usr/bin/add-apt-repository",
+            "/usr/bin/apt-add-repository",
+            // These stay in front when a step installs Debian's own, which knows nothing of Ubuntu.
+            "/usr/local/bin/add-apt-repository",
+            "/usr/local/bin/apt-add-repository",
+        ],
     ),
     (include_str!("files/locale-gen.sh"), &["/usr/local/sbin/locale-gen"]),
 ];

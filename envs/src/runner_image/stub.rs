@@ -16,4 +16,3 @@ pub fn is_stub(files: &Files, path: &Path) -> bool {
     let mut found = vec![0; start.len()];
     files.open(path).and_then(|mut file| file.read_exact(&mut found)).is_ok() && found == start.as_bytes()
 }
-

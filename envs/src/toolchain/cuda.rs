@@ -177,15 +177,26 @@ impl Toolkit {
 
     /// conda-forge, or a mirror of it, may lack a part for one release. Those that work with any release come from another of
     /// that line. Returns the commands that put them in place.
-    fn borrow_missing(&self, environment: &mut Environment, toolkit: &Layer, version: &str) -> Result<Vec<String>> {
+    fn borrow_missing(
+        &self,
+        environment: &mut Environment,
+        toolkit: &Layer,
+        version: &str,
+    ) -> Result<Vec<String>> {
         let major = self.version.major;
         // From 12.9 on, NVTX lacks the headers of its version 2.
         let has_old_nvtx = CudaVersion::parse(version).is_some_and(|own| own.lowest() < (12, 9));
         let next = (major + 1).to_string();
         let mut commands = Vec::new();
-        for (name, end) in [("cuda-gdb", &*next), ("cuda-nvtx-dev", if has_old_nvtx { "12.9" } else { &next })] {
-            if self.origin == Origin::CondaForge && self.rest.contains(&name) && toolkit.version_of(name).is_none() {
-                let spec = CondaSpec::tool(&format!("/opt/repro/{name}"), [format!("{name} >={major},<{end}")]);
+        for (name, end) in
+            [("cuda-gdb", &*next), ("cuda-nvtx-dev", if has_old_nvtx { "12.9" } else { &next })]
+        {
+            if self.origin == Origin::CondaForge
+                && self.rest.contains(&name)
+                && toolkit.version_of(name).is_none()
+            {
+                let spec =
+                    CondaSpec::tool(&format!("/opt/repro/{name}"), [format!("{name} >={major},<{end}")]);
                 commands.push(command(["cuda_borrowed", &environment.add_conda(name, spec)?.path]));
             }
         }

@@ -43,6 +43,11 @@ without_java() {
     rm -rf lib/jvm
 }
 
+# Its package leaves the programs off the path.
+plain_kotlin() {
+    ln -sf ../libexec/kotlin/bin/kotlinc ../libexec/kotlin/bin/kotlin bin/
+}
+
 plain_mysql() {
     printf '%s\n' '[client]' socket=/run/mysqld/mysqld.sock '[mysqld]' socket=/run/mysqld/mysqld.sock \
         datadir=/var/lib/mysql user=mysql >/etc/my.cnf
