@@ -80,7 +80,7 @@ fn the_plan_gives_each_cause_and_how_all_is_served() {
             - {run: x, if: github.event_name == 'push' && vars.deploy == 'yes'}
             - {uses: actions/deploy-pages@v4}
             - {run: x, if: failure()}
-          boxed: {runs-on: ubuntu-latest, container: "debian:12", services: {db: postgres}, steps: [run: x]}
+          boxed: {runs-on: ubuntu-latest, container: "debian:12", services: {db: {image: postgres, options: --dns x}}, steps: [run: x]}
           after: {runs-on: ubuntu-latest, needs: boxed, steps: [run: x]}"#;
     project.yaml(WORKFLOW, workflow).commit("first");
     let plan = project.repro("build --all --dry-run --json").code(0).json();
@@ -96,7 +96,7 @@ fn the_plan_gives_each_cause_and_how_all_is_served() {
     });
     assert_eq!(
         [&plan["actions"], &plan["images"]],
-        [&actions, &json!({"debian:12": "pulled, and then pinned", "postgres": "not supported"})]
+        [&actions, &json!({"debian:12": "pulled, and then pinned", "postgres:latest": "pulled, and then pinned"})]
     );
     assert_eq!(plan["secrets"]["PAT"], "empty: pass --secret PAT");
 

@@ -73,13 +73,11 @@ fn a_job_with_continue_on_error_does_not_fail_the_run() {
 #[test]
 fn jobs_that_are_not_supported_are_refused_by_name() {
     let project = Project::with_jobs(
-        "served: {LINUX, services: {db: {image: postgres}}, steps: [run: x]}
+        "served: {LINUX, services: {db: {image: postgres, options: --dns x}}, steps: [run: x]}
 after: {LINUX, needs: served, steps: [run: x]}
 test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
     );
-    for (job, cause) in [("served", "`db` (postgres)"), ("served", "conda = [\"postgresql\"]")] {
-        project.repro(&format!("build --cell {job}")).code(2).says(cause);
-    }
+    project.repro("build --cell served").code(2).says("the option `--dns` is not supported");
     project.build("").code(0);
     project.repro("build --cell after").code(2).says("a job before it ended as skipped");
 }

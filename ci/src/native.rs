@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use fancy_regex::Regex;
 use repro_builtins::{ActionLocation, ONLY_PREPARES, Served, SkippedUse, served};
-use repro_containers::JobContainer;
+use repro_containers::{JobContainer, Service};
 use repro_git::Revision;
 use repro_plan::{LEFT_OUT, MAX_DEPTH, in_job};
 use repro_workflow::expr::Context;
@@ -16,7 +16,7 @@ use repro_workflow::{
 use super::Original;
 
 /// Commands that write to another machine, or need what no sandbox has, each as a regular expression.
-const COMMANDS: [&str; 16] = [
+const COMMANDS: [&str; 17] = [
     r"git(\s+-[Cc]\s+\S+)*\s+push",
     r"gh\s+(api|release|pr|issue|workflow|run|label|cache)",
     r"(twine|anaconda|conan|rattler-build)\s+upload",
@@ -32,7 +32,8 @@ const COMMANDS: [&str; 16] = [
     r"curl\s+([^\n|;&]|\\\n)*?(?<=\s)(-X\s*(POST|PUT|PATCH|DELETE)|--request\s+(POST|PUT|PATCH|DELETE)|-T|--upload-file|-F|--form|-d|--data[a-z-]*)",
     r"(^\s*|[;&|]\s*|-m\s+|\./)(codecov|coveralls)",
     r"codecov\.io/bash",
-    r"docker(\s+(run|build|buildx|pull|push|login|compose|exec|load)|-compose)",
+    r"docker(-compose)?\s+((image\s+|compose\s+|manifest\s+)?push|buildx\s+(?!build|version)\w+|swarm|stack)",
+    r"docker\s+(buildx\s+)?build\s+([^\n|;&]|\\\n)*?(?<=\s)(--push|--cache-to|--platform)",
 ];
 
 static COMMAND: LazyLock<Regex> = LazyLock::new(|| {
@@ -163,12 +164,15 @@ impl Original<'_> {
         let signs_in = job.permissions.as_ref().and_then(|all| all.get("id-token")?.literal());
         let url = job.written.get("environment").and_then(|environment| environment.get("url"));
         let options = body.container.as_ref().and_then(|container| container.get("options")?.literal());
+        let services = body.services.iter().flat_map(|all| all.keys().into_iter().flatten().filter_map(|id| all.get(&id.value)));
+        let mut of_services = services.filter_map(|service| service.get("options")?.literal());
+        let has_unsupported_service = of_services.any(|options| Service::has_unsupported(&options.text()));
         let reasons = [
             (
                 options.is_some_and(|options| JobContainer::has_unsupported(&options.text())),
                 "its container has an option that is not supported",
             ),
-            (body.services.is_some(), "it has `services`"),
+            (has_unsupported_service, "one of its services has an option that is not supported"),
             (job.written.get("snapshot").is_some(), "it makes an image of its runner"),
             (
                 signs_in.is_some_and(|level| level.text() == "write"),
@@ -311,7 +315,10 @@ mod tests {
             ("curl -sS \\\n  -X POST https://hook.example", true),
             ("scp out.tgz ci@host:/srv", true),
             ("pytest\ncodecov -t token", true),
-            ("sudo docker run image", true),
+            ("sudo docker push image", true),
+("docker build -t a \\\n --push .", true),
+("docker buildx bake", true),
+("docker build . && docker run image; docker compose up --wait", false),
             ("git fetch; echo push", false),
             ("pip install twine codecov && twine check dist/*", false),
             ("curl -fsSL -o a-d https://files.example/a-d", false),

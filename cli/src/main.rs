@@ -28,7 +28,7 @@ use crate::ui::Out;
 
 fn main() -> ExitCode {
     // The sandbox starts this same program as its helpers, such as `sudo`.
-    match repro_sandbox::run_helper().or_else(repro_services::run_helper) {
+    match repro_sandbox::run_helper().or_else(repro_services::run_helper).or_else(repro_engine::run_helper) {
         Some(Ok(code)) => return code.into(),
         Some(Err(message)) => {
             Out::Stderr.line(message);

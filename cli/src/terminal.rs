@@ -16,8 +16,6 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 
 use crate::io_error::cannot;
 
-/// How often a wait looks for an interrupt or a resized window.
-const TICK: Duration = Duration::from_millis(50);
 
 /// A command that has ended. Its last output arrives once its sandbox is gone.
 pub struct Ended {
@@ -45,7 +43,7 @@ pub fn attach(shell: Shell, interrupt: &Interrupt) -> Result<Ended> {
     if is_interactive() { through_terminal(shell, interrupt) } else { through_pipes(shell, interrupt) }
 }
 
-fn through_pipes(Shell { machine, command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+fn through_pipes(Shell { mut machine, command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
     let pipe = || io::pipe().map_err(cannot("create a pipe"));
     let (input, to_input) = pipe()?;
     let (from_output, output) = pipe()?;
@@ -54,10 +52,10 @@ fn through_pipes(Shell { machine, command, .. }: Shell, interrupt: &Interrupt) -
     // Nobody waits for this thread, since its read of our input may never return.
     copy(io::stdin(), to_input);
     let copiers = vec![copy(from_output, io::stdout()), copy(from_error, io::stderr())];
-    Ok(Ended { code: wait(machine, process, interrupt, || ())?, copiers, _raw_mode: None })
+    Ok(Ended { code: wait(&mut *machine, process, interrupt, || ())?, copiers, _raw_mode: None })
 }
 
-fn through_terminal(Shell { machine, mut command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
+fn through_terminal(Shell { mut machine, mut command, .. }: Shell, interrupt: &Interrupt) -> Result<Ended> {
     let (controller, terminal) = machine.sandbox().open_terminal()?;
     // Setting an unchanged size does nothing, so this runs on every tick instead of on SIGWINCH.
     let follow_size = || _ = tcgetwinsize(io::stdout()).and_then(|size| tcsetwinsize(&controller, size));
@@ -76,7 +74,7 @@ fn through_terminal(Shell { machine, mut command, .. }: Shell, interrupt: &Inter
     };
     copy(io::stdin(), end()?);
     let copiers = vec![copy(end()?, io::stdout())];
-    Ok(Ended { code: wait(machine, process, interrupt, follow_size)?, copiers, _raw_mode })
+    Ok(Ended { code: wait(&mut *machine, process, interrupt, follow_size)?, copiers, _raw_mode })
 }
 
 /// Returns the user's `TERM` if the sandbox knows it, else one that nearly every terminal can follow.
@@ -96,7 +94,7 @@ fn wait(
 ) -> Result<i32> {
     let mut passed_on = false;
     loop {
-        if let Some(exit) = machine.sandbox().wait(process, TICK)? {
+        if let Some(exit) = machine.sandbox().wait(process, Duration::ZERO)? {
             return Ok(exit.code());
         }
         if interrupt.is_aborted() {
@@ -105,7 +103,7 @@ fn wait(
         if interrupt.is_cancelled() && !std::mem::replace(&mut passed_on, true) {
             machine.sandbox().signal(process, Signal::SIGINT)?;
         }
-        machine.serve_tools();
+        machine.serve();
         tick();
     }
 }

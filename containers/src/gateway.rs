@@ -8,7 +8,7 @@ use repro_core::Result;
 use repro_envs::{APT_LISTS, Gateway};
 use repro_model::LayerId;
 use repro_recorder::{AttachedGateway, GatewaySockets, Recorder};
-use repro_sandbox::{GATEWAY, Sandbox};
+use repro_sandbox::GATEWAY;
 
 /// Returns the address and the certificate with which a root filesystem finds and trusts the recorder.
 pub fn gateway<'r>(recorder: &'r Recorder) -> Gateway<'r> {
@@ -24,10 +24,13 @@ pub fn serve_lists(recorder: &Recorder, lease: &Lease, lists: LayerId) -> Result
     Ok(())
 }
 
-/// Lets the recorder serve a sandbox that has just started, until the result is dropped.
-pub fn attach(recorder: Option<&Recorder>, sandbox: &mut Sandbox) -> Result<Option<AttachedGateway>> {
-    let Some((recorder, gateway)) = recorder.zip(sandbox.gateway.take()) else { return Ok(None) };
+/// Lets the recorder serve a sandbox that has just started, until the result is dropped. `system` identifies the system
+/// of a container's image.
+pub fn attach(recorder: Option<&Recorder>, gateway: Option<repro_sandbox::Gateway>, system: Option<String>) -> Result<Option<AttachedGateway>> {
+    let Some((recorder, gateway)) = recorder.zip(gateway) else { return Ok(None) };
     let repro_sandbox::Gateway { names, listeners, destinations } = gateway;
+    let for_names = destinations.clone();
+    let neighbours = Box::new(move |name: &str| for_names.resolve(name));
     let destination = Arc::new(move |peer| destinations.take(peer));
-    Ok(Some(recorder.attach(GatewaySockets { names, listeners, destination })?))
+    Ok(Some(recorder.attach(GatewaySockets { names, listeners, destination, neighbours, system })?))
 }

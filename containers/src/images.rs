@@ -9,8 +9,8 @@ use repro_envs::image::ImageName;
 use repro_envs::{Base, Environment, Session};
 use repro_model::{Digest, Image, ImageInputs, LayerId, Package};
 
-use crate::ImageSource;
 use crate::registry::{Login, Registry};
+use crate::{ImageSource, parse_name};
 
 /// Supplies everything that a job's containers and builds take from outside the job.
 pub trait ImageProvider {
@@ -53,12 +53,24 @@ impl AptLists<'_> {
     }
 }
 
+/// An image as Docker lists it.
+pub struct LocalImage {
+    pub id: Digest,
+    pub names: Vec<String>,
+    pub image: Image,
+}
+
+/// Only packing an image gives the id that Docker would give it, so this stands in.
+pub fn id_of(image: &Image) -> Digest {
+    Digest::of(serde_json::json!(image).to_string())
+}
+
 pub struct JobImages<'a> {
     host: Host<'a>,
     cell: &'a str,
     /// Whether the user's own Docker login may be used for a registry that the job has not logged in to.
     may_use_host_logins: bool,
-    /// The images that the job has built or tagged. They take precedence over all other images.
+    /// The images that the job has built, tagged or had Docker pull, by their names and ids. They take precedence over all other images.
     pub tags: BTreeMap<String, Image>,
     /// The job's logins, by registry host. The key `None` is Docker Hub.
     logins: HashMap<Option<String>, Login>,
@@ -121,6 +133,30 @@ impl<'a> JobImages<'a> {
         })?;
         self.consumed.pins.insert(shown, pin);
         Ok(Some(image))
+    }
+
+    /// Makes Docker know the image by its id, and by these names.
+    pub fn add_local(&mut self, image: &Image, names: &[ImageName]) {
+        let keys = names.iter().map(ToString::to_string).chain([id_of(image).to_string()]);
+        self.tags.extend(keys.map(|key| (key, image.clone())));
+    }
+
+    fn describe(&self, image: &Image) -> LocalImage {
+        let names = self.tags.iter().filter(|(name, other)| *other == image && !name.starts_with("sha256:"));
+        LocalImage { id: id_of(image), names: names.map(|(name, _)| name.clone()).collect(), image: image.clone() }
+    }
+
+    /// Finds an image as Docker does: by its name, or by the start of its id.
+    pub fn find_local(&self, name: &str) -> Option<LocalImage> {
+        let id = format!("sha256:{}", name.trim_start_matches("sha256:"));
+        let by_id = || self.tags.iter().find(|(known, _)| id.len() >= 11 && known.starts_with(&id)).map(|(_, image)| image);
+        let by_name = parse_name(name).ok().and_then(|name| self.tags.get(&name.to_string()));
+        by_name.or_else(by_id).map(|image| self.describe(image))
+    }
+
+    pub fn list_local(&self) -> Vec<LocalImage> {
+        let mut seen = HashSet::new();
+        self.tags.values().map(|image| self.describe(image)).filter(|local| seen.insert(local.id)).collect()
     }
 
     /// Returns the tags that are safe to record: those with no secret in their name, configuration or layers.

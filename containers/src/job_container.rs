@@ -13,7 +13,7 @@ use crate::{Login, parse_name};
 /// make a failing step pass, unless it failed by exceeding a limit. Any other option that is not honoured makes the job
 /// unsupported.
 #[rustfmt::skip]
-const HARMLESS: &[&str] = &[
+pub(crate) const HARMLESS: &[&str] = &[
     "--cap-add", "--cpu-shares", "--cpus", "--cpuset-cpus", "--cpuset-mems", "--device", "--entrypoint", "--group-add",
     "--health-cmd", "--health-interval", "--health-retries", "--health-start-period", "--health-timeout", "--hostname",
     "--init", "--interactive", "--ipc", "--label", "--memory", "--memory-swap", "--name", "--pid", "--privileged",
@@ -65,7 +65,7 @@ impl Volume {
 }
 
 /// Parses a size such as `512m` or `1.5GB`. As with Docker, the units are powers of 1024.
-pub fn parse_size(text: &str) -> Result<u64, String> {
+pub(crate) fn parse_size(text: &str) -> Result<u64, String> {
     let lower = text.to_lowercase();
     let number = lower.trim_end_matches(char::is_alphabetic);
     let power = ["", "k", "m", "g", "t"]
@@ -91,20 +91,12 @@ impl JobContainer {
     /// `--user`.
     pub fn read(value: &Value, is_format_1: bool) -> Result<Option<Self>, String> {
         let Some(image) = Self::image_of(value) else { return Ok(None) };
-        let credentials = value.get("credentials");
-        let user = credentials.get("username").text().into_owned();
-        let password = credentials.get("password").text().into_owned();
         let volumes =
             value.get("volumes").leaves().into_iter().map(Value::text).filter(|text| !text.is_empty());
         let mut container = Self {
             image: parse_name(&image).map_err(|fault| fault.to_string())?,
-            login: (!password.is_empty()).then_some((user, password)),
-            env: match value.get("env") {
-                Value::Object(env) => {
-                    env.iter().map(|(name, value)| (name.into(), value.text().into())).collect()
-                }
-                _ => Vec::new(),
-            },
+            login: login_of(value),
+            env: env_of(value),
             volumes: volumes.map(|text| Volume::parse(&text)).collect::<Result<_, _>>()?,
             wants_gpus: false,
             shared_memory: None,
@@ -120,13 +112,13 @@ impl JobContainer {
     }
 
     pub fn has_unsupported(options: &str) -> bool {
-        split_options(options)
-            .is_ok_and(|all| all.iter().any(|(name, value)| is_unsupported(name, value.as_deref())))
+        shell_words(options)
+            .is_ok_and(|words| split_options(words).iter().any(|(name, value)| is_unsupported(name, value.as_deref())))
     }
 
     fn take_options(&mut self, options: &str, is_format_1: bool) -> Result<(), String> {
         let mut env = Vec::new();
-        for (name, value) in split_options(options)? {
+        for (name, value) in split_options(shell_words(options)?) {
             let is_unsupported = is_unsupported(&name, value.as_deref());
             let value = value.ok_or(format!("the option `{name}` needs a value"));
             match name.as_str() {
@@ -152,9 +144,25 @@ impl JobContainer {
     }
 }
 
-/// Splits `options` into each option's name and its value, if it has one.
-fn split_options(options: &str) -> Result<Vec<(String, Option<String>)>, String> {
-    let mut words = shlex::split(options).ok_or("a quote in `options` is not closed")?.into_iter().peekable();
+pub(crate) fn login_of(container: &Value) -> Option<Login> {
+    let [user, password] = ["username", "password"].map(|key| container.get("credentials").get(key).text().into_owned());
+    (!password.is_empty()).then_some((user, password))
+}
+
+pub(crate) fn env_of(container: &Value) -> Vec<(String, String)> {
+    match container.get("env") {
+        Value::Object(env) => env.iter().map(|(name, value)| (name.into(), value.text().into())).collect(),
+        _ => Vec::new(),
+    }
+}
+
+fn shell_words(options: &str) -> Result<Vec<String>, String> {
+    shlex::split(options).ok_or("a quote in `options` is not closed".into())
+}
+
+/// Pairs each option's name with its value, if it has one.
+pub(crate) fn split_options(words: Vec<String>) -> Vec<(String, Option<String>)> {
+    let mut words = words.into_iter().peekable();
     let mut all = Vec::new();
     while let Some(word) = words.next() {
         all.push(match word.split_once('=') {
@@ -162,7 +170,7 @@ fn split_options(options: &str) -> Result<Vec<(String, Option<String>)>, String>
             None => (word, words.next_if(|next| !next.starts_with('-'))),
         });
     }
-    Ok(all)
+    all
 }
 
 fn is_unsupported(name: &str, value: Option<&str>) -> bool {

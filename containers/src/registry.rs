@@ -31,7 +31,7 @@ const MANIFESTS: [&str; 4] = [
 ];
 
 /// The name of Docker Hub in Docker's credential file.
-const HUB_ACCOUNT: &str = "https://index.docker.io/v1/";
+pub const HUB_ACCOUNT: &str = "https://index.docker.io/v1/";
 
 static RUNTIME: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());

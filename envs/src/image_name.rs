@@ -10,7 +10,7 @@ use crate::{Error, Result};
 const HUB: &str = "docker.io";
 
 /// An image in a registry. All spellings of one name are shown alike, and as short as Docker shows them.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct ImageName(Reference);
 
 impl ImageName {

@@ -37,6 +37,7 @@ mod spec;
 pub mod specifier;
 mod toolchain;
 
+pub use compression::decompressed;
 pub use base::Base;
 pub use compare::{Difference, Listing};
 pub use complaint::names_in_complaint;

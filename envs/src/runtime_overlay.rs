@@ -209,6 +209,17 @@ impl RuntimeOverlay {
         Ok(fs::write(self.place(path.as_ref())?, content)?)
     }
 
+    pub fn write_program(&mut self, path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+        let place = self.place(path.as_ref())?;
+        fs::write(&place, content)?;
+        Ok(fs::set_permissions(place, Permissions::from_mode(0o755))?)
+    }
+
+    /// Changes a file that this overlay has already. It keeps its owner.
+    pub fn rewrite(&self, path: &str, content: &str) -> std::io::Result<()> {
+        fs::write(self.directory.join(self.view.locate(path.as_ref())?), content)
+    }
+
     pub fn link(&mut self, path: impl AsRef<Path>, target: impl AsRef<Path>) -> Result<()> {
         Ok(fs::os::unix::fs::symlink(target, self.place(path.as_ref())?)?)
     }

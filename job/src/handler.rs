@@ -8,7 +8,7 @@ use repro_containers::Launch;
 use repro_core::{Limits, Log, Result, StepResult};
 use repro_model::{Level, RunInputs, RunRecord};
 use repro_sandbox::Files;
-use repro_workflow::Step;
+use repro_workflow::{Object, Step};
 
 use crate::effects::Effects;
 use crate::inputs::InputKey;
@@ -64,6 +64,12 @@ pub trait Handler<'a> {
     /// Waits for the background step at this position, and puts its effects into `step`. Also returns when it ended.
     fn join(&mut self, position: usize, step: &mut StepContext<'_, 'a>) -> (StepResult, Instant);
 
+    /// Starts the containers of the job's `services`, and waits until all are ready, one has failed, or the job stops.
+    fn start_services(&mut self, step: &mut StepContext<'_, 'a>) -> Result<StartedServices>;
+
+    /// Stops them, and prints their logs.
+    fn stop_services(&mut self, step: &mut StepContext<'_, 'a>) -> StepResult;
+
     /// A step has failed, and its effects do not count yet.
     fn keep_failure(&mut self, step: &mut StepContext<'_, 'a>);
 }
@@ -102,6 +108,15 @@ impl<'a> StepContext<'_, 'a> {
     pub fn take_in(&mut self, taken: repro_model::Taken) {
         self.consumed.taken.entry(self.effects.step).or_default().push(taken);
     }
+}
+
+#[derive(Default)]
+pub struct StartedServices {
+    /// The value of `job.services`.
+    pub context: Object,
+    pub network: String,
+    /// Why the job has failed, if it has.
+    pub failure: Option<String>,
 }
 
 /// A `run` step, with its expressions evaluated.

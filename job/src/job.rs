@@ -21,9 +21,10 @@ use crate::inputs::JobInputs;
 use crate::machine::Machine;
 use crate::masking::masker_of;
 use crate::pinning::{PinSearch, Pinning, StepObserver};
+use crate::shell::{JobInShell, Shell};
 use crate::state::JobState;
 use crate::steps::{Selection, StepRunner};
-use crate::worker::{Shell, Worker};
+use crate::worker::Worker;
 
 /// A job that is ready to start.
 pub struct JobRun<'a> {
@@ -196,6 +197,7 @@ impl<'a> Job<'a> {
         let steps = &mut self.0;
         steps.handler.note_layers(steps.record);
         let Some(start) = &steps.spec.start else {
+            steps.with_handler(&mut Effects::new(0), steps.limits, Worker::pull_services)?;
             let variables = steps.with_handler(&mut Effects::new(0), steps.limits, Worker::activate)?;
             steps.state.add_environment(variables, &[]);
             return Ok(());
@@ -246,6 +248,7 @@ impl<'a> Job<'a> {
     /// Hands the sandbox to a person, with the variables and the directory of the step at that position.
     pub fn open_shell(&mut self, position: Option<usize>) -> Result<Shell<'_>> {
         let steps = &mut self.0;
+        steps.start_services()?;
         let next = position.and_then(|position| steps.spec.steps().get(position));
         let effects = steps.begin(next.and_then(|step| step.id.as_deref()));
         let fault = |fault| steps.spec.error(steps.log.masker.mask_diagnostic(fault));
@@ -254,7 +257,8 @@ impl<'a> Job<'a> {
         let directory = steps.working_directory(next, env).map_err(fault)?;
         // The shell must open even if the step's script is at fault.
         let script = next.and_then(|step| steps.script_of(step, env).ok()?);
-        steps.handler.open_shell(&steps.state, &effects, env, &directory, script)
+        let (command, has_script) = steps.handler.open_shell(&steps.state, &effects, env, &directory, script)?;
+        Ok(Shell { machine: Box::new(JobInShell { steps, effects }), command, has_script })
     }
 
     pub fn record(&self) -> &RunRecord {

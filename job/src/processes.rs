@@ -5,11 +5,11 @@ use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use repro_containers::{BuildRequests, ContainerId, Containers, Launch};
+use repro_containers::{ContainerId, Containers, Launch};
 use repro_core::{Limits, Log, Result, Stop, Stream};
 use repro_recorder::{LocalRequest, Recorder};
 use repro_sandbox::{
-    DockerClient, DockerRequest, Exit, Files, Process, Sandbox, Signal, ToolClient, ToolRequest,
+    Exit, Files, Process, Sandbox, Signal, ToolClient, ToolRequest,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -40,8 +40,10 @@ pub enum Event {
     Output(ProcessId),
     /// The process has ended, and all that it wrote has been read.
     Finished(ProcessId),
-    /// A step has run `docker`.
-    DockerCall(DockerRequest, DockerClient),
+    /// A client waits at a Docker socket that nobody serves yet.
+    DockerClient,
+    /// The Docker engine has a request.
+    EngineRequest,
     /// A process has called the stub of a tool.
     ToolCall(ToolRequest, ToolClient),
     /// The build of an image has a request.
@@ -67,7 +69,9 @@ impl Sandboxes<'_, '_> {
 /// Where events come from, apart from the pipes of processes.
 pub struct Sources<'s, 'a> {
     pub sandboxes: Sandboxes<'s, 'a>,
-    pub build: Option<&'s BuildRequests>,
+    /// The descriptors that tell of a build's requests, and of the engine's.
+    pub build: Option<BorrowedFd<'s>>,
+    pub engine: Option<BorrowedFd<'s>>,
     pub recorder: Option<&'s Recorder<'s>>,
     /// An action has been told where to ask for caches and artifacts.
     pub expects_toolkit: bool,
@@ -96,7 +100,7 @@ struct Running<'a> {
     process: Process,
     container: Option<ContainerId>,
     limits: Limits<'a>,
-    /// A `cancel` step has named it, or its `docker run` has gone.
+    /// A `cancel` step has named it, or the client of its build has gone.
     is_cancelled: bool,
     stopping: Option<Stopping>,
     exit: Option<(Exit, Instant)>,
@@ -182,12 +186,13 @@ impl<'a> Processes<'a> {
         Ok(self.events.pop_front().unwrap_or(Event::Idle))
     }
 
-    fn poll(&mut self, Sources { mut sandboxes, build, recorder, expects_toolkit }: Sources) -> Result<()> {
-        let socket = sandboxes.own.docker_socket.as_ref();
+    fn poll(&mut self, Sources { mut sandboxes, build, engine, recorder, expects_toolkit }: Sources) -> Result<()> {
+        let socket = sandboxes.own.docker_socket.as_ref().map(AsFd::as_fd);
         let pipes = self.pipes.values().map(|pipe| pipe.reader.as_fd());
         let answered = pipes
-            .chain(build.map(AsFd::as_fd))
-            .chain(socket.map(AsFd::as_fd))
+            .chain(build)
+            .chain(engine)
+            .chain(socket)
             .chain([sandboxes.own.tool_socket.as_fd()]);
         // A sandbox is readable when one of its processes has ended. All processes are looked at anyway.
         let all = answered.chain([sandboxes.own.as_fd()]).chain(sandboxes.containers.descriptors());
@@ -199,13 +204,10 @@ impl<'a> Processes<'a> {
         for id in self.pipes.keys().filter(|_| ready.next() == Some(true)) {
             self.events.push_back(Event::Output(*id));
         }
-        if build.is_some() && ready.next() == Some(true) {
-            self.events.push_back(Event::BuildRequest);
-        }
-        if let Some((request, client)) =
-            socket.filter(|_| ready.next() == Some(true)).and_then(|socket| socket.next())
-        {
-            self.events.push_back(Event::DockerCall(request, client));
+        for (source, event) in [(build, Event::BuildRequest), (engine, Event::EngineRequest), (socket, Event::DockerClient)] {
+            if source.is_some() && ready.next() == Some(true) {
+                self.events.push_back(event);
+            }
         }
         if ready.next() == Some(true) {
             self.events.extend(

@@ -191,6 +191,26 @@ pub struct Snapshot {
     /// The system services that were running.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<String>,
+    /// The files of the containers of the job's `services`, by their names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub service_files: BTreeMap<String, ContainerFiles>,
+}
+
+/// What a container has written.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ContainerFiles {
+    /// The changes to its image.
+    pub changes: Digest,
+    /// Its volumes, by where it has them.
+    pub volumes: BTreeMap<String, VolumeFiles>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct VolumeFiles {
+    pub tree: Digest,
+    /// The uid and gid, and the mode, of the volume's own folder.
+    pub owner: (u32, u32),
+    pub mode: u16,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -230,6 +250,9 @@ impl RunInputs {
                 snapshot.stack.iter().map(|(Slice::Layer(LayerId(tree)) | Slice::Changes(tree))| tree),
             );
             trees.extend(&snapshot.folders);
+            for ContainerFiles { changes, volumes } in snapshot.service_files.values() {
+                trees.extend(volumes.values().map(|volume| volume.tree).chain([*changes]));
+            }
             trees.extend(snapshot.tags.values().flat_map(|image| &image.layers).map(|layer| layer.0));
         }
         trees

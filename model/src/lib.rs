@@ -31,7 +31,7 @@ pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
 pub use exchange::{Exchange, INDEX_HEADER};
 pub use facts::Facts;
 pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};
-pub use inputs::{
+pub use inputs::{ContainerFiles, VolumeFiles, 
     Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
 };
 pub use listing::first_of;

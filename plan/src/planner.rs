@@ -67,7 +67,7 @@ impl Planner<'_> {
         spec.left_out = self.steps_left_out(&spec);
         // Offline, a nightly job keeps its pins, since it cannot get newer releases.
         spec.pins = self.pin_mode(&spec, spec.event == "schedule" && !host.pins.policy.offline);
-        spec.container = spec.read_container()?;
+        spec.read_containers()?;
         if let Some(container) = &spec.container {
             // With a range of ids, the container would leave files in the user's folder that the user cannot delete.
             let is_of_host =

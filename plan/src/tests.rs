@@ -122,9 +122,9 @@ fn a_cell_that_needs_what_this_machine_lacks_is_refused_with_the_cause() {
         ("runs-on: macos-latest", "", "macOS"),
         ("runs-on: ubuntu-latest", "[[env]]\nnative = true", "left out by `native`"),
         (
-            "runs-on: ubuntu-latest, services: {base: {image: 'postgres:16'}}",
+            "runs-on: ubuntu-latest, services: {base: {image: 'postgres:16', options: --dns x}}",
             "",
-            "`services` are not supported",
+            "the option `--dns` is not supported",
         ),
     ] {
         let workflow = format!("on: push\njobs: {{test: {{{fields}, steps: [run: a]}}}}");

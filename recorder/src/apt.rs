@@ -47,7 +47,8 @@ impl Recorder<'_> {
             return Ok(Some(Answer::whole(list).into_index()));
         }
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
-        let pinned = self.apt_pin(&path).filter(|pin| archive == "pinned" || archive == pin.source);
+        let system = self.system_of(request);
+ let pinned = self.apt_pin(&path, &system).filter(|pin| archive == "pinned" || archive == pin.source);
         let listed = || self.apt_index().get(&format!("{archive}/{path}")).cloned();
         let mut package = pinned.cloned().or_else(listed);
         // apt may have another architecture's lists from a stored step, or from the run that this one resumes.
@@ -61,7 +62,7 @@ impl Recorder<'_> {
             return Ok(Some(Answer::text(StatusCode::NOT_FOUND, String::new()).into_index()));
         };
         let answer = self.immutable(request, Some(package.sha256))?;
-        Ok(Some(answer.on_complete(move |_| self.meet_deb(&package))))
+        Ok(Some(answer.on_complete(move |_| self.meet_deb(&package, system))))
     }
 
     /// Returns the lines of each release file of an archive that describe a compressed list, as that list's path in
@@ -120,16 +121,17 @@ impl Recorder<'_> {
         paths.into_iter().try_for_each(|(path, _)| self.foreign_list(request, archive, &path).map(drop))
     }
 
-    /// Finds the pin of a file for the current system. Two systems may have different bytes under one name.
-    fn apt_pin(&self, file: &str) -> Option<&Package> {
-        let system = self.state().system.clone();
-        self.settings.pins.apt.iter().find(|pin| pin.file == file && pin.system == system)
+    fn system_of(&self, request: &Request) -> Option<String> {
+        request.system.clone().or_else(|| self.state().system.clone())
     }
 
-    fn meet_deb(&self, package: &Package) {
-        let mut state = self.state();
-        let package = Package { system: state.system.clone(), ..package.clone() };
-        state.met.apt.insert(package);
+    /// Finds the pin of a file. Two systems may have different bytes under one name.
+    fn apt_pin(&self, file: &str, system: &Option<String>) -> Option<&Package> {
+        self.settings.pins.apt.iter().find(|pin| pin.file == file && pin.system == *system)
+    }
+
+    fn meet_deb(&self, package: &Package, system: Option<String>) {
+        self.state().met.apt.insert(Package { system, ..package.clone() });
     }
 
     /// Answers apt's request to an archive that a step has added.
@@ -147,10 +149,11 @@ impl Recorder<'_> {
         let source = request.url.join(".").map(String::from).unwrap_or_default();
         // The size and the digest are filled in once the body has arrived.
         let pin = Package::new(name, version, build, &source, &file, 0, Digest([0; 32]));
-        let pinned = self.apt_pin(&file);
+        let system = self.system_of(request);
+ let pinned = self.apt_pin(&file, &system);
         let answer = self.immutable(request, pinned.map(|pin| pin.sha256))?.expecting(pinned);
         Ok(Some(answer.on_complete(move |Blob { digest, size }| {
-            self.meet_deb(&Package { sha256: digest, size, ..pin })
+            self.meet_deb(&Package { sha256: digest, size, ..pin }, system)
         })))
     }
 
@@ -189,12 +192,12 @@ impl Recorder<'_> {
     }
 
     /// Pins what dpkg installed from apt's own cache.
-    pub(crate) fn note_debs(&self, installed: &BTreeSet<[String; 3]>) {
+    pub(crate) fn note_debs(&self, installed: &BTreeSet<[String; 3]>, system: Option<String>) {
         let identity =
             |package: &Package| [&package.name, &package.version, &package.build].map(String::clone);
         let mut unseen = installed.clone();
         let state = self.state();
-        for package in state.met.apt.iter().filter(|package| package.system == state.system) {
+        for package in state.met.apt.iter().filter(|package| package.system == system) {
             unseen.remove(&identity(package));
         }
         drop(state);
@@ -206,7 +209,7 @@ impl Recorder<'_> {
             // Pins come first, so that a pinned package keeps its pin.
             for package in self.settings.pins.apt.iter().chain(listed) {
                 if unseen.remove(&identity(package)) {
-                    self.meet_deb(package);
+                    self.meet_deb(package, system.clone());
                 }
             }
         }

@@ -26,18 +26,21 @@ pub struct Request {
     pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
+    /// See [`crate::GatewaySockets::system`].
+    pub system: Option<String>,
 }
 
 impl Call {
     pub fn new(
         request: hyper::Request<Incoming>,
         scheme: &str,
+        system: Option<String>,
         reply: Reply,
     ) -> Result<Self, url::ParseError> {
         let (parts, body) = request.into_parts();
         let path = parts.uri.path_and_query().map_or("/", |path| path.as_str());
         let url = Url::parse(&format!("{scheme}://{}{path}", text(&parts.headers, HOST)))?;
-        Ok(Self { request: Request { method: parts.method, url, headers: parts.headers }, body, reply })
+        Ok(Self { request: Request { method: parts.method, url, headers: parts.headers, system }, body, reply })
     }
 }
 
@@ -65,7 +68,7 @@ impl Request {
             headers.remove("authorization");
             headers.remove("cookie");
         }
-        Self { method: Method::GET, url, headers }
+        Self { method: Method::GET, url, headers, system: self.system.clone() }
     }
 
     /// Sets repro's own user agent, because some servers leave out the times of releases for an old client.

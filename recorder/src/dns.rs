@@ -5,6 +5,8 @@ use std::net::Ipv4Addr;
 use simple_dns::rdata::{A, RData};
 use simple_dns::{CLASS, Packet, PacketFlag, QTYPE, RCODE, ResourceRecord, TYPE};
 
+pub type Resolver = dyn Fn(&str) -> Option<Vec<Ipv4Addr>> + Send + Sync;
+
 pub struct NameServer {
     pub address: Ipv4Addr,
     /// The names from `--add-host`, which resolve whatever they look like.
@@ -12,7 +14,8 @@ pub struct NameServer {
 }
 
 impl NameServer {
-    pub fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
+    /// `neighbours` gives the addresses of a name that is not the gateway's to resolve.
+    pub fn answer(&self, query: &[u8], neighbours: &Resolver) -> Option<Vec<u8>> {
         let query = Packet::parse(query).ok()?;
         let question = query.questions.first()?.clone();
         let name = question.qname.to_string().to_lowercase();
@@ -20,15 +23,14 @@ impl NameServer {
         reply.set_flags(PacketFlag::RECURSION_DESIRED | PacketFlag::RECURSION_AVAILABLE);
         let could_exist =
             name.rsplit_once('.').is_some_and(|(_, top)| !["invalid", "localhost", "arpa"].contains(&top));
-        if !could_exist && !self.added.contains(&name) {
+        let own = || Vec::from_iter((could_exist || self.added.contains(&name)).then_some(self.address));
+        // A container may start again with another address.
+        let (addresses, seconds) = neighbours(&name).map_or_else(|| (own(), 3600), |addresses| (addresses, 1));
+        if addresses.is_empty() {
             *reply.rcode_mut() = RCODE::NameError;
         } else if question.qtype == QTYPE::TYPE(TYPE::A) {
-            reply.answers.push(ResourceRecord::new(
-                question.qname.clone(),
-                CLASS::IN,
-                3600,
-                RData::A(A::from(self.address)),
-            ));
+            let record = |address| ResourceRecord::new(question.qname.clone(), CLASS::IN, seconds, RData::A(A::from(address)));
+            reply.answers.extend(addresses.into_iter().map(record));
         }
         reply.questions.push(question);
         reply.build_bytes_vec_compressed().ok()

@@ -106,7 +106,7 @@ struct State {
     fault: Option<Fault>,
     /// The packages and files that steps have fetched or installed.
     met: StepPins,
-    /// Identifies the system of the running image, which apt's packages are for. `None` is the job's own.
+    /// The system of a container that shares the job's own gateway.
     system: Option<String>,
     /// For each pinned name that an index was narrowed for, whether any index had the pinned file.
     narrowed: HashMap<PinName, bool>,
@@ -215,12 +215,13 @@ impl<'a> Recorder<'a> {
         self.is_unpinned.store(is_unpinned, Ordering::SeqCst);
         let mut state = self.state();
         state.step = position;
+        state.system = None;
         state.narrowed.clear();
     }
 
-    /// Works out what the step has installed, and what it asked for.
-    pub fn end_step(&self, installed: &dyn Installed) {
-        self.note_debs(&installed.debs());
+    /// Works out what the step has installed on a system, and what it asked for. `None` is the job's own system.
+    pub fn end_step(&self, installed: &dyn Installed, system: Option<String>) {
+        self.note_debs(&installed.debs(), system);
         self.note_conda(installed);
         self.note_pypi(installed);
         self.note_requests();
@@ -231,7 +232,7 @@ impl<'a> Recorder<'a> {
         std::mem::take(&mut self.state().installed)
     }
 
-    /// Says which system apt's packages are for from now on. `None` is the job's own.
+    /// Says which system the apt packages are for that come through the job's own gateway, until the step ends.
     pub fn set_system(&self, system: Option<String>) {
         self.state().system = system;
     }

@@ -209,7 +209,7 @@ impl Recorder<'_> {
                 _ if is_trusted => Ok(Destination { url: real.clone(), chooser: Chooser::Mirror }),
                 other => other,
             };
-            let hop = Request { method: request.method.clone(), url: real.clone(), headers };
+            let hop = Request { method: request.method.clone(), url: real.clone(), headers, system: None };
             let sent = destination.and_then(|destination| self.exchange(&hop, destination, body.take()));
             let answer = sent.map_err(|cause| unreachable(&cause))?;
             match redirect_of(&answer, &real) {

@@ -17,7 +17,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::call::Call;
-use crate::dns::NameServer;
+use crate::dns::{NameServer, Resolver};
 use crate::{Authority, State, locked};
 
 /// Further connections wait until one closes.
@@ -36,6 +36,9 @@ pub struct GatewaySockets {
     pub listeners: [std::net::TcpListener; 2],
     /// Returns where a peer meant to connect, if its connection was redirected to a listener.
     pub destination: Arc<dyn Fn(SocketAddr) -> Option<SocketAddr> + Send + Sync>,
+    pub neighbours: Box<Resolver>,
+    /// Identifies the system of the sandbox's image, which its apt packages are for. `None` is the job's own.
+    pub system: Option<String>,
 }
 
 /// Keeps a gateway served. Dropping it closes the sockets.
@@ -86,7 +89,7 @@ impl Server {
     }
 
     pub fn attach(&self, sockets: GatewaySockets) -> io::Result<AttachedGateway> {
-        let GatewaySockets { names, listeners, destination } = sockets;
+        let GatewaySockets { names, listeners, destination, neighbours, system } = sockets;
         let mut tasks = JoinSet::new();
         let _context = self.runtime.as_ref().map(Runtime::enter);
         names.set_nonblocking(true)?;
@@ -95,7 +98,7 @@ impl Server {
         tasks.spawn(async move {
             let mut query = [0; 1500];
             while let Ok((length, peer)) = names.recv_from(&mut query).await {
-                if let Some(answer) = shared.names.answer(&query[..length]) {
+                if let Some(answer) = shared.names.answer(&query[..length], &neighbours) {
                     names.send_to(&answer, peer).await.ok();
                 }
             }
@@ -106,6 +109,7 @@ impl Server {
             let listener = TcpListener::from_std(listener)?;
             let shared = self.shared.clone();
             let destination = destination.clone();
+            let system = system.clone();
             tasks.spawn(async move {
                 loop {
                     let Ok((stream, peer)) = listener.accept().await else {
@@ -114,11 +118,12 @@ impl Server {
                         continue;
                     };
                     let shared = shared.clone();
+                    let system = system.clone();
                     let wanted = destination(peer).unwrap_or(own);
                     let permit = shared.permits.clone().acquire_owned().await;
                     tokio::spawn(async move {
                         let _permit = permit;
-                        shared.connection(stream, wanted).await.ok();
+                        shared.connection(stream, wanted, system).await.ok();
                     });
                 }
             });
@@ -138,7 +143,7 @@ impl Drop for Server {
 
 impl Shared {
     /// Serves one connection. Its first bytes tell TLS from plain HTTP and from other protocols.
-    async fn connection(&self, stream: TcpStream, wanted: SocketAddr) -> Result<(), Failure> {
+    async fn connection(&self, stream: TcpStream, wanted: SocketAddr, system: Option<String>) -> Result<(), Failure> {
         stream.set_nodelay(true)?;
         let mut start = [0; 4];
         let port = wanted.port();
@@ -154,10 +159,10 @@ impl Shared {
                 let hello = LazyConfigAcceptor::new(Default::default(), stream).await?;
                 let name =
                     hello.client_hello().server_name().map_or_else(|| wanted.ip().to_string(), String::from);
-                self.requests(hello.into_stream(self.authority.server(&name)?).await?, "https").await
+                self.requests(hello.into_stream(self.authority.server(&name)?).await?, "https", system).await
             }
             Ok(_) if start[0].is_ascii_uppercase() && start != *b"SSH-" => {
-                self.requests(stream, "http").await
+                self.requests(stream, "http", system).await
             }
             _ => {
                 let protocol =
@@ -176,12 +181,13 @@ impl Shared {
         &self,
         stream: impl AsyncRead + AsyncWrite + Unpin,
         scheme: &'static str,
+        system: Option<String>,
     ) -> Result<(), Failure> {
         let calls = self.calls.clone();
         let service = service_fn(move |request: hyper::Request<Incoming>| {
             let (reply, response) = oneshot::channel();
             // A request that names no host gets no reply, which closes its connection.
-            if let Ok(call) = Call::new(request, scheme, reply) {
+            if let Ok(call) = Call::new(request, scheme, system.clone(), reply) {
                 calls.send(call).ok();
             }
             response

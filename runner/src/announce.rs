@@ -49,6 +49,11 @@ fn announce_container(host: &Host, spec: &JobSpec, stand_ins: &[(String, ImageSo
             host.report(Event::Diagnostic(&spec.file, &spec.masker()?.mask_diagnostic(warning)));
         }
     }
+    for service in &spec.services {
+        for option in &service.ignored {
+            host.warn(&spec.masker()?.mask(&format!("`{option}` of the service `{}` is not supported, and is ignored", service.id)));
+        }
+    }
     Ok(())
 }
 

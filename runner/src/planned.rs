@@ -37,8 +37,7 @@ impl<'a> PlannedJob<'a> {
     }
 
     pub(crate) fn granted_gpus(&self) -> Result<Option<GpuDriver>> {
-        let asks = self.spec.container.as_ref().is_some_and(|container| container.wants_gpus);
-        grant(self.runner.options.gpus.as_ref(), asks.then_some(self.spec.id()))
+        grant(self.runner.options.gpus.as_ref(), self.spec.wants_gpus().then_some(self.spec.id()))
     }
 
     /// Fetches the actions that the job may use, and returns the inputs that have them.

@@ -9,8 +9,9 @@ use std::collections::HashMap;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use ipnet::Ipv4Net;
 use nix::libc;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use rustix::net::{SocketType, sockopt};
@@ -31,14 +32,47 @@ pub struct Gateway {
     pub destinations: Destinations,
 }
 
-/// Maps the source port of each redirected connection to its original destination.
+/// Knows where the connections of one network namespace are meant to go.
 #[derive(Clone, Default)]
-pub struct Destinations(Arc<Mutex<HashMap<u16, SocketAddr>>>);
+pub struct Destinations {
+    /// Maps the source port of each redirected connection to its original destination.
+    redirected: Arc<Mutex<HashMap<u16, SocketAddr>>>,
+    neighbours: Arc<Mutex<Neighbours>>,
+}
+
+/// The containers that a sandbox reaches without its gateway.
+#[derive(Clone, Default)]
+pub struct Neighbours {
+    pub subnets: Vec<Ipv4Net>,
+    /// The names are in lower case.
+    pub names: HashMap<String, Vec<Ipv4Addr>>,
+    /// The sandbox reaches nothing else.
+    pub is_isolated: bool,
+}
 
 impl Destinations {
+    fn neighbours(&self) -> MutexGuard<'_, Neighbours> {
+        self.neighbours.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set_neighbours(&self, neighbours: Neighbours) {
+        *self.neighbours() = neighbours;
+    }
+
+    /// Returns the addresses of a name, unless that is for the gateway to resolve.
+    pub fn resolve(&self, name: &str) -> Option<Vec<Ipv4Addr>> {
+        let neighbours = self.neighbours();
+        neighbours.names.get(name).cloned().or(neighbours.is_isolated.then(Vec::new))
+    }
+
+    fn is_direct(&self, wanted: SocketAddr) -> bool {
+        let Neighbours { subnets, is_isolated, .. } = &*self.neighbours();
+        *is_isolated || matches!(wanted.ip().to_canonical(), IpAddr::V4(address) if subnets.iter().any(|subnet| subnet.contains(&address)))
+    }
+
     /// Removes and returns the original destination of the connection from `peer`, if it was redirected.
     pub fn take(&self, peer: SocketAddr) -> Option<SocketAddr> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&peer.port())
+        self.redirected.lock().unwrap_or_else(PoisonError::into_inner).remove(&peer.port())
     }
 
     /// Connects a thread's socket to the gateway, in place of the thread's own `connect`, and returns the result.
@@ -48,11 +82,11 @@ impl Destinations {
         thread: u32,
         [descriptor, pointer, length, ..]: [u64; 6],
     ) -> Option<rustix::io::Result<()>> {
-        let wanted = read_address(thread, pointer, length).filter(|wanted| must_redirect(*wanted))?;
+        let wanted = read_address(thread, pointer, length).filter(|wanted| must_redirect(*wanted) && !self.is_direct(*wanted))?;
         let socket = stream_of(thread, descriptor)?;
         let gateway: IpAddr = if wanted.is_ipv6() { GATEWAY.to_ipv6_mapped().into() } else { GATEWAY.into() };
         // Lock before connecting, so that whoever accepts the connection waits for its destination.
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = self.redirected.lock().unwrap_or_else(PoisonError::into_inner);
         let result = rustix::net::connect(&socket, &SocketAddr::new(gateway, PORTS[0]));
         let own = rustix::net::getsockname(&socket).ok().and_then(|own| SocketAddr::try_from(own).ok());
         if let Some(own) = own {

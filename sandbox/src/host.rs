@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -21,7 +21,7 @@ use crate::protocol::{Channel, Query, Reply, Request};
 use crate::supervisor::Supervisor;
 use crate::tool_socket::ToolSocket;
 use crate::{
-    Command, Destinations, DockerSocket, Error, Exit, Files, Gateway, ProcessTable, Spec, Stage, runtime,
+    Command, Destinations, Error, Exit, Files, Gateway, ProcessTable, SandboxHandle, Spec, Stage, runtime,
 };
 
 /// A running sandbox. Dropping it ends every process inside, and returns once they are gone.
@@ -34,11 +34,21 @@ pub struct Sandbox {
     /// Holds the exits that the init has reported, and that nobody has waited for yet.
     exits: HashMap<i32, Exit>,
     is_stopped: bool,
-    /// The owner takes these sockets and serves them. Only [`crate::Network::Gateway`] has them.
+    destinations: Destinations,
+    /// The owner takes these sockets and serves them. A sandbox that joins a network has none.
     pub gateway: Option<Gateway>,
-    /// The owner serves this socket, or drops it so that the sandbox's `docker` fails at once.
-    pub docker_socket: Option<DockerSocket>,
+    /// The owner serves this socket, or drops it so that Docker's clients fail at once.
+    pub docker_socket: Option<UnixListener>,
     pub tool_socket: ToolSocket,
+}
+
+/// What a sandbox takes over from others.
+#[derive(Default)]
+pub struct Passed<'h> {
+    /// The sandbox whose network it has, for [`crate::Network::Joined`].
+    pub network: Option<&'h SandboxHandle>,
+    /// One for each [`crate::Mount::Passed`].
+    pub mounts: Vec<OwnedFd>,
 }
 
 struct Launcher(Child);
@@ -82,11 +92,14 @@ impl PendingSandbox {
         Ok(Self { channel: Channel(ours), launcher })
     }
 
-    pub fn start(self, spec: &Spec) -> Result<Sandbox, Error> {
+    pub fn start(self, spec: &Spec, passed: Passed) -> Result<Sandbox, Error> {
         let _span = debug_span!("start a sandbox", network = ?spec.network).entered();
         let launcher = Pid::from_child(&self.launcher.0);
         spec.hardware.share.confine(launcher)?;
-        self.channel.send(spec, &[])?;
+        let namespaces = passed.network.iter().flat_map(|other| [other.users.as_fd(), other.network.as_fd()]);
+        self.channel.send(spec, &namespaces.collect::<Vec<_>>())?;
+        passed.mounts.into_iter().try_for_each(|mount| self.channel.send(&(), &[mount.as_fd()]))?;
+        let destinations = passed.network.map(|other| other.destinations.clone()).unwrap_or_default();
         loop {
             match (self.channel.receive()?, spec.users.ids()) {
                 ((Reply::Unmapped, _), Some(ids)) => {
@@ -101,7 +114,7 @@ impl PendingSandbox {
                     self.channel.send(&(), &[])?;
                 }
                 ((Reply::Ready { intercepts_calls }, descriptors), _) => {
-                    return Ok(self.into_sandbox(spec, intercepts_calls, descriptors)?);
+                    return Ok(self.into_sandbox(spec, intercepts_calls, descriptors, destinations)?);
                 }
                 ((Reply::Failed(failure), _), _) => {
                     return Err(Error::Setup { stage: failure.stage, cause: failure.cause });
@@ -116,14 +129,14 @@ impl PendingSandbox {
         spec: &Spec,
         intercepts_calls: bool,
         descriptors: Vec<OwnedFd>,
+        destinations: Destinations,
     ) -> io::Result<Sandbox> {
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next().ok_or_else(|| io::Error::other("a descriptor did not arrive"));
         let files = Files::from(next()?);
-        let docker_socket = Some(DockerSocket(next()?.into()));
+        let docker_socket = Some(next()?.into());
         let tool_socket = ToolSocket(next()?.into());
         let queries = Arc::new(Mutex::new(Channel(next()?.into())));
-        let destinations = Destinations::default();
         if intercepts_calls {
             let supervisor = Supervisor {
                 users: spec.users.clone(),
@@ -140,7 +153,8 @@ impl PendingSandbox {
             queries,
             exits: HashMap::new(),
             is_stopped: false,
-            gateway: Gateway::new(descriptors, destinations),
+            gateway: Gateway::new(descriptors, destinations.clone()),
+ destinations,
             docker_socket,
             tool_socket,
         })
@@ -149,7 +163,31 @@ impl PendingSandbox {
 
 impl Sandbox {
     pub fn start(spec: &Spec) -> Result<Self, Error> {
-        PendingSandbox::launch()?.start(spec)
+        PendingSandbox::launch()?.start(spec, Passed::default())
+    }
+
+    pub fn handle(&self) -> io::Result<SandboxHandle> {
+        let open = |kind: &str| {
+            let namespace = fs_err::File::open(format!("/proc/{}/ns/{kind}", self.launcher.0.id()))?;
+            io::Result::Ok(namespace.into_parts().0.into())
+        };
+        Ok(SandboxHandle {
+            users: open("user")?,
+            network: open("net")?,
+            destinations: self.destinations.clone(),
+            init: self.queries.clone().into(),
+        })
+    }
+
+    /// Makes the handle of an earlier sandbox, whose network this one has joined, stand for this one.
+    pub fn take_over(&self, handle: &SandboxHandle) {
+        *handle.init.lock().unwrap_or_else(PoisonError::into_inner) = self.queries.clone();
+    }
+
+    /// Returns the words that start this program in the sandbox, in that role.
+    pub fn helper(&self, role: &str) -> io::Result<Vec<String>> {
+        let words = self.files.read(runtime::INVOCATION.as_ref(), 1 << 20)?;
+        Ok(String::from_utf8_lossy(&words).lines().chain([role]).map(String::from).collect())
     }
 
     /// Ends every process and lets go of the mounts, as dropping it would.
@@ -231,7 +269,20 @@ impl Sandbox {
 
     /// Signals the process and its group.
     pub fn signal(&self, process: Process, signal: Signal) -> Result<(), Error> {
-        Ok(self.channel.send(&Request::Signal { group: process.0, signal: signal as i32 }, &[])?)
+        self.kill(-process.0, signal)
+    }
+
+    pub fn signal_alone(&self, process: Process, signal: Signal) -> Result<(), Error> {
+        self.kill(process.0, signal)
+    }
+
+    /// Signals every process but the init.
+    pub fn signal_all(&self, signal: Signal) -> Result<(), Error> {
+        self.kill(-1, signal)
+    }
+
+    fn kill(&self, target: i32, signal: Signal) -> Result<(), Error> {
+        Ok(self.channel.send(&Request::Signal { target, signal: signal as i32 }, &[])?)
     }
 
     /// Returns how the process ended, or `None` if it is still running after about `timeout`.

@@ -19,10 +19,11 @@
 
 mod accounts;
 mod allotment;
-mod docker_socket;
+mod devices;
 mod error;
 mod files;
 mod gateway;
+mod handle;
 mod host;
 mod ids;
 mod probe;
@@ -41,25 +42,27 @@ use std::ffi::OsString;
 
 pub use accounts::{Account, find_group};
 pub use allotment::{Allotment, available_cores};
-pub use docker_socket::{DockerClient, DockerRequest, DockerResponse, DockerSocket};
+pub use devices::Cable;
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
-pub use gateway::{Destinations, GATEWAY, Gateway, SANDBOX_ADDRESS};
-pub use host::{PendingSandbox, Process, Sandbox, Signal, Stdio};
+pub use gateway::{Destinations, GATEWAY, Gateway, Neighbours, SANDBOX_ADDRESS};
+pub use handle::SandboxHandle;
+pub use host::{Passed, PendingSandbox, Process, Sandbox, Signal, Stdio};
 pub use ids::{NoRange, find_ids, take_ids};
 pub use probe::probe;
+pub use protocol::SocketKind;
 pub use processes::{ProcessTable, RunningProcess};
 pub use runtime::{
-    AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER, IGNORED, SSH_SERVER, SUDO,
+    AS_BUILDX, AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER_SOCKET, SWITCH_USER, IGNORED, SSH_SERVER, SUDO,
     SYSTEM_COMMAND, TOOL, helper,
 };
 pub use spec::{
-    Access, Bind, Command, Exit, HOSTNAME, Hardware, Network, ROOT, Role, Root, Share, Spec, Users,
+    Access, Bind, Command, Exit, HOSTNAME, Hardware, Mount, Network, Options, ROOT, Role, Root, Share, Spec, Users,
 };
-pub use sys::drop_inheritance;
+pub use sys::{drop_inheritance, unread_bytes};
 pub use tool_socket::{ToolClient, ToolRequest, ToolSocket};
 
-/// Runs the launcher, or the sandbox's `sudo` or `docker`, if that is what the arguments ask for.
+/// Runs the launcher, or a helper such as the sandbox's `sudo`, if that is what the arguments ask for.
 ///
 /// `None` means that this is an ordinary start. Otherwise it is an exit code, or a message for standard error.
 pub fn run_helper() -> Option<Result<u8, String>> {
@@ -73,9 +76,7 @@ pub fn run_helper() -> Option<Result<u8, String>> {
             sudo::run_elevated(&arguments).map(|()| 0).map_err(|error| format!("sudo: {error}"))
         }
         runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
-        runtime::AS_DOCKER => {
-            docker_socket::run_client(&arguments).map_err(|error| format!("docker: {error}"))
-        }
+        runtime::AS_SWITCH_USER => sudo::switch_user(&arguments).map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_TOOL => {
             tool_socket::run_client(&arguments).map(|()| 0).map_err(|error| format!("repro: {error}"))
         }

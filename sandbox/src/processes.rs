@@ -41,6 +41,11 @@ impl ProcessTable {
         entries.iter().filter_map(|(name, _)| describe(name.to_str()?.parse().ok()?)).collect()
     }
 
+    /// Returns the kernel's tables of the sandbox's TCP sockets. Listeners come first in each.
+    pub fn tcp_sockets(&self) -> String {
+        ["net/tcp", "net/tcp6"].map(|table| self.read(1, table).unwrap_or_default()).join("\n")
+    }
+
     /// Returns the variables that the process started with.
     pub fn variables(&self, id: u32) -> io::Result<Vec<(String, String)>> {
         let text = self.read(id, "environ")?;

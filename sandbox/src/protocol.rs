@@ -22,8 +22,9 @@ use crate::{Access, Command, Exit};
 pub enum Request {
     /// Starts a command. Its standard input, output and error travel with the message.
     Spawn(Command),
+    /// `target` is what `kill` takes.
     Signal {
-        group: i32,
+        target: i32,
         signal: i32,
     },
 }
@@ -34,7 +35,7 @@ pub enum Reply {
     /// The launcher is in its user namespace, and waits for the host to map a range of ids into it.
     Unmapped,
     /// The sandbox has started. These travel with the message, in this order: its root directory, its sockets for
-    /// `docker` and for tools, a socket for [`Query`]s, the listener for its system calls if it has one, and any gateway's sockets.
+    /// Docker and for tools, a socket for [`Query`]s, the listener for its system calls if it has one, and any gateway's sockets.
     Ready {
         intercepts_calls: bool,
     },
@@ -59,6 +60,18 @@ pub enum Query {
     ReleaseSshPort,
     /// Lists the first of these paths at which `runner` would be refused, with the cause.
     ListRefusals(Access, Vec<PathBuf>),
+    /// Creates a socket in the sandbox's network, which travels with the answer. Only the host may ask.
+    OpenSocket(SocketKind),
+    /// Creates a detached copy of the mounts at a path, as root sees them, which travels with the answer. Only the
+    /// host may ask.
+    CloneMount { path: PathBuf, is_writable: bool, creates_folder: bool },
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum SocketKind {
+    Tcp { is_ipv6: bool },
+    Udp { is_ipv6: bool },
+    Netlink,
 }
 
 const MAX_DESCRIPTORS: usize = 8;

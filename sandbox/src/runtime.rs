@@ -1,4 +1,4 @@
-//! Makes this program runnable inside the sandbox, where it serves as `sudo`, `docker` and the system's commands.
+//! Makes this program runnable inside the sandbox, where it serves as `sudo` and the system's commands.
 //!
 //! The sandbox's C library may be older than the host's, or missing. So the program, its loader and
 //! its libraries are bound read-only under [`DIRECTORY`], and the loader is called by name.
@@ -14,7 +14,12 @@ use crate::sys;
 pub const DIRECTORY: &str = "/run/repro";
 /// A script that a root filesystem links `sudo` to.
 pub const SUDO: &str = "/run/repro/sudo";
-pub const DOCKER: &str = "/run/repro/docker";
+/// The host serves the Docker Engine API on this socket.
+pub const DOCKER_SOCKET: &str = "/run/repro/docker.sock";
+/// A script that plays Docker's `buildx` plugin.
+pub const BUILDX: &str = "/run/repro/buildx";
+/// With one id, this script runs a command as another user, for the program by whose name it is called.
+pub const SWITCH_USER: &str = "/run/repro/switch-user";
 /// A script that runs the system's command by whose name it is called, such as `systemctl`.
 pub const SYSTEM_COMMAND: &str = "/run/repro/system-command";
 /// The interpreter of the stubs for the runner's tools.
@@ -40,7 +45,8 @@ pub const AS_ELEVATED_SUDO: &str = "__elevated_sudo";
 pub const AS_SYSTEM_COMMAND: &str = "__system";
 pub const AS_USER: &str = "__user";
 pub const AS_TOOL: &str = "__tool";
-pub const AS_DOCKER: &str = "__docker";
+pub const AS_BUILDX: &str = "__buildx";
+pub const AS_SWITCH_USER: &str = "__switch_user";
 /// Prefixes the `LD_*` variables of a command, so that they do not affect the [`AS_USER`] helper that starts it.
 pub const HIDDEN_PREFIX: &str = "REPRO_SHIELDED_";
 

@@ -17,6 +17,33 @@ pub struct Spec {
     pub hardware: Hardware,
     pub users: Users,
     pub role: Role,
+    pub options: Options,
+}
+
+/// What Docker lets a container ask for, beyond what every sandbox has.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Options {
+    pub hostname: Option<String>,
+    /// They are attached in this order, so an outer one must come first.
+    pub mounts: Vec<Mount>,
+    pub is_read_only: bool,
+    /// The capabilities that root goes without, as a set of bits.
+    pub dropped_capabilities: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Mount {
+    Bind(Bind),
+    /// The next of the detached mounts that the sandbox is started with, at this path.
+    Passed(PathBuf),
+    Tmpfs { target: PathBuf, options: Vec<(String, String)>, may_execute: bool },
+}
+
+impl Mount {
+    pub fn target(&self) -> &PathBuf {
+        let (Self::Bind(Bind { target, .. }) | Self::Passed(target) | Self::Tmpfs { target, .. }) = self;
+        target
+    }
 }
 
 /// Says what the users of a sandbox are. In each case `runner` is the host's user.
@@ -81,13 +108,11 @@ pub struct Bind {
     pub source: PathBuf,
     pub target: PathBuf,
     pub writable: bool,
-    /// Binds only this path below `source`. It is resolved so that no link leads out of `source`.
-    pub within: Option<PathBuf>,
 }
 
 impl Bind {
     pub fn new(source: impl Into<PathBuf>, target: impl Into<PathBuf>, writable: bool) -> Self {
-        Self { source: source.into(), target: target.into(), writable, within: None }
+        Self { source: source.into(), target: target.into(), writable }
     }
 }
 
@@ -98,6 +123,17 @@ pub enum Network {
     None,
     /// The sandbox has its own loopback and network card, and a [`crate::Gateway`] for the host to serve.
     Gateway,
+    /// It has a gateway too, but no card until the host plugs one in.
+    Unplugged,
+    /// It shares the network and the users of the sandbox that it is started with.
+    Joined,
+}
+
+impl Network {
+    /// Whether connections to other machines go to a gateway.
+    pub(crate) fn has_gateway(self) -> bool {
+        !matches!(self, Self::Host | Self::None)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

@@ -24,7 +24,9 @@ pub fn set_read_only(mount: BorrowedFd, is_read_only: bool) -> io::Result<()> {
 
 fn change_mount(mount: BorrowedFd, set: MountAttrFlags, clear: MountAttrFlags, how: c_int) -> io::Result<()> {
     // `struct mount_attr`: flags to set, flags to clear, propagation, user namespace.
-    let attributes: [u64; 4] = [set.bits().into(), clear.bits().into(), 0, 0];
+    // What is later mounted below a detached copy must not show in the original.
+    let propagation = if how == libc::AT_RECURSIVE { libc::MS_PRIVATE } else { 0 };
+    let attributes: [u64; 4] = [set.bits().into(), clear.bits().into(), propagation, 0];
     let how = libc::AT_EMPTY_PATH | how;
     // SAFETY: the kernel reads the given number of bytes from `attributes`, and the path is a C string.
     let result = unsafe {
@@ -39,6 +41,14 @@ fn change_mount(mount: BorrowedFd, set: MountAttrFlags, clear: MountAttrFlags, h
         )
     };
     Ok(Errno::result(result).map(drop)?)
+}
+
+/// Returns how many of the bytes that were written to a Unix socket its peer has yet to read.
+pub fn unread_bytes(socket: BorrowedFd) -> io::Result<usize> {
+    let mut count: c_int = 0;
+    // SAFETY: the call writes one `int`.
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) })?;
+    Ok(count as usize)
 }
 
 /// Lets go of what this process inherited from the host's user: open files, ignored signals and

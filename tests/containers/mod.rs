@@ -3,9 +3,11 @@
 mod actions;
 mod buildah;
 mod builds;
+mod clients;
 mod command;
 mod export;
 mod gpus;
 mod jobs;
 mod layers;
 mod registry;
+mod services;

@@ -2,6 +2,7 @@
 
 pub mod act;
 pub mod browser;
+pub mod databases;
 pub mod files;
 pub mod images;
 pub mod issuer;

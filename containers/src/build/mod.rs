@@ -1,6 +1,6 @@
 //! Describes an image build, as `docker/build-push-action` or `docker build` requests it.
 
-mod channel;
+mod request;
 mod task;
 
 use std::collections::HashMap;
@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 use repro_core::{Error, Result};
 use repro_envs::dockerfile::Options;
 use repro_envs::image::ImageName;
+use serde::{Deserialize, Serialize};
 
-pub use self::channel::{BuildRequest, BuildRequests, Reply, RunInstruction};
+pub use self::request::{BuildRequest, RunInstruction};
 pub use self::task::BuildTask;
 use crate::parse_name;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Build {
     pub context: ContextSource,
     /// The Dockerfile's path: in the sandbox if the context is a folder, and otherwise within the context.
@@ -27,7 +28,7 @@ pub struct Build {
     pub ignores_cache: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub enum ContextSource {
     #[default]
     Empty,
@@ -40,9 +41,12 @@ pub enum ContextSource {
         git_ref: String,
         folder: String,
     },
+    /// A folder of the host, with what a client has sent. No client may name one.
+    #[serde(skip)]
+    Uploaded(PathBuf),
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Output {
     Push,
     /// Writes the image as an OCI layout, with the extra files that `docker load` needs.

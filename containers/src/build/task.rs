@@ -10,8 +10,9 @@ use repro_envs::image::{ImageName, Lookup, View};
 use repro_model::{Digest, Image, LayerId};
 use repro_sandbox::Files;
 
-use super::channel::{BuildRequest, BuildRequests, Requester, RunInstruction, channel};
+use super::request::{BuildRequest, RunInstruction};
 use super::{Build, ContextSource};
+use crate::{Requester, Requests, channel};
 
 /// Downloads a file. The arguments are the destination folder and the URL.
 const DOWNLOAD: &str = r#"mkdir -p "$1"; curl -fsSL --retry 2 -o "$1/file" -- "$2""#;
@@ -36,7 +37,7 @@ pub struct BuildTask<'a> {
 
 impl<'a> BuildTask<'a> {
     /// Returns the work for the thread, and the requests that it will make.
-    pub fn prepare(self) -> io::Result<(impl FnOnce() + Send + 'a, BuildRequests)> {
+    pub fn prepare(self) -> io::Result<(impl FnOnce() + Send + 'a, Requests<BuildRequest>)> {
         let (job, requests) = channel()?;
         let work = move || {
             let _span = tracing::info_span!("build_image").entered();
@@ -49,7 +50,7 @@ impl<'a> BuildTask<'a> {
 
 struct Builder<'t, 'a> {
     task: &'t BuildTask<'a>,
-    job: &'t Requester,
+    job: &'t Requester<BuildRequest>,
     /// How many downloads have begun.
     downloads: usize,
 }
@@ -91,6 +92,10 @@ impl Builder<'_, '_> {
                     existing_place(&self.task.files, folder, true)?.ok_or_else(absent)?,
                 ));
             }
+            ContextSource::Uploaded(folder) => {
+                let place = existing_place(&Files::under(folder)?, "".as_ref(), true)?;
+                return Ok(Context::Folder(place.ok_or(StepError::failed("the context is gone"))?));
+            }
             ContextSource::Sources(folder) => (self.task.sources.clone(), folder),
             ContextSource::Git { url, git_ref, folder } => {
                 (self.fetch(Remote::Git { url, git_ref, keeps_history: false })?, folder)
@@ -104,6 +109,7 @@ impl Builder<'_, '_> {
 
     fn text_in(&self, context: &Context, path: &Path) -> StepResult<Option<String>> {
         let file = match context {
+            _ if let ContextSource::Uploaded(folder) = &self.task.build.context => absent_as_none(Files::under(folder)?.open(path))?,
             Context::Folder(_) => absent_as_none(self.task.files.open(path))?,
             Context::Stored(tree) => {
                 let object = View::from(tree.clone())

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use jiff::Timestamp;
-use repro_cache::{Content, Entry, Meter, Tree, hand_over, remove_all};
+use repro_cache::{Content, Entry, Meter, Screen, Tree, hand_over, remove_all};
 use repro_core::{FolderKind, StepError, StepResult, store_folder};
 use repro_envs::dockerfile::{Mount, Mounted};
 use repro_envs::image::Changes;
@@ -13,7 +13,7 @@ use repro_model::{Digest, LayerId, StepPins};
 use repro_sandbox::Bind;
 
 use super::owners::Written;
-use super::{ContainerId, ContainerSpec, Containers, JobAccess, Launch, Settings};
+use super::{ContainerId, ContainerSpec, Containers, JobAccess, Launch, PreparedContainer, Settings};
 use crate::RunInstruction;
 
 pub enum InstructionStart {
@@ -71,7 +71,7 @@ impl Containers<'_> {
             binds,
             ..ContainerSpec::default()
         };
-        let launch = self.start(spec, site)?;
+        let launch = self.start(spec, Vec::new(), site)?;
         let earlier_pins = self.settings.recorder.map(|recorder| recorder.take_used_pins());
         let running = RunningInstruction {
             instruction,
@@ -158,6 +158,21 @@ impl Containers<'_> {
         Ok(LayerId(layer))
     }
 
+    /// Makes a layer of what a container has changed, as `docker commit` does.
+    pub fn commit(&mut self, container: &PreparedContainer, site: &mut JobAccess, meter: &dyn Meter) -> StepResult<LayerId> {
+        let lease = self.settings.lease;
+        let written = lease.store().read_tree(self.store_changes(container, Screen::default(), meter)?.tree)?;
+        let mut changes = Changes::on(&container.overlay.view);
+        for entry in written.entries() {
+            if !container.overlay.owns(&entry.path) && !is_recorder_file(&entry.path) {
+                changes.put(entry.clone())?;
+            }
+        }
+        let layer = lease.add_tree(&changes.finish()?)?;
+        self.may_keep(layer, site)?;
+        Ok(LayerId(layer))
+    }
+
     /// Stores a layer under this name, unless it holds a secret.
     pub fn keep_layer(&mut self, name: &str, layer: Digest, site: &mut JobAccess) -> StepResult {
         if self.may_keep(layer, site)? {
@@ -167,7 +182,7 @@ impl Containers<'_> {
     }
 
     /// Whether the layer may be kept for later builds. A layer that holds a secret is marked as tainted.
-    fn may_keep(&mut self, layer: Digest, site: &mut JobAccess) -> StepResult<bool> {
+    pub(super) fn may_keep(&mut self, layer: Digest, site: &mut JobAccess) -> StepResult<bool> {
         if let Some(path) = self.settings.lease.store().first_secret_in(layer, &site.log.masker.screen())? {
             self.images.tainted.insert(LayerId(layer));
             site.print(&format!("/{} holds a secret, so this layer is not kept", path.display()))?;

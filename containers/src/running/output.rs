@@ -1,7 +1,7 @@
 //! Where a built image goes: into the job's sandbox as files or an archive, or to a registry.
 
 use std::io::BufWriter;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexSet;
 use repro_cache::{Meter, Tree, remove_all};
@@ -12,7 +12,7 @@ use repro_sandbox::Files;
 use rustix::fs::OFlags;
 
 use super::{Containers, JobAccess, Settings};
-use crate::{Output, parse_name};
+use crate::{LocalImage, Output, id_of, parse_name};
 
 /// Identifies a built image. Only packing gives the real id and digest, so an image that is not exported gets
 /// placeholders.
@@ -32,7 +32,7 @@ impl Containers<'_> {
         site: &mut JobAccess,
         meter: &dyn Meter,
     ) -> StepResult<BuiltImage> {
-        self.images.tags.extend(tags.iter().map(|name| (name.to_string(), image.clone())));
+        self.images.add_local(&image, tags);
         let built = self.write_outputs(&image, tags, outputs, site, meter)?;
         self.images.tags.insert(built.id.to_string(), image);
         let names: String = tags.iter().map(|name| format!(" {name}")).collect();
@@ -40,20 +40,46 @@ impl Containers<'_> {
         Ok(built)
     }
 
-    /// Implements `docker tag`.
-    pub fn tag(&mut self, source: &str, target: &str, site: &mut JobAccess) -> StepResult {
-        let image = self.image_called(source, site)?;
-        self.images.tags.insert(parse_name(target)?.to_string(), image);
-        Ok(())
-    }
-
-    /// Implements `docker push`, and returns what the command prints.
-    pub fn push_tag(&mut self, name: &str, site: &mut JobAccess, meter: &dyn Meter) -> StepResult<String> {
-        let name = parse_name(name)?;
+    /// Implements `docker push`, and returns the manifest's digest.
+    pub fn push_tag(&mut self, name: &ImageName, site: &mut JobAccess, meter: &dyn Meter) -> StepResult<Digest> {
         let image = self.images.tags.get(&name.to_string()).cloned();
         let image = image.ok_or(StepError::failed(format!("no step has built or tagged {name}")))?;
-        let pushed = self.write_outputs(&image, std::slice::from_ref(&name), &[Output::Push], site, meter)?;
-        Ok(format!("{}: digest: {}\n", name.version(), pushed.digest))
+        Ok(self.write_outputs(&image, std::slice::from_ref(name), &[Output::Push], site, meter)?.digest)
+    }
+
+    /// Implements `docker save`, and returns a new folder with the archive's files.
+    pub fn save(&self, images: Vec<LocalImage>, meter: &dyn Meter) -> StepResult<PathBuf> {
+        let lease = self.settings.lease;
+        let folder = lease.directory("layout")?;
+        let layout = Layout::at(&folder)?;
+        let mut all = Vec::new();
+        for LocalImage { id, names, image } in images {
+            let written = layout.add(lease.store(), &image, meter)?;
+            layout.tag(&written, &if names.is_empty() { vec![id.hex()] } else { names.clone() })?;
+            all.push((written, names));
+        }
+        layout.describe_for_docker(&all)?;
+        Ok(folder)
+    }
+
+    /// Implements `docker load`, and returns the names of the images, or the id of one that has none.
+    pub fn load(&mut self, archive: &Path, site: &mut JobAccess) -> StepResult<Vec<String>> {
+        let loaded = site.environment.session.load_unpinned(archive);
+        self.settings.host.report(repro_core::Event::TaskEnded);
+        let loaded = loaded.map_err(|fault| match fault {
+            repro_envs::Error::Store(_) | repro_envs::Error::Interrupted => fault.into(),
+            of_archive => StepError::failed(of_archive.to_string()),
+        })?;
+        let mut all = Vec::new();
+        for (image, names) in loaded {
+            for layer in &image.layers {
+                self.may_keep(layer.0, site)?;
+            }
+            let parsed = names.iter().map(|name| parse_name(name).map_err(|fault| StepError::failed(fault.to_string())));
+            self.images.add_local(&image, &parsed.collect::<StepResult<Vec<_>>>()?);
+            all.extend(if names.is_empty() { vec![id_of(&image).to_string()] } else { names });
+        }
+        Ok(all)
     }
 
     fn write_outputs(
@@ -65,7 +91,7 @@ impl Containers<'_> {
         meter: &dyn Meter,
     ) -> StepResult<BuiltImage> {
         let lease = self.settings.lease;
-        let placeholder = Digest::of(serde_json::json!(image).to_string());
+        let placeholder = id_of(image);
         let mut built = BuiltImage { id: placeholder, digest: placeholder };
         for output in outputs {
             let folder = lease.directory("layout")?;
@@ -87,10 +113,10 @@ impl Containers<'_> {
                     let tags: IndexSet<String> =
                         tags.chain(names.is_empty().then(|| "latest".into())).collect();
                     layout.tag(&written, &Vec::from_iter(tags))?;
-                    layout.describe_for_docker(&written, &names)?;
+                    built = BuiltImage { id: written.config.0, digest: written.manifest.0 };
+                    layout.describe_for_docker(&[(written, names)])?;
                     let files = lease.store().read_tree(lease.absorb(&folder)?)?;
                     self.write_to_job(&files, path, *is_archive, site.files, meter)?;
-                    built = BuiltImage { id: written.config.0, digest: written.manifest.0 };
                 }
                 Output::Push => built.digest = self.push(names, pack, site)?.unwrap_or(built.digest),
             }

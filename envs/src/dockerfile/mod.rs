@@ -104,7 +104,7 @@ pub trait Engine<'a> {
     fn keep(&mut self, name: &str, layer: Digest) -> Result<(), Self::Error>;
 }
 
-#[derive(Default, Clone)]
+#[derive(Default, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Options {
     pub arguments: HashMap<String, String>,
     pub secrets: HashMap<String, Vec<u8>>,

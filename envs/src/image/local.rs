@@ -33,10 +33,7 @@ pub struct Local {
 impl Local {
     /// Opens the image with this tag. Without a tag, it takes the only image, or else `latest`.
     pub fn open(lease: &Lease, path: &Path, tag: Option<&str>) -> io::Result<Self> {
-        let mut local = Self { path: path.into(), members: None, blobs: HashMap::new(), top: Vec::new() };
-        if !fs_err::metadata(path)?.is_dir() {
-            local.index_archive(lease)?;
-        }
+        let mut local = Self::index(lease, path)?;
         local.top = match (local.json("index.json"), local.json("manifest.json")) {
             (Ok(index), _) => {
                 let names = |one: &Value| {
@@ -59,6 +56,21 @@ impl Local {
             }
         };
         Ok(local)
+    }
+
+    fn index(lease: &Lease, path: &Path) -> io::Result<Self> {
+        let mut local = Self { path: path.into(), members: None, blobs: HashMap::new(), top: Vec::new() };
+        if !fs_err::metadata(path)?.is_dir() {
+            local.index_archive(lease)?;
+        }
+        Ok(local)
+    }
+
+    /// Lists the names of each image that `docker load` would find.
+    pub fn names_in(lease: &Lease, path: &Path) -> io::Result<Vec<Vec<String>>> {
+        let saved = Self::index(lease, path)?.json("manifest.json").unwrap_or(json!([{}]));
+        let names = |one: &Value| serde_json::from_value(one["RepoTags"].clone()).unwrap_or_default();
+        Ok(saved.as_array().into_iter().flatten().map(names).collect())
     }
 
     fn index_archive(&mut self, lease: &Lease) -> io::Result<()> {
@@ -162,7 +174,7 @@ fn choose<'v>(
             || whole(&name).is_some_and(|name| Some(name) == whole(wanted))
     };
     match (all, tag) {
-        ([only], None) => Ok(only),
+        ([first, rest @ ..], None) if rest.iter().all(|one| one["digest"].is_string() && one["digest"] == first["digest"]) => Ok(first),
         _ => all.iter().find(|one| names(one).any(is_it)).ok_or_else(|| {
             let known = all.iter().flat_map(names).collect::<Vec<_>>().join(", ");
             io::Error::other(format!("it has no image `{}`, only: {known}", tag.unwrap_or("latest")))

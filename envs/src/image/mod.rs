@@ -123,6 +123,18 @@ impl Session<'_> {
         }
     }
 
+    /// Loads every image of an archive that a step has made, with its names. Nothing is pinned.
+    pub fn load_unpinned(&self, path: &Path) -> Result<Vec<(Image, Vec<String>)>> {
+        const SHOWN: &str = "in the archive";
+        let all = Local::names_in(self.lease, path).map_err(|cause| Error::Unavailable(format!("the archive cannot be read: {cause}")))?;
+        let is_alone = all.len() == 1;
+        let load = |names: Vec<String>| {
+            let tag = names.first().filter(|_| !is_alone);
+            Ok((self.import_local(SHOWN, path, tag.map(String::as_str))?.image, names))
+        };
+        all.into_iter().map(load).collect()
+    }
+
     fn import_local(&self, shown: &str, path: &Path, tag: Option<&str>) -> Result<StoredImage> {
         let unreadable = |cause| Error::Unavailable(format!("the image {shown} cannot be read: {cause}"));
         let local = Local::open(self.lease, path, tag).map_err(unreadable)?;

@@ -41,11 +41,17 @@ impl View {
         Ok((uid, if given.contains(':') { gid } else { uid }))
     }
 
-    /// Looks up `USER[:GROUP]`, where each part is a name or a number. An empty user is root.
     pub fn user(&self, store: &Store, given: &str) -> Result<User> {
+        User::find(given, |file| self.text(store, file))
+    }
+}
+
+impl User {
+    /// Looks up `USER[:GROUP]`, where each part is a name or a number. An empty user is root.
+    pub fn find(given: &str, read: impl Fn(&str) -> Result<String>) -> Result<Self> {
         let (user, group) = given.split_once(':').unwrap_or((given, ""));
         let find = |file: &str, wanted: &str| -> Result<(u32, Vec<String>)> {
-            let text = self.text(store, file)?;
+            let text = read(file)?;
             let mut rows = text.lines().map(|line| line.split(':').map(String::from).collect::<Vec<_>>());
             let row =
                 rows.find(|row| row.len() > 2 && (row[0] == wanted || row[2] == wanted)).unwrap_or_default();
@@ -56,7 +62,7 @@ impl View {
         let (uid, row) = find("/etc/passwd", if user.is_empty() { "0" } else { user })?;
         let own_group = row.get(3).and_then(|gid| gid.parse().ok()).unwrap_or(0);
         let gid = if group.is_empty() { own_group } else { find("/etc/group", group)?.0 };
-        Ok(User {
+        Ok(Self {
             ids: (uid, gid),
             home: row.get(5).cloned().unwrap_or(if uid == 0 { "/root" } else { "/" }.into()),
         })

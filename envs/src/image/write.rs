@@ -219,11 +219,13 @@ impl Layout {
     }
 
     /// Adds the file by which `docker load` reads an archive of this layout.
-    pub fn describe_for_docker(&self, image: &Written, names: &[String]) -> Result<()> {
+    pub fn describe_for_docker(&self, images: &[(Written, Vec<String>)]) -> Result<()> {
         let path = |(digest, _): &(Digest, u64)| format!("blobs/sha256/{}", digest.hex());
-        let layers: Vec<String> = image.layers.iter().map(path).collect();
-        let saved = json!([{"Config": path(&image.config), "RepoTags": names, "Layers": layers}]);
-        self.put_json(Some("manifest.json"), &saved)?;
+        let describe = |(image, names): &(Written, Vec<String>)| {
+            let layers: Vec<String> = image.layers.iter().map(path).collect();
+            json!({"Config": path(&image.config), "RepoTags": names, "Layers": layers})
+        };
+        self.put_json(Some("manifest.json"), &images.iter().map(describe).collect())?;
         Ok(())
     }
 }

@@ -4,12 +4,17 @@ use repro_model::LayerId;
 
 use super::RunnerImage;
 use super::layer::{RUNNER_ROLE, RunnerRecipe};
+use super::stub::stub;
 use super::tool::{TOOL_ROLE, Tool, script};
 use crate::debian::{AptRecipe, Unregistered};
-use crate::{Base, Environment, Error, Layer, Result, Spec};
+use crate::image::Lookup;
+use crate::{Base, Environment, Error, Layer, Result, RuntimeOverlay, Spec};
 
 /// An overlay takes only so many folders. Further tools of the lock are copied in on their first use.
 const MAX_MOUNTED_TOOLS: usize = 16;
+
+const DOCKER: &str = "docker";
+const DOCKER_PATH: &str = "/usr/bin/docker";
 
 impl Environment<'_> {
     /// Adds the runner's layer, and the tools that the lock has for the cell.
@@ -50,7 +55,17 @@ impl Environment<'_> {
     }
 
     pub fn find_tool(&self, name: &str) -> Option<Tool> {
-        self.runner_image()?.find(name, self.base)
+        // A job that has no other tool still has Docker's command.
+        let runner = self.runner_image().or((name == DOCKER).then(|| RunnerImage::of(self.base)));
+        runner?.find(name, self.base)
+    }
+
+    /// Gives a job that lacks the runner's layer the stub of Docker's command, unless its image has that command.
+    pub fn offer_docker(&self, overlay: &mut RuntimeOverlay) -> Result<()> {
+        if self.runner_image().is_none() && overlay.view.find(DOCKER_PATH).is_none() {
+            overlay.write_program(DOCKER_PATH, stub(DOCKER, DOCKER_PATH))?;
+        }
+        Ok(())
     }
 
     pub fn layer_of_tool(&self, name: &str) -> Option<&Layer> {
@@ -75,7 +90,8 @@ impl Environment<'_> {
                 Vec::new()
             })
         };
-        others.flat_map(with_tools).collect()
+        let without_runner = if self.runner_image().is_none() { self.tool_layers() } else { Vec::new() };
+        others.flat_map(with_tools).chain(without_runner).collect()
     }
 
     pub fn add_tool(&mut self, tool: &Tool) -> Result<Layer> {

@@ -1,39 +1,48 @@
 //! Serves the requests of an image's build, which runs on a thread of its own.
 
-use std::path::{Path, PathBuf};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
 
 use repro_cache::Tree;
 use repro_containers::{
-    Build, BuildRequest, BuildRequests, BuildTask, ContextSource, InstructionStart, Launch, Output, Reply,
+    Build, BuildRequest, BuildTask, ContextSource, InstructionStart, JobAccess, Launch, Output, Reply, Requests,
     RunInstruction, RunningInstruction,
 };
 use repro_core::{Result, StepError, StepResult, TEMP};
+use repro_engine::{ClientBuild, unless_fatal};
 use repro_envs::image::ImageName;
 use repro_model::{Image, LayerId};
-use repro_sandbox::{DockerClient, Exit};
+use repro_sandbox::Exit;
 
-use super::{Docker, DockerContext, answer};
+use super::{Docker, DockerContext};
 use crate::action_files;
 use crate::effects::Effects;
-use crate::processes::{ProcessId, Sandboxes};
+use crate::processes::{ProcessId, Processes, Sandboxes};
 use crate::state::Variables;
 
 pub struct ActiveBuild {
-    pub requests: BuildRequests,
+    pub requests: Requests<BuildRequest>,
     /// A build that an action asked for has none.
     client: Option<BuildClient>,
     /// The process that the build is waiting for.
     command: Option<(ProcessId, BuildCommand)>,
 }
 
-/// A `docker build` that waits for its image, with what is to be done with that.
+/// A client that waits for its image, with what is to be done with that.
 struct BuildClient {
-    client: DockerClient,
+    waiting: ClientBuild,
     tags: Vec<ImageName>,
     outputs: Vec<Output>,
-    /// The file that gets the image's id, and whether the client prints that.
-    id_file: Option<PathBuf>,
-    prints_id: bool,
+}
+
+/// Returns the parts of the job for a build, whose messages go to its client if it has one.
+fn site_of<'s, 'a>(build: &'s Option<ActiveBuild>, context: &'s mut DockerContext<'_, 'a>) -> JobAccess<'s, 'a> {
+    JobAccess { client: client_of(build).map(|client| &client.output), ..context.site() }
+}
+
+fn client_of(build: &Option<ActiveBuild>) -> Option<&ClientBuild> {
+    Some(&build.as_ref()?.client.as_ref()?.waiting)
 }
 
 enum BuildCommand {
@@ -67,26 +76,27 @@ impl<'a> Docker<'a> {
         Ok(())
     }
 
-    /// Begins the first `docker build` that waits, unless a build is active.
+    /// Begins the first build that a client waits for, unless one is active.
     pub(super) fn start_queued_build(&mut self, context: &mut DockerContext<'_, 'a>) -> Result<()> {
         while self.build.is_none()
-            && let Some((options, request, client)) = self.queued_builds.pop_front()
+            && let Some((build, waiting)) = self.queued_builds.pop_front()
         {
-            let started =
-                options.to_build(&request, &client.stdio[0], context.machine.files()).and_then(|build| {
-                    let destinations = (build.tags.clone(), build.outputs.clone());
-                    self.start_build(build, context).map(|()| destinations)
-                });
-            match (started, &mut self.build) {
-                (Ok((tags, outputs)), Some(active)) => {
-                    let id_file = options.iidfile.map(|file| Path::new(&request.directory).join(file));
-                    active.client =
-                        Some(BuildClient { client, tags, outputs, id_file, prints_id: options.quiet });
-                }
-                (started, _) => answer(client, started.map(|_| String::new()), 1)?,
+            let client = BuildClient { waiting, tags: build.tags.clone(), outputs: build.outputs.clone() };
+            match self.start_build(build, context) {
+                Ok(()) => self.build.as_mut().into_iter().zip([client]).for_each(|(active, client)| active.client = Some(client)),
+                Err(fault) => client.waiting.reply.send(unless_fatal(Err(fault))?),
             }
         }
         Ok(())
+    }
+
+    /// Stops the command of a build whose client has gone.
+    pub fn cancel_abandoned_build(&self, processes: &mut Processes) {
+        if client_of(&self.build).is_some_and(|client| client.is_gone.load(Ordering::SeqCst))
+            && let Some((process, _)) = self.build.as_ref().and_then(|build| build.command.as_ref())
+        {
+            processes.cancel(*process);
+        }
     }
 
     pub fn is_building(&self) -> bool {
@@ -109,13 +119,15 @@ impl<'a> Docker<'a> {
 
     pub fn on_build_request(&mut self, context: &mut DockerContext<'_, 'a>) -> Result<()> {
         let Some(build) = &self.build else { return Ok(()) };
-        match build.requests.receive() {
-            BuildRequest::Print(line) => context.step.log.line(context.step.effects.step, &line)?,
+        // The other end closes without a last request only if its thread has panicked.
+        let lost = || BuildRequest::Finished(Err(StepError::failed("repro has a bug")).into());
+        match build.requests.receive().unwrap_or_else(lost) {
+            BuildRequest::Print(line) => site_of(&self.build, context).print(&line)?,
             BuildRequest::Image(name, reply) => {
-                reply.send(self.containers.find_image(&name, &mut context.site()).map_err(StepError::from));
+                reply.send(self.containers.find_image(&name, &mut site_of(&self.build, context)).map_err(StepError::from));
             }
             BuildRequest::Keep(name, layer, reply) => {
-                reply.send(self.containers.keep_layer(&name, layer, &mut context.site()))
+                reply.send(self.containers.keep_layer(&name, layer, &mut site_of(&self.build, context)))
             }
             BuildRequest::Run(instruction, reply) => self.start_instruction(*instruction, reply, context),
             BuildRequest::Download(words, reply) => {
@@ -135,11 +147,9 @@ impl<'a> Docker<'a> {
         context: &mut DockerContext<'_, 'a>,
     ) {
         let pinning = context.pinning;
-        match self.containers.start_instruction(
-            instruction,
-            &|met| pinning.accepts_stored_layer(met),
-            &mut context.site(),
-        ) {
+        let accepts = |met: &_| pinning.accepts_stored_layer(met);
+        let started = self.containers.start_instruction(instruction, &accepts, &mut site_of(&self.build, context));
+        match started {
             Ok(InstructionStart::Started(launch, running)) => {
                 self.start_command(&launch, BuildCommand::Run(running, reply), context);
             }
@@ -153,7 +163,12 @@ impl<'a> Docker<'a> {
         context.step.state.next_part();
         let spawned = self.observe(launch, context.pinning).and_then(|()| {
             let sandboxes = Sandboxes { own: &mut context.machine.sandbox, containers: &mut self.containers };
-            context.processes.spawn(launch, sandboxes, context.step.limits, context.step.effects.step, None)
+            let limits = context.step.limits;
+            let Some(ClientBuild { output, .. }) = client_of(&self.build) else {
+                return context.processes.spawn(launch, sandboxes, limits, context.step.effects.step, None);
+            };
+            let (nothing, _) = io::pipe()?;
+            context.processes.spawn_with(launch, sandboxes, limits, [nothing.as_fd(), output.as_fd(), output.as_fd()])
         });
         match (spawned, &mut self.build) {
             (Ok(process), Some(build)) => build.command = Some((process, command)),
@@ -161,7 +176,8 @@ impl<'a> Docker<'a> {
         }
     }
 
-    pub(super) fn on_build_command_finished(
+    /// Handles the end of a process, if it is that of a build.
+    pub fn on_finished(
         &mut self,
         process: ProcessId,
         context: &mut DockerContext<'_, 'a>,
@@ -203,19 +219,11 @@ impl<'a> Docker<'a> {
     fn finish_build(&mut self, built: StepResult<Image>, context: &mut DockerContext<'_, 'a>) -> Result<()> {
         match self.build.take().and_then(|build| build.client) {
             None => self.built = Some(built),
-            Some(BuildClient { client, tags, outputs, id_file, prints_id }) => {
+            Some(BuildClient { waiting: ClientBuild { output, reply, .. }, tags, outputs }) => {
                 let limits = context.step.limits;
-                let done = built.and_then(|image| {
-                    let id = self
-                        .containers
-                        .finish_build(image, &tags, &outputs, &mut context.site(), &limits)?
-                        .id;
-                    if let Some(file) = id_file {
-                        context.machine.files().write(&file, id.to_string().as_bytes())?;
-                    }
-                    Ok(if prints_id { format!("{id}\n") } else { String::new() })
-                });
-                answer(client, done, 1)?;
+                let site = &mut JobAccess { client: Some(&output), ..context.site() };
+                let done = built.and_then(|image| self.containers.finish_build(image, &tags, &outputs, site, &limits));
+                reply.send(unless_fatal(done.map(|built| built.id))?);
             }
         }
         self.start_queued_build(context)

@@ -1,43 +1,38 @@
-//! Answers the `docker` command of a job's steps, and attends to the job's containers and builds.
+//! Attends to the job's containers and builds, and to the engine that serves Docker's clients.
 //!
 //! Each method here handles one event, and returns without waiting for any process.
 
 mod build;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use repro_containers::{
-    ContainerId, ContainerSpec, Containers, Docker as Command, DockerBuild, DockerRun, JobAccess, Launch,
-};
-use repro_core::{Error, Gpus, Result, StepError, StepResult};
+use repro_containers::{Build, ContainerId, ContainerSpec, Containers, JobAccess, Launch};
+use repro_core::{Gpus, Result, StepResult};
+use repro_engine::{ClientBuild, Engine, EngineRequest, Guest, Services, Settings};
 use repro_model::Image;
-use repro_sandbox::{DockerClient, DockerRequest, DockerResponse};
 
 use self::build::ActiveBuild;
 use crate::context::JobContext;
 use crate::handler::StepContext;
 use crate::machine::Machine;
 use crate::pinning::Pinning;
-use crate::processes::{ProcessId, Processes, Sandboxes, Sources};
-
-/// What Docker exits with when it cannot start a container.
-const NOT_STARTED: u8 = 125;
+use crate::processes::{Processes, Sandboxes, Sources};
 
 pub struct Docker<'a> {
+    /// It starts with the first client, or with the job's services.
+    engine: Option<Engine>,
+    pub services: Option<Services>,
     pub containers: Containers<'a>,
-    /// Each `docker run` that waits for its container.
-    runs: BTreeMap<ProcessId, DockerClient>,
+    /// The containers of Docker actions that have joined the services' network.
+    guests: BTreeMap<ContainerId, Guest>,
     /// Builds take turns, so that the recorder can tell what each instruction installed.
     build: Option<ActiveBuild>,
-    queued_builds: VecDeque<(DockerBuild, DockerRequest, DockerClient)>,
+    queued_builds: VecDeque<(Build, ClientBuild)>,
     /// The work of the active build, until the event loop has given it a thread.
     unstarted: Option<Box<dyn FnOnce() + Send + 'a>>,
     /// How the latest build ended that an action asked for.
     built: Option<StepResult<Image>>,
-    /// How many times steps have run `docker`.
-    pub calls: usize,
 }
 
 /// The other parts of the job that handling an event takes.
@@ -58,39 +53,82 @@ impl<'a> DockerContext<'_, 'a> {
 impl<'a> Docker<'a> {
     pub fn new(containers: Containers<'a>) -> Self {
         Self {
+            engine: None,
+            services: None,
             containers,
-            runs: BTreeMap::new(),
+            guests: BTreeMap::new(),
             build: None,
             queued_builds: VecDeque::new(),
             unstarted: None,
             built: None,
-            calls: 0,
         }
     }
 
     /// The sources of events that this part and the machine have.
-    pub fn sources<'s>(
-        &'s mut self,
-        machine: &'s mut Machine,
-        job: JobContext<'s>,
-        expects_toolkit: bool,
-    ) -> Sources<'s, 'a> {
+    pub fn sources<'s>(&'s mut self, machine: &'s mut Machine, job: JobContext<'s>, expects_toolkit: bool) -> Sources<'s, 'a> {
         Sources {
             sandboxes: Sandboxes { own: &mut machine.sandbox, containers: &mut self.containers },
-            build: self.build.as_ref().map(|build| &build.requests),
+            build: self.build.as_ref().map(|build| build.requests.as_fd()),
+            engine: self.engine.as_ref().and_then(Engine::requests).map(AsFd::as_fd),
             recorder: job.recorder,
             expects_toolkit,
         }
     }
 
-    /// Starts a container, and returns the command that is to run in it.
-    pub fn start_container(
-        &mut self,
-        spec: ContainerSpec,
-        context: &mut DockerContext<'_, 'a>,
-    ) -> StepResult<Launch> {
-        let launch = self.containers.start(spec, &context.site())?;
+    /// Returns the engine, which is started if need be.
+    pub fn engine(&mut self, machine: &mut Machine, job: JobContext, pinning: &Pinning) -> Result<&mut Engine> {
+        let engine = match self.engine.take() {
+            Some(engine) => engine,
+            None => {
+                let observer = pinning.observer.clone();
+                Engine::new(Settings {
+                    folder: job.lease.directory("engine")?,
+                    machine: machine.share()?,
+                    machine_in_use: machine.in_use.clone(),
+                    has_network: !job.host.network.uses_host_network,
+                    is_container: job.spec.container.is_some(),
+                    has_range: machine.ids().is_some(),
+                    volumes: machine.volumes.clone(),
+                    has_chosen_gpus: job.spec.gpus.is_some() || job.host.gpus == Some(&Gpus::None),
+                    observe: Box::new(move |processes| observer.watch_container(processes)),
+                })?
+            }
+        };
+        Ok(self.engine.insert(engine))
+    }
+
+    /// Has the engine serve the sandbox's socket.
+    pub fn listen(&mut self, machine: &mut Machine, job: JobContext, pinning: &Pinning) -> Result<()> {
+        let Some(socket) = machine.sandbox.docker_socket.take() else { return Ok(()) };
+        Ok(self.engine(machine, job, pinning)?.listen(socket)?)
+    }
+
+    /// How many requests Docker's clients have made.
+    pub fn calls(&self) -> usize {
+        self.engine.as_ref().map_or(0, Engine::calls)
+    }
+
+    pub fn on_engine_request(&mut self, context: &mut DockerContext<'_, 'a>) -> Result<()> {
+        let limits = context.step.limits;
+        match self.engine.as_ref().and_then(|engine| engine.requests()?.receive()) {
+            Some(EngineRequest::Work(work)) => work(&mut self.containers, &mut context.site(), &limits),
+            Some(EngineRequest::Build(build)) => {
+                self.queued_builds.push_back(*build);
+                self.start_queued_build(context)
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Starts the container of a Docker action, and returns the command that is to run in it.
+    pub fn start_container(&mut self, spec: ContainerSpec, mounts: Vec<OwnedFd>, context: &mut DockerContext<'_, 'a>) -> StepResult<Launch> {
+        let launch = self.containers.start(spec, mounts, &context.site())?;
         self.observe(&launch, context.pinning)?;
+        if let Some((id, services)) = launch.container.zip(self.services.as_ref())
+            && let Some(sandbox) = self.containers.sandbox(id)
+        {
+            self.guests.insert(id, services.admit(sandbox)?);
+        }
         Ok(launch)
     }
 
@@ -105,111 +143,16 @@ impl<'a> Docker<'a> {
     /// Ends a container, and deletes what it wrote. `None` stands for the job's own sandbox, which stays.
     pub fn remove_container(&mut self, container: Option<ContainerId>, pinning: &Pinning) -> Result<()> {
         if let Some(id) = container {
+            self.guests.remove(&id);
             self.containers.remove(id)?;
             pinning.observer.end_container();
         }
         Ok(())
     }
 
-    pub fn on_call(
-        &mut self,
-        request: DockerRequest,
-        client: DockerClient,
-        context: &mut DockerContext<'_, 'a>,
-    ) -> Result<()> {
-        self.calls += 1;
-        let limits = context.step.limits;
-        let done = match Command::read(&request.arguments) {
-            Ok(Command::Run(run)) => {
-                return match self.start_run(&run, &request, &client, context) {
-                    Ok(process) => {
-                        self.runs.insert(process, client);
-                        Ok(())
-                    }
-                    Err(fault) => answer(client, Err(fault), NOT_STARTED),
-                };
-            }
-            Ok(Command::Build(build)) => {
-                self.queued_builds.push_back((build, request, client));
-                return self.start_queued_build(context);
-            }
-            Ok(Command::Tag { source, target }) => {
-                self.containers.tag(&source, &target, &mut context.site()).map(|()| String::new())
-            }
-            Ok(Command::Push { name, .. }) => self.containers.push_tag(&name, &mut context.site(), &limits),
-            Err((help, 0)) => Ok(help),
-            Err((refusal, code)) => return answer(client, Err(StepError::Failed(refusal)), code),
-        };
-        answer(client, done, 1)
+    /// Ends every container.
+    pub fn kill_all(&mut self) {
+        self.engine.iter_mut().for_each(Engine::stop);
+        self.containers.kill_all();
     }
-
-    fn start_run(
-        &mut self,
-        run: &DockerRun,
-        request: &DockerRequest,
-        client: &DockerClient,
-        context: &mut DockerContext<'_, 'a>,
-    ) -> StepResult<ProcessId> {
-        let spec = run.to_container(request, context.machine.files())?;
-        if spec.has_gpus && context.job.spec.gpus.is_none() && context.job.host.gpus != Some(&Gpus::None) {
-            return Err(StepError::failed(
-                "`--gpus` needs `repro build --gpus all`, or `--gpus none` to run without any",
-            ));
-        }
-        let image = self.containers.image_called(run.image(), &mut context.site())?;
-        let launch = self.start_container(ContainerSpec { image, ..spec }, context)?;
-        let (nothing, _) = io::pipe()?;
-        let [input, output, errors] = &client.stdio;
-        let stdio =
-            [if run.interactive { input.as_fd() } else { nothing.as_fd() }, output.as_fd(), errors.as_fd()];
-        let sandboxes = Sandboxes { own: &mut context.machine.sandbox, containers: &mut self.containers };
-        let spawned = context.processes.spawn_with(&launch, sandboxes, context.step.limits, stdio);
-        if spawned.is_err() {
-            self.remove_container(launch.container, context.pinning)?;
-        }
-        Ok(spawned?)
-    }
-
-    /// Handles the end of a process, if it is that of a `docker run` or of a build.
-    pub fn on_finished(&mut self, process: ProcessId, context: &mut DockerContext<'_, 'a>) -> Result<()> {
-        let Some(client) = self.runs.remove(&process) else {
-            return self.on_build_command_finished(process, context);
-        };
-        let ended = context.processes.take(
-            process,
-            context.step.effects,
-            context.step.log,
-            context.machine.files(),
-        )?;
-        self.remove_container(ended.container, context.pinning)?;
-        client.answer(&DockerResponse { code: ended.exit.code() as u8, ..DockerResponse::default() });
-        Ok(())
-    }
-
-    /// Stops the containers whose `docker run` has been killed.
-    pub fn cancel_abandoned(&self, processes: &mut Processes) {
-        for (process, _) in self.runs.iter().filter(|(_, client)| client.is_gone()) {
-            processes.cancel(*process);
-        }
-    }
-}
-
-/// Tells a client how its command ended. One that failed exits with `failure`, unless the job cannot go on.
-fn answer(client: DockerClient, done: StepResult<String>, failure: u8) -> Result<()> {
-    let cause = match done {
-        Ok(output) => {
-            client.answer(&DockerResponse { output, ..DockerResponse::default() });
-            return Ok(());
-        }
-        Err(StepError::Stopped(_)) => "stopped".into(),
-        // A script may go on without an image that cannot be had.
-        Err(StepError::Fatal(Error::Environment(fault @ repro_envs::Error::Image { .. }))) => {
-            format!("{fault}\nhint: [images] in repro.toml can give it a stand-in")
-        }
-        Err(StepError::Fatal(error)) => return Err(error),
-        Err(other) => other.into_error().to_string(),
-    };
-    let errors = format!("docker: {}\n", cause.trim_end());
-    client.answer(&DockerResponse { errors, code: failure, ..DockerResponse::default() });
-    Ok(())
 }

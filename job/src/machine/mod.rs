@@ -12,17 +12,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use repro_containers::{JobAccess, NewFiles, attach};
+use repro_containers::{JobAccess, NamedVolumes, NewFiles, attach};
 use repro_core::{Log, Result};
 use repro_envs::{CA_BUNDLE, Environment};
 use repro_git::ORIGIN_USED;
 use repro_model::{IdMap, LayerId, Slice};
 use repro_recorder::AttachedGateway;
-use repro_sandbox::{Bind, Command, Files, Root, Sandbox, Spec};
+use repro_sandbox::{Bind, Command, Files, Network, Passed, PendingSandbox, Root, Sandbox, SandboxHandle, Spec};
 use rustix::fs::OFlags;
 
 use self::copy::Copier;
-pub use self::tools::ShellMachine;
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
 use crate::rights::Rights;
@@ -40,6 +39,12 @@ pub struct Machine<'a> {
     /// Keeps the recorder listening in the sandbox.
     attached: Option<AttachedGateway>,
     observer: Arc<StepObserver>,
+    /// The engine's hold on the sandbox. From then on its network outlasts a restart.
+    shared: Option<Arc<SandboxHandle>>,
+    /// Each container that a restart would harm has a copy of this.
+    pub in_use: Arc<()>,
+    /// The volumes of the job's own container.
+    pub volumes: NamedVolumes,
     /// Who steps run as, if not the runner.
     user: Option<(u32, u32)>,
     /// Whether scripts get bash unless they name a shell.
@@ -98,8 +103,17 @@ impl<'a> Machine<'a> {
 
     /// What a container needs of this machine, for the step at that position.
     pub fn site<'s>(&'s mut self, log: &'s mut Log<'a>, step: usize) -> JobAccess<'s, 'a> {
-        let folders = &self.spec.binds[..WRITABLE_FOLDERS];
-        JobAccess { environment: &mut self.environment, files: self.sandbox.files(), folders, log, step }
+        JobAccess { environment: &mut self.environment, files: self.sandbox.files(), log, step, client: None }
+    }
+
+    /// Returns a handle that stands for the sandbox across its restarts.
+    pub fn share(&mut self) -> Result<Arc<SandboxHandle>> {
+        Ok(self.shared.insert(self.sandbox.handle()?.into()).clone())
+    }
+
+    /// Whether a restart would end a process, or take something from a container.
+    pub fn is_busy(&self) -> std::io::Result<bool> {
+        Ok(Arc::strong_count(&self.in_use) > 1 || self.sandbox.is_busy()?)
     }
 
     /// A command with the variables of a step whose `env` context is `env`.
@@ -135,18 +149,22 @@ impl<'a> Machine<'a> {
         }
         *work = lease.directory("work")?;
         self.sandbox.stop();
-        self.sandbox = Sandbox::start(&self.spec)?;
+        let network = self.shared.as_deref().filter(|_| self.spec.network != Network::Host);
+        if network.is_some() {
+            self.spec.network = Network::Joined;
+        }
+        self.sandbox = PendingSandbox::launch()?.start(&self.spec, Passed { network, mounts: Vec::new() })?;
+        self.shared.iter().for_each(|handle| self.sandbox.take_over(handle));
         self.connect()
     }
 
     /// Connects a sandbox that has just started to the recorder and the observer.
     fn connect(&mut self) -> Result<()> {
-        self.attached = attach(self.job.recorder, &mut self.sandbox)?;
-        self.observer.watch_sandbox(self.sandbox.processes()?);
-        // As on GitHub, a container's steps have no Docker.
-        if self.job.spec.container.is_some() {
-            self.sandbox.docker_socket = None;
+        // A network that outlasts its sandbox keeps its gateway.
+        if let Some(attached) = attach(self.job.recorder, self.sandbox.gateway.take(), None)? {
+            self.attached = Some(attached);
         }
+        self.observer.watch_sandbox(self.sandbox.processes()?);
         Ok(())
     }
 
@@ -156,7 +174,7 @@ impl<'a> Machine<'a> {
         let new = &self.environment.layers[first..];
         if may_restart
             && !new.is_empty()
-            && !self.sandbox.is_busy()?
+            && !self.is_busy()?
             && self.sandbox.alterations()?.is_empty()
         {
             let new: Vec<_> = new.iter().map(|layer| layer.id).collect();
@@ -229,6 +247,6 @@ impl<'a> Machine<'a> {
             layers: &self.environment.layers,
             image: self.environment.image.as_ref().map(|(_, view)| (view, self.job.lease.store())),
             since,
-        });
+        }, None);
     }
 }

@@ -9,7 +9,6 @@ use repro_model::ImageConfig;
 use repro_sandbox::{Command, Exit, SUDO};
 
 use super::Machine;
-use super::tools::ShellMachine;
 
 const TICK: Duration = Duration::from_millis(50);
 const MAX_COMPLAINT_BYTES: u64 = 4 << 10;

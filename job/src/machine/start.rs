@@ -14,7 +14,7 @@ use repro_envs::{Environment, RuntimeOverlay};
 use repro_git::{OBJECTS_MOUNT, ORIGIN_MOUNT};
 use repro_model::Slice;
 use repro_plan::JobSpec;
-use repro_sandbox::{Bind, DOCKER, Files, Hardware, PendingSandbox, ROOT, Role, Root, Spec};
+use repro_sandbox::{Bind, DOCKER_SOCKET, Files, Hardware, Passed, PendingSandbox, ROOT, Role, Root, Spec};
 
 use super::{Machine, Part, system};
 use crate::context::JobContext;
@@ -70,7 +70,8 @@ impl<'a> Machine<'a> {
             Bind::new(of_origin.objects, OBJECTS_MOUNT, false),
         ];
         let volumes = spec.container.as_ref().map_or(&[][..], |container| &container.volumes);
-        binds.extend(mounts_of(volumes, host, lease, &spec.masker()?)?);
+        let (of_volumes, volumes) = mounts_of(volumes, host, lease, &spec.masker()?)?;
+ binds.extend(of_volumes);
         if let Some(driver) = &spec.gpus {
             binds.extend(driver.mount_into(&mut overlay)?);
         }
@@ -112,8 +113,9 @@ impl<'a> Machine<'a> {
             },
             users: system::users_of(spec),
             role: if spec.container.is_some() { Role::Container } else { Role::Machine },
+ options: Default::default(),
         };
-        let sandbox = pending.start(&sandbox_spec)?;
+        let sandbox = pending.start(&sandbox_spec, Passed::default())?;
         sandbox.files().create_directory(workspace)?;
         sandbox.files().write(EVENT_PATH.as_ref(), format!("{:#}\n", spec.payload).as_bytes())?;
         let mut machine = Self {
@@ -123,6 +125,9 @@ impl<'a> Machine<'a> {
             spec: sandbox_spec,
             attached: None,
             observer: observer.clone(),
+            shared: None,
+ in_use: Arc::default(),
+ volumes,
             user,
             prefers_bash,
             home: Files::under(&home)?,
@@ -146,11 +151,13 @@ fn adapt(
 ) -> Result<Option<(u32, u32)>> {
     let store = environment.session.lease.store();
     let image = environment.image.as_ref().map(|(image, _)| image);
+    // As on GitHub, a container's steps have Docker's socket too, but not its command. A base links `/var/run` to `/run`.
+    overlay.link(if image.is_some() { "/var/run/docker.sock" } else { "/run/docker.sock" }, DOCKER_SOCKET)?;
     let Some(container) = &spec.container else {
         if image.is_some() {
             overlay.add_runner(store, HOME)?;
         }
-        overlay.link("/usr/local/bin/docker", DOCKER)?;
+        environment.offer_docker(overlay)?;
         if !spec.is_format_1() {
             system::boot(spec, environment, overlay)?;
         }

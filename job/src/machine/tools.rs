@@ -4,31 +4,18 @@ use std::path::Path;
 
 use repro_core::{Event, Result, blame};
 use repro_envs::is_stub;
-use repro_sandbox::{Sandbox, ToolClient, ToolRequest};
+use repro_sandbox::{ToolClient, ToolRequest};
 
 use super::Machine;
 
-/// The machine, as a person's shell needs it.
-pub trait ShellMachine {
-    fn sandbox(&mut self) -> &mut Sandbox;
-
+impl Machine<'_> {
     /// Answers the stubs that are waiting. Any fault is theirs to print.
-    fn serve_tools(&mut self);
-}
-
-impl ShellMachine for Machine<'_> {
-    fn sandbox(&mut self) -> &mut Sandbox {
-        &mut self.sandbox
-    }
-
-    fn serve_tools(&mut self) {
+    pub fn serve_tools(&mut self) {
         while let Some((request, client)) = self.sandbox.tool_socket.next() {
             self.serve_tool(&request, client).ok();
         }
     }
-}
 
-impl Machine<'_> {
     /// Returns why the call was refused, if repro does not have the tool. Failing to add one that it has is an error.
     pub fn serve_tool(&mut self, request: &ToolRequest, client: ToolClient) -> Result<Option<String>> {
         let _span = tracing::info_span!("tool", name = request.name).entered();

@@ -77,6 +77,13 @@ impl StepObserver {
         self.state().sandboxes = vec![processes];
     }
 
+    /// Adds a container that runs beside the step's script.
+    pub fn watch_container(&self, processes: ProcessTable) {
+        let mut state = self.state();
+        state.sandboxes.retain(|processes| !processes.list().is_empty());
+        state.sandboxes.push(processes);
+    }
+
     pub fn begin_script(&self, text: &str, variables: &[(String, String)]) {
         self.state().scripts.push(Script { text: text.into(), variables: variables.into() });
     }

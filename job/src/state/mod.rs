@@ -140,6 +140,17 @@ impl JobState {
         path.insert_str(path.find("/usr/").unwrap_or(0), &cargo);
     }
 
+    /// Sets `job.services`, and the network that they share with the job's container.
+    pub fn add_services(&mut self, services: Object, network: &str) {
+        let mut container = match self.job.get("container") {
+            Some(Value::Object(container)) => Object::clone(container),
+            _ => Object::default(),
+        };
+        container.set("network", network);
+        self.job.set("container", container);
+        self.job.set("services", services);
+    }
+
     /// Takes in the layers' variables, and their directories for the front of `PATH`.
     pub fn add_environment(&mut self, variables: Vec<(String, String)>, path: &[String]) {
         self.of_layers.extend(variables);

@@ -135,7 +135,7 @@ impl Surroundings<'_, '_> {
         let shared_memory = self.machine.files().list("/dev/shm".as_ref());
         self.has_background
             || !shared_memory.is_ok_and(|all| all.is_empty())
-            || self.machine.sandbox.is_busy().unwrap_or(true)
+            || self.machine.is_busy().unwrap_or(true)
     }
 
     /// Names something that root has set up, and that a restart of the sandbox would undo.
@@ -185,7 +185,9 @@ impl<'a> StepCache<'a> {
         };
         let _span = tracing::debug_span!("look up stored step").entered();
         let inspector = self.inspector(around.machine, step.state.workspace());
-        let key = match self.obstacle(script, command, around, step) {
+        // An install has nothing to do with the job's services, but any other step may leave its work in one.
+        let may_use_services = matches!(ground, Ground::Declared(_)) && !self.job.spec.services.is_empty();
+        let key = match self.obstacle(script, command, around, step).or(may_use_services.then(|| "the job has `services`".into())) {
             Some(cause) => Err(cause),
             None => {
                 inspector.key_of(ground, command, &script.text, script.env).map_err(|cause| cause.to_string())
@@ -275,7 +277,7 @@ impl<'a> StepCache<'a> {
             None if let Some(service) = around.machine.services().first() => {
                 Some(format!("{service} is running"))
             }
-            None if around.is_restless() => Some("a background process is running".into()),
+            None if around.is_restless() => Some("a background process or a container is running".into()),
             None if let Some(altered) = around.alteration() => {
                 Some(format!("a step has changed the {altered}"))
             }

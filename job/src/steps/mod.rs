@@ -5,6 +5,7 @@ mod composite;
 mod load;
 mod post;
 mod script;
+mod services;
 mod skipped;
 mod stages;
 mod step;
@@ -15,7 +16,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use repro_builtins::{ActionInputs, ActionLocation, Post};
+use repro_builtins::{ActionInputs, ActionLocation, Post, Served};
 use repro_core::{Event, Limits, Log, Result, SourceFile};
 use repro_model::{Outcome, RunInputs, RunRecord, StepRecord};
 use repro_plan::{Definition, JobSpec};
@@ -54,6 +55,8 @@ pub struct StepRunner<'a, H> {
     /// The JavaScript and Docker actions that have begun, by [`Effects::owner`].
     uses: HashMap<String, ActionUse>,
     background: Vec<BackgroundStep>,
+    /// How the start of the services went, once they have been started.
+    services: Option<Result<(), String>>,
 }
 
 /// A step that is about to do its work.
@@ -138,11 +141,13 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
             posts: Vec::new(),
             uses: HashMap::new(),
             background: Vec::new(),
+ services: None,
         }
     }
 
     /// Runs the steps from where the job stands, up to that position.
     pub fn run_until(&mut self, end: usize) -> Result<()> {
+        self.start_services()?;
         let mut due = self.spec.steps().iter().enumerate().take(end).skip(self.record.steps.len());
         due.clone().try_for_each(|(position, step)| self.run_pre_scripts(position, step))?;
         due.try_for_each(|(_, step)| self.run_step(step, &|_| Selection::IfDue))
@@ -151,7 +156,13 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
     /// Runs the next step, unless `select` omits it. An omitted step has no name in the record.
     pub fn run_next(&mut self, select: Select) -> Result<()> {
         match self.spec.steps().get(self.record.steps.len()) {
-            Some(step) if select(step) != Selection::Omitted => return self.run_step(step, select),
+            Some(step) if select(step) != Selection::Omitted => {
+                // Pinning or exporting a cell runs mostly built-in actions, and none of those needs a service.
+                if !matches!(self.spec.served(step), Some(Served::BuiltIn(_))) {
+                    self.start_services()?;
+                }
+                return self.run_step(step, select);
+            }
             Some(_) => self.record.steps.push(StepRecord::skipped(None, String::new())),
             None => {}
         }
@@ -166,6 +177,7 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
         while let Some(post) = self.posts.pop() {
             self.run_post_step(post)?;
         }
+        self.stop_services()?;
         if self.state.status == Status::Success && self.limits.stop().is_some() {
             self.state.status = Status::Cancelled;
         }

@@ -1,5 +1,6 @@
 //! Starts the processes of steps, and waits for them. While a job waits, it attends to all else that is running.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use repro_cache::size;
@@ -43,7 +44,7 @@ impl<'a> Worker<'a> {
                     let span = tracing::Span::current();
                     std::thread::Builder::new().spawn_scoped(scope, move || span.in_scope(build))?;
                 }
-                worker.docker.cancel_abandoned(&mut worker.processes);
+                worker.docker.cancel_abandoned_build(&mut worker.processes);
                 let sources =
                     worker.docker.sources(&mut worker.machine, worker.job, worker.toolkit.is_offered);
                 let event = worker.processes.next_event(sources)?;
@@ -59,6 +60,12 @@ impl<'a> Worker<'a> {
         })
     }
 
+    /// Handles one event, or waits a tick for one.
+    pub fn serve_once(&mut self, step: &mut StepContext<'_, 'a>) -> Result<()> {
+        let has_begun = Cell::new(false);
+        self.wait(step, |_| has_begun.replace(true))
+    }
+
     fn handle(&mut self, event: Event, step: &mut StepContext<'_, 'a>) -> Result<()> {
         match event {
             Event::Output(process) => {
@@ -68,9 +75,10 @@ impl<'a> Worker<'a> {
                 let (docker, mut context) = self.docker(step);
                 docker.on_finished(process, &mut context)
             }
-            Event::DockerCall(request, client) => {
+            Event::DockerClient => self.docker.listen(&mut self.machine, self.job, &self.pinning),
+            Event::EngineRequest => {
                 let (docker, mut context) = self.docker(step);
-                docker.on_call(request, client, &mut context)
+                docker.on_engine_request(&mut context)
             }
             Event::ToolCall(request, client) => {
                 let refusal = self.machine.serve_tool(&request, client)?;

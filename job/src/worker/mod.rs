@@ -2,6 +2,7 @@
 
 mod events;
 mod script;
+mod service_containers;
 mod services;
 mod snapshot;
 mod stage;
@@ -17,15 +18,14 @@ use repro_envs::Environment;
 use repro_model::{Level, RootfsId, RunInputs, RunRecord};
 use repro_plan::fetch::name_of;
 use repro_recorder::Fault;
-use repro_sandbox::Files;
+use repro_sandbox::{Files, Sandbox};
 
-pub use self::script::Shell;
 use crate::action_files;
 use crate::caches::Caches;
 use crate::context::JobContext;
 use crate::docker::{Docker, DockerContext};
 use crate::effects::Effects;
-use crate::handler::{Handler, Script, Stage, StepContext};
+use crate::handler::{Handler, Script, Stage, StartedServices, StepContext};
 use crate::machine::Machine;
 use crate::pinning::Pinning;
 use crate::processes::Processes;
@@ -102,6 +102,10 @@ impl<'a> Worker<'a> {
         &self.machine.environment
     }
 
+    pub fn sandbox(&mut self) -> &mut Sandbox {
+ &mut self.machine.sandbox
+ }
+
     pub fn pinning(&self) -> &Pinning<'a> {
         &self.pinning
     }
@@ -127,13 +131,14 @@ impl<'a> Worker<'a> {
 
     /// Ends all processes, and logs the last of their output. Returns whether the job's requests were recorded.
     pub fn shut_down(&mut self, log: &mut Log) -> Result<bool> {
-        self.docker.containers.kill_all();
+        self.docker.kill_all();
         self.machine.sandbox.stop();
         self.processes.drain_output(log, self.machine.files())?;
         Ok(self.job.recorder.is_some())
     }
 
     pub fn into_remains(mut self, consumed: RunInputs) -> Remains {
+        self.docker.kill_all();
         self.pinning.finish();
         Remains {
             consumed: RunInputs {
@@ -202,7 +207,7 @@ impl<'a> Handler<'a> for Worker<'a> {
                 // What steps install while one runs in the background is judged as a whole, once that has ended.
                 match self.processes.first_background() {
                     Some(_) => Ok(()),
-                    None => self.pinning.judge(recorder, step.effects.step, self.docker.calls, step.log),
+                    None => self.pinning.judge(recorder, step.effects.step, self.docker.calls(), step.log),
                 }
             }
         }
@@ -258,6 +263,14 @@ impl<'a> Handler<'a> for Worker<'a> {
         *step.effects = self.processes.move_to_foreground(process);
         step.limits = self.processes.limits_of(process).unwrap_or(step.limits);
         self.finish_process(process, step)
+    }
+
+    fn start_services(&mut self, step: &mut StepContext<'_, 'a>) -> Result<StartedServices> {
+        self.start_service_containers(step)
+    }
+
+    fn stop_services(&mut self, step: &mut StepContext<'_, 'a>) -> StepResult {
+        self.stop_service_containers(step)
     }
 
     fn keep_failure(&mut self, step: &mut StepContext<'_, 'a>) {

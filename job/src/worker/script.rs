@@ -10,7 +10,6 @@ use super::Worker;
 use crate::advice;
 use crate::effects::Effects;
 use crate::handler::{Handler, Script, StepContext};
-use crate::machine::ShellMachine;
 use crate::state::{JobState, Variables};
 use crate::step_cache::{Decision, StepCache, Surroundings};
 
@@ -24,15 +23,6 @@ const SHELLS: [(&str, &str, &str); 4] = [
 /// This program runs the script of the step that a shell stands at.
 const STEP_PROGRAM: &str = "/usr/local/bin/repro-step";
 const MAX_VARIABLES_BYTES: u64 = 16 << 20;
-
-/// A ready sandbox, and a command with the variables and directory that a step would have.
-pub struct Shell<'a> {
-    pub machine: &'a mut dyn ShellMachine,
-    /// Its arguments are left to the caller.
-    pub command: Command,
-    /// Whether the program `repro-step` is there.
-    pub has_script: bool,
-}
 
 impl<'a> Worker<'a> {
     pub(super) fn run_or_reuse(&mut self, script: &Script, step: &mut StepContext<'_, 'a>) -> StepResult {
@@ -72,7 +62,7 @@ impl<'a> Worker<'a> {
             watch: self.watcher.watch(),
             pins: &self.pinning.pins,
             has_background: self.processes.first_background().is_some(),
-            docker_calls: self.docker.calls,
+            docker_calls: self.docker.calls(),
             is_private: self.caches.is_private,
             step_began: self.step_began,
         };
@@ -141,6 +131,8 @@ impl<'a> Worker<'a> {
     }
 
     /// Hands the sandbox to a person, who stands where the step with these effects would.
+    ///
+    /// Returns their command, and whether the program `repro-step` is there.
     pub fn open_shell(
         &mut self,
         state: &JobState,
@@ -148,7 +140,7 @@ impl<'a> Worker<'a> {
         env: &Variables,
         directory: &Path,
         script: Option<Script>,
-    ) -> Result<Shell<'_>> {
+    ) -> Result<(Command, bool)> {
         let files = self.machine.files();
         effects.create_files(files)?;
         if let Some(recorder) = self.job.recorder {
@@ -163,10 +155,9 @@ impl<'a> Worker<'a> {
         }
         let directory = if files.metadata(directory).is_ok() { directory } else { state.workspace() };
         let command = self.machine.command(state, Vec::new(), directory, env);
-        // The event loop does not run during a shell, so nothing would read pipes or answer `docker`.
+        // The person's terminal must show nothing else.
         self.processes.discard_output();
-        self.machine.sandbox.docker_socket = None;
-        Ok(Shell { machine: &mut self.machine, command, has_script: script.is_some() })
+        Ok((command, script.is_some()))
     }
 }
 

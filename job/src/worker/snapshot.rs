@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use repro_core::{Event, FolderKind, Limits, Result, store_folder};
+use repro_engine::Services;
 use repro_model::{RunInputs, Slice, Snapshot};
 use repro_plan::StartingPoint;
 
@@ -36,6 +37,10 @@ impl<'a> Worker<'a> {
         snapshot.layers = self.machine.environment.layers.len();
         snapshot.tags = self.docker.containers.images.tags_without_secrets(&screen);
         snapshot.services = self.machine.services();
+        for service in self.docker.services.iter().flat_map(Services::all) {
+            let files = service.store_files(&self.docker.containers, &screen, &step.limits, &mut step.consumed.left_out)?;
+            snapshot.service_files.extend(files.map(|files| (service.id.clone(), files)));
+        }
         let ids = self.machine.ids();
         let mut store = |folder: &Path, shown: &Path, kind| {
             let stored = store_folder(self.job.lease, folder, shown, kind, screen.clone(), &step.limits)?;

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use repro_containers::{Build, ContainerSpec, ContextSource, Launch, Volume, parse_name};
+use repro_containers::{Build, ContainerSpec, ContextSource, Launch, parse_name};
 use repro_core::{CONTAINER_HOME, Event, RequestSite, StepError, StepResult, TEMP, blame};
 use repro_envs::{CondaSpec, Environment};
 use repro_model::{Image, RunRecord};
-use repro_sandbox::Command;
+use repro_sandbox::{Command, DOCKER_SOCKET, Mount, Options};
 
 use super::Worker;
 use crate::handler::{Program, Stage, StepContext};
@@ -58,22 +58,24 @@ impl<'a> Worker<'a> {
                 };
                 let fixed = owned(OF_CI.into_iter().chain([("HOME", CONTAINER_HOME)]));
                 let all = state.variables_above(fixed, of_action.into_iter().chain(env));
-                let volume = |(source, target): &(String, &str)| Volume {
-                    source: Some(source.clone()),
-                    target: target.into(),
-                    is_writable: true,
-                };
+                let machine = self.machine.sandbox.handle()?;
+                let mut passed = vec![machine.clone_mount(DOCKER_SOCKET.as_ref(), true, false)?];
+                for (folder, _) in &mounts {
+                    self.machine.files().create_directory(folder.as_ref())?;
+                    passed.push(machine.clone_mount(folder.as_ref(), true, false)?);
+                }
+                let targets = ["/var/run/docker.sock"].into_iter().chain(mounts.iter().map(|(_, target)| *target));
                 let spec = ContainerSpec {
                     env: all.into_iter().chain(own).map(|(name, value)| (name, moved(&value))).collect(),
                     directory: Some(WORKSPACE.into()),
-                    volumes: mounts.iter().map(volume).collect(),
+                    options: Options { mounts: targets.map(|target| Mount::Passed(target.into())).collect(), ..Options::default() },
                     image,
                     entrypoint,
                     arguments,
                     ..ContainerSpec::default()
                 };
                 let (docker, mut context) = self.docker(step);
-                docker.start_container(spec, &mut context)
+                docker.start_container(spec, passed, &mut context)
             }
         }
     }

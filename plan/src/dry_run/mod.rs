@@ -264,7 +264,7 @@ impl Forecaster<'_> {
         } else {
             let own =
                 spec.container.iter().map(|own| (own.image.to_string(), how_pulled(planner, &own.image)));
-            let services = spec.services()?.into_iter().map(|[_, image]| (image, "not supported".into()));
+            let services = spec.services.iter().map(|service| (service.image.to_string(), how_pulled(planner, &service.image)));
             self.found.images.extend(own.chain(services).filter(|_| is_live));
             spec.check_runnable()?;
         }

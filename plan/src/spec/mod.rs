@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use repro_builtins::{Served, served, served_in_format_1, served_in_image};
-use repro_containers::JobContainer;
+use repro_containers::{JobContainer, Service};
 use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFile};
 use repro_envs::Base;
 use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
 use repro_workflow::expr::Context;
-use repro_workflow::{Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Workflow};
+use repro_workflow::{Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Template, Value, Workflow};
 
 pub use self::cache_policy::{CachePolicy, cache_scopes};
 pub use self::names::{display_name, names_of_step, no_such_step, step_names};
@@ -49,6 +49,7 @@ pub struct JobSpec {
     /// What `repro.toml` says about the cell, and what its actions declare.
     pub declared: Declared,
     pub container: Option<JobContainer>,
+    pub services: Vec<Service>,
     /// The GPUs that the job is granted.
     pub gpus: Option<GpuDriver>,
     pub resources: Resources,
@@ -127,6 +128,7 @@ impl JobSpec {
             build: (0, 0),
             declared: Declared::default(),
             container: None,
+ services: Vec::new(),
             gpus: None,
             resources: Resources::default(),
             given_secrets: Secrets::default(),
@@ -221,17 +223,32 @@ impl JobSpec {
         Ok(masker)
     }
 
-    /// Evaluates the job's `container`. The context and the secrets must be set.
-    pub fn read_container(&self) -> Result<Option<JobContainer>> {
-        let Ok(body) = self.body() else { return Ok(None) };
-        let Some(written) = &body.container else { return Ok(None) };
+    /// Evaluates the job's `container` and `services`. The context and the secrets must be set.
+    pub fn read_containers(&mut self) -> Result<()> {
+        let Ok(body) = self.body() else { return Ok(()) };
+        let container = self.read_part(body.container.as_ref(), |value| JobContainer::read(value, self.is_format_1()))?;
+        self.services = self.read_part(body.services.as_ref(), |value| {
+            let Value::Object(each) = value else { return Ok(Vec::new()) };
+            let read = |(id, service)| Service::read(id, service).map_err(|fault| format!("the service `{id}`: {fault}")).transpose();
+            each.iter().filter_map(read).collect()
+        })?;
+        self.container = container;
+        Ok(())
+    }
+
+    fn read_part<T: Default>(&self, written: Option<&Template>, read: impl FnOnce(&Value) -> Result<T, String>) -> Result<T> {
+        let Some(written) = written else { return Ok(T::default()) };
         let context = self.context.with("secrets", self.secrets().context());
-        let env = self.workflow().env.iter().chain(&body.env);
+        let env = self.workflow().env.iter().chain(&self.body()?.env);
         let env: Object = env.flat_map(|env| env.pairs(&context).unwrap_or_default()).collect();
         let value = written.evaluate(&context.with("env", env)).map_err(|fault| self.error(fault))?;
         let masker = self.masker()?;
-        JobContainer::read(&value, self.is_format_1())
-            .map_err(|fault| self.error(Diagnostic::error(written.span, masker.mask(&fault))))
+        read(&value).map_err(|fault| self.error(Diagnostic::error(written.span, masker.mask(&fault))))
+    }
+
+    /// Whether the job's container or one of its services asks for GPUs.
+    pub fn wants_gpus(&self) -> bool {
+        self.container.as_ref().is_some_and(|container| container.wants_gpus) || self.services.iter().any(Service::wants_gpus)
     }
 
     /// How the step's action is served. A step without `uses` has `None`.

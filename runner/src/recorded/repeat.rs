@@ -87,7 +87,7 @@ impl Recorded {
             payload,
             ..JobSpec::new(file, cell, context.with("runner", runner))
         };
-        spec.container = spec.read_container()?;
+        spec.read_containers()?;
         Ok(spec)
     }
 

@@ -88,7 +88,7 @@ impl Cluster {
         let gpus = match &planned.runner.options.gpus {
             Some(Gpus::All) => Some(asked_gpus(planned).unwrap_or(1)),
             Some(Gpus::These(numbers)) => Some(numbers.len()),
-            None if planned.spec.container.as_ref().is_some_and(|container| container.wants_gpus) => {
+            None if planned.spec.wants_gpus() => {
                 let id = &planned.cell.cell.id;
                 return Err(Error::NoGpus(format!("{id} asks for GPUs, which only --gpus all grants")));
             }

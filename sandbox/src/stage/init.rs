@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, setsid};
@@ -24,7 +24,7 @@ use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
 use crate::{
-    Command, Exit, Network, ROOT, Role, Spec, Stage, docker_socket, gateway, seccomp, supervisor, tool_socket,
+    Command, Exit, Network, ROOT, Role, Spec, Stage, gateway, seccomp, supervisor, tool_socket,
 };
 
 /// The init drops a client that stalls for this long.
@@ -45,10 +45,10 @@ const OF_CONTAINERS: CapabilitySet = CapabilitySet::AUDIT_WRITE
     .union(CapabilitySet::SETUID)
     .union(CapabilitySet::SYS_CHROOT);
 
-pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
+pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<()> {
     setsid()?;
     umask(Mode::from_bits_truncate(0o022));
-    let (runtime, mut machine) = match enter_filesystem(spec) {
+    let (runtime, mut machine) = match enter_filesystem(spec, passed) {
         Ok(entered) => entered,
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
     };
@@ -60,7 +60,7 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
         prctl::set_no_new_privs()?;
     } else if spec.role == Role::Container {
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-            if !OF_CONTAINERS.contains(capability) {
+            if !OF_CONTAINERS.contains(capability) || spec.options.dropped_capabilities & capability.bits() != 0 {
                 // The numbers that this kernel does not know fail.
                 remove_capability_from_bounding_set(capability).ok();
             }
@@ -73,9 +73,10 @@ pub fn run(spec: &Spec, channel: &Channel) -> io::Result<()> {
     let sudo_socket = runtime::listen(runtime::INIT_SOCKET)?;
     let (host_queries, for_queries) = UnixStream::pair()?;
     let mut for_host: Vec<OwnedFd> = machine.root.take().into_iter().collect();
-    for_host.extend([docker_socket::open()?, tool_socket::open()?, for_queries.into()]);
+    for_host.extend([runtime::listen(runtime::DOCKER_SOCKET)?.into(), tool_socket::open()?, for_queries.into()]);
     // These are bound before `bind` is intercepted, since nobody would answer yet.
-    let of_gateway = if spec.network == Network::Gateway { gateway::open() } else { Ok(Vec::new()) };
+    let has_own_gateway = spec.network.has_gateway() && spec.network != Network::Joined;
+    let of_gateway = if has_own_gateway { gateway::open() } else { Ok(Vec::new()) };
     let of_gateway = match of_gateway.during(Stage::NetworkNamespace) {
         Ok(sockets) => sockets,
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
@@ -135,18 +136,18 @@ fn serve(
             }
         }
         if has_query {
-            machine.serve(host_queries)?;
+            machine.serve(host_queries, true)?;
         }
         if has_client && let Ok((client, _)) = sudo_socket.accept() {
             client.set_read_timeout(Some(QUERY_TIMEOUT))?;
-            machine.serve(&Channel(client)).ok();
+            machine.serve(&Channel(client), false).ok();
         }
     }
 }
 
-fn enter_filesystem(spec: &Spec) -> Result<(Runtime, Machine<'_>), Failure> {
+fn enter_filesystem(spec: &Spec, passed: Vec<OwnedFd>) -> Result<(Runtime, Machine<'_>), Failure> {
     let runtime = Runtime::of_this_process().during(Stage::Binds)?;
-    let settings = root::enter(spec, &runtime)?;
+    let settings = root::enter(spec, &runtime, passed)?;
     Ok((runtime, Machine::seal(spec, settings).during(Stage::Sudo)?))
 }
 
@@ -167,9 +168,9 @@ impl Init<'_> {
                 self.commands.extend(result.as_ref().ok());
                 self.channel.send(&Reply::Spawned(result), &[])
             }
-            Request::Signal { group, signal } => {
-                // The group may have ended by now.
-                killpg(Pid::from_raw(group), Signal::try_from(signal)?).ok();
+            Request::Signal { target, signal } => {
+                // The process may have ended by now.
+                kill(Pid::from_raw(target), Signal::try_from(signal)?).ok();
                 Ok(())
             }
         }

@@ -3,21 +3,22 @@
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use rustix::fs::StatVfsMountFlags;
+use rustix::fs::{OFlags, StatVfsMountFlags};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::mount::{MountAttrFlags, UnmountFlags, unmount};
 use walkdir::WalkDir;
 
 use super::knobs::{Cover, Knobs};
-use super::mounts::{attach, bind};
+use super::mounts::{attach, bind, bind_at};
 use super::{access, seal};
 use crate::accounts::read_text;
 use crate::protocol::{Channel, Query};
-use crate::{Network, Role, Spec, Users, runtime, sys};
+use crate::{Files, Network, Role, SocketKind, Spec, Users, runtime, sys};
 
 /// Lists the paths that root has opened to `runner`, each ended by a NUL. It lies in the root filesystem, so that it
 /// outlasts a restart of the sandbox.
@@ -62,6 +63,12 @@ impl<'a> Machine<'a> {
         };
         // With a shared id, root has no power over any mount. Nor has a container's, which lacks the capability.
         if spec.users == Users::Shared || spec.role != Role::Machine {
+            // The root of the sandbox whose users these are has that capability, and could be handed these mounts.
+            if spec.network == Network::Joined && spec.users.ids().is_some() {
+                let [_, locked] = seal::locked_copy(false)?;
+                seal::switch_to(&locked)?;
+                machine.root = open_root()?;
+            }
             return Ok(machine);
         }
         let unsealed = seal::current("mnt")?;
@@ -90,9 +97,19 @@ impl<'a> Machine<'a> {
     }
 
     /// Reads one query from the socket, and answers it.
-    pub fn serve(&mut self, client: &Channel) -> io::Result<()> {
+    pub fn serve(&mut self, client: &Channel, is_host: bool) -> io::Result<()> {
         let (query, _) = client.receive()?;
+        let mut descriptors = Vec::new();
+        let mut send = |descriptor| {
+            descriptors.push(descriptor);
+            Vec::new()
+        };
         let answer = match &query {
+            Query::OpenSocket(_) | Query::CloneMount { .. } if !is_host => Err(io::ErrorKind::PermissionDenied.into()),
+            Query::OpenSocket(kind) => open_socket(*kind).map(&mut send),
+            Query::CloneMount { path, is_writable, creates_folder } => {
+                self.clone_mount(path, *is_writable, *creates_folder).map(&mut send)
+            }
             Query::PrepareForRoot => self.prepare().map(|()| Vec::new()),
             Query::AllowWrites(path) => self.allow_writes(path).map(|()| Vec::new()),
             Query::ReleaseSshPort => {
@@ -103,13 +120,29 @@ impl<'a> Machine<'a> {
             Query::ListAlterations => self.alterations(),
             Query::ListRefusals(access, paths) => Ok(Vec::from_iter(access::first_refusal(*access, paths))),
         };
-        let namespaces: Vec<BorrowedFd> = match (&query, &self.namespaces) {
+        let attached = match (&query, &self.namespaces) {
             (Query::PrepareForRoot, Some(Namespaces { roots_user: Some(user), roots_mounts, .. })) => {
                 vec![user.as_fd(), roots_mounts.as_fd()]
             }
-            _ => Vec::new(),
+            _ => descriptors.iter().map(AsFd::as_fd).collect(),
         };
-        client.send(&answer.map_err(|error| error.to_string()), &namespaces)
+        client.send(&answer.map_err(|error| error.to_string()), &attached)
+    }
+
+    fn clone_mount(&self, path: &Path, is_writable: bool, creates_folder: bool) -> io::Result<OwnedFd> {
+        self.within(
+            |all| &all.roots_mounts,
+            || {
+                // These follow no magic link, by which `/proc/1` would lead to what the init has of the host's.
+                let files = Files::under("/".as_ref())?;
+                let source = match files.resolve(path, OFlags::PATH) {
+                    Err(_) if creates_folder => files.create_directory(path)?,
+                    found => found?,
+                };
+                let flags = if is_writable { MountAttrFlags::empty() } else { MountAttrFlags::MOUNT_ATTR_RDONLY };
+                bind_at(source, "".as_ref(), flags)
+            },
+        )
     }
 
     /// Does `work` in the mount namespace that `choose` picks.
@@ -203,6 +236,16 @@ impl<'a> Machine<'a> {
         attach(&mount, path)?;
         Ok(self.opened.insert(path.into()))
     }
+}
+
+fn open_socket(kind: SocketKind) -> io::Result<OwnedFd> {
+    let family = |is_ipv6| if is_ipv6 { AddressFamily::INET6 } else { AddressFamily::INET };
+    let (family, kind) = match kind {
+        SocketKind::Tcp { is_ipv6 } => (family(is_ipv6), SocketType::STREAM),
+        SocketKind::Udp { is_ipv6 } => (family(is_ipv6), SocketType::DGRAM),
+        SocketKind::Netlink => (AddressFamily::NETLINK, SocketType::RAW),
+    };
+    Ok(socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
 }
 
 /// Whether the entry is a setting of the sandbox's namespaces, and not a stand-in or a counter.

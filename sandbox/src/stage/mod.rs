@@ -6,7 +6,6 @@ mod init;
 mod knobs;
 mod machine;
 mod mounts;
-mod network;
 mod overlay;
 mod root;
 mod seal;
@@ -14,35 +13,44 @@ mod ssh;
 mod sysfs;
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, fork, getegid, geteuid, setgroups, sethostname};
 use repro_model::RUNNER_ID;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
+use crate::devices::Devices;
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply};
-use crate::{HOSTNAME, Network, Role, Spec, Stage, Users, sys};
+use crate::{HOSTNAME, Mount, Network, Role, Spec, Stage, Users, sys};
 
 pub fn launch() -> io::Result<()> {
     sys::drop_inheritance()?;
     // The host passes its socket as standard input.
     let channel = Channel(io::stdin().as_fd().try_clone_to_owned()?.into());
-    let (spec, _) = channel.receive::<Spec>()?;
+    let (spec, joined) = channel.receive::<Spec>()?;
+    let mut passed = Vec::new();
+    for _ in spec.options.mounts.iter().filter(|mount| matches!(mount, Mount::Passed(_))) {
+        passed.extend(channel.receive::<()>()?.1);
+    }
     // SAFETY: this process has one thread, so its child may do anything.
-    match create_namespaces(&spec, &channel).and_then(|()| unsafe { fork() }.during(Stage::PidNamespace)) {
-        Ok(ForkResult::Child) => init::run(&spec, &channel),
+    match create_namespaces(&spec, &channel, joined).and_then(|()| unsafe { fork() }.during(Stage::PidNamespace)) {
+        Ok(ForkResult::Child) => init::run(&spec, &channel, passed),
         Ok(ForkResult::Parent { child }) => Ok(waitpid(child, None).map(drop)?),
         Err(failure) => channel.send(&Reply::Failed(failure), &[]),
     }
 }
 
-fn create_namespaces(spec: &Spec, channel: &Channel) -> Result<(), Failure> {
+/// `joined` has the user and network namespaces of another sandbox, if this one is to share them.
+fn create_namespaces(spec: &Spec, channel: &Channel, joined: Vec<OwnedFd>) -> Result<(), Failure> {
     // Only root may drop its groups. Another user's stay, and grant nothing in a tree that it owns.
     setgroups(&[]).ok();
     match spec.users {
+        _ if let [users, network] = &joined[..] => setns(users, CloneFlags::CLONE_NEWUSER)
+            .and_then(|()| setns(network, CloneFlags::CLONE_NEWNET))
+            .map_err(io::Error::from),
         Users::Range(_) => await_range(channel),
         Users::Shared | Users::Guarded { .. } => enter_user_namespace(RUNNER_ID, RUNNER_ID),
     }
@@ -52,8 +60,9 @@ fn create_namespaces(spec: &Spec, channel: &Channel) -> Result<(), Failure> {
         .during(Stage::MountNamespace)?;
     unshare(CloneFlags::CLONE_NEWPID).during(Stage::PidNamespace)?;
     unshare(CloneFlags::CLONE_NEWIPC).during(Stage::IpcNamespace)?;
-    unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| sethostname(HOSTNAME)).during(Stage::UtsNamespace)?;
-    if spec.network != Network::Host {
+    let hostname = spec.options.hostname.as_deref().unwrap_or(HOSTNAME);
+    unshare(CloneFlags::CLONE_NEWUTS).and_then(|()| sethostname(hostname)).during(Stage::UtsNamespace)?;
+    if spec.network != Network::Host && joined.is_empty() {
         create_network(spec).during(Stage::NetworkNamespace)?;
     }
     Ok(())
@@ -68,10 +77,15 @@ fn await_range(channel: &Channel) -> io::Result<()> {
 
 fn create_network(spec: &Spec) -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNET)?;
-    let devices = network::Devices::open()?;
+    let devices = Devices::open()?;
     devices.raise("lo")?;
     if spec.network == Network::Gateway {
         devices.add_card()?;
+        // A new namespace starts with the host's setting. Forwarding would join Docker's networks to each other.
+        fs_err::write("/proc/sys/net/ipv4/ip_forward", "0").ok();
+    }
+    if spec.network.has_gateway() {
+        devices.add_gateway()?;
     }
     // `ping` needs this. The range must lie among the sandbox's own groups.
     let groups =

@@ -60,7 +60,7 @@ pub fn bind(source: &Path, flags: Flags) -> io::Result<OwnedFd> {
 
 pub fn bind_at(folder: impl AsFd, source: &Path, flags: Flags) -> io::Result<OwnedFd> {
     let how = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    let mount = open_tree(folder, source, how).map_err(about(source))?;
+    let mount = open_tree(folder, source, how | OpenTreeFlags::AT_EMPTY_PATH).map_err(about(source))?;
     sys::restrict_mount(mount.as_fd(), flags).map_err(about(source))?;
     Ok(mount)
 }

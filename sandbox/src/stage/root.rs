@@ -5,7 +5,7 @@
 
 use std::fs::Permissions;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,6 @@ use fs_err as fs;
 use fs_err::os::unix::fs::symlink;
 use nix::unistd::{setfsgid, setfsuid};
 use repro_model::RUNNER_ID;
-use rustix::fs::OFlags;
 use rustix::mount::{MountAttrFlags as Flags, UnmountFlags, unmount};
 use rustix::process::{fchdir, pivot_root};
 
@@ -21,7 +20,7 @@ use super::mounts::{READ_ONLY, WRITABLE, attach, bind, filesystem, own_files, tm
 use super::{elevator, overlay, sysfs};
 use crate::error::{During, Failure};
 use crate::runtime::{self, Runtime};
-use crate::{Files, Role, Root, Spec, Stage, tool_socket};
+use crate::{Bind, Mount, Role, Root, Spec, Stage, Users, sys, tool_socket};
 
 /// A device on a read-only mount can be written to, but its mode on the host cannot be changed.
 const DEVICE: Flags = Flags::MOUNT_ATTR_NOSUID.union(Flags::MOUNT_ATTR_RDONLY);
@@ -38,7 +37,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 const HARDWARE: &str = "/sys/devices/system";
 
 /// Makes the filesystem of `spec` this process's root. Returns `/proc/sys` as it was before it was protected.
-pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<Option<OwnedFd>, Failure> {
+pub fn enter(spec: &Spec, runtime: &Runtime, passed: Vec<OwnedFd>) -> Result<Option<OwnedFd>, Failure> {
     let root = match &spec.root {
         Root::Overlay { layers, upper, work } => {
             overlay::mount(layers, upper, work, &spec.users).during(Stage::Overlay)?
@@ -46,6 +45,9 @@ pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<Option<OwnedFd>, Failure>
         Root::Directory(directory) => bind(directory, WRITABLE).during(Stage::Binds)?,
     };
     let binds = binds(spec, runtime).during(Stage::Binds)?;
+    // A container's mount may lie around our own folder, or within one of the kernel's.
+    let is_in_kernels = |(_, target): &(OwnedFd, PathBuf)| ["/dev", "/proc", "/sys"].iter().any(|top| target.starts_with(top));
+    let (late, early): (Vec<_>, Vec<_>) = mounts_of_container(spec, passed).during(Stage::Binds)?.into_iter().partition(is_in_kernels);
     let proc = filesystem("proc", &[], WRITABLE | Flags::MOUNT_ATTR_NOEXEC).during(Stage::Proc)?;
     let devices = devices(spec).during(Stage::Devices)?;
     let huge_pages = sysfs::read_huge_pages();
@@ -56,7 +58,7 @@ pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<Option<OwnedFd>, Failure>
         setfsgid(0.into());
     }
 
-    binds.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Binds)?;
+    early.iter().chain(&binds).try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Binds)?;
     write_programs(spec, runtime).during(Stage::Binds)?;
     attach(&proc, "/proc".as_ref()).during(Stage::Proc)?;
     let settings = fs::File::open("/proc/sys").ok().map(|folder| folder.into_parts().0.into());
@@ -66,6 +68,10 @@ pub fn enter(spec: &Spec, runtime: &Runtime) -> Result<Option<OwnedFd>, Failure>
     }
     devices.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Devices)?;
     DEVICE_LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).during(Stage::Devices)?;
+    late.iter().try_for_each(|(mount, target)| attach(mount, target)).during(Stage::Binds)?;
+    if spec.options.is_read_only {
+        sys::set_read_only(root.as_fd(), true).during(Stage::Binds)?;
+    }
     Ok(settings)
 }
 
@@ -76,11 +82,12 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
     };
     write(runtime::INVOCATION, runtime.invocation.join("\n").as_bytes(), 0o644)?;
     write(runtime::SUDO, runtime.script(runtime::AS_SUDO).as_bytes(), 0o755)?;
-    write(runtime::DOCKER, runtime.script(runtime::AS_DOCKER).as_bytes(), 0o755)?;
+    write(runtime::BUILDX, runtime.script(runtime::AS_BUILDX).as_bytes(), 0o755)?;
     let for_tools = format!("{} {}", runtime.invocation.join(" "), runtime::AS_TOOL);
     write(runtime::TOOL, tool_socket::script(&for_tools).as_bytes(), 0o755)?;
-    let by_name = format!("{} \"${{0##*/}}\"", runtime::AS_SYSTEM_COMMAND);
-    write(runtime::SYSTEM_COMMAND, runtime.script(&by_name).as_bytes(), 0o755)?;
+    let by_name = |role: &str| runtime.script(&format!("{role} \"${{0##*/}}\""));
+    write(runtime::SYSTEM_COMMAND, by_name(runtime::AS_SYSTEM_COMMAND).as_bytes(), 0o755)?;
+    write(runtime::SWITCH_USER, by_name(runtime::AS_SWITCH_USER).as_bytes(), 0o755)?;
     if spec.users.ids().is_some() {
         write(runtime::ELEVATE, elevator::elevator(), 0o4755)?;
     }
@@ -100,16 +107,33 @@ fn binds(spec: &Spec, runtime: &Runtime) -> io::Result<Vec<(OwnedFd, PathBuf)>> 
         mounts.push((bind(hardware, READ_ONLY)?, hardware.into()));
     }
     for granted in &spec.binds {
-        let flags = if granted.writable { own_files(users) } else { READ_ONLY };
-        let part = |path: &PathBuf| Files::under(&granted.source)?.resolve(path, OFlags::PATH);
-        let part = granted.within.as_ref().map(part).transpose()?;
-        // `part` stays open until it is bound, so nothing can swap the path for a link meanwhile.
-        let source = part
-            .as_ref()
-            .map_or(granted.source.clone(), |part| format!("/proc/self/fd/{}", part.as_raw_fd()).into());
-        mounts.push((bind(&source, flags)?, granted.target.clone()));
+        mounts.push((bind_granted(granted, users)?, granted.target.clone()));
     }
     Ok(mounts)
+}
+
+fn bind_granted(granted: &Bind, users: &Users) -> io::Result<OwnedFd> {
+    bind(&granted.source, if granted.writable { own_files(users) } else { READ_ONLY })
+}
+
+fn mounts_of_container(spec: &Spec, passed: Vec<OwnedFd>) -> io::Result<Vec<(OwnedFd, PathBuf)>> {
+    let mut passed = passed.into_iter();
+    let create = |mount: &Mount| {
+        let detached = match mount {
+            Mount::Bind(granted) => bind_granted(granted, &spec.users)?,
+            Mount::Passed(_) => passed.next().ok_or(io::ErrorKind::InvalidInput)?,
+            Mount::Tmpfs { options, may_execute, .. } => {
+                let given = options.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+                let mount = tmpfs(&spec.users, &[("mode", "1777")].into_iter().chain(given).collect::<Vec<_>>())?;
+                if !may_execute {
+                    sys::restrict_mount(mount.as_fd(), Flags::MOUNT_ATTR_NOEXEC)?;
+                }
+                mount
+            }
+        };
+        Ok((detached, mount.target().clone()))
+    };
+    spec.options.mounts.iter().map(create).collect()
 }
 
 fn devices(Spec { hardware, users, .. }: &Spec) -> io::Result<Vec<(OwnedFd, PathBuf)>> {

@@ -6,12 +6,12 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use crate::gateway::SSH_PORT;
-use crate::{Command, Network, ROOT, Role, Spec, runtime};
+use crate::{Command, ROOT, Role, Spec, runtime};
 
 pub fn listen(spec: &Spec) -> Option<TcpListener> {
     // The server needs a user of its own.
     let is_served =
-        spec.role == Role::Machine && spec.network == Network::Gateway && spec.users.ids().is_some();
+        spec.role == Role::Machine && spec.network.has_gateway() && spec.users.ids().is_some();
     if !is_served || !Path::new(runtime::SSH_SERVER).exists() {
         return None;
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use fs_err as fs;
 
 use super::mounts::{READ_ONLY, attach, bind, tmpfs};
-use super::network::{CARD, HARDWARE_ADDRESS};
+use crate::devices::{CARD, HARDWARE_ADDRESS};
 use crate::{Network, Share, Spec, runtime};
 
 pub const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage";

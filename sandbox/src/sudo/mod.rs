@@ -10,6 +10,7 @@
 
 mod filter;
 mod options;
+mod switch;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::net::UnixStream;
@@ -25,6 +26,7 @@ use repro_model::RUNNER_ID;
 use rustix::fs::StatVfsMountFlags;
 
 use self::options::Options;
+use self::switch::Switch;
 use crate::accounts::{Account, Credentials, find_group, read_text};
 use crate::protocol::{Channel, Query};
 use crate::runtime;
@@ -45,6 +47,20 @@ pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
         }
     }
     Err(exec(command.args(arguments)))
+}
+
+/// Takes the name and the arguments of a program such as `gosu`, which with one id could not change the user.
+pub fn switch_user(arguments: &[OsString]) -> io::Result<()> {
+    let Switch { user, group, command, sets_home } = Switch::parse(arguments).map_err(io::Error::other)?;
+    let by_number = |name: &str| if name.parse::<u32>().is_ok() { format!("#{name}") } else { name.into() };
+    let account = Account::find(&by_number(&user));
+    let (uid, own_group, home) = match (account, user.parse()) {
+        (Ok(account), _) => (account.uid, account.gid, account.home),
+        (Err(_), Ok(uid)) => (uid, 0, "/".into()),
+        (Err(unknown), Err(_)) => return Err(unknown),
+    };
+    become_user((uid, group.map_or(Ok(own_group), |group| find_group(&by_number(&group)))?))?;
+    Err(exec(Command::new(&command[0]).args(&command[1..]).envs(sets_home.then_some(("HOME", home)))))
 }
 
 pub fn run(arguments: Vec<OsString>) -> io::Result<()> {

@@ -26,13 +26,13 @@ use self::calls::{CHMOD, CHOWN, Calls, Naming, RENAME};
 use crate::files::is_on_overlay;
 use crate::protocol::{Channel, Query};
 use crate::seccomp::{self, Call, Selector, Verdict};
-use crate::{Destinations, Network, Role, Spec, Users, gateway};
+use crate::{Destinations, Role, Spec, Users, gateway};
 
 /// Selects the calls that a sandbox's init has intercepted.
 pub fn selectors(spec: &Spec) -> Vec<Selector> {
     let all = |calls: Calls| calls.iter().map(|(number, _)| Selector::from(*number));
     let mut selectors = Vec::new();
-    if spec.network == Network::Gateway {
+    if spec.network.has_gateway() {
         selectors.push(libc::SYS_connect.into());
         // The lengths of both kinds of internet address have this bit.
         selectors.push(Selector { number: libc::SYS_bind, only: Some((2, 16, 16)) });

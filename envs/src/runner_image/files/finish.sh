@@ -27,6 +27,14 @@ plain_gcc() {
     fi
 }
 
+# Without BuildKit, Compose sends its builds to the Engine API.
+plain_docker() {
+    plugins=libexec/docker/cli-plugins
+    mkdir -p "/usr/$plugins"
+    wrapper "../$plugins/docker-compose" env DOCKER_BUILDKIT=0 "$prefix/bin/docker-compose"
+    wrapper "../$plugins/docker-buildx" /run/repro/buildx
+}
+
 plain_go() {
     printf '%s\n' '' CGO_ENABLED=1 CC=gcc CXX=g++ >>go/go.env
 }

@@ -15,7 +15,7 @@ use repro_workflow::{Object, cells_of};
 use serde_json::json;
 
 use crate::effects::Effects;
-use crate::handler::{Handler, Program, Script, Stage, StepContext};
+use crate::handler::{Handler, Program, Script, Stage, StartedServices, StepContext};
 use crate::state::{JobState, Variables};
 use crate::steps::StepRunner;
 
@@ -133,6 +133,16 @@ impl<'a> Handler<'a> for FakeHandler<'a> {
         let ended =
             if self.failing.contains(&position) { Err(StepError::Exited(Exit::Code(1))) } else { Ok(()) };
         (ended, Instant::now())
+    }
+
+    fn start_services(&mut self, _: &mut StepContext<'_, 'a>) -> Result<StartedServices> {
+        self.said.push("services up".into());
+        Ok(StartedServices::default())
+    }
+
+    fn stop_services(&mut self, _: &mut StepContext<'_, 'a>) -> StepResult {
+        self.said.push("services down".into());
+        Ok(())
     }
 
     fn keep_failure(&mut self, _: &mut StepContext<'_, 'a>) {}
