@@ -40,7 +40,7 @@ fn a_second_build_compiles_from_ccache_and_sccache() {
         - {uses: hendrikmuhs/ccache-action@v1.2, with: {key: "${{ github.job }}", create-symlink: true, evict-old-files: job}}
         - {uses: hendrikmuhs/ccache-action@v1.2, with: {variant: sccache, max-size: 100M}}
         - run: |
-            g++ -c a.cpp; /usr/lib/ccache/cc -c -x c a.cpp; sccache /usr/bin/g++ -c a.cpp
+            /usr/bin/g++ --version; g++ -c a.cpp; /usr/lib/ccache/cc -c -x c a.cpp; sccache /usr/bin/g++ -c a.cpp
             ours=$(ccache --print-stats | awk '/cache_hit/ { hits += $2 } END { print hits }')
             echo "> $ours $(sccache --show-stats | awk '/^Cache hits +[0-9]/ { print $3 }')""#,
     );

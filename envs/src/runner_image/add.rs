@@ -116,7 +116,10 @@ impl Environment<'_> {
             optional: tool.optional.clone(),
             sources: &[],
             provided: None,
-            unregistered: Some(Unregistered { prepare: script(&tool.prepare), finish: script(&tool.finish) }),
+            unregistered: Some(Unregistered {
+                prepare: script(&format!("note_diversions\n{}", tool.prepare)),
+                finish: script(&format!("undo_diversions\n{}", tool.finish)),
+            }),
         };
         self.add(role, &recipe)
     }

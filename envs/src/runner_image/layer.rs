@@ -17,6 +17,7 @@ use crate::{Base, CONDA_ROOT, Layer, Result, Session, defaults};
 pub const RUNNER_ROLE: &str = "runner";
 /// Raise it with any change to how the code here makes the layer.
 const REVISION: &str = "1";
+const MULTILIB_HOOK: &str = "/usr/lib/repro/multilib";
 const DIVERSIONS: &str = "/var/lib/dpkg/diversions";
 
 /// Each script, with the paths that it is to have.
@@ -39,8 +40,8 @@ const SCRIPTS: [(&str, &[&str]); 5] = [
         ],
     ),
 ];
-/// These play Ubuntu's commands on Debian.
-const FOR_DEBIAN: [(&str, &[&str]); 2] = [
+/// These make Debian behave as Ubuntu does.
+const FOR_DEBIAN: [(&str, &[&str]); 3] = [
     (
         include_str!("files/add-apt-repository.sh"),
         &[
@@ -52,6 +53,7 @@ const FOR_DEBIAN: [(&str, &[&str]); 2] = [
         ],
     ),
     (include_str!("files/locale-gen.sh"), &["/usr/local/sbin/locale-gen"]),
+    (include_str!("files/multilib.sh"), &[MULTILIB_HOOK]),
 ];
 const UNITS: [(&str, &str); 3] = [
     ("mysql", "Type=forking\nExecStart=/usr/lib/repro/mysql\nTimeoutStartSec=0"),
@@ -112,8 +114,14 @@ impl RunnerRecipe<'_> {
         }
         let for_debian = FOR_DEBIAN.iter().filter(|_| !self.base.is_ubuntu());
         for (script, paths) in SCRIPTS.iter().chain(for_debian) {
-            let script = script.replace("@RUSTUP@", defaults::RUSTUP);
+            let script = script
+                .replace("@RUSTUP@", defaults::RUSTUP)
+                .replace("@GCC@", &self.base.release().gcc[0].to_string());
             items.extend(paths.iter().map(|path| ((*path).into(), Item::Program(script.clone()))));
+        }
+        if !self.base.is_ubuntu() {
+            let hook = format!("DPkg::Post-Invoke {{ \"{MULTILIB_HOOK}\"; }};\n");
+            items.insert("/etc/apt/apt.conf.d/50repro-multilib".into(), Item::Data(hook.into()));
         }
         for (name, settings) in UNITS {
             let unit = format!("[Service]\n{settings}\n");

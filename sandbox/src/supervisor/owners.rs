@@ -26,10 +26,13 @@ pub fn remember(call: &Call, file: &OwnedFd, ids: [Option<u32>; 2]) -> rustix::i
 
 /// BusyBox fills in the id that is to stay from `stat`, which shows root whatever is remembered.
 fn without_unchanged(call: &Call, [uid, gid]: [Option<u32>; 2]) -> [Option<u32>; 2] {
-    let words = std::fs::read_to_string(format!("/proc/{}/cmdline", call.thread)).unwrap_or_default();
-    match words.split('\0').next().and_then(|program| program.rsplit('/').next()) {
-        Some("chgrp") => [None, gid],
-        Some("chown") if !words.contains(':') && !words.contains("--reference") => {
+    let read =
+        |name: &str| std::fs::read_to_string(format!("/proc/{}/{name}", call.thread)).unwrap_or_default();
+    let words = read("cmdline");
+    // Its shell may run the command without `exec`, and then only changes the process's name.
+    match read("comm").trim_end() {
+        "chgrp" => [None, gid],
+        "chown" if !words.contains(':') && !words.contains("--reference") => {
             [uid, gid.filter(|gid| *gid != 0)]
         }
         _ => [uid, gid],

@@ -6,6 +6,18 @@
 # A tool's layer leaves dpkg's database alone.
 stand_in() { :; }
 
+note_diversions() {
+    cp /var/lib/dpkg/diversions /tmp/diversions
+}
+
+# dpkg would refuse to move a file aside a second time, if a step installed the same package.
+undo_diversions() {
+    paste - - - </tmp/diversions >/tmp/earlier
+    paste - - - </var/lib/dpkg/diversions | grep -vxFf /tmp/earlier | while read -r path aside _; do
+        [ ! -e "$aside" ] || mv -f "$aside" "$path"
+    done
+}
+
 # expose PATH...: links each path that is still free to the program of that name, with or without its version.
 expose() {
     for path; do
