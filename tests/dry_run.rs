@@ -96,7 +96,10 @@ fn the_plan_gives_each_cause_and_how_all_is_served() {
     });
     assert_eq!(
         [&plan["actions"], &plan["images"]],
-        [&actions, &json!({"debian:12": "pulled, and then pinned", "postgres:latest": "pulled, and then pinned"})]
+        [
+            &actions,
+            &json!({"debian:12": "pulled, and then pinned", "postgres:latest": "pulled, and then pinned"})
+        ]
     );
     assert_eq!(plan["secrets"]["PAT"], "empty: pass --secret PAT");
 

@@ -164,7 +164,10 @@ impl Original<'_> {
         let signs_in = job.permissions.as_ref().and_then(|all| all.get("id-token")?.literal());
         let url = job.written.get("environment").and_then(|environment| environment.get("url"));
         let options = body.container.as_ref().and_then(|container| container.get("options")?.literal());
-        let services = body.services.iter().flat_map(|all| all.keys().into_iter().flatten().filter_map(|id| all.get(&id.value)));
+        let services = body
+            .services
+            .iter()
+            .flat_map(|all| all.keys().into_iter().flatten().filter_map(|id| all.get(&id.value)));
         let mut of_services = services.filter_map(|service| service.get("options")?.literal());
         let has_unsupported_service = of_services.any(|options| Service::has_unsupported(&options.text()));
         let reasons = [
@@ -316,9 +319,9 @@ mod tests {
             ("scp out.tgz ci@host:/srv", true),
             ("pytest\ncodecov -t token", true),
             ("sudo docker push image", true),
-("docker build -t a \\\n --push .", true),
-("docker buildx bake", true),
-("docker build . && docker run image; docker compose up --wait", false),
+            ("docker build -t a \\\n --push .", true),
+            ("docker buildx bake", true),
+            ("docker build . && docker run image; docker compose up --wait", false),
             ("git fetch; echo push", false),
             ("pip install twine codecov && twine check dist/*", false),
             ("curl -fsSL -o a-d https://files.example/a-d", false),

@@ -16,7 +16,6 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 
 use crate::io_error::cannot;
 
-
 /// A command that has ended. Its last output arrives once its sandbox is gone.
 pub struct Ended {
     code: i32,

@@ -26,7 +26,11 @@ pub fn serve_lists(recorder: &Recorder, lease: &Lease, lists: LayerId) -> Result
 
 /// Lets the recorder serve a sandbox that has just started, until the result is dropped. `system` identifies the system
 /// of a container's image.
-pub fn attach(recorder: Option<&Recorder>, gateway: Option<repro_sandbox::Gateway>, system: Option<String>) -> Result<Option<AttachedGateway>> {
+pub fn attach(
+    recorder: Option<&Recorder>,
+    gateway: Option<repro_sandbox::Gateway>,
+    system: Option<String>,
+) -> Result<Option<AttachedGateway>> {
     let Some((recorder, gateway)) = recorder.zip(gateway) else { return Ok(None) };
     let repro_sandbox::Gateway { names, listeners, destinations } = gateway;
     let for_names = destinations.clone();

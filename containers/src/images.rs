@@ -143,13 +143,22 @@ impl<'a> JobImages<'a> {
 
     fn describe(&self, image: &Image) -> LocalImage {
         let names = self.tags.iter().filter(|(name, other)| *other == image && !name.starts_with("sha256:"));
-        LocalImage { id: id_of(image), names: names.map(|(name, _)| name.clone()).collect(), image: image.clone() }
+        LocalImage {
+            id: id_of(image),
+            names: names.map(|(name, _)| name.clone()).collect(),
+            image: image.clone(),
+        }
     }
 
     /// Finds an image as Docker does: by its name, or by the start of its id.
     pub fn find_local(&self, name: &str) -> Option<LocalImage> {
         let id = format!("sha256:{}", name.trim_start_matches("sha256:"));
-        let by_id = || self.tags.iter().find(|(known, _)| id.len() >= 11 && known.starts_with(&id)).map(|(_, image)| image);
+        let by_id = || {
+            self.tags
+                .iter()
+                .find(|(known, _)| id.len() >= 11 && known.starts_with(&id))
+                .map(|(_, image)| image)
+        };
         let by_name = parse_name(name).ok().and_then(|name| self.tags.get(&name.to_string()));
         by_name.or_else(by_id).map(|image| self.describe(image))
     }

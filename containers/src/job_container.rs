@@ -112,8 +112,9 @@ impl JobContainer {
     }
 
     pub fn has_unsupported(options: &str) -> bool {
-        shell_words(options)
-            .is_ok_and(|words| split_options(words).iter().any(|(name, value)| is_unsupported(name, value.as_deref())))
+        shell_words(options).is_ok_and(|words| {
+            split_options(words).iter().any(|(name, value)| is_unsupported(name, value.as_deref()))
+        })
     }
 
     fn take_options(&mut self, options: &str, is_format_1: bool) -> Result<(), String> {
@@ -145,7 +146,8 @@ impl JobContainer {
 }
 
 pub(crate) fn login_of(container: &Value) -> Option<Login> {
-    let [user, password] = ["username", "password"].map(|key| container.get("credentials").get(key).text().into_owned());
+    let [user, password] =
+        ["username", "password"].map(|key| container.get("credentials").get(key).text().into_owned());
     (!password.is_empty()).then_some((user, password))
 }
 

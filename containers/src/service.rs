@@ -47,7 +47,8 @@ impl Service {
             unsupported: Vec::new(),
             image,
         };
-        let texts = |key| value.get(key).leaves().into_iter().map(Value::text).filter(|text| !text.is_empty());
+        let texts =
+            |key| value.get(key).leaves().into_iter().map(Value::text).filter(|text| !text.is_empty());
         // This is the order of the runner's command line, in which a later variable wins.
         texts("ports").try_for_each(|text| service.publish(&text))?;
         for (name, value) in split_options(words_of(&value.get("options").text())) {
@@ -58,7 +59,11 @@ impl Service {
         if env.iter().all(|(name, _)| name != "CI") {
             env.push(("CI".into(), "true".into()));
         }
-        service.config.env.get_or_insert_default().extend(env.iter().map(|(name, value)| format!("{name}={value}")));
+        service
+            .config
+            .env
+            .get_or_insert_default()
+            .extend(env.iter().map(|(name, value)| format!("{name}={value}")));
         texts("volumes").try_for_each(|text| service.mount(&text))?;
         if let Some(program) = texts("entrypoint").next() {
             service.config.entrypoint = Some(vec![program.into()]);
@@ -70,7 +75,8 @@ impl Service {
     /// Whether these `options` would keep a job from running.
     pub fn has_unsupported(options: &str) -> bool {
         let value = serde_json::json!({"image": "any", "options": options}).into();
-        Self::read("", &value).is_ok_and(|service| service.is_some_and(|service| !service.unsupported.is_empty()))
+        Self::read("", &value)
+            .is_ok_and(|service| service.is_some_and(|service| !service.unsupported.is_empty()))
     }
 
     pub fn wants_gpus(&self) -> bool {
@@ -115,7 +121,10 @@ impl Service {
             "--read-only" => host.readonly_rootfs = Some(true),
             "--restart" => {
                 let (policy, count) = split(&value?, ':');
-                host.restart_policy = Some(RestartPolicy { name: Some(policy.parse()?), maximum_retry_count: count.parse().ok() });
+                host.restart_policy = Some(RestartPolicy {
+                    name: Some(policy.parse()?),
+                    maximum_retry_count: count.parse().ok(),
+                });
             }
             "--shm-size" => host.shm_size = Some(parse_size(&value?)?.cast_signed()),
             "--tmpfs" => host.tmpfs.get_or_insert_default().extend([split(&value?, ':')]),
@@ -123,10 +132,15 @@ impl Service {
             "--volume" | "-v" => self.mount(&value?)?,
             "--workdir" | "-w" => config.working_dir = Some(value?),
             // These concern only how the container is stopped or logged.
-            "--init" | "--log-driver" | "--log-opt" | "--pull" | "--rm" | "--stop-signal" | "--stop-timeout" => {}
+            "--init" | "--log-driver" | "--log-opt" | "--pull" | "--rm" | "--stop-signal"
+            | "--stop-timeout" => {}
             _ if HARMLESS.contains(&&*name) => self.ignored.push(name),
             _ if name.starts_with('-') => self.unsupported.push(name),
-            _ => return Err(format!("`{name}` is no option. On GitHub, only double quotes keep words together")),
+            _ => {
+                return Err(format!(
+                    "`{name}` is no option. On GitHub, only double quotes keep words together"
+                ));
+            }
         }
         Ok(())
     }
@@ -149,13 +163,21 @@ impl Service {
             let (first, last) = part.split_once('-').unwrap_or((part, part));
             Some(first.parse::<u16>().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
         };
-        let inner = parts.next().and_then(range).filter(|_| ["tcp", "udp"].contains(&protocol)).ok_or_else(invalid)?;
+        let inner = parts
+            .next()
+            .and_then(range)
+            .filter(|_| ["tcp", "udp"].contains(&protocol))
+            .ok_or_else(invalid)?;
         let outer = parts.next().filter(|part| !part.is_empty());
-        let outer = outer.map(|part| range(part).filter(|outer| outer.len() == inner.len()).ok_or_else(invalid));
+        let outer =
+            outer.map(|part| range(part).filter(|outer| outer.len() == inner.len()).ok_or_else(invalid));
         let mut outer = outer.transpose()?.into_iter().flatten();
         let host_ip = parts.next().map(|address| address.trim_matches(['[', ']']).to_owned());
         for port in inner {
-            let binding = PortBinding { host_ip: host_ip.clone(), host_port: outer.next().map(|port| port.to_string()) };
+            let binding = PortBinding {
+                host_ip: host_ip.clone(),
+                host_port: outer.next().map(|port| port.to_string()),
+            };
             let all = self.host_config.port_bindings.get_or_insert_default();
             all.entry(format!("{port}/{protocol}")).or_default().get_or_insert_default().push(binding);
         }
@@ -178,7 +200,13 @@ fn mount_of(text: &str) -> Result<Mount, String> {
     let fields: HashMap<String, String> = pairs(text);
     let field = |names: &[&str]| names.iter().find_map(|name| fields.get(*name)).cloned();
     Ok(Mount {
-        typ: Some(field(&["type"]).as_deref().unwrap_or("volume").parse()?),
+        typ: Some(
+            field(&["type"])
+                .as_deref()
+                .unwrap_or("volume")
+                .parse()
+                .map_err(|()| format!("the mount `{text}` has an unknown type"))?,
+        ),
         source: field(&["source", "src"]),
         target: field(&["target", "dst", "destination"]),
         read_only: field(&["readonly", "ro"]).map(|flag| flag != "false"),
@@ -241,8 +269,10 @@ mod tests {
     #[test]
     fn options_are_honoured_ignored_or_refused() {
         let options = r#"--health-cmd="test \"a b\"" --health-interval 1m30s --health-retries 5 --cpus 1 --dns x -e A=1"#;
-        let service = read(json!({"options": options, "env": {"A": 2}, "command": r#"--save "" x\y"#})).unwrap();
-        let health = json!({"Test": ["CMD-SHELL", "test \"a b\""], "Interval": 90_000_000_000_i64, "Retries": 5});
+        let service =
+            read(json!({"options": options, "env": {"A": 2}, "command": r#"--save "" x\y"#})).unwrap();
+        let health =
+            json!({"Test": ["CMD-SHELL", "test \"a b\""], "Interval": 90_000_000_000_i64, "Retries": 5});
         assert_eq!(json!(service.config.healthcheck), health);
         assert_eq!(service.config.env.unwrap(), ["A=1", "A=2", "GITHUB_ACTIONS=true", "CI=true"]);
         assert_eq!(service.config.cmd.unwrap(), ["--save", "", r"x\y"]);

@@ -20,23 +20,39 @@ pub const UNPACK: &str = "unpack";
 pub const UNPACK_FILES: &str = "unpack-files";
 
 /// Runs one of the verbs above in the sandbox.
-pub fn run_in(sandbox: &SharedSandbox, words: &[&str], input: &mut dyn io::Read, output: &mut dyn Write) -> Outcome {
+pub fn run_in(
+    sandbox: &SharedSandbox,
+    words: &[&str],
+    input: &mut dyn io::Read,
+    output: &mut dyn Write,
+) -> Outcome {
     let mut arguments = sandbox.lock().helper(ROLE)?;
     arguments.extend(words.iter().map(|word| (*word).into()));
     let command = Command { arguments, directory: "/".into(), user: Some(ROOT), ..Command::default() };
     let child = sandbox.spawn(&command, true)?;
     // If the helper stops reading, it has a better complaint. While it reads, it prints nothing.
     let sent = child.input.map_or(Ok(0), |mut pipe| io::copy(input, &mut pipe)).map(drop);
-    let sent = sent.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
+    let sent =
+        sent.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) });
     let mut complaint = Vec::new();
     let is_gone = std::cell::Cell::new(false);
-    child.outputs.pump(|_| is_gone.get(), |stream, bytes| match stream {
-        Stream::Output => is_gone.set(output.write_all(bytes).is_err()),
-        Stream::Errors => complaint.extend(bytes.iter().take(4096_usize.saturating_sub(complaint.len()))),
-    });
+    child.outputs.pump(
+        |_| is_gone.get(),
+        |stream, bytes| match stream {
+            Stream::Output => is_gone.set(output.write_all(bytes).is_err()),
+            Stream::Errors => complaint.extend(bytes.iter().take(4096_usize.saturating_sub(complaint.len()))),
+        },
+    );
     let code = sandbox.wait(child.process);
     sent?;
-    if code == 0 { Ok(()) } else { Err(Fault::failed(format!("the archive cannot be copied: {}", String::from_utf8_lossy(&complaint).trim()))) }
+    if code == 0 {
+        Ok(())
+    } else {
+        Err(Fault::failed(format!(
+            "the archive cannot be copied: {}",
+            String::from_utf8_lossy(&complaint).trim()
+        )))
+    }
 }
 
 pub fn run(arguments: &[String]) -> io::Result<()> {
@@ -55,7 +71,10 @@ pub fn run(arguments: &[String]) -> io::Result<()> {
 
 fn pack(walk: walkdir::WalkDir, path: &Path, name: &Path) -> io::Result<()> {
     use std::os::unix::fs::FileTypeExt;
-    let mut archive = tar::Builder::new(BufWriter::with_capacity(64 << 10, fs::File::from_parts(rustix::io::dup(io::stdout())?.into(), "standard output")));
+    let mut archive = tar::Builder::new(BufWriter::with_capacity(
+        64 << 10,
+        fs::File::from_parts(rustix::io::dup(io::stdout())?.into(), "standard output"),
+    ));
     archive.follow_symlinks(false);
     archive.sparse(false);
     for entry in walk.follow_root_links(false).sort_by_file_name() {

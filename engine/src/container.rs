@@ -49,7 +49,10 @@ pub struct Mount {
 #[derive(Clone)]
 pub enum Source {
     /// A path of the job's own sandbox.
-    Job { path: PathBuf, creates_folder: bool },
+    Job {
+        path: PathBuf,
+        creates_folder: bool,
+    },
     Volume(Arc<Volume>),
     /// Its options, as `mount` takes them.
     Tmpfs(String),
@@ -145,13 +148,19 @@ impl Container {
     }
 
     pub fn run(&self) -> Outcome<Arc<Run>> {
-        self.state().run.clone().ok_or_else(|| Fault::conflict(format!("container {} is not running", self.id)))
+        self.state()
+            .run
+            .clone()
+            .ok_or_else(|| Fault::conflict(format!("container {} is not running", self.id)))
     }
 
     /// Returns the run, if it can start a process.
     pub fn active_run(&self) -> Outcome<Arc<Run>> {
         if self.state().status == Status::Paused {
-            return Err(Fault::conflict(format!("Container {} is paused, unpause the container first", self.id)));
+            return Err(Fault::conflict(format!(
+                "Container {} is paused, unpause the container first",
+                self.id
+            )));
         }
         self.run()
     }

@@ -33,14 +33,20 @@ impl Events {
         if kept.len() == MAX_KEPT {
             kept.pop_front();
         }
-        kept.push_back((number, Event { kind, action: action.into(), id: id.into(), attributes, time: Timestamp::now() }));
+        kept.push_back((
+            number,
+            Event { kind, action: action.into(), id: id.into(), attributes, time: Timestamp::now() },
+        ));
         self.added.notify_all();
     }
 
     /// Returns the events after the one numbered `last`, and moves that on. It waits at most `timeout` for the first.
     pub fn after(&self, last: &mut u64, timeout: Duration) -> Vec<Event> {
-        let is_quiet = |kept: &mut VecDeque<(u64, Event)>| kept.back().is_none_or(|(number, _)| number == last);
-        let Ok((kept, _)) = self.added.wait_timeout_while(locked(&self.kept), timeout, is_quiet) else { return Vec::new() };
+        let is_quiet =
+            |kept: &mut VecDeque<(u64, Event)>| kept.back().is_none_or(|(number, _)| number == last);
+        let Ok((kept, _)) = self.added.wait_timeout_while(locked(&self.kept), timeout, is_quiet) else {
+            return Vec::new();
+        };
         let new = kept.iter().filter(|(number, _)| number > last).map(|(_, event)| event.clone()).collect();
         *last = kept.back().map_or(0, |(number, _)| *number);
         new

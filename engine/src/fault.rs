@@ -68,6 +68,12 @@ impl From<StepError> for Fault {
 /// Checks the name of a container or a volume.
 pub fn check_name(kind: &str, name: &str) -> Outcome {
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_.-".contains(letter);
-    let is_valid = name.starts_with(|first: char| first.is_ascii_alphanumeric()) && name.len() <= 255 && name.chars().all(is_allowed);
-    is_valid.then_some(()).ok_or_else(|| Fault::invalid(format!("Invalid {kind} name ({name:.300}), only [a-zA-Z0-9][a-zA-Z0-9_.-] are allowed")))
+    let is_valid = name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.len() <= 255
+        && name.chars().all(is_allowed);
+    is_valid.then_some(()).ok_or_else(|| {
+        Fault::invalid(format!(
+            "Invalid {kind} name ({name:.300}), only [a-zA-Z0-9][a-zA-Z0-9_.-] are allowed"
+        ))
+    })
 }

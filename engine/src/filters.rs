@@ -54,7 +54,9 @@ impl Filters {
 
     /// The values of this filter are regular expressions.
     pub fn allows_name(&self, name: &str) -> bool {
-        self.allows("name", |pattern| Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(name).unwrap_or(false)))
+        self.allows("name", |pattern| {
+            Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(name).unwrap_or(false))
+        })
     }
 
     /// Unlike other filters, all labels must be there.
@@ -82,7 +84,11 @@ mod tests {
             (r#"{"name": ["("]}"#, false),
         ] {
             let filters = Filters::parse(text, &["label", "name"]).unwrap();
-            assert_eq!(filters.allows_labels(|key| labels.get(key)) && filters.allows_name("/db"), is_allowed, "{text}");
+            assert_eq!(
+                filters.allows_labels(|key| labels.get(key)) && filters.allows_name("/db"),
+                is_allowed,
+                "{text}"
+            );
         }
         assert_eq!(Filters::parse(r#"{"size": ["1"]}"#, &[]).err().unwrap().message, "invalid filter 'size'");
     }

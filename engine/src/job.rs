@@ -50,9 +50,9 @@ impl Job {
 pub fn unless_fatal<T>(done: StepResult<T>) -> Result<StepResult<T>> {
     match done {
         // A script may go on without an image that cannot be had.
-        Err(StepError::Fatal(Error::Environment(fault @ repro_envs::Error::Image { .. }))) => {
-            Ok(Err(StepError::failed(format!("{fault}\nhint: [images] in repro.toml can give it a stand-in"))))
-        }
+        Err(StepError::Fatal(Error::Environment(fault @ repro_envs::Error::Image { .. }))) => Ok(Err(
+            StepError::failed(format!("{fault}\nhint: [images] in repro.toml can give it a stand-in")),
+        )),
         Err(StepError::Fatal(error)) => Err(error),
         other => Ok(other),
     }

@@ -55,7 +55,13 @@ impl Engine {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let (job, requests) = repro_containers::channel()?;
         let daemon = Daemon::new(settings, job::Job(job), runtime.handle().clone()).into();
-        Ok(Self { daemon, requests: Some(requests), calls: Arc::default(), listening: JoinSet::new(), runtime: Some(runtime) })
+        Ok(Self {
+            daemon,
+            requests: Some(requests),
+            calls: Arc::default(),
+            listening: JoinSet::new(),
+            runtime: Some(runtime),
+        })
     }
 
     /// Serves this socket, in place of any earlier one.
@@ -106,7 +112,9 @@ pub fn run_helper() -> Option<Result<u8, String>> {
     let (role, arguments) = words.split_first()?;
     match role.as_str() {
         repro_sandbox::AS_BUILDX => Some(buildx::run(arguments).map_err(|cause| format!("ERROR: {cause}"))),
-        archive::ROLE => Some(archive::run(arguments).map(|()| 0).map_err(|cause| repro_model::root_cause(&cause))),
+        archive::ROLE => {
+            Some(archive::run(arguments).map(|()| 0).map_err(|cause| repro_model::root_cause(&cause)))
+        }
         _ => None,
     }
 }

@@ -70,12 +70,30 @@ impl Network {
 
     /// Chooses the address that a container asks for, or else the lowest that is free.
     fn choose_address(&self, router: Ipv4Net, wanted: Option<&str>) -> Outcome<Ipv4Net> {
-        let is_free = |address: &Ipv4Addr| *address != router.addr() && self.members.values().all(|member| member.address.addr() != *address);
-        let range = self.request.ipam.iter().flat_map(|ipam| ipam.config.iter().flatten()).find_map(|pool| pool.ip_range.as_ref()?.parse::<Ipv4Net>().ok());
+        let is_free = |address: &Ipv4Addr| {
+            *address != router.addr() && self.members.values().all(|member| member.address.addr() != *address)
+        };
+        let range = self
+            .request
+            .ipam
+            .iter()
+            .flat_map(|ipam| ipam.config.iter().flatten())
+            .find_map(|pool| pool.ip_range.as_ref()?.parse::<Ipv4Net>().ok());
         let address = match wanted.map(str::parse::<Ipv4Addr>) {
-            Some(Ok(address)) if router.contains(&address) => Some(address).filter(is_free).ok_or(Fault::forbidden("Address already in use"))?,
-            Some(_) => return Err(Fault::invalid("invalid endpoint settings: no configured subnet contains the IP address")),
-            None => range.filter(|range| router.contains(range)).unwrap_or(router).hosts().find(is_free).ok_or(Fault::failed("no available IPv4 addresses on this network"))?,
+            Some(Ok(address)) if router.contains(&address) => {
+                Some(address).filter(is_free).ok_or(Fault::forbidden("Address already in use"))?
+            }
+            Some(_) => {
+                return Err(Fault::invalid(
+                    "invalid endpoint settings: no configured subnet contains the IP address",
+                ));
+            }
+            None => range
+                .filter(|range| router.contains(range))
+                .unwrap_or(router)
+                .hosts()
+                .find(is_free)
+                .ok_or(Fault::failed("no available IPv4 addresses on this network"))?,
         };
         Ok(Ipv4Net::new_assert(address, router.prefix_len()))
     }
@@ -84,8 +102,15 @@ impl Network {
 impl Networks {
     pub fn new(machine: Option<Arc<SandboxHandle>>) -> Self {
         let mut networks = Self { all: Vec::new(), machine, made: 0 };
-        for (name, driver, router) in [(DEFAULT, "bridge", Some(Ipv4Net::new_assert(HOST_GATEWAY, 16))), (HOST, "host", None), (NONE, "null", None)] {
-            networks.add(NetworkCreateRequest { name: name.into(), driver: Some(driver.into()), ..Default::default() }, router);
+        for (name, driver, router) in [
+            (DEFAULT, "bridge", Some(Ipv4Net::new_assert(HOST_GATEWAY, 16))),
+            (HOST, "host", None),
+            (NONE, "null", None),
+        ] {
+            networks.add(
+                NetworkCreateRequest { name: name.into(), driver: Some(driver.into()), ..Default::default() },
+                router,
+            );
         }
         networks
     }
@@ -93,7 +118,15 @@ impl Networks {
     fn add(&mut self, request: NetworkCreateRequest, router: Option<Ipv4Net>) -> &mut Network {
         self.made += 1;
         let id = Digest::of(format!("network {}", self.made)).hex();
-        self.all.push_mut(Network { id, created: Timestamp::now(), request, router, has_bridge: false, has_job: false, members: IndexMap::new() })
+        self.all.push_mut(Network {
+            id,
+            created: Timestamp::now(),
+            request,
+            router,
+            has_bridge: false,
+            has_job: false,
+            members: IndexMap::new(),
+        })
     }
 
     pub fn create(&mut self, mut request: NetworkCreateRequest) -> Outcome<&mut Network> {
@@ -105,7 +138,11 @@ impl Networks {
         } else if self.all.len() == MAX_NETWORKS {
             return Err(Fault::failed(format!("there are {MAX_NETWORKS} networks, which is the limit")));
         }
-        if let Some(driver) = request.driver.replace("bridge".into()).filter(|driver| !["", "bridge", "default"].contains(&&**driver)) {
+        if let Some(driver) = request
+            .driver
+            .replace("bridge".into())
+            .filter(|driver| !["", "bridge", "default"].contains(&&**driver))
+        {
             return Err(Fault::unsupported(format!("the network driver `{driver}`")));
         } else if request.enable_ipv6 == Some(true) {
             return Err(Fault::unsupported("a network with IPv6"));
@@ -116,36 +153,55 @@ impl Networks {
 
     fn choose_router(&self, request: &NetworkCreateRequest) -> Outcome<Ipv4Net> {
         let is_free = |subnet: &Ipv4Net| {
-            let mut others = self.all.iter().filter_map(|network| network.router).chain([repro_sandbox::GATEWAY.into(), Ipv4Addr::LOCALHOST.into()]);
+            let mut others = self
+                .all
+                .iter()
+                .filter_map(|network| network.router)
+                .chain([repro_sandbox::GATEWAY.into(), Ipv4Addr::LOCALHOST.into()]);
             others.all(|other| !other.contains(subnet) && !subnet.contains(&other))
         };
         let pools = request.ipam.iter().flat_map(|ipam| ipam.config.iter().flatten());
-        let pool = pools.into_iter().find(|pool| pool.subnet.as_ref().is_some_and(|subnet| !subnet.is_empty()));
+        let pool =
+            pools.into_iter().find(|pool| pool.subnet.as_ref().is_some_and(|subnet| !subnet.is_empty()));
         let subnet = match pool.and_then(|pool| pool.subnet.as_ref()) {
             Some(text) => {
-                let subnet = text.parse::<Ipv4Net>().ok().filter(|subnet| (8..=30).contains(&subnet.prefix_len()));
+                let subnet =
+                    text.parse::<Ipv4Net>().ok().filter(|subnet| (8..=30).contains(&subnet.prefix_len()));
                 let subnet = subnet.ok_or_else(|| Fault::invalid(format!("invalid subnet {text}")))?.trunc();
-                Some(subnet).filter(is_free).ok_or(Fault::forbidden("invalid pool request: Pool overlaps with other one on this address space"))?
+                Some(subnet).filter(is_free).ok_or(Fault::forbidden(
+                    "invalid pool request: Pool overlaps with other one on this address space",
+                ))?
             }
             None => {
                 // These are Docker's default pools.
                 let large = (17..32).map(|second| Ipv4Net::new_assert(Ipv4Addr::new(172, second, 0, 0), 16));
-                let small = (0..16).map(|third| Ipv4Net::new_assert(Ipv4Addr::new(192, 168, third * 16, 0), 20));
-                large.chain(small).find(is_free).ok_or(Fault::invalid("all predefined address pools have been fully subnetted"))?
+                let small =
+                    (0..16).map(|third| Ipv4Net::new_assert(Ipv4Addr::new(192, 168, third * 16, 0), 20));
+                large
+                    .chain(small)
+                    .find(is_free)
+                    .ok_or(Fault::invalid("all predefined address pools have been fully subnetted"))?
             }
         };
         let address = match pool.and_then(|pool| pool.gateway.as_ref()).filter(|text| !text.is_empty()) {
             Some(text) => text.parse().ok().filter(|address: &Ipv4Addr| subnet.contains(address)),
             None => subnet.hosts().next(),
         };
-        Ok(Ipv4Net::new_assert(address.ok_or(Fault::invalid("the gateway is not in the subnet"))?, subnet.prefix_len()))
+        Ok(Ipv4Net::new_assert(
+            address.ok_or(Fault::invalid("the gateway is not in the subnet"))?,
+            subnet.prefix_len(),
+        ))
     }
 
     /// Finds a network by its name, or by the start of its id.
     pub fn position(&self, name: &str) -> Outcome<usize> {
         let name = if name == "default" { DEFAULT } else { name };
         let by_id = || self.all.iter().position(|network| !name.is_empty() && network.id.starts_with(name));
-        self.all.iter().position(|network| network.name() == name).or_else(by_id).ok_or_else(|| Fault::absent(format!("network {name} not found")))
+        self.all
+            .iter()
+            .position(|network| network.name() == name)
+            .or_else(by_id)
+            .ok_or_else(|| Fault::absent(format!("network {name} not found")))
     }
 
     pub fn find(&self, name: &str) -> Outcome<&Network> {
@@ -158,7 +214,10 @@ impl Networks {
         if network.is_predefined() {
             return Err(Fault::forbidden(format!("{name} is a pre-defined network and cannot be removed")));
         } else if !network.members.is_empty() {
-            return Err(Fault::forbidden(format!("error while removing network: network {} has active endpoints", network.name())));
+            return Err(Fault::forbidden(format!(
+                "error while removing network: network {} has active endpoints",
+                network.name()
+            )));
         } else if network.has_bridge {
             self.machine()?.remove_device(&network.bridge())?;
         }
@@ -168,14 +227,18 @@ impl Networks {
     }
 
     fn machine(&self) -> Outcome<&SandboxHandle> {
-        self.machine.as_deref().ok_or(Fault::unsupported("a network of containers together with --network host"))
+        self.machine
+            .as_deref()
+            .ok_or(Fault::unsupported("a network of containers together with --network host"))
     }
 
     /// Makes a network's bridge, unless it is there.
     pub fn raise(&mut self, name: &str) -> Outcome<(usize, Ipv4Net)> {
         let position = self.position(name)?;
         let network = &self.all[position];
-        let router = network.router.ok_or_else(|| Fault::invalid(format!("a container cannot be connected to the network `{name}` and to others")))?;
+        let router = network.router.ok_or_else(|| {
+            Fault::invalid(format!("a container cannot be connected to the network `{name}` and to others"))
+        })?;
         if !network.has_bridge {
             self.machine()?.add_bridge(&network.bridge(), router).map_err(no_devices)?;
             self.all[position].has_bridge = true;
@@ -184,10 +247,20 @@ impl Networks {
     }
 
     /// Gives a container its address in a network.
-    pub fn reserve(&mut self, network: &str, container: &str, mut names: Vec<String>, endpoint: &EndpointSettings) -> Outcome<Ipv4Addr> {
+    pub fn reserve(
+        &mut self,
+        network: &str,
+        container: &str,
+        mut names: Vec<String>,
+        endpoint: &EndpointSettings,
+    ) -> Outcome<Ipv4Addr> {
         let (position, router) = self.raise(network)?;
         let network = &mut self.all[position];
-        let wanted = endpoint.ipam_config.as_ref().and_then(|config| config.ipv4_address.as_deref()).filter(|text| !text.is_empty());
+        let wanted = endpoint
+            .ipam_config
+            .as_ref()
+            .and_then(|config| config.ipv4_address.as_deref())
+            .filter(|text| !text.is_empty());
         let address = network.choose_address(router, wanted)?;
         names.extend(endpoint.aliases.iter().flatten().cloned());
         let link = |text: &String| {
@@ -202,18 +275,27 @@ impl Networks {
     /// Lays the cables to a container for the addresses that it has been given. `card` is the number of its first.
     pub fn plug(&mut self, container: &str, sandbox: &Arc<SandboxHandle>, first_card: usize) -> Outcome {
         for position in 0..self.all.len() {
-            let of_others = self.all.iter().filter_map(|network| Some((network, network.members.get(container)?.plugged.as_ref()?)));
+            let of_others = self
+                .all
+                .iter()
+                .filter_map(|network| Some((network, network.members.get(container)?.plugged.as_ref()?)));
             let has_route = first_card > 0 || of_others.clone().any(|(network, _)| !network.is_internal());
             let is_free = |card: &String| of_others.clone().all(|(_, (.., own))| own != card);
             let card = (first_card..).map(|number| format!("eth{number}")).find(is_free).unwrap_or_default();
             let network = &self.all[position];
-            let Some(member) = network.members.get(container).filter(|member| member.plugged.is_none()) else { continue };
+            let Some(member) = network.members.get(container).filter(|member| member.plugged.is_none())
+            else {
+                continue;
+            };
             let cable = Cable {
                 bridge: network.bridge(),
                 port: format!("veth{:07x}", self.made),
                 card,
                 address: member.address,
-                router: network.router.filter(|_| !has_route && !network.is_internal()).map(|router| router.addr()),
+                router: network
+                    .router
+                    .filter(|_| !has_route && !network.is_internal())
+                    .map(|router| router.addr()),
             };
             self.made += 1;
             self.machine()?.plug(sandbox, &cable).map_err(no_devices)?;
@@ -237,7 +319,9 @@ impl Networks {
     /// Takes a running container out of one network.
     pub fn disconnect(&mut self, network: &str, container: &str) -> Outcome {
         let position = self.position(network)?;
-        if let Some((sandbox, port, _)) = self.all[position].members.shift_remove(container).and_then(|member| member.plugged) {
+        if let Some((sandbox, port, _)) =
+            self.all[position].members.shift_remove(container).and_then(|member| member.plugged)
+        {
             sandbox.set_neighbours(Neighbours { is_isolated: true, ..Neighbours::default() });
             self.machine()?.remove_device(&port)?;
         }
@@ -265,13 +349,19 @@ impl Networks {
 
     /// Works out what a container reaches, or else the job's own sandbox.
     fn neighbours(&self, container: Option<&str>) -> Neighbours {
-        let own = self.all.iter().filter(|network| container.map_or(network.has_job, |id| network.members.contains_key(id)));
+        let own = self
+            .all
+            .iter()
+            .filter(|network| container.map_or(network.has_job, |id| network.members.contains_key(id)));
         let mut names: HashMap<String, Vec<Ipv4Addr>> = HashMap::new();
         for network in own.clone() {
             let links = container.map_or(&[][..], |id| &network.members[id].links);
             let mut here: HashMap<String, Vec<Ipv4Addr>> = HashMap::new();
             for Member { names, address, .. } in network.members.values() {
-                let linked = links.iter().filter(|(name, _)| names.contains(name)).flat_map(|(name, alias)| [name, alias]);
+                let linked = links
+                    .iter()
+                    .filter(|(name, _)| names.contains(name))
+                    .flat_map(|(name, alias)| [name, alias]);
                 // The default network resolves only links.
                 for name in names.iter().filter(|_| network.name() != DEFAULT).chain(linked) {
                     let addresses = here.entry(name.to_lowercase()).or_default();
@@ -281,13 +371,20 @@ impl Networks {
             }
             names.extend(here);
         }
-        let subnets = self.all.iter().filter(|network| network.has_bridge).filter_map(|network| network.router).collect();
+        let subnets = self
+            .all
+            .iter()
+            .filter(|network| network.has_bridge)
+            .filter_map(|network| network.router)
+            .collect();
         Neighbours { subnets, names, is_isolated: own.into_iter().all(Network::is_internal) }
     }
 }
 
 fn no_devices(cause: std::io::Error) -> Fault {
-    Fault::failed(format!("the container's network cannot be made, which needs the kernel's modules `bridge` and `veth`: {cause}"))
+    Fault::failed(format!(
+        "the container's network cannot be made, which needs the kernel's modules `bridge` and `veth`: {cause}"
+    ))
 }
 
 #[cfg(test)]
@@ -297,7 +394,8 @@ mod tests {
     use super::*;
 
     fn create(networks: &mut Networks, request: serde_json::Value) -> Result<String, String> {
-        let network = networks.create(serde_json::from_value(request).unwrap()).map_err(|fault| fault.message)?;
+        let network =
+            networks.create(serde_json::from_value(request).unwrap()).map_err(|fault| fault.message)?;
         network.has_bridge = true;
         Ok(network.router.unwrap().to_string())
     }
@@ -325,16 +423,22 @@ mod tests {
             ("back", "web", json!({})),
             ("back", "DB", json!({"Aliases": ["sql", "db"]})),
         ] {
-            networks.reserve(network, name, vec![name.into()], &serde_json::from_value(endpoint).unwrap()).unwrap();
+            networks
+                .reserve(network, name, vec![name.into()], &serde_json::from_value(endpoint).unwrap())
+                .unwrap();
         }
         let known = |id| {
             let Neighbours { names, is_isolated, .. } = networks.neighbours(id);
-            let mut names: Vec<String> = names.iter().map(|(name, addresses)| format!("{name}{addresses:?}")).collect();
+            let mut names: Vec<String> =
+                names.iter().map(|(name, addresses)| format!("{name}{addresses:?}")).collect();
             names.sort();
             (names.join(" "), is_isolated)
         };
         let of_back = "sql[172.18.0.3] web[172.18.0.2]";
-        assert_eq!(known(Some("web")), (format!("db[172.18.0.3] legacy[172.17.0.2] old[172.17.0.2] {of_back}"), false));
+        assert_eq!(
+            known(Some("web")),
+            (format!("db[172.18.0.3] legacy[172.17.0.2] old[172.17.0.2] {of_back}"), false)
+        );
         assert_eq!(known(Some("DB")), (format!("db[172.18.0.3] {of_back}"), true));
         assert_eq!([known(Some("old")).0, known(None).0], ["", ""]);
     }

@@ -81,7 +81,8 @@ impl Output {
         }
         let followers = state.followers.clone();
         drop(state);
-        for (gone, _) in followers.into_iter().filter(|(_, follower)| follower.send(pieces.clone()).is_err()) {
+        for (gone, _) in followers.into_iter().filter(|(_, follower)| follower.send(pieces.clone()).is_err())
+        {
             locked(&self.state).followers.retain(|(number, _)| *number != gone);
         }
     }
@@ -185,7 +186,10 @@ mod tests {
             let count = random.usize(..30);
             let tail: Vec<u8> = output.history().tail(Some(count)).flat_map(|piece| piece.bytes).collect();
             assert_eq!(tail, lines[lines.len().saturating_sub(count)..].concat());
-            assert_eq!(output.history().lines().collect::<Vec<_>>(), str::from_utf8(&text).unwrap().lines().collect::<Vec<_>>());
+            assert_eq!(
+                output.history().lines().collect::<Vec<_>>(),
+                str::from_utf8(&text).unwrap().lines().collect::<Vec<_>>()
+            );
         }
     }
 

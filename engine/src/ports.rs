@@ -102,7 +102,12 @@ impl Proxy {
     }
 
     /// Listens in `machine`. Without one the port only gets its number. `taken` has the ports of other containers.
-    pub fn publish(&mut self, binding: &Binding, machine: Option<&SandboxHandle>, taken: &[Published]) -> Outcome {
+    pub fn publish(
+        &mut self,
+        binding: &Binding,
+        machine: Option<&SandboxHandle>,
+        taken: &[Published],
+    ) -> Outcome {
         let Binding { port, address, numbers } = binding.clone();
         let first = address.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         for number in numbers.clone() {
@@ -110,28 +115,40 @@ impl Proxy {
             let collides = |other: &Published| {
                 let addresses = [other.address.ip(), first];
                 let overlaps = addresses[0] == first || addresses.iter().any(IpAddr::is_unspecified);
-                (other.address.port(), other.port.is_udp, other.address.is_ipv6()) == (number, port.is_udp, first.is_ipv6()) && overlaps
+                (other.address.port(), other.port.is_udp, other.address.is_ipv6())
+                    == (number, port.is_udp, first.is_ipv6())
+                    && overlaps
             };
             if taken.iter().chain(&self.published).any(collides) {
                 continue;
             }
             match self.listen(machine, Published { port, address: wanted }) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => continue,
-                listened => listened.map_err(|cause| Fault::failed(format!("failed to bind host port {wanted}: {cause}")))?,
+                listened => listened
+                    .map_err(|cause| Fault::failed(format!("failed to bind host port {wanted}: {cause}")))?,
             }
             if address.is_none() {
                 // The kernel may have no IPv6.
-                self.listen(machine, Published { port, address: (Ipv6Addr::UNSPECIFIED, number).into() }).ok();
+                self.listen(machine, Published { port, address: (Ipv6Addr::UNSPECIFIED, number).into() })
+                    .ok();
             }
             return Ok(());
         }
         Err(Fault::failed(format!("Bind for {first}:{} failed: port is already allocated", numbers.start())))
     }
 
-    fn listen(&mut self, machine: Option<&SandboxHandle>, published @ Published { port, address }: Published) -> io::Result<()> {
+    fn listen(
+        &mut self,
+        machine: Option<&SandboxHandle>,
+        published @ Published { port, address }: Published,
+    ) -> io::Result<()> {
         if let Some(machine) = machine {
             let is_ipv6 = address.is_ipv6();
-            let socket = machine.socket(if port.is_udp { SocketKind::Udp { is_ipv6 } } else { SocketKind::Tcp { is_ipv6 } })?;
+            let socket = machine.socket(if port.is_udp {
+                SocketKind::Udp { is_ipv6 }
+            } else {
+                SocketKind::Tcp { is_ipv6 }
+            })?;
             if is_ipv6 {
                 sockopt::set_ipv6_v6only(&socket, true)?;
             }
@@ -139,7 +156,8 @@ impl Proxy {
             sockopt::set_socket_reuseport(&socket, !port.is_udp && SHARED.contains(&address.port()))?;
             rustix::io::ioctl_fionbio(&socket, true)?;
             rustix::net::bind(&socket, &address)?;
-            let backend = Backend { container: self.container.clone(), address: (self.address, port.number).into() };
+            let backend =
+                Backend { container: self.container.clone(), address: (self.address, port.number).into() };
             let _context = self.runtime.enter();
             if port.is_udp {
                 self.tasks.spawn(backend.pass_datagrams(UdpSocket::from_std(socket.into())?.into()));
@@ -203,7 +221,9 @@ impl Backend {
                 servers.clear();
                 answers.shutdown().await;
             }
-            if !servers.contains_key(&client) && let Ok(server) = self.connect_udp().await {
+            if !servers.contains_key(&client)
+                && let Ok(server) = self.connect_udp().await
+            {
                 servers.insert(client, server.clone());
                 let listener = listener.clone();
                 answers.spawn(async move {

@@ -79,7 +79,10 @@ impl SharedSandbox {
         Ok(Child {
             process: sandbox.spawn(command, [input.as_fd(), output.as_fd(), errors.as_fd()])?,
             input: has_input.then(|| file(to_input.into())),
-            outputs: Outputs(vec![(Stream::Output, file(from_output.into())), (Stream::Errors, file(from_errors.into()))]),
+            outputs: Outputs(vec![
+                (Stream::Output, file(from_output.into())),
+                (Stream::Errors, file(from_errors.into())),
+            ]),
             terminal: None,
         })
     }
@@ -110,14 +113,20 @@ impl Outputs {
     pub fn pump(mut self, mut gives_up: impl FnMut(bool) -> bool, mut write: impl FnMut(Stream, &[u8])) {
         let mut buffer = vec![0; 64 << 10];
         while !self.0.is_empty() {
-            let mut sources: Vec<_> = self.0.iter().map(|(_, file)| PollFd::new(file, PollFlags::IN)).collect();
+            let mut sources: Vec<_> =
+                self.0.iter().map(|(_, file)| PollFd::new(file, PollFlags::IN)).collect();
             if gives_up(poll(&mut sources, Some(&TICK)) == Ok(0)) {
                 return;
             }
-            let mut ready = sources.iter().map(|source| !source.revents().is_empty()).collect::<Vec<_>>().into_iter();
+            let mut ready =
+                sources.iter().map(|source| !source.revents().is_empty()).collect::<Vec<_>>().into_iter();
             // A terminal's end shows as an error.
             let mut is_open = |(stream, file): &mut (Stream, File)| {
-                file.read(&mut buffer).ok().filter(|count| *count > 0).map(|count| write(*stream, &buffer[..count])).is_some()
+                file.read(&mut buffer)
+                    .ok()
+                    .filter(|count| *count > 0)
+                    .map(|count| write(*stream, &buffer[..count]))
+                    .is_some()
             };
             self.0.retain_mut(|source| ready.next() != Some(true) || is_open(source));
         }
@@ -127,12 +136,16 @@ impl Outputs {
 /// The helper that takes the user's ids starts first, so without this a missing program would look like one that failed.
 fn check_program(files: &Files, command: &Command) -> Outcome {
     let program = command.arguments.first().map_or("", String::as_str);
-    let refuse = |cause: &str| Fault::invalid(format!("unable to start container process: exec: {program:?}: {cause}"));
+    let refuse = |cause: &str| {
+        Fault::invalid(format!("unable to start container process: exec: {program:?}: {cause}"))
+    };
     let is_program = |found: std::fs::Metadata| found.is_file() && found.permissions().mode() & 0o111 != 0;
     let directory = Path::new(&command.directory);
     if !program.contains('/') {
         let path = command.env.iter().rfind(|(name, _)| name == "PATH").map_or("", |(_, path)| path);
-        let is_found = path.split(':').any(|folder| files.metadata(&directory.join(folder).join(program)).is_ok_and(is_program));
+        let is_found = path
+            .split(':')
+            .any(|folder| files.metadata(&directory.join(folder).join(program)).is_ok_and(is_program));
         return is_found.then_some(()).ok_or_else(|| refuse("executable file not found in $PATH"));
     }
     match files.metadata(&directory.join(program)).map(is_program) {
@@ -145,7 +158,11 @@ fn check_program(files: &Files, command: &Command) -> Outcome {
 /// Returns the code with which a shell would report that a process could not start.
 pub fn code_of(fault: &Fault) -> i32 {
     match &fault.message {
-        message if message.ends_with("not found in $PATH") || message.ends_with("no such file or directory") => 127,
+        message
+            if message.ends_with("not found in $PATH") || message.ends_with("no such file or directory") =>
+        {
+            127
+        }
         message if message.ends_with("permission denied") => 126,
         _ => 128,
     }

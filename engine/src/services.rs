@@ -5,18 +5,21 @@ use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use bollard_stubs::models::{ContainerCreateBody, EndpointSettings, HealthStatusEnum, HostConfig, NetworkCreateRequest, NetworkingConfig};
+use bollard_stubs::models::{
+    ContainerCreateBody, EndpointSettings, HealthStatusEnum, HostConfig, NetworkCreateRequest,
+    NetworkingConfig,
+};
 use repro_cache::{Meter, Screen};
 use repro_containers::{Containers, Service};
 use repro_core::{Result, StepError, StepResult};
 use repro_model::{ContainerFiles, Image};
 use repro_sandbox::{Sandbox, Signal};
 
+use crate::Engine;
 use crate::container::{Container, Run, Status};
 use crate::daemon::{Daemon, Guest, HealthCheck};
 use crate::fault::{Fault, Outcome};
 use crate::ports::Port;
-use crate::Engine;
 
 pub const NETWORK: &str = "github_network_repro";
 /// How long a service with no health check has to open its ports.
@@ -89,7 +92,13 @@ impl RunningService {
     }
 
     /// Stores its files as a power cut would leave them. `left_out` gets those that hold a secret.
-    pub fn store_files(&self, containers: &Containers, screen: &Screen, meter: &dyn Meter, left_out: &mut Vec<String>) -> Result<Option<ContainerFiles>> {
+    pub fn store_files(
+        &self,
+        containers: &Containers,
+        screen: &Screen,
+        meter: &dyn Meter,
+        left_out: &mut Vec<String>,
+    ) -> Result<Option<ContainerFiles>> {
         if self.container.state().is_removed {
             return Ok(None);
         }
@@ -101,7 +110,8 @@ impl RunningService {
             left_out.extend(changes.left_out);
             let mut volumes = BTreeMap::new();
             for (target, volume) in self.container.volumes() {
-                let (files, secret) = containers.store_volume(&volume.folder, target, screen.clone(), meter)?;
+                let (files, secret) =
+                    containers.store_volume(&volume.folder, target, screen.clone(), meter)?;
                 left_out.extend(secret);
                 volumes.insert(target.display().to_string(), files);
             }
@@ -113,9 +123,15 @@ impl RunningService {
     }
 }
 
-fn start_all(daemon: &Arc<Daemon>, wanted: Vec<(Service, Image, Option<ContainerFiles>)>, all: &mut Vec<RunningService>) -> Outcome<Vec<String>> {
-    daemon.networks().create(NetworkCreateRequest { name: NETWORK.into(), ..Default::default() })?.has_job = daemon.settings.is_container;
-    let cannot_start = |id: &str, fault: Fault| Fault::failed(format!("the service `{id}` cannot start: {}", fault.message));
+fn start_all(
+    daemon: &Arc<Daemon>,
+    wanted: Vec<(Service, Image, Option<ContainerFiles>)>,
+    all: &mut Vec<RunningService>,
+) -> Outcome<Vec<String>> {
+    daemon.networks().create(NetworkCreateRequest { name: NETWORK.into(), ..Default::default() })?.has_job =
+        daemon.settings.is_container;
+    let cannot_start =
+        |id: &str, fault: Fault| Fault::failed(format!("the service `{id}` cannot start: {}", fault.message));
     // Files are restored by plain paths, so that is done before any container runs.
     for (service, image, files) in wanted {
         let id = service.id.clone();
@@ -124,23 +140,37 @@ fn start_all(daemon: &Arc<Daemon>, wanted: Vec<(Service, Image, Option<Container
     }
     for RunningService { id, container, ports } in all.iter_mut() {
         daemon.start(container).map_err(|fault| cannot_start(id, fault))?;
-        ports.extend(container.state().published.iter().map(|published| (published.port.number, published.address.port())));
+        ports.extend(
+            container
+                .state()
+                .published
+                .iter()
+                .map(|published| (published.port.number, published.address.port())),
+        );
     }
     let notes = all.iter().map(|service| await_readiness(daemon, service).transpose());
     notes.flatten().collect()
 }
 
-fn create(daemon: &Daemon, service: Service, image: Image, files: Option<ContainerFiles>) -> Outcome<Arc<Container>> {
+fn create(
+    daemon: &Daemon,
+    service: Service,
+    image: Image,
+    files: Option<ContainerFiles>,
+) -> Outcome<Arc<Container>> {
     let Service { id, name, mut aliases, config, host_config, .. } = service;
     aliases.push(id.clone());
     let endpoint = EndpointSettings { aliases: Some(aliases), ..Default::default() };
     let config = ContainerCreateBody {
         host_config: Some(HostConfig { network_mode: Some(NETWORK.into()), ..host_config }),
-        networking_config: Some(NetworkingConfig { endpoints_config: Some(HashMap::from([(NETWORK.into(), endpoint)])) }),
+        networking_config: Some(NetworkingConfig {
+            endpoints_config: Some(HashMap::from([(NETWORK.into(), endpoint)])),
+        }),
         ..config
     };
     // GitHub's names are random, but have the image's in them, and scripts search for that.
-    let of_image: String = config.image.iter().flat_map(|name| name.chars()).filter(char::is_ascii_alphanumeric).collect();
+    let of_image: String =
+        config.image.iter().flat_map(|name| name.chars()).filter(char::is_ascii_alphanumeric).collect();
     let name = name.unwrap_or(format!("{}_{of_image:.200}", &repro_model::Digest::of(&id).hex()[..32]));
     let container = daemon.create(&name, config, Some(image))?;
     let Some(ContainerFiles { changes, volumes }) = files else { return Ok(container) };
@@ -166,7 +196,10 @@ fn create(daemon: &Daemon, service: Service, image: Image, files: Option<Contain
 /// Docker's first check comes only after a whole interval. We check at once, but believe it only when the ports are
 /// open, since the entry points of databases first run a server that listens on none. On GitHub a service with no check
 /// has the seconds that the first steps take. Here those take none, so we wait for its ports.
-fn await_readiness(daemon: &Daemon, RunningService { id, container, .. }: &RunningService) -> Outcome<Option<String>> {
+fn await_readiness(
+    daemon: &Daemon,
+    RunningService { id, container, .. }: &RunningService,
+) -> Outcome<Option<String>> {
     let clock = Instant::now();
     let check = HealthCheck::of(container);
     let mut pause = TICK;
@@ -181,8 +214,13 @@ fn await_readiness(daemon: &Daemon, RunningService { id, container, .. }: &Runni
             (Some(_), None) if status != Status::Restarting => return Err(Fault::failed(ended)),
             (Some(_), Some(_)) if health.status == Some(HealthStatusEnum::UNHEALTHY) => {
                 let said = health.log.and_then(|mut log| log.pop()?.output).unwrap_or_default();
-                let said = Some(said.trim()).filter(|said| !said.is_empty()).map(|said| format!(": its check said `{said:.500}`"));
-                return Err(Fault::failed(format!("the service `{id}` never became healthy{}", said.unwrap_or_default())));
+                let said = Some(said.trim())
+                    .filter(|said| !said.is_empty())
+                    .map(|said| format!(": its check said `{said:.500}`"));
+                return Err(Fault::failed(format!(
+                    "the service `{id}` never became healthy{}",
+                    said.unwrap_or_default()
+                )));
             }
             (Some(check), Some(run)) if has_open_ports(container, &run) => {
                 let result = check.probe(&run);
@@ -195,7 +233,9 @@ fn await_readiness(daemon: &Daemon, RunningService { id, container, .. }: &Runni
             (None, None) => return Ok(Some(ended)),
             (None, Some(run)) if has_open_ports(container, &run) => return Ok(None),
             (None, Some(_)) if clock.elapsed() > PATIENCE => {
-                return Ok(Some(format!("the service `{id}` has no health check, and has not opened its ports in a minute")));
+                return Ok(Some(format!(
+                    "the service `{id}` has no health check, and has not opened its ports in a minute"
+                )));
             }
             _ => {}
         }
@@ -208,10 +248,15 @@ fn await_readiness(daemon: &Daemon, RunningService { id, container, .. }: &Runni
 fn has_open_ports(container: &Container, run: &Run) -> bool {
     let tables = run.sandbox.lock().processes().map(|table| table.tcp_sockets()).unwrap_or_default();
     let open: Vec<u16> = tables.lines().filter_map(listening_port).collect();
-    let numbers = |ports: &mut dyn Iterator<Item = Port>| ports.filter(|port| !port.is_udp).map(|port| port.number).collect::<Vec<_>>();
+    let numbers = |ports: &mut dyn Iterator<Item = Port>| {
+        ports.filter(|port| !port.is_udp).map(|port| port.number).collect::<Vec<_>>()
+    };
     let published = numbers(&mut container.bindings.iter().map(|binding| binding.port));
-    let exposed = numbers(&mut container.config.exposed_ports.iter().flatten().filter_map(|port| Port::parse(port).ok()));
-    published.iter().all(|port| open.contains(port)) && (exposed.is_empty() || exposed.iter().any(|port| open.contains(port)))
+    let exposed = numbers(
+        &mut container.config.exposed_ports.iter().flatten().filter_map(|port| Port::parse(port).ok()),
+    );
+    published.iter().all(|port| open.contains(port))
+        && (exposed.is_empty() || exposed.iter().any(|port| open.contains(port)))
 }
 
 /// Returns the port in a line of `/proc/net/tcp` or `tcp6`, if it is a listener that other machines can reach.
@@ -221,7 +266,11 @@ fn listening_port(line: &str) -> Option<u16> {
     // The kernel prints each four bytes as one number.
     let word = |start| Some(u32::from_str_radix(address.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
     let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let address = <[u8; 4]>::try_from(&*bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(&*bytes).map(IpAddr::from)).ok()?.to_canonical();
+    let address = <[u8; 4]>::try_from(&*bytes)
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(&*bytes).map(IpAddr::from))
+        .ok()?
+        .to_canonical();
     u16::from_str_radix(port, 16).ok().filter(|_| !address.is_loopback() && address != repro_sandbox::GATEWAY)
 }
 

@@ -147,7 +147,7 @@ impl<'a> BuildSandbox<'a> {
             hardware: Default::default(),
             users: Users::Shared,
             role: Role::Build,
- options: Default::default(),
+            options: Default::default(),
         })?;
         Ok(Self {
             session: *session,

@@ -37,10 +37,10 @@ mod spec;
 pub mod specifier;
 mod toolchain;
 
-pub use compression::decompressed;
 pub use base::Base;
 pub use compare::{Difference, Listing};
 pub use complaint::names_in_complaint;
+pub use compression::decompressed;
 pub use conda::{CONDA_ROOT, CondaSpec, EnvironmentFile, Prefix, Priority};
 pub use debian::AptSource;
 pub use debian::lists::{APT_HOST, APT_LISTS, LOCAL_LISTS};

@@ -257,7 +257,8 @@ impl<'a> Job<'a> {
         let directory = steps.working_directory(next, env).map_err(fault)?;
         // The shell must open even if the step's script is at fault.
         let script = next.and_then(|step| steps.script_of(step, env).ok()?);
-        let (command, has_script) = steps.handler.open_shell(&steps.state, &effects, env, &directory, script)?;
+        let (command, has_script) =
+            steps.handler.open_shell(&steps.state, &effects, env, &directory, script)?;
         Ok(Shell { machine: Box::new(JobInShell { steps, effects }), command, has_script })
     }
 

@@ -8,9 +8,7 @@ use std::time::{Duration, Instant};
 use repro_containers::{ContainerId, Containers, Launch};
 use repro_core::{Limits, Log, Result, Stop, Stream};
 use repro_recorder::{LocalRequest, Recorder};
-use repro_sandbox::{
-    Exit, Files, Process, Sandbox, Signal, ToolClient, ToolRequest,
-};
+use repro_sandbox::{Exit, Files, Process, Sandbox, Signal, ToolClient, ToolRequest};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::effects::Effects;
@@ -186,14 +184,14 @@ impl<'a> Processes<'a> {
         Ok(self.events.pop_front().unwrap_or(Event::Idle))
     }
 
-    fn poll(&mut self, Sources { mut sandboxes, build, engine, recorder, expects_toolkit }: Sources) -> Result<()> {
+    fn poll(
+        &mut self,
+        Sources { mut sandboxes, build, engine, recorder, expects_toolkit }: Sources,
+    ) -> Result<()> {
         let socket = sandboxes.own.docker_socket.as_ref().map(AsFd::as_fd);
         let pipes = self.pipes.values().map(|pipe| pipe.reader.as_fd());
-        let answered = pipes
-            .chain(build)
-            .chain(engine)
-            .chain(socket)
-            .chain([sandboxes.own.tool_socket.as_fd()]);
+        let answered =
+            pipes.chain(build).chain(engine).chain(socket).chain([sandboxes.own.tool_socket.as_fd()]);
         // A sandbox is readable when one of its processes has ended. All processes are looked at anyway.
         let all = answered.chain([sandboxes.own.as_fd()]).chain(sandboxes.containers.descriptors());
         let mut all: Vec<PollFd> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -204,7 +202,9 @@ impl<'a> Processes<'a> {
         for id in self.pipes.keys().filter(|_| ready.next() == Some(true)) {
             self.events.push_back(Event::Output(*id));
         }
-        for (source, event) in [(build, Event::BuildRequest), (engine, Event::EngineRequest), (socket, Event::DockerClient)] {
+        for (source, event) in
+            [(build, Event::BuildRequest), (engine, Event::EngineRequest), (socket, Event::DockerClient)]
+        {
             if source.is_some() && ready.next() == Some(true) {
                 self.events.push_back(event);
             }

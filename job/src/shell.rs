@@ -35,8 +35,11 @@ impl ShellMachine for JobInShell<'_, '_> {
 
     fn serve(&mut self) {
         // What fails is the caller's to report, and must not end the shell.
-        if let Err(fault) = self.steps.with_handler(&mut self.effects, self.steps.limits, Worker::serve_once) {
-            self.steps.log.report(repro_core::Event::Warning(&self.steps.log.masker.mask(&fault.to_string())));
+        if let Err(fault) = self.steps.with_handler(&mut self.effects, self.steps.limits, Worker::serve_once)
+        {
+            self.steps
+                .log
+                .report(repro_core::Event::Warning(&self.steps.log.masker.mask(&fault.to_string())));
         }
     }
 }

@@ -31,8 +31,9 @@ pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
 pub use exchange::{Exchange, INDEX_HEADER};
 pub use facts::Facts;
 pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};
-pub use inputs::{ContainerFiles, VolumeFiles, 
-    Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot, Taken,
+pub use inputs::{
+    ContainerFiles, Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot,
+    Taken, VolumeFiles,
 };
 pub use listing::first_of;
 pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, STEPS};

@@ -48,7 +48,7 @@ impl Recorder<'_> {
         }
         let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
         let system = self.system_of(request);
- let pinned = self.apt_pin(&path, &system).filter(|pin| archive == "pinned" || archive == pin.source);
+        let pinned = self.apt_pin(&path, &system).filter(|pin| archive == "pinned" || archive == pin.source);
         let listed = || self.apt_index().get(&format!("{archive}/{path}")).cloned();
         let mut package = pinned.cloned().or_else(listed);
         // apt may have another architecture's lists from a stored step, or from the run that this one resumes.
@@ -150,7 +150,7 @@ impl Recorder<'_> {
         // The size and the digest are filled in once the body has arrived.
         let pin = Package::new(name, version, build, &source, &file, 0, Digest([0; 32]));
         let system = self.system_of(request);
- let pinned = self.apt_pin(&file, &system);
+        let pinned = self.apt_pin(&file, &system);
         let answer = self.immutable(request, pinned.map(|pin| pin.sha256))?.expecting(pinned);
         Ok(Some(answer.on_complete(move |Blob { digest, size }| {
             self.meet_deb(&Package { sha256: digest, size, ..pin }, system)

@@ -40,7 +40,11 @@ impl Call {
         let (parts, body) = request.into_parts();
         let path = parts.uri.path_and_query().map_or("/", |path| path.as_str());
         let url = Url::parse(&format!("{scheme}://{}{path}", text(&parts.headers, HOST)))?;
-        Ok(Self { request: Request { method: parts.method, url, headers: parts.headers, system }, body, reply })
+        Ok(Self {
+            request: Request { method: parts.method, url, headers: parts.headers, system },
+            body,
+            reply,
+        })
     }
 }
 

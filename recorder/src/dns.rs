@@ -25,11 +25,14 @@ impl NameServer {
             name.rsplit_once('.').is_some_and(|(_, top)| !["invalid", "localhost", "arpa"].contains(&top));
         let own = || Vec::from_iter((could_exist || self.added.contains(&name)).then_some(self.address));
         // A container may start again with another address.
-        let (addresses, seconds) = neighbours(&name).map_or_else(|| (own(), 3600), |addresses| (addresses, 1));
+        let (addresses, seconds) =
+            neighbours(&name).map_or_else(|| (own(), 3600), |addresses| (addresses, 1));
         if addresses.is_empty() {
             *reply.rcode_mut() = RCODE::NameError;
         } else if question.qtype == QTYPE::TYPE(TYPE::A) {
-            let record = |address| ResourceRecord::new(question.qname.clone(), CLASS::IN, seconds, RData::A(A::from(address)));
+            let record = |address| {
+                ResourceRecord::new(question.qname.clone(), CLASS::IN, seconds, RData::A(A::from(address)))
+            };
             reply.answers.extend(addresses.into_iter().map(record));
         }
         reply.questions.push(question);

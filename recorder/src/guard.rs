@@ -94,7 +94,8 @@ mod tests {
         ] {
             let method = method.parse().unwrap();
             let url = format!("https://example.test/{path}").parse().unwrap();
-            let request = Request { method, url, headers: Default::default(), system: None }.with("content-type", GIT_READ);
+            let request = Request { method, url, headers: Default::default(), system: None }
+                .with("content-type", GIT_READ);
             assert_eq!(writes(&request, Some(body.as_bytes())), is_write, "{path}");
         }
     }

@@ -126,7 +126,7 @@ mod tests {
     #[test]
     fn a_body_is_known_whatever_its_packing_and_gits_version() {
         let request = Request {
- system: None,
+            system: None,
             method: Method::POST,
             url: "http://a.test".parse().unwrap(),
             headers: Default::default(),

@@ -143,7 +143,12 @@ impl Drop for Server {
 
 impl Shared {
     /// Serves one connection. Its first bytes tell TLS from plain HTTP and from other protocols.
-    async fn connection(&self, stream: TcpStream, wanted: SocketAddr, system: Option<String>) -> Result<(), Failure> {
+    async fn connection(
+        &self,
+        stream: TcpStream,
+        wanted: SocketAddr,
+        system: Option<String>,
+    ) -> Result<(), Failure> {
         stream.set_nodelay(true)?;
         let mut start = [0; 4];
         let port = wanted.port();

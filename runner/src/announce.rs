@@ -51,7 +51,10 @@ fn announce_container(host: &Host, spec: &JobSpec, stand_ins: &[(String, ImageSo
     }
     for service in &spec.services {
         for option in &service.ignored {
-            host.warn(&spec.masker()?.mask(&format!("`{option}` of the service `{}` is not supported, and is ignored", service.id)));
+            host.warn(&spec.masker()?.mask(&format!(
+                "`{option}` of the service `{}` is not supported, and is ignored",
+                service.id
+            )));
         }
     }
     Ok(())

@@ -76,7 +76,8 @@ impl Devices {
         // SAFETY: the call reads a name of the length that `name` has.
         Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), ADD_BRIDGE as _, name.as_ptr()) })?;
         let mut ifru_hwaddr = libc::sockaddr { sa_family: libc::ARPHRD_ETHER, sa_data: [0; 14] };
-        ifru_hwaddr.sa_data[..6].copy_from_slice(&Cable::hardware_address(own.addr()).map(|byte| byte as libc::c_char));
+        ifru_hwaddr.sa_data[..6]
+            .copy_from_slice(&Cable::hardware_address(own.addr()).map(|byte| byte as libc::c_char));
         self.configure(bridge, libc::SIOCSIFHWADDR, Setting { ifru_hwaddr })?;
         self.set_address(bridge, own)?;
         self.raise(bridge)
@@ -116,14 +117,19 @@ impl Netlink {
     /// Creates the cable's devices, with its card in the network namespace `guest`. Only the port is raised.
     pub fn add_cable(&self, cable: &Cable, guest: BorrowedFd) -> io::Result<()> {
         // By default the kernel makes a queue for each core, which takes milliseconds.
-        let queues = [libc::IFLA_NUM_TX_QUEUES, libc::IFLA_NUM_RX_QUEUES].map(|kind| attribute(kind, &1u32.to_ne_bytes())).concat();
+        let queues = [libc::IFLA_NUM_TX_QUEUES, libc::IFLA_NUM_RX_QUEUES]
+            .map(|kind| attribute(kind, &1u32.to_ne_bytes()))
+            .concat();
         let card = [
             link(&cable.card, 0),
             attribute(libc::IFLA_ADDRESS, &Cable::hardware_address(cable.address.addr())),
             attribute(libc::IFLA_NET_NS_FD, &guest.as_raw_fd().to_ne_bytes()),
             queues.clone(),
         ];
-        let details = [attribute(libc::IFLA_INFO_KIND, b"veth"), attribute(libc::IFLA_INFO_DATA, &attribute(PEER, &card.concat()))];
+        let details = [
+            attribute(libc::IFLA_INFO_KIND, b"veth"),
+            attribute(libc::IFLA_INFO_DATA, &attribute(PEER, &card.concat())),
+        ];
         let port = [
             link(&cable.port, libc::IFF_UP as u32),
             attribute(libc::IFLA_MASTER, &netdevice::name_to_index(&self.0, &cable.bridge)?.to_ne_bytes()),
@@ -141,7 +147,8 @@ impl Netlink {
         const HEADER_BYTES: usize = size_of::<libc::nlmsghdr>();
         let length = (HEADER_BYTES + body.len()) as u32;
         let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | flags) as u16;
-        let message = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
+        let message =
+            [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
         // With an address, the kernel checks only the sender's rights, and not those of the socket's creator.
         sendto(&self.0, &message, SendFlags::empty(), &SocketAddrNetlink::new(0, 0))?;
         let mut answer = [0; HEADER_BYTES + 4];
@@ -156,7 +163,13 @@ impl Netlink {
 
 /// Encodes an `ifinfomsg` that sets these flags, and the device's name.
 fn link(name: &str, flags: u32) -> Vec<u8> {
-    [&[0; 8][..], &flags.to_ne_bytes(), &flags.to_ne_bytes(), &attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes())].concat()
+    [
+        &[0; 8][..],
+        &flags.to_ne_bytes(),
+        &flags.to_ne_bytes(),
+        &attribute(libc::IFLA_IFNAME, format!("{name}\0").as_bytes()),
+    ]
+    .concat()
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {

@@ -67,7 +67,8 @@ impl Destinations {
 
     fn is_direct(&self, wanted: SocketAddr) -> bool {
         let Neighbours { subnets, is_isolated, .. } = &*self.neighbours();
-        *is_isolated || matches!(wanted.ip().to_canonical(), IpAddr::V4(address) if subnets.iter().any(|subnet| subnet.contains(&address)))
+        *is_isolated
+            || matches!(wanted.ip().to_canonical(), IpAddr::V4(address) if subnets.iter().any(|subnet| subnet.contains(&address)))
     }
 
     /// Removes and returns the original destination of the connection from `peer`, if it was redirected.
@@ -82,7 +83,8 @@ impl Destinations {
         thread: u32,
         [descriptor, pointer, length, ..]: [u64; 6],
     ) -> Option<rustix::io::Result<()>> {
-        let wanted = read_address(thread, pointer, length).filter(|wanted| must_redirect(*wanted) && !self.is_direct(*wanted))?;
+        let wanted = read_address(thread, pointer, length)
+            .filter(|wanted| must_redirect(*wanted) && !self.is_direct(*wanted))?;
         let socket = stream_of(thread, descriptor)?;
         let gateway: IpAddr = if wanted.is_ipv6() { GATEWAY.to_ipv6_mapped().into() } else { GATEWAY.into() };
         // Lock before connecting, so that whoever accepts the connection waits for its destination.

@@ -154,7 +154,7 @@ impl PendingSandbox {
             exits: HashMap::new(),
             is_stopped: false,
             gateway: Gateway::new(descriptors, destinations.clone()),
- destinations,
+            destinations,
             docker_socket,
             tool_socket,
         })

@@ -50,14 +50,15 @@ pub use handle::SandboxHandle;
 pub use host::{Passed, PendingSandbox, Process, Sandbox, Signal, Stdio};
 pub use ids::{NoRange, find_ids, take_ids};
 pub use probe::probe;
-pub use protocol::SocketKind;
 pub use processes::{ProcessTable, RunningProcess};
+pub use protocol::SocketKind;
 pub use runtime::{
-    AS_BUILDX, AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER_SOCKET, SWITCH_USER, IGNORED, SSH_SERVER, SUDO,
-    SYSTEM_COMMAND, TOOL, helper,
+    AS_BUILDX, AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER_SOCKET, IGNORED,
+    SSH_SERVER, SUDO, SWITCH_USER, SYSTEM_COMMAND, TOOL, helper,
 };
 pub use spec::{
-    Access, Bind, Command, Exit, HOSTNAME, Hardware, Mount, Network, Options, ROOT, Role, Root, Share, Spec, Users,
+    Access, Bind, Command, Exit, HOSTNAME, Hardware, Mount, Network, Options, ROOT, Role, Root, Share, Spec,
+    Users,
 };
 pub use sys::{drop_inheritance, unread_bytes};
 pub use tool_socket::{ToolClient, ToolRequest, ToolSocket};
@@ -76,7 +77,9 @@ pub fn run_helper() -> Option<Result<u8, String>> {
             sudo::run_elevated(&arguments).map(|()| 0).map_err(|error| format!("sudo: {error}"))
         }
         runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
-        runtime::AS_SWITCH_USER => sudo::switch_user(&arguments).map(|()| 0).map_err(|error| error.to_string()),
+        runtime::AS_SWITCH_USER => {
+            sudo::switch_user(&arguments).map(|()| 0).map_err(|error| error.to_string())
+        }
         runtime::AS_TOOL => {
             tool_socket::run_client(&arguments).map(|()| 0).map_err(|error| format!("repro: {error}"))
         }

@@ -25,7 +25,7 @@ pub fn probe(scratch: &Path) -> Result<(), Error> {
         hardware: Default::default(),
         users: crate::Users::Shared,
         role: crate::Role::Build,
- options: Default::default(),
+        options: Default::default(),
     })?;
 
     let (mut reader, writer) = io::pipe()?;

@@ -23,10 +23,7 @@ pub enum Request {
     /// Starts a command. Its standard input, output and error travel with the message.
     Spawn(Command),
     /// `target` is what `kill` takes.
-    Signal {
-        target: i32,
-        signal: i32,
-    },
+    Signal { target: i32, signal: i32 },
 }
 
 /// A message from the launcher or the init to the host.

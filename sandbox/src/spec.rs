@@ -36,7 +36,11 @@ pub enum Mount {
     Bind(Bind),
     /// The next of the detached mounts that the sandbox is started with, at this path.
     Passed(PathBuf),
-    Tmpfs { target: PathBuf, options: Vec<(String, String)>, may_execute: bool },
+    Tmpfs {
+        target: PathBuf,
+        options: Vec<(String, String)>,
+        may_execute: bool,
+    },
 }
 
 impl Mount {

@@ -29,7 +29,9 @@ fn compose_works_on(label: &str) {
         docker compose down -v; echo ">" $(docker ps -aq) $(docker volume ls -q) $(docker network ls -q | wc -l)"#,
     );
     let project = project.on(label).with_databases();
-    project.write("compose.yaml", COMPOSE).write("app/serve", "psql -Atc 'select 1' > index.html && exec httpd -f");
+    project
+        .write("compose.yaml", COMPOSE)
+        .write("app/serve", "psql -Atc 'select 1' > index.html && exec httpd -f");
     project.write("app/Dockerfile", "FROM postgres\nCOPY serve /\nENTRYPOINT []\nCMD [\"sh\", \"/serve\"]");
     project.build("").code(0).marks(&["1 2 2", "6", "3"]);
 }
@@ -101,7 +103,11 @@ fn cibuildwheel_builds_repairs_and_tests_a_wheel() {
             CIBW_TEST_COMMAND: python -c 'import answer; print(">", answer.value)'"#,
     );
     let setup = "from setuptools import Extension, setup\nsetup(name='answer', version='1', ext_modules=[Extension('answer', ['answer.c'], libraries=['yaml'])])";
-    project.stand_in("debian:12", "debian:12").write("image/Dockerfile", MANYLINUX).write("answer.c", EXTENSION).write("setup.py", setup);
+    project
+        .stand_in("debian:12", "debian:12")
+        .write("image/Dockerfile", MANYLINUX)
+        .write("answer.c", EXTENSION)
+        .write("setup.py", setup);
     project.build("").code(0).marks(&["42", "libs/libyaml"]);
     project.repro("replay last").code(0).marks(&["42", "libs/libyaml"]);
 }

@@ -31,7 +31,22 @@ fn a_script_builds_tags_and_runs() {
         done"#,
     )
     .boxed();
-    let expected = ["built", "piped built 1234 /home/builder", "9", "together", "read-only", "1 2", "sent", "125", "127", "126", "1", "125", "1", "1"];
+    let expected = [
+        "built",
+        "piped built 1234 /home/builder",
+        "9",
+        "together",
+        "read-only",
+        "1 2",
+        "sent",
+        "125",
+        "127",
+        "126",
+        "1",
+        "125",
+        "1",
+        "1",
+    ];
     let built = project.build("").code(0).marks(&expected);
     built
         .says("/fixed/no: Read-only file system")
@@ -71,7 +86,19 @@ fn a_container_is_started_entered_copied_stopped_and_removed() {
         echo "> $(docker events --since 1 --until $(($(date +%s) + 1)) -f container=again -f event=die | wc -l)""#,
     )
     .boxed();
-    let expected = ["copied 1234 b", "3000000 /dev/pts", "4", "126", "taken", "one paused", "3 out bye bye", "137 x x file", "x x", "read-only", "3"];
+    let expected = [
+        "copied 1234 b",
+        "3000000 /dev/pts",
+        "4",
+        "126",
+        "taken",
+        "one paused",
+        "3 out bye bye",
+        "137 x x file",
+        "x x",
+        "read-only",
+        "3",
+    ];
     for kind in kinds_of_users() {
         project.with_users(kind, "build --cell test").finish().code(0).marks(&expected);
     }
@@ -99,9 +126,22 @@ fn containers_reach_each_other_only_within_a_network_and_the_job_reaches_all() {
         docker rm -f a b; docker network rm front back; serve -h third -p 80:80; echo "> $(get localhost)""#,
     )
     .boxed();
-    let expected = ["first second second 172.19.0.2", "first none none none", "second", "first second none", "first none", "refused", "third"];
+    let expected = [
+        "first second second 172.19.0.2",
+        "first none none none",
+        "second",
+        "first second none",
+        "first none",
+        "refused",
+        "third",
+    ];
     for kind in kinds_of_users() {
-        project.with_users(kind, "build --cell test").finish().code(0).marks(&expected).says("port is already allocated");
+        project
+            .with_users(kind, "build --cell test")
+            .finish()
+            .code(0)
+            .marks(&expected)
+            .says("port is already allocated");
     }
 }
 
@@ -129,8 +169,22 @@ fn a_container_sees_the_jobs_files_and_goes_through_the_recorder_whatever_it_ask
         docker tag box site.test/box; docker push site.test/box || echo "> not pushed""#,
         of_host.display()
     )).commit("first");
-    let expected = ["no file of the host", "read-only", "fetched", "read-only", "fetched", "no magic link", "internal", "not pushed"];
-    project.build(&site.option()).code(0).marks(&expected).says("that needs --allow-writes").says("Privileged has no effect");
+    let expected = [
+        "no file of the host",
+        "read-only",
+        "fetched",
+        "read-only",
+        "fetched",
+        "no magic link",
+        "internal",
+        "not pushed",
+    ];
+    project
+        .build(&site.option())
+        .code(0)
+        .marks(&expected)
+        .says("that needs --allow-writes")
+        .says("Privileged has no effect");
     drop(site);
     project.repro("replay last").code(0).marks(&expected);
 }
@@ -169,7 +223,11 @@ fn a_bad_request_gets_an_error_and_the_job_goes_on() {
         docker run box echo "> alive""#,
     )
     .boxed();
-    project.build("").code(0).marks(&["400 400 400 400 413", "500 500 400 501 501", "alive"]).never_says("panicked");
+    project
+        .build("")
+        .code(0)
+        .marks(&["400 400 400 400 413", "500 500 400 501 501", "alive"])
+        .never_says("panicked");
 }
 
 #[test]
@@ -178,7 +236,9 @@ fn every_container_ends_with_the_job() {
         return;
     }
     let marker = format!("9{}", fastrand::u32(..));
-    let script = format!("docker run -d --restart always box sleep {marker}; docker run box sh -c 'sleep {marker} & echo started; wait'");
+    let script = format!(
+        "docker run -d --restart always box sleep {marker}; docker run box sh -c 'sleep {marker} & echo started; wait'"
+    );
     let project = Project::with_script(&script).boxed();
     for (signal, code) in [(rustix::process::Signal::INT, Some(130)), (rustix::process::Signal::KILL, None)] {
         let running = project.command("build --cell test").start();

@@ -68,9 +68,15 @@ fn postgresql_and_redis_serve_a_machine_and_a_container_and_come_back_after_a_fa
     assert!(lock.contains("/postgres:latest") && lock.contains("/redis:latest"), "{lock}");
 
     drop(registry);
-    project.repro(&format!("logs {run} --step 3")).code(0).says("database system is ready to accept connections");
+    project
+        .repro(&format!("logs {run} --step 3"))
+        .code(0)
+        .says("database system is ready to accept connections");
     project.repro(&format!("replay {run}")).code(1).marks(&["7 PONG closed"]).says("The outcome matched");
-    project.repro(&format!("shell {run} -- psql -h db -Atc \"select '> ' || n from t\"")).code(0).marks(&["7"]);
+    project
+        .repro(&format!("shell {run} -- psql -h db -Atc \"select '> ' || n from t\""))
+        .code(0)
+        .marks(&["7"]);
     project.repro(&format!("resume {run} --from 1 --offline")).code(1).marks(&["7 7 PONG closed"]);
 }
 
@@ -80,7 +86,9 @@ fn an_ordinary_user_has_the_same_services() {
     let (project, _registry, secret) = with_databases();
     project.sh("chmod a+w .");
     let arguments = format!("build --all -j 2 {secret}");
-    for mut command in project.with_subordinate_ids(&arguments).into_iter().chain([project.unprivileged(&arguments)]) {
+    for mut command in
+        project.with_subordinate_ids(&arguments).into_iter().chain([project.unprivileged(&arguments)])
+    {
         command.finish().code(0).says("> 1 +PONG unnamed 999").says("> 7 PONG closed");
     }
 }
@@ -90,7 +98,10 @@ fn a_service_that_never_becomes_healthy_fails_the_job_and_shows_its_log() {
     if !has("busybox") {
         return;
     }
-    for (command, cause) in [("sleep 999", "`sick` never became healthy: its check said `not yet`"), ("exit 5", "`sick` has ended with the exit code 5")] {
+    for (command, cause) in [
+        ("sleep 999", "`sick` never became healthy: its check said `not yet`"),
+        ("exit 5", "`sick` has ended with the exit code 5"),
+    ] {
         let project = Project::with_job(&format!(
             r#"
             services:
@@ -104,7 +115,11 @@ fn a_service_that_never_becomes_healthy_fails_the_job_and_shows_its_log() {
               - {{if: failure(), run: echo "> after"}}"#
         ))
         .boxed();
-        let built = project.build("--json --secret WORD=hidden-word").code(1).marks(&["after"]).outcomes("skipped success failure");
+        let built = project
+            .build("--json --secret WORD=hidden-word")
+            .code(1)
+            .marks(&["after"])
+            .outcomes("skipped success failure");
         built.says(cause).says("::error::started with ***").never_says("hidden-word");
     }
 }
@@ -138,7 +153,8 @@ fn a_service_outlasts_stored_steps_and_is_reached_by_actions_and_shares_volumes(
     }
     project.build("--network host").code(2).says("`services` need a network of the job's own");
 
-    let in_container = "container: {image: box, volumes: ['pages:/shared']}\nsteps: [run: cat /shared/index.html]\n";
+    let in_container =
+        "container: {image: box, volumes: ['pages:/shared']}\nsteps: [run: cat /shared/index.html]\n";
     project.write(WORKFLOW, crate::support::workflow(&(indented(service, 0) + in_container)));
     project.build("").code(0).marks(&["served"]);
 }

@@ -19,7 +19,8 @@ libraries=$(ldd $programs 2> /dev/null | grep -o '[[:space:]]/[^ ]*' | sort -u |
 tar chf layer.tar --owner 0 --group 0 $programs $libraries /usr/share/postgresql/17 /usr/lib/postgresql/17/lib/{dict_snowball,plpgsql}.so /usr/share/zoneinfo/{Etc,UTC}
 "#;
 
-const ACCOUNTS: &str = "etc/passwd=root:x:0:0::/root:/bin/sh\npostgres:x:999:999::/:/bin/sh\nredis:x:998:998::/:/bin/sh\n";
+const ACCOUNTS: &str =
+    "etc/passwd=root:x:0:0::/root:/bin/sh\npostgres:x:999:999::/:/bin/sh\nredis:x:998:998::/:/bin/sh\n";
 const GROUPS: &str = "etc/group=root:x:0:\npostgres:x:999:\nredis:x:998:\n";
 
 /// While it sets the database up, a first server answers `pg_isready`, but only on its Unix socket.
@@ -46,11 +47,20 @@ static PROGRAMS: LazyLock<Vec<u8>> = LazyLock::new(|| {
 
 /// Writes the layouts `postgres` and `redis` beside the project. Each has both clients.
 pub fn layouts(project: &Project) -> [(&'static str, Layout); 2] {
-    let own = layer(&[ACCOUNTS, GROUPS, POSTGRES, REDIS, "usr/bin/redis-server->redis-check-rdb", "data/", "var/lib/data/"]);
+    let own = layer(&[
+        ACCOUNTS,
+        GROUPS,
+        POSTGRES,
+        REDIS,
+        "usr/bin/redis-server->redis-check-rdb",
+        "data/",
+        "var/lib/data/",
+    ]);
     let env = ["PATH=/bin:/usr/bin:/usr/sbin:/usr/lib/postgresql/17/bin", "PGDATA=/var/lib/data"];
     let postgres = json!({"Entrypoint": ["/start-postgres"], "Cmd": ["postgres"], "ExposedPorts": {"5432/tcp": {}}, "Volumes": {"/var/lib/data": {}}, "StopSignal": "SIGINT", "Env": env});
     let redis = json!({"Entrypoint": ["/start-redis"], "Cmd": ["redis-server"], "ExposedPorts": {"6379/tcp": {}}, "Volumes": {"/data": {}}, "WorkingDir": "/data", "Env": env});
-    [("postgres", postgres), ("redis", redis)].map(|(name, config)| (name, project.image(name, &[&PROGRAMS, &own], config)))
+    [("postgres", postgres), ("redis", redis)]
+        .map(|(name, config)| (name, project.image(name, &[&PROGRAMS, &own], config)))
 }
 
 impl Project {

@@ -33,4 +33,3 @@ pub struct RunInstruction {
     pub is_offline: bool,
     pub ignores_cache: bool,
 }
-

@@ -109,7 +109,9 @@ impl Builder<'_, '_> {
 
     fn text_in(&self, context: &Context, path: &Path) -> StepResult<Option<String>> {
         let file = match context {
-            _ if let ContextSource::Uploaded(folder) = &self.task.build.context => absent_as_none(Files::under(folder)?.open(path))?,
+            _ if let ContextSource::Uploaded(folder) = &self.task.build.context => {
+                absent_as_none(Files::under(folder)?.open(path))?
+            }
             Context::Folder(_) => absent_as_none(self.task.files.open(path))?,
             Context::Stored(tree) => {
                 let object = View::from(tree.clone())

@@ -159,9 +159,15 @@ impl Containers<'_> {
     }
 
     /// Makes a layer of what a container has changed, as `docker commit` does.
-    pub fn commit(&mut self, container: &PreparedContainer, site: &mut JobAccess, meter: &dyn Meter) -> StepResult<LayerId> {
+    pub fn commit(
+        &mut self,
+        container: &PreparedContainer,
+        site: &mut JobAccess,
+        meter: &dyn Meter,
+    ) -> StepResult<LayerId> {
         let lease = self.settings.lease;
-        let written = lease.store().read_tree(self.store_changes(container, Screen::default(), meter)?.tree)?;
+        let written =
+            lease.store().read_tree(self.store_changes(container, Screen::default(), meter)?.tree)?;
         let mut changes = Changes::on(&container.overlay.view);
         for entry in written.entries() {
             if !container.overlay.owns(&entry.path) && !is_recorder_file(&entry.path) {

@@ -201,10 +201,17 @@ impl<'a> Containers<'a> {
     }
 
     /// Starts a container, and returns the command that is to run in it.
-    pub fn start(&mut self, spec: ContainerSpec, mounts: Vec<OwnedFd>, site: &JobAccess) -> StepResult<Launch> {
+    pub fn start(
+        &mut self,
+        spec: ContainerSpec,
+        mounts: Vec<OwnedFd>,
+        site: &JobAccess,
+    ) -> StepResult<Launch> {
         let _span = tracing::info_span!("start_container").entered();
         if self.running.len() == MAX_CONTAINERS {
-            return Err(StepError::failed(format!("{MAX_CONTAINERS} containers are running, which is the limit")));
+            return Err(StepError::failed(format!(
+                "{MAX_CONTAINERS} containers are running, which is the limit"
+            )));
         }
         let network = if spec.is_offline { Network::None } else { self.settings.host.sandbox_network() };
         let prepared = self.prepare(spec, site)?;
@@ -218,7 +225,11 @@ impl<'a> Containers<'a> {
     }
 
     /// Lets the recorder serve a container that has just started, until the result is dropped.
-    pub fn attach(&self, gateway: Option<repro_sandbox::Gateway>, container: &PreparedContainer) -> Result<Option<AttachedGateway>> {
+    pub fn attach(
+        &self,
+        gateway: Option<repro_sandbox::Gateway>,
+        container: &PreparedContainer,
+    ) -> Result<Option<AttachedGateway>> {
         attach(self.settings.recorder, gateway, Some(container.system.clone()))
     }
 
@@ -252,4 +263,3 @@ impl<'a> Containers<'a> {
         self.running.clear();
     }
 }
-

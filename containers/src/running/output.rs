@@ -41,7 +41,12 @@ impl Containers<'_> {
     }
 
     /// Implements `docker push`, and returns the manifest's digest.
-    pub fn push_tag(&mut self, name: &ImageName, site: &mut JobAccess, meter: &dyn Meter) -> StepResult<Digest> {
+    pub fn push_tag(
+        &mut self,
+        name: &ImageName,
+        site: &mut JobAccess,
+        meter: &dyn Meter,
+    ) -> StepResult<Digest> {
         let image = self.images.tags.get(&name.to_string()).cloned();
         let image = image.ok_or(StepError::failed(format!("no step has built or tagged {name}")))?;
         Ok(self.write_outputs(&image, std::slice::from_ref(name), &[Output::Push], site, meter)?.digest)
@@ -75,7 +80,9 @@ impl Containers<'_> {
             for layer in &image.layers {
                 self.may_keep(layer.0, site)?;
             }
-            let parsed = names.iter().map(|name| parse_name(name).map_err(|fault| StepError::failed(fault.to_string())));
+            let parsed = names
+                .iter()
+                .map(|name| parse_name(name).map_err(|fault| StepError::failed(fault.to_string())));
             self.images.add_local(&image, &parsed.collect::<StepResult<Vec<_>>>()?);
             all.extend(if names.is_empty() { vec![id_of(&image).to_string()] } else { names });
         }

@@ -11,15 +11,22 @@ use repro_envs::RuntimeOverlay;
 use repro_envs::image::{Lookup, View};
 use repro_model::{Digest, ImageConfig};
 use repro_sandbox::{
-    Command, Files, HOSTNAME, Hardware, Network, Passed, PendingSandbox, Role, Root, SWITCH_USER, Sandbox, Spec, Users,
+    Command, Files, HOSTNAME, Hardware, Network, Passed, PendingSandbox, Role, Root, SWITCH_USER, Sandbox,
+    Spec, Users,
 };
 
 use super::{ContainerSpec, Containers, JobAccess, Settings};
 use crate::{NewFiles, gateway};
 
 /// Where images keep the programs with which an entry point stops being root.
-const USER_SWITCHERS: [&str; 6] =
-    ["/sbin/su-exec", "/usr/bin/gosu", "/usr/bin/setpriv", "/usr/local/bin/gosu", "/usr/local/bin/su-exec", "/usr/sbin/gosu"];
+const USER_SWITCHERS: [&str; 6] = [
+    "/sbin/su-exec",
+    "/usr/bin/gosu",
+    "/usr/bin/setpriv",
+    "/usr/local/bin/gosu",
+    "/usr/local/bin/su-exec",
+    "/usr/sbin/gosu",
+];
 
 pub struct PreparedContainer {
     spec: Spec,
@@ -52,14 +59,17 @@ impl PreparedContainer {
             // Docker makes a working directory that the image lacks, as root.
             let made = sandbox.files().create_directory(directory)?;
             if self.spec.users.ids().is_some() {
-                self.ownership.give(&Entry::new("", Node::Directory { mode: 0o755, opaque: false }), &made)?;
+                self.ownership
+                    .give(&Entry::new("", Node::Directory { mode: 0o755, opaque: false }), &made)?;
             }
         }
         Ok(sandbox)
     }
 
     pub fn delete(&self) -> io::Result<()> {
-        [&self.upper, &self.work, &self.overlay.directory].into_iter().try_for_each(|folder| remove_all(folder))
+        [&self.upper, &self.work, &self.overlay.directory]
+            .into_iter()
+            .try_for_each(|folder| remove_all(folder))
     }
 }
 
@@ -73,7 +83,8 @@ impl Containers<'_> {
             return Err(StepError::failed("the image has no command, and none is given"));
         }
         let view = view.map_or_else(|| View::of(lease.store(), &image.layers), Ok)?;
-        let user = view.user(lease.store(), spec.user.as_ref().or(config.user.as_ref()).map_or("", String::as_str));
+        let user =
+            view.user(lease.store(), spec.user.as_ref().or(config.user.as_ref()).map_or("", String::as_str));
         let user = user.map_err(|fault| match fault {
             repro_envs::Error::Invalid(message) => StepError::Failed(message),
             other => other.into(),
@@ -82,7 +93,8 @@ impl Containers<'_> {
         let directory = spec.directory.unwrap_or(config.directory().into());
         let hostname = options.hostname.as_deref().unwrap_or(HOSTNAME);
         let clients = &site.environment.clients;
-        let mut overlay = RuntimeOverlay::of_image(lease, view, recorder.map(gateway))?.with_clients(clients)?;
+        let mut overlay =
+            RuntimeOverlay::of_image(lease, view, recorder.map(gateway))?.with_clients(clients)?;
         overlay.write("/etc/hostname", format!("{hostname}\n"))?;
         if options.is_read_only {
             overlay.stub(&directory, true)?;
@@ -117,14 +129,24 @@ impl Containers<'_> {
             usual.iter().map(|&(name, value)| (name.into(), value.into())).collect();
         env.extend(repro_envs::client_variable(clients));
         env.extend(config.variables().chain(spec.env).chain(RuntimeOverlay::variables()));
-        let command = Command { arguments, env: env.into_iter().collect(), directory, user: Some(user.ids), terminal: false };
+        let command = Command {
+            arguments,
+            env: env.into_iter().collect(),
+            directory,
+            user: Some(user.ids),
+            terminal: false,
+        };
         let upper = lease.directory("upper")?;
         let work = lease.directory("work")?;
         let spec = Spec {
             root: Root::Overlay { layers, upper: upper.clone(), work: work.clone() },
             binds,
             network: Network::None,
-            hardware: Hardware { devices, shared_memory: spec.shared_memory, share: self.settings.share.clone() },
+            hardware: Hardware {
+                devices,
+                shared_memory: spec.shared_memory,
+                share: self.settings.share.clone(),
+            },
             users: ids.map_or(Users::Shared, Users::Range),
             role: Role::Container,
             options,
@@ -148,7 +170,12 @@ impl Containers<'_> {
     }
 
     /// Stores what a container has changed of its image.
-    pub fn store_changes(&self, container: &PreparedContainer, screen: Screen, meter: &dyn Meter) -> Result<Captured> {
+    pub fn store_changes(
+        &self,
+        container: &PreparedContainer,
+        screen: Screen,
+        meter: &dyn Meter,
+    ) -> Result<Captured> {
         let Settings { lease, ids, .. } = self.settings;
         store_folder(lease, &container.upper, "/".as_ref(), FolderKind::Upper(ids), screen, meter)
     }

@@ -20,8 +20,15 @@ pub type NamedVolumes = HashMap<String, PathBuf>;
 
 /// Mounts the volumes of a job's own `container`. A host path is mounted only if `--allow-volume` covers it once its
 /// links are resolved. Also returns the others, which further containers may share.
-pub fn mounts_of(volumes: &[Volume], host: &Host, lease: &Lease, masker: &Masker) -> Result<(Vec<Bind>, NamedVolumes)> {
-    let real = |path: &PathBuf| fs::canonicalize(path).map_err(|cause| Error::input(format!("--allow-volume: {cause}")));
+pub fn mounts_of(
+    volumes: &[Volume],
+    host: &Host,
+    lease: &Lease,
+    masker: &Masker,
+) -> Result<(Vec<Bind>, NamedVolumes)> {
+    let real = |path: &PathBuf| {
+        fs::canonicalize(path).map_err(|cause| Error::input(format!("--allow-volume: {cause}")))
+    };
     let granted = host.volumes.iter().map(real).collect::<Result<Vec<_>>>()?;
     let mut named = NamedVolumes::new();
     let mount = |Volume { source, target, is_writable }: &Volume| {
@@ -39,7 +46,8 @@ pub fn mounts_of(volumes: &[Volume], host: &Host, lease: &Lease, masker: &Masker
         let fresh = lease.directory("volume")?;
         // Containers that share the volume may run as different users.
         fs::set_permissions(&fresh, Permissions::from_mode(0o777))?;
-        let folder = source.as_ref().map_or(&fresh, |name| named.entry(name.clone()).or_insert(fresh.clone()));
+        let folder =
+            source.as_ref().map_or(&fresh, |name| named.entry(name.clone()).or_insert(fresh.clone()));
         Ok(Bind::new(folder, target, *is_writable))
     };
     Ok((volumes.iter().map(mount).collect::<Result<_>>()?, named))
@@ -64,7 +72,9 @@ impl Containers<'_> {
     pub fn fill_volume(&self, folder: &Path, container: &PreparedContainer, target: &Path) -> Result<()> {
         let view = &container.overlay.view;
         let place = view.resolve(target)?;
-        let Some(Entry { node: Node::Directory { mode, .. }, owner, .. }) = view.get(&place) else { return Ok(()) };
+        let Some(Entry { node: Node::Directory { mode, .. }, owner, .. }) = view.get(&place) else {
+            return Ok(());
+        };
         let tree = self.settings.lease.add_tree(&Tree::new(view.within(&place))?)?;
         let Owner { ids, .. } = owner.as_deref().copied().unwrap_or_default();
         self.restore_volume(folder, &VolumeFiles { tree, owner: ids, mode: *mode })
@@ -77,7 +87,13 @@ impl Containers<'_> {
     }
 
     /// Also returns the files that are left out.
-    pub fn store_volume(&self, folder: &Path, shown: &Path, screen: Screen, meter: &dyn Meter) -> Result<(VolumeFiles, Vec<String>)> {
+    pub fn store_volume(
+        &self,
+        folder: &Path,
+        shown: &Path,
+        screen: Screen,
+        meter: &dyn Meter,
+    ) -> Result<(VolumeFiles, Vec<String>)> {
         let ids = self.settings.ids;
         // Unlike a home folder, an upper directory keeps `runner`'s files apart from root's.
         let stored = store_folder(self.settings.lease, folder, shown, FolderKind::Upper(ids), screen, meter)?;

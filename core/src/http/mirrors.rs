@@ -58,7 +58,13 @@ pub fn relay(session: &Session, work: &mut dyn FnMut(Relay)) -> repro_envs::Resu
     let recorder =
         Recorder::new(session.lease, settings, Authority::of_store(session.lease)?, Ipv4Addr::LOCALHOST)?;
     let names = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(cannot_bind)?;
-    let _listening = recorder.attach(GatewaySockets { names, listeners, destination: Arc::new(|_| None) })?;
+    let _listening = recorder.attach(GatewaySockets {
+        neighbours: Box::new(|_| None),
+        system: None,
+        names,
+        listeners,
+        destination: Arc::new(|_| None),
+    })?;
     let network = &WithRelay(address(String::new())?);
     recorder.serve_during(|| work(Relay { roots: &roots, network }));
     for notice in recorder.take_notices() {

@@ -47,13 +47,20 @@ pub fn of_upload(daemon: &Arc<Daemon>, mut call: Call) -> Outcome<Answer> {
     let given = |name| Some(call.get(name)).filter(|text| !text.is_empty());
     let mut build = Build {
         file: given("dockerfile").map(Into::into),
-        tags: call.all("t").filter(|tag| !tag.is_empty()).map(parse_name).collect::<Result<_, _>>().map_err(Fault::invalid)?,
+        tags: call
+            .all("t")
+            .filter(|tag| !tag.is_empty())
+            .map(parse_name)
+            .collect::<Result<_, _>>()
+            .map_err(Fault::invalid)?,
         ignores_cache: call.flag("nocache"),
         ..Build::default()
     };
     let arguments: HashMap<String, Option<String>> = call.json_in("buildargs")?;
-    build.options.arguments = arguments.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-    build.options.labels = call.json_in::<std::collections::BTreeMap<String, String>>("labels")?.into_iter().collect();
+    build.options.arguments =
+        arguments.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    build.options.labels =
+        call.json_in::<std::collections::BTreeMap<String, String>>("labels")?.into_iter().collect();
     build.options.target = given("target").map(Into::into);
     let is_quiet = call.flag("q");
     let scratch = Scratch(tempfile::tempdir_in(&daemon.settings.folder)?.keep());
@@ -91,7 +98,8 @@ fn run(daemon: &Arc<Daemon>, build: Build, is_quiet: bool, context: Option<Scrat
         let is_gone = Arc::new(AtomicBool::new(false));
         let built = std::thread::scope(|scope| {
             let flag = is_gone.clone();
-            let request = |reply| EngineRequest::Build((build, ClientBuild { output, is_gone: flag, reply }).into());
+            let request =
+                |reply| EngineRequest::Build((build, ClientBuild { output, is_gone: flag, reply }).into());
             let built = scope.spawn(|| daemon.job.0.ask(request));
             pass_output(printed, sink, is_quiet, &is_gone, || built.is_finished());
             built.join().map_err(|_| io::Error::other("repro has a bug"))
@@ -109,13 +117,23 @@ fn run(daemon: &Arc<Daemon>, build: Build, is_quiet: bool, context: Option<Scrat
     })
 }
 
-fn pass_output(mut printed: io::PipeReader, sink: &mut Sink, is_quiet: bool, is_gone: &AtomicBool, has_ended: impl Fn() -> bool) {
+fn pass_output(
+    mut printed: io::PipeReader,
+    sink: &mut Sink,
+    is_quiet: bool,
+    is_gone: &AtomicBool,
+    has_ended: impl Fn() -> bool,
+) {
     let (sender, chunks) = mpsc::sync_channel(MAX_WAITING);
     std::thread::spawn(move || {
         let mut buffer = [0; CHUNK];
         let mut has_dropped = false;
         while let Ok(count @ 1..) = printed.read(&mut buffer) {
-            let gap = if has_dropped { &b"\n[output was dropped, because the client did not read it]\n"[..] } else { b"" };
+            let gap = if has_dropped {
+                &b"\n[output was dropped, because the client did not read it]\n"[..]
+            } else {
+                b""
+            };
             has_dropped = sender.try_send([gap, &buffer[..count]].concat()).is_err();
         }
     });

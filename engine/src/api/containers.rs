@@ -19,8 +19,26 @@ use crate::http::{Answer, Call};
 
 /// The settings that have no effect, and that a client is warned of.
 const IGNORED: [&str; 20] = [
-    "CapAdd", "CgroupParent", "CpuQuota", "CpusetCpus", "Devices", "Dns", "DnsSearch", "GroupAdd", "Memory", "NanoCpus",
-    "OomScoreAdj", "PidMode", "PidsLimit", "Privileged", "Runtime", "SecurityOpt", "StorageOpt", "Sysctls", "UTSMode", "Ulimits",
+    "CapAdd",
+    "CgroupParent",
+    "CpuQuota",
+    "CpusetCpus",
+    "Devices",
+    "Dns",
+    "DnsSearch",
+    "GroupAdd",
+    "Memory",
+    "NanoCpus",
+    "OomScoreAdj",
+    "PidMode",
+    "PidsLimit",
+    "Privileged",
+    "Runtime",
+    "SecurityOpt",
+    "StorageOpt",
+    "Sysctls",
+    "UTSMode",
+    "Ulimits",
 ];
 
 pub fn create(daemon: &Daemon, mut call: Call) -> Outcome<Answer> {
@@ -50,7 +68,10 @@ fn is_wanted(daemon: &Daemon, container: &Container, filters: &Filters) -> bool 
             || daemon.find_image(wanted).is_ok_and(|found| found.id == id_of(&container.image))
     };
     let has_volume = |wanted: &str| {
-        container.mounts.iter().any(|mount| mount.target.as_os_str() == wanted || matches!(&mount.source, Source::Volume(volume) if volume.name == wanted))
+        container.mounts.iter().any(|mount| {
+            mount.target.as_os_str() == wanted
+                || matches!(&mount.source, Source::Volume(volume) if volume.name == wanted)
+        })
     };
     let name = container.name();
     (filters.allows_name(&name) || filters.allows_name(&format!("/{name}")))
@@ -62,19 +83,28 @@ fn is_wanted(daemon: &Daemon, container: &Container, filters: &Filters) -> bool 
             let state = container.state();
             !state.status.is_running() && state.exit_code.to_string() == code
         })
-        && filters.allows("publish", |port| container.state().published.iter().any(|own| port.split('/').next() == Some(&own.address.port().to_string())))
+        && filters.allows("publish", |port| {
+            container
+                .state()
+                .published
+                .iter()
+                .any(|own| port.split('/').next() == Some(&own.address.port().to_string()))
+        })
         && filters.allows("network", is_in_network)
         && filters.allows("ancestor", is_of_image)
         && filters.allows("volume", has_volume)
 }
 
 pub fn list(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
-    let filters = call.filters(&["ancestor", "exited", "health", "id", "label", "name", "network", "publish", "status", "volume"])?;
+    let filters = call.filters(&[
+        "ancestor", "exited", "health", "id", "label", "name", "network", "publish", "status", "volume",
+    ])?;
     let limit = call.get("limit").parse().ok().filter(|limit| *limit > 0);
     let shows_all = call.flag("all") || filters.has("status") || limit.is_some();
     let all = daemon.containers();
     let shown = all.iter().rev().filter(|container| shows_all || container.state().status.is_running());
-    let shown = shown.filter(|container| is_wanted(daemon, container, &filters)).take(limit.unwrap_or(usize::MAX));
+    let shown =
+        shown.filter(|container| is_wanted(daemon, container, &filters)).take(limit.unwrap_or(usize::MAX));
     Ok(Answer::json(shown.map(|container| describe::in_brief(daemon, container)).collect()))
 }
 
@@ -115,7 +145,9 @@ pub fn wait(container: Arc<Container>, call: &Call) -> Outcome<Answer> {
 pub fn top(container: &Container) -> Outcome<Answer> {
     let all = container.run()?.sandbox.lock().processes()?.list();
     // Process 1 is the sandbox's init.
-    let rows = all.iter().filter(|process| process.id != 1).map(|process| json!([process.id.to_string(), process.parent.to_string(), process.arguments.join(" ")]));
+    let rows = all.iter().filter(|process| process.id != 1).map(|process| {
+        json!([process.id.to_string(), process.parent.to_string(), process.arguments.join(" ")])
+    });
     Ok(Answer::json(json!({"Titles": ["PID", "PPID", "CMD"], "Processes": rows.collect::<Value>()})))
 }
 
@@ -129,6 +161,10 @@ pub fn remove(daemon: &Daemon, container: &Container, call: &Call) -> Outcome<An
 pub fn prune(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
     let filters = call.filters(&["label", "label!"])?;
     let mut removed = daemon.containers();
-    removed.retain(|container| is_wanted(daemon, container, &filters) && daemon.remove(container, false, false).is_ok());
-    Ok(Answer::json(json!({"ContainersDeleted": removed.iter().map(|container| &container.id).collect::<Vec<_>>(), "SpaceReclaimed": 0})))
+    removed.retain(|container| {
+        is_wanted(daemon, container, &filters) && daemon.remove(container, false, false).is_ok()
+    });
+    Ok(Answer::json(
+        json!({"ContainersDeleted": removed.iter().map(|container| &container.id).collect::<Vec<_>>(), "SpaceReclaimed": 0}),
+    ))
 }

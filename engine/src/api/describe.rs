@@ -42,7 +42,13 @@ pub fn in_full(daemon: &Daemon, container: &Container) -> Value {
         all["State"]["Health"] = json!(health);
     }
     // Docker writes these even if they are not set, and clients rely on that.
-    for (part, key) in [("Config", "Cmd"), ("Config", "Entrypoint"), ("Config", "Volumes"), ("HostConfig", "Binds"), ("HostConfig", "PortBindings")] {
+    for (part, key) in [
+        ("Config", "Cmd"),
+        ("Config", "Entrypoint"),
+        ("Config", "Volumes"),
+        ("HostConfig", "Binds"),
+        ("HostConfig", "PortBindings"),
+    ] {
         all[part][key] = all[part][key].take();
     }
     all
@@ -68,7 +74,9 @@ pub fn health_of(state: &State) -> String {
 }
 
 fn status_line(state: &State) -> String {
-    let age = |time: Option<Timestamp>| format!("{} seconds", time.map_or(0, |time| Timestamp::now().duration_since(time).as_secs()));
+    let age = |time: Option<Timestamp>| {
+        format!("{} seconds", time.map_or(0, |time| Timestamp::now().duration_since(time).as_secs()))
+    };
     match (state.status, &*health_of(state)) {
         (Status::Created, _) => "Created".into(),
         (Status::Paused, _) => format!("Up {} (Paused)", age(state.started)),
@@ -84,7 +92,9 @@ fn mounts_of(container: &Container) -> Value {
     let describe = |Mount { source, target, is_writable }: &Mount| {
         let mut mount = match source {
             Source::Job { path, .. } => json!({"Type": "bind", "Source": path}),
-            Source::Volume(volume) => json!({"Type": "volume", "Name": volume.name, "Source": mountpoint(volume), "Driver": "local"}),
+            Source::Volume(volume) => {
+                json!({"Type": "volume", "Name": volume.name, "Source": mountpoint(volume), "Driver": "local"})
+            }
             Source::Tmpfs(_) => json!({"Type": "tmpfs", "Source": ""}),
         };
         mount["Destination"] = json!(target);

@@ -33,7 +33,13 @@ fn stat(files: &Files, path: &Path) -> io::Result<Value> {
     let found = entry.metadata()?;
     let link = rustix::fs::readlinkat(&entry, "", Vec::new()).ok();
     let target = link.map(|link| path.with_file_name("").join(&*link.to_string_lossy()));
-    let kind = if found.is_dir() { IS_FOLDER } else if found.is_symlink() { IS_LINK } else { 0 };
+    let kind = if found.is_dir() {
+        IS_FOLDER
+    } else if found.is_symlink() {
+        IS_LINK
+    } else {
+        0
+    };
     Ok(json!({
         "name": path.file_name().unwrap_or("/".as_ref()).to_string_lossy(), "size": found.len(), "mode": found.mode() & 0o777 | kind,
         "mtime": jiff::Timestamp::from_second(found.mtime()).unwrap_or_default(), "linkTarget": target.unwrap_or_default(),
@@ -44,13 +50,18 @@ pub fn get(daemon: &Arc<Daemon>, container: Arc<Container>, call: &Call) -> Outc
     const HEADER: &str = "x-docker-container-path-stat";
     let given = call.get("path");
     let path = Path::new("/").join(given);
-    let found = daemon.with_files(&container, |sandbox| stat(sandbox.lock().files(), &path).map_err(|_| absent(given, &container)))?;
+    let found = daemon.with_files(&container, |sandbox| {
+        stat(sandbox.lock().files(), &path).map_err(|_| absent(given, &container))
+    })?;
     let found = STANDARD.encode(found.to_string());
     if call.method == Method::HEAD {
         return Ok(Answer::empty(StatusCode::OK).with(HEADER, found));
     }
     // A path that ends with `/.` asks for what the folder holds.
-    let name = path.file_name().filter(|_| !given.ends_with("/.")).map_or(".".into(), |name| name.to_string_lossy().into_owned());
+    let name = path
+        .file_name()
+        .filter(|_| !given.ends_with("/."))
+        .map_or(".".into(), |name| name.to_string_lossy().into_owned());
     Ok(pack(daemon, container, vec![PACK.into(), path.display().to_string(), name]).with(HEADER, found))
 }
 
@@ -62,7 +73,8 @@ fn pack(daemon: &Arc<Daemon>, container: Arc<Container>, words: Vec<String>) -> 
     let daemon = daemon.clone();
     Answer::stream(TAR, move |sink| {
         let words: Vec<&str> = words.iter().map(String::as_str).collect();
-        let packed = daemon.with_files(&container, |sandbox| archive::run_in(sandbox, &words, &mut io::empty(), sink));
+        let packed =
+            daemon.with_files(&container, |sandbox| archive::run_in(sandbox, &words, &mut io::empty(), sink));
         packed.map_err(|fault| io::Error::other(fault.message))
     })
 }
@@ -70,7 +82,8 @@ fn pack(daemon: &Arc<Daemon>, container: Arc<Container>, words: Vec<String>) -> 
 pub fn put(daemon: &Daemon, container: &Container, mut call: Call) -> Outcome<Answer> {
     let folder = Path::new("/").join(call.get("path")).display().to_string();
     daemon.with_files(container, |sandbox| {
-        if !sandbox.lock().files().metadata(folder.as_ref()).map_err(|_| absent(&folder, container))?.is_dir() {
+        if !sandbox.lock().files().metadata(folder.as_ref()).map_err(|_| absent(&folder, container))?.is_dir()
+        {
             return Err(Fault::invalid("extraction point is not a directory"));
         }
         archive::run_in(sandbox, &[UNPACK, &folder], &mut call.body, &mut io::sink())

@@ -34,7 +34,11 @@ fn messages(all: Vec<Value>) -> Answer {
 /// Joins a repository and a tag or a digest, as a query gives them.
 fn name_of(repository: &str, version: &str) -> Outcome<ImageName> {
     let mark = if version.contains(':') { '@' } else { ':' };
-    let whole = if version.is_empty() { repository.into() } else { format!("{}{mark}{version}", unversioned(repository)) };
+    let whole = if version.is_empty() {
+        repository.into()
+    } else {
+        format!("{}{mark}{version}", unversioned(repository))
+    };
     parse_name(&whole).map_err(Fault::invalid)
 }
 
@@ -43,15 +47,22 @@ pub fn note_logins(daemon: &Daemon, header: &str, image: Option<&ImageName>) -> 
     let json = URL_SAFE_NO_PAD.decode(header.trim_end_matches('=')).unwrap_or_default();
     // Like Docker, this takes a header that it cannot read for no login.
     let logins: HashMap<String, AuthConfig> = match image {
-        Some(image) => serde_json::from_slice(&json).map(|login| [(image.registry().unwrap_or_default().into(), login)].into()),
+        Some(image) => serde_json::from_slice(&json)
+            .map(|login| [(image.registry().unwrap_or_default().into(), login)].into()),
         None => serde_json::from_slice(&json),
     }
     .unwrap_or_default();
     logins.into_iter().try_for_each(|(registry, login)| note_login(daemon, registry, login))
 }
 
-fn note_login(daemon: &Daemon, registry: String, AuthConfig { username, password, .. }: AuthConfig) -> Outcome {
-    let Some(login) = username.zip(password).filter(|(_, password)| !password.is_empty()) else { return Ok(()) };
+fn note_login(
+    daemon: &Daemon,
+    registry: String,
+    AuthConfig { username, password, .. }: AuthConfig,
+) -> Outcome {
+    let Some(login) = username.zip(password).filter(|(_, password)| !password.is_empty()) else {
+        return Ok(());
+    };
     daemon.job.call(move |containers, _, _| {
         containers.images.log_in(&registry, login);
         Ok(())
@@ -80,7 +91,10 @@ pub fn pull(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
         Ok(image.digest.unwrap_or(id_of(&image)))
     });
     let digest = pulled.map_err(|fault| Fault::absent(fault.message))?;
-    Ok(messages(vec![json!({"status": format!("Digest: {digest}")}), json!({"status": format!("Status: Downloaded newer image for {name}")})]))
+    Ok(messages(vec![
+        json!({"status": format!("Digest: {digest}")}),
+        json!({"status": format!("Status: Downloaded newer image for {name}")}),
+    ]))
 }
 
 pub fn push(daemon: &Daemon, repository: &str, call: &Call) -> Outcome<Answer> {
@@ -97,7 +111,8 @@ pub fn push(daemon: &Daemon, repository: &str, call: &Call) -> Outcome<Answer> {
     for name in names {
         let name = name_of(&name, "")?;
         let tag = name.version().to_owned();
-        let digest = daemon.job.call(move |containers, site, meter| containers.push_tag(&name, site, meter))?;
+        let digest =
+            daemon.job.call(move |containers, site, meter| containers.push_tag(&name, site, meter))?;
         said.push(json!({"status": format!("{tag}: digest: {digest} size: 0")}));
         said.push(json!({"aux": {"Tag": tag, "Digest": digest, "Size": 0}}));
     }
@@ -112,11 +127,13 @@ fn list_local(daemon: &Daemon) -> Outcome<Vec<LocalImage>> {
 fn describe(daemon: &Daemon, LocalImage { id, names, image }: &LocalImage) -> Outcome<Value> {
     let layers = image.layers.clone();
     let size = daemon.job.call(move |containers, _, _| {
-        let sizes = layers.iter().map(|layer| Ok(containers.lease().store().read_tree(layer.0)?.totals().bytes));
+        let sizes =
+            layers.iter().map(|layer| Ok(containers.lease().store().read_tree(layer.0)?.totals().bytes));
         sizes.sum::<repro_core::StepResult<u64>>()
     })?;
     let tags: Vec<&String> = names.iter().filter(|name| !name.contains('@')).collect();
-    let digests: std::collections::BTreeSet<String> = names.iter().filter_map(|name| Some(format!("{}@{}", unversioned(name), image.digest?))).collect();
+    let digests: std::collections::BTreeSet<String> =
+        names.iter().filter_map(|name| Some(format!("{}@{}", unversioned(name), image.digest?))).collect();
     Ok(json!({"Id": id, "RepoTags": tags, "RepoDigests": digests, "Size": size}))
 }
 
@@ -134,9 +151,20 @@ pub fn inspect(daemon: &Daemon, name: &str) -> Outcome<Answer> {
 
 fn is_wanted(LocalImage { names, image, .. }: &LocalImage, filters: &Filters) -> bool {
     let fits = |pattern: &str| {
-        let pattern = parse_name(pattern).map_or(pattern.into(), |name| if unversioned(pattern) == pattern { unversioned(&name.to_string()).into() } else { name.to_string() });
-        let glob = globset::GlobBuilder::new(&pattern).literal_separator(true).build().map(|glob| glob.compile_matcher());
-        glob.is_ok_and(|glob| names.iter().any(|name| glob.is_match(name) || glob.is_match(unversioned(name))))
+        let pattern = parse_name(pattern).map_or(pattern.into(), |name| {
+            if unversioned(pattern) == pattern {
+                unversioned(&name.to_string()).into()
+            } else {
+                name.to_string()
+            }
+        });
+        let glob = globset::GlobBuilder::new(&pattern)
+            .literal_separator(true)
+            .build()
+            .map(|glob| glob.compile_matcher());
+        glob.is_ok_and(|glob| {
+            names.iter().any(|name| glob.is_match(name) || glob.is_match(unversioned(name)))
+        })
     };
     filters.allows("reference", fits) && filters.allows_labels(|key| image.config.labels.as_ref()?.get(key))
 }
@@ -179,7 +207,10 @@ fn untag(daemon: &Daemon, local: LocalImage, names: Vec<String>) -> Outcome<Vec<
     let untagged = names.iter().map(|name| json!({"Untagged": name}));
     let said = untagged.chain(is_last.then(|| json!({"Deleted": local.id}))).collect();
     daemon.job.call(move |containers, _, _| {
-        containers.images.tags.retain(|name, image| !(names.contains(name) || is_last && *image == local.image));
+        containers
+            .images
+            .tags
+            .retain(|name, image| !(names.contains(name) || is_last && *image == local.image));
         Ok(said)
     })
 }
@@ -191,10 +222,14 @@ pub fn remove(daemon: &Daemon, name: &str, call: &Call) -> Outcome<Answer> {
     let cause = match names.len() {
         _ if call.flag("force") => None,
         2.. => Some("image is referenced in multiple repositories"),
-        count => (count == local.names.len() && is_in_use(daemon, &local)).then_some("a container is using it"),
+        count => {
+            (count == local.names.len() && is_in_use(daemon, &local)).then_some("a container is using it")
+        }
     };
     match cause {
-        Some(cause) => Err(Fault::conflict(format!("conflict: unable to delete {name} (must be forced) - {cause}"))),
+        Some(cause) => {
+            Err(Fault::conflict(format!("conflict: unable to delete {name} (must be forced) - {cause}")))
+        }
         None => Ok(Answer::json(untag(daemon, local, names)?.into())),
     }
 }
@@ -204,7 +239,10 @@ pub fn prune(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
     let takes_named = !filters.allows_flag("dangling", true);
     let mut said = Vec::new();
     for local in list_local(daemon)? {
-        if (takes_named || local.names.is_empty()) && is_wanted(&local, &filters) && !is_in_use(daemon, &local) {
+        if (takes_named || local.names.is_empty())
+            && is_wanted(&local, &filters)
+            && !is_in_use(daemon, &local)
+        {
             let names = local.names.clone();
             said.extend(untag(daemon, local, names)?);
         }
@@ -217,7 +255,10 @@ pub fn commit(daemon: &Daemon, mut call: Call) -> Outcome<Answer> {
     if call.all("changes").any(|change| !change.is_empty()) {
         return Err(Fault::unsupported("`docker commit --change`"));
     }
-    let name = Some(call.get("repo")).filter(|name| !name.is_empty()).map(|name| name_of(name, call.get("tag"))).transpose()?;
+    let name = Some(call.get("repo"))
+        .filter(|name| !name.is_empty())
+        .map(|name| name_of(name, call.get("tag")))
+        .transpose()?;
     let container = daemon.find(call.get("container"))?;
     let mut config = json!(container.config);
     for (key, value) in json!(given).as_object().into_iter().flatten().filter(|(_, value)| *value != "") {

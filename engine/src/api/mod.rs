@@ -47,21 +47,32 @@ pub fn answer(daemon: &Arc<Daemon>, call: Call) -> Outcome<Answer> {
         ("POST", ["containers", "create"]) => containers::create(daemon, call),
         ("POST", ["containers", "prune"]) => containers::prune(daemon, &call),
         ("DELETE", ["containers", name]) => containers::remove(daemon, &*daemon.find(name)?, &call),
-        ("GET", ["containers", name, "json"]) => Ok(Answer::json(describe::in_full(daemon, &*daemon.find(name)?))),
+        ("GET", ["containers", name, "json"]) => {
+            Ok(Answer::json(describe::in_full(daemon, &*daemon.find(name)?)))
+        }
         ("GET", ["containers", name, "top"]) => containers::top(&*daemon.find(name)?),
         ("GET", ["containers", name, "logs"]) => streams::logs(daemon.find(name)?, &call),
         ("GET", ["containers", name, "export"]) => Ok(files::export(daemon, daemon.find(name)?)),
         ("GET" | "HEAD", ["containers", name, "archive"]) => files::get(daemon, daemon.find(name)?, &call),
         ("PUT", ["containers", name, "archive"]) => files::put(daemon, &*daemon.find(name)?, call),
         ("POST", ["containers", name, "attach"]) => streams::attach(daemon.find(name)?, &call),
-        ("POST", ["containers", name, "resize"]) => streams::resize(daemon.find(name)?.run()?.terminal.as_ref(), &call),
+        ("POST", ["containers", name, "resize"]) => {
+            streams::resize(daemon.find(name)?.run()?.terminal.as_ref(), &call)
+        }
         ("POST", ["containers", name, "wait"]) => containers::wait(daemon.find(name)?, &call),
         ("POST", ["containers", name, "exec"]) => streams::create_exec(daemon, daemon.find(name)?, call),
-        ("POST", ["containers", name, verb @ ("start" | "stop" | "restart" | "kill" | "pause" | "unpause" | "rename")]) => {
-            containers::control(daemon, &daemon.find(name)?, verb, &call)
-        }
+        (
+            "POST",
+            [
+                "containers",
+                name,
+                verb @ ("start" | "stop" | "restart" | "kill" | "pause" | "unpause" | "rename"),
+            ],
+        ) => containers::control(daemon, &daemon.find(name)?, verb, &call),
         ("POST", ["exec", id, "start"]) => streams::start_exec(daemon.find_exec(id)?, call),
-        ("POST", ["exec", id, "resize"]) => streams::resize(crate::locked(&daemon.find_exec(id)?.terminal).as_ref(), &call),
+        ("POST", ["exec", id, "resize"]) => {
+            streams::resize(crate::locked(&daemon.find_exec(id)?.terminal).as_ref(), &call)
+        }
         ("GET", ["exec", id, "json"]) => Ok(streams::inspect_exec(&*daemon.find_exec(id)?)),
 
         ("GET", ["networks"]) => networks::list(daemon, &call),
@@ -79,7 +90,9 @@ pub fn answer(daemon: &Arc<Daemon>, call: Call) -> Outcome<Answer> {
         ("DELETE", ["volumes", name]) => volumes::remove(daemon, name, &call),
 
         // No build cache is the job's alone, so there is nothing to free.
-        ("POST", ["build", "prune"]) => Ok(Answer::json(serde_json::json!({"CachesDeleted": [], "SpaceReclaimed": 0}))),
+        ("POST", ["build", "prune"]) => {
+            Ok(Answer::json(serde_json::json!({"CachesDeleted": [], "SpaceReclaimed": 0})))
+        }
         _ => Err(Fault::unsupported(format!("`{method} {path:.300}` of the Docker Engine API"))),
     }
 }

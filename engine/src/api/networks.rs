@@ -26,7 +26,10 @@ pub fn describe(network: &Network) -> Value {
         });
         (id.clone(), endpoint)
     };
-    let pools: Vec<Value> = router.iter().map(|router| json!({"Subnet": router.trunc().to_string(), "Gateway": router.addr()})).collect();
+    let pools: Vec<Value> = router
+        .iter()
+        .map(|router| json!({"Subnet": router.trunc().to_string(), "Gateway": router.addr()}))
+        .collect();
     json!({
         "Name": request.name, "Id": id, "Created": created, "Scope": "local", "Driver": request.driver,
         "EnableIPv4": true, "EnableIPv6": false, "IPAM": {"Driver": "default", "Options": null, "Config": pools},
@@ -48,11 +51,18 @@ fn is_wanted(network: &Network, filters: &Filters) -> bool {
 
 pub fn list(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
     let filters = call.filters(&["dangling", "driver", "id", "label", "name", "scope", "type"])?;
-    Ok(Answer::json(daemon.networks().all.iter().filter(|network| is_wanted(network, &filters)).map(describe).collect()))
+    Ok(Answer::json(
+        daemon.networks().all.iter().filter(|network| is_wanted(network, &filters)).map(describe).collect(),
+    ))
 }
 
 fn announce(daemon: &Daemon, action: &str, network: &Network) {
-    daemon.events.add("network", action, &network.id, HashMap::from([("name".into(), network.name().into())]));
+    daemon.events.add(
+        "network",
+        action,
+        &network.id,
+        HashMap::from([("name".into(), network.name().into())]),
+    );
 }
 
 pub fn create(daemon: &Daemon, mut call: Call) -> Outcome<Answer> {
@@ -70,7 +80,13 @@ pub fn remove(daemon: &Daemon, name: &str) -> Outcome {
 
 pub fn prune(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
     let filters = call.filters(&["label", "label!"])?;
-    let mut removed: Vec<String> = daemon.networks().all.iter().filter(|network| is_wanted(network, &filters)).map(|network| network.name().into()).collect();
+    let mut removed: Vec<String> = daemon
+        .networks()
+        .all
+        .iter()
+        .filter(|network| is_wanted(network, &filters))
+        .map(|network| network.name().into())
+        .collect();
     removed.retain(|name| remove(daemon, name).is_ok());
     Ok(Answer::json(json!({"NetworksDeleted": removed})))
 }
@@ -86,7 +102,9 @@ pub fn disconnect(daemon: &Daemon, name: &str, mut call: Call) -> Outcome<Answer
     let _operation = crate::locked(&container.operation);
     let name = daemon.networks().find(name)?.name().to_owned();
     let was_connected = container.update(|state| state.endpoints.shift_remove(&name));
-    was_connected.ok_or_else(|| Fault::failed(format!("container {} is not connected to network {name}", container.id)))?;
+    was_connected.ok_or_else(|| {
+        Fault::failed(format!("container {} is not connected to network {name}", container.id))
+    })?;
     daemon.networks().disconnect(&name, &container.id)?;
     Ok(Answer::empty(StatusCode::OK))
 }

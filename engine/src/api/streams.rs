@@ -35,22 +35,37 @@ struct Format {
 
 impl Format {
     fn of(call: &Call, container: &Container) -> Self {
-        Self { with_output: call.flag("stdout"), with_errors: call.flag("stderr"), is_raw: container.has_terminal(), ..Self::default() }
+        Self {
+            with_output: call.flag("stdout"),
+            with_errors: call.flag("stderr"),
+            is_raw: container.has_terminal(),
+            ..Self::default()
+        }
     }
 
     fn content_type(self) -> &'static str {
-        if self.is_raw { "application/vnd.docker.raw-stream" } else { "application/vnd.docker.multiplexed-stream" }
+        if self.is_raw {
+            "application/vnd.docker.raw-stream"
+        } else {
+            "application/vnd.docker.multiplexed-stream"
+        }
     }
 
     fn write(self, out: &mut impl Write, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         match if stream == Stream::Output { self.with_output } else { self.with_errors } {
             false => Ok(()),
             true if self.is_raw => out.write_all(bytes),
-            true => out.write_all(&[&[stream as u8, 0, 0, 0], &(bytes.len() as u32).to_be_bytes()[..], bytes].concat()),
+            true => out.write_all(
+                &[&[stream as u8, 0, 0, 0], &(bytes.len() as u32).to_be_bytes()[..], bytes].concat(),
+            ),
         }
     }
 
-    fn write_piece(self, out: &mut impl Write, Piece { stream, starts_line, time, bytes }: &Piece) -> io::Result<()> {
+    fn write_piece(
+        self,
+        out: &mut impl Write,
+        Piece { stream, starts_line, time, bytes }: &Piece,
+    ) -> io::Result<()> {
         if self.since.is_some_and(|since| *time < since) || self.until.is_some_and(|until| *time > until) {
             Ok(())
         } else if self.with_times && *starts_line {
@@ -60,7 +75,11 @@ impl Format {
         }
     }
 
-    fn write_all(self, sink: &mut Sink, pieces: impl Iterator<Item = impl std::borrow::Borrow<Piece>>) -> io::Result<()> {
+    fn write_all(
+        self,
+        sink: &mut Sink,
+        pieces: impl Iterator<Item = impl std::borrow::Borrow<Piece>>,
+    ) -> io::Result<()> {
         let mut buffered = BufWriter::with_capacity(64 << 10, sink);
         pieces.into_iter().try_for_each(|piece| self.write_piece(&mut buffered, piece.borrow()))?;
         buffered.flush()
@@ -79,7 +98,12 @@ impl Format {
 }
 
 pub fn logs(container: Arc<Container>, call: &Call) -> Outcome<Answer> {
-    let format = Format { with_times: call.flag("timestamps"), since: call.time("since")?, until: call.time("until")?, ..Format::of(call, &container) };
+    let format = Format {
+        with_times: call.flag("timestamps"),
+        since: call.time("since")?,
+        until: call.time("until")?,
+        ..Format::of(call, &container)
+    };
     if !format.with_output && !format.with_errors {
         return Err(Fault::invalid("Bad parameters: you must choose at least one stream"));
     }
@@ -114,15 +138,24 @@ pub fn attach(container: Arc<Container>, call: &Call) -> Outcome<Answer> {
 }
 
 fn pass_input(container: &Container, exits: usize, mut input: impl Read) -> Option<()> {
-    container.wait_until(Duration::from_secs(3600), |state| state.run.is_some() || state.exits > exits || state.is_removed);
+    container.wait_until(Duration::from_secs(3600), |state| {
+        state.run.is_some() || state.exits > exits || state.is_removed
+    });
     let run = container.run().ok()?;
     let pipe = locked(&run.input).clone()?;
     io::copy(&mut input, &mut &*pipe).ok();
-    locked(&run.input).take_if(|_| container.config.stdin_once == Some(true) && !container.has_terminal()).map(drop)
+    locked(&run.input)
+        .take_if(|_| container.config.stdin_once == Some(true) && !container.has_terminal())
+        .map(drop)
 }
 
 pub fn resize(terminal: Option<&Terminal>, call: &Call) -> Outcome<Answer> {
-    let (rows, columns) = call.get("h").parse().ok().zip(call.get("w").parse().ok()).ok_or(Fault::invalid("`h` and `w` must be numbers"))?;
+    let (rows, columns) = call
+        .get("h")
+        .parse()
+        .ok()
+        .zip(call.get("w").parse().ok())
+        .ok_or(Fault::invalid("`h` and `w` must be numbers"))?;
     terminal.inspect(|terminal| terminal.resize(rows, columns));
     Ok(Answer::empty(StatusCode::OK))
 }
@@ -152,9 +185,20 @@ pub fn start_exec(exec: Arc<Exec>, mut call: Call) -> Outcome<Answer> {
 }
 
 pub fn inspect_exec(exec: &Exec) -> Answer {
-    let ExecConfig { attach_stdin, attach_stdout, attach_stderr, tty, cmd, user, privileged, detach_keys, .. } = &exec.config;
+    let ExecConfig {
+        attach_stdin,
+        attach_stdout,
+        attach_stderr,
+        tty,
+        cmd,
+        user,
+        privileged,
+        detach_keys,
+        ..
+    } = &exec.config;
     let mut words = cmd.iter().flatten();
-    let [input, output, errors, tty, privileged] = [attach_stdin, attach_stdout, attach_stderr, tty, privileged].map(|flag| *flag == Some(true));
+    let [input, output, errors, tty, privileged] =
+        [attach_stdin, attach_stdout, attach_stderr, tty, privileged].map(|flag| *flag == Some(true));
     Answer::json(json!({
         "ID": exec.id, "ContainerID": exec.container.id, "Running": exec.is_running(), "ExitCode": exec.exit_code.get(), "Pid": 0,
         "OpenStdin": input, "OpenStdout": output, "OpenStderr": errors, "CanRemove": false, "DetachKeys": detach_keys.as_deref().unwrap_or_default(),

@@ -37,7 +37,8 @@ pub fn version() -> Answer {
 }
 
 pub fn info(daemon: &Daemon) -> Outcome<Answer> {
-    let statuses: Vec<Status> = daemon.containers().iter().map(|container| container.state().status).collect();
+    let statuses: Vec<Status> =
+        daemon.containers().iter().map(|container| container.state().status).collect();
     let count = |wanted: &[Status]| statuses.iter().filter(|status| wanted.contains(status)).count();
     let memory = rustix::system::sysinfo();
     Ok(Answer::json(json!({
@@ -64,8 +65,12 @@ pub fn events(daemon: &Arc<Daemon>, call: &Call) -> Outcome<Answer> {
         let mut last = 0;
         while !sink.is_closed() {
             let is_over = until.is_some_and(|until| Timestamp::now() > until);
-            for event in daemon.events.after(&mut last, Duration::from_millis(if is_over { 0 } else { 200 })) {
-                if event.time >= since && until.is_none_or(|until| event.time <= until) && is_wanted(&event, &filters) {
+            for event in daemon.events.after(&mut last, Duration::from_millis(if is_over { 0 } else { 200 }))
+            {
+                if event.time >= since
+                    && until.is_none_or(|until| event.time <= until)
+                    && is_wanted(&event, &filters)
+                {
                     let Event { kind, action, id, attributes, time } = event;
                     sink.send(json!({
                         "Type": kind, "Action": action, "status": action, "id": id, "from": attributes.get("image"),
@@ -84,7 +89,9 @@ pub fn events(daemon: &Arc<Daemon>, call: &Call) -> Outcome<Answer> {
 
 fn is_wanted(Event { kind, action, id, attributes, .. }: &Event, filters: &Filters) -> bool {
     let has = |key: &str, wanted: &str| attributes.get(key).is_some_and(|own| own == wanted);
-    let is_about = |own: &&str| filters.allows(own, |wanted| own == kind && (id.starts_with(wanted) || has("name", wanted)));
+    let is_about = |own: &&str| {
+        filters.allows(own, |wanted| own == kind && (id.starts_with(wanted) || has("name", wanted)))
+    };
     ["container", "network", "volume"].iter().all(is_about)
         && filters.allows("type", |wanted| wanted == *kind)
         && filters.allows("event", |wanted| wanted == action || action.split(':').next() == Some(wanted))

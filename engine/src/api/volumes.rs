@@ -29,15 +29,21 @@ pub fn list(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
             && filters.allows("driver", |driver| driver == "local")
             && filters.allows_flag("dangling", !daemon.is_in_use(volume))
     });
-    Ok(Answer::json(json!({"Volumes": all.iter().map(|volume| describe(volume)).collect::<Value>(), "Warnings": null})))
+    Ok(Answer::json(
+        json!({"Volumes": all.iter().map(|volume| describe(volume)).collect::<Value>(), "Warnings": null}),
+    ))
 }
 
 pub fn create(daemon: &Daemon, mut call: Call) -> Outcome<Answer> {
     let VolumeCreateRequest { name, driver, driver_opts, labels, .. } = call.json()?;
-    if driver.is_some_and(|driver| !["", "local"].contains(&&*driver)) || driver_opts.is_some_and(|all| !all.is_empty()) {
+    if driver.is_some_and(|driver| !["", "local"].contains(&&*driver))
+        || driver_opts.is_some_and(|all| !all.is_empty())
+    {
         return Err(Fault::unsupported("a volume with a driver or with options"));
     }
-    Ok(Answer::created(describe(&*daemon.create_volume(&name.unwrap_or_default(), labels.unwrap_or_default())?)))
+    Ok(Answer::created(describe(
+        &*daemon.create_volume(&name.unwrap_or_default(), labels.unwrap_or_default())?,
+    )))
 }
 
 pub fn remove(daemon: &Daemon, name: &str, call: &Call) -> Outcome<Answer> {
@@ -53,7 +59,11 @@ pub fn prune(daemon: &Daemon, call: &Call) -> Outcome<Answer> {
     let takes_named = filters.has("all") && filters.allows_flag("all", true);
     let mut removed = daemon.volumes();
     removed.retain(|volume| {
-        (takes_named || volume.is_anonymous) && filters.allows_labels(|key| volume.labels.get(key)) && daemon.remove_volume(volume).is_ok()
+        (takes_named || volume.is_anonymous)
+            && filters.allows_labels(|key| volume.labels.get(key))
+            && daemon.remove_volume(volume).is_ok()
     });
-    Ok(Answer::json(json!({"VolumesDeleted": removed.iter().map(|volume| &volume.name).collect::<Vec<_>>(), "SpaceReclaimed": 0})))
+    Ok(Answer::json(
+        json!({"VolumesDeleted": removed.iter().map(|volume| &volume.name).collect::<Vec<_>>(), "SpaceReclaimed": 0}),
+    ))
 }

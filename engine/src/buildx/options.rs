@@ -60,7 +60,11 @@ impl BuildOptions {
         let is_piped = self.context == "-" || self.file.as_deref() == Some("-");
         let read_stdin = || decode(std::io::stdin(), "standard input".as_ref(), MAX_BYTES);
         let mut build = Build {
-            context: if self.context == "-" { ContextSource::Empty } else { ContextSource::parse(&self.context, directory) },
+            context: if self.context == "-" {
+                ContextSource::Empty
+            } else {
+                ContextSource::parse(&self.context, directory)
+            },
             text: is_piped.then(read_stdin).transpose()?,
             tags: self.tag.iter().map(|name| parse_name(name)).collect::<Result<_>>()?,
             outputs: Vec::from_iter(self.push.then_some(Output::Push)),
@@ -78,7 +82,8 @@ impl BuildOptions {
         }
         for text in &self.secret {
             let fields = pairs(text);
-            let id = fields.get("id").ok_or(StepError::failed(format!("the secret `{text}` needs an `id`")))?;
+            let id =
+                fields.get("id").ok_or(StepError::failed(format!("the secret `{text}` needs an `id`")))?;
             let source = fields.get("src").or(fields.get("source"));
             let is_variable = fields.get("type").is_some_and(|kind| kind == "env") || source.is_none();
             let variable = fields.get("env").or(is_variable.then(|| source.unwrap_or(id)));
@@ -98,7 +103,8 @@ mod tests {
 
     #[test]
     fn options_may_follow_the_context_and_some_have_no_effect() {
-        let options = BuildOptions::parse_from("--pull --rm=true --load sub -t a -f x/D --progress plain".split(' '));
+        let options =
+            BuildOptions::parse_from("--pull --rm=true --load sub -t a -f x/D --progress plain".split(' '));
         let build = options.to_build("/w".as_ref()).unwrap();
         assert!(matches!(build.context, ContextSource::Folder(folder) if folder == Path::new("/w/sub")));
         assert_eq!((build.tags[0].to_string(), build.file), ("a:latest".into(), Some("/w/x/D".into())));

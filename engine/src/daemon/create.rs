@@ -3,7 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Condvar, Mutex};
 
-use bollard_stubs::models::{ContainerCreateBody, EndpointSettings, HealthConfig, HostConfig, HostConfigLogConfig};
+use bollard_stubs::models::{
+    ContainerCreateBody, EndpointSettings, HealthConfig, HostConfig, HostConfigLogConfig,
+};
 use indexmap::IndexMap;
 use jiff::Timestamp;
 use repro_containers::ContainerSpec;
@@ -22,7 +24,12 @@ const MAX_CONTAINERS: usize = 1024;
 
 impl Daemon {
     /// `image` is given for a service. Any other container's must be one that Docker knows.
-    pub fn create(&self, name: &str, mut config: ContainerCreateBody, image: Option<Image>) -> Outcome<Arc<Container>> {
+    pub fn create(
+        &self,
+        name: &str,
+        mut config: ContainerCreateBody,
+        image: Option<Image>,
+    ) -> Outcome<Arc<Container>> {
         let _creating = locked(&self.creating);
         let id = self.new_id();
         let name = if name.is_empty() { format!("repro_{}", &id[..6]) } else { self.check_free(name)? };
@@ -38,7 +45,9 @@ impl Daemon {
         let mut host_config = config.host_config.take().unwrap_or_default();
         let has_gpus = host_config.device_requests.as_ref().is_some_and(|requests| !requests.is_empty());
         if has_gpus && !self.settings.has_chosen_gpus {
-            return Err(Fault::invalid("`--gpus` needs `repro build --gpus all`, or `--gpus none` to run without any"));
+            return Err(Fault::invalid(
+                "`--gpus` needs `repro build --gpus all`, or `--gpus none` to run without any",
+            ));
         }
         complete(&mut config, &image.config)?;
         let endpoints = self.endpoints_of(&mut config, &mut host_config);
@@ -48,7 +57,8 @@ impl Daemon {
         }
         // Clients read a log only if it has one of Docker's own formats.
         if host_config.log_config.as_ref().and_then(|log| log.typ.as_ref()).is_none_or(String::is_empty) {
-            host_config.log_config = Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(HashMap::new()) });
+            host_config.log_config =
+                Some(HostConfigLogConfig { typ: Some("json-file".into()), config: Some(HashMap::new()) });
         }
         let bindings = bindings_of(&mut config, &host_config)?;
         let (mounts, unfilled) = self.mounts_of(&config, &host_config)?;
@@ -67,7 +77,10 @@ impl Daemon {
                 dropped_capabilities: dropped_capabilities(&host_config)?.bits(),
             },
             has_gpus,
-            shared_memory: host_config.shm_size.and_then(|bytes| bytes.try_into().ok()).filter(|bytes| *bytes > 0),
+            shared_memory: host_config
+                .shm_size
+                .and_then(|bytes| bytes.try_into().ok())
+                .filter(|bytes| *bytes > 0),
             replaces_user_switchers: true,
             ..ContainerSpec::default()
         };
@@ -109,7 +122,10 @@ impl Daemon {
         let name = name.trim_start_matches('/');
         check_name("container", name)?;
         match self.containers().iter().find(|other| other.name() == name) {
-            Some(other) => Err(Fault::conflict(format!("Conflict. The container name \"/{name}\" is already in use by container \"{}\".", other.id))),
+            Some(other) => Err(Fault::conflict(format!(
+                "Conflict. The container name \"/{name}\" is already in use by container \"{}\".",
+                other.id
+            ))),
             None => Ok(name.into()),
         }
     }
@@ -124,7 +140,11 @@ impl Daemon {
     }
 
     /// Lists the networks that a new container is to join. One that shares another's network has none.
-    fn endpoints_of(&self, config: &mut ContainerCreateBody, host: &mut HostConfig) -> IndexMap<String, EndpointSettings> {
+    fn endpoints_of(
+        &self,
+        config: &mut ContainerCreateBody,
+        host: &mut HostConfig,
+    ) -> IndexMap<String, EndpointSettings> {
         let mode = match host.network_mode.as_deref().unwrap_or_default() {
             _ if config.network_disabled == Some(true) => networks::NONE,
             "" | "default" => networks::DEFAULT,
@@ -137,8 +157,13 @@ impl Daemon {
         let mut endpoints = IndexMap::new();
         if !mode.starts_with("container:") {
             endpoints.insert(named(mode), EndpointSettings::default());
-            let more = config.networking_config.take().and_then(|all| all.endpoints_config).unwrap_or_default();
-            endpoints.extend(more.into_iter().filter(|_| config.network_disabled != Some(true)).map(|(name, endpoint)| (named(name), endpoint)));
+            let more =
+                config.networking_config.take().and_then(|all| all.endpoints_config).unwrap_or_default();
+            endpoints.extend(
+                more.into_iter()
+                    .filter(|_| config.network_disabled != Some(true))
+                    .map(|(name, endpoint)| (named(name), endpoint)),
+            );
         }
         if let Some((_, first)) = endpoints.first_mut().filter(|_| host.links.is_some()) {
             first.links.get_or_insert_default().extend(host.links.iter().flatten().cloned());
@@ -148,8 +173,13 @@ impl Daemon {
 }
 
 /// Splits variables into names and values. One that has no value is left out.
-pub fn pairs_of<'v>(variables: impl IntoIterator<Item = &'v String>) -> impl Iterator<Item = (String, String)> {
-    variables.into_iter().filter_map(|text| text.split_once('=')).map(|(name, value)| (name.into(), value.into()))
+pub fn pairs_of<'v>(
+    variables: impl IntoIterator<Item = &'v String>,
+) -> impl Iterator<Item = (String, String)> {
+    variables
+        .into_iter()
+        .filter_map(|text| text.split_once('='))
+        .map(|(name, value)| (name.into(), value.into()))
 }
 
 /// Fills in from the image what the client has left open.
@@ -167,16 +197,31 @@ fn complete(config: &mut ContainerCreateBody, image: &ImageConfig) -> Outcome {
     config.entrypoint.take_if(|words| *words == [""]);
     if config.entrypoint.iter().chain(&config.cmd).all(Vec::is_empty) {
         return Err(Fault::invalid("no command specified"));
-    } else if let Some(path) = config.working_dir.as_ref().filter(|path| !path.is_empty() && !path.starts_with('/')) {
-        return Err(Fault::invalid(format!("the working directory '{path}' is invalid, it needs to be an absolute path")));
+    } else if let Some(path) =
+        config.working_dir.as_ref().filter(|path| !path.is_empty() && !path.starts_with('/'))
+    {
+        return Err(Fault::invalid(format!(
+            "the working directory '{path}' is invalid, it needs to be an absolute path"
+        )));
     }
     let env = config.env.get_or_insert_default();
     let name_of = |variable: &String| variable.split('=').next().map(String::from);
     let set: BTreeSet<_> = env.iter().map(name_of).collect();
     env.extend(image.env.iter().flatten().filter(|variable| !set.contains(&name_of(variable))).cloned());
-    config.labels = Some(image.labels.iter().flatten().map(|(key, value)| (key.clone(), value.clone())).chain(config.labels.take().unwrap_or_default()).collect());
-    for (own, of_image) in [(&mut config.exposed_ports, &image.exposed_ports), (&mut config.volumes, &image.volumes)] {
-        let all: BTreeSet<String> = own.iter().flatten().chain(of_image.iter().flat_map(|set| set.keys())).cloned().collect();
+    config.labels = Some(
+        image
+            .labels
+            .iter()
+            .flatten()
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .chain(config.labels.take().unwrap_or_default())
+            .collect(),
+    );
+    for (own, of_image) in
+        [(&mut config.exposed_ports, &image.exposed_ports), (&mut config.volumes, &image.volumes)]
+    {
+        let all: BTreeSet<String> =
+            own.iter().flatten().chain(of_image.iter().flat_map(|set| set.keys())).cloned().collect();
         *own = (!all.is_empty()).then(|| all.into_iter().collect());
     }
     if let Some(Ok(of_image)) = image.healthcheck.clone().map(serde_json::from_value::<HealthConfig>) {
@@ -191,7 +236,14 @@ fn complete(config: &mut ContainerCreateBody, image: &ImageConfig) -> Outcome {
             start_interval: or(own.start_interval, of_image.start_interval),
         });
     }
-    for flag in [&mut config.tty, &mut config.open_stdin, &mut config.stdin_once, &mut config.attach_stdin, &mut config.attach_stdout, &mut config.attach_stderr] {
+    for flag in [
+        &mut config.tty,
+        &mut config.open_stdin,
+        &mut config.stdin_once,
+        &mut config.attach_stdin,
+        &mut config.attach_stdout,
+        &mut config.attach_stderr,
+    ] {
         flag.get_or_insert(false);
     }
     Ok(())
@@ -201,11 +253,17 @@ fn bindings_of(config: &mut ContainerCreateBody, host: &HostConfig) -> Outcome<V
     let mut bindings = Vec::new();
     for (port, wanted) in host.port_bindings.iter().flatten() {
         for binding in wanted.iter().flatten() {
-            let [address, numbers] = [&binding.host_ip, &binding.host_port].map(|text| text.as_deref().unwrap_or_default());
+            let [address, numbers] =
+                [&binding.host_ip, &binding.host_port].map(|text| text.as_deref().unwrap_or_default());
             bindings.push(Binding::parse(Port::parse(port)?, address, numbers)?);
         }
     }
-    let exposed = config.exposed_ports.iter().flatten().map(|port| Port::parse(port)).collect::<Outcome<BTreeSet<_>>>()?;
+    let exposed = config
+        .exposed_ports
+        .iter()
+        .flatten()
+        .map(|port| Port::parse(port))
+        .collect::<Outcome<BTreeSet<_>>>()?;
     for port in exposed.iter().filter(|_| host.publish_all_ports == Some(true)) {
         if bindings.iter().all(|binding| binding.port != *port) {
             bindings.push(Binding::parse(*port, "", "")?);
@@ -213,7 +271,8 @@ fn bindings_of(config: &mut ContainerCreateBody, host: &HostConfig) -> Outcome<V
     }
     // Fixed ports go first, so that none is assigned away. The order is also the same in every run.
     bindings.sort_by_key(|binding| (binding.numbers.len(), binding.port));
-    let all: BTreeSet<Port> = exposed.into_iter().chain(bindings.iter().map(|binding| binding.port)).collect();
+    let all: BTreeSet<Port> =
+        exposed.into_iter().chain(bindings.iter().map(|binding| binding.port)).collect();
     config.exposed_ports = (!all.is_empty()).then(|| all.iter().map(Port::to_string).collect());
     Ok(bindings)
 }
@@ -222,7 +281,8 @@ fn dropped_capabilities(host: &HostConfig) -> Outcome<CapabilitySet> {
     let parse = |names: &Option<Vec<String>>| {
         let one = |name: &String| match name.to_uppercase().trim_start_matches("CAP_") {
             "ALL" => Ok(CapabilitySet::all()),
-            bare => CapabilitySet::from_name(bare).ok_or_else(|| Fault::invalid(format!("unknown capability: {name:?}"))),
+            bare => CapabilitySet::from_name(bare)
+                .ok_or_else(|| Fault::invalid(format!("unknown capability: {name:?}"))),
         };
         names.iter().flatten().map(one).collect::<Outcome<CapabilitySet>>()
     };
@@ -238,7 +298,10 @@ mod tests {
 
     #[test]
     fn the_command_is_combined_with_the_images_as_docker_does() {
-        let image = serde_json::from_value(json!({"Entrypoint": ["entry"], "Cmd": ["usual"], "Env": ["A=1", "B=1", "C=1"]})).unwrap();
+        let image = serde_json::from_value(
+            json!({"Entrypoint": ["entry"], "Cmd": ["usual"], "Env": ["A=1", "B=1", "C=1"]}),
+        )
+        .unwrap();
         for (request, expected) in [
             (json!({}), "entry usual"),
             (json!({"Cmd": ["own"]}), "entry own"),
@@ -249,7 +312,10 @@ mod tests {
             let mut config: ContainerCreateBody = serde_json::from_value(request).unwrap();
             config.env = Some(vec!["A=2".into(), "B".into()]);
             complete(&mut config, &image).unwrap();
-            assert_eq!(config.entrypoint.into_iter().chain(config.cmd).flatten().collect::<Vec<_>>().join(" "), expected);
+            assert_eq!(
+                config.entrypoint.into_iter().chain(config.cmd).flatten().collect::<Vec<_>>().join(" "),
+                expected
+            );
             assert_eq!(config.env.unwrap(), ["A=2", "B", "C=1"]);
         }
     }

@@ -40,15 +40,29 @@ impl Daemon {
         let mut execs = locked(&self.execs);
         if execs.len() >= MAX_EXECS {
             let ended = execs.values().position(|exec| exec.exit_code.get().is_some());
-            execs.shift_remove_index(ended.ok_or(Fault::failed(format!("{MAX_EXECS} commands have yet to end, which is the limit")))?);
+            execs.shift_remove_index(
+                ended.ok_or(Fault::failed(format!(
+                    "{MAX_EXECS} commands have yet to end, which is the limit"
+                )))?,
+            );
         }
-        let exec = Exec { id: id.clone(), container, config, terminal: Mutex::default(), started: OnceLock::new(), exit_code: OnceLock::new() };
+        let exec = Exec {
+            id: id.clone(),
+            container,
+            config,
+            terminal: Mutex::default(),
+            started: OnceLock::new(),
+            exit_code: OnceLock::new(),
+        };
         execs.insert(id.clone(), exec.into());
         Ok(id)
     }
 
     pub fn find_exec(&self, id: &str) -> Outcome<Arc<Exec>> {
-        locked(&self.execs).get(id).cloned().ok_or_else(|| Fault::absent(format!("No such exec instance: {id}")))
+        locked(&self.execs)
+            .get(id)
+            .cloned()
+            .ok_or_else(|| Fault::absent(format!("No such exec instance: {id}")))
     }
 }
 
@@ -60,7 +74,9 @@ impl Exec {
     /// Returns the run in which the command is now due. That works only once.
     pub fn claim(&self) -> Outcome<Arc<Run>> {
         let run = self.container.active_run()?;
-        self.started.set(()).map_err(|()| Fault::conflict(format!("exec command {} has already run", self.id)))?;
+        self.started
+            .set(())
+            .map_err(|()| Fault::conflict(format!("exec command {} has already run", self.id)))?;
         Ok(run)
     }
 
@@ -71,7 +87,12 @@ impl Exec {
         let mut ids = usual.user;
         if let Some(given) = user.as_ref().filter(|user| !user.is_empty()) {
             let sandbox = run.sandbox.lock();
-            let read = |path: &str| Ok(String::from_utf8_lossy(&sandbox.files().read(path.as_ref(), MAX_ACCOUNTS_BYTES).unwrap_or_default()).into());
+            let read = |path: &str| {
+                Ok(String::from_utf8_lossy(
+                    &sandbox.files().read(path.as_ref(), MAX_ACCOUNTS_BYTES).unwrap_or_default(),
+                )
+                .into())
+            };
             let user = User::find(given, read).map_err(Fault::invalid)?;
             ids = Some(user.ids);
             if pairs_of(self.container.config.env.iter().flatten()).all(|(name, _)| name != "HOME") {
@@ -93,7 +114,12 @@ impl Exec {
     }
 
     /// Runs the command to its end.
-    pub fn run(&self, run: &Run, input: Option<impl std::io::Read + Send + 'static>, mut write: impl FnMut(Stream, &[u8])) {
+    pub fn run(
+        &self,
+        run: &Run,
+        input: Option<impl std::io::Read + Send + 'static>,
+        mut write: impl FnMut(Stream, &[u8]),
+    ) {
         let input = input.filter(|_| self.config.attach_stdin == Some(true));
         let child = match self.command(run).and_then(|command| run.sandbox.spawn(&command, input.is_some())) {
             Ok(child) => child,
@@ -103,7 +129,9 @@ impl Exec {
                 return;
             }
         };
-        if let (Some(terminal), Some(&[rows, columns])) = (&child.terminal, self.config.console_size.as_deref()) {
+        if let (Some(terminal), Some(&[rows, columns])) =
+            (&child.terminal, self.config.console_size.as_deref())
+        {
             terminal.resize(rows as u16, columns as u16);
         }
         *locked(&self.terminal) = child.terminal;

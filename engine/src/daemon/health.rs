@@ -34,7 +34,9 @@ impl HealthCheck {
             _ => return None,
         };
         let or = |nanoseconds: Option<i64>, seconds| {
-            nanoseconds.filter(|count| *count > 0).map_or(Duration::from_secs(seconds), |count| Duration::from_nanos(count.cast_unsigned()))
+            nanoseconds
+                .filter(|count| *count > 0)
+                .map_or(Duration::from_secs(seconds), |count| Duration::from_nanos(count.cast_unsigned()))
         };
         Some(Self {
             command: Command { arguments, ..container.prepared.command.clone() },
@@ -59,7 +61,10 @@ impl HealthCheck {
             Err(fault) => (-1, fault.message),
             Ok(child) => {
                 let mut output = Vec::new();
-                child.outputs.pump(|_| is_late(), |_, bytes| output.extend(bytes.iter().take(MAX_OUTPUT_BYTES - output.len())));
+                child.outputs.pump(
+                    |_| is_late(),
+                    |_, bytes| output.extend(bytes.iter().take(MAX_OUTPUT_BYTES - output.len())),
+                );
                 match run.sandbox.wait_unless(child.process, is_late) {
                     Some(code) => (code, String::from_utf8_lossy(&output).into()),
                     None => {
@@ -70,11 +75,21 @@ impl HealthCheck {
                 }
             }
         };
-        HealthcheckResult { start, end: Some(Timestamp::now().to_string()), exit_code: Some(code.into()), output: Some(output) }
+        HealthcheckResult {
+            start,
+            end: Some(Timestamp::now().to_string()),
+            exit_code: Some(code.into()),
+            output: Some(output),
+        }
     }
 
     /// Takes in a result that came this long after the start. Returns the new status, if it has changed.
-    fn judge(&self, health: &mut Health, result: HealthcheckResult, age: Duration) -> Option<HealthStatusEnum> {
+    fn judge(
+        &self,
+        health: &mut Health,
+        result: HealthcheckResult,
+        age: Duration,
+    ) -> Option<HealthStatusEnum> {
         let before = health.status;
         let streak = health.failing_streak.get_or_insert_default();
         if result.exit_code == Some(0) {
@@ -95,8 +110,13 @@ impl Daemon {
     pub(super) fn watch_health(&self, container: &Container, run: &Arc<Run>, check: &HealthCheck) {
         let clock = Instant::now();
         loop {
-            let is_starting = container.state().health.as_ref().and_then(|health| health.status) == Some(HealthStatusEnum::STARTING);
-            let pause = if is_starting && clock.elapsed() < check.start_period { check.start_interval } else { check.interval };
+            let is_starting = container.state().health.as_ref().and_then(|health| health.status)
+                == Some(HealthStatusEnum::STARTING);
+            let pause = if is_starting && clock.elapsed() < check.start_period {
+                check.start_interval
+            } else {
+                check.interval
+            };
             if container.wait_until(pause, |state| !has_run(state, run)) {
                 return;
             } else if container.state().status != Status::Paused {
@@ -106,7 +126,14 @@ impl Daemon {
         }
     }
 
-    pub fn note_health(&self, container: &Container, run: &Arc<Run>, check: &HealthCheck, result: HealthcheckResult, age: Duration) {
+    pub fn note_health(
+        &self,
+        container: &Container,
+        run: &Arc<Run>,
+        check: &HealthCheck,
+        result: HealthcheckResult,
+        age: Duration,
+    ) {
         let changed = container.update(|state| {
             has_run(state, run).then_some(())?;
             check.judge(state.health.as_mut()?, result, age)
@@ -128,11 +155,22 @@ mod tests {
     #[test]
     fn failures_count_in_a_row_and_not_while_the_container_starts() {
         let second = Duration::from_secs(1);
-        let check = HealthCheck { command: Command::default(), interval: second, timeout: second, retries: 2, start_period: second * 3, start_interval: second };
+        let check = HealthCheck {
+            command: Command::default(),
+            interval: second,
+            timeout: second,
+            retries: 2,
+            start_period: second * 3,
+            start_interval: second,
+        };
         let statuses = |codes: &[i64]| {
             let mut health = HealthCheck::starting();
             let status = |(age, code): (u32, &i64)| {
-                check.judge(&mut health, HealthcheckResult { exit_code: Some(*code), ..Default::default() }, second * age);
+                check.judge(
+                    &mut health,
+                    HealthcheckResult { exit_code: Some(*code), ..Default::default() },
+                    second * age,
+                );
                 health.status.unwrap().to_string().remove(0)
             };
             (0..).zip(codes).map(status).collect::<String>()

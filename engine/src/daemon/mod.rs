@@ -81,7 +81,13 @@ impl Drop for Guest {
 impl Daemon {
     pub fn new(settings: Settings, job: Job, runtime: Handle) -> Self {
         let volume = |(name, folder): (&String, &PathBuf)| {
-            let volume = Volume { name: name.clone(), folder: folder.clone(), created: Timestamp::now(), labels: HashMap::new(), is_anonymous: false };
+            let volume = Volume {
+                name: name.clone(),
+                folder: folder.clone(),
+                created: Timestamp::now(),
+                labels: HashMap::new(),
+                is_anonymous: false,
+            };
             (name.clone(), Arc::new(volume))
         };
         Self {
@@ -124,7 +130,11 @@ impl Daemon {
         if let Some(named) = all.iter().find(|container| container.name() == name.trim_start_matches('/')) {
             return Ok(named.clone());
         }
-        match all.iter().filter(|container| !name.is_empty() && container.id.starts_with(name)).collect::<Vec<_>>()[..] {
+        match all
+            .iter()
+            .filter(|container| !name.is_empty() && container.id.starts_with(name))
+            .collect::<Vec<_>>()[..]
+        {
             [only] => Ok(only.clone()),
             [] => Err(Fault::absent(format!("No such container: {name}"))),
             _ => Err(Fault::invalid(format!("multiple IDs found with provided prefix: {name}"))),

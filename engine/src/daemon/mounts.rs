@@ -24,7 +24,10 @@ impl Daemon {
     }
 
     pub fn find_volume(&self, name: &str) -> Outcome<Arc<Volume>> {
-        locked(&self.volumes).get(name).cloned().ok_or_else(|| Fault::absent(format!("get {name}: no such volume")))
+        locked(&self.volumes)
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Fault::absent(format!("get {name}: no such volume")))
     }
 
     /// Returns the volume with this name, which is created if need be. An empty name gives a new, anonymous one.
@@ -60,20 +63,29 @@ impl Daemon {
     }
 
     /// Works out a new container's mounts. Also pairs each volume that is to get the image's files with its target.
-    pub(super) fn mounts_of(&self, config: &ContainerCreateBody, host: &HostConfig) -> Outcome<(Vec<Mount>, Vec<(PathBuf, PathBuf)>)> {
+    pub(super) fn mounts_of(
+        &self,
+        config: &ContainerCreateBody,
+        host: &HostConfig,
+    ) -> Outcome<(Vec<Mount>, Vec<(PathBuf, PathBuf)>)> {
         // In the order of their paths, an outer mount comes first.
         let mut mounts = BTreeMap::new();
         let mut uncopied = Vec::new();
         let mut add = |mount: Mount, is_copied: bool| {
             uncopied.extend((!is_copied).then(|| mount.target.clone()));
             match mounts.insert(mount.target.clone(), mount) {
-                Some(earlier) => Err(Fault::invalid(format!("Duplicate mount point: {}", earlier.target.display()))),
-                None if mounts.len() > MAX_MOUNTS => Err(Fault::invalid(format!("a container may have {MAX_MOUNTS} mounts"))),
+                Some(earlier) => {
+                    Err(Fault::invalid(format!("Duplicate mount point: {}", earlier.target.display())))
+                }
+                None if mounts.len() > MAX_MOUNTS => {
+                    Err(Fault::invalid(format!("a container may have {MAX_MOUNTS} mounts")))
+                }
                 None => Ok(()),
             }
         };
         for text in host.binds.iter().flatten() {
-            let repro_containers::Volume { source, target, is_writable } = repro_containers::Volume::parse(text).map_err(Fault::invalid)?;
+            let repro_containers::Volume { source, target, is_writable } =
+                repro_containers::Volume::parse(text).map_err(Fault::invalid)?;
             let source = match source.unwrap_or_default() {
                 path if path.starts_with('/') => self.source_at(&path, true),
                 name => Source::Volume(self.create_volume(&name, HashMap::new())?),
@@ -83,15 +95,29 @@ impl Daemon {
         for mount in host.mounts.iter().flatten() {
             let is_copied = mount.volume_options.as_ref().and_then(|options| options.no_copy) != Some(true);
             let target = target_of(mount.target.as_deref().unwrap_or_default())?;
-            add(Mount { source: self.source_of(mount)?, target, is_writable: mount.read_only != Some(true) }, is_copied)?;
+            add(
+                Mount { source: self.source_of(mount)?, target, is_writable: mount.read_only != Some(true) },
+                is_copied,
+            )?;
         }
         for (target, options) in host.tmpfs.iter().flatten() {
-            add(Mount { source: Source::Tmpfs(options.clone()), target: target_of(target)?, is_writable: true }, false)?;
+            add(
+                Mount {
+                    source: Source::Tmpfs(options.clone()),
+                    target: target_of(target)?,
+                    is_writable: true,
+                },
+                false,
+            )?;
         }
         for text in host.volumes_from.iter().flatten() {
             let (name, mode) = text.split_once(':').unwrap_or((text, ""));
-            for mount in self.find(name)?.mounts.iter().filter(|mount| !matches!(mount.source, Source::Tmpfs(_))) {
-                mounts.entry(mount.target.clone()).or_insert(Mount { is_writable: mount.is_writable && mode != "ro", ..mount.clone() });
+            for mount in
+                self.find(name)?.mounts.iter().filter(|mount| !matches!(mount.source, Source::Tmpfs(_)))
+            {
+                mounts
+                    .entry(mount.target.clone())
+                    .or_insert(Mount { is_writable: mount.is_writable && mode != "ro", ..mount.clone() });
             }
         }
         for target in config.volumes.iter().flatten().take(MAX_MOUNTS) {
@@ -102,7 +128,8 @@ impl Daemon {
             }
         }
         let mut unfilled: Vec<(PathBuf, PathBuf)> = Vec::new();
-        for Mount { source, target, .. } in mounts.values().filter(|mount| !uncopied.contains(&mount.target)) {
+        for Mount { source, target, .. } in mounts.values().filter(|mount| !uncopied.contains(&mount.target))
+        {
             if let Source::Volume(volume) = source
                 && fs_err::read_dir(&volume.folder)?.next().is_none()
                 && unfilled.iter().all(|(folder, _)| *folder != volume.folder)
@@ -116,7 +143,10 @@ impl Daemon {
 
     /// The host writes into a volume by plain paths, which is safe only while no process can plant a link there.
     fn is_mounted(&self, volume: &Volume) -> bool {
-        let has_it = |container: &Arc<Container>| container.state().status.is_running() && container.volumes().any(|(_, own)| own.name == volume.name);
+        let has_it = |container: &Arc<Container>| {
+            container.state().status.is_running()
+                && container.volumes().any(|(_, own)| own.name == volume.name)
+        };
         self.settings.volumes.contains_key(&volume.name) || self.containers().iter().any(has_it)
     }
 
@@ -130,11 +160,17 @@ impl Daemon {
         let options = mount.volume_options.clone().unwrap_or_default();
         match mount.typ {
             Some(MountType::BIND) => {
-                let creates_folder = mount.bind_options.as_ref().and_then(|options| options.create_mountpoint) == Some(true);
+                let creates_folder =
+                    mount.bind_options.as_ref().and_then(|options| options.create_mountpoint) == Some(true);
                 let source = self.source_at(name, creates_folder);
-                let is_missing = || matches!(source, Source::Job { .. }) && self.settings.machine.clone_mount(name.as_ref(), false, creates_folder).is_err();
+                let is_missing = || {
+                    matches!(source, Source::Job { .. })
+                        && self.settings.machine.clone_mount(name.as_ref(), false, creates_folder).is_err()
+                };
                 if !name.starts_with('/') || is_missing() {
-                    return Err(Fault::invalid(format!("invalid mount config for type \"bind\": bind source path does not exist: {name}")));
+                    return Err(Fault::invalid(format!(
+                        "invalid mount config for type \"bind\": bind source path does not exist: {name}"
+                    )));
                 }
                 Ok(source)
             }
@@ -142,7 +178,8 @@ impl Daemon {
                 Ok(Source::Volume(self.create_volume(name, options.labels.unwrap_or_default())?))
             }
             Some(MountType::TMPFS) => {
-                let models::MountTmpfsOptions { size_bytes, mode, options } = mount.tmpfs_options.clone().unwrap_or_default();
+                let models::MountTmpfsOptions { size_bytes, mode, options } =
+                    mount.tmpfs_options.clone().unwrap_or_default();
                 let size = size_bytes.filter(|bytes| *bytes > 0).map(|bytes| format!("size={bytes}"));
                 let mode = mode.filter(|mode| *mode > 0).map(|mode| format!("mode={mode:o}"));
                 let more = options.into_iter().flatten().map(|words| words.join("="));
@@ -155,13 +192,19 @@ impl Daemon {
     pub(super) fn for_sandbox(&self, Mount { source, target, is_writable }: &Mount) -> repro_sandbox::Mount {
         match source {
             Source::Job { .. } => repro_sandbox::Mount::Passed(target.clone()),
-            Source::Volume(volume) => repro_sandbox::Mount::Bind(Bind::new(&volume.folder, target, *is_writable)),
+            Source::Volume(volume) => {
+                repro_sandbox::Mount::Bind(Bind::new(&volume.folder, target, *is_writable))
+            }
             Source::Tmpfs(options) => {
                 let pairs = options.split(',').filter_map(|option| option.split_once('='));
-                let is_usable = |(name, _): &(&str, &str)| self.settings.has_range || !["uid", "gid"].contains(name);
+                let is_usable =
+                    |(name, _): &(&str, &str)| self.settings.has_range || !["uid", "gid"].contains(name);
                 repro_sandbox::Mount::Tmpfs {
                     target: target.clone(),
-                    options: pairs.filter(is_usable).map(|(name, value)| (name.into(), value.into())).collect(),
+                    options: pairs
+                        .filter(is_usable)
+                        .map(|(name, value)| (name.into(), value.into()))
+                        .collect(),
                     may_execute: options.split(',').any(|option| option == "exec"),
                 }
             }
@@ -180,6 +223,7 @@ impl Daemon {
 }
 
 fn target_of(text: &str) -> Outcome<PathBuf> {
-    let path = repro_core::plain_path(text.as_ref()).filter(|path| path.is_absolute() && path.parent().is_some());
+    let path =
+        repro_core::plain_path(text.as_ref()).filter(|path| path.is_absolute() && path.parent().is_some());
     path.ok_or_else(|| Fault::invalid(format!("invalid mount path: '{text}' must be absolute, and not '/'")))
 }

@@ -13,10 +13,10 @@ use super::Daemon;
 use super::health::HealthCheck;
 use crate::container::{Container, Run, Source, State, Status};
 use crate::fault::{Fault, Outcome};
+use crate::locked;
 use crate::networks::{self, HOST_GATEWAY};
 use crate::ports::{Proxy, Published};
 use crate::process::{Outputs, SharedSandbox, code_of};
-use crate::locked;
 
 const MAX_RUNNING: usize = 64;
 /// How long the end of a container waits for a client that is slow to take its last output.
@@ -40,7 +40,11 @@ impl Daemon {
         self.start_if(container, |state| state.run.is_none())
     }
 
-    fn start_if(self: &Arc<Self>, container: &Arc<Container>, is_due: impl FnOnce(&State) -> bool) -> Outcome<bool> {
+    fn start_if(
+        self: &Arc<Self>,
+        container: &Arc<Container>,
+        is_due: impl FnOnce(&State) -> bool,
+    ) -> Outcome<bool> {
         let _span = tracing::info_span!("start_container").entered();
         let operation = locked(&container.operation);
         if container.state().is_removed {
@@ -71,9 +75,11 @@ impl Daemon {
         }
         // A service's network outlasts a restart of the job's sandbox, but a mount of its files would not.
         let has_jobs_files = container.mounts.iter().any(|mount| matches!(mount.source, Source::Job { .. }));
-        let _machine = (has_jobs_files || !container.is_service).then(|| self.settings.machine_in_use.clone());
+        let _machine =
+            (has_jobs_files || !container.is_service).then(|| self.settings.machine_in_use.clone());
         let (network, joined) = self.network_of(container)?;
-        let addresses = if network == Network::Unplugged { self.reserve_addresses(container)? } else { Vec::new() };
+        let addresses =
+            if network == Network::Unplugged { self.reserve_addresses(container)? } else { Vec::new() };
         container.prepared.overlay.rewrite("/etc/hosts", &self.hosts_of(container, &addresses)?)?;
         let passed = Passed { network: joined.as_deref(), mounts: self.clone_mounts(container)? };
         let mut sandbox = container.prepared.start(network, passed)?;
@@ -86,10 +92,14 @@ impl Daemon {
             if let Some(recorder) = containers.recorder().filter(|_| has_jobs_gateway) {
                 recorder.set_system(Some(prepared.system.clone()));
             }
-            Ok((containers.attach(gateway, &prepared)?, containers.recorder().map_or(0, |recorder| recorder.answered())))
+            Ok((
+                containers.attach(gateway, &prepared)?,
+                containers.recorder().map_or(0, |recorder| recorder.answered()),
+            ))
         })?;
         self.networks().plug(&container.id, &handle, 0)?;
-        let proxy = addresses.first().map(|address| self.publish(container, &handle, *address)).transpose()?;
+        let proxy =
+            addresses.first().map(|address| self.publish(container, &handle, *address)).transpose()?;
         if !container.is_service {
             (self.settings.observe)(sandbox.processes()?);
         }
@@ -98,10 +108,18 @@ impl Daemon {
         let sandbox = SharedSandbox::new(sandbox)?;
         let command = Command { terminal: container.has_terminal(), ..container.prepared.command.clone() };
         let child = sandbox.spawn(&command, container.config.open_stdin == Some(true))?;
-        if let (Some(terminal), Some(&[rows, columns])) = (&child.terminal, container.host_config.console_size.as_deref()) {
+        if let (Some(terminal), Some(&[rows, columns])) =
+            (&child.terminal, container.host_config.console_size.as_deref())
+        {
             terminal.resize(rows as u16, columns as u16);
         }
-        let run = Arc::new(Run { sandbox, handle, main: child.process, input: child.input.map(Arc::new).into(), terminal: child.terminal });
+        let run = Arc::new(Run {
+            sandbox,
+            handle,
+            main: child.process,
+            input: child.input.map(Arc::new).into(),
+            terminal: child.terminal,
+        });
         let check = HealthCheck::of(container);
         container.update(|state| {
             state.status = Status::Running;
@@ -133,7 +151,9 @@ impl Daemon {
             _ if mode == networks::NONE => (Network::None, None),
             _ if !self.settings.has_network => {
                 if !container.bindings.is_empty() || ![networks::DEFAULT, networks::HOST].contains(&mode) {
-                    return Err(Fault::unsupported("a published port or a network of containers together with --network host"));
+                    return Err(Fault::unsupported(
+                        "a published port or a network of containers together with --network host",
+                    ));
                 }
                 (Network::Host, None)
             }
@@ -147,20 +167,35 @@ impl Daemon {
         let endpoints = container.state().endpoints.clone();
         let names = names_of(container);
         let mut networks = self.networks();
-        endpoints.iter().map(|(network, endpoint)| networks.reserve(network, &container.id, names.clone(), endpoint)).collect()
+        endpoints
+            .iter()
+            .map(|(network, endpoint)| networks.reserve(network, &container.id, names.clone(), endpoint))
+            .collect()
     }
 
-    pub fn connect(&self, container: &Container, network: &str, endpoint: bollard_stubs::models::EndpointSettings) -> Outcome {
+    pub fn connect(
+        &self,
+        container: &Container,
+        network: &str,
+        endpoint: bollard_stubs::models::EndpointSettings,
+    ) -> Outcome {
         let _operation = locked(&container.operation);
         let names = names_of(container);
         let mut networks = self.networks();
         let (position, _) = networks.raise(network)?;
         let network = networks.all[position].name().to_owned();
-        if [networks::HOST, networks::NONE].contains(&container.network_mode()) || container.network_mode().starts_with("container:") {
-            return Err(Fault::invalid("container sharing network namespace with another container or host cannot be connected to any other network"));
+        if [networks::HOST, networks::NONE].contains(&container.network_mode())
+            || container.network_mode().starts_with("container:")
+        {
+            return Err(Fault::invalid(
+                "container sharing network namespace with another container or host cannot be connected to any other network",
+            ));
         } else if let Ok(run) = container.run() {
             if container.state().endpoints.contains_key(&network) {
-                return Err(Fault::forbidden(format!("endpoint with name {} already exists in network {network}", container.name())));
+                return Err(Fault::forbidden(format!(
+                    "endpoint with name {} already exists in network {network}",
+                    container.name()
+                )));
             }
             networks.reserve(&network, &container.id, names, &endpoint)?;
             networks.plug(&container.id, &run.handle, 0)?;
@@ -172,7 +207,9 @@ impl Daemon {
     fn hosts_of(&self, container: &Container, addresses: &[Ipv4Addr]) -> Outcome<String> {
         let mut text = String::from("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n");
         for extra in container.host_config.extra_hosts.iter().flatten() {
-            let (name, address) = extra.split_once(['=', ':']).ok_or_else(|| Fault::invalid(format!("invalid extra host: {extra}")))?;
+            let (name, address) = extra
+                .split_once(['=', ':'])
+                .ok_or_else(|| Fault::invalid(format!("invalid extra host: {extra}")))?;
             if address == "host-gateway" && self.settings.has_network {
                 self.networks().raise(networks::DEFAULT)?;
             }
@@ -184,9 +221,15 @@ impl Daemon {
         Ok(text)
     }
 
-    fn publish(&self, container: &Container, handle: &Arc<SandboxHandle>, address: Ipv4Addr) -> Outcome<Proxy> {
+    fn publish(
+        &self,
+        container: &Container,
+        handle: &Arc<SandboxHandle>,
+        address: Ipv4Addr,
+    ) -> Outcome<Proxy> {
         let _publishing = locked(&self.publishing);
-        let taken: Vec<Published> = self.containers().iter().flat_map(|other| other.state().published.clone()).collect();
+        let taken: Vec<Published> =
+            self.containers().iter().flat_map(|other| other.state().published.clone()).collect();
         let machine = Some(&*self.settings.machine).filter(|_| !self.settings.is_container);
         let mut proxy = Proxy::new(self.runtime.clone(), handle.clone(), address);
         container.bindings.iter().try_for_each(|binding| proxy.publish(binding, machine, &taken))?;
@@ -214,7 +257,9 @@ impl Daemon {
         drop(held.proxy);
         drop(held._machine);
         let (restarts, is_kept) = container.update(|state| {
-            let restarts = !self.is_stopped() && !state.is_stopped_by_client && must_restart(container, code, state.restarts);
+            let restarts = !self.is_stopped()
+                && !state.is_stopped_by_client
+                && must_restart(container, code, state.restarts);
             state.status = if restarts { Status::Restarting } else { Status::Exited };
             state.restarts += i64::from(restarts);
             state.run = None;
@@ -241,8 +286,11 @@ impl Daemon {
         drop(operation);
         if let Some(count) = restarts {
             // As with Docker, the delay doubles unless the container has run for a while.
-            let doublings = if clock.elapsed() < Duration::from_secs(10) { count.clamp(1, 10) - 1 } else { 0 };
-            container.wait_until(FIRST_RESTART_DELAY * (1 << doublings), |state| state.status != Status::Restarting);
+            let doublings =
+                if clock.elapsed() < Duration::from_secs(10) { count.clamp(1, 10) - 1 } else { 0 };
+            container.wait_until(FIRST_RESTART_DELAY * (1 << doublings), |state| {
+                state.status != Status::Restarting
+            });
             self.start_if(container, |state| state.status == Status::Restarting && !self.is_stopped()).ok();
         } else if container.host_config.auto_remove == Some(true) && !is_kept && !self.is_stopped() {
             self.remove(container, false, true).ok();
@@ -268,7 +316,11 @@ impl Daemon {
     }
 
     /// Lends `work` a sandbox with the container's files, whether or not it runs.
-    pub fn with_files<T>(&self, container: &Container, work: impl FnOnce(&SharedSandbox) -> Outcome<T>) -> Outcome<T> {
+    pub fn with_files<T>(
+        &self,
+        container: &Container,
+        work: impl FnOnce(&SharedSandbox) -> Outcome<T>,
+    ) -> Outcome<T> {
         let operation = locked(&container.operation);
         if let Ok(run) = container.run() {
             drop(operation);
@@ -281,14 +333,19 @@ impl Daemon {
 
 /// Lists the names by which the other containers of a network know this one.
 fn names_of(container: &Container) -> Vec<String> {
-    [container.name(), container.id[..12].into()].into_iter().chain(container.config.hostname.clone()).collect()
+    [container.name(), container.id[..12].into()]
+        .into_iter()
+        .chain(container.config.hostname.clone())
+        .collect()
 }
 
 fn must_restart(container: &Container, code: i32, restarts: i64) -> bool {
     let Some(policy) = &container.host_config.restart_policy else { return false };
     match policy.name {
         Some(Policy::ALWAYS | Policy::UNLESS_STOPPED) => true,
-        Some(Policy::ON_FAILURE) => code != 0 && policy.maximum_retry_count.is_none_or(|limit| limit == 0 || restarts < limit),
+        Some(Policy::ON_FAILURE) => {
+            code != 0 && policy.maximum_retry_count.is_none_or(|limit| limit == 0 || restarts < limit)
+        }
         _ => false,
     }
 }

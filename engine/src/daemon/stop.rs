@@ -17,12 +17,19 @@ const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 pub fn parse_signal(text: &str) -> Outcome<Option<Signal>> {
     let by_name = || format!("SIG{}", text.to_uppercase().trim_start_matches("SIG")).parse().ok();
     let signal = text.parse::<i32>().map_or_else(|_| by_name(), |number| Signal::try_from(number).ok());
-    if signal.is_some() || text.is_empty() { Ok(signal) } else { Err(Fault::invalid(format!("invalid signal: {text}"))) }
+    if signal.is_some() || text.is_empty() {
+        Ok(signal)
+    } else {
+        Err(Fault::invalid(format!("invalid signal: {text}")))
+    }
 }
 
 impl Daemon {
     fn stop_signal(container: &Container) -> Signal {
-        parse_signal(container.config.stop_signal.as_deref().unwrap_or_default()).ok().flatten().unwrap_or(Signal::SIGTERM)
+        parse_signal(container.config.stop_signal.as_deref().unwrap_or_default())
+            .ok()
+            .flatten()
+            .unwrap_or(Signal::SIGTERM)
     }
 
     pub fn kill(&self, container: &Container, signal: Signal) -> Outcome {
@@ -64,7 +71,12 @@ impl Daemon {
         Ok(true)
     }
 
-    pub fn restart(self: &Arc<Self>, container: &Arc<Container>, signal: Option<Signal>, seconds: Option<i64>) -> Outcome {
+    pub fn restart(
+        self: &Arc<Self>,
+        container: &Arc<Container>,
+        signal: Option<Signal>,
+        seconds: Option<i64>,
+    ) -> Outcome {
         container.update(|state| state.is_due_again = true);
         let stopped = self.stop(container, signal, seconds);
         container.update(|state| state.is_due_again = false);
@@ -75,10 +87,15 @@ impl Daemon {
 
     pub fn pause(&self, container: &Container, pauses: bool) -> Outcome {
         let run = container.run()?;
-        let (from, to) = if pauses { (Status::Running, Status::Paused) } else { (Status::Paused, Status::Running) };
+        let (from, to) =
+            if pauses { (Status::Running, Status::Paused) } else { (Status::Paused, Status::Running) };
         container.update(|state| {
             if state.status != from {
-                return Err(Fault::conflict(format!("Container {} is {}", container.id, if pauses { "already paused" } else { "not paused" })));
+                return Err(Fault::conflict(format!(
+                    "Container {} is {}",
+                    container.id,
+                    if pauses { "already paused" } else { "not paused" }
+                )));
             }
             state.status = to;
             Ok(())
@@ -96,7 +113,10 @@ impl Daemon {
         if container.state().is_removed {
             return Ok(());
         } else if container.state().status.is_running() {
-            return Err(Fault::conflict(format!("cannot remove container \"/{}\": container is running: stop the container before removing or force remove", container.name())));
+            return Err(Fault::conflict(format!(
+                "cannot remove container \"/{}\": container is running: stop the container before removing or force remove",
+                container.name()
+            )));
         }
         locked(&self.containers).shift_remove(&container.id);
         locked(&self.execs).retain(|_, exec| exec.container.id != container.id);

@@ -52,11 +52,15 @@ impl Call {
     pub(super) fn new(request: Request<Incoming>, runtime: Handle) -> Self {
         let (parts, frames) = request.into_parts();
         let path = percent_encoding::percent_decode_str(parts.uri.path()).decode_utf8_lossy();
-        let versioned = path.strip_prefix("/v1.").map(|rest| rest.trim_start_matches(|digit: char| digit.is_ascii_digit()));
+        let versioned = path
+            .strip_prefix("/v1.")
+            .map(|rest| rest.trim_start_matches(|digit: char| digit.is_ascii_digit()));
         Self {
             method: parts.method,
             path: versioned.unwrap_or(&path).into(),
-            query: url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes()).into_owned().collect(),
+            query: url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes())
+                .into_owned()
+                .collect(),
             headers: parts.headers,
             body: Upload { frames, rest: Bytes::new(), received: 0, runtime },
         }
@@ -81,7 +85,8 @@ impl Call {
         if ["", "0"].contains(&text) {
             return Ok(None);
         }
-        let since = format!("PT{text}S").parse().ok().and_then(|since| jiff::Timestamp::from_duration(since).ok());
+        let since =
+            format!("PT{text}S").parse().ok().and_then(|since| jiff::Timestamp::from_duration(since).ok());
         since.map(Some).ok_or_else(|| Fault::invalid(format!("`{name}` is no time")))
     }
 
@@ -97,7 +102,9 @@ impl Call {
     pub fn json<T: DeserializeOwned + Default>(&mut self) -> Outcome<T> {
         let mut bytes = Vec::new();
         let announced = self.body.frames.size_hint().lower();
-        if announced > MAX_JSON_BYTES || self.body.by_ref().take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_JSON_BYTES {
+        if announced > MAX_JSON_BYTES
+            || self.body.by_ref().take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_JSON_BYTES
+        {
             return Err(Fault::new(StatusCode::PAYLOAD_TOO_LARGE, "the request is larger than 16 MiB"));
         }
         parse_json(&bytes)
@@ -111,5 +118,7 @@ impl Call {
 
 fn parse_json<T: DeserializeOwned + Default>(bytes: &[u8]) -> Outcome<T> {
     let parsed = if bytes.is_empty() { Ok(None) } else { serde_json::from_slice(bytes) };
-    parsed.map(Option::unwrap_or_default).map_err(|cause| Fault::invalid(format!("invalid JSON: {:.300}", cause.to_string())))
+    parsed
+        .map(Option::unwrap_or_default)
+        .map_err(|cause| Fault::invalid(format!("invalid JSON: {:.300}", cause.to_string())))
 }

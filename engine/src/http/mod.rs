@@ -41,7 +41,10 @@ enum Body {
     Whole(Vec<u8>),
     /// Writes the body once the head is on its way. If `may_take_over` is set and the client has asked for that, it
     /// gets the bare connection.
-    Stream { write: Box<dyn FnOnce(&mut Sink) -> io::Result<()>>, may_take_over: bool },
+    Stream {
+        write: Box<dyn FnOnce(&mut Sink) -> io::Result<()>>,
+        may_take_over: bool,
+    },
 }
 
 impl Answer {
@@ -89,7 +92,11 @@ impl From<Fault> for Answer {
 }
 
 /// Accepts connections until the result is dropped.
-pub fn serve(runtime: &Handle, socket: std::os::unix::net::UnixListener, answerer: Answerer) -> io::Result<JoinSet<()>> {
+pub fn serve(
+    runtime: &Handle,
+    socket: std::os::unix::net::UnixListener,
+    answerer: Answerer,
+) -> io::Result<JoinSet<()>> {
     let _context = runtime.enter();
     let socket = tokio::net::UnixListener::from_std(socket)?;
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -108,28 +115,44 @@ pub fn serve(runtime: &Handle, socket: std::os::unix::net::UnixListener, answere
                 let (reply, response) = oneshot::channel();
                 let held = (answerer.clone(), permit.clone(), Handle::current());
                 // If no thread can start, the client sees its connection closed.
-                std::thread::Builder::new().spawn(move || {
-                    let (answerer, _permit, runtime) = held;
-                    respond(request, &answerer, &runtime, reply);
-                }).ok();
+                std::thread::Builder::new()
+                    .spawn(move || {
+                        let (answerer, _permit, runtime) = held;
+                        respond(request, &answerer, &runtime, reply);
+                    })
+                    .ok();
                 response
             });
             let mut builder = hyper::server::conn::http1::Builder::new();
-            tokio::spawn(builder.title_case_headers(true).serve_connection(TokioIo::new(stream), service).with_upgrades());
+            tokio::spawn(
+                builder
+                    .title_case_headers(true)
+                    .serve_connection(TokioIo::new(stream), service)
+                    .with_upgrades(),
+            );
         }
     });
     Ok(tasks)
 }
 
-fn respond(mut request: Request<Incoming>, answerer: &Answerer, runtime: &Handle, reply: oneshot::Sender<Response<Outgoing>>) {
+fn respond(
+    mut request: Request<Incoming>,
+    answerer: &Answerer,
+    runtime: &Handle,
+    reply: oneshot::Sender<Response<Outgoing>>,
+) {
     let upgrade = request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut request));
-    let Answer { status, headers, body } = answerer(Call::new(request, runtime.clone())).unwrap_or_else(Answer::from);
+    let Answer { status, headers, body } =
+        answerer(Call::new(request, runtime.clone())).unwrap_or_else(Answer::from);
     let head = |status, body: Outgoing| {
         let mut response = Response::new(body);
         *response.status_mut() = status;
         let usual = [("api-version", API_VERSION.into()), ("ostype", "linux".into())];
         for (name, value) in usual.into_iter().chain(headers) {
-            response.headers_mut().extend(HeaderValue::try_from(value).map(|value| (hyper::header::HeaderName::from_static(name), value)));
+            response.headers_mut().extend(
+                HeaderValue::try_from(value)
+                    .map(|value| (hyper::header::HeaderName::from_static(name), value)),
+            );
         }
         response
     };

@@ -11,7 +11,10 @@ use tokio::sync::mpsc;
 pub enum Sink {
     Body(mpsc::Sender<io::Result<Frame<Bytes>>>),
     /// The bare connection, with the input that came before it was taken over.
-    Connection { socket: UnixStream, first_input: Bytes },
+    Connection {
+        socket: UnixStream,
+        first_input: Bytes,
+    },
 }
 
 impl Sink {
@@ -23,7 +26,9 @@ impl Sink {
         match self {
             Self::Body(frames) => frames.is_closed(),
             // With no events asked for, only a hang-up or an error counts, and not the end of the input.
-            Self::Connection { socket, .. } => poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1),
+            Self::Connection { socket, .. } => {
+                poll(&mut [PollFd::new(socket, PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
+            }
         }
     }
 
@@ -42,10 +47,12 @@ impl Sink {
 impl Write for Sink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
-            Self::Body(frames) => match frames.blocking_send(Ok(Frame::data(Bytes::copy_from_slice(bytes)))) {
-                Ok(()) => Ok(bytes.len()),
-                Err(_) => Err(io::ErrorKind::BrokenPipe.into()),
-            },
+            Self::Body(frames) => {
+                match frames.blocking_send(Ok(Frame::data(Bytes::copy_from_slice(bytes)))) {
+                    Ok(()) => Ok(bytes.len()),
+                    Err(_) => Err(io::ErrorKind::BrokenPipe.into()),
+                }
+            }
             Self::Connection { socket, .. } => socket.write(bytes),
         }
     }

@@ -174,7 +174,11 @@ fn choose<'v>(
             || whole(&name).is_some_and(|name| Some(name) == whole(wanted))
     };
     match (all, tag) {
-        ([first, rest @ ..], None) if rest.iter().all(|one| one["digest"].is_string() && one["digest"] == first["digest"]) => Ok(first),
+        ([first, rest @ ..], None)
+            if rest.iter().all(|one| one["digest"].is_string() && one["digest"] == first["digest"]) =>
+        {
+            Ok(first)
+        }
         _ => all.iter().find(|one| names(one).any(is_it)).ok_or_else(|| {
             let known = all.iter().flat_map(names).collect::<Vec<_>>().join(", ");
             io::Error::other(format!("it has no image `{}`, only: {known}", tag.unwrap_or("latest")))

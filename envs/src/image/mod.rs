@@ -126,7 +126,8 @@ impl Session<'_> {
     /// Loads every image of an archive that a step has made, with its names. Nothing is pinned.
     pub fn load_unpinned(&self, path: &Path) -> Result<Vec<(Image, Vec<String>)>> {
         const SHOWN: &str = "in the archive";
-        let all = Local::names_in(self.lease, path).map_err(|cause| Error::Unavailable(format!("the archive cannot be read: {cause}")))?;
+        let all = Local::names_in(self.lease, path)
+            .map_err(|cause| Error::Unavailable(format!("the archive cannot be read: {cause}")))?;
         let is_alone = all.len() == 1;
         let load = |names: Vec<String>| {
             let tag = names.first().filter(|_| !is_alone);

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 
 use repro_cache::Tree;
 use repro_containers::{
-    Build, BuildRequest, BuildTask, ContextSource, InstructionStart, JobAccess, Launch, Output, Reply, Requests,
-    RunInstruction, RunningInstruction,
+    Build, BuildRequest, BuildTask, ContextSource, InstructionStart, JobAccess, Launch, Output, Reply,
+    Requests, RunInstruction, RunningInstruction,
 };
 use repro_core::{Result, StepError, StepResult, TEMP};
 use repro_engine::{ClientBuild, unless_fatal};
@@ -37,7 +37,10 @@ struct BuildClient {
 }
 
 /// Returns the parts of the job for a build, whose messages go to its client if it has one.
-fn site_of<'s, 'a>(build: &'s Option<ActiveBuild>, context: &'s mut DockerContext<'_, 'a>) -> JobAccess<'s, 'a> {
+fn site_of<'s, 'a>(
+    build: &'s Option<ActiveBuild>,
+    context: &'s mut DockerContext<'_, 'a>,
+) -> JobAccess<'s, 'a> {
     JobAccess { client: client_of(build).map(|client| &client.output), ..context.site() }
 }
 
@@ -83,7 +86,12 @@ impl<'a> Docker<'a> {
         {
             let client = BuildClient { waiting, tags: build.tags.clone(), outputs: build.outputs.clone() };
             match self.start_build(build, context) {
-                Ok(()) => self.build.as_mut().into_iter().zip([client]).for_each(|(active, client)| active.client = Some(client)),
+                Ok(()) => self
+                    .build
+                    .as_mut()
+                    .into_iter()
+                    .zip([client])
+                    .for_each(|(active, client)| active.client = Some(client)),
                 Err(fault) => client.waiting.reply.send(unless_fatal(Err(fault))?),
             }
         }
@@ -124,7 +132,11 @@ impl<'a> Docker<'a> {
         match build.requests.receive().unwrap_or_else(lost) {
             BuildRequest::Print(line) => site_of(&self.build, context).print(&line)?,
             BuildRequest::Image(name, reply) => {
-                reply.send(self.containers.find_image(&name, &mut site_of(&self.build, context)).map_err(StepError::from));
+                reply.send(
+                    self.containers
+                        .find_image(&name, &mut site_of(&self.build, context))
+                        .map_err(StepError::from),
+                );
             }
             BuildRequest::Keep(name, layer, reply) => {
                 reply.send(self.containers.keep_layer(&name, layer, &mut site_of(&self.build, context)))
@@ -148,7 +160,8 @@ impl<'a> Docker<'a> {
     ) {
         let pinning = context.pinning;
         let accepts = |met: &_| pinning.accepts_stored_layer(met);
-        let started = self.containers.start_instruction(instruction, &accepts, &mut site_of(&self.build, context));
+        let started =
+            self.containers.start_instruction(instruction, &accepts, &mut site_of(&self.build, context));
         match started {
             Ok(InstructionStart::Started(launch, running)) => {
                 self.start_command(&launch, BuildCommand::Run(running, reply), context);
@@ -168,7 +181,12 @@ impl<'a> Docker<'a> {
                 return context.processes.spawn(launch, sandboxes, limits, context.step.effects.step, None);
             };
             let (nothing, _) = io::pipe()?;
-            context.processes.spawn_with(launch, sandboxes, limits, [nothing.as_fd(), output.as_fd(), output.as_fd()])
+            context.processes.spawn_with(
+                launch,
+                sandboxes,
+                limits,
+                [nothing.as_fd(), output.as_fd(), output.as_fd()],
+            )
         });
         match (spawned, &mut self.build) {
             (Ok(process), Some(build)) => build.command = Some((process, command)),
@@ -177,11 +195,7 @@ impl<'a> Docker<'a> {
     }
 
     /// Handles the end of a process, if it is that of a build.
-    pub fn on_finished(
-        &mut self,
-        process: ProcessId,
-        context: &mut DockerContext<'_, 'a>,
-    ) -> Result<()> {
+    pub fn on_finished(&mut self, process: ProcessId, context: &mut DockerContext<'_, 'a>) -> Result<()> {
         let own = self.build.as_mut().and_then(|build| build.command.take_if(|(own, _)| *own == process));
         let Some((_, command)) = own else { return Ok(()) };
         let mut dropped = Effects::new(context.step.effects.step);
@@ -222,7 +236,8 @@ impl<'a> Docker<'a> {
             Some(BuildClient { waiting: ClientBuild { output, reply, .. }, tags, outputs }) => {
                 let limits = context.step.limits;
                 let site = &mut JobAccess { client: Some(&output), ..context.site() };
-                let done = built.and_then(|image| self.containers.finish_build(image, &tags, &outputs, site, &limits));
+                let done = built
+                    .and_then(|image| self.containers.finish_build(image, &tags, &outputs, site, &limits));
                 reply.send(unless_fatal(done.map(|built| built.id))?);
             }
         }

@@ -65,7 +65,12 @@ impl<'a> Docker<'a> {
     }
 
     /// The sources of events that this part and the machine have.
-    pub fn sources<'s>(&'s mut self, machine: &'s mut Machine, job: JobContext<'s>, expects_toolkit: bool) -> Sources<'s, 'a> {
+    pub fn sources<'s>(
+        &'s mut self,
+        machine: &'s mut Machine,
+        job: JobContext<'s>,
+        expects_toolkit: bool,
+    ) -> Sources<'s, 'a> {
         Sources {
             sandboxes: Sandboxes { own: &mut machine.sandbox, containers: &mut self.containers },
             build: self.build.as_ref().map(|build| build.requests.as_fd()),
@@ -76,7 +81,12 @@ impl<'a> Docker<'a> {
     }
 
     /// Returns the engine, which is started if need be.
-    pub fn engine(&mut self, machine: &mut Machine, job: JobContext, pinning: &Pinning) -> Result<&mut Engine> {
+    pub fn engine(
+        &mut self,
+        machine: &mut Machine,
+        job: JobContext,
+        pinning: &Pinning,
+    ) -> Result<&mut Engine> {
         let engine = match self.engine.take() {
             Some(engine) => engine,
             None => {
@@ -121,7 +131,12 @@ impl<'a> Docker<'a> {
     }
 
     /// Starts the container of a Docker action, and returns the command that is to run in it.
-    pub fn start_container(&mut self, spec: ContainerSpec, mounts: Vec<OwnedFd>, context: &mut DockerContext<'_, 'a>) -> StepResult<Launch> {
+    pub fn start_container(
+        &mut self,
+        spec: ContainerSpec,
+        mounts: Vec<OwnedFd>,
+        context: &mut DockerContext<'_, 'a>,
+    ) -> StepResult<Launch> {
         let launch = self.containers.start(spec, mounts, &context.site())?;
         self.observe(&launch, context.pinning)?;
         if let Some((id, services)) = launch.container.zip(self.services.as_ref())

@@ -18,7 +18,9 @@ use repro_envs::{CA_BUNDLE, Environment};
 use repro_git::ORIGIN_USED;
 use repro_model::{IdMap, LayerId, Slice};
 use repro_recorder::AttachedGateway;
-use repro_sandbox::{Bind, Command, Files, Network, Passed, PendingSandbox, Root, Sandbox, SandboxHandle, Spec};
+use repro_sandbox::{
+    Bind, Command, Files, Network, Passed, PendingSandbox, Root, Sandbox, SandboxHandle, Spec,
+};
 use rustix::fs::OFlags;
 
 use self::copy::Copier;
@@ -172,11 +174,7 @@ impl<'a> Machine<'a> {
     /// processes and undo mounts, so while there may be any the layers are copied in instead.
     pub fn mount_layers_from(&mut self, first: usize, may_restart: bool) -> Result<()> {
         let new = &self.environment.layers[first..];
-        if may_restart
-            && !new.is_empty()
-            && !self.is_busy()?
-            && self.sandbox.alterations()?.is_empty()
-        {
+        if may_restart && !new.is_empty() && !self.is_busy()? && self.sandbox.alterations()?.is_empty() {
             let new: Vec<_> = new.iter().map(|layer| layer.id).collect();
             return self.restart(new);
         }
@@ -236,17 +234,20 @@ impl<'a> Machine<'a> {
     /// Has the recorder work out what has been installed since then.
     pub fn note_installed(&self, since: SystemTime) {
         let Some(recorder) = self.job.observing_recorder() else { return };
-        recorder.end_step(&NewFiles {
-            files: self.files(),
-            folders: self
-                .folders()
-                .iter()
-                .map(|bind| bind.source.clone())
-                .chain([self.upper().into()])
-                .collect(),
-            layers: &self.environment.layers,
-            image: self.environment.image.as_ref().map(|(_, view)| (view, self.job.lease.store())),
-            since,
-        }, None);
+        recorder.end_step(
+            &NewFiles {
+                files: self.files(),
+                folders: self
+                    .folders()
+                    .iter()
+                    .map(|bind| bind.source.clone())
+                    .chain([self.upper().into()])
+                    .collect(),
+                layers: &self.environment.layers,
+                image: self.environment.image.as_ref().map(|(_, view)| (view, self.job.lease.store())),
+                since,
+            },
+            None,
+        );
     }
 }

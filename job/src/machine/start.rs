@@ -71,7 +71,7 @@ impl<'a> Machine<'a> {
         ];
         let volumes = spec.container.as_ref().map_or(&[][..], |container| &container.volumes);
         let (of_volumes, volumes) = mounts_of(volumes, host, lease, &spec.masker()?)?;
- binds.extend(of_volumes);
+        binds.extend(of_volumes);
         if let Some(driver) = &spec.gpus {
             binds.extend(driver.mount_into(&mut overlay)?);
         }
@@ -113,7 +113,7 @@ impl<'a> Machine<'a> {
             },
             users: system::users_of(spec),
             role: if spec.container.is_some() { Role::Container } else { Role::Machine },
- options: Default::default(),
+            options: Default::default(),
         };
         let sandbox = pending.start(&sandbox_spec, Passed::default())?;
         sandbox.files().create_directory(workspace)?;
@@ -126,8 +126,8 @@ impl<'a> Machine<'a> {
             attached: None,
             observer: observer.clone(),
             shared: None,
- in_use: Arc::default(),
- volumes,
+            in_use: Arc::default(),
+            volumes,
             user,
             prefers_bash,
             home: Files::under(&home)?,

@@ -187,7 +187,10 @@ impl<'a> StepCache<'a> {
         let inspector = self.inspector(around.machine, step.state.workspace());
         // An install has nothing to do with the job's services, but any other step may leave its work in one.
         let may_use_services = matches!(ground, Ground::Declared(_)) && !self.job.spec.services.is_empty();
-        let key = match self.obstacle(script, command, around, step).or(may_use_services.then(|| "the job has `services`".into())) {
+        let key = match self
+            .obstacle(script, command, around, step)
+            .or(may_use_services.then(|| "the job has `services`".into()))
+        {
             Some(cause) => Err(cause),
             None => {
                 inspector.key_of(ground, command, &script.text, script.env).map_err(|cause| cause.to_string())

@@ -141,7 +141,7 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
             posts: Vec::new(),
             uses: HashMap::new(),
             background: Vec::new(),
- services: None,
+            services: None,
         }
     }
 

@@ -14,7 +14,8 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
             return Ok(());
         }
         let effects = &mut Effects::new(self.record.steps.len());
-        let StartedServices { context, network, failure } = self.with_handler(effects, self.limits, H::start_services)?;
+        let StartedServices { context, network, failure } =
+            self.with_handler(effects, self.limits, H::start_services)?;
         self.state.add_services(context, &network);
         if let Some(cause) = &failure {
             self.log.report(Event::Warning(cause));

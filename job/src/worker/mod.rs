@@ -103,8 +103,8 @@ impl<'a> Worker<'a> {
     }
 
     pub fn sandbox(&mut self) -> &mut Sandbox {
- &mut self.machine.sandbox
- }
+        &mut self.machine.sandbox
+    }
 
     pub fn pinning(&self) -> &Pinning<'a> {
         &self.pinning

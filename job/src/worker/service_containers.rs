@@ -28,19 +28,26 @@ impl<'a> Worker<'a> {
         services.iter().map(pull).collect()
     }
 
-    pub(super) fn start_service_containers(&mut self, step: &mut StepContext<'_, 'a>) -> Result<StartedServices> {
+    pub(super) fn start_service_containers(
+        &mut self,
+        step: &mut StepContext<'_, 'a>,
+    ) -> Result<StartedServices> {
         let _span = tracing::info_span!("start services").entered();
         let job = self.job;
         if job.host.network.uses_host_network {
             return Err(Error::input("`services` need a network of the job's own: leave out --network host"));
         }
-        let files_of = |service: &Service| job.spec.start.as_ref()?.snapshot.service_files.get(&service.id).cloned();
+        let files_of =
+            |service: &Service| job.spec.start.as_ref()?.snapshot.service_files.get(&service.id).cloned();
         let wanted = job.spec.services.iter().zip(self.pull_services(step)?);
         let wanted = wanted.map(|(service, image)| (service.clone(), image, files_of(service))).collect();
         job.host.begin_task("Starting the services");
-        self.docker.services = Some(self.docker.engine(&mut self.machine, job, &self.pinning)?.start_services(wanted));
+        self.docker.services =
+            Some(self.docker.engine(&mut self.machine, job, &self.pinning)?.start_services(wanted));
         let limits = step.limits;
-        let waited = self.wait(step, |worker| limits.stop().is_some() || worker.docker.services.as_ref().and_then(Services::outcome).is_some());
+        let waited = self.wait(step, |worker| {
+            limits.stop().is_some() || worker.docker.services.as_ref().and_then(Services::outcome).is_some()
+        });
         job.host.report(Event::TaskEnded);
         waited?;
 
@@ -52,8 +59,12 @@ impl<'a> Worker<'a> {
             None => {}
         }
         for service @ RunningService { id, ports, .. } in services.all() {
-            let mut context = Object::from_iter([("id", service.container_id()), ("network", SERVICE_NETWORK)]);
-            context.set("ports", ports.iter().map(|(inner, outer)| (inner.to_string(), outer.to_string())).collect::<Object>());
+            let mut context =
+                Object::from_iter([("id", service.container_id()), ("network", SERVICE_NETWORK)]);
+            context.set(
+                "ports",
+                ports.iter().map(|(inner, outer)| (inner.to_string(), outer.to_string())).collect::<Object>(),
+            );
             started.context.set(id, context);
         }
         Ok(started)

@@ -38,7 +38,12 @@ impl<'a> Worker<'a> {
         snapshot.tags = self.docker.containers.images.tags_without_secrets(&screen);
         snapshot.services = self.machine.services();
         for service in self.docker.services.iter().flat_map(Services::all) {
-            let files = service.store_files(&self.docker.containers, &screen, &step.limits, &mut step.consumed.left_out)?;
+            let files = service.store_files(
+                &self.docker.containers,
+                &screen,
+                &step.limits,
+                &mut step.consumed.left_out,
+            )?;
             snapshot.service_files.extend(files.map(|files| (service.id.clone(), files)));
         }
         let ids = self.machine.ids();

@@ -64,11 +64,15 @@ impl<'a> Worker<'a> {
                     self.machine.files().create_directory(folder.as_ref())?;
                     passed.push(machine.clone_mount(folder.as_ref(), true, false)?);
                 }
-                let targets = ["/var/run/docker.sock"].into_iter().chain(mounts.iter().map(|(_, target)| *target));
+                let targets =
+                    ["/var/run/docker.sock"].into_iter().chain(mounts.iter().map(|(_, target)| *target));
                 let spec = ContainerSpec {
                     env: all.into_iter().chain(own).map(|(name, value)| (name, moved(&value))).collect(),
                     directory: Some(WORKSPACE.into()),
-                    options: Options { mounts: targets.map(|target| Mount::Passed(target.into())).collect(), ..Options::default() },
+                    options: Options {
+                        mounts: targets.map(|target| Mount::Passed(target.into())).collect(),
+                        ..Options::default()
+                    },
                     image,
                     entrypoint,
                     arguments,

@@ -264,7 +264,10 @@ impl Forecaster<'_> {
         } else {
             let own =
                 spec.container.iter().map(|own| (own.image.to_string(), how_pulled(planner, &own.image)));
-            let services = spec.services.iter().map(|service| (service.image.to_string(), how_pulled(planner, &service.image)));
+            let services = spec
+                .services
+                .iter()
+                .map(|service| (service.image.to_string(), how_pulled(planner, &service.image)));
             self.found.images.extend(own.chain(services).filter(|_| is_live));
             spec.check_runnable()?;
         }

@@ -29,11 +29,16 @@ impl JobSpec {
         if self.declared.is_native {
             return refuse(self.job().id.span, format!("{} {}", cell.id, LEFT_OUT));
         }
-        let of_container = self.container.iter().map(|container| (&container.unsupported, body.container.as_ref()));
+        let of_container =
+            self.container.iter().map(|container| (&container.unsupported, body.container.as_ref()));
         let written = |id: &str| body.services.as_ref().map(|all| all.get(id).unwrap_or(all));
-        for (unsupported, written) in of_container.chain(self.services.iter().map(|service| (&service.unsupported, written(&service.id)))) {
+        for (unsupported, written) in of_container
+            .chain(self.services.iter().map(|service| (&service.unsupported, written(&service.id))))
+        {
             if let Some((option, written)) = unsupported.first().zip(written) {
-                let message = format!("the option `{option}` is not supported, and the job might end otherwise without it");
+                let message = format!(
+                    "the option `{option}` is not supported, and the job might end otherwise without it"
+                );
                 return refuse(written.get("options").unwrap_or(written).span, self.masker()?.mask(&message));
             }
         }

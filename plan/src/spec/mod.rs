@@ -13,7 +13,9 @@ use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFil
 use repro_envs::Base;
 use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
 use repro_workflow::expr::Context;
-use repro_workflow::{Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Template, Value, Workflow};
+use repro_workflow::{
+    Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Template, Value, Workflow,
+};
 
 pub use self::cache_policy::{CachePolicy, cache_scopes};
 pub use self::names::{display_name, names_of_step, no_such_step, step_names};
@@ -128,7 +130,7 @@ impl JobSpec {
             build: (0, 0),
             declared: Declared::default(),
             container: None,
- services: Vec::new(),
+            services: Vec::new(),
             gpus: None,
             resources: Resources::default(),
             given_secrets: Secrets::default(),
@@ -226,17 +228,24 @@ impl JobSpec {
     /// Evaluates the job's `container` and `services`. The context and the secrets must be set.
     pub fn read_containers(&mut self) -> Result<()> {
         let Ok(body) = self.body() else { return Ok(()) };
-        let container = self.read_part(body.container.as_ref(), |value| JobContainer::read(value, self.is_format_1()))?;
+        let container =
+            self.read_part(body.container.as_ref(), |value| JobContainer::read(value, self.is_format_1()))?;
         self.services = self.read_part(body.services.as_ref(), |value| {
             let Value::Object(each) = value else { return Ok(Vec::new()) };
-            let read = |(id, service)| Service::read(id, service).map_err(|fault| format!("the service `{id}`: {fault}")).transpose();
+            let read = |(id, service)| {
+                Service::read(id, service).map_err(|fault| format!("the service `{id}`: {fault}")).transpose()
+            };
             each.iter().filter_map(read).collect()
         })?;
         self.container = container;
         Ok(())
     }
 
-    fn read_part<T: Default>(&self, written: Option<&Template>, read: impl FnOnce(&Value) -> Result<T, String>) -> Result<T> {
+    fn read_part<T: Default>(
+        &self,
+        written: Option<&Template>,
+        read: impl FnOnce(&Value) -> Result<T, String>,
+    ) -> Result<T> {
         let Some(written) = written else { return Ok(T::default()) };
         let context = self.context.with("secrets", self.secrets().context());
         let env = self.workflow().env.iter().chain(&self.body()?.env);
@@ -248,7 +257,8 @@ impl JobSpec {
 
     /// Whether the job's container or one of its services asks for GPUs.
     pub fn wants_gpus(&self) -> bool {
-        self.container.as_ref().is_some_and(|container| container.wants_gpus) || self.services.iter().any(Service::wants_gpus)
+        self.container.as_ref().is_some_and(|container| container.wants_gpus)
+            || self.services.iter().any(Service::wants_gpus)
     }
 
     /// How the step's action is served. A step without `uses` has `None`.

@@ -23,9 +23,7 @@ use crate::accounts::Credentials;
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
-use crate::{
-    Command, Exit, Network, ROOT, Role, Spec, Stage, gateway, seccomp, supervisor, tool_socket,
-};
+use crate::{Command, Exit, Network, ROOT, Role, Spec, Stage, gateway, seccomp, supervisor, tool_socket};
 
 /// The init drops a client that stalls for this long.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,7 +58,9 @@ pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<(
         prctl::set_no_new_privs()?;
     } else if spec.role == Role::Container {
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-            if !OF_CONTAINERS.contains(capability) || spec.options.dropped_capabilities & capability.bits() != 0 {
+            if !OF_CONTAINERS.contains(capability)
+                || spec.options.dropped_capabilities & capability.bits() != 0
+            {
                 // The numbers that this kernel does not know fail.
                 remove_capability_from_bounding_set(capability).ok();
             }
@@ -73,7 +73,11 @@ pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<(
     let sudo_socket = runtime::listen(runtime::INIT_SOCKET)?;
     let (host_queries, for_queries) = UnixStream::pair()?;
     let mut for_host: Vec<OwnedFd> = machine.root.take().into_iter().collect();
-    for_host.extend([runtime::listen(runtime::DOCKER_SOCKET)?.into(), tool_socket::open()?, for_queries.into()]);
+    for_host.extend([
+        runtime::listen(runtime::DOCKER_SOCKET)?.into(),
+        tool_socket::open()?,
+        for_queries.into(),
+    ]);
     // These are bound before `bind` is intercepted, since nobody would answer yet.
     let has_own_gateway = spec.network.has_gateway() && spec.network != Network::Joined;
     let of_gateway = if has_own_gateway { gateway::open() } else { Ok(Vec::new()) };

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use rustix::fs::{OFlags, StatVfsMountFlags};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::mount::{MountAttrFlags, UnmountFlags, unmount};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use walkdir::WalkDir;
 
 use super::knobs::{Cover, Knobs};
@@ -105,7 +105,9 @@ impl<'a> Machine<'a> {
             Vec::new()
         };
         let answer = match &query {
-            Query::OpenSocket(_) | Query::CloneMount { .. } if !is_host => Err(io::ErrorKind::PermissionDenied.into()),
+            Query::OpenSocket(_) | Query::CloneMount { .. } if !is_host => {
+                Err(io::ErrorKind::PermissionDenied.into())
+            }
             Query::OpenSocket(kind) => open_socket(*kind).map(&mut send),
             Query::CloneMount { path, is_writable, creates_folder } => {
                 self.clone_mount(path, *is_writable, *creates_folder).map(&mut send)
@@ -139,7 +141,8 @@ impl<'a> Machine<'a> {
                     Err(_) if creates_folder => files.create_directory(path)?,
                     found => found?,
                 };
-                let flags = if is_writable { MountAttrFlags::empty() } else { MountAttrFlags::MOUNT_ATTR_RDONLY };
+                let flags =
+                    if is_writable { MountAttrFlags::empty() } else { MountAttrFlags::MOUNT_ATTR_RDONLY };
                 bind_at(source, "".as_ref(), flags)
             },
         )

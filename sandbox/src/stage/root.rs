@@ -46,8 +46,11 @@ pub fn enter(spec: &Spec, runtime: &Runtime, passed: Vec<OwnedFd>) -> Result<Opt
     };
     let binds = binds(spec, runtime).during(Stage::Binds)?;
     // A container's mount may lie around our own folder, or within one of the kernel's.
-    let is_in_kernels = |(_, target): &(OwnedFd, PathBuf)| ["/dev", "/proc", "/sys"].iter().any(|top| target.starts_with(top));
-    let (late, early): (Vec<_>, Vec<_>) = mounts_of_container(spec, passed).during(Stage::Binds)?.into_iter().partition(is_in_kernels);
+    let is_in_kernels = |(_, target): &(OwnedFd, PathBuf)| {
+        ["/dev", "/proc", "/sys"].iter().any(|top| target.starts_with(top))
+    };
+    let (late, early): (Vec<_>, Vec<_>) =
+        mounts_of_container(spec, passed).during(Stage::Binds)?.into_iter().partition(is_in_kernels);
     let proc = filesystem("proc", &[], WRITABLE | Flags::MOUNT_ATTR_NOEXEC).during(Stage::Proc)?;
     let devices = devices(spec).during(Stage::Devices)?;
     let huge_pages = sysfs::read_huge_pages();
@@ -124,7 +127,8 @@ fn mounts_of_container(spec: &Spec, passed: Vec<OwnedFd>) -> io::Result<Vec<(Own
             Mount::Passed(_) => passed.next().ok_or(io::ErrorKind::InvalidInput)?,
             Mount::Tmpfs { options, may_execute, .. } => {
                 let given = options.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-                let mount = tmpfs(&spec.users, &[("mode", "1777")].into_iter().chain(given).collect::<Vec<_>>())?;
+                let mount =
+                    tmpfs(&spec.users, &[("mode", "1777")].into_iter().chain(given).collect::<Vec<_>>())?;
                 if !may_execute {
                     sys::restrict_mount(mount.as_fd(), Flags::MOUNT_ATTR_NOEXEC)?;
                 }

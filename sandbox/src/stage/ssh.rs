@@ -10,8 +10,7 @@ use crate::{Command, ROOT, Role, Spec, runtime};
 
 pub fn listen(spec: &Spec) -> Option<TcpListener> {
     // The server needs a user of its own.
-    let is_served =
-        spec.role == Role::Machine && spec.network.has_gateway() && spec.users.ids().is_some();
+    let is_served = spec.role == Role::Machine && spec.network.has_gateway() && spec.users.ids().is_some();
     if !is_served || !Path::new(runtime::SSH_SERVER).exists() {
         return None;
     }

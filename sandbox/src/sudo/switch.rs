@@ -12,8 +12,17 @@ pub struct Switch {
 }
 
 /// The options of `setpriv` whose value may be the next word.
-const WITH_VALUE: [&str; 9] =
-    ["--ambient-caps", "--bounding-set", "--groups", "--inh-caps", "--pdeathsig", "--regid", "--reuid", "--securebits", "--selinux-label"];
+const WITH_VALUE: [&str; 9] = [
+    "--ambient-caps",
+    "--bounding-set",
+    "--groups",
+    "--inh-caps",
+    "--pdeathsig",
+    "--regid",
+    "--reuid",
+    "--securebits",
+    "--selinux-label",
+];
 
 impl Switch {
     /// The first word is the program's name.
@@ -38,7 +47,9 @@ impl Switch {
                 }
             }
         } else if let Some(both) = words.next().map(text) {
-            (user, group) = both.split_once(':').map_or((both.clone(), None), |(user, group)| (user.into(), Some(group.into())));
+            (user, group) = both
+                .split_once(':')
+                .map_or((both.clone(), None), |(user, group)| (user.into(), Some(group.into())));
         }
         let command: Vec<OsString> = words.cloned().collect();
         if command.is_empty() {
@@ -53,7 +64,8 @@ mod tests {
     use super::*;
 
     fn parse(line: &str) -> Result<String, String> {
-        let Switch { user, group, command, .. } = Switch::parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>())?;
+        let Switch { user, group, command, .. } =
+            Switch::parse(&line.split(' ').map(OsString::from).collect::<Vec<_>>())?;
         Ok(format!("{user}:{} {}", group.unwrap_or_default(), command.join(" ".as_ref()).display()))
     }
 
@@ -61,7 +73,10 @@ mod tests {
     fn each_program_names_a_user_and_then_a_command() {
         assert_eq!(parse("gosu postgres run -x").unwrap(), "postgres: run -x");
         assert_eq!(parse("su-exec 7:8 run").unwrap(), "7:8 run");
-        assert_eq!(parse("setpriv --reuid redis --regid=9 --clear-groups --inh-caps=-all -- run --x").unwrap(), "redis:9 run --x");
+        assert_eq!(
+            parse("setpriv --reuid redis --regid=9 --clear-groups --inh-caps=-all -- run --x").unwrap(),
+            "redis:9 run --x"
+        );
         assert_eq!(parse("gosu nobody").unwrap_err(), "gosu: no command was given");
     }
 }
