@@ -1,6 +1,7 @@
 //! Packs and unpacks tar archives. This runs inside a sandbox, so no name in an archive can lead to the host.
 
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use fs_err as fs;
@@ -10,7 +11,7 @@ use crate::fault::{Fault, Outcome};
 use crate::process::{SharedSandbox, Stream};
 
 pub const ROLE: &str = "__archive";
-/// Takes a path and its name in the archive. With an empty name, only what a folder holds is packed.
+/// Takes a path and its name in the archive. The name `.` asks for what a folder holds.
 pub const PACK: &str = "pack";
 /// Packs the root filesystem, without what is mounted on it.
 pub const PACK_ROOT: &str = "pack-root";
@@ -70,7 +71,6 @@ pub fn run(arguments: &[String]) -> io::Result<()> {
 }
 
 fn pack(walk: walkdir::WalkDir, path: &Path, name: &Path) -> io::Result<()> {
-    use std::os::unix::fs::FileTypeExt;
     let mut archive = tar::Builder::new(BufWriter::with_capacity(
         64 << 10,
         fs::File::from_parts(rustix::io::dup(io::stdout())?.into(), "standard output"),
@@ -80,7 +80,13 @@ fn pack(walk: walkdir::WalkDir, path: &Path, name: &Path) -> io::Result<()> {
     for entry in walk.follow_root_links(false).sort_by_file_name() {
         let entry = entry?;
         let shown = repro_cache::joined(name, entry.path().strip_prefix(path).unwrap_or(entry.path()));
-        if !shown.as_os_str().is_empty() && !entry.file_type().is_socket() {
+        if shown.as_os_str().is_empty() || entry.file_type().is_socket() {
+            continue;
+        } else if name == "." {
+            // Docker's command renames the `./` in front of each name, which the `tar` crate would leave out.
+            archive.append_pax_extensions([("path", shown.as_os_str().as_encoded_bytes())])?;
+            archive.append_path_with_name(entry.path(), "entry")?;
+        } else {
             archive.append_path_with_name(entry.path(), shown)?;
         }
     }

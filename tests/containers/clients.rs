@@ -76,9 +76,9 @@ fn docker_py_and_testcontainers_work() {
 
 /// It has what cibuildwheel uses of a manylinux image.
 const MANYLINUX: &str = r#"FROM debian:12
-RUN apt-get update && apt-get install -y --no-install-recommends patchelf python3-dev python3-venv
+RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv
 RUN python3 -m venv /opt/python/cp311-cp311 && ln -s cp311-cp311 /opt/python/cp39-cp39
-RUN /opt/python/cp311-cp311/bin/pip install auditwheel build && ln -s /opt/python/cp311-cp311/bin/auditwheel /usr/local/bin/
+RUN /opt/python/cp311-cp311/bin/pip install auditwheel build patchelf && ln -s /opt/python/cp311-cp311/bin/*elf /opt/python/cp311-cp311/bin/auditwheel /usr/local/bin/
 ENV AUDITWHEEL_PLAT=manylinux_2_36_x86_64
 "#;
 const EXTENSION: &str = r#"#include <Python.h>

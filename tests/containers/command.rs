@@ -22,8 +22,8 @@ fn a_script_builds_tags_and_runs() {
         docker run -v shared:/v box sh -c 'until [ -e /v/go ]; do sleep 0.1; done; echo "> together"' &
         docker run -v shared:/v box touch /v/go; wait
         docker run -v "$PWD:/fixed:ro" box touch /fixed/no || echo "> read-only"
-        printf 'FROM box\nCOPY word /\nRUN --mount=type=secret,id=WORD cat /run/secrets/WORD /word > /both' > out/Dockerfile; echo ' sent' > out/word
-        docker buildx build --secret id=WORD -o files out 2> log; echo "> $(grep -c COPY log) $(wc -w < files/both)"
+        printf 'FROM box\nCOPY word /\nRUN --mount=type=secret,id=KEY cat /run/secrets/KEY /word > /both' > out/Dockerfile; echo ' sent' > out/word
+        KEY=open-sesame docker buildx build --secret id=KEY -o files out 2> log; echo "> $(grep -c COPY log) $(wc -w < files/both)"
         printf 'FROM box\nCOPY word /\nCMD cat word' > out/Dockerfile; DOCKER_BUILDKIT=0 docker build -t old out
         docker save old mine:1 | gzip > all.tgz; docker rmi old; docker load < all.tgz; echo ">$(docker run old)"
         for refused in 'run absent' 'run box absent' 'run box /bin' 'push other' 'run --gpus all box' 'swarm init' 'buildx bake'; do

@@ -10,7 +10,7 @@ mod stop;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use indexmap::IndexMap;
 use jiff::Timestamp;
@@ -34,8 +34,8 @@ pub struct Settings {
     pub folder: PathBuf,
     /// The job's own sandbox, which is the host as far as a container knows.
     pub machine: Arc<SandboxHandle>,
-    /// The engine holds a copy of this for as long as that sandbox must not start again.
-    pub machine_in_use: Arc<()>,
+    /// The engine upgrades this for as long as that sandbox must not start again.
+    pub machine_in_use: Weak<()>,
     /// Whether the job has a network of its own.
     pub has_network: bool,
     /// Whether the job's own sandbox stands for a container. Published ports are then out of its reach, as on GitHub.

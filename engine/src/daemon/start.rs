@@ -76,7 +76,7 @@ impl Daemon {
         // A service's network outlasts a restart of the job's sandbox, but a mount of its files would not.
         let has_jobs_files = container.mounts.iter().any(|mount| matches!(mount.source, Source::Job { .. }));
         let _machine =
-            (has_jobs_files || !container.is_service).then(|| self.settings.machine_in_use.clone());
+            self.settings.machine_in_use.upgrade().filter(|_| has_jobs_files || !container.is_service);
         let (network, joined) = self.network_of(container)?;
         let addresses =
             if network == Network::Unplugged { self.reserve_addresses(container)? } else { Vec::new() };

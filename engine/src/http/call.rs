@@ -48,6 +48,15 @@ impl Read for Upload {
     }
 }
 
+impl Drop for Upload {
+    /// A client that is still sending would see a broken pipe in place of the answer.
+    fn drop(&mut self) {
+        if self.frames.size_hint().lower() <= MAX_JSON_BYTES {
+            io::copy(&mut self.take(MAX_JSON_BYTES), &mut io::sink()).ok();
+        }
+    }
+}
+
 impl Call {
     pub(super) fn new(request: Request<Incoming>, runtime: Handle) -> Self {
         let (parts, frames) = request.into_parts();

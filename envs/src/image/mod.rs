@@ -125,7 +125,7 @@ impl Session<'_> {
 
     /// Loads every image of an archive that a step has made, with its names. Nothing is pinned.
     pub fn load_unpinned(&self, path: &Path) -> Result<Vec<(Image, Vec<String>)>> {
-        const SHOWN: &str = "in the archive";
+        const SHOWN: &str = "the archive's image";
         let all = Local::names_in(self.lease, path)
             .map_err(|cause| Error::Unavailable(format!("the archive cannot be read: {cause}")))?;
         let is_alone = all.len() == 1;

@@ -6,6 +6,7 @@ mod build;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use repro_containers::{Build, ContainerId, ContainerSpec, Containers, JobAccess, Launch};
 use repro_core::{Gpus, Result, StepResult};
@@ -94,7 +95,7 @@ impl<'a> Docker<'a> {
                 Engine::new(Settings {
                     folder: job.lease.directory("engine")?,
                     machine: machine.share()?,
-                    machine_in_use: machine.in_use.clone(),
+                    machine_in_use: Arc::downgrade(&machine.in_use),
                     has_network: !job.host.network.uses_host_network,
                     is_container: job.spec.container.is_some(),
                     has_range: machine.ids().is_some(),
