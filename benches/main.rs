@@ -15,6 +15,7 @@ mod peers;
 mod recorder;
 mod refusals;
 mod server;
+mod service;
 mod warm_cell;
 
 use std::path::Path;
@@ -34,6 +35,7 @@ fn main() {
         ("cold-base", cold::base),
         ("cold-conda", cold::conda),
         ("image", image::run),
+        ("service", service::run),
         ("refusals", refusals::run),
         ("sharing", cold::sharing),
         // These come last, because a child's peak memory is never less than what this process has held.

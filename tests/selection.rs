@@ -85,7 +85,7 @@ test: {LINUX, container: '${{ matrix.image }}', steps: [run: 'true']}",
 #[test]
 fn an_action_that_cannot_run_is_named_first_and_fails_only_if_reached() {
     for (action, warning, code) in [
-        ("docker/bake-action@v5", "needs a Docker daemon", 1),
+        ("docker/bake-action@v5", "needs BuildKit or emulation", 1),
         ("team/deploy@v2", "will fail if it is reached", 3),
     ] {
         let project = Project::with_steps(&format!(

@@ -8,9 +8,8 @@ use crate::{Action, repository_of};
 
 const BY_REPRO_TOML: &str = "skipped by repro.toml";
 
-/// The actions that work only with a Docker daemon.
-const NEED_DOCKER: [&str; 4] =
-    ["docker/bake-action", "uraimo/run-on-arch-action", "addnab/docker-run-action", "google/oss-fuzz"];
+/// The actions that work only with BuildKit, or with an emulator in the kernel.
+const NEED_DOCKER: [&str; 2] = ["docker/bake-action", "uraimo/run-on-arch-action"];
 
 /// The built-in actions that records of format 1 ran from their files.
 const FROM_FILES_IN_FORMAT_1: &[&str] =
@@ -133,13 +132,13 @@ fn not_run(why: &str) -> Served {
     Served::Skipped(format!("not run locally: {why}"))
 }
 
-/// Returns the error for a step whose action works only with a Docker daemon.
+/// Returns the error for a step whose action needs more of Docker than repro has.
 pub fn needs_docker(step: &Step) -> Diagnostic {
     let (span, action) = match &step.body {
         StepBody::Uses { action, .. } => (action.span, action.value.to_string()),
         _ => (step.span, step.written_name.clone()),
     };
-    Diagnostic::error(span, format!("the action {action} needs a Docker daemon, and there is none"))
+    Diagnostic::error(span, format!("the action {action} needs BuildKit or emulation, which repro lacks"))
 }
 
 #[cfg(test)]

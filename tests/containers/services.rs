@@ -59,7 +59,8 @@ fn postgresql_and_redis_serve_a_machine_and_a_container_and_come_back_after_a_fa
     let (project, registry, secret) = with_databases();
     let of_machine = "1 +PONG unnamed 999";
     for kind in kinds_of_users() {
-        let built = project.with_users(kind, &format!("build --cell machine --all -j 2 {secret}")).finish().code(0);
+        let built =
+            project.with_users(kind, &format!("build --cell machine --all -j 2 {secret}")).finish().code(0);
         assert_eq!(built.stdout.matches(&format!("> {of_machine}")).count(), 2, "{}", built.stdout);
     }
     let failed = project.repro(&format!("build --cell container --var FAIL=1 --json {secret}")).code(1);

@@ -91,7 +91,7 @@ impl StepForecaster<'_, '_> {
                     "built in".into()
                 })
             }
-            Served::NeedsDocker => Err("needs a Docker daemon".into()),
+            Served::NeedsDocker => Err("needs BuildKit or emulation".into()),
             Served::Image(name) => self.note_written_image(&name).map(|()| "run in its image".into()),
             Served::Files(place) => self.look_into(step, place, context, &mut inner),
         };
