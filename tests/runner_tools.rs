@@ -140,7 +140,7 @@ fn the_setup_actions_of_go_java_and_rust_give_compilers_that_work() {
             printf 'package main\nimport "C"\nfunc main() { println(">", C.int(1)) }' > main.go; go run main.go
             echo 'class A { public static void main(String[] a) throws Exception { new java.net.URL(a[0]).openStream(); } }' > A.java
             java A.java https://site.test/simple/alpha/; echo "> $(mvn --version | grep -o 'Java version: 17')"
-            cargo new -q crate; cd crate; cargo clippy -q; cargo run -q; cargo build -q --target wasm32-unknown-unknown
+            cargo new -q hello; cd hello; cargo clippy -q; cargo run -q; cargo build -q --target wasm32-unknown-unknown
             echo ">" $(rustc --version | cut -c1-10) ${{ steps.rust.outputs.name }}; cargo +stable --version
         "#,
     );

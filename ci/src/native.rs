@@ -211,7 +211,7 @@ impl Original<'_> {
             Served::Skipped(why) if why.ends_with(ONLY_PREPARES) => return None,
             Served::Skipped(why) => why.trim_start_matches("not run locally: ").to_owned(),
             Served::BuiltIn(built_in) if built_in.acts_on_github() => "it acts on GitHub".into(),
-            Served::NeedsDocker => "it needs Docker".into(),
+            Served::NeedsDocker => "it needs BuildKit or emulation".into(),
             _ if name == "docker/setup-qemu-action" => "it builds for other processors".into(),
             _ if name == "docker/build-push-action"
                 && (found.sets("push", "false")

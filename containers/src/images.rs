@@ -62,7 +62,7 @@ pub struct LocalImage {
 
 /// Only packing an image gives the id that Docker would give it, so this stands in.
 pub fn id_of(image: &Image) -> Digest {
-    Digest::of(serde_json::json!(image).to_string())
+    Digest::of(serde_json::json!((&image.layers, &image.config, &image.author)).to_string())
 }
 
 pub struct JobImages<'a> {
@@ -76,6 +76,8 @@ pub struct JobImages<'a> {
     logins: HashMap<Option<String>, Login>,
     /// The layers that hold a secret. This job uses them, but they are neither named in the store nor recorded.
     pub(crate) tainted: HashSet<LayerId>,
+    /// The ports that the job's containers have published.
+    pub published_ports: HashSet<u16>,
     /// The images and layers that the job has consumed so far, for its record.
     pub consumed: ImageInputs,
 }
@@ -89,6 +91,7 @@ impl<'a> JobImages<'a> {
             tags: BTreeMap::new(),
             logins: HashMap::new(),
             tainted: HashSet::new(),
+            published_ports: HashSet::new(),
             consumed: ImageInputs::default(),
         }
     }
@@ -98,6 +101,19 @@ impl<'a> JobImages<'a> {
         let host = registry.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default();
         let is_hub = host.is_empty() || format!(".{host}").ends_with(".docker.io");
         self.logins.insert((!is_hub).then(|| host.to_lowercase()), login);
+    }
+
+    /// Fails if the name means a registry that the job runs. The host would reach its own port of that number instead.
+    pub(crate) fn check_outside(&self, name: &ImageName) -> Result<()> {
+        let (host, port) = name.registry().and_then(|registry| registry.rsplit_once(':')).unwrap_or_default();
+        let is_loopback = host == "localhost"
+            || host.parse().is_ok_and(|address: std::net::Ipv4Addr| address.is_loopback());
+        if is_loopback && port.parse().is_ok_and(|port| self.published_ports.contains(&port)) {
+            return Err(Error::input(format!(
+                "{name} is in a registry that runs within the job, which is not supported"
+            )));
+        }
+        Ok(())
     }
 
     pub(crate) fn registry<'s>(&'s self, name: &'s ImageName) -> Registry<'s> {
@@ -142,12 +158,10 @@ impl<'a> JobImages<'a> {
     }
 
     fn describe(&self, image: &Image) -> LocalImage {
-        let names = self.tags.iter().filter(|(name, other)| *other == image && !name.starts_with("sha256:"));
-        LocalImage {
-            id: id_of(image),
-            names: names.map(|(name, _)| name.clone()).collect(),
-            image: image.clone(),
-        }
+        let id = id_of(image);
+        let names =
+            self.tags.iter().filter(|(name, other)| id_of(other) == id && !name.starts_with("sha256:"));
+        LocalImage { id, names: names.map(|(name, _)| name.clone()).collect(), image: image.clone() }
     }
 
     /// Finds an image as Docker does: by its name, or by the start of its id.

@@ -44,7 +44,7 @@ pub fn run_in(
             Stream::Errors => complaint.extend(bytes.iter().take(4096_usize.saturating_sub(complaint.len()))),
         },
     );
-    let code = sandbox.wait(child.process);
+    let code = sandbox.wait(child.process).code();
     sent?;
     if code == 0 {
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock};
 use std::time::Duration;
 
 use bollard_stubs::models::{ContainerCreateBody, EndpointSettings, Health, HostConfig};
@@ -64,6 +64,8 @@ pub struct Volume {
     pub created: Timestamp,
     pub labels: HashMap<String, String>,
     pub is_anonymous: bool,
+    /// Each sandbox that has it mounted holds a copy of this.
+    pub mounted: Arc<()>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -98,6 +100,8 @@ pub struct State {
     pub is_stopped_by_client: bool,
     /// A client is restarting it, so it is not removed when it ends.
     pub is_due_again: bool,
+    /// It has ended, but a slow client has yet to take the last of its output.
+    pub is_draining: bool,
     pub is_removed: bool,
 }
 
@@ -108,6 +112,8 @@ pub struct Run {
     pub main: Process,
     pub input: Mutex<Option<Arc<File>>>,
     pub terminal: Option<Terminal>,
+    /// Whoever copies files holds this for reading, and the sandbox stays until they are done.
+    pub copies: RwLock<()>,
 }
 
 impl Status {

@@ -17,8 +17,8 @@ use crate::locked;
 
 /// Another thread may take the message that a process has ended, so no wait is longer than this.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
-/// The exit code of a process that has ended with its sandbox.
-const KILLED: i32 = 137;
+/// How a process ends that goes with its sandbox.
+pub const KILLED: Exit = Exit::Signal(9);
 
 /// The numbers are those of Docker's frames.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -87,22 +87,22 @@ impl SharedSandbox {
         })
     }
 
-    /// Returns the exit code of a process that has ended, but only once.
-    pub fn try_wait(&self, process: Process) -> Option<i32> {
-        self.lock().wait(process, Duration::ZERO).map_or(Some(KILLED), |exit| exit.map(Exit::code))
+    /// Returns how a process has ended, but only once.
+    pub fn try_wait(&self, process: Process) -> Option<Exit> {
+        self.lock().wait(process, Duration::ZERO).unwrap_or(Some(KILLED))
     }
 
-    /// Returns the exit code, or `None` once `gives_up` says so.
-    pub fn wait_unless(&self, process: Process, gives_up: impl Fn() -> bool) -> Option<i32> {
+    /// Returns how the process ends, or `None` once `gives_up` says so.
+    pub fn wait_unless(&self, process: Process, gives_up: impl Fn() -> bool) -> Option<Exit> {
         loop {
             match self.try_wait(process) {
                 None if !gives_up() => _ = poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&TICK)),
-                code => return code,
+                exit => return exit,
             }
         }
     }
 
-    pub fn wait(&self, process: Process) -> i32 {
+    pub fn wait(&self, process: Process) -> Exit {
         self.wait_unless(process, || false).unwrap_or(KILLED)
     }
 }

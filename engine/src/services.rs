@@ -17,13 +17,14 @@ use repro_sandbox::{Sandbox, Signal};
 
 use crate::Engine;
 use crate::container::{Container, Run, Status};
-use crate::daemon::{Daemon, Guest, HealthCheck};
+use crate::daemon::{Daemon, Guest, HealthCheck, MAX_OUTPUT_BYTES};
 use crate::fault::{Fault, Outcome};
 use crate::ports::Port;
 
 pub const NETWORK: &str = "github_network_repro";
 /// How long a service with no health check has to open its ports.
 const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WARM_UP: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(5);
 const MAX_PROBE_PAUSE: Duration = Duration::from_millis(500);
 
@@ -84,6 +85,24 @@ impl Services {
 impl RunningService {
     pub fn container_id(&self) -> &str {
         &self.container.id
+    }
+
+    /// Fails if the service passed an early check, but ended before Docker would have made its first.
+    pub fn check_lifetime(&self) -> StepResult {
+        let state = self.container.state();
+        let lifetime =
+            state.started.zip(state.finished).map(|(start, end)| end.duration_since(start).unsigned_abs());
+        let is_short = HealthCheck::of(&self.container)
+            .zip(lifetime)
+            .is_some_and(|(check, lifetime)| lifetime < check.first_pause());
+        if is_short && state.status == Status::Exited && !state.is_stopped_by_client {
+            let code = state.exit_code;
+            return Err(StepError::failed(format!(
+                "the service `{}` ended with the exit code {code} before Docker would have checked its health",
+                self.id
+            )));
+        }
+        Ok(())
     }
 
     /// Returns what it has printed so far, line by line.
@@ -214,9 +233,13 @@ fn await_readiness(
             (Some(_), None) if status != Status::Restarting => return Err(Fault::failed(ended)),
             (Some(_), Some(_)) if health.status == Some(HealthStatusEnum::UNHEALTHY) => {
                 let said = health.log.and_then(|mut log| log.pop()?.output).unwrap_or_default();
-                let said = Some(said.trim())
-                    .filter(|said| !said.is_empty())
-                    .map(|said| format!(": its check said `{said:.500}`"));
+                let said = said
+                    .trim()
+                    .lines()
+                    .next()
+                    // A line that has been cut may end within a secret, which could then not be masked.
+                    .filter(|line| line.len() < MAX_OUTPUT_BYTES / 2)
+                    .map(|said| format!(": its check said `{said}`"));
                 return Err(Fault::failed(format!(
                     "the service `{id}` never became healthy{}",
                     said.unwrap_or_default()
@@ -231,7 +254,10 @@ fn await_readiness(
                 pause = (pause * 3 / 2).min(MAX_PROBE_PAUSE);
             }
             (None, None) => return Ok(Some(ended)),
-            (None, Some(run)) if has_open_ports(container, &run) => return Ok(None),
+            (None, Some(run)) if has_open_ports(container, &run) => {
+                await_rest(&run);
+                return Ok(None);
+            }
             (None, Some(_)) if clock.elapsed() > PATIENCE => {
                 return Ok(Some(format!(
                     "the service `{id}` has no health check, and has not opened its ports in a minute"
@@ -242,6 +268,17 @@ fn await_readiness(
         std::thread::sleep(pause);
     }
     Err(StepError::Stopped(None).into())
+}
+
+/// A database opens its port before it has read its files, and turns clients away until then.
+fn await_rest(run: &Run) {
+    let Ok(processes) = run.sandbox.lock().processes() else { return };
+    let clock = Instant::now();
+    let mut idle_ticks = 0;
+    while idle_ticks < 3 && clock.elapsed() < MAX_WARM_UP {
+        idle_ticks = if processes.is_idle() { idle_ticks + 1 } else { 0 };
+        std::thread::sleep(TICK);
+    }
 }
 
 /// Whether the service listens on all its published ports, or else on one of those that its image names.

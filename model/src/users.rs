@@ -45,7 +45,7 @@ impl IdRange {
         match id {
             RUNNER_ID => self.own,
             ..RUNNER_ID => self.first + id,
-            ..=Self::COUNT => self.first + id - 1,
+            _ if id <= Self::COUNT => self.first + id - 1,
             _ => self.to_host(NOBODY),
         }
     }

@@ -41,6 +41,18 @@ impl ProcessTable {
         entries.iter().filter_map(|(name, _)| describe(name.to_str()?.parse().ok()?)).collect()
     }
 
+    /// Whether every thread sleeps, and none computes or waits for a disk.
+    pub fn is_idle(&self) -> bool {
+        let is_busy = |id: u32| {
+            let threads = self.0.list(format!("{id}/task").as_ref()).unwrap_or_default();
+            let mut statuses = threads
+                .iter()
+                .filter_map(|(thread, _)| self.read(id, &format!("task/{}/status", thread.display())).ok());
+            statuses.any(|status| status.contains("\nState:\tR") || status.contains("\nState:\tD"))
+        };
+        !self.list().iter().any(|process| is_busy(process.id))
+    }
+
     /// Returns the kernel's tables of the sandbox's TCP sockets. Listeners come first in each.
     pub fn tcp_sockets(&self) -> String {
         ["net/tcp", "net/tcp6"].map(|table| self.read(1, table).unwrap_or_default()).join("\n")

@@ -27,8 +27,6 @@ pub struct Options {
     /// They are attached in this order, so an outer one must come first.
     pub mounts: Vec<Mount>,
     pub is_read_only: bool,
-    /// The capabilities that root goes without, as a set of bits.
-    pub dropped_capabilities: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -151,6 +149,8 @@ pub struct Command {
     pub user: Option<(u32, u32)>,
     /// Makes standard input, which must be a terminal, the controlling terminal.
     pub terminal: bool,
+    /// The capabilities that a command with a `user` goes without, as a set of bits.
+    pub dropped_capabilities: u64,
 }
 
 /// Says how a command ended.

@@ -195,7 +195,8 @@ impl Unit {
 
     /// Returns the first condition about paths that does not hold, as it is written.
     pub fn unmet_condition(&self, prefix: &str) -> Option<String> {
-        let tests: [(&str, fn(&Path) -> bool); 4] = [
+        type Test = fn(&Path) -> bool;
+        let tests: [(&str, Test); 4] = [
             ("PathExists", Path::exists),
             ("PathIsDirectory", Path::is_dir),
             ("FileIsExecutable", Path::is_file),

@@ -46,6 +46,7 @@ const VARIED: &str = r#"
         needs: [test, mixed]
         steps: [{run: twine upload dist/*, env: {TWINE_PASSWORD: "${{ secrets.PYPI }}"}}]
       image: {runs-on: ubuntu-latest, steps: [{uses: docker/build-push-action@v6, with: {push: true}}]}
+      served: {runs-on: ubuntu-latest, services: {db: {image: postgres}}, steps: [run: docker compose up]}
       call: {uses: ./.github/workflows/part.yml, with: {word: one}}"#;
 
 const PART: &str = r#"
@@ -130,6 +131,7 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
         after["test"]["permissions"],
         json!({"contents": "read", "packages": "read", "id-token": "write"})
     );
+    assert!(after["served"]["services"].is_null() && after["served"].to_string().contains("repro ci run"));
     for job in ["mac", "publish", "image"] {
         assert_eq!(after[job], before[job]);
     }

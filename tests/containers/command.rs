@@ -105,6 +105,25 @@ fn a_container_is_started_entered_copied_stopped_and_removed() {
 }
 
 #[test]
+fn output_and_copies_stay_whole_and_a_containers_own_settings_hold() {
+    if !has("busybox") {
+        return;
+    }
+    let project = Project::with_script(
+        r#"
+        echo "> $(docker run --rm box sh -c 'for i in $(seq 16); do head -c 65536 /dev/zero; done' | (sleep 4; wc -c))"
+        docker run -d --name one --cap-drop ALL -u builder -e SSL_CERT_FILE=/own box sleep 999
+        docker exec one sh -c '(while :; do echo x; sleep 0.01; done) & echo "> $(id -u) $SSL_CERT_FILE"' | grep -v x
+        docker cp /bin/bash one:/; docker cp one:/bash - | (head -c1 > /dev/null; docker stop -t 100 one > /dev/null & sleep 0.5; wc -c) > size
+        echo "> $(($(cat size) > $(stat -c %s /bin/bash))) $(docker wait one)"
+        docker network create --internal inner; docker run -d --name two --network inner -p 9:80 box sleep 999
+        echo ">" $(docker port two) unpublished; docker pull localhost:9/box || true"#,
+    );
+    let built = project.boxed().build("").code(0).marks(&["1048576", "1234 /own", "1 137", "unpublished"]);
+    built.says("a registry that runs within the job");
+}
+
+#[test]
 fn containers_reach_each_other_only_within_a_network_and_the_job_reaches_all() {
     if !has("busybox") {
         return;

@@ -36,8 +36,12 @@ jobs:
       image: REGISTRY/redis
       credentials: {username: ci, password: "${{ secrets.PASSWORD }}"}
     services:
-      db: {image: REGISTRY/postgres, env: {POSTGRES_PASSWORD: word}, ports: ["5432:5432"]}
-      cache: {image: REGISTRY/redis, options: --health-cmd "redis-cli ping" --health-interval 100s}
+      db:
+        image: REGISTRY/postgres
+        env: {POSTGRES_PASSWORD: word}
+        ports: ["5432:5432"]
+        options: --health-cmd "pg_isready -U postgres" --health-interval 100s
+      cache: {image: REGISTRY/redis}
     steps:
       - run: echo ">" $(psql -h db -qAtc 'insert into t values (7); select n from t') $(redis-cli -h cache ping) $(pg_isready -qh localhost || echo closed)
       - run: test -z "${{ vars.FAIL }}"
@@ -123,6 +127,29 @@ fn a_service_that_never_becomes_healthy_fails_the_job_and_shows_its_log() {
             .outcomes("skipped success failure");
         built.says(cause).says("::error::started with ***").never_says("hidden-word");
     }
+}
+
+#[test]
+fn a_service_that_ends_before_dockers_first_check_fails_the_job_although_ours_passed() {
+    if !has("busybox") {
+        return;
+    }
+    let project = Project::with_job(
+        r#"
+        services:
+          brief:
+            image: box
+            command: sh -c "until [ -e /end ]; do sleep 0.05; done; exit 5"
+            options: --name brief --health-cmd true --health-interval 1h
+        steps:
+          - run: docker exec -d brief touch /end; docker wait brief"#,
+    );
+    project
+        .boxed()
+        .build("--json")
+        .code(1)
+        .outcomes("success failure")
+        .says("exit code 5 before Docker would have checked");
 }
 
 #[test]

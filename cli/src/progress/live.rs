@@ -38,7 +38,7 @@ impl Reporter for Live {
                 out.line(text);
             }
         };
-        if !matches!(event, Event::Output(_) | Event::Group(_) | Event::Mask(_))
+        if !matches!(event, Event::Output(_) | Event::Group(_) | Event::Mask(_) | Event::TaskEnded)
             && std::mem::take(&mut state.line_is_open)
         {
             say(String::new());

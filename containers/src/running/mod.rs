@@ -156,6 +156,7 @@ impl<'a> Containers<'a> {
         if let Some(known) = self.images.consumed.named.get(&shown) {
             return Ok(known.clone());
         }
+        self.images.check_outside(name)?;
         let (image, note) = self.settings.provider.image(name, &mut self.images, site.environment)?;
         self.images.consumed.named.insert(shown, image.clone());
         if let Some(note) = note {

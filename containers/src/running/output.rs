@@ -160,6 +160,7 @@ impl Containers<'_> {
     ) -> StepResult<Option<Digest>> {
         let Settings { host, provider, pushes, .. } = self.settings;
         let first = names.first().ok_or(StepError::failed("a push needs a tag"))?;
+        names.iter().try_for_each(|name| self.images.check_outside(name))?;
         let (digest, packed) = match provider.earlier_push(first) {
             Some(digest) => (digest, None),
             None if !pushes => return Ok(None),

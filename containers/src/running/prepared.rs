@@ -134,7 +134,7 @@ impl Containers<'_> {
             env: env.into_iter().collect(),
             directory,
             user: Some(user.ids),
-            terminal: false,
+            ..Command::default()
         };
         let upper = lease.directory("upper")?;
         let work = lease.directory("work")?;

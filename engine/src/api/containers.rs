@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bollard_stubs::models::{ContainerCreateBody, HostConfig};
+use bollard_stubs::models::ContainerCreateBody;
 use hyper::StatusCode;
 use repro_containers::{id_of, parse_name};
 use repro_envs::dockerfile::check_platform;
@@ -11,11 +11,12 @@ use repro_sandbox::Signal;
 use serde_json::{Value, json};
 
 use super::describe;
-use crate::container::{Container, Source, State};
+use crate::container::{Container, Mount, Source, State};
 use crate::daemon::{Daemon, parse_signal};
 use crate::fault::{Fault, Outcome};
 use crate::filters::Filters;
 use crate::http::{Answer, Call};
+use crate::networks::HOST;
 
 /// The settings that have no effect, and that a client is warned of.
 const IGNORED: [&str; 20] = [
@@ -47,14 +48,20 @@ pub fn create(daemon: &Daemon, mut call: Call) -> Outcome<Answer> {
         check_platform(call.get("platform")).map_err(Fault::invalid)?;
     }
     let container = daemon.create(call.get("name"), config, None)?;
-    Ok(Answer::created(json!({"Id": container.id, "Warnings": warnings_of(&container.host_config)})))
+    Ok(Answer::created(json!({"Id": container.id, "Warnings": warnings_of(daemon, &container)})))
 }
 
-fn warnings_of(host: &HostConfig) -> Vec<String> {
-    let given = json!(host);
+fn warnings_of(daemon: &Daemon, container: &Container) -> Vec<String> {
+    let given = json!(container.host_config);
     let unset = [Value::Null, json!(false), json!(0), json!(-1), json!(""), json!([]), json!({})];
     let ignored = IGNORED.iter().filter(|name| !unset.contains(&given[**name]));
-    ignored.map(|name| format!("{name} has no effect under repro")).collect()
+    let has_path =
+        |mount: &Mount| matches!(&mount.source, Source::Job { path, .. } if !path.ends_with("docker.sock"));
+    let uses_host = container.network_mode() == HOST || container.mounts.iter().any(has_path);
+    let of_host =
+        "the host's paths and network are here those of the job's container, and on GitHub they are not";
+    let of_host = (daemon.settings.is_container && uses_host).then(|| of_host.into());
+    ignored.map(|name| format!("{name} has no effect under repro")).chain(of_host).collect()
 }
 
 fn is_wanted(daemon: &Daemon, container: &Container, filters: &Filters) -> bool {

@@ -36,7 +36,10 @@ pub fn in_full(daemon: &Daemon, container: &Container) -> Value {
             "ExitCode": state.exit_code, "Error": state.error, "StartedAt": time(state.started), "FinishedAt": time(state.finished),
         },
         "Config": container.config, "HostConfig": container.host_config, "Mounts": mounts_of(container),
-        "NetworkSettings": {"Ports": ports, "IPAddress": of_default("IPAddress"), "Gateway": of_default("Gateway"), "Networks": networks},
+        "NetworkSettings": {
+            "Ports": ports, "IPAddress": of_default("IPAddress"), "Gateway": of_default("Gateway"),
+            "MacAddress": of_default("MacAddress"), "Networks": networks,
+        },
     });
     if let Some(health) = &state.health {
         all["State"]["Health"] = json!(health);
@@ -98,6 +101,7 @@ fn mounts_of(container: &Container) -> Value {
             Source::Tmpfs(_) => json!({"Type": "tmpfs", "Source": ""}),
         };
         mount["Destination"] = json!(target);
+        mount["Propagation"] = json!(if mount["Type"] == "bind" { "rprivate" } else { "" });
         mount["RW"] = json!(is_writable);
         mount["Mode"] = json!(if *is_writable { "rw" } else { "ro" });
         mount
@@ -114,7 +118,7 @@ fn networks_of(daemon: &Daemon, container: &Container) -> Map<String, Value> {
         let member = network.and_then(|network| network.members.get(&container.id));
         let router = network.and_then(|network| network.router).filter(|_| member.is_some());
         let described = json!({
-            "IPAMConfig": endpoint.ipam_config, "Links": endpoint.links, "Aliases": endpoint.aliases,
+            "IPAMConfig": endpoint.ipam_config, "Links": endpoint.links, "Aliases": endpoint.aliases, "DriverOpts": endpoint.driver_opts,
             "NetworkID": network.map_or("", |network| &network.id), "EndpointID": member.map_or("", |_| &container.id),
             "Gateway": router.map(|router| router.addr().to_string()).unwrap_or_default(),
             "IPAddress": member.map(|member| member.address.addr().to_string()).unwrap_or_default(),

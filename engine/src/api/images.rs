@@ -198,7 +198,7 @@ pub fn tag(daemon: &Daemon, name: &str, call: &Call) -> Outcome<Answer> {
 }
 
 fn is_in_use(daemon: &Daemon, local: &LocalImage) -> bool {
-    daemon.containers().iter().any(|container| container.image == local.image)
+    daemon.containers().iter().any(|container| id_of(&container.image) == local.id)
 }
 
 /// Takes these names from an image, and forgets the image if it has no other.
@@ -210,7 +210,7 @@ fn untag(daemon: &Daemon, local: LocalImage, names: Vec<String>) -> Outcome<Vec<
         containers
             .images
             .tags
-            .retain(|name, image| !(names.contains(name) || is_last && *image == local.image));
+            .retain(|name, image| !(names.contains(name) || is_last && id_of(image) == local.id));
         Ok(said)
     })
 }

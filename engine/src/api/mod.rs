@@ -89,6 +89,10 @@ pub fn answer(daemon: &Arc<Daemon>, call: Call) -> Outcome<Answer> {
         ("GET", ["volumes", name]) => Ok(Answer::json(volumes::describe(&*daemon.find_volume(name)?))),
         ("DELETE", ["volumes", name]) => volumes::remove(daemon, name, &call),
 
+        // Scripts leave any swarm as they tidy up, and expect this answer.
+        ("POST", ["swarm", "leave"]) => {
+            Err(Fault::new(hyper::StatusCode::SERVICE_UNAVAILABLE, "This node is not part of a swarm"))
+        }
         // No build cache is the job's alone, so there is nothing to free.
         ("POST", ["build", "prune"]) => {
             Ok(Answer::json(serde_json::json!({"CachesDeleted": [], "SpaceReclaimed": 0})))

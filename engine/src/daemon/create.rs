@@ -49,6 +49,9 @@ impl Daemon {
                 "`--gpus` needs `repro build --gpus all`, or `--gpus none` to run without any",
             ));
         }
+        // A variable of the client's own goes before those that lead to the recorder's CA.
+        let own_variables: Vec<_> = pairs_of(config.env.iter().flatten()).collect();
+        let dropped = dropped_capabilities(&host_config)?;
         complete(&mut config, &image.config)?;
         let endpoints = self.endpoints_of(&mut config, &mut host_config);
         if config.hostname.as_ref().is_none_or(String::is_empty) {
@@ -74,7 +77,6 @@ impl Daemon {
                 hostname: config.hostname.clone(),
                 mounts: mounts.iter().map(|mount| self.for_sandbox(mount)).collect(),
                 is_read_only: host_config.readonly_rootfs == Some(true),
-                dropped_capabilities: dropped_capabilities(&host_config)?.bits(),
             },
             has_gpus,
             shared_memory: host_config
@@ -85,7 +87,10 @@ impl Daemon {
             ..ContainerSpec::default()
         };
         let prepared = self.job.call(move |containers, site, _| {
-            let prepared = containers.prepare(spec, site)?;
+            let mut prepared = containers.prepare(spec, site)?;
+            let env: IndexMap<_, _> = prepared.command.env.drain(..).chain(own_variables).collect();
+            prepared.command.env.extend(env);
+            prepared.command.dropped_capabilities = dropped.bits();
             for (folder, target) in unfilled {
                 containers.fill_volume(&folder, &prepared, &target)?;
             }

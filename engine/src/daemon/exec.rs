@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bollard_stubs::models::ExecConfig;
 use indexmap::IndexMap;
 use repro_envs::image::User;
-use repro_sandbox::Command;
+use repro_sandbox::{Command, Exit};
 
 use super::Daemon;
 use super::create::pairs_of;
@@ -19,6 +19,8 @@ use crate::process::{Stream, Terminal, code_of};
 const MAX_EXECS: usize = 4096;
 /// How long the output of a command may stay open after it has ended.
 const LINGER: Duration = Duration::from_secs(1);
+/// So many reads take all that a command can have left in its pipes.
+const READS_OF_FULL_PIPES: usize = 16;
 const MAX_ACCOUNTS_BYTES: u64 = 16 << 20;
 
 pub struct Exec {
@@ -110,6 +112,7 @@ impl Exec {
             directory: working_dir.clone().filter(|path| !path.is_empty()).unwrap_or(usual.directory.clone()),
             user: ids,
             terminal,
+            dropped_capabilities: usual.dropped_capabilities,
         })
     }
 
@@ -139,13 +142,18 @@ impl Exec {
             std::thread::spawn(move || std::io::copy(&mut input, &mut pipe));
         }
         // A server that the command has started may keep its output open.
-        let mut ended: Option<(i32, Instant)> = None;
+        let mut ended: Option<(Exit, Instant)> = None;
+        let mut late_reads = 0;
         let gives_up = |is_silent: bool| {
             ended = ended.or_else(|| Some((run.sandbox.try_wait(child.process)?, Instant::now())));
-            is_silent && ended.is_some_and(|(_, time)| time.elapsed() > LINGER)
+            late_reads += usize::from(ended.is_some());
+            (is_silent || late_reads > READS_OF_FULL_PIPES)
+                && ended.is_some_and(|(_, time)| time.elapsed() > LINGER)
         };
         child.outputs.pump(gives_up, write);
-        self.exit_code.set(ended.map_or_else(|| run.sandbox.wait(child.process), |(code, _)| code)).ok();
+        self.exit_code
+            .set(ended.map_or_else(|| run.sandbox.wait(child.process), |(exit, _)| exit).code())
+            .ok();
         *locked(&self.terminal) = None;
     }
 }

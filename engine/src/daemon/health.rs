@@ -11,7 +11,7 @@ use super::Daemon;
 use crate::container::{Container, Run, State, Status};
 
 /// Docker keeps this much of a check's output, and this many results.
-const MAX_OUTPUT_BYTES: usize = 4096;
+pub const MAX_OUTPUT_BYTES: usize = 4096;
 const MAX_RESULTS: usize = 5;
 
 pub struct HealthCheck {
@@ -52,6 +52,11 @@ impl HealthCheck {
         Health { status: Some(HealthStatusEnum::STARTING), failing_streak: Some(0), log: Some(Vec::new()) }
     }
 
+    /// How long after the start Docker checks for the first time.
+    pub fn first_pause(&self) -> Duration {
+        if self.start_period.is_zero() { self.interval } else { self.start_interval }
+    }
+
     /// Runs the check once.
     pub fn probe(&self, run: &Run) -> HealthcheckResult {
         let start = Some(Timestamp::now().to_string());
@@ -66,7 +71,7 @@ impl HealthCheck {
                     |_, bytes| output.extend(bytes.iter().take(MAX_OUTPUT_BYTES - output.len())),
                 );
                 match run.sandbox.wait_unless(child.process, is_late) {
-                    Some(code) => (code, String::from_utf8_lossy(&output).into()),
+                    Some(exit) => (exit.code(), String::from_utf8_lossy(&output).into()),
                     None => {
                         run.sandbox.lock().signal(child.process, Signal::SIGKILL).ok();
                         run.sandbox.wait(child.process);

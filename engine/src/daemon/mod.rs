@@ -6,6 +6,8 @@ mod health;
 mod mounts;
 mod start;
 mod stop;
+mod watch;
+mod wiring;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -20,7 +22,7 @@ use repro_sandbox::{ProcessTable, Sandbox, SandboxHandle};
 use tokio::runtime::Handle;
 
 pub use self::exec::Exec;
-pub use self::health::HealthCheck;
+pub use self::health::{HealthCheck, MAX_OUTPUT_BYTES};
 pub use self::stop::parse_signal;
 use crate::container::{Container, Volume};
 use crate::events::Events;
@@ -38,7 +40,7 @@ pub struct Settings {
     pub machine_in_use: Weak<()>,
     /// Whether the job has a network of its own.
     pub has_network: bool,
-    /// Whether the job's own sandbox stands for a container. Published ports are then out of its reach, as on GitHub.
+    /// Whether the job's own sandbox stands for a container. Published ports are then not on its loopback.
     pub is_container: bool,
     /// Whether each user has an id of its own.
     pub has_range: bool,
@@ -87,6 +89,7 @@ impl Daemon {
                 created: Timestamp::now(),
                 labels: HashMap::new(),
                 is_anonymous: false,
+                mounted: Arc::default(),
             };
             (name.clone(), Arc::new(volume))
         };

@@ -17,6 +17,9 @@ use crate::locked;
 const MAX_VOLUMES: usize = 4096;
 const MAX_MOUNTS: usize = 256;
 
+/// Pairs the folder of each volume that is to get the image's files with its target.
+type Unfilled = Vec<(PathBuf, PathBuf)>;
+
 impl Daemon {
     pub fn volumes(&self) -> Vec<Arc<Volume>> {
         // A path names a folder that only stands for one of GitHub's host.
@@ -42,7 +45,14 @@ impl Daemon {
         check_name("volume", &name)?;
         let folder = self.job.call(|containers, _, _| Ok(containers.create_volume()?))?;
         self.events.add("volume", "create", &name, HashMap::new());
-        let volume = Volume { name: name.clone(), folder, created: Timestamp::now(), labels, is_anonymous };
+        let volume = Volume {
+            name: name.clone(),
+            folder,
+            created: Timestamp::now(),
+            labels,
+            is_anonymous,
+            mounted: Arc::default(),
+        };
         Ok(locked(&self.volumes).entry(name).or_insert(volume.into()).clone())
     }
 
@@ -62,12 +72,12 @@ impl Daemon {
         Ok(repro_cache::remove_all(&volume.folder)?)
     }
 
-    /// Works out a new container's mounts. Also pairs each volume that is to get the image's files with its target.
+    /// Works out a new container's mounts.
     pub(super) fn mounts_of(
         &self,
         config: &ContainerCreateBody,
         host: &HostConfig,
-    ) -> Outcome<(Vec<Mount>, Vec<(PathBuf, PathBuf)>)> {
+    ) -> Outcome<(Vec<Mount>, Unfilled)> {
         // In the order of their paths, an outer mount comes first.
         let mut mounts = BTreeMap::new();
         let mut uncopied = Vec::new();
@@ -127,7 +137,7 @@ impl Daemon {
                 mounts.insert(target.clone(), Mount { source, target, is_writable: true });
             }
         }
-        let mut unfilled: Vec<(PathBuf, PathBuf)> = Vec::new();
+        let mut unfilled = Unfilled::new();
         for Mount { source, target, .. } in mounts.values().filter(|mount| !uncopied.contains(&mount.target))
         {
             if let Source::Volume(volume) = source
@@ -143,11 +153,13 @@ impl Daemon {
 
     /// The host writes into a volume by plain paths, which is safe only while no process can plant a link there.
     fn is_mounted(&self, volume: &Volume) -> bool {
-        let has_it = |container: &Arc<Container>| {
-            container.state().status.is_running()
-                && container.volumes().any(|(_, own)| own.name == volume.name)
-        };
-        self.settings.volumes.contains_key(&volume.name) || self.containers().iter().any(has_it)
+        self.settings.volumes.contains_key(&volume.name) || Arc::strong_count(&volume.mounted) > 1
+    }
+
+    /// Counts the container's volumes as mounted until the result is dropped. It waits for any that is being filled.
+    pub(super) fn hold_volumes(&self, container: &Container) -> Vec<Arc<()>> {
+        let _creating = locked(&self.creating);
+        container.volumes().map(|(_, volume)| volume.mounted.clone()).collect()
     }
 
     /// The job's own container may have a folder that stands for this path of GitHub's host.

@@ -125,7 +125,9 @@ impl Daemon {
             // Another container may have it too.
             self.remove_volume(volume).ok();
         }
-        container.output.close();
+        if !container.state().is_draining {
+            container.output.close();
+        }
         container.update(|state| state.is_removed = true);
         drop(operation);
         self.announce(container, "destroy", &[]);

@@ -29,6 +29,7 @@ pub const API_VERSION: &str = "1.48";
 const MAX_CONNECTIONS: usize = 256;
 
 type Answerer = Arc<dyn Fn(Call) -> Outcome<Answer> + Send + Sync>;
+type Writer = Box<dyn FnOnce(&mut Sink) -> io::Result<()>>;
 type Outgoing = Either<Full<Bytes>, http_body_util::combinators::UnsyncBoxBody<Bytes, io::Error>>;
 
 pub struct Answer {
@@ -42,7 +43,7 @@ enum Body {
     /// Writes the body once the head is on its way. If `may_take_over` is set and the client has asked for that, it
     /// gets the bare connection.
     Stream {
-        write: Box<dyn FnOnce(&mut Sink) -> io::Result<()>>,
+        write: Writer,
         may_take_over: bool,
     },
 }

@@ -132,7 +132,7 @@ impl<'a> Machine<'a> {
             env,
             directory: directory.to_string_lossy().into(),
             user: self.user,
-            terminal: false,
+            ..Command::default()
         }
     }
 

@@ -72,6 +72,9 @@ impl<'a> Worker<'a> {
 
     /// Ends all containers, and prints the log of each service.
     pub(super) fn stop_service_containers(&mut self, step: &mut StepContext<'_, 'a>) -> StepResult {
+        let started =
+            self.docker.services.iter().filter(|services| matches!(services.outcome(), Some(Ok(_))));
+        let lasted = started.flat_map(Services::all).try_for_each(RunningService::check_lifetime);
         self.docker.kill_all();
         let position = step.effects.step;
         for service in self.docker.services.iter().flat_map(Services::all) {
@@ -79,6 +82,6 @@ impl<'a> Worker<'a> {
             service.log().try_for_each(|line| step.log.line(position, &line))?;
             step.log.group(position, None)?;
         }
-        Ok(())
+        lasted
     }
 }

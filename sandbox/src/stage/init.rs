@@ -58,9 +58,7 @@ pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<(
         prctl::set_no_new_privs()?;
     } else if spec.role == Role::Container {
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-            if !OF_CONTAINERS.contains(capability)
-                || spec.options.dropped_capabilities & capability.bits() != 0
-            {
+            if !OF_CONTAINERS.contains(capability) {
                 // The numbers that this kernel does not know fail.
                 remove_capability_from_bounding_set(capability).ok();
             }
@@ -181,7 +179,7 @@ impl Init<'_> {
     }
 
     fn spawn(&self, command: Command, stdio: Vec<OwnedFd>) -> io::Result<i32> {
-        let Command { mut arguments, mut env, directory, user, terminal } = command;
+        let Command { mut arguments, mut env, directory, user, terminal, dropped_capabilities } = command;
         let credentials = self
             .runner
             .as_ref()
@@ -195,7 +193,8 @@ impl Init<'_> {
             stdio.iter().filter(is_pipe).try_for_each(|pipe| rustix::fs::fchmod(pipe, 0o666.into()))?;
         }
         if let Some((uid, gid)) = user {
-            let helper = [runtime::AS_USER.into(), uid.to_string(), gid.to_string()];
+            let helper =
+                [runtime::AS_USER.into(), uid.to_string(), gid.to_string(), dropped_capabilities.to_string()];
             arguments.splice(..0, self.runtime.invocation.iter().cloned().chain(helper));
             for (name, _) in env.iter_mut().filter(|(name, _)| name.starts_with("LD_")) {
                 name.insert_str(0, runtime::HIDDEN_PREFIX);

@@ -36,9 +36,8 @@ pub fn launch() -> io::Result<()> {
         passed.extend(channel.receive::<()>()?.1);
     }
     // SAFETY: this process has one thread, so its child may do anything.
-    match create_namespaces(&spec, &channel, joined)
-        .and_then(|()| unsafe { fork() }.during(Stage::PidNamespace))
-    {
+    let start_init = |()| unsafe { fork() }.during(Stage::PidNamespace);
+    match create_namespaces(&spec, &channel, joined).and_then(start_init) {
         Ok(ForkResult::Child) => init::run(&spec, &channel, passed),
         Ok(ForkResult::Parent { child }) => Ok(waitpid(child, None).map(drop)?),
         Err(failure) => channel.send(&Reply::Failed(failure), &[]),

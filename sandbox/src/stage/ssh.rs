@@ -29,7 +29,7 @@ pub fn accept(listener: &TcpListener) -> io::Result<(Command, Vec<OwnedFd>)> {
         env: vec![("PATH".into(), "/usr/sbin:/usr/bin".into())],
         directory: "/".into(),
         user: Some(ROOT),
-        terminal: false,
+        ..Command::default()
     };
     let nowhere = std::fs::File::create("/dev/null")?;
     Ok((command, vec![connection.try_clone()?.into(), connection.into(), nowhere.into()]))

@@ -24,6 +24,7 @@ use nix::sched::{CloneFlags, setns};
 use nix::unistd::{getegid, geteuid};
 use repro_model::RUNNER_ID;
 use rustix::fs::StatVfsMountFlags;
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 use self::options::Options;
 use self::switch::Switch;
@@ -34,10 +35,16 @@ use crate::stage::enter_user_namespace;
 
 const SECURE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Takes a uid, a gid and a command, and runs the command with its variables unchanged.
+/// Takes a uid, a gid, the capabilities to drop and a command, and runs the command with its variables unchanged.
 /// Without a command, it only checks that it can take the ids.
 pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
-    let (ids, command) = split_ids(arguments)?;
+    let (ids, rest) = split_ids(arguments)?;
+    let (dropped, command) = rest.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let dropped: u64 = dropped.to_string_lossy().parse().map_err(io::Error::other)?;
+    // This process keeps them until it has changed its ids. With one id, or for an unknown number, the call fails.
+    for bit in (0..u64::BITS).map(|position| 1 << position).filter(|bit| dropped & bit != 0) {
+        remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(bit)).ok();
+    }
     become_user(ids)?;
     let [program, arguments @ ..] = command else { return Ok(()) };
     let mut command = Command::new(program);

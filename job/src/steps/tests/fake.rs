@@ -108,7 +108,7 @@ impl<'a> Handler<'a> for FakeHandler<'a> {
         let Program::Node { script, .. } = stage.program else { panic!("only JavaScript actions are faked") };
         let arguments = vec![script.file_name().unwrap().to_string_lossy().into()];
         let env = stage.env.into_iter().chain(stage.own).collect();
-        Ok(Command { arguments, env, directory: String::new(), user: None, terminal: false }.into())
+        Ok(Command { arguments, env, directory: String::new(), user: None, ..Command::default() }.into())
     }
 
     fn launch(
