@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use repro_sandbox::{Command, Exit, Files, Process, Sandbox};
+use repro_sandbox::{AS_USER, Command, Exit, Files, Process, RunningProcess, Sandbox};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{Winsize, tcsetwinsize};
 
@@ -85,6 +85,16 @@ impl SharedSandbox {
             ]),
             terminal: None,
         })
+    }
+
+    /// Waits until the helper that takes a user's ids has become the command, as a client expects of a start.
+    pub fn await_command(&self) {
+        let Ok(processes) = self.lock().processes() else { return };
+        let clock = Instant::now();
+        let is_helper = |process: &RunningProcess| process.arguments.iter().any(|word| word == AS_USER);
+        while processes.list().iter().any(is_helper) && clock.elapsed() < Duration::from_secs(1) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Returns how a process has ended, but only once.

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::support::act::{ACTIONS, Act, Log, ORIGIN};
+use crate::support::images::has;
 use crate::support::issuer::Issuer;
 use crate::support::packages::Site;
 use crate::support::team::{Team, machine};
@@ -177,4 +178,22 @@ fn a_job_that_gets_a_secret_in_an_artifact_has_it_whole_and_is_not_bundled() {
     assert_eq!(log.marks(), ["9"]);
     assert!(log.summary().contains("may hold a secret of another job"), "{}", log.summary());
     assert_eq!(act.artifacts("repro-bundle").len(), 0);
+}
+
+#[test]
+fn a_job_with_a_service_runs_under_repro() {
+    let Some(act) = Act::start().filter(|_| has("busybox")) else { return };
+    let workflow = r#"
+        on: push
+        jobs:
+          test:
+            runs-on: ubuntu-latest
+            services:
+              web: {image: box, command: 'sh -c "echo ''> served'' > index.html; exec httpd -f"', ports: [80]}
+            steps: [run: "curl -fsS localhost:${{ job.services.web.ports[80] }}"]"#;
+    let project = driven(&act, workflow);
+    let images =
+        format!("\n[images]\nbox = \"{}\"\n", project.image("box", &[], serde_json::json!({})).name());
+    project.write("repro.toml", project.read("repro.toml") + &images).commit("driven");
+    assert_eq!(Log::of(&act.command(&project, "repro-ci.yml", "push").finish().code(0)).marks(), ["served"]);
 }

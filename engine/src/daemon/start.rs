@@ -93,6 +93,7 @@ impl Daemon {
         let sandbox = SharedSandbox::new(sandbox)?;
         let command = Command { terminal: container.has_terminal(), ..container.prepared.command.clone() };
         let child = sandbox.spawn(&command, container.config.open_stdin == Some(true))?;
+        sandbox.await_command();
         if let (Some(terminal), Some(&[rows, columns])) =
             (&child.terminal, container.host_config.console_size.as_deref())
         {
