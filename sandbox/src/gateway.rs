@@ -21,6 +21,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// The address of the sandbox's network card.
 pub const SANDBOX_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
+const DNS_PORT: u16 = 53;
 const PORTS: [u16; 2] = [80, 443];
 pub(crate) const SSH_PORT: u16 = 22;
 
@@ -85,7 +86,7 @@ impl Destinations {
     ) -> Option<rustix::io::Result<()>> {
         let wanted = read_address(thread, pointer, length)
             .filter(|wanted| must_redirect(*wanted) && !self.is_direct(*wanted))?;
-        let socket = stream_of(thread, descriptor)?;
+        let socket = socket_of(thread, descriptor, SocketType::STREAM)?;
         let gateway: IpAddr = if wanted.is_ipv6() { GATEWAY.to_ipv6_mapped().into() } else { GATEWAY.into() };
         // Lock before connecting, so that whoever accepts the connection waits for its destination.
         let mut known = self.redirected.lock().unwrap_or_else(PoisonError::into_inner);
@@ -98,17 +99,20 @@ impl Destinations {
     }
 }
 
-/// Lets a server that is about to bind every address share port 80 or 443 with the gateway, which keeps the
-/// connections to its own address. A second such server is still refused.
+/// Lets a server that is about to bind every address share port 53, 80 or 443 with the gateway, which keeps what is sent
+/// to its own address. A second such web server is still refused.
 pub(crate) fn share_port(thread: u32, [descriptor, pointer, length, ..]: [u64; 6]) -> Option<()> {
-    let wanted = read_address(thread, pointer, length)
-        .filter(|wanted| wanted.ip().is_unspecified() && PORTS.contains(&wanted.port()))?;
+    let wanted = read_address(thread, pointer, length).filter(|wanted| wanted.ip().is_unspecified())?;
+    if wanted.port() == DNS_PORT {
+        return sockopt::set_socket_reuseaddr(socket_of(thread, descriptor, SocketType::DGRAM)?, true).ok();
+    }
+    PORTS.contains(&wanted.port()).then_some(())?;
     let table = if wanted.is_ipv6() { "tcp6" } else { "tcp" };
     let sockets = std::fs::read_to_string(format!("/proc/{thread}/net/{table}")).ok()?;
     if sockets.contains(&format!("00000000:{:04X} 00000000", wanted.port())) {
         return None;
     }
-    sockopt::set_socket_reuseport(stream_of(thread, descriptor)?, true).ok()
+    sockopt::set_socket_reuseport(socket_of(thread, descriptor, SocketType::STREAM)?, true).ok()
 }
 
 pub(crate) fn read_address(thread: u32, pointer: u64, length: u64) -> Option<SocketAddr> {
@@ -119,14 +123,14 @@ pub(crate) fn read_address(thread: u32, pointer: u64, length: u64) -> Option<Soc
     parse_address(&bytes)
 }
 
-/// Returns a copy of a thread's descriptor, if that is a stream socket.
-fn stream_of(thread: u32, descriptor: u64) -> Option<OwnedFd> {
+/// Returns a copy of a thread's descriptor, if that is a socket of this kind.
+fn socket_of(thread: u32, descriptor: u64, kind: SocketType) -> Option<OwnedFd> {
     // `pidfd_open` takes a process, and the notification names only a thread.
     let status = std::fs::read_to_string(format!("/proc/{thread}/status")).ok()?;
     let process = status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
     let process = pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()?;
     let socket = pidfd_getfd(process, descriptor as i32, PidfdGetfdFlags::empty()).ok()?;
-    (sockopt::socket_type(&socket) == Ok(SocketType::STREAM)).then_some(socket)
+    (sockopt::socket_type(&socket) == Ok(kind)).then_some(socket)
 }
 
 /// Reads a `sockaddr_in` or a `sockaddr_in6`.
@@ -147,7 +151,9 @@ fn must_redirect(wanted: SocketAddr) -> bool {
 
 /// Creates the gateway's sockets. The init calls this inside the sandbox, and passes the result to the host.
 pub(crate) fn open() -> io::Result<Vec<OwnedFd>> {
-    let mut sockets: Vec<OwnedFd> = vec![UdpSocket::bind((GATEWAY, 53))?.into()];
+    let names = UdpSocket::bind((GATEWAY, DNS_PORT))?;
+    sockopt::set_socket_reuseaddr(&names, true)?;
+    let mut sockets: Vec<OwnedFd> = vec![names.into()];
     for port in PORTS {
         let listener = TcpListener::bind((GATEWAY, port))?;
         // A longer backlog than the default, for installers that open many connections at once.

@@ -13,7 +13,7 @@ fn a_script_builds_tags_and_runs() {
         r#"
         export WORD=built
         id=$(printf 'FROM box\nARG WORD\nRUN echo $WORD > /word\nWORKDIR /work\nCMD ["cat", "/word"]' | docker build -q --build-arg WORD -f - .)
-        docker tag $id mine:1
+        docker tag $id mine:1; docker version; docker info; docker images mine | grep mine
         echo "> $(docker run --rm mine:1)"
         mkdir -m 777 out
         echo piped | docker run -i -e WORD -u builder -v "$PWD/out:/work" mine:1 sh -c 'echo $(cat) $WORD $(id -u) $HOME > result'
@@ -142,6 +142,9 @@ fn containers_reach_each_other_only_within_a_network_and_the_job_reaches_all() {
         echo ">" $(from localhost --network host) $(from localhost --network container:b) $(from localhost --network none)
         echo ">" $(from job --add-host job:host-gateway) $(docker exec a wget -qO- b 2> /dev/null || echo none)
         serve -p 80:80 || docker network rm back || echo "> refused"
+        echoes='import socket; s = socket.socket(2, 2); s.bind(("", 53)); print(flush=True); d, a = s.recvfrom(9); s.sendto(d.upper(), a)'
+        docker run -p 5300:53/udp -v /:/job box chroot /job python3 -c "$echoes" |
+            (read; exec 3<> /dev/udp/127.0.0.1/5300; printf udp >&3; echo "> $(timeout 30 head -c3 <&3)")
         docker rm -f a b; docker network rm front back; serve -h third -p 80:80; echo "> $(get localhost)""#,
     )
     .boxed();
@@ -152,6 +155,7 @@ fn containers_reach_each_other_only_within_a_network_and_the_job_reaches_all() {
         "first second none",
         "first none",
         "refused",
+        "UDP",
         "third",
     ];
     for kind in kinds_of_users() {

@@ -44,7 +44,7 @@ pub fn info(daemon: &Daemon) -> Outcome<Answer> {
     Ok(Answer::json(json!({
         "ID": "repro", "Name": repro_sandbox::HOSTNAME, "ServerVersion": VERSION, "OperatingSystem": "repro",
         "OSType": "linux", "Architecture": std::env::consts::ARCH, "KernelVersion": kernel(),
-        "NCPU": repro_sandbox::available_cores(), "MemTotal": memory.totalram * u64::from(memory.mem_unit),
+        "NCPU": repro_sandbox::available_cores().len(), "MemTotal": memory.totalram * u64::from(memory.mem_unit),
         "Containers": statuses.len(), "ContainersRunning": count(&[Status::Running, Status::Restarting]),
         "ContainersPaused": count(&[Status::Paused]), "ContainersStopped": count(&[Status::Created, Status::Exited]),
         "Images": daemon.job.call(|containers, _, _| Ok(containers.images.list_local().len()))?,
