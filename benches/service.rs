@@ -14,11 +14,11 @@ exec unshare --mount sh -c 'mount --bind ids /etc/subuid && mount --bind ids /et
 exec setpriv --reuid 65534 --regid 65534 --clear-groups bash -ec "$0"' "$0""#;
 /// On the host's network Podman has less to do than `repro`, and needs no `/dev/net/tun`.
 const RUN: &str =
-    "podman run -d --name web --network host --health-cmd true --health-interval disable oci:image:latest
+    "podman --runtime runc run -d --name web --network host --health-cmd true --health-interval disable oci:image:latest
 podman healthcheck run web; curl -fsS localhost:18080; podman rm -ft0 web";
 
 pub fn run() {
-    from_debian("podman crun");
+    from_debian("podman runc");
     let folder = tempfile::tempdir().unwrap();
     once(&mut shell(&folder, IMAGE), 0, "");
     let podman = |script: &str, expected| {
