@@ -11,6 +11,7 @@ mod artifacts;
 mod as_saved;
 mod background;
 mod bases;
+mod bisect;
 mod bundles;
 mod cache_action;
 mod cache_command;

@@ -31,9 +31,8 @@ pub fn find(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
     let mut found = match name {
         "last" => {
             let project = setup::project()?.id;
-            let recent = RunQuery { project: None, id_prefix: "", limit: 1 };
-            let foreign = store.runs(recent)?.into_iter().filter(|run| run.is_foreign);
-            foreign.chain(store.runs(RunQuery { project: Some(&project), ..recent })?).take(1).collect()
+            let foreign = latest(store, None)?.filter(|run| run.is_foreign);
+            foreign.into_iter().chain(latest(store, Some(&project))?).take(1).collect()
         }
         address if address.contains("://") => vec![fetch(global, store, address)?],
         path if !is_id && Path::new(path).is_file() => {
@@ -50,6 +49,19 @@ pub fn find(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
             format!("there is no run or bundle `{name}`"),
             "`repro runs` lists the project's runs",
         )),
+    }
+}
+
+/// Finds the latest run that is no trial, so that `last` means the same after a search as before it.
+fn latest(store: &Store, project: Option<&str>) -> Result<Option<RunRecord>> {
+    let mut limit = 1;
+    loop {
+        let runs = store.runs(RunQuery { project, id_prefix: "", limit })?;
+        let is_all = runs.len() < limit as usize;
+        match runs.into_iter().find(|run| !run.is_trial()) {
+            None if !is_all => limit *= 32,
+            found => return Ok(found),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::env;
 
 use repro_core::{Error, NetworkOptions, Resources, Result, Secrets};
-use repro_envs::{Pins, Policy, Sources, Update};
+use repro_envs::{Pins, Policy, Sources};
 use repro_git::Project;
 use repro_plan::{EventOptions, Plan};
 use repro_runner::Options;
@@ -63,7 +63,7 @@ pub fn select<'a, T>(plan: &'a Plan, choose: impl FnOnce(&'a Plan) -> Result<T>)
 }
 
 pub fn policy(steps: &Steps) -> Policy {
-    Policy { locked: steps.locked, offline: steps.offline, as_of: steps.as_of, update: Update::Nothing }
+    Policy { locked: steps.locked, offline: steps.offline, as_of: steps.as_of, ..Policy::default() }
 }
 
 /// Returns the options of `shell` and `export`, for which `--as-of` leaves the lock unchanged.

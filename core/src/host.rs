@@ -29,7 +29,7 @@ pub struct Host<'a> {
     pub resources: Resources,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct NetworkOptions {
     /// Steps share the host's network, and nothing is recorded.
     pub uses_host_network: bool,

@@ -9,7 +9,7 @@ use tracing::{debug, info, info_span};
 
 use crate::base::ARCHITECTURE;
 use crate::pins::Pinned;
-use crate::{Error, Result, Session, compare, edits};
+use crate::{Error, Policy, Result, Session, compare, edits};
 
 /// For this long, the same request from any project gets the same pins, and so the same layer.
 const REUSE_PINS: SignedDuration = SignedDuration::from_hours(24);
@@ -187,6 +187,10 @@ impl Session<'_> {
     /// Resolves the request, or reuses the store's answer to the same question if that is recent.
     fn resolve(&self, recipe: &dyn Recipe, identity: Digest, preferred: &[Package]) -> Result<Vec<Package>> {
         let day = self.pins.as_of().filter(|_| recipe.is_dated());
+        let Policy { holds, is_strict, .. } = &self.pins.policy;
+        if *is_strict || !holds.is_empty() {
+            return self.resolve_anew(recipe, preferred);
+        }
         let question = (
             identity,
             recipe.version(),
@@ -215,6 +219,9 @@ impl Session<'_> {
     fn resolve_anew(&self, recipe: &dyn Recipe, preferred: &[Package]) -> Result<Vec<Package>> {
         info!(kind = recipe.kind(), pins = preferred.len(), "resolving packages");
         let mut packages = recipe.resolve(self, preferred)?;
+        if self.pins.policy.is_strict {
+            check_kept(preferred, &packages)?;
+        }
         for package in &mut packages {
             // A pin that stays keeps its line in the lock.
             *package = preferred
@@ -283,6 +290,22 @@ impl Session<'_> {
         self.lease.set_name(&name, Content::Tree(id.0))?;
         Ok(id)
     }
+}
+
+/// Fails if a resolver has taken another version of a package than its pin.
+fn check_kept(pins: &[Package], chosen: &[Package]) -> Result<()> {
+    let has_moved = |package: &&Package| {
+        let mut own = pins.iter().filter(|pin| pin.name == package.name).peekable();
+        own.peek().is_some() && own.all(|pin| pin.version != package.version)
+    };
+    let moved: Vec<&str> = chosen.iter().filter(has_moved).map(|package| package.name.as_str()).collect();
+    if moved.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Unsolvable {
+        what: "the pins",
+        cause: format!("other versions are needed of {}", moved.join(", ")),
+    })
 }
 
 /// Derives a recipe's version from a text that decides what the recipe puts into layers.

@@ -12,12 +12,12 @@ use jiff::tz::TimeZone;
 use repro_cache::NewFile;
 use repro_model::{
     ACTION, Coverage, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Manager, Package, PinName,
-    RecordedLayer, RunInputs, STEPS, StepPins,
+    RecordedLayer, RunInputs, STEPS, StepPins, normalised,
 };
 use tracing::debug;
 
 use crate::image_name::unversioned;
-use crate::{Error, Result};
+use crate::{Error, Hold, Result};
 
 pub const LOCK_FILE: &str = "repro.lock";
 /// The prefix of the role of a base that is not part of its cell's stack.
@@ -31,6 +31,10 @@ pub struct Policy {
     /// Resolve the packages of conda, PyPI and Ubuntu anew, as they stood on this day.
     pub as_of: Option<Date>,
     pub update: Update,
+    /// What is resolved stays within these ranges.
+    pub holds: Vec<Hold>,
+    /// A layer whose pins do not fit together is unsolvable. Otherwise the pins that are in the way move.
+    pub is_strict: bool,
 }
 
 /// Which pins `--update` releases.
@@ -50,9 +54,11 @@ impl Update {
 }
 
 /// Whether `given` refers to the pin `name`. An action may be given without its ref, and an image without its
-/// tag.
+/// tag. A package of PyPI may be spelled in any of its ways.
 fn is_called(name: &str, given: &str) -> bool {
-    name == given || unversioned(name) != name && unversioned(name).eq_ignore_ascii_case(given)
+    name == given
+        || name == normalised(given)
+        || unversioned(name) != name && unversioned(name).eq_ignore_ascii_case(given)
 }
 
 /// The project's lock, shared by all the cells of this process.
@@ -97,15 +103,26 @@ impl Pins {
 
     /// Parses a lock that is kept in memory and never written.
     pub fn detached(text: Option<&str>, policy: Policy) -> Result<Self> {
-        let lock = text.map(Lock::parse).transpose()?.unwrap_or_default();
+        Self::in_memory(text.map(Lock::parse).transpose()?.unwrap_or_default(), policy)
+    }
+
+    /// Uses a lock that is never written.
+    pub fn in_memory(lock: Lock, policy: Policy) -> Result<Self> {
         if let Update::Packages(names) = &policy.update {
             let is_pinned = |name: &&String| {
-                lock.packages().any(|one| one.name == **name)
+                lock.packages().any(|one| is_called(&one.name, name))
                     || lock.actions.keys().chain(lock.images.keys()).any(|one| is_called(one, name))
-                    || lock.steps.values().flat_map(StepPins::names).any(|one| one == *name)
+                    || lock.steps.values().flat_map(StepPins::names).any(|one| is_called(one, name))
             };
             if let Some(name) = names.iter().find(|name| !is_pinned(name)) {
                 return Err(Error::Invalid(format!("repro.lock has no package `{name}`")));
+            }
+        }
+        for hold in policy.holds.iter().filter(|hold| hold.manager.is_none()) {
+            if !lock.pinned().any(|(manager, package)| hold.is_for(manager, &package.name)) {
+                return Err(Error::Invalid(format!(
+                    "`{hold}` cannot be kept to: only conda and PyPI offer more than one release of a package"
+                )));
             }
         }
         let of_apt = lock.steps.values().flat_map(|pins| &pins.apt);
@@ -137,6 +154,22 @@ impl Pins {
 
     pub fn lock(&self) -> Lock {
         self.state().lock.clone()
+    }
+
+    /// Puts another lock in the place of this one. It fails if the file has changed since it was read.
+    pub fn replace(&self, new: &Lock) -> Result<()> {
+        let mut state = self.state();
+        let known = state.lock.clone();
+        let warning = self.change(&mut state, |lock| {
+            if *lock == known {
+                lock.clone_from(new);
+            }
+        })?;
+        fail_if_unwritten(warning)?;
+        let mut expected = new.clone();
+        expected.prune();
+        let changed = || "repro.lock was changed meanwhile, and is left as it is".into();
+        fail_if_unwritten((state.lock != expected).then(changed))
     }
 
     /// Returns the day as of which the packages of conda, PyPI and Ubuntu are resolved.
@@ -325,25 +358,8 @@ impl Pins {
 
     /// Replaces the cell's pins with those of a recorded run.
     pub fn adopt(&self, cell: &str, inputs: &RunInputs) -> Result<()> {
-        let layers = &inputs.environment.layers;
         let met = &inputs.met;
-        let mut adopted = Lock::default();
-        for (name, action) in inputs.actions.iter().filter(|(_, action)| !action.commit.is_empty()) {
-            adopted.cells.entry(cell.into()).or_default().insert(name.clone(), ACTION.into());
-            adopted.actions.insert(name.clone(), action.clone());
-        }
-        for (name, image) in &inputs.images.pins {
-            adopted.cells.entry(cell.into()).or_default().insert(name.clone(), IMAGE.into());
-            adopted.images.insert(name.clone(), image.clone());
-        }
-        let of_packages = layers.iter().filter(|layer| layer.role != IMAGE).chain(&inputs.environment.aside);
-        for RecordedLayer { role, key, id, request, recipe, packages, .. } in of_packages.cloned() {
-            adopted.cells.entry(cell.into()).or_default().insert(role, key.clone());
-            adopted.layers.insert(key, LockedLayer { request, recipe, digest: Some(id), packages });
-        }
-        adopted.set_steps(cell, met.clone());
-        // A record may come from anyone, and gets the checks that a lock does.
-        let adopted = Lock::parse(&adopted.render())?;
+        let adopted = lock_of_run(cell, inputs)?;
         let mut warning = self.change(&mut self.state(), |lock| {
             lock.layers.extend(adopted.layers.clone());
             lock.actions.extend(adopted.actions.clone());
@@ -437,6 +453,29 @@ impl Pins {
             }
         }
     }
+}
+
+/// Returns a lock that pins the cell as a recorded run had it.
+pub fn lock_of_run(cell: &str, inputs: &RunInputs) -> Result<Lock> {
+    let mut lock = Lock::default();
+    let roles = lock.cells.entry(cell.into()).or_default();
+    for (name, action) in inputs.actions.iter().filter(|(_, action)| !action.commit.is_empty()) {
+        roles.insert(name.clone(), ACTION.into());
+        lock.actions.insert(name.clone(), action.clone());
+    }
+    for (name, image) in &inputs.images.pins {
+        roles.insert(name.clone(), IMAGE.into());
+        lock.images.insert(name.clone(), image.clone());
+    }
+    let environment = &inputs.environment;
+    let of_packages = environment.layers.iter().filter(|layer| layer.role != IMAGE).chain(&environment.aside);
+    for RecordedLayer { role, key, id, request, recipe, packages, .. } in of_packages.cloned() {
+        roles.insert(role, key.clone());
+        lock.layers.insert(key, LockedLayer { request, recipe, digest: Some(id), packages });
+    }
+    lock.set_steps(cell, inputs.met.clone());
+    // A record may come from anyone, and gets the checks that a lock does.
+    Ok(Lock::parse(&lock.render())?)
 }
 
 /// Turns the warning of [`Pins::change`] into an error, for callers whose purpose is to write the lock.

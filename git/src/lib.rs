@@ -21,7 +21,7 @@ pub use address::Address;
 pub use clone::Cloner;
 pub use origin::Push;
 pub use project::{Project, WORKFLOWS};
-pub use repository::{Quarantine, Repository};
+pub use repository::{LoggedCommit, Quarantine, Repository};
 pub use revision::{Base, Edits, Refusal, Revision, SharedEdits, Tested, project_files, short_ref};
 pub use source::{EventRefs, Source};
 pub use upstream::{Upstream, Wanted};

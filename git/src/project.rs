@@ -9,6 +9,7 @@ use crate::{Address, Repository};
 
 pub const WORKFLOWS: &str = ".github/workflows";
 
+#[derive(Clone)]
 pub struct Project {
     pub root: PathBuf,
     /// The normalised URL of `origin`, or the folder's path if there is none.

@@ -89,6 +89,13 @@ impl Upstream {
         })
     }
 
+    /// Lists the tags, each with its commit.
+    pub fn tags(&self) -> Vec<(String, String)> {
+        let tags =
+            self.refs.iter().filter_map(|(name, target)| Some((name.strip_prefix("refs/tags/")?, target)));
+        tags.map(|(name, target)| (name.into(), target.commit.clone())).collect()
+    }
+
     pub(crate) fn repository(&self) -> Option<&Repository> {
         if let Location::Local(repository) = &self.location { Some(repository) } else { None }
     }

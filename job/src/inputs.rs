@@ -14,6 +14,7 @@ use repro_envs::{Environment, Session};
 use repro_model::{Digest, Exchange, Found, LockedAction, RunRecord, SourceCheckout, StepPins, StoredStep};
 
 use crate::cache_entry::{Cache, Restored};
+use crate::step_cache::PoolAccess;
 
 pub trait JobInputs: ImageProvider {
     /// Finds or builds the layers that the job starts on. apt is to prefer the versions in `pins`.
@@ -72,6 +73,9 @@ pub trait JobInputs: ImageProvider {
 
     /// The result that must stand for running the script with this tag.
     fn given_step(&self, tag: &str) -> Option<StoredStep>;
+
+    /// What the same job has installed under other pins, if it is one of a search's.
+    fn install_pool(&self) -> Option<PoolAccess<'_>>;
 
     /// What the team's server has under this name.
     fn find_shared(&self, name: &str) -> Result<Option<Digest>>;

@@ -20,7 +20,7 @@ use crate::effects::Effects;
 use crate::inputs::JobInputs;
 use crate::machine::Machine;
 use crate::masking::masker_of;
-use crate::pinning::{PinSearch, Pinning, StepObserver};
+use crate::pinning::{PinSearch, Pinning, StepObserver, holds};
 use crate::shell::{JobInShell, Shell};
 use crate::state::JobState;
 use crate::steps::{Selection, StepRunner};
@@ -180,6 +180,7 @@ impl JobRun<'_> {
             as_of: as_of.and_then(|day| format!("{day}T23:59:59Z").parse().ok()),
             tape: inputs.responses(),
             pins: search.pins(),
+            holds: holds::for_recorder(&policy.holds),
             unpinned_steps: search.probed_steps(),
             observer: (!matches!(spec.pins, PinMode::Off)).then(|| Arc::clone(observer) as _),
             archives: Archives { host: APT_HOST.into(), mirrors: environment.mirrors()? },

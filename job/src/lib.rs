@@ -42,4 +42,5 @@ pub use job::{Job, JobReport, JobRun};
 pub use masking::mask_json;
 pub use pinning::name_in_lock;
 pub use shell::{Shell, ShellMachine};
+pub use step_cache::{InstallPool, PoolAccess};
 pub use steps::Selection;

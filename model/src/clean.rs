@@ -16,6 +16,7 @@ pub enum Deviation {
     Needs,
     Artifact,
     Cache,
+    Trial,
     /// The run ended too early to tell, or a later release named the cause.
     #[serde(other)]
     Unknown,
@@ -35,6 +36,7 @@ impl Deviation {
             Self::Needs => "a job that it needs did not run, or was not clean",
             Self::Artifact => "it took an artifact of a run that was not clean",
             Self::Cache => "it restored a private cache entry, which `repro cache rm` removes",
+            Self::Trial => "it only tried a mix of pins",
             Self::Unknown => "its record does not show that it was clean",
         }
     }

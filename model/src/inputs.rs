@@ -25,6 +25,8 @@ pub struct RunInputs {
     pub variables: Vec<(String, String)>,
     /// The numbers of the steps that were left out.
     pub skipped: Vec<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub substitute: Option<Substitute>,
     /// The names of the secrets that were given.
     pub secrets: Vec<String>,
     pub host: Host,
@@ -71,6 +73,14 @@ pub struct RunInputs {
     /// Short digests of the steps that had nothing to pin.
     #[serde(default)]
     pub quiet_steps: BTreeSet<String>,
+}
+
+/// A script of the user's that runs in the place of a step.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Substitute {
+    /// The step's position.
+    pub step: usize,
+    pub script: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -33,12 +33,12 @@ pub use facts::Facts;
 pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};
 pub use inputs::{
     ContainerFiles, Found, Host, RecordedEnvironment, RecordedLayer, Resumed, RunInputs, Slice, Snapshot,
-    Taken, VolumeFiles,
+    Substitute, Taken, VolumeFiles,
 };
 pub use listing::first_of;
 pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, STEPS};
 pub use outcome::Outcome;
-pub use package::Package;
+pub use package::{Package, Release};
 pub use pin_request::{EVERY_PACKAGE, Manager, PinName, PinRequest, Versions};
 pub use pin_update::Coverage;
 pub use record::{Annotation, Level, LogGroup, RecordError, Repeats, RunId, RunRecord, StepRecord};

@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, LayerId, LockedImage, Package, StepPins};
+use crate::{Digest, LayerId, LockedImage, Manager, Package, StepPins};
 
 const FORMAT: u32 = 2;
 /// The role under which a cell names its entry of [`Lock::steps`].
@@ -149,6 +149,17 @@ impl Lock {
     pub fn packages(&self) -> impl Iterator<Item = &Package> {
         let of_steps = self.steps.values().flat_map(StepPins::packages);
         self.layers.values().flat_map(|layer| &layer.packages).chain(of_steps)
+    }
+
+    /// Lists each pinned package, with its manager.
+    pub fn pinned(&self) -> impl Iterator<Item = (Manager, &Package)> {
+        let of_layers =
+            self.layers.iter().map(|(key, layer)| (Manager::of_layer(key), layer.packages.iter()));
+        let of_layers = of_layers.flat_map(|(manager, packages)| packages.map(move |one| (manager, one)));
+        let of_steps = self.steps.values().flat_map(StepPins::by_manager);
+        let of_steps =
+            of_steps.flat_map(|(manager, packages)| packages.iter().map(move |one| (manager, one)));
+        of_layers.chain(of_steps)
     }
 
     pub fn steps_of(&self, cell: &str) -> StepPins {

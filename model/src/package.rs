@@ -33,6 +33,14 @@ pub struct Package {
     pub system: Option<String>,
 }
 
+/// A version that an index lists.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Release {
+    pub version: String,
+    /// The day of its first file, if the index says.
+    pub day: Option<Date>,
+}
+
 impl Package {
     pub fn new(
         name: &str,

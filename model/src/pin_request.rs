@@ -15,6 +15,15 @@ pub enum Manager {
 }
 
 impl Manager {
+    /// Returns where the packages come from of the layer that the lock has under this key.
+    pub fn of_layer(key: &str) -> Self {
+        match key.split('-').next() {
+            Some("conda") => Self::Conda,
+            Some("pip") => Self::Pypi,
+            _ => Self::Apt,
+        }
+    }
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Apt => "apt",

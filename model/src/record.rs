@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{CommitSummary, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
+use crate::{CommitSummary, Deviation, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
 
 /// Identifies a run by eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -232,6 +232,11 @@ impl RunRecord {
     /// Whether the record says that the run was what CI makes of its commit.
     pub fn is_clean(&self) -> bool {
         self.deviations.as_ref().is_some_and(Deviations::is_empty)
+    }
+
+    /// Whether a search made the run, rather than the user.
+    pub fn is_trial(&self) -> bool {
+        self.repeats.is_none() && self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Trial))
     }
 
     /// Whether the job's `timeout-minutes` ended it. Every format says so only in the error.

@@ -72,8 +72,12 @@ pub fn repository(
     Ok(pin)
 }
 
-fn fetch_anew(host: &Host, lease: &Lease, repository: &str, git_ref: &str) -> Result<LockedAction> {
-    let should_stop = || host.interrupt.is_cancelled();
+/// Lists the repository's tags, each with its commit.
+pub fn tags(host: &Host, repository: &str) -> Result<Vec<(String, String)>> {
+    Ok(list_refs(host, repository)?.1.tags())
+}
+
+fn list_refs(host: &Host, repository: &str) -> Result<(Address, Upstream)> {
     let is_plain = repository.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
         && !repository.contains("..");
     let address = Address::parse(&format!("{}/{repository}", host.actions_server.trim_end_matches('/')))
@@ -82,7 +86,13 @@ fn fetch_anew(host: &Host, lease: &Lease, repository: &str, git_ref: &str) -> Re
         .ok_or_else(|| Error::input(format!("`{repository}` on {} is no repository", host.actions_server)))?;
     let address = address.through(&host.network.hosts);
     let token = host.secrets.get("GITHUB_TOKEN").map(String::from);
-    let upstream = Upstream::remote(address.clone(), token, &should_stop)?;
+    Ok((address.clone(), Upstream::remote(address, token, &|| host.interrupt.is_cancelled())?))
+}
+
+/// Fetches the repository at a ref or a commit, whatever the lock says.
+pub fn fetch_anew(host: &Host, lease: &Lease, repository: &str, git_ref: &str) -> Result<LockedAction> {
+    let should_stop = || host.interrupt.is_cancelled();
+    let (address, upstream) = list_refs(host, repository)?;
     // As on GitHub, a tag goes before a branch of the same name.
     let wanted = upstream.find(&format!("refs/tags/{git_ref}")).or_else(|| upstream.find(git_ref));
     let missing = || Error::input(format!("{repository} has no branch, tag or full commit id `{git_ref}`"));

@@ -8,6 +8,7 @@ pub mod analysis;
 mod cell;
 mod commits;
 mod config;
+mod configure;
 mod definition;
 mod dry_run;
 mod event;
@@ -25,7 +26,7 @@ mod workflows;
 
 pub use cell::{Caller, PlannedCell, PlannedWorkflow, due_jobs, is_below, is_selected, with_matrix};
 pub use commits::Commits;
-pub use config::{Config, Declared, DeclaredStep, LEFT_OUT, in_job};
+pub use config::{CONFIG_FILE, Config, Declared, DeclaredStep, LEFT_OUT, in_job};
 pub use definition::{Definition, MAX_DEPTH};
 pub use dry_run::{CellForecast, DryRun, StepForecast, Would};
 pub use event::EventOptions;

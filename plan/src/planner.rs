@@ -1,21 +1,19 @@
 //! Makes a [`JobSpec`] of a planned cell.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use repro_builtins::ActionLocation;
 use repro_cache::Lease;
-use repro_containers::ImageSource;
 use repro_containers::Volume;
-use repro_core::{Event, Host, Result, plain_path};
+use repro_core::{Event, Host, Result};
 use repro_workflow::WorkflowCall;
 use repro_workflow::expr::Context;
 
+use crate::configure::own_action;
 use crate::spec::names_of_step;
 use crate::{
-    CachePolicy, Definition, JobSpec, PinMode, Plan, PlannedCell, PlannedWorkflow, analysis, fetch, github,
-    with_matrix,
+    CachePolicy, Definition, JobSpec, PinMode, Plan, PlannedCell, PlannedWorkflow, fetch, github, with_matrix,
 };
 
 /// A plan, with the options that decide which of its jobs and steps run.
@@ -58,7 +56,6 @@ impl Planner<'_> {
             given_secrets: host.secrets.clone(),
             passed_secrets: workflow.passed_secrets(host.secrets)?,
             replacements: plan.config.actions.clone(),
-            stored_steps: plan.config.steps.clone(),
             may_use_host_logins: true,
             resources: host.resources,
             cache,
@@ -77,15 +74,8 @@ impl Planner<'_> {
             {
                 spec.resources.ids = None;
             }
-            let stand_in = ImageSource::stand_in(&plan.config.images, &container.image).cloned();
-            spec.declared.start_from(stand_in.unwrap_or(ImageSource::Registry(container.image.clone())));
         }
-        // Planning fetches nothing, so other repositories' actions are not looked into.
-        let mut read = |location: &ActionLocation| match location {
-            ActionLocation::Remote { .. } => None,
-            own => self.peek(own).ok()?,
-        };
-        spec.declared.spec = analysis::with_declarations(&spec, &mut read);
+        spec.configure(&plan.config, &|path| plan.file(path));
         Ok(spec)
     }
 
@@ -117,9 +107,7 @@ impl Planner<'_> {
         match location {
             ActionLocation::Workspace(folder)
             | ActionLocation::Beside(folder)
-            | ActionLocation::Replaced(folder) => Definition::read(folder, |name| {
-                Ok(plain_path(&Path::new(folder).join(name)).and_then(|path| plan.file(&path).ok()))
-            }),
+            | ActionLocation::Replaced(folder) => own_action(folder, &|path| plan.file(path)),
             ActionLocation::Remote { repository, git_ref, folder } => {
                 let name = fetch::name_of(repository, git_ref);
                 let tree = host.pins.action(&name).and_then(|pin| host.store.read_tree(pin.digest).ok());

@@ -14,7 +14,7 @@ use url::Url;
 
 use crate::bodies::Blob;
 use crate::call::{Answer, Outcome, Refusal, Request};
-use crate::{Installed, Recorder};
+use crate::{Holds, Installed, Recorder};
 
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 
@@ -110,19 +110,20 @@ impl Recorder<'_> {
         Ok(blob)
     }
 
-    /// Copies an index without the files that pins and `as_of` hide. Also returns the files of `due` that it lacks.
+    /// Copies an index without the files that pins, holds and `as_of` hide. Also returns the files of `due` that it lacks.
     fn narrow(&self, request: &Request, index: Blob, due: &[&Package]) -> Outcome<(Blob, HashSet<String>)> {
         let is_packed = request.url.path().ends_with(".zst");
         let pins = &self.index_pins().conda;
         let as_of = self.settings.as_of;
+        let holds = self.settings.holds.as_deref();
         let mut start = [0; 4];
         let was_packed =
             self.bodies.open(index.digest)?.read_exact(&mut start).is_ok() && start == ZSTD_MAGIC;
-        if pins.is_empty() && as_of.is_none() && is_packed == was_packed {
+        if pins.is_empty() && as_of.is_none() && holds.is_none() && is_packed == was_packed {
             return Ok((index, HashSet::new()));
         }
-        let name =
-            format!("index/{}", Digest::of(format!("{index:?} {pins:?} until {as_of:?} {is_packed}")).hex());
+        let identity = format!("{index:?} {pins:?} until {as_of:?} within {holds:?} {is_packed}");
+        let name = format!("index/{}", Digest::of(identity).hex());
         if let Some(known) = self.bodies.named(&name)? {
             return Ok((known, HashSet::new()));
         }
@@ -141,6 +142,7 @@ impl Recorder<'_> {
             files: pins.iter().map(Package::file_name).collect(),
             absent: due.iter().map(|pin| pin.file_name().into()).collect(),
             as_of,
+            holds,
             has_dated: false,
             has_undated: false,
         };
@@ -190,6 +192,7 @@ struct Filter<'a, W> {
     /// The pinned files that the index should list, and has not listed so far.
     absent: HashSet<String>,
     as_of: Option<Timestamp>,
+    holds: Option<&'a dyn Holds>,
     /// With `as_of`, says whether any record had a time.
     has_dated: bool,
     /// With `as_of`, says whether any record of an unpinned name had no time.
@@ -204,6 +207,11 @@ impl<W> Filter<'_, W> {
         }
         let released = self.as_of.and_then(|_| serde_json::from_str::<Dated>(record.get()).ok());
         self.has_dated |= released.is_some();
+        let is_held =
+            |(holds, [name, version, _]): (&dyn Holds, [&str; 3])| !holds.admits(Manager::Conda, name, version);
+        if self.holds.zip(identity(file)).is_some_and(is_held) {
+            return false;
+        }
         if identity(file).is_some_and(|[name, ..]| self.names.contains(name)) {
             self.absent.remove(file);
             return self.files.contains(file);

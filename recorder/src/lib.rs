@@ -28,6 +28,7 @@ mod pypi;
 mod pypi_page;
 mod recording;
 mod refuse;
+mod releases;
 mod requests;
 mod route;
 mod server;
@@ -43,7 +44,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use repro_cache::{Lease, Result, Screen};
-use repro_model::{Digest, Exchange, PinName, StepPins, Versions};
+use repro_model::{Digest, Exchange, Manager, PinName, StepPins, Versions};
 
 pub use crate::archives::Archives;
 pub use crate::authority::Authority;
@@ -55,6 +56,7 @@ pub use crate::local::{LOCAL_HOST, LocalRequest, LocalResponse};
 pub use crate::mirrors::{Mirror, Mirrors, Protocol};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
+pub use crate::releases::IndexReader;
 pub use crate::requests::{InstallObserver, Requested};
 use crate::server::Server;
 pub use crate::server::{AttachedGateway, GatewaySockets};
@@ -75,6 +77,8 @@ pub struct Settings {
     /// Hides the packages that were released after this time.
     pub as_of: Option<Timestamp>,
     pub pins: StepPins,
+    /// Hides the releases that lie outside a range, also in the steps that have no pins.
+    pub holds: Option<Box<dyn Holds>>,
     /// During these steps, the indexes of conda and PyPI are not narrowed to the pins.
     pub unpinned_steps: Option<RangeInclusive<usize>>,
     /// Tells what steps ask installers for. Without one, no such request is noted.
@@ -83,6 +87,14 @@ pub struct Settings {
     pub mirrors: Mirrors,
     /// Holds an earlier run's exchanges, which answer requests before any server does.
     pub tape: Option<Vec<Exchange>>,
+}
+
+/// Ranges of versions that packages must stay within. Equal ones have equal debug output.
+pub trait Holds: std::fmt::Debug + Send + Sync {
+    fn admits(&self, manager: Manager, name: &str, version: &str) -> bool;
+
+    /// Whether the package is held to one release, which is then offered even if it has been yanked.
+    fn is_exact(&self, manager: Manager, name: &str) -> bool;
 }
 
 pub struct Recorder<'a> {

@@ -137,6 +137,15 @@ impl Recorder<'_> {
             None if file.identity().is_some_and(|[name, ..]| due.iter().any(|pin| pin.name == name)) => false,
             None => self.settings.as_of.zip(file.uploaded()).is_none_or(|(day, uploaded)| uploaded <= day),
         });
+        if let Some(holds) = &self.settings.holds {
+            page.files.retain_mut(|file| {
+                let Some([name, version, _]) = file.identity() else { return true };
+                if holds.is_exact(Manager::Pypi, &name) {
+                    file.unyank();
+                }
+                holds.admits(Manager::Pypi, &name, &version)
+            });
+        }
         let request = std::sync::Arc::new(request.clone());
         state.pypi.has_page = true;
         state

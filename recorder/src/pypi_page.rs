@@ -150,6 +150,10 @@ impl File {
     /// Makes the client expect the pinned digest. A pinned file stays installable even if it has been yanked since.
     pub fn pin(&mut self, digest: Digest) {
         self.hashes = [("sha256".into(), digest.hex())].into();
+        self.unyank();
+    }
+
+    pub fn unyank(&mut self) {
         self.rest.remove("yanked");
     }
 

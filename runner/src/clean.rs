@@ -8,6 +8,7 @@ use repro_envs::LOCK_FILE;
 use repro_model::{Deviation, Deviations, Digest, Lock, RunInputs, RunRecord, Taken};
 use repro_plan::{JobSpec, PlannedCell};
 
+use crate::inputs::ABOUT_ARTIFACTS;
 use crate::runner::Runner;
 
 /// The deviations that are known before any step.
@@ -17,6 +18,7 @@ pub fn deviations(runner: &Runner, cell: &PlannedCell, spec: &JobSpec) -> Deviat
         (Deviation::Edits, runner.plan.revision.edits.is_any || has_outside_workflow(cell)),
         (Deviation::Skip, spec.steps().iter().any(is_skipped)),
         (Deviation::AsOf, has_own_day(runner)),
+        (Deviation::Trial, runner.options.trial.is_some()),
     ];
     let own = found.into_iter().filter_map(|(deviation, holds)| holds.then_some(deviation));
     own.chain(cell.inherited()).collect()
@@ -43,7 +45,7 @@ pub fn took_unclean_artifact(store: &Store, record: &RunRecord, consumed: &RunIn
         Taken::Artifact { name, tree, .. } => Some((name, *tree)),
         _ => None,
     });
-    let asked = consumed.lookups.iter().filter(|(question, _)| question.starts_with(r#"["artifacts""#));
+    let asked = consumed.lookups.iter().filter(|(question, _)| question.starts_with(ABOUT_ARTIFACTS));
     let of_toolkit = asked.flat_map(|(_, found)| found).flatten().map(|found| (&found.name, found.tree));
     for (name, tree) in built_in.chain(of_toolkit) {
         if !is_clean_artifact(store, record, name, tree)? {

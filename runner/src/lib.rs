@@ -5,6 +5,7 @@
 //! through its jobs, and an [`Executor`] runs each cell, here or on a cluster.
 
 mod announce;
+pub mod bisect;
 mod clean;
 mod commit;
 mod executor;
@@ -22,6 +23,7 @@ mod runner;
 mod set_up;
 mod shell;
 pub mod slurm;
+mod trial;
 mod vet;
 
 pub use executor::{Attempt, Executor, Local};

@@ -33,7 +33,11 @@ impl<'a> PlannedJob<'a> {
         cell: PlannedCell,
         context: &Context,
     ) -> Result<Self> {
-        Ok(Self { spec: runner.planner().spec(&cell, context)?, runner, source, cell })
+        let mut spec = runner.planner().spec(&cell, context)?;
+        if let Some(trial) = &runner.options.trial {
+            trial.apply(&mut spec, &runner.options.pins)?;
+        }
+        Ok(Self { spec, runner, source, cell })
     }
 
     pub(crate) fn granted_gpus(&self) -> Result<Option<GpuDriver>> {
@@ -46,6 +50,7 @@ impl<'a> PlannedJob<'a> {
         let project =
             LiveProject { plan: self.runner.plan, source: self.source, trigger: &self.cell.workflow.trigger };
         let mut inputs = LiveInputs::new(self.runner.host(), lease, &self.spec, Some(project));
+        inputs.reads_caches = self.runner.options.trial.is_none();
         inputs.fetch_actions(&self.runner.planner());
         inputs
     }
@@ -61,7 +66,7 @@ impl<'a> PlannedJob<'a> {
         JobOutputs {
             steps: !self.runner.options.no_step_cache,
             image_layers: true,
-            pushes: true,
+            pushes: self.runner.options.trial.is_none(),
             ..JobOutputs::default()
         }
     }
@@ -95,7 +100,9 @@ impl<'a> PlannedJob<'a> {
         let record = RunRecord { build, deviations, commit, ..new_record(&self.spec, id) };
         record_run(&host, &lease, &self.spec, record, |record| {
             announce_gaps(&host, &self.spec, &self.runner.plan.config.images)?;
-            let outputs = JobOutputs { record: true, caches: true, deletions: true, ..self.basic_outputs() };
+            let is_real = self.runner.options.trial.is_none();
+            let outputs =
+                JobOutputs { record: true, caches: is_real, deletions: is_real, ..self.basic_outputs() };
             let (ended, report) =
                 self.start(&lease, &self.inputs(&lease), outputs, record, |job| job.run_to_end())?;
             // The inputs of a job that broke off are kept too, and its own error is the one to tell.

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use repro_cache::Lease;
 use repro_core::{CellResult, Error, Event, Host, Result, hardware, listed};
 use repro_job::{JobReport, mask_json};
-use repro_model::{Outcome, RunId, RunInputs, RunRecord};
+use repro_model::{Outcome, RunId, RunInputs, RunRecord, Substitute};
 use repro_plan::JobSpec;
 use serde_json::json;
 
@@ -114,6 +114,10 @@ pub fn save_inputs(
             .filter(|(_, step)| spec.is_left_out(step))
             .map(|(number, _)| number)
             .collect(),
+        substitute: spec
+            .substitute
+            .as_ref()
+            .map(|own| Substitute { script: screen.mask(&own.script), ..*own }),
         secrets: spec.given_secrets.names(),
         passed_secrets: spec.passed_secrets.as_ref().map(|passed| passed.names_in(&spec.given_secrets)),
         replacements: spec.replacements.clone(),

@@ -11,6 +11,8 @@ use repro_model::Outcome;
 use repro_plan::{Plan, Planner};
 use serde_json::Value;
 
+use crate::trial::Trial;
+
 const MAX_NEEDS_BYTES: usize = 8 << 20;
 
 pub struct Options {
@@ -38,6 +40,8 @@ pub struct Options {
     /// The paths of the host that containers may mount.
     pub volumes: Vec<PathBuf>,
     pub resources: Resources,
+    /// It is set while cells run only to try their pins.
+    pub trial: Option<Trial>,
 }
 
 impl Options {
@@ -60,6 +64,24 @@ impl Options {
             gpus: None,
             volumes: Vec::new(),
             resources: Resources::default(),
+            trial: None,
+        }
+    }
+
+    /// The same options, with another lock.
+    pub fn with_pins(&self, pins: Pins) -> Self {
+        Self {
+            pins,
+            secrets: self.secrets.clone(),
+            sources: self.sources.clone(),
+            needs: self.needs.clone(),
+            actions_server: self.actions_server.clone(),
+            skip: self.skip.clone(),
+            network: self.network.clone(),
+            gpus: self.gpus.clone(),
+            volumes: self.volumes.clone(),
+            trial: self.trial.clone(),
+            ..*self
         }
     }
 

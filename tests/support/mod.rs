@@ -15,6 +15,7 @@ pub mod slurm;
 pub mod small;
 pub mod team;
 pub mod tools;
+mod wheels;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

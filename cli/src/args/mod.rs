@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bisect;
 mod ci;
 mod containers;
 mod recorded;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+pub use self::bisect::{Bisect, Pace};
 pub use self::ci::{Ci, Executor, IdToken, Init, Placement};
 pub use self::containers::{Devices, Export};
 pub use self::recorded::{Bundle, Consent, RUN, Resume};
@@ -108,6 +110,8 @@ pub enum Command {
         /// The same
         after: String,
     },
+    /// Find the package or the commit that turned a cell red
+    Bisect(Bisect),
     /// Write a run and all that it used into one file
     Bundle(Bundle),
     /// Send a run, its layers and its cache entries to the team's server
@@ -223,12 +227,18 @@ pub struct Shell {
 }
 
 #[derive(Args)]
+#[command(mut_group("Pace", |group| group.requires("keep_green")))]
 pub struct Lock {
     #[arg(long = "cell", value_name = "SELECTOR", help = SELECTOR)]
     pub cells: Vec<String>,
-    /// Move these packages or downloads, or all, to their newest versions
+    /// Move these packages or downloads, or all, to their newest versions. 'numpy<2' moves one within that range
     #[arg(long, value_name = "PACKAGE", num_args = 0..)]
     pub update: Option<Vec<String>>,
+    /// Run the cells, and take only the updates with which they stay green
+    #[arg(long, requires = "update", conflicts_with_all = ["locked", "network", "rev"])]
+    pub keep_green: bool,
+    #[command(flatten)]
+    pub pace: Pace,
     /// Take the pins that this run met
     #[arg(long, value_name = "RUN", conflicts_with_all = ["update", "as_of", "check", "locked", "cells", "rev"])]
     pub from: Option<String>,

@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use repro_core::{Error, Result};
-use repro_envs::{Pins, Policy, Update};
-use repro_model::Lock as LockFile;
+use repro_envs::{Hold, Pins, Policy, Update};
+use repro_model::{Lock as LockFile, Package};
 use repro_plan::{Plan, PlannedCell};
+use repro_runner::bisect::{Held, KeepGreen, KeptGreen, Setting};
 use repro_runner::{Locked, Options, Recorded, Runner};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::args::{Global, Lock};
 use crate::failure::{self, Exit, FAILED, SUCCESS};
-use crate::progress::Live;
+use crate::progress::{Live, TrialLog};
 use crate::ui::{self, Out};
 use crate::{history, settings, setup, signals};
 
@@ -29,12 +30,9 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
     if !only_checks && Pins::resolve_merge_conflict(&plan.project.root)? {
         ui::note("both sides of the merge conflict in repro.lock are joined");
     }
-    let update = match &arguments.update {
-        None => Update::Nothing,
-        Some(names) if names.is_empty() => Update::Everything,
-        Some(names) => Update::Packages(names.clone()),
-    };
-    let pins = plan.pins(Policy { locked: only_checks, update, ..setup::policy(&arguments.steps) }, false)?;
+    let (update, holds) = read_update(arguments.update.as_deref())?;
+    let pins =
+        plan.pins(Policy { locked: only_checks, update, holds, ..setup::policy(&arguments.steps) }, false)?;
     let before = pins.lock();
     if let Some(run) = &arguments.from {
         let (cell, inputs) = match super::ci::read_pins(run)? {
@@ -53,24 +51,46 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             &before,
             &pins.lock(),
             &Locked { pinned: [cell].into(), faults: Vec::new() },
+            None,
         ));
     }
     let options = Options { all: true, ..setup::options(&arguments.steps, pins)? };
     let store = settings::shared_store(global, &plan.project.id, arguments.steps.offline)?;
     let interrupt = signals::watch()?;
+    // Only a look at every workflow tells which cells are gone.
+    let saw_all = arguments.cells.is_empty() && global.workflows.is_empty() && plan.faults().next().is_none();
+    let exists = |id: &str| plan.cells.iter().any(|planned| planned.covers(id));
+    let pin = |runner: Runner, cells: &[&PlannedCell]| {
+        let locked = runner.lock(cells)?;
+        runner.options.pins.tidy(&locked.pinned, saw_all.then_some(&exists))?;
+        Ok(locked)
+    };
+    if arguments.keep_green {
+        let log = &TrialLog::new(Out::human(global.json));
+        // The update is for the workflow's other events too, so a job's condition must not keep it untested.
+        let options =
+            &Options { all: false, force: true, jobs: arguments.pace.jobs.unwrap_or(1).into(), ..options };
+        let setting = Setting {
+            store: &store,
+            options,
+            interrupt,
+            project: &plan.project,
+            reporter: log,
+            tell: &|news| log.tell(news),
+            repeat: arguments.pace.repeat.unwrap_or(1).into(),
+        };
+        let kept = KeepGreen { setting, plan: &plan, cells: &cells, pin: &pin }.update()?;
+        options.pins.replace(&kept.lock)?;
+        return Ok(report(global, &before, &options.pins.lock(), &kept.locked, Some(&kept)));
+    }
     let reporter = &Live::new(None);
     let runner = Runner { plan: &plan, store: &store, options: &options, reporter, interrupt };
-    let locked = match runner.lock(&cells) {
+    let locked = match pin(runner, &cells) {
         Err(missing @ Error::Environment(repro_envs::Error::NotLocked(_))) if arguments.check => {
             return Ok(out_of_date(global, &missing.to_string()));
         }
         locked => locked?,
     };
-    // Only a look at every workflow tells which cells are gone.
-    let saw_all = arguments.cells.is_empty() && global.workflows.is_empty() && plan.faults().next().is_none();
-    let exists = |id: &str| plan.cells.iter().any(|planned| planned.covers(id));
-    options.pins.tidy(&locked.pinned, saw_all.then_some(&exists))?;
-
     let after = options.pins.lock();
     if only_checks && after != before {
         return Ok(out_of_date(
@@ -78,19 +98,60 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
             "repro.lock has entries that its cells no longer use, or lacks some cells",
         ));
     }
-    Ok(report(global, &before, &after, &locked))
+    for hold in &options.pins.policy.holds {
+        let is_outside = |(manager, pin): &(_, &Package)| {
+            hold.is_for(*manager, &pin.name) && !hold.admits(*manager, &pin.version)
+        };
+        if let Some((_, pin)) =
+            after.pinned().find(is_outside).filter(|_| saw_all && locked.faults.is_empty())
+        {
+            ui::warning(&format!(
+                "{} {} stays pinned for a step that failed or did not run",
+                pin.name, pin.version
+            ));
+        }
+    }
+    Ok(report(global, &before, &after, &locked, None))
 }
 
-fn report(global: &Global, before: &LockFile, after: &LockFile, Locked { pinned, faults }: &Locked) -> u8 {
+/// Reads the values of `--update`. A name with a range of versions is updated, and held within that range.
+fn read_update(given: Option<&[String]>) -> Result<(Update, Vec<Hold>)> {
+    let mut names = Vec::new();
+    let mut holds = Vec::new();
+    for text in given.unwrap_or_default() {
+        let hold = Hold::parse(text).transpose()?;
+        names.push(hold.as_ref().map_or(text, |hold| &hold.name).clone());
+        holds.extend(hold);
+    }
+    let update = match given {
+        None => Update::Nothing,
+        Some([]) => Update::Everything,
+        Some(_) => Update::Packages(names),
+    };
+    Ok((update, holds))
+}
+
+fn report(
+    global: &Global,
+    before: &LockFile,
+    after: &LockFile,
+    Locked { pinned, faults }: &Locked,
+    kept: Option<&KeptGreen>,
+) -> u8 {
     let changes = changes(before, after);
     if !global.json {
         print(&changes, pinned.len(), after == before);
+        kept.iter().flat_map(|kept| &kept.held).for_each(print_held);
     }
     let unpinned = faults.iter().map(|(cell, fault)| json!({"id": cell, "reason": fault.to_string()}));
     let mut document = json!({
         "up_to_date": after == before && faults.is_empty(), "cells": pinned, "changes": changes,
         "unpinned": unpinned.collect::<Vec<_>>(),
     });
+    if let Some(kept) = kept {
+        document["held"] = json!(kept.held);
+        document["runs"] = json!(kept.runs);
+    }
     for (cell, fault) in faults {
         Out::Stderr.line(ui::plain(&format!("\n{cell}:")));
         failure::show(fault);
@@ -155,6 +216,13 @@ fn changes(before: &LockFile, after: &LockFile) -> Vec<Change> {
             after: only(new, old),
         })
         .collect()
+}
+
+fn print_held(Held { name, kept, refused, cell, run, .. }: &Held) {
+    let [kept, refused] = [kept, refused].map(|version| version.as_deref().unwrap_or("(none)"));
+    let run = run.as_ref().map(|run| format!(" in run {run}")).unwrap_or_default();
+    Out::Stdout
+        .line(ui::plain(&format!("Held back: {name} {kept} → {refused}, with which {cell} fails{run}")));
 }
 
 fn print(changes: &[Change], cells: usize, is_same: bool) {

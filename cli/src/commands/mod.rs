@@ -1,6 +1,7 @@
 //! One module for each command.
 
 mod artifacts;
+mod bisect;
 mod build;
 mod cache;
 mod cells;
@@ -49,6 +50,7 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         }
         Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
         Command::Diff { before, after } => recorded::diff(global, before, after),
+        Command::Bisect(arguments) => store::within_limit(|| bisect::run(global, arguments)),
         Command::Bundle(arguments) => recorded::bundle(global, arguments),
         Command::Push { run, consent } => share::push(global, run, *consent),
         Command::Pull { run } => store::within_limit(|| share::pull(global, run)),
@@ -82,6 +84,7 @@ fn needs_ids(command: &Command) -> bool {
         Command::Build(build) => build.placement.executor == args::Executor::Local,
         Command::Shell(_)
         | Command::Lock(_)
+        | Command::Bisect(_)
         | Command::Export(_)
         | Command::Replay { .. }
         | Command::Resume(_)

@@ -17,10 +17,14 @@ fn mirror(protocol: Protocol, index: &Index) -> Mirror {
 
 /// Returns the mirrors that the recorder uses for the requests of steps.
 pub fn for_steps(indexes: &Indexes) -> Mirrors {
+    listed(indexes).collect()
+}
+
+pub fn listed(indexes: &Indexes) -> impl Iterator<Item = Mirror> {
     let python = indexes.python.all.iter().map(|index| mirror(Protocol::Pypi, index));
     let conda = indexes.conda.iter().map(|index| mirror(Protocol::Conda, index));
     let npm = indexes.npm.values().map(|index| mirror(Protocol::Npm, index));
-    python.chain(conda).chain(npm).collect()
+    python.chain(conda).chain(npm)
 }
 
 /// The host's network, except that requests to the relay at this address bypass any proxy.

@@ -9,7 +9,7 @@ mod solve;
 
 use repro_model::{LayerId, Package};
 
-pub use self::channels::versions;
+pub use self::channels::{indexes, versions};
 pub use self::file::EnvironmentFile;
 use crate::layer::{Recipe, version_of_text};
 use crate::{Base, Layer, Result, Session};

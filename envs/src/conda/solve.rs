@@ -10,7 +10,7 @@ use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
 use rattler_solve::{
     ChannelPriority, ExcludeNewer, SolveError, SolverImpl, SolverTask, TimestampPolicy, resolvo,
 };
-use repro_model::{Digest, Package};
+use repro_model::{Digest, Manager, Package};
 use tracing::debug;
 
 use super::hosted::{self, Interpreter};
@@ -67,6 +67,12 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
     // Packages with no timestamp are from before conda recorded one.
     let too_new = end_of_day
         .map(|time| ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing));
+    let policy = &session.pins.policy;
+    let holds = policy.holds.iter().filter(|hold| hold.is_for(Manager::Conda, &hold.name));
+    // As constraints, pins that conflict are both named in the solver's complaint.
+    let strict = preferred.iter().filter(|_| policy.is_strict);
+    let strict = strict.map(|pin| format!("{} =={} {}", pin.name, pin.version, pin.build));
+    let constraints = parse(&holds.map(ToString::to_string).chain(strict).collect::<Vec<_>>())?;
     let attempt = |specs: Vec<MatchSpec>| {
         debug!(specs = specs.len(), "running the conda solver");
         resolvo::Solver.solve(SolverTask {
@@ -76,7 +82,7 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
             additional_packages: Vec::new(),
             virtual_packages: virtual_packages(base),
             specs,
-            constraints: Vec::new(),
+            constraints: constraints.clone(),
             timeout: Some(TIMEOUT),
             channel_priority: match spec.priority {
                 Priority::Strict => ChannelPriority::Strict,

@@ -104,7 +104,8 @@ impl Recipe for AptRecipe<'_> {
                 }
                 Err(output) => output,
             };
-            if !release_pins(&mut preferred, &output) && std::mem::take(&mut optional).is_empty() {
+            let has_released = !session.pins.policy.is_strict && release_pins(&mut preferred, &output);
+            if !has_released && std::mem::take(&mut optional).is_empty() {
                 return Err(Error::Unsolvable { what: "the apt packages", cause: output });
             }
         }

@@ -29,6 +29,11 @@ fn words(text: &str) -> Vec<String> {
 }
 
 impl Python {
+    /// Whether one of these takes the place of the index that a client uses by default.
+    pub fn replaces_default(&self) -> bool {
+        self.of_uv.is_some()
+    }
+
     pub(super) fn of(host: &Host) -> Result<Self> {
         let pip_variables = Configured {
             main: host.variable("PIP_INDEX_URL").map(String::from),

@@ -9,7 +9,7 @@ mod requirements;
 use std::io;
 
 use fs_err as fs;
-use repro_model::{LayerId, Package, SOURCE, normalised};
+use repro_model::{LayerId, Manager, Package, SOURCE, normalised};
 
 pub use self::requirements::Requirements;
 use crate::build_sandbox::{BuildSandbox, Task};
@@ -121,15 +121,18 @@ impl PipRecipe<'_> {
             "requirements.txt",
             self.requirements.lines.iter().map(without_hashes).collect::<String>(),
         )?;
+        let policy = &session.pins.policy;
+        let holds = policy.holds.iter().filter(|hold| hold.is_for(Manager::Pypi, &hold.name));
         loop {
             let pins = preferred.iter().map(|package| format!("{}=={}\n", package.name, package.version));
+            let pins = pins.chain(holds.clone().map(|hold| hold.for_pip() + "\n"));
             sandbox.write(
                 "constraints.txt",
                 self.requirements.constraints.iter().map(without_hashes).chain(pins).collect::<String>(),
             )?;
             match sandbox.attempt(self.task(session, "Solving the PyPI packages", &["choose"]))? {
                 Ok(output) => return Ok(releases(&output, " + ")),
-                Err(output) if release_pins(&mut preferred, &output) => {}
+                Err(output) if !policy.is_strict && release_pins(&mut preferred, &output) => {}
                 Err(cause) => return Err(Error::Unsolvable { what: "the PyPI packages", cause }),
             }
         }

@@ -1,10 +1,49 @@
-//! A commit's author and its first parents.
+//! A commit's author and its ancestors.
 
 use repro_core::Result;
 
 use super::Repository;
 
+/// A commit, as a line of a log shows it.
+#[derive(Debug, Clone)]
+pub struct LoggedCommit {
+    pub id: String,
+    pub parents: Vec<String>,
+    pub author: String,
+    /// The day on which it was committed, as `YYYY-MM-DD`.
+    pub day: String,
+    pub subject: String,
+}
+
 impl Repository {
+    /// Lists `tip` and its first parents, as far as `base` lacks them. The oldest comes first.
+    pub fn first_parents_since(&self, base: &str, tip: &str) -> Result<Vec<LoggedCommit>> {
+        let format = "--format=%H%x00%P%x00%an%x00%cs%x00%s%x00";
+        let options = ["--first-parent", "--reverse", "--encoding=UTF-8", format, "--end-of-options"];
+        let text = self.git("rev-list").args(options).args([&format!("{base}..{tip}"), "--"]).text()?;
+        let commit = |line: &str| {
+            let [id, parents, author, day, subject, _] = line.split('\0').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let parents = parents.split_whitespace().map(String::from).collect();
+            Some(LoggedCommit {
+                id: id.into(),
+                parents,
+                author: author.into(),
+                day: day.into(),
+                subject: subject.into(),
+            })
+        };
+        Ok(text.lines().filter_map(commit).collect())
+    }
+
+    /// Returns the last of `tip` and its first parents that was committed by the end of a day.
+    pub fn commit_on(&self, day: &str, tip: &str) -> Result<Option<String>> {
+        let before = format!("--before={day}T23:59:59Z");
+        let options = ["--first-parent", "--max-count=1", &before, "--end-of-options", tip, "--"];
+        Ok(Some(self.git("rev-list").args(options).text()?).filter(|commit| !commit.is_empty()))
+    }
+
     /// Returns the name of a commit's author, and up to `limit` of its first parents, the nearest first.
     pub fn author_and_ancestors(&self, commit: &str, limit: usize) -> Result<(String, Vec<String>)> {
         let count = format!("--max-count={}", limit + 1);

@@ -13,6 +13,7 @@ use fs_err as fs;
 use repro_core::Result;
 use repro_envs::LOCK_FILE;
 
+pub use self::ancestry::LoggedCommit;
 pub use self::quarantine::Quarantine;
 use crate::Address;
 use crate::command::Git;

@@ -4,6 +4,7 @@
 //! a request is not one that the lock has. They judge a *turn*: one step, or all the steps during which one ran in the
 //! background.
 
+pub mod holds;
 mod observer;
 mod requested;
 mod search;

@@ -17,9 +17,12 @@ use rustix::fs::FileType;
 
 use super::Inspector;
 use super::survey::{Seen, survey};
+use crate::handler::StepContext;
 use crate::machine::Part;
 use crate::state::Variables;
 
+/// The fact that tells which layers a step runs on.
+const LAYERS: &str = "the layers below";
 /// With more to read, working out the key could cost more than the step.
 pub const MAX_BYTES: u64 = 2 << 30;
 /// More files than this are told apart only by their folders.
@@ -67,6 +70,11 @@ pub struct Key {
 }
 
 impl Key {
+    /// Identifies the step within its job, and the layers that it runs on.
+    pub fn place(&self, step: &StepContext) -> String {
+        format!("{} {:?}", step.effects.tag(), self.facts.get(LAYERS))
+    }
+
     fn add(&mut self, name: impl Into<String>, value: impl std::fmt::Debug) {
         let fact = self.facts.entry(name.into()).or_default();
         *fact = digest(format!("{fact} {value:?}"));
@@ -155,7 +163,7 @@ impl Inspector<'_, '_> {
         let tools = self.machine.environment.tool_layers();
         let mut layers = self.machine.environment.layer_ids();
         layers.retain(|layer| !tools.contains(layer));
-        key.add("the layers below", (&layers, self.job.spec.gpus.as_ref().map(|driver| &driver.version)));
+        key.add(LAYERS, (&layers, self.job.spec.gpus.as_ref().map(|driver| &driver.version)));
         key.add("the kind of users", self.machine.ids().is_some());
         key.add("the day of --as-of", self.job.host.pins.as_of());
         // Another index may have another package under the same name.

@@ -65,6 +65,7 @@ impl Inspector<'_, '_> {
                 why.get_or_insert(cause);
                 // An earlier run may have opened the same files, as they are now.
                 for names in names.iter().rev() {
+                    pending.extend(inputs.find_stored(&names.former())?);
                     pending.extend(inputs.find_stored(&names.whole)?);
                 }
             }

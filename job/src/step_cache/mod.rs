@@ -11,6 +11,7 @@ mod key;
 mod lookup;
 mod names;
 mod observed;
+mod pool;
 mod survey;
 
 use std::path::{Path, PathBuf};
@@ -28,6 +29,7 @@ use self::key::{Ground, Key};
 use self::lookup::Lookup;
 use self::names::Names;
 pub use self::names::UnpublishedStep;
+pub use self::pool::{InstallPool, PoolAccess};
 use crate::caches::{READ, WRITE_ONLY};
 use crate::context::JobContext;
 use crate::handler::{Script, StepContext};
@@ -52,6 +54,8 @@ pub struct StepCache<'a> {
     job: JobContext<'a>,
     history: History,
     pub unpublished: Vec<UnpublishedStep>,
+    /// Whether a step has drawn from the pool. No later result is then what a run by itself would have made.
+    pub had_head_start: bool,
 }
 
 /// What has happened in the job so far that bears on a key.
@@ -97,6 +101,7 @@ pub enum Decision {
 pub struct Attempt {
     key: Key,
     is_declared: bool,
+    has_head_start: bool,
     files: Listing,
     counts: Counts,
     /// How many requests the recorder had answered, and what it had met.
@@ -153,7 +158,7 @@ impl Surroundings<'_, '_> {
 
 impl<'a> StepCache<'a> {
     pub fn new(job: JobContext<'a>) -> Self {
-        Self { job, history: History::default(), unpublished: Vec::new() }
+        Self { job, history: History::default(), unpublished: Vec::new(), had_head_start: false }
     }
 
     pub fn note_checkout(&mut self) {
@@ -208,13 +213,18 @@ impl<'a> StepCache<'a> {
         }
         if !self.has_mode(WRITE_ONLY) {
             match inspector.look_up(&identity(script, step), &key, around.pins, around.is_private)? {
-                Lookup::Hit(stored) => return self.reuse(*stored, script, around, step),
+                Lookup::Hit(stored) => {
+                    self.donate(&key, &stored, true, step)?;
+                    return self.reuse(*stored, script, around, step);
+                }
                 Lookup::Miss(Some(why)) => step.print(&format!("This step runs again, because {why}"))?,
                 Lookup::Miss(None) => {}
             }
         }
 
         around.note_earlier_parts(step);
+        let is_declared = matches!(ground, Ground::Declared(_));
+        let has_head_start = !is_declared && self.give_head_start(&key, script, around, step)?;
         let Ok(files) = effect::mark(around.machine) else { return Ok(Decision::Run) };
         let counts = around.counts(step);
         let answered = recorder.answered();
@@ -222,10 +232,10 @@ impl<'a> StepCache<'a> {
         let met = recorder.take_used_pins();
         recorder.take_live(&met);
         step.log.forget_tail();
-        let is_declared = matches!(ground, Ground::Declared(_));
         let attempt = Attempt {
             key,
             is_declared,
+            has_head_start,
             files,
             counts,
             answered,
@@ -234,6 +244,35 @@ impl<'a> StepCache<'a> {
             began: SystemTime::now(),
         };
         Ok(Decision::RunAndStore(attempt.into()))
+    }
+
+    /// Puts in place what other runs' steps have installed of the pins. Returns whether there was any such thing.
+    fn give_head_start(
+        &mut self,
+        key: &Key,
+        script: &Script,
+        around: &mut Surroundings,
+        step: &mut StepContext,
+    ) -> StepResult<bool> {
+        let Some(access) = self.job.inputs.install_pool().filter(|access| access.may_draw) else {
+            return Ok(false);
+        };
+        let Some(drawn) = access.pool.draw(self.job.lease, &key.place(step), around.pins)? else {
+            return Ok(false);
+        };
+        effect::redo(self.job.lease, around.machine, &drawn, step.limits)?;
+        self.history.below.push((script.step.written_name.clone(), drawn.root));
+        self.had_head_start = true;
+        step.print(&format!("{} of its packages are taken from earlier runs", drawn.met.pypi.len()))?;
+        self.job.recorder.iter().for_each(|recorder| recorder.add_used_pins(drawn.met.clone()));
+        Ok(true)
+    }
+
+    fn donate(&self, key: &Key, result: &StoredStep, is_whole: bool, step: &StepContext) -> StepResult {
+        let Some(access) = self.job.inputs.install_pool().filter(|_| !result.is_renewed) else {
+            return Ok(());
+        };
+        Ok(access.pool.add(self.job.lease, key.place(step), result, is_whole)?)
     }
 
     /// Why the step may be stored, if it may.
@@ -384,6 +423,10 @@ impl<'a> StepCache<'a> {
         };
         self.history.below.push((script.step.written_name.clone(), result.root));
         self.history.uppers.push(around.machine.upper().into());
+        self.donate(&attempt.key, &result, !attempt.has_head_start, step)?;
+        if self.had_head_start {
+            return Ok(around.machine.restart(None)?);
+        }
         self.unpublished.push(UnpublishedStep {
             names: Names::new(
                 &spec.project,

@@ -32,7 +32,16 @@ impl Names {
         }
     }
 
+    /// Names the result that had the whole key before the present one. It has other pins, to which a user often
+    /// goes back after an update.
+    pub fn former(&self) -> String {
+        format!("{}-former", self.whole)
+    }
+
     pub fn set(&self, lease: &Lease, content: Content) -> Result<()> {
+        if let Some(present) = lease.find(&self.whole)?.filter(|present| present.content != content) {
+            lease.set_name(&self.former(), present.content)?;
+        }
         for name in [&self.whole, &self.known, &self.latest] {
             lease.set_name(name, content)?;
         }

@@ -16,6 +16,15 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
         step: &'s Step,
         env: &'s Variables,
     ) -> Result<Option<Script<'s>>, Diagnostic> {
+        if let Some(text) = self.spec.substitute_for(step) {
+            let directory = self.working_directory(Some(step), env)?;
+            // A workflow's login shell is what activates its conda environment.
+            let own = if let StepBody::Run { shell, .. } = &step.body { shell.as_ref() } else { None };
+            let shell = self.with_context(env, |context| self.run_setting("shell", own, context))?;
+            let shell =
+                shell.filter(|shell| shell.split(' ').next().is_some_and(|name| name.ends_with("bash")));
+            return Ok(Some(Script { step, text: text.into(), shell, directory, env, is_background: false }));
+        }
         let StepBody::Run { script, shell, .. } = &step.body else { return Ok(None) };
         let directory = self.working_directory(Some(step), env)?;
         self.with_context(env, |context| {

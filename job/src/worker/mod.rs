@@ -129,12 +129,12 @@ impl<'a> Worker<'a> {
         (docker, DockerContext { job: *job, machine, processes, pinning, step: step.reborrow() })
     }
 
-    /// Ends all processes, and logs the last of their output. Returns whether the job's requests were recorded.
+    /// Ends all processes, and logs the last of their output. Returns whether the job can be replayed.
     pub fn shut_down(&mut self, log: &mut Log) -> Result<bool> {
         self.docker.kill_all();
         self.machine.sandbox.stop();
         self.processes.drain_output(log, self.machine.files())?;
-        Ok(self.job.recorder.is_some())
+        Ok(self.job.recorder.is_some() && !self.step_cache.had_head_start)
     }
 
     pub fn into_remains(mut self, consumed: RunInputs) -> Remains {

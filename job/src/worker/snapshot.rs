@@ -15,7 +15,7 @@ use crate::machine::Part;
 impl<'a> Worker<'a> {
     /// A snapshot that cannot be taken costs only a warning, since the job's result stands.
     pub(super) fn snapshot_failure(&mut self, step: &mut StepContext<'_, 'a>) {
-        if !self.job.outputs.record || step.consumed.failure.is_some() {
+        if !self.job.outputs.record || step.consumed.failure.is_some() || self.step_cache.had_head_start {
             return;
         }
         let host = self.job.host;

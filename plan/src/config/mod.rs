@@ -15,10 +15,10 @@ use repro_workflow::{Cell, Diagnostic, Span, Step, StepBody, Template, Value};
 
 pub use self::native::LEFT_OUT;
 
-const FILE: &str = "repro.toml";
+pub const CONFIG_FILE: &str = "repro.toml";
 
 /// Reads a file of the project.
-type ReadFile<'r> = &'r dyn Fn(&Path) -> std::io::Result<Vec<u8>>;
+pub type ReadFile<'r> = &'r dyn Fn(&Path) -> std::io::Result<Vec<u8>>;
 
 pub struct Config {
     pub file: Arc<SourceFile>,
@@ -119,10 +119,15 @@ pub fn in_job<'c>(context: &Context<'c>, job: &str) -> Context<'c> {
 
 impl Config {
     pub fn read(project: &Project, revision: &Revision) -> Result<Self> {
-        let bytes = absent_as_none(project.file(FILE.as_ref(), revision))?.unwrap_or_default();
-        let source = repro_core::decode(bytes.as_slice(), FILE.as_ref(), repro_workflow::MAX_FILE_BYTES)?;
+        Self::read_with(&|path| project.file(path, revision))
+    }
+
+    pub fn read_with(read: ReadFile) -> Result<Self> {
+        let bytes = absent_as_none(read(CONFIG_FILE.as_ref()))?.unwrap_or_default();
+        let source =
+            repro_core::decode(bytes.as_slice(), CONFIG_FILE.as_ref(), repro_workflow::MAX_FILE_BYTES)?;
         let tables = read::tables(&source);
-        let file = Arc::new(SourceFile::new(FILE.into(), source));
+        let file = Arc::new(SourceFile::new(CONFIG_FILE.into(), source));
         let read::Contents { tables, actions, images, steps } = tables.map_err(|fault| file.error(fault))?;
         Ok(Self { tables, actions, images, steps, file })
     }

@@ -11,7 +11,7 @@ use repro_builtins::{Served, served, served_in_format_1, served_in_image};
 use repro_containers::{JobContainer, Service};
 use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFile};
 use repro_envs::Base;
-use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
+use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord, Substitute};
 use repro_workflow::expr::Context;
 use repro_workflow::{
     Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Template, Value, Workflow,
@@ -65,6 +65,7 @@ pub struct JobSpec {
     pub stored_steps: Vec<DeclaredStep>,
     /// The positions of the steps that the user leaves out, each with the reason to show.
     pub left_out: BTreeMap<usize, String>,
+    pub substitute: Option<Substitute>,
     pub cache: CachePolicy,
     pub pins: PinMode,
     /// Where the job starts, if not at its first step on fresh layers.
@@ -138,6 +139,7 @@ impl JobSpec {
             replacements: Vec::new(),
             stored_steps: Vec::new(),
             left_out: BTreeMap::new(),
+            substitute: None,
             cache: CachePolicy::default(),
             pins: PinMode::Off,
             start: None,
@@ -291,6 +293,12 @@ impl JobSpec {
         matches!(self.served(step), Some(Served::Skipped(_)))
             && !self.is_left_out(step)
             && !self.is_format_1()
+    }
+
+    /// Returns the script that the user has put in the step's place.
+    pub fn substitute_for(&self, step: &Step) -> Option<&str> {
+        let substitute = self.substitute.as_ref()?;
+        (self.steps().element_offset(step) == Some(substitute.step)).then_some(&substitute.script)
     }
 
     /// Returns why the user leaves the step out. A step within an action is not in the job's slice, so it has `None`.

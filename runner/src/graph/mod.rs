@@ -16,6 +16,7 @@ use repro_workflow::Job;
 use repro_workflow::expr::Context;
 
 use self::flow::Flow;
+pub(crate) use self::schedule::STACK_BYTES;
 use self::schedule::Schedule;
 use crate::executor::{Executor, Local};
 use crate::runner::Runner;

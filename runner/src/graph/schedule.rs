@@ -18,7 +18,7 @@ use crate::planned::PlannedJob;
 use crate::runner::Runner;
 
 /// A cell's thread gets as much stack as the main thread has.
-const STACK_BYTES: usize = 8 << 20;
+pub const STACK_BYTES: usize = 8 << 20;
 
 /// Identifies a cell that has been started.
 pub type Ticket = usize;

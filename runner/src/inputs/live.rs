@@ -12,7 +12,8 @@ use repro_core::{Error, Event, Host, Limits, Result, StepResult, blame};
 use repro_envs::image::ImageName;
 use repro_envs::{Environment, Session};
 use repro_job::{
-    ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, Restored,
+    ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, PoolAccess,
+    Restored,
 };
 use repro_model::{
     Digest, Exchange, Found, Image, LayerId, LockedAction, RunId, RunRecord, StepPins, StoredStep,
@@ -34,6 +35,10 @@ pub struct LiveInputs<'a> {
     /// Why each repository could not be fetched. That counts only if a step that uses it is reached.
     unfetched: RefCell<BTreeMap<String, Error>>,
     pub reads_caches: bool,
+    /// The project's folder, and the `[images]` of its `repro.toml`.
+    pub root: Option<&'a Path>,
+    pub stand_ins: &'a [(String, ImageSource)],
+    pub pool: Option<PoolAccess<'a>>,
 }
 
 impl<'a> LiveInputs<'a> {
@@ -43,7 +48,17 @@ impl<'a> LiveInputs<'a> {
         spec: &'a JobSpec,
         project: Option<LiveProject<'a>>,
     ) -> Self {
-        Self { host, lease, spec, project, unfetched: RefCell::default(), reads_caches: true }
+        Self {
+            host,
+            lease,
+            spec,
+            project,
+            unfetched: RefCell::default(),
+            reads_caches: true,
+            root: project.map(|project| project.plan.project.root.as_path()),
+            stand_ins: project.map_or(&[], |project| &project.plan.config.images),
+            pool: None,
+        }
     }
 
     /// Fetches and pins the actions of the steps that may run.
@@ -73,10 +88,6 @@ impl<'a> LiveInputs<'a> {
 
     fn project(&self) -> Result<LiveProject<'a>> {
         self.project.ok_or_else(|| Error::input("the run's record does not have this action"))
-    }
-
-    fn root(&self) -> Option<&Path> {
-        self.project.map(|project| project.plan.project.root.as_path())
     }
 
     /// Points the steps' installers at the user's own indexes. `root` is the project's folder.
@@ -126,12 +137,12 @@ impl JobInputs for LiveInputs<'_> {
             images.log_in(container.image.registry().unwrap_or_default(), login.clone());
         }
         let image = match &declared.image {
-            Some(source) => images.obtain(&session, source, self.root().unwrap_or("".as_ref()))?,
+            Some(source) => images.obtain(&session, source, self.root.unwrap_or("".as_ref()))?,
             None => None,
         };
         let prepared = Environment::prepare(session, self.spec.id(), &declared.spec, image);
         let mut environment = prepared.map_err(|error| blame(error, &declared.origins))?;
-        self.lead_clients(&mut environment, self.root());
+        self.lead_clients(&mut environment, self.root);
         environment
             .add_lists((!self.host.network.uses_host_network).then(|| pins.apt_in(None)).as_deref())?;
         Ok(environment)
@@ -225,6 +236,10 @@ impl JobInputs for LiveInputs<'_> {
         None
     }
 
+    fn install_pool(&self) -> Option<PoolAccess<'_>> {
+        self.pool
+    }
+
     fn find_shared(&self, name: &str) -> Result<Option<Digest>> {
         Ok(self.lease.find_shared(name, Timestamp::MIN)?.map(|named| named.content.digest()))
     }
@@ -237,12 +252,11 @@ impl ImageProvider for LiveInputs<'_> {
         images: &mut JobImages,
         environment: &mut Environment,
     ) -> Result<(Image, Option<String>)> {
-        let stand_in =
-            self.project.and_then(|project| ImageSource::stand_in(&project.plan.config.images, name));
+        let stand_in = ImageSource::stand_in(self.stand_ins, name);
         let image = match stand_in.cloned().unwrap_or(ImageSource::Registry(name.clone())) {
             ImageSource::Base(base) => environment.stand_in(base).map_err(Error::from),
             other => images
-                .obtain(&environment.session, &other, self.root().unwrap_or("".as_ref()))
+                .obtain(&environment.session, &other, self.root.unwrap_or("".as_ref()))
                 .map(Option::unwrap_or_default),
         };
         self.host.report(Event::TaskEnded);

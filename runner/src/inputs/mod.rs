@@ -13,6 +13,9 @@ pub use self::recorded::{Reach, RecordedInputs};
 use repro_builtins::AvailableArtifact;
 use repro_job::ArtifactQuery;
 
+/// Starts what a JavaScript action asks about artifacts, as a record words it.
+pub const ABOUT_ARTIFACTS: &str = r#"["artifacts""#;
+
 /// The artifacts that the job has uploaded, and that the store does not have.
 fn unstored_artifacts(query: &ArtifactQuery) -> Vec<AvailableArtifact> {
     let uploads = query.record.artifacts.iter().filter(|_| query.has_unstored);

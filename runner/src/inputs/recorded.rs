@@ -11,7 +11,8 @@ use repro_envs::image::ImageName;
 use repro_envs::{Environment, Session};
 use repro_git::short_ref;
 use repro_job::{
-    ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, Restored,
+    ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, PoolAccess,
+    Restored,
 };
 use repro_model::{
     Digest, Exchange, Found, Image, LayerId, LockedAction, RunInputs, RunRecord, StepPins, StoredStep, Taken,
@@ -19,7 +20,7 @@ use repro_model::{
 
 use super::checkout::{address_of, names_project};
 use super::live::LiveInputs;
-use super::unstored_artifacts;
+use super::{ABOUT_ARTIFACTS, unstored_artifacts};
 
 /// Where a job may turn for what its record lacks.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -39,6 +40,8 @@ pub struct RecordedInputs<'a> {
     pub edited_files: Option<Digest>,
     /// The project's folder, if the user stands in it.
     pub root: Option<&'a Path>,
+    /// Whether the layers, packages, actions and images are those of the host's lock. The job then has no caches.
+    pub takes_new_pins: bool,
 }
 
 impl RecordedInputs<'_> {
@@ -61,9 +64,12 @@ impl JobInputs for RecordedInputs<'_> {
     fn environment<'e>(
         &self,
         session: Session<'e>,
-        _: &mut JobImages,
-        _: &StepPins,
+        images: &mut JobImages,
+        pins: &StepPins,
     ) -> Result<Environment<'e>> {
+        if self.takes_new_pins {
+            return self.live.environment(session, images, pins);
+        }
         let spec = self.live.spec;
         let recorded = &self.inputs.environment;
         let layers = spec.start.as_ref().map_or(recorded.prepared, |start| start.snapshot.layers);
@@ -76,7 +82,7 @@ impl JobInputs for RecordedInputs<'_> {
     }
 
     fn responses(&self) -> Option<Vec<Exchange>> {
-        Some(self.inputs.exchanges.clone())
+        (!self.takes_new_pins).then(|| self.inputs.exchanges.clone())
     }
 
     fn origin(&self) -> Result<Origin> {
@@ -103,7 +109,8 @@ impl JobInputs for RecordedInputs<'_> {
         screen: Screen,
         limits: Limits,
     ) -> Result<LockedAction> {
-        let Some(pin) = self.inputs.actions.get(name) else {
+        let Some(pin) = self.inputs.actions.get(name).filter(|_| remote.is_none() || !self.takes_new_pins)
+        else {
             let live = self
                 .live_within(Reach::Network)
                 .ok_or_else(|| Error::input("the run's record does not have this action"))?;
@@ -156,7 +163,9 @@ impl JobInputs for RecordedInputs<'_> {
     }
 
     fn restore_cache(&self, key: InputKey, cache: &Cache, lookup_only: bool) -> Result<CacheAnswer> {
-        if let Some(Taken::Cache { found: Some((key, tree)) }) = self.taken_from(key).first() {
+        if let Some(Taken::Cache { found: Some((key, tree)) }) = self.taken_from(key).first()
+            && !self.takes_new_pins
+        {
             cache.write(*tree)?;
             return Ok(CacheAnswer::Given {
                 key: key.clone(),
@@ -212,7 +221,11 @@ impl JobInputs for RecordedInputs<'_> {
         index: usize,
         ask: &mut dyn FnMut() -> StepResult<Vec<Found>>,
     ) -> StepResult<Vec<Found>> {
-        if self.reach == Reach::NetworkAndStore {
+        let is_live = match self.takes_new_pins {
+            true => !question.starts_with(ABOUT_ARTIFACTS),
+            false => self.reach == Reach::NetworkAndStore,
+        };
+        if is_live {
             return ask();
         }
         Ok(self.inputs.lookups.get(question).and_then(|all| all.get(index)).cloned().unwrap_or_default())
@@ -220,6 +233,10 @@ impl JobInputs for RecordedInputs<'_> {
 
     fn given_step(&self, tag: &str) -> Option<StoredStep> {
         self.inputs.reused.get(tag).filter(|_| self.is_exact()).cloned()
+    }
+
+    fn install_pool(&self) -> Option<PoolAccess<'_>> {
+        self.live.pool
     }
 
     fn find_shared(&self, name: &str) -> Result<Option<Digest>> {
@@ -234,7 +251,8 @@ impl ImageProvider for RecordedInputs<'_> {
         images: &mut JobImages,
         environment: &mut Environment,
     ) -> Result<(Image, Option<String>)> {
-        match (self.inputs.images.named.get(&name.to_string()), self.live_within(Reach::Network)) {
+        let recorded = self.inputs.images.named.get(&name.to_string()).filter(|_| !self.takes_new_pins);
+        match (recorded, self.live_within(Reach::Network)) {
             (Some(image), _) => Ok((image.clone(), None)),
             (None, Some(live)) => live.image(name, images, environment),
             (None, None) => Err(Error::input(format!("the run's record does not have the image {name}"))),
@@ -242,7 +260,8 @@ impl ImageProvider for RecordedInputs<'_> {
     }
 
     fn apt_lists(&self, lists: &AptLists, environment: &Environment) -> Result<Option<LayerId>> {
-        match (self.inputs.images.lists.get(&lists.name()), self.live_within(Reach::Network)) {
+        let recorded = self.inputs.images.lists.get(&lists.name()).filter(|_| !self.takes_new_pins);
+        match (recorded, self.live_within(Reach::Network)) {
             (None, Some(live)) => live.apt_lists(lists, environment),
             (recorded, _) => Ok(recorded.copied()),
         }

@@ -87,11 +87,11 @@ impl Recorded {
     fn exactly<'a>(&'a self, host: Host<'a>) -> Result<Repeat<'a>> {
         let mut spec = self.spec(&host)?;
         if !self.record.is_replayable {
-            let cause = self
-                .record
-                .error
-                .as_deref()
-                .unwrap_or("it ran on the host's network, so nothing was recorded");
+            let usual = match self.record.is_trial() {
+                true => "it took some of its packages from other trials",
+                false => "it ran on the host's network, so nothing was recorded",
+            };
+            let cause = self.record.error.as_deref().unwrap_or(usual);
             return Err(Error::input(format!("run {} cannot be replayed: {cause}", self.record.id)));
         }
         spec.start = self.inputs.resumed.clone().map(|resumed| self.starting_point(resumed));

@@ -77,6 +77,7 @@ impl Recorded {
                 .as_ref()
                 .map(|names| given.passing(names.iter().filter_map(passed))),
             replacements: inputs.replacements.clone(),
+            substitute: inputs.substitute.clone(),
             left_out: left_out.map(|position| (position, "left out of the recorded run".into())).collect(),
             cache: CachePolicy {
                 mode: inputs.cache_mode.clone(),
@@ -141,6 +142,7 @@ impl Repeat<'_> {
             live,
             edited_files: *edited_files,
             root: *root,
+            takes_new_pins: false,
         };
         let outputs = JobOutputs {
             record: is_kept,
