@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
+mod bisect;
 mod cache;
 mod chart;
 mod checkout;
@@ -28,6 +29,7 @@ fn main() {
         ("crowded", warm_cell::crowded),
         ("ready", warm_cell::ready),
         ("stored", recorder::stored),
+        ("bisect", bisect::run),
         ("cache", cache::run),
         ("checkout", checkout::run),
         ("compile", compile::run),

@@ -207,8 +207,9 @@ impl<W> Filter<'_, W> {
         }
         let released = self.as_of.and_then(|_| serde_json::from_str::<Dated>(record.get()).ok());
         self.has_dated |= released.is_some();
-        let is_held =
-            |(holds, [name, version, _]): (&dyn Holds, [&str; 3])| !holds.admits(Manager::Conda, name, version);
+        let is_held = |(holds, [name, version, _]): (&dyn Holds, [&str; 3])| {
+            !holds.admits(Manager::Conda, name, version)
+        };
         if self.holds.zip(identity(file)).is_some_and(is_held) {
             return false;
         }

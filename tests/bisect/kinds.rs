@@ -25,11 +25,17 @@ fn a_conda_package_of_a_layer_is_found_with_what_it_needs() {
     let project = Project::with_script("app | grep '[12]$'");
     project.declare(&format!("conda = ['app', 'other']\nchannels = ['{}/own']", site.url)).commit("declare");
     let runs = around_update(&project, "", "app lib other", || {
-        site.add_conda("own", &["app 2 2020 lib", "app 3 2021 lib>=2", "app 4 2022 lib>=2", "lib 2 2020", "other 2 2020"]);
+        site.add_conda(
+            "own",
+            &["app 2 2020 lib", "app 3 2021 lib>=2", "app 4 2022 lib>=2", "lib 2 2020", "other 2 2020"],
+        );
     });
     let found = bisect(&project, &site, &runs);
     assert_eq!(culprits(&found), ["conda app 2 3"]);
-    assert_eq!((&found["moved_along"], &found["culprits"][0]["released"]), (&json!(["lib"]), &json!("2021-06-01")));
+    assert_eq!(
+        (&found["moved_along"], &found["culprits"][0]["released"]),
+        (&json!(["lib"]), &json!("2021-06-01"))
+    );
     assert_eq!(proof(&project, &found), ["app 2 3"]);
 
     project.repro("lock --update 'app<3'").code(0).says("app 4 → 2");
@@ -112,7 +118,8 @@ fn an_image_is_found_from_bundles_by_another_user() {
     let name = format!("{}/box:latest", registry.address);
     let project = Project::with_job(&format!("container: {name}\nsteps:\n- run: test -e /wanted"));
     registry.log_in(&project);
-    let publish = |file: &str| registry.push(&project.image(file, &[&layer(&[file])], json!({})), "box:latest");
+    let publish =
+        |file: &str| registry.push(&project.image(file, &[&layer(&[file])], json!({})), "box:latest");
     publish("wanted");
     let runs = around_update(&project, "", "", || publish("other"));
     for (run, file) in runs.split(' ').zip(["green.repro", "red.repro"]) {

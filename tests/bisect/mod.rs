@@ -16,7 +16,9 @@ fn project_of(packages: &str, assertion: &str) -> Project {
     let project = Project::with_steps(&format!(
         "- uses: actions/checkout@v4\n- {{name: Install, run: {PIP} {packages}}}\n- {{name: Test, run: python test.py}}"
     ));
-    project.write("test.py", format!("import {}\nassert {assertion}\n", packages.replace(' ', ", "))).commit("test");
+    project
+        .write("test.py", format!("import {}\nassert {assertion}\n", packages.replace(' ', ", ")))
+        .commit("test");
     project
 }
 
@@ -35,7 +37,9 @@ fn bisect(project: &Project, site: &Site, arguments: &str) -> Value {
 /// Lists each culprit as `KIND NAME LAST_GOOD FIRST_BAD`.
 fn culprits(found: &Value) -> Vec<String> {
     let line = |culprit: &Value| {
-        ["kind", "name", "last_good", "first_bad"].map(|field| culprit[field].as_str().unwrap_or("-")).join(" ")
+        ["kind", "name", "last_good", "first_bad"]
+            .map(|field| culprit[field].as_str().unwrap_or("-"))
+            .join(" ")
     };
     let mut lines: Vec<String> = found["culprits"].as_array().unwrap().iter().map(line).collect();
     lines.sort();
@@ -45,8 +49,10 @@ fn culprits(found: &Value) -> Vec<String> {
 /// Lists the packages in which the two runs of the proof differ, as `NAME BEFORE AFTER`.
 fn proof(project: &Project, found: &Value) -> Vec<String> {
     let [green, red] = ["green", "red"].map(|end| found[end].as_str().unwrap());
-    let differences = project.repro(&format!("diff --json {green} {red}")).code(0).json()["differences"].take();
-    let line = |one: &Value| ["name", "before", "after"].map(|field| one[field].as_str().unwrap_or("-")).join(" ");
+    let differences =
+        project.repro(&format!("diff --json {green} {red}")).code(0).json()["differences"].take();
+    let line =
+        |one: &Value| ["name", "before", "after"].map(|field| one[field].as_str().unwrap_or("-")).join(" ");
     let mut lines: Vec<String> = differences.as_array().unwrap().iter().map(line).collect();
     lines.sort();
     lines

@@ -31,7 +31,9 @@ fn one_culprit_among_64_takes_at_most_ten_runs_and_leaves_the_project_alone() {
     assert_eq!(project.repro("show --json last").run(), runs[9..]);
     project.repro(&format!("replay {}", found["red"].as_str().unwrap())).code(1).says("The outcome matched");
     // The runs in between had the other packages in place before their step.
-    project.repro(&format!("logs {}", listed[2]["run"].as_str().unwrap())).says("64 of its packages are taken");
+    project
+        .repro(&format!("logs {}", listed[2]["run"].as_str().unwrap()))
+        .says("64 of its packages are taken");
 }
 
 #[test]
@@ -40,7 +42,13 @@ fn the_walk_names_the_first_bad_release_and_goes_on_after_an_interrupt() {
     site.release(&["lib 1.0 2018", "other 1.0 2018"]);
     let project = project_of("lib other", "lib.VERSION < '1.4'");
     let runs = green_then_red(&project, &site.option(), || {
-        site.release(&["lib 1.1 2019", "lib 1.2 2019", "lib 1.3 2019 absent", "lib 1.4rc1 2020", "lib 1.4 2020 yanked"]);
+        site.release(&[
+            "lib 1.1 2019",
+            "lib 1.2 2019",
+            "lib 1.3 2019 absent",
+            "lib 1.4rc1 2020",
+            "lib 1.4 2020 yanked",
+        ]);
         site.release(&["lib 1.5 2021", "lib 1.6 2021", "other 2.0 2021"]);
     });
     let command = format!("bisect {runs} {}", site.option());
@@ -48,7 +56,8 @@ fn the_walk_names_the_first_bad_release_and_goes_on_after_an_interrupt() {
     stopped.wait_for("Searching among 2 changes").signal(Signal::INT);
     stopped.finish().code(130).says("the same command goes on from here");
 
-    let text = project.repro(&format!("{command} -j 2")).code(0).says("earlier").says("The culprit is lib 1.4");
+    let text =
+        project.repro(&format!("{command} -j 2")).code(0).says("earlier").says("The culprit is lib 1.4");
     text.says("2020-06-01").says("1.3, so the first bad one may be").says("repro lock --update 'lib<1.3'");
     let [green, red] = [&runs[..8], &runs[9..]];
     project.repro(&format!("bisect {red} {green}")).code(2).says("is not green");
@@ -60,7 +69,9 @@ fn packages_that_fail_only_together_are_both_named() {
     let site = Site::start();
     site.release(&["a 1 2019", "b 1 2019", "c 1 2019"]);
     let project = project_of("a b c", "a.VERSION < '3' or c.VERSION < '2'");
-    let runs = green_then_red(&project, &site.option(), || site.release(&["a 2 2020", "a 3 2020", "b 2 2020", "c 2 2020"]));
+    let runs = green_then_red(&project, &site.option(), || {
+        site.release(&["a 2 2020", "a 3 2020", "b 2 2020", "c 2 2020"])
+    });
     let found = bisect(&project, &site, &runs);
     assert_eq!(culprits(&found), ["pypi a 2 3", "pypi c 1 2"]);
     assert_eq!(proof(&project, &found).len(), 1);
@@ -70,7 +81,8 @@ fn packages_that_fail_only_together_are_both_named() {
 fn packages_that_must_move_together_do_even_if_one_step_installs_and_tests() {
     let site = Site::start();
     site.release(&["app 1 2019 core==1", "core 1 2019", "b 1 2019"]);
-    let project = Project::with_script(&format!("{PIP} app b\npython -c 'import app; assert app.VERSION < \"3\"'"));
+    let project =
+        Project::with_script(&format!("{PIP} app b\npython -c 'import app; assert app.VERSION < \"3\"'"));
     let runs = green_then_red(&project, &site.option(), || {
         site.release(&[2, 3, 4].map(|version| format!("app {version} 2020 core=={version}")));
         site.release(&["core 2 2020", "core 3 2020", "core 4 2020", "b 2 2020"]);
@@ -104,9 +116,14 @@ fn a_flaky_end_is_no_culprit_until_it_is_repeated() {
         let is_due = count.fetch_add(1, std::sync::atomic::Ordering::SeqCst).is_multiple_of(3);
         request.respond(tiny_http::Response::empty(if is_due { 404 } else { 204 })).ok();
     });
-    let project = project_of("lib other", "lib.VERSION == '1' or __import__('os').system('curl -fsI http://dice.test/') == 0");
+    let project = project_of(
+        "lib other",
+        "lib.VERSION == '1' or __import__('os').system('curl -fsI http://dice.test/') == 0",
+    );
     let options = dice.named("dice.test");
-    let runs = green_then_red(&project, &format!("{} {options}", site.option()), || site.release(&["lib 2 2020", "other 2 2020"]));
+    let runs = green_then_red(&project, &format!("{} {options}", site.option()), || {
+        site.release(&["lib 2 2020", "other 2 2020"])
+    });
     let once = project.repro(&format!("bisect --json {runs} {options} {}", site.option())).code(1);
     assert!(culprits(&once.says("does not repeat").says("--repeat").json()).is_empty());
     assert_eq!(culprits(&bisect(&project, &site, &format!("{runs} {options} --repeat 3"))), ["pypi lib 1 2"]);

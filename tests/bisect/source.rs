@@ -9,7 +9,8 @@ fn commits_are_bisected_with_the_pins_held_and_a_changed_source_can_be_innocent(
     let site = Site::start();
     site.release(&["lib 1 2019"]);
     let project = project_of("lib", "lib.VERSION == '1' and not __import__('os').path.exists('bug')");
-    let build = |options: &str, code| project.build(&format!("--json {} {options}", site.option())).code(code).run();
+    let build =
+        |options: &str, code| project.build(&format!("--json {} {options}", site.option())).code(code).run();
     let green = build("", 0);
     // No commit has a lock, so without the green run's pins each would get the new release, and fail.
     std::fs::remove_file(project.root.join("repro.lock")).unwrap();
@@ -23,7 +24,10 @@ fn commits_are_bisected_with_the_pins_held_and_a_changed_source_can_be_innocent(
     let found = bisect(&project, &site, &format!("{green} {red_by_package}"));
     assert_eq!((culprits(&found), &found["cause"]), (vec!["pypi lib 1 2".into()], &"environment".into()));
     let found = bisect(&project, &site, &format!("{green} {red_by_both}"));
-    assert_eq!((culprits(&found), &found["cause"]), (vec![format!("commit harmful {good} {bad}")], &"source".into()));
+    assert_eq!(
+        (culprits(&found), &found["cause"]),
+        (vec![format!("commit harmful {good} {bad}")], &"source".into())
+    );
     assert_eq!(project.git("status --porcelain --ignored"), "");
 }
 

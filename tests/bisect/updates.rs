@@ -11,7 +11,13 @@ fn an_update_takes_what_stays_green_and_names_the_rest() {
     let project = project_of("a bad plugin", "bad.VERSION == '1'");
     let host = site.option();
     project.build(&host).code(0);
-    site.release(&["a 2 2020 wanted", "wanted 1 2020", "bad 2 2020 extra", "extra 1 2020", "plugin 2 2020 bad>=2"]);
+    site.release(&[
+        "a 2 2020 wanted",
+        "wanted 1 2020",
+        "bad 2 2020 extra",
+        "extra 1 2020",
+        "plugin 2 2020 bad>=2",
+    ]);
 
     let command = format!("lock --update a bad plugin --keep-green --json {host}");
     let result = project.repro(&command).code(0).json();
@@ -33,7 +39,9 @@ fn an_update_takes_what_stays_green_and_names_the_rest() {
 fn a_layer_that_cells_share_keeps_what_either_needs() {
     let site = Site::start();
     site.add_conda("own", &["a 1 2019", "b 1 2019", "c 1 2019"]);
-    let project = crate::support::Project::with_job("strategy: {matrix: {tool: [a, c]}}\nsteps:\n- run: ${{ matrix.tool }} | grep 1");
+    let project = crate::support::Project::with_job(
+        "strategy: {matrix: {tool: [a, c]}}\nsteps:\n- run: ${{ matrix.tool }} | grep 1",
+    );
     project.declare(&format!("conda = ['a', 'b', 'c']\nchannels = ['{}/own']", site.url));
     project.repro("lock").code(0);
     site.add_conda("own", &["a 2 2020", "b 2 2020", "c 2 2020"]);
@@ -46,7 +54,14 @@ fn a_layer_that_cells_share_keeps_what_either_needs() {
 #[test]
 fn a_range_holds_a_package_back_by_hand() {
     let site = Site::start();
-    site.release(&["lib 1.0 2019", "lib 1.5 2020", "lib 1.9 2020 yanked", "lib 2.0 2021", "app 1 2019 lib", "app 2 2021 lib>=2"]);
+    site.release(&[
+        "lib 1.0 2019",
+        "lib 1.5 2020",
+        "lib 1.9 2020 yanked",
+        "lib 2.0 2021",
+        "app 1 2019 lib",
+        "app 2 2021 lib>=2",
+    ]);
     let project = project_of("app", "True");
     let lock = |arguments: &str| project.repro(&format!("lock {} {arguments}", site.option()));
     lock("").code(0);

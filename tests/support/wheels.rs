@@ -13,15 +13,26 @@ impl Site {
     /// `yanked` marks the file so.
     pub fn release(&self, releases: &[impl AsRef<str>]) {
         for release in releases {
-            let [name, version, year, more @ ..] = &release.as_ref().split(' ').collect::<Vec<_>>()[..] else {
+            let [name, version, year, more @ ..] = &release.as_ref().split(' ').collect::<Vec<_>>()[..]
+            else {
                 panic!("{}", release.as_ref())
             };
-            let needs: String = more.iter().filter(|word| **word != "yanked").map(|need| format!("Requires-Dist: {need}\n")).collect();
+            let needs: String = more
+                .iter()
+                .filter(|word| **word != "yanked")
+                .map(|need| format!("Requires-Dist: {need}\n"))
+                .collect();
             let info = format!("{name}-{version}.dist-info");
             let files = [
                 (format!("{name}.py"), format!("VERSION = '{version}'  # {}\n", self.url)),
-                (format!("{info}/METADATA"), format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")),
-                (format!("{info}/WHEEL"), "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n".into()),
+                (
+                    format!("{info}/METADATA"),
+                    format!("Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"),
+                ),
+                (
+                    format!("{info}/WHEEL"),
+                    "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n".into(),
+                ),
                 (format!("{info}/RECORD"), String::new()),
             ];
             let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
@@ -39,7 +50,8 @@ impl Site {
                 "<a href=\"{file}#sha256={}\" data-upload-time=\"{year}-06-01T00:00:00Z\"{yanked}>{file}</a>\n",
                 Digest::of(&bytes).hex()
             );
-            let mut page = fs::OpenOptions::new().append(true).create(true).open(folder.join("index.html")).unwrap();
+            let mut page =
+                fs::OpenOptions::new().append(true).create(true).open(folder.join("index.html")).unwrap();
             page.write_all(link.as_bytes()).unwrap();
         }
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use repro_cache::Store;
 use repro_core::{CellResult, Error, Reporter, Result};
-use repro_model::{Lock, Outcome, RunRecord};
+use repro_model::{Aspect, Lock, Outcome, RunRecord};
 use repro_plan::{Plan, PlannedCell};
 use repro_runner::{Executor, Local, Options, Recorded, Runner};
 use serde_json::json;
@@ -16,7 +16,7 @@ use crate::progress::{Board, Live};
 use crate::report::github::{self, RunCommands, Summary};
 use crate::report::junit;
 use crate::ui::github::GithubReporter;
-use crate::ui::{self, BOLD, Out, differences, paint};
+use crate::ui::{self, BOLD, DIM, Out, differences, paint};
 use crate::{history, json, settings, setup, sharing, signals};
 
 /// How many differences from the last green run a failed build prints.
@@ -236,6 +236,9 @@ fn since_green(store: &Store, red: &RunRecord) -> Option<String> {
         paint(BOLD, &format!("Since the last green run (repro diff {} {}):", green.record.id, red.id));
     let body = if differences.is_empty() {
         "  nothing that is recorded has changed".into()
+    } else if differences.iter().any(|difference| difference.kind <= Aspect::Download) {
+        let advice = format!("`repro bisect {} {}` finds the one that matters", green.record.id, red.id);
+        format!("{}\n  {}", differences::lines(&differences, BRIEF), paint(DIM, &advice))
     } else {
         differences::lines(&differences, BRIEF)
     };

@@ -251,9 +251,10 @@ fn commands(
         commands.push(("Replay it", format!("repro replay {own}")));
         commands.push(("Open a shell where it ended", format!("repro shell {own}")));
     }
-    commands.extend(
-        changes.map(|changes| ("List all changes", format!("repro diff {} {own}", address(&changes.green)))),
-    );
+    if let Some(green) = changes.map(|changes| address(&changes.green)) {
+        commands.push(("List all changes", format!("repro diff {green} {own}")));
+        commands.push(("Find the change that broke it", format!("repro bisect --online {green} {own}")));
+    }
     commands
 }
 

@@ -88,7 +88,7 @@ fn run_and_log(browser: &mut Browser, home: &str, project: &LargeProject) {
     let own = format!("{home}/runs/{}", project.red);
     browser.shows(
         "#commands",
-        &[&format!("repro replay {own}"), &format!("repro shell {own}"), "repro diff", &own],
+        &[&format!("repro replay {own}"), &format!("repro shell {own}"), "repro diff", "repro bisect", &own],
     );
     assert!(browser.is_in_view(&error) && browser.is_in_view("#commands pre"));
 
