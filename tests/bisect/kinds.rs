@@ -48,7 +48,7 @@ fn a_conda_package_of_a_step_is_found() {
     site.add_conda("own", &["app 1 2019", "other 1 2019"]);
     let project = Project::with_steps(
         "- run: conda create -qy -p ./env --override-channels -c https://site.test/own app other\n- run: env/bin/app | grep 1",
-    );
+    ).on("ubuntu-24.04");
     let runs = around_update(&project, &site.option(), "app other", || {
         site.add_conda("own", &["app 2 2020", "app 3 2021", "other 2 2020"]);
     });

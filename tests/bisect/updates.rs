@@ -62,12 +62,13 @@ fn a_range_holds_a_package_back_by_hand() {
         "app 1 2019 lib",
         "app 2 2021 lib>=2",
     ]);
-    let project = project_of("app", "True");
+    let project = project_of("app", "app.VERSION == '1'");
     let lock = |arguments: &str| project.repro(&format!("lock {} {arguments}", site.option()));
     lock("").code(0);
     assert_eq!(pins(&project), "app 2, lib 2.0");
     lock("--update 'Lib<2'").code(0);
-    assert_eq!(pins(&project), "app 1, lib 1.5");
+    // pip had to fetch the newer `app` to learn that it does not fit.
+    assert_eq!(pins(&project), "app 1, app 2, lib 1.5");
     project.build(&format!("--locked {}", site.option())).code(0);
     lock("--update 'lib<<2'").code(2).says("is no range of versions");
     lock("--update 'absent<2'").code(2).says("has no package `absent`");

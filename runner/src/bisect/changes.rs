@@ -46,6 +46,15 @@ impl Kind {
 
 pub const BASE: &str = "base";
 
+/// What must be built anew for each mix of such changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Cost {
+    Nothing,
+    Layer,
+    /// A layer of the system, and all that is built on it.
+    System,
+}
+
 #[derive(Debug, Clone)]
 pub struct Change {
     pub kind: Kind,
@@ -55,8 +64,7 @@ pub struct Change {
     pub before: BTreeSet<String>,
     pub after: BTreeSet<String>,
     pub cells: BTreeSet<String>,
-    /// It lies in a layer of the system, on which others are built.
-    is_costly: bool,
+    cost: Cost,
     /// The folder of its source package in apt's archive. Such packages need each other's exact versions.
     family: Option<String>,
 }
@@ -138,7 +146,7 @@ impl Found {
             before: BTreeSet::new(),
             after: BTreeSet::new(),
             cells: BTreeSet::new(),
-            is_costly: kind == Kind::Base,
+            cost: if kind == Kind::Base { Cost::System } else { Cost::Nothing },
             family: None,
         });
         change.before.extend(before);
@@ -207,7 +215,8 @@ impl Found {
             let any_moved = packages.values().any(has_moved);
             for sides in packages.values() {
                 if has_moved(sides) || !any_moved && sides.iter().any(Vec::is_empty) {
-                    self.add_package(manager, cell, sides).is_costly |= manager == Manager::Apt;
+                    self.add_package(manager, cell, sides).cost =
+                        if manager == Manager::Apt { Cost::System } else { Cost::Layer };
                 }
             }
         }
@@ -292,7 +301,7 @@ impl Ends {
         let mut changes: Vec<Change> = found.0.into_values().collect();
         let rank =
             |change: &Change| suspects.iter().position(|name| *name == change.name).unwrap_or(usize::MAX);
-        changes.sort_by_cached_key(|change| (change.is_costly, rank(change)));
+        changes.sort_by_cached_key(|change| (change.cost, rank(change)));
         Self { green, red, changes }
     }
 
@@ -300,8 +309,11 @@ impl Ends {
         self.changes.iter().position(|change| change.kind == kind && change.name == name)
     }
 
-    pub fn first_costly(&self) -> usize {
-        self.changes.iter().take_while(|change| !change.is_costly).count()
+    /// The positions of the changes that cost more to mix than those before them.
+    pub fn borders(&self) -> Vec<usize> {
+        (1..self.changes.len())
+            .filter(|next| self.changes[next - 1].cost < self.changes[*next].cost)
+            .collect()
     }
 
     /// Sorts these changes into the groups that are known to move together.

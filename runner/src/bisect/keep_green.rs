@@ -194,7 +194,7 @@ impl CellMixes<'_> {
                 return Err(Error::with_hint(message, "mend it, or choose other cells with --cell"));
             }
         }
-        let groups = Search::new(self, ends.first_costly()).hold_back(ends.groups(due.iter().copied()))?;
+        let groups = Search::new(self, ends.borders()).hold_back(ends.groups(due.iter().copied()))?;
         taken.retain(|position| groups.iter().all(|group| !group.contains(position)));
         let green = &self.own & taken;
         let mut held = BTreeMap::new();

@@ -335,7 +335,7 @@ mod tests {
         ]);
         let ends = Ends::new(green, red, &["libc"]);
         assert_eq!(changes(&ends), ["pip 1 > 2", "libssl 1 > 2", "libssl-dev 1 > 2", "libc 1 > 2"]);
-        assert_eq!((ends.first_costly(), ends.groups(0..3)), (3, vec![[0].into(), [1, 2].into()]));
+        assert_eq!((ends.borders(), ends.groups(0..3)), (vec![3], vec![[0].into(), [1, 2].into()]));
         assert_eq!(mixed(&ends, &[]), "libssl=1 libc=1 pip=1 libssl=1 libssl-dev=1 pip<0");
     }
 

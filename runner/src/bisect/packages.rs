@@ -49,7 +49,7 @@ pub fn bisect(trials: &Trials, subject: &Recorded, [green, red]: [&Recorded; 2])
             "The environment is at fault. Searching among {count} change{}",
             if count == 1 { "" } else { "s" }
         ));
-        let reduced = Search::new(&mut mixes, ends.first_costly()).reduce(ends.groups(0..count))?;
+        let reduced = Search::new(&mut mixes, ends.borders()).reduce(ends.groups(0..count))?;
         let finding = mixes.walk_all(reduced)?;
         if finding.reason.is_none() || !trials.end_head_starts() {
             return Ok(finding);

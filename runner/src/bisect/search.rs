@@ -43,8 +43,8 @@ pub struct Reduced {
 pub struct Search<'o> {
     oracle: &'o mut dyn Oracle,
     answers: HashMap<Set, Answer>,
-    /// The changes from this number on are costly to mix, since a system must be built for each mix.
-    first_costly: usize,
+    /// The changes from each of these numbers on cost more to mix, so all before it are tried first.
+    borders: Vec<usize>,
 }
 
 fn joined(base: &Set, groups: &[Set]) -> Set {
@@ -69,8 +69,8 @@ fn glue(groups: &mut Vec<Set>, positions: &[usize]) {
 }
 
 impl<'o> Search<'o> {
-    pub fn new(oracle: &'o mut dyn Oracle, first_costly: usize) -> Self {
-        Self { oracle, answers: HashMap::new(), first_costly }
+    pub fn new(oracle: &'o mut dyn Oracle, borders: Vec<usize>) -> Self {
+        Self { oracle, answers: HashMap::new(), borders }
     }
 
     fn ask_all(&mut self, sets: &[Set], may_be_last: bool) -> Result<Vec<Answer>> {
@@ -107,12 +107,16 @@ impl<'o> Search<'o> {
             let mut tied = Vec::new();
             while tied.is_empty() {
                 let mut points = line.next(self.oracle.width());
-                let cheap = groups.iter().take_while(|group| group.last() < Some(&self.first_costly)).count();
-                let is_open = (line.good + 1..line.bad).contains(&cheap)
-                    && !self.answers.contains_key(&joined(base, &groups[..cheap]));
-                if is_open && points.last() > Some(&cheap) {
-                    points.retain(|point| *point < cheap);
-                    points.push(cheap);
+                let point_of = |border| groups.iter().take_while(|group| group.last() < Some(border)).count();
+                let is_open = |point: &usize| {
+                    (line.good + 1..line.bad).contains(point)
+                        && !self.answers.contains_key(&joined(base, &groups[..*point]))
+                };
+                if let Some(border) = self.borders.iter().map(point_of).find(is_open)
+                    && points.last() > Some(&border)
+                {
+                    points.retain(|point| *point < border);
+                    points.push(border);
                 }
                 if points.is_empty() && line.bad - line.good == 1 {
                     return Ok(line.good);
@@ -284,7 +288,7 @@ mod tests {
     }
 
     fn reduce(world: &mut World, count: usize) -> Reduced {
-        Search::new(world, count).reduce(singles(count)).unwrap()
+        Search::new(world, Vec::new()).reduce(singles(count)).unwrap()
     }
 
     #[test]
@@ -317,7 +321,7 @@ mod tests {
     #[test]
     fn costly_changes_are_mixed_only_if_the_others_are_green() {
         let mut world = World { faults: vec![[3].into()], ..World::default() };
-        Search::new(&mut world, 4).reduce(singles(40)).unwrap();
+        Search::new(&mut world, vec![4]).reduce(singles(40)).unwrap();
         assert!(world.tested.iter().flatten().all(|change| *change < 4), "{:?}", world.tested);
     }
 
@@ -327,7 +331,7 @@ mod tests {
             let held = |faults: &[&[usize]], needs: &[(usize, usize)]| {
                 let faults = faults.iter().map(|fault| fault.iter().copied().collect()).collect();
                 let mut world = World { faults, needs: needs.into(), complains, ..World::default() };
-                joined(&Set::new(), &Search::new(&mut world, 12).hold_back(singles(12)).unwrap())
+                joined(&Set::new(), &Search::new(&mut world, Vec::new()).hold_back(singles(12)).unwrap())
             };
             assert_eq!(held(&[], &[]), [].into());
             assert_eq!(held(&[&[4], &[2, 9]], &[]), [4, 9].into());
@@ -354,7 +358,7 @@ mod tests {
             for change in &red {
                 prop_assert_ne!(world.answer(&(&red - &Set::from([*change]))), Answer::Red);
             }
-            let held = Search::new(&mut world, 20).hold_back(singles(20)).unwrap();
+            let held = Search::new(&mut world, Vec::new()).hold_back(singles(20)).unwrap();
             let taken = &Set::from_iter(0..20) - &joined(&Set::new(), &held);
             prop_assert_eq!(world.answer(&taken), Answer::Green);
             for group in &held {
