@@ -5,8 +5,8 @@ use std::path::Path;
 
 use repro_cache::Screen;
 use repro_core::{Error, Host, Result};
-use repro_envs::image::ImageName;
-use repro_envs::{Base, Environment, Session};
+use repro_envs::image::{ImageName, Repository};
+use repro_envs::{Base, Environment, NetworkError, Session};
 use repro_model::{Digest, Image, ImageInputs, LayerId, Package};
 
 use crate::registry::{Login, Registry};
@@ -149,6 +149,16 @@ impl<'a> JobImages<'a> {
         })?;
         self.consumed.pins.insert(shown, pin);
         Ok(Some(image))
+    }
+
+    /// Fails unless the registry gives this job the manifest with the digest in `name`, whatever the store has.
+    pub fn check_available(&self, name: &ImageName) -> Result<()> {
+        let failed = |cause| repro_envs::Error::Image { name: name.to_string(), cause };
+        let manifest = self.registry(name).manifest(name.version()).map_err(failed)?;
+        if Digest::of(manifest).to_string() != name.version() {
+            return Err(failed(NetworkError::Refused("its manifest has another digest".into())).into());
+        }
+        Ok(())
     }
 
     /// Makes Docker know the image by its id, and by these names.

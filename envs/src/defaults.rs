@@ -3,6 +3,17 @@
 /// Serves Debian's archives as they stood at any moment, under `ARCHIVE/TIMESTAMP`.
 pub const DEBIAN_SNAPSHOTS: &str = "https://snapshot.debian.org/archive";
 pub const DOCKER_HUB: &str = "index.docker.io";
+/// The other registries that a thin bundle may have images pulled from.
+pub const PUBLIC_REGISTRIES: [&str; 8] = [
+    "gcr.io",
+    "ghcr.io",
+    "mcr.microsoft.com",
+    "nvcr.io",
+    "public.ecr.aws",
+    "quay.io",
+    "registry.gitlab.com",
+    "registry.k8s.io",
+];
 pub const GITHUB: &str = "https://github.com";
 pub const GITHUB_API: &str = "https://api.github.com";
 /// Signs the ID tokens of jobs on GitHub Actions.

@@ -9,8 +9,8 @@ use crate::conda::{self, CondaRecipe};
 use crate::debian::{self, BaseRecipe, lists};
 use crate::image::{View, mountable};
 use crate::layer::{Recipe, identify};
-use crate::pins::EXTRA_BASE_ROLE;
-use crate::pypi::PipRecipe;
+use crate::pins::{EXTRA_BASE_ROLE, Pinned};
+use crate::pypi::{PipRecipe, uv_spec};
 use crate::{
     Base, ClientSettings, CondaSpec, Error, Gateway, Layer, Prefix, Requirements, Result, RuntimeOverlay,
     Session, Spec,
@@ -198,8 +198,7 @@ impl<'a> Environment<'a> {
 
     /// Maps the lock's name for each archive of the bases to its address on this machine.
     pub fn mirrors(&self) -> Result<HashMap<String, Url>> {
-        let names = ["debian", "debian-security", "ubuntu"];
-        names
+        debian::ARCHIVES
             .iter()
             .map(|name| Ok(((*name).into(), debian::dated_root_of(&self.session, name, self.base)?)))
             .collect()
@@ -313,18 +312,24 @@ impl<'a> Environment<'a> {
         if requirements.is_empty() {
             return Ok(());
         }
-        let spec = CondaSpec::tool("/opt/repro/uv", ["uv=0.11"]);
+        let spec = uv_spec();
         let below = self.layers[..self.system].iter().chain([&prefix.layer]).cloned().collect();
-        let mut pip = PipRecipe { requirements, prefix, below, uv: None };
+        let mut pip = PipRecipe { requirements, prefix, below, uv: None, uv_pins: Vec::new() };
         // A record has the layer that uv built, but not uv itself.
         if PipRecipe::can_use_uv(prefix) && !self.is_recorded(&pip) {
             if self.session.is_stored(&pip)? {
                 // uv is not needed now, but its pins must stay in the lock.
                 let role = self.next_role("installer");
                 self.session.pins.keep_role(&self.cell, &role);
+                let key = identify(&CondaRecipe { spec: &spec, base: self.base, base_layer: None }).1;
+                if let Pinned::Exactly(locked) = self.session.pins.find("", "", &key, false) {
+                    pip.uv_pins = locked.packages;
+                }
             } else {
                 let recipe = self.conda_recipe(&spec)?;
-                pip.uv = Some(self.find("installer", &recipe)?);
+                let uv = self.find("installer", &recipe)?;
+                pip.uv_pins.clone_from(&uv.packages);
+                pip.uv = Some(uv);
             }
         }
         self.add("pip", &pip)?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
 use repro_cache::Content;
-use repro_model::{Digest, LayerId, LockedLayer, Package, RecordedLayer};
+use repro_model::{Digest, LayerId, LockedLayer, Package, RecipeParameters, RecordedLayer};
 use tracing::{debug, info, info_span};
 
 use crate::base::ARCHITECTURE;
@@ -47,6 +47,11 @@ pub(crate) trait Recipe {
 
     /// Downloads the packages and builds a layer from them. The lease holds the layer.
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId>;
+
+    /// What a record needs to build the layer again from these packages. A thin bundle carries a layer without any.
+    fn parameters(&self, _packages: &[Package]) -> Option<RecipeParameters> {
+        None
+    }
 }
 
 /// A layer that is ready to mount.
@@ -63,24 +68,35 @@ pub struct Layer {
     pub(crate) recipe: u32,
     key: String,
     pub(crate) request: Vec<String>,
+    parameters: Option<RecipeParameters>,
 }
 
 /// Returns the digest of a request and the layers below it, and the key under which the lock has that request.
 pub(crate) fn identify(recipe: &dyn Recipe) -> (Digest, String) {
-    let below: Vec<Digest> = recipe.below().iter().map(|layer| layer.inputs).collect();
-    let identity = digest_of(&(ARCHITECTURE, recipe.kind(), recipe.request(), &below));
+    let identity =
+        identity_of(recipe.kind(), &recipe.request(), recipe.below().iter().map(|layer| layer.inputs));
     (identity, format!("{}-{}", recipe.kind(), &identity.hex()[..10]))
 }
 
 impl Layer {
     pub(crate) fn record(&self) -> RecordedLayer {
-        let Self { id, packages, inputs, role, recipe, key, request, path: _ } = self.clone();
-        RecordedLayer { role, key, id, inputs, request, recipe, packages }
+        let Self { id, packages, inputs, role, recipe, key, request, parameters, path: _ } = self.clone();
+        RecordedLayer { role, key, id, inputs, request, recipe, packages, parameters }
     }
 
     pub(crate) fn recorded(session: &Session, recorded: &RecordedLayer) -> Result<Self> {
-        let RecordedLayer { role, key, id, inputs, request, packages, recipe } = recorded.clone();
-        Ok(Self { id, path: session.lease.checkout(id)?, packages, inputs, role, recipe, key, request })
+        let RecordedLayer { role, key, id, inputs, request, packages, recipe, parameters } = recorded.clone();
+        Ok(Self {
+            id,
+            path: session.lease.checkout(id)?,
+            packages,
+            inputs,
+            role,
+            recipe,
+            key,
+            request,
+            parameters,
+        })
     }
 
     /// Checks out a layer of an image, which has no request and no packages.
@@ -94,6 +110,7 @@ impl Layer {
             recipe: 1,
             key: String::new(),
             request: Vec::new(),
+            parameters: None,
         })
     }
 
@@ -172,6 +189,9 @@ impl Session<'_> {
         let (identity, key) = identify(recipe);
         let inputs = inputs_of(identity, &locked.packages);
         let id = self.build(recipe, inputs, locked)?;
+        // A layer that differs from the lock's would differ on the next machine too.
+        let is_repeatable =
+            locked.recipe != recipe.version() || locked.digest.is_none_or(|known| known == id);
         Ok(Layer {
             id,
             path: self.lease.checkout(id)?,
@@ -181,6 +201,7 @@ impl Session<'_> {
             recipe: recipe.version(),
             key,
             request: locked.request.clone(),
+            parameters: recipe.parameters(&locked.packages).filter(|_| is_repeatable),
         })
     }
 
@@ -259,7 +280,7 @@ impl Session<'_> {
 
     /// Returns the layer for the pins in `locked`: from the store, else from the server, else newly built.
     fn build(&self, recipe: &dyn Recipe, inputs: Digest, locked: &LockedLayer) -> Result<LayerId> {
-        let name = format!("layer/{}/{}", recipe.version(), inputs.hex());
+        let name = name_of(recipe.version(), inputs);
         let stored = || Ok::<_, Error>(self.lease.find(&name)?.map(|named| LayerId(named.content.digest())));
         let expected = locked.digest.filter(|_| locked.recipe == recipe.version());
         if let Some(id) = stored()?.filter(|id| expected.is_none_or(|expected| expected == *id)) {
@@ -292,7 +313,17 @@ pub(crate) fn version_of_text(text: &str) -> u32 {
     u32::from_be_bytes([1, first, second, third])
 }
 
-fn inputs_of(identity: Digest, packages: &[Package]) -> Digest {
+/// `below` has the inputs of each layer below.
+pub(crate) fn identity_of(kind: &str, request: &[String], below: impl Iterator<Item = Digest>) -> Digest {
+    digest_of(&(ARCHITECTURE, kind, request, Vec::from_iter(below)))
+}
+
+/// Returns the store's name for the layer that a version of a recipe has built from these inputs.
+pub(crate) fn name_of(version: u32, inputs: Digest) -> String {
+    format!("layer/{version}/{}", inputs.hex())
+}
+
+pub(crate) fn inputs_of(identity: Digest, packages: &[Package]) -> Digest {
     digest_of(&(identity, packages.iter().map(|package| package.sha256).collect::<Vec<_>>()))
 }
 
@@ -300,6 +331,6 @@ fn to_json(value: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("there are only text keys")
 }
 
-fn digest_of(value: &impl serde::Serialize) -> Digest {
+pub(crate) fn digest_of(value: &impl serde::Serialize) -> Digest {
     Digest::of(to_json(value))
 }

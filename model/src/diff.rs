@@ -182,7 +182,7 @@ impl Side<'_> {
 }
 
 /// Reads a package's name and version from a URL of the form `…/NAME/-/NAME-VERSION.tgz`.
-fn npm_package(url: &str) -> Option<(String, &str)> {
+pub fn npm_package(url: &str) -> Option<(String, &str)> {
     let (folder, file) = url.strip_suffix(".tgz")?.rsplit_once("/-/")?;
     let (above, name) = folder.rsplit_once('/')?;
     let scope = above.rsplit('/').next().filter(|scope| scope.starts_with('@'));

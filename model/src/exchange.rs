@@ -6,6 +6,11 @@ use crate::Digest;
 
 /// The header with which the recorder marks a package index.
 pub const INDEX_HEADER: &str = "x-repro-index";
+/// The header with which it marks an answer that another user may not get: the step sent a login, or `--add-host`
+/// chose the server.
+pub const PRIVATE_HEADER: &str = "x-repro-private";
+/// The header of an index that a thin bundle has cut down to what its run used.
+pub const TRIMMED_HEADER: &str = "x-repro-trimmed";
 
 /// A request of a step, without its headers, and the answer.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -25,4 +30,15 @@ pub struct Exchange {
     pub body: Option<(Digest, u64)>,
     /// The connection ended before the body did.
     pub is_cut: bool,
+}
+
+impl Exchange {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Whether the answer is the whole of a file or a page.
+    pub fn is_whole(&self) -> bool {
+        self.method == "GET" && self.status == 200 && !self.is_cut
+    }
 }

@@ -65,6 +65,8 @@ pub struct RunInputs {
     pub passed_secrets: Option<BTreeMap<String, String>>,
     pub cache_mode: Option<String>,
     pub images: ImageInputs,
+    #[serde(default, skip_serializing_if = "crate::Thinned::is_empty")]
+    pub thinned: crate::Thinned,
     /// The stored results that the run reused instead of running their steps. Their recordings are among
     /// `exchanges`.
     pub reused: BTreeMap<String, StoredStep>,
@@ -131,6 +133,9 @@ pub struct RecordedLayer {
     pub request: Vec<String>,
     pub recipe: u32,
     pub packages: Vec<Package>,
+    /// It is `None` if building the layer again is not expected to give its digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parameters: Option<crate::RecipeParameters>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -20,15 +20,16 @@ mod record;
 mod step_pins;
 mod stored_step;
 mod test_report;
+mod thin;
 mod users;
 
 pub use cause::root_cause;
 pub use checkout::{CheckoutOptions, SourceCheckout, Submodules};
 pub use clean::{Deviation, Deviations};
 pub use commit::CommitSummary;
-pub use diff::{Aspect, Difference, Side, differences};
+pub use diff::{Aspect, Difference, Side, differences, npm_package};
 pub use digest::{Digest, Hasher, InvalidDigest, LayerId, RootfsId};
-pub use exchange::{Exchange, INDEX_HEADER};
+pub use exchange::{Exchange, INDEX_HEADER, PRIVATE_HEADER, TRIMMED_HEADER};
 pub use facts::Facts;
 pub use image::{Image, ImageConfig, ImageInputs, LockedImage, Member};
 pub use inputs::{
@@ -45,6 +46,7 @@ pub use record::{Annotation, Level, LogGroup, RecordError, Repeats, RunId, RunRe
 pub use step_pins::{Download, SOURCE, StepPins, normalised};
 pub use stored_step::StoredStep;
 pub use test_report::{TestReport, TestResult};
+pub use thin::{FileLocation, Omissions, RecipeParameters, RemoteFile, Thinned};
 pub use users::{
     IdMap, IdRange, LINK_OWNER_ATTRIBUTE, Lower, Mapping, OWNER_ATTRIBUTE, OwnedFolder, RUNNER_ID,
     parse_remembered_owner,

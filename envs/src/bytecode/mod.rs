@@ -42,6 +42,11 @@ pub struct NewFiles<'a> {
 
 /// Replaces stale bytecode, and compiles the new sources in `site-packages` that have none.
 pub fn compile_bytecode(sandbox: &mut BuildSandbox, new: &NewFiles) -> Result<()> {
+    // A script of the layer may have put a link on the way to the prefix, which would lead the walk out of it.
+    let mut way = new.on_host.ancestors().take(Path::new(new.prefix).iter().count().saturating_sub(1));
+    if way.any(Path::is_symlink) {
+        return Ok(());
+    }
     let entries = WalkDir::new(new.on_host).follow_root_links(false).into_iter().flatten();
     let paths: Vec<PathBuf> = entries
         .filter(|entry| entry.file_type().is_file())

@@ -31,6 +31,11 @@ pub fn address(channel: &str, indexes: &Indexes) -> Result<Url> {
     Ok(indexes.conda_address(public))
 }
 
+/// Returns a channel's address on a machine that has no mirrors.
+pub fn public_address(channel: &str) -> Result<Url> {
+    address(channel, &Indexes::default())
+}
+
 /// Loads each channel's index for this platform and for `noarch`, in order and with the channel's name. With
 /// `is_dated`, a channel without timestamps is an error.
 pub fn indexes(

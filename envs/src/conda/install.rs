@@ -170,7 +170,7 @@ fn normalise_record(prefix: &Files, package: &Package) -> Result<Value> {
     let path =
         Path::new("conda-meta").join(format!("{}-{}-{}.json", package.name, package.version, package.build));
     let mut record: Value = serde_json::from_slice(&prefix.read(&path, 1 << 30)?).map_err(io::Error::from)?;
-    let channel = channels::address(&package.source, &Default::default())?;
+    let channel = channels::public_address(&package.source)?;
     record["url"] = json!(join(&channel, &package.file)?.as_str());
     record["channel"] = json!(channel.as_str().trim_end_matches('/'));
     if let Value::Object(fields) = &mut record {

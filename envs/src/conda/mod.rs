@@ -7,9 +7,9 @@ mod hosted;
 mod install;
 mod solve;
 
-use repro_model::{LayerId, Package};
+use repro_model::{LayerId, Package, RecipeParameters};
 
-pub use self::channels::versions;
+pub use self::channels::{public_address, versions};
 pub use self::file::EnvironmentFile;
 use crate::layer::{Recipe, version_of_text};
 use crate::{Base, Layer, Result, Session};
@@ -149,6 +149,15 @@ impl Recipe for CondaRecipe<'_> {
 
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
         solve::solve(session, self.spec, self.base, preferred)
+    }
+
+    fn parameters(&self, packages: &[Package]) -> Option<RecipeParameters> {
+        Some(RecipeParameters::Conda {
+            prefix: prefix_of(self.spec, packages),
+            finish: self.spec.finish.clone(),
+            leaves_prefix: self.spec.leaves_prefix,
+            is_hosted_python: self.spec.is_hosted_python,
+        })
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {

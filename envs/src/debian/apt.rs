@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
-use repro_model::{Digest, LayerId, Package};
+use repro_model::{Digest, LayerId, Package, RecipeParameters};
 
 use super::suite::{Fetched, Suite};
 use super::{AptSource, deb, download, lists};
@@ -108,6 +108,14 @@ impl Recipe for AptRecipe<'_> {
                 return Err(Error::Unsolvable { what: "the apt packages", cause: output });
             }
         }
+    }
+
+    fn parameters(&self, _: &[Package]) -> Option<RecipeParameters> {
+        Some(RecipeParameters::Apt {
+            below: self.below.iter().map(|layer| layer.id).collect(),
+            provided: self.provided.clone(),
+            scripts: self.unregistered.as_ref().map(|own| [own.prepare.clone(), own.finish.clone()]),
+        })
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {

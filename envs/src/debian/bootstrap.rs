@@ -8,7 +8,7 @@ use std::io::BufReader;
 use std::path::Path;
 
 use fs_err as fs;
-use repro_model::{LayerId, Package};
+use repro_model::{LayerId, Package, RecipeParameters};
 use repro_sandbox::Files;
 
 use super::index::{self, Index};
@@ -70,6 +70,10 @@ impl Recipe for BaseRecipe {
                 newest.extract_if(.., |name, _| unmet.involves(name)).next().ok_or_else(|| unmet.error())?;
             index.replace(package);
         }
+    }
+
+    fn parameters(&self, _: &[Package]) -> Option<RecipeParameters> {
+        Some(RecipeParameters::Base { release: self.0.to_string() })
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {

@@ -81,6 +81,11 @@ impl Python {
         Ok(self.all.len() - 1)
     }
 
+    /// Whether an index of the user's stands in for PyPI.
+    pub fn replaces_pypi(&self) -> bool {
+        self.of_pip.is_some()
+    }
+
     fn extra_addresses(&self, address: &dyn Fn(&Index) -> String) -> Vec<String> {
         self.extra.iter().map(|position| address(&self.all[*position])).collect()
     }

@@ -9,7 +9,7 @@ mod requirements;
 use std::io;
 
 use fs_err as fs;
-use repro_model::{LayerId, Package, SOURCE, normalised};
+use repro_model::{LayerId, Package, RecipeParameters, SOURCE, normalised};
 
 pub use self::requirements::Requirements;
 use crate::build_sandbox::{BuildSandbox, Task};
@@ -17,10 +17,11 @@ use crate::bytecode::{NewFiles, compile_bytecode};
 use crate::complaint::release_pins;
 use crate::error::failed_to;
 use crate::layer::Recipe;
-use crate::{Error, Layer, Prefix, Result, Session};
+use crate::{CondaSpec, Error, Layer, Prefix, Result, Session};
 
 /// Starts the `build` field of a pin that is needed only to build the source package whose name follows.
 const BUILDS: &str = "builds ";
+pub const RECIPE: u32 = 2;
 
 pub struct PipRecipe<'a> {
     pub requirements: &'a Requirements,
@@ -29,6 +30,12 @@ pub struct PipRecipe<'a> {
     pub below: Vec<Layer>,
     /// The layer with uv. Without it, the environment's own pip does the work.
     pub uv: Option<Layer>,
+    /// The packages of that layer. The lock has them even where a stored result makes the layer needless.
+    pub uv_pins: Vec<Package>,
+}
+
+pub fn uv_spec() -> CondaSpec {
+    CondaSpec::tool("/opt/repro/uv", ["uv=0.11"])
 }
 
 impl PipRecipe<'_> {
@@ -150,7 +157,7 @@ impl Recipe for PipRecipe<'_> {
     }
 
     fn version(&self) -> u32 {
-        2
+        RECIPE
     }
 
     fn request(&self) -> Vec<String> {
@@ -173,6 +180,18 @@ impl Recipe for PipRecipe<'_> {
             ));
         }
         session.without_logins(|session| self.resolve_online(session, preferred))
+    }
+
+    fn parameters(&self, _: &[Package]) -> Option<RecipeParameters> {
+        // An option or an address may lead to files that the usual indexes lack.
+        let is_plain =
+            self.requirements.lines.iter().all(|line| !line.starts_with('-') && !line.contains("://"));
+        let knows_installer = !self.uv_pins.is_empty() || !Self::can_use_uv(self.prefix);
+        (is_plain && knows_installer).then(|| RecipeParameters::Pip {
+            below: self.below.iter().map(|layer| layer.id).collect(),
+            prefix: self.prefix.path.clone(),
+            uv: self.uv_pins.clone(),
+        })
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
