@@ -27,11 +27,13 @@ mod outgoing;
 mod pypi;
 mod pypi_page;
 mod recording;
+mod refetch;
 mod refuse;
 mod requests;
 mod route;
 mod server;
 mod tape;
+mod trim;
 mod upstream;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -55,10 +57,12 @@ pub use crate::local::{LOCAL_HOST, LocalRequest, LocalResponse};
 pub use crate::mirrors::{Mirror, Mirrors, Protocol};
 pub use crate::pypi::Distribution;
 pub use crate::recording::Recording;
+pub use crate::refetch::{FileSource, Unfetched};
 pub use crate::requests::{InstallObserver, Requested};
 use crate::server::Server;
 pub use crate::server::{AttachedGateway, GatewaySockets};
 use crate::tape::Tape;
+pub use crate::trim::{ListedFile, PythonPage, trim_conda_index, trim_npm_document};
 use crate::upstream::Upstream;
 
 /// Only the user's own options go in here. A record gives nothing but the tape and the pins.

@@ -153,6 +153,11 @@ impl File {
         self.rest.remove("yanked");
     }
 
+    /// Drops the offer of a separate file with this one's metadata, under each name that indexes give it.
+    pub fn hide_metadata(&mut self) {
+        self.rest.retain(|name, _| !name.ends_with("-metadata"));
+    }
+
     /// Returns a copy with only the fields that identify the file.
     pub fn brief(&self) -> Self {
         Self {

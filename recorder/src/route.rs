@@ -5,7 +5,7 @@ use std::io::Read;
 use http_body_util::{BodyExt, Limited};
 use hyper::Method;
 use hyper::body::{Body as _, Bytes, Incoming};
-use repro_model::{Digest, Exchange};
+use repro_model::{Digest, Exchange, PRIVATE_HEADER};
 use tracing::{debug, debug_span};
 
 use crate::call::{Answer, Call, Outcome, Refusal, Request};
@@ -47,12 +47,19 @@ impl Recorder<'_> {
                 small.filter(|bytes| !bytes.is_empty() && !writes).map(|bytes| identity(&request, bytes));
             match self.replay(&exchange)? {
                 Some(answer) => Ok(answer),
-                None => self.route(&request, sent, writes),
+                None => self.route(&request, sent, writes).map(|answer| self.mark_private(&request, answer)),
             }
         });
         let answer = answer.unwrap_or_else(|refusal| self.refuse(&request, refusal));
         self.deliver(&request, answer, exchange, reply);
         debug!("finished");
+    }
+
+    /// Marks an answer that only this user could get, so that a thin bundle does not leave it out.
+    fn mark_private<'s>(&self, request: &Request, answer: Answer<'s>) -> Answer<'s> {
+        let is_added = self.settings.hosts.contains_key(request.url.host_str().unwrap_or_default());
+        let has_login = ["authorization", "cookie"].iter().any(|name| request.headers.contains_key(*name));
+        if is_added || has_login { answer.with(PRIVATE_HEADER, "1") } else { answer }
     }
 
     fn receive(&self, request: &Request, body: Incoming) -> Outcome<RequestBody> {

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use hyper::StatusCode;
 use hyper::header::{HeaderName, HeaderValue};
-use repro_model::Exchange;
+use repro_model::{Exchange, TRIMMED_HEADER};
 
 use crate::bodies::Blob;
 use crate::call::{Answer, Body, Outcome, Refusal};
@@ -47,7 +47,7 @@ impl Tape {
         let fits = |position: &&usize| {
             let known = &all[**position];
             let is_same = (&known.method, &known.range) == (&asked.method, &asked.range);
-            let covers = is_whole(known) && ["GET", "HEAD"].contains(&asked.method.as_str());
+            let covers = known.is_whole() && ["GET", "HEAD"].contains(&asked.method.as_str());
             (is_same || covers) && known.request == asked.request && matches(&known.url, &asked.url)
         };
         let rank = |position: &&usize| {
@@ -73,10 +73,6 @@ pub fn is_trouble(exchange: &Exchange) -> bool {
     exchange.is_cut || matches!(exchange.status, 401 | 403 | 407 | 408 | 429 | 500..)
 }
 
-fn is_whole(exchange: &Exchange) -> bool {
-    exchange.method == "GET" && exchange.status == 200 && !exchange.is_cut
-}
-
 /// Reports whether `url` fits `pattern`, in which each mask stands for any text or none.
 fn matches(pattern: &str, url: &str) -> bool {
     let Some((start, rest)) = pattern.split_once(MASK) else { return pattern == url };
@@ -89,7 +85,9 @@ fn matches(pattern: &str, url: &str) -> bool {
 
 impl Recorder<'_> {
     pub(crate) fn replay(&self, asked: &Exchange) -> Outcome<Option<Answer<'_>>> {
-        let known = self.tape.find(asked).filter(|known| self.settings.offline || !is_trouble(known));
+        // With the network, a step gets the real index in place of what a thin bundle has left of it.
+        let is_final = |known: &Exchange| !is_trouble(known) && known.header(TRIMMED_HEADER).is_none();
+        let known = self.tape.find(asked).filter(|known| self.settings.offline || is_final(known));
         let Some(known) = known else { return Ok(None) };
         let blob = match known.body {
             Some((digest, size)) => Blob { digest, size },
@@ -106,7 +104,7 @@ impl Recorder<'_> {
         let is_file =
             known.headers.iter().any(|(name, value)| name == "etag" && value.contains(&blob.digest.hex()));
         let is_asked_otherwise = (&known.method, &known.range) != (&asked.method, &asked.range);
-        let body = if is_whole(known) && (is_file || is_asked_otherwise) {
+        let body = if known.is_whole() && (is_file || is_asked_otherwise) {
             Body::Whole(blob)
         } else {
             Body::Exact(blob)
