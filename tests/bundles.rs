@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 
-use repro_model::Digest;
+use repro_model::{Digest, Exchange, RunInputs};
 use serde_json::{Value, json};
 
 use crate::support::server::{Server, publisher};
@@ -87,9 +87,13 @@ fn untracked_files_leave_only_with_consent_and_a_bundle_is_private() {
     team.run(&project, 0, "build --cell test --push --junit report.xml").code(0).says("Pushed");
 }
 
-type Members = Vec<(String, Vec<u8>)>;
+pub type Members = Vec<(String, Vec<u8>)>;
 
 fn pack(members: &Members) -> Vec<u8> {
+    pack_as(1, members)
+}
+
+pub fn pack_as(format: u32, members: &Members) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
     for (name, content) in members {
         let mut header = tar::Header::new_gnu();
@@ -98,9 +102,11 @@ fn pack(members: &Members) -> Vec<u8> {
         header.set_cksum();
         archive.append(&header, content.as_slice()).unwrap();
     }
-    let bytes =
-        [b"repro-bundle 1\n".into(), zstd::encode_all(archive.into_inner().unwrap().as_slice(), 0).unwrap()]
-            .concat();
+    let bytes = [
+        format!("repro-bundle {format}\n").into(),
+        zstd::encode_all(archive.into_inner().unwrap().as_slice(), 0).unwrap(),
+    ]
+    .concat();
     [&bytes[..], &Digest::of(&bytes).0].concat()
 }
 
@@ -117,7 +123,7 @@ fn small_bundle(project: &Project, edit: impl Fn(&mut Value)) -> Members {
     edit(&mut record);
     vec![
         ("run.json".into(), record.to_string().into()),
-        ("inputs.json".into(), json!(repro_model::RunInputs::default()).to_string().into()),
+        ("inputs.json".into(), json!(RunInputs::default()).to_string().into()),
         (format!("trees/{}", Digest::of(&tree).hex()), tree),
         (format!("objects/{}", Digest::of("data").hex()), "data".into()),
     ]
@@ -135,13 +141,17 @@ fn a_bad_bundle_is_refused_by_name_and_changes_nothing() {
     flipped[good.len() / 2] ^= 1;
     let mut swapped = members.clone();
     swapped[3].1 = "evil".into();
+    let mut prying = members.clone();
+    let exchanges = vec![Exchange { body: Some((Digest::of("private"), 7)), ..Exchange::default() }];
+    prying[1].1 = json!(RunInputs { exchanges, ..RunInputs::default() }).to_string().into();
     for (bytes, cause) in [
         (good[..good.len() - 9].into(), "truncated or altered"),
         (flipped, "truncated or altered"),
-        ([b"repro-bundle 2", &good[14..]].concat(), "is a bundle of format 2"),
+        ([b"repro-bundle 3", &good[14..]].concat(), "is a bundle of format 3"),
         ("hello".into(), "is not a bundle"),
         (pack(&swapped), "has other content than its name says"),
         (pack(&members[..3].into()), "it lacks sha256:"),
+        (pack(&prying), "it lacks sha256:"),
         (with("../../outside"), "does not belong in it"),
         (with("logs/../../../outside"), "does not belong in it"),
         (with("index.sqlite"), "does not belong in it"),

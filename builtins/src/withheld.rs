@@ -211,6 +211,6 @@ pub fn lacking_files(lease: &Lease, build: &RunId, artifact: &Artifact) -> repro
     let runs = lease.store().runs(query)?;
     let uploaders =
         runs.iter().filter(|run| run.build == *build && run.artifacts.contains_key(&artifact.name));
-    let inputs = uploaders.filter_map(|run| lease.inputs(run).ok());
+    let inputs = uploaders.filter_map(|run| lease.inputs_to_read(run).ok());
     Ok(inputs.flat_map(|inputs| left_out_of_artifact(&inputs, &artifact.name)).collect())
 }

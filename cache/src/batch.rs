@@ -159,7 +159,8 @@ impl<'a> Batch<'a> {
         self.commit_all(&[content])
     }
 
-    pub(crate) fn commit_all(self, contents: &[Content]) -> Result<()> {
+    /// Does the same for any number of contents.
+    pub fn commit_all(self, contents: &[Content]) -> Result<()> {
         let store = self.lease.store;
         let Contents { mut staged, mut prefixes, room } = std::mem::take(&mut *self.contents());
         // If nothing is new, whoever published these objects has synced their folders, or is about to.

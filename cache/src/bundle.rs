@@ -3,6 +3,9 @@
 //! It is the line `repro-bundle 1`, a tar archive under zstd, and the 32 bytes of the SHA-256 of all before them.
 //! The archive holds `run.json`, `inputs.json`, `logs/POSITION`, each tree as `trees/DIGEST`, and then their
 //! files as `objects/DIGEST`. No name in it is ever used as a path.
+//!
+//! A thin bundle has format 2, so that a reader which would take it for a whole one refuses it. `thin.json` follows its
+//! inputs, and `listings/DIGEST` its logs: see [`ThinParts`].
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
@@ -10,15 +13,21 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use fs_err::{self as fs, File};
-use repro_model::{Digest, RunRecord};
+use repro_model::{Digest, Omissions, RecordError, RunInputs, RunRecord};
 
-use crate::documents::{INPUTS, MAX_DOCUMENT_BYTES, RECORD, parse_documents};
+use crate::documents::{
+    INPUTS, MAX_DOCUMENT_BYTES, OMISSIONS, RECORD, parse_documents, parse_thin_documents,
+};
 use crate::error::with_path;
 use crate::place::advance;
 use crate::sparse::PIECE;
-use crate::{Content, Error, Lease, Meter, NewFile, Result, Totals, Tree};
+use crate::thin_runs::listing_path;
+use crate::{Content, Error, Lease, Meter, NewFile, Result, ThinParts, Totals, Tree};
 
-const FORMAT: u32 = 1;
+const FULL_FORMAT: u32 = 1;
+const THIN_FORMAT: u32 = 2;
+/// A thin bundle is small, so it can afford a slower level of zstd.
+const THIN_LEVEL: i32 = 9;
 const FORMAT_PREFIX: &str = "repro-bundle ";
 const MAX_LOG_BYTES: u64 = 64 << 30;
 
@@ -42,9 +51,33 @@ impl Lease<'_> {
         path: &Path,
         meter: &dyn Meter,
     ) -> Result<u64> {
+        self.write(run, &self.inputs(run)?, left_out, None, path, meter)
+    }
+
+    /// Writes a thin bundle. The record lists the trees that it has whole, and the lease must hold those.
+    pub fn write_thin_bundle(
+        &self,
+        run: &RunRecord,
+        inputs: &RunInputs,
+        thin: &ThinParts,
+        path: &Path,
+        meter: &dyn Meter,
+    ) -> Result<u64> {
+        self.write(run, inputs, &[], Some(thin), path, meter)
+    }
+
+    fn write(
+        &self,
+        run: &RunRecord,
+        inputs: &RunInputs,
+        left_out: &[Digest],
+        thin: Option<&ThinParts>,
+        path: &Path,
+        meter: &dyn Meter,
+    ) -> Result<u64> {
         let _span = tracing::info_span!("write_bundle", run = %run.id).entered();
         let store = self.store;
-        let inputs = serde_json::to_vec(&self.inputs(run)?)?;
+        let inputs = serde_json::to_vec(inputs)?;
         let trees: Vec<&Digest> = run.trees.iter().filter(|tree| !left_out.contains(tree)).collect();
         let mut objects = BTreeSet::new();
         for &tree in &trees {
@@ -56,8 +89,10 @@ impl Lease<'_> {
         let file_error = file_error(path);
         let new = NewFile::beside(path, 0o600).map_err(Error::File)?;
         let mut staged = new.file();
-        writeln!(staged, "{FORMAT_PREFIX}{FORMAT}").map_err(&file_error)?;
-        let mut packer = zstd::Encoder::new(&mut staged, 0).map_err(&file_error)?;
+        let format = if thin.is_some() { THIN_FORMAT } else { FULL_FORMAT };
+        writeln!(staged, "{FORMAT_PREFIX}{format}").map_err(&file_error)?;
+        let mut packer =
+            zstd::Encoder::new(&mut staged, thin.map_or(0, |_| THIN_LEVEL)).map_err(&file_error)?;
         packer.multithread(rayon::current_num_threads().min(8) as u32).map_err(&file_error)?;
         let mut archive = tar::Builder::new(packer);
         let mut add = |name: &str, size: u64, content: &mut dyn Read| {
@@ -70,9 +105,20 @@ impl Lease<'_> {
         let record = RunRecord { imported: None, ..run.clone() }.to_json();
         add(RECORD, record.len() as u64, &mut record.as_bytes())?;
         add(INPUTS, inputs.len() as u64, &mut inputs.as_slice())?;
+        if let Some(thin) = thin {
+            let omissions = serde_json::to_vec(&thin.omissions)?;
+            add(OMISSIONS, omissions.len() as u64, &mut omissions.as_slice())?;
+        }
         for step in (0..run.steps.len()).filter(|step| store.log_path(&run.id, *step).exists()) {
             let mut log = File::open(store.log_path(&run.id, step))?;
             add(&format!("logs/{step}"), log.metadata()?.len(), &mut log)?;
+        }
+        for bytes in thin.iter().flat_map(|thin| &thin.listings).map(Tree::encode) {
+            add(
+                &format!("listings/{}", Digest::of(&bytes).hex()),
+                bytes.len() as u64,
+                &mut bytes.as_slice(),
+            )?;
         }
         for tree in trees {
             let bytes = store.read_object(*tree)?;
@@ -113,18 +159,19 @@ impl Lease<'_> {
         let mut file = File::open(path).map_err(Error::File)?.into_parts().0;
         let mut header = Vec::new();
         BufReader::new((&file).take(32)).read_until(b'\n', &mut header).map_err(&file_error)?;
-        match String::from_utf8_lossy(&header)
+        let is_thin = match String::from_utf8_lossy(&header)
             .strip_prefix(FORMAT_PREFIX)
             .and_then(|rest| rest.trim().parse().ok())
         {
-            Some(FORMAT) => {}
-            Some(found) if found > FORMAT => {
+            Some(FULL_FORMAT) => false,
+            Some(THIN_FORMAT) if left_out.is_none() => true,
+            Some(found) if found > THIN_FORMAT => {
                 return Err(invalid(format!(
-                    "is a bundle of format {found}, and this repro reads up to format {FORMAT}"
+                    "is a bundle of format {found}, and this repro reads up to format {THIN_FORMAT}"
                 )));
             }
             _ => return Err(invalid("is not a bundle of repro's".into())),
-        }
+        };
         // The checksum in the last 32 bytes is checked before anything is unpacked.
         let length = file.metadata().map_err(&file_error)?.len().saturating_sub(32);
         let mut stated = Digest([0; 32]);
@@ -141,7 +188,7 @@ impl Lease<'_> {
         let packed = file.take(length.saturating_sub(header.len() as u64));
         let logs = self.directory("run")?;
         let archive = zstd::Decoder::new(packed).map_err(&file_error)?;
-        let unpacked = self.unpack(archive, left_out.unwrap_or_default(), &logs, meter);
+        let unpacked = self.unpack(archive, is_thin, left_out.unwrap_or_default(), &logs, meter);
         // Most failures to unpack are the bundle's fault. These few are this machine's, and keep their kind.
         let record = unpacked.map_err(|error| match error {
             Error::Interrupted | Error::Index(_) => error,
@@ -155,6 +202,7 @@ impl Lease<'_> {
     fn unpack(
         &self,
         archive: impl Read,
+        is_thin: bool,
         left_out: &[Digest],
         logs: &Path,
         meter: &dyn Meter,
@@ -178,7 +226,13 @@ impl Lease<'_> {
         };
         let record = next(RECORD)?;
         let inputs = next(INPUTS)?;
-        let (record, _) = parse_documents(&record, &inputs).map_err(fault)?;
+        let parse = if is_thin { parse_thin_documents } else { parse_documents };
+        let (record, parsed) = parse(&record, &inputs).map_err(fault)?;
+        if is_thin {
+            let omissions = next(OMISSIONS)?;
+            serde_json::from_slice::<Omissions>(&omissions).map_err(RecordError::from)?;
+            fs::write(logs.join(OMISSIONS), omissions)?;
+        }
         let trees: BTreeSet<Digest> =
             record.trees.iter().copied().filter(|tree| !left_out.contains(tree)).collect();
         fs::write(logs.join(INPUTS), inputs)?;
@@ -187,6 +241,10 @@ impl Lease<'_> {
         // would be enough to bring this store's content into a sandbox.
         let mut pending_trees = trees.clone();
         let mut pending_objects = HashMap::new();
+        // The recorder reads a response by its digest alone. Those of a thin bundle are checked once they are fetched.
+        let exchanges = parsed.exchanges.iter().filter(|_| !is_thin && left_out.is_empty());
+        let mut pending_bodies: BTreeSet<Digest> =
+            exchanges.filter_map(|exchange| Some(exchange.body?.0)).collect();
         let batch = self.batch()?;
         let mut buffer = vec![0; PIECE];
         for member in members {
@@ -196,6 +254,12 @@ impl Lease<'_> {
                 ("logs", _, Ok(step)) if step < record.steps.len() && member.size() <= MAX_LOG_BYTES => {
                     io::copy(&mut member, &mut File::create(logs.join(format!("{step}.log")))?)?;
                     continue;
+                }
+                ("listings", Ok(digest), _) if is_thin => {
+                    let bytes = document(&name, member)?;
+                    Tree::decode(&bytes)?;
+                    fs::write(listing_path(logs, digest), &bytes)?;
+                    (digest, Digest::of(bytes))
                 }
                 ("trees", Ok(digest), _) if pending_trees.remove(&digest) => {
                     let bytes = document(&name, member)?;
@@ -209,6 +273,7 @@ impl Lease<'_> {
                     (digest, batch.add(bytes.as_slice())?.0)
                 }
                 ("objects", Ok(digest), _) if pending_objects.remove(&digest) == Some(member.size()) => {
+                    pending_bodies.remove(&digest);
                     let progress = |piece: &[u8]| advance(meter, piece.len());
                     (digest, batch.add_with(member, &mut buffer, Error::File, progress)?.digest)
                 }
@@ -218,7 +283,8 @@ impl Lease<'_> {
                 return Err(fault(format!("`{name}` has other content than its name says")));
             }
         }
-        if let Some(absent) = pending_trees.iter().chain(pending_objects.keys()).next() {
+        if let Some(absent) = pending_trees.iter().chain(pending_objects.keys()).chain(&pending_bodies).next()
+        {
             return Err(fault(format!("it lacks {absent}")));
         }
         batch.commit_all(&trees.into_iter().map(Content::Tree).collect::<Vec<_>>())?;

@@ -35,6 +35,8 @@ pub enum Error {
     InvalidBundle { path: PathBuf, cause: String },
     #[error("run {0} did not get far enough to record its inputs")]
     NoInputs(repro_model::RunId),
+    #[error("run {0} came in a thin bundle, and what that left out has not been fetched")]
+    Thin(repro_model::RunId),
     #[error("the server {server} failed: {cause}")]
     Remote { server: String, status: Option<u16>, cause: String },
     #[error("interrupted")]

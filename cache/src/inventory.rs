@@ -183,9 +183,11 @@ impl Store {
                 .started
                 .checked_add(SignedDuration::from_millis(run.duration_ms.cast_signed()))
                 .unwrap_or(run.started);
+            // A run lists its trees when it ends. One that came in a thin bundle lacks the layers that it does not list.
             let content = run
                 .layers
                 .iter()
+                .filter(|_| run.trees.is_empty())
                 .map(|layer| &layer.0)
                 .chain(&run.trees)
                 .map(|tree| Content::Tree(*tree))

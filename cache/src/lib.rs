@@ -10,7 +10,7 @@
 //! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
 //! | `cache/NAME/` | Folders that can be made again, such as git mirrors, [`Stamps`], spare copies of trees, and layers with their [`Ownership`]. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
-//! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. |
+//! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. A thin run's has its [`ThinParts`] too. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
 //! | `locks/` | Files that exist to be locked. |
 //!
@@ -66,6 +66,7 @@ mod staging;
 mod stamps;
 mod stats;
 mod store;
+mod thin_runs;
 mod threads;
 mod tidy;
 mod tree;
@@ -96,6 +97,7 @@ pub use spare::Spare;
 pub use stamps::{Stamps, wait_for_clock_tick};
 pub use stats::{Stats, Usage};
 pub use store::{Lock, Store};
+pub use thin_runs::ThinParts;
 pub use tidy::{TIDY, tidy};
 pub use tree::{Entry, HardLink, LINKED, Mtime, Node, Owner, Totals, Tree, size};
 pub use verify::Verdict;

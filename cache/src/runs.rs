@@ -8,7 +8,7 @@ use repro_model::{Digest, Outcome, RunId, RunInputs, RunRecord};
 use rusqlite::Row;
 
 use crate::disk_usage::folder_size;
-use crate::documents::INPUTS;
+use crate::documents::{INPUTS, OMISSIONS};
 use crate::{Content, Error, Lease, Result, Store};
 
 /// Which runs to list. The newest come first.
@@ -36,7 +36,8 @@ impl Lease<'_> {
             *known == RunRecord { imported: known.imported, is_foreign: known.is_foreign, ..record.clone() }
                 && fs::read(self.store.inputs_path(&known.id)).ok() == fs::read(folder.join(INPUTS)).ok()
         };
-        if let Some(known) = same_id.into_iter().find(is_same) {
+        // Two thin bundles may have the same documents, and still differ in what they leave out.
+        if let Some(known) = same_id.into_iter().find(is_same).filter(|_| !folder.join(OMISSIONS).exists()) {
             return Ok(known);
         }
         record.imported = Some(identity);
@@ -85,6 +86,15 @@ impl Lease<'_> {
 
     /// Reads a run's inputs, and holds all the trees that they refer to.
     pub fn inputs(&self, run: &RunRecord) -> Result<RunInputs> {
+        if self.store.is_thin(&run.id) {
+            return Err(Error::Thin(run.id.clone()));
+        }
+        self.inputs_to_read(run)
+    }
+
+    /// Reads a run's inputs, and holds the trees that its record lists. A run that came in a thin bundle has no right
+    /// to any other tree that its inputs name, so it must be neither run nor sent on with these.
+    pub fn inputs_to_read(&self, run: &RunRecord) -> Result<RunInputs> {
         let text = match fs::read(self.store.inputs_path(&run.id)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 return Err(Error::NoInputs(run.id.clone()));

@@ -65,7 +65,7 @@ pub fn show(global: &Global, name: &str) -> Exit {
             format!("{} {}", run.base, run.rootfs.map(|rootfs| rootfs.0.to_string()).unwrap_or_default()),
         ),
     ];
-    let left_out = store.lease()?.inputs(&run).map(|inputs| inputs.left_out).unwrap_or_default();
+    let left_out = store.lease()?.inputs_to_read(&run).map(|inputs| inputs.left_out).unwrap_or_default();
     let repeats = run.repeats.iter().map(|repeats| match repeats {
         Repeats::Replay(of) => ("Replays", format!("run {of}")),
         Repeats::Resume(of) => ("Resumes", format!("run {of}")),
