@@ -58,6 +58,7 @@ mod stored_steps;
 mod support;
 mod team;
 mod test_reports;
+mod thin_bundles;
 mod tool_caches;
 mod toolchains;
 mod toolkit;

@@ -97,6 +97,12 @@ pub fn classify(error: &Error) -> (u8, Option<&str>) {
                 "check the network, pass --secret GITHUB_TOKEN if it is private, or replace or skip an action under [actions] in repro.toml",
             ),
         ),
+        Error::Gone(_) => (
+            MACHINE,
+            Some(
+                "check the network and your own indexes, or ask for a full bundle from a machine that has the run",
+            ),
+        ),
         Error::NoGpus(_) => (MACHINE, Some("pass --gpus none to run without any")),
         Error::Environment(Env::Image { .. }) => (
             MACHINE,

@@ -5,16 +5,64 @@ use std::path::Path;
 use repro_cache::remote::RunAddress;
 use repro_cache::{Lease, LegacyRunExaminer, RunQuery, Store};
 use repro_core::{Error, Result};
+use repro_envs::{LOCK_FILE, Pins, Policy};
 use repro_model::{Outcome, RunRecord};
 use repro_runner::Recorded;
 
-use crate::args::Global;
-use crate::progress::Gauge;
-use crate::{settings, setup};
+use crate::args::{Global, Grants, Secrets};
+use crate::progress::{Gauge, Live};
+use crate::{settings, setup, signals, ui};
 
-/// Finds a run as [`find`] does, and reads its inputs.
+/// Finds a run as [`find`] does, and holds all that it takes to run it. What a thin bundle left out is fetched.
 pub fn load(global: &Global, lease: &Lease, name: &str) -> Result<Recorded> {
-    Recorded::load(lease, find(global, lease.store(), name)?)
+    make_whole(global, lease, find(global, lease.store(), name)?)
+}
+
+/// Finds a run only to read its inputs, its sources and its logs. It fetches nothing for a thin bundle.
+pub fn read(global: &Global, lease: &Lease, name: &str) -> Result<Recorded> {
+    let record = find(global, lease.store(), name)?;
+    Ok(Recorded { inputs: lease.inputs_to_read(&record)?, record })
+}
+
+/// Under `--offline`, makes a thin bundle's run whole from the store alone or fails, so that [`load`] fetches nothing.
+pub fn check_offline(global: &Global, name: &str, offline: bool) -> Result<()> {
+    if offline {
+        let store = settings::store()?;
+        let run = find(global, &store, name)?;
+        complete(global, &store, &run, true)?;
+    }
+    Ok(())
+}
+
+/// Does for a run that has been found what [`load`] does.
+pub fn make_whole(global: &Global, lease: &Lease, mut record: RunRecord) -> Result<Recorded> {
+    if record.imported.is_some() {
+        complete(global, lease.store(), &record, false)?;
+        // Completing a run changes its record, in this process or in another.
+        let query = RunQuery { project: None, id_prefix: record.id.as_str(), limit: 1 };
+        record = lease.store().runs(query)?.pop().unwrap_or(record);
+    }
+    let mut recorded = Recorded::load(lease, record)?;
+    recorded.take_failure_of_replay(lease)?;
+    recorded.differing_layers().iter().for_each(|warning| ui::warning(warning));
+    Ok(recorded)
+}
+
+/// Gets what the run's thin bundle left out, if it came in one.
+fn complete(global: &Global, store: &Store, run: &RunRecord, offline: bool) -> Result<()> {
+    if !store.is_thin(&run.id) {
+        return Ok(());
+    }
+    // The lock of the project that the user stands in may vouch for layers. A replay does not depend on that lock, so
+    // one that cannot be read counts as none.
+    let project = setup::project()?;
+    let policy = || Policy { offline, ..Policy::default() };
+    let lock = fs_err::read_to_string(project.root.join(LOCK_FILE)).ok();
+    let pins = Pins::detached(lock.as_deref(), policy()).or_else(|_| Pins::detached(None, policy()))?;
+    let options = setup::basic_options(&Secrets::default(), &Grants::default(), pins)?;
+    let store = &settings::shared_store(global, &project.id, offline || lock.is_none())?;
+    let reporter = &Live::new(None);
+    Recorded::complete(&options.host(store, reporter, signals::watch()?), &store.lease()?, &run.id)
 }
 
 /// Fills in the run's deviations, which records of an older format lack, so that it can be shown as clean or

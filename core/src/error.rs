@@ -27,6 +27,9 @@ pub enum Error {
     NoGpus(String),
     #[error("cannot fetch {repository}: {cause}")]
     Unfetched { repository: String, cause: String },
+    /// What a thin bundle left out cannot be fetched. The text names each such thing.
+    #[error("{0}")]
+    Gone(String),
     /// The content that a pin names has changed or is gone. `name` is the argument for `repro lock --update`.
     #[error("{message}")]
     Moved { message: String, name: String },

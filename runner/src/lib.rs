@@ -22,6 +22,7 @@ mod runner;
 mod set_up;
 mod shell;
 pub mod slurm;
+mod thin;
 mod vet;
 
 pub use executor::{Attempt, Executor, Local};
@@ -31,3 +32,4 @@ pub use lock::Locked;
 pub use planned::PlannedJob;
 pub use recorded::{Recorded, Verdict};
 pub use runner::{Options, Runner};
+pub use thin::{Part, ThinBundle};

@@ -295,7 +295,7 @@ pub struct Grants {
     pub devices: Devices,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Secrets {
     /// Set a secret; without a value, it is read from the environment
     #[arg(long = "secret", value_name = "NAME[=VALUE]")]

@@ -53,6 +53,9 @@ pub struct Bundle {
     pub run: String,
     #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub output: PathBuf,
+    /// Leave out what a replay can fetch again by its digest
+    #[arg(long)]
+    pub thin: bool,
     /// Replace FILE even if it is no bundle
     #[arg(long)]
     pub force: bool,

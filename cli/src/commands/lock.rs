@@ -40,7 +40,7 @@ pub fn run(global: &Global, arguments: &Lock) -> Exit {
         let (cell, inputs) = match super::ci::read_pins(run)? {
             Some(pins) => pins,
             None => {
-                let Recorded { record, inputs } = history::load(global, &settings::store()?.lease()?, run)?;
+                let Recorded { record, inputs } = history::read(global, &settings::store()?.lease()?, run)?;
                 (record.cell, inputs)
             }
         };

@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod build;
+mod bundle;
 mod cache;
 mod cells;
 mod ci;
@@ -49,7 +50,7 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         }
         Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
         Command::Diff { before, after } => recorded::diff(global, before, after),
-        Command::Bundle(arguments) => recorded::bundle(global, arguments),
+        Command::Bundle(arguments) => bundle::run(global, arguments),
         Command::Push { run, consent } => share::push(global, run, *consent),
         Command::Pull { run } => store::within_limit(|| share::pull(global, run)),
         Command::Serve(arguments) => serve::serve(arguments),

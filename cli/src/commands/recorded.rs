@@ -1,21 +1,18 @@
-//! `repro replay`, `resume`, `diff` and `bundle`, and what `shell` shares with them.
+//! `repro replay`, `resume` and `diff`, and what `shell` shares with them.
 
-use repro_cache::{is_bundle, size};
-use repro_core::{CellResult, Error, Host, Reporter, Result};
+use repro_core::{CellResult, Host, Reporter, Result};
 use repro_envs::{Pins, Policy};
 use repro_model::Difference;
 use repro_runner::{Recorded, Verdict};
 use serde_json::json;
 
-use crate::args::{Bundle, Devices, Global, Grants, Resume, Secrets};
+use crate::args::{Devices, Global, Grants, Resume, Secrets};
 use crate::conclusion::{conclude, suggest};
 use crate::failure::{Exit, SUCCESS};
-use crate::history::load;
-use crate::output_file::would_lose;
-use crate::progress::{Gauge, Live};
+use crate::progress::Live;
 use crate::ui::differences::{lines, title};
 use crate::ui::{self, BOLD, GREEN, Out, YELLOW, paint, plain};
-use crate::{json, settings, setup, sharing, signals};
+use crate::{history, json, settings, setup, signals};
 
 /// How many differences of one kind `diff` prints. Its JSON has them all.
 const LISTED: usize = 40;
@@ -39,7 +36,7 @@ pub fn with_recorded<T>(
     let store = &settings::store()?;
     let interrupt = signals::watch()?;
     let lease = store.lease()?;
-    let recorded = load(global, &lease, name)?;
+    let recorded = history::load(global, &lease, name)?;
     let offline = granted.offline || recorded.record.is_foreign && !granted.online;
     let as_of = recorded.inputs.environment.as_of;
     let pins = Pins::detached(None, Policy { offline, as_of, ..Policy::default() })?;
@@ -81,13 +78,14 @@ pub fn resume(global: &Global, arguments: &Resume) -> Exit {
     let Resume { run, from, offline, online, grants, secrets } = arguments;
     let granted = Granted { secrets, grants, offline: *offline, online: *online };
     let project = setup::project()?;
+    history::check_offline(global, run, *offline)?;
     let result =
         with_recorded(global, run, granted, &Live::new(Some(Out::human(global.json))), |host, recorded| {
             let record = &recorded.record;
             // A project without an origin is identified by its path, which differs between machines.
             let is_own = record.project == project.id
                 || record.project.starts_with('/') && project.root.join(&record.workflow).exists();
-            recorded.resume(host, from.as_deref(), is_own.then_some(&project))
+            recorded.with_failure(host)?.resume(host, from.as_deref(), is_own.then_some(&project))
         })?;
     finish(global, result, &grants.resume_options(global, secrets), None)
 }
@@ -107,44 +105,11 @@ fn finish(
     conclude(global, &results, &document)
 }
 
-pub fn bundle(global: &Global, Bundle { run, output, force, consent }: &Bundle) -> Exit {
-    let store = settings::store()?;
-    let lease = store.lease()?;
-    let recorded = load(global, &lease, run)?;
-    sharing::check_may_leave(&recorded, *consent)?;
-    if output.exists() && !output.is_file() {
-        return Err(Error::input(format!(
-            "{} is no regular file, and cannot take a bundle",
-            output.display()
-        ))
-        .into());
-    }
-    if !force && would_lose(output, is_bundle)? {
-        let message = format!("{} is there already, and is no bundle", output.display());
-        return Err(Error::with_hint(message, "choose another name, or pass --force").into());
-    }
-    let Recorded { record, inputs } = recorded;
-    let bytes = lease.write_bundle(&record, output, &Gauge::new("Bundling")?)?;
-    if !inputs.secrets.is_empty() {
-        ui::warning("this run had secrets. Their usual encodings are left out, but no scan finds every one");
-    }
-    if !record.is_replayable {
-        ui::warning("this run cannot be replayed");
-    }
-    let document = json!({"run": record.id, "path": output.to_string_lossy(), "bytes": bytes, "left_out": inputs.left_out});
-    ui::answer(
-        global.json,
-        &document,
-        &plain(&format!("Run {} is in {} ({})", record.id, output.display(), size(bytes))),
-    );
-    Ok(SUCCESS)
-}
-
 pub fn diff(global: &Global, before: &str, after: &str) -> Exit {
     let store = settings::store()?;
     let lease = store.lease()?;
-    let before = load(global, &lease, before)?;
-    let after = load(global, &lease, after)?;
+    let before = history::read(global, &lease, before)?;
+    let after = history::read(global, &lease, after)?;
     let differences = after.differences_from(&before, &store)?;
     let section =
         |kind: &[Difference]| format!("{}\n{}", paint(BOLD, title(kind[0].kind)), lines(kind, LISTED));

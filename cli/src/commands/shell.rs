@@ -8,7 +8,7 @@ use crate::args::{Global, Shell};
 use crate::failure::Exit;
 use crate::progress::Live;
 use crate::ui::{self, Out};
-use crate::{settings, setup, signals, terminal};
+use crate::{history, settings, setup, signals, terminal};
 
 /// What shells exit with when they cannot start a command.
 const CANNOT_RUN: u8 = 127;
@@ -41,7 +41,9 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             offline: steps.offline,
             online: arguments.online,
         };
+        history::check_offline(global, run, steps.offline)?;
         with_recorded(global, run, granted, reporter, |host, recorded| {
+            let recorded = if before.is_none() { &recorded.with_failure(host)? } else { recorded };
             recorded.enter(host, before, |shell| session(shell, &recorded.record.name))
         })?
     } else {
