@@ -162,10 +162,26 @@ fn a_forks_pull_request_keeps_to_the_pins_and_uploads_its_bundle() {
             format!("gh run download 1 -R team/app -n {}", archive.file_stem().unwrap().display())
         );
         unpack(archive, &project);
-        project.repro(rest).code(code).says(if code == 1 { "The outcome matched" } else { "repro.lock" });
-        fs::remove_file(project.root.join(rest.rsplit(' ').next().unwrap())).unwrap();
+        let file = project.root.join(rest.rsplit(' ').next().unwrap());
+        assert_eq!(fs::read(&file).unwrap().starts_with(b"repro-bundle 2\n"), command == "replay");
+        // In the store that tests share, an imported run would become `last` for all the others.
+        let mut follow = project.command(rest);
+        follow.env("REPRO_HOME", project.folder.path().join("own-store"));
+        follow.finish().code(code).says(if code == 1 { "The outcome matched" } else { "repro.lock" });
+        fs::remove_file(file).unwrap();
     }
     assert!(project.read("repro.lock").contains("site.test/tool"));
+
+    let options = format!("--var 'REPRO_OPTIONS=--full-bundle {}'", site.option());
+    act.command(&project, "repro-ci.yml", &format!("pull_request -e ../event.json {options}"))
+        .finish()
+        .code(1);
+    Command::new("unzip")
+        .arg("-p")
+        .arg(&act.artifacts("repro-bundle.")[0])
+        .finish()
+        .code(0)
+        .says("repro-bundle 1\n");
 }
 
 #[test]

@@ -19,9 +19,8 @@ use serde_json::{Map, Value, json};
 
 use super::results::{self, CellReport, EXTRA_ARTIFACTS, folders_in};
 use crate::args::{Arguments, Build, Command, Consent, Global};
-use crate::commands::build;
+use crate::commands::{build, bundle};
 use crate::failure::{Exit, FAILED, SUCCESS};
-use crate::progress::Gauge;
 use crate::report::github::{RunCommands, set_output};
 use crate::sharing::Refusal;
 use crate::ui::{self, Out};
@@ -29,6 +28,8 @@ use crate::{settings, setup};
 
 /// How many days GitHub keeps an artifact, unless its step asks for fewer.
 const DEFAULT_RETENTION_DAYS: i64 = 90;
+/// Among the options for `build`, this one has a red cell upload a full bundle instead of a thin one.
+const FULL_BUNDLE: &str = "--full-bundle";
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
@@ -41,6 +42,15 @@ fn required(name: &str) -> Result<String> {
             "this command is for the drivers that `repro ci init` writes",
         )
     })
+}
+
+fn more_options() -> Result<Vec<String>> {
+    shlex::split(&variable(terms::OPTIONS).unwrap_or_default())
+        .ok_or_else(|| bad_options("a quote is not closed"))
+}
+
+fn bad_options(cause: &str) -> Error {
+    Error::input(format!("{}: {}", terms::OPTIONS, cause.trim_start_matches("error: ")))
 }
 
 /// Reads a variable that holds a JSON object or `null`.
@@ -146,16 +156,13 @@ impl DriverJob {
         let path = self.folder.join("needs.json");
         fs::create_dir_all(&self.folder)?;
         fs::write(&path, needs.to_string())?;
-        let fault = |cause: &str| {
-            Error::input(format!("{}: {}", terms::OPTIONS, cause.trim_start_matches("error: ")))
-        };
-        let more = shlex::split(&variable(terms::OPTIONS).unwrap_or_default())
-            .ok_or_else(|| fault("a quote is not closed"))?;
+        let more = more_options()?.into_iter().filter(|option| option != FULL_BUNDLE);
         let own =
             ["repro", "build", "--cell", &self.job, "--needs", &path.to_string_lossy(), "--force", "--push"]
                 .map(String::from);
         let parsed = Arguments::try_parse_from(own.into_iter().chain(more));
-        let parsed = parsed.map_err(|cause| fault(cause.to_string().lines().next().unwrap_or_default()))?;
+        let parsed =
+            parsed.map_err(|cause| bad_options(cause.to_string().lines().next().unwrap_or_default()))?;
         let Command::Build(mut arguments) = parsed.command else { unreachable!("the command is given") };
 
         arguments.push = settings::server(global)?.is_some();
@@ -273,11 +280,9 @@ impl DriverJob {
             None if is_red => {
                 let name = format!("{}.{}", terms::BUNDLE, record.id);
                 let file = format!("{}.repro", record.id);
-                lease.write_bundle(
-                    record,
-                    &self.upload_folder(terms::BUNDLE, &name)?.join(&file),
-                    &Gauge::new("Bundling")?,
-                )?;
+                let path = self.upload_folder(terms::BUNDLE, &name)?.join(&file);
+                let is_thin = !more_options()?.iter().any(|option| option == FULL_BUNDLE);
+                bundle::write(lease, &recorded, &path, is_thin)?;
                 let line = format!("{} && repro replay {file}", download(&name));
                 Out::Stderr.line(format!("To replay it: {line}"));
                 Ok(RunCommands { replay: Some(line), pins, why_not: None })
