@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use rattler_conda_types::{Channel, PackageName};
 use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
-use repro_model::{LayerId, Manager, Release};
+use repro_cache::Store;
+use repro_model::{Manager, RecordedLayer, Release};
 use url::Url;
 
 use crate::{Error, Result, Session, conda, decompressed};
@@ -84,23 +85,39 @@ impl Session<'_> {
             .map_err(|error| Error::InvalidIndex(error.to_string()))?;
         releases_in(&index, name)
     }
+}
 
-    /// Returns the index that the pip in this layer uses unless it is told otherwise.
-    pub fn default_python_index(&self, layer: LayerId) -> Result<Option<Url>> {
-        let store = self.lease.store();
-        let tree = store.read_tree(layer.0)?;
+/// Reads the address of PyPI from the pip in these layers. A layer's pins have no addresses.
+pub fn default_python_index(store: &Store, layers: &[RecordedLayer]) -> Result<Option<Url>> {
+    for layer in layers.iter().rev() {
+        let tree = store.read_tree(layer.id.0)?;
         let module =
             tree.entries().iter().find(|entry| entry.path.ends_with("pip/_internal/models/index.py"));
-        let Some((digest, _)) = module.and_then(|entry| entry.node.object()) else { return Ok(None) };
-        let source = String::from_utf8_lossy(&store.read_object(digest)?).into_owned();
-        let address = source.split_once("\nPyPI = ").and_then(|(_, rest)| rest.split(['"', '\'']).nth(1));
-        Ok(address.and_then(|address| Url::parse(address).ok()?.join("simple/").ok()))
+        if let Some((digest, _)) = module.and_then(|entry| entry.node.object()) {
+            return Ok(index_in(&String::from_utf8_lossy(&store.read_object(digest)?)));
+        }
     }
+    Ok(None)
+}
+
+fn index_in(module: &str) -> Option<Url> {
+    let root = module.split_once("\nPyPI = ")?.1.split(['"', '\'']).nth(1)?;
+    format!("{}/simple/", root.trim_end_matches('/')).parse().ok()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pips_default_index_is_read_in_its_old_and_its_new_form() {
+        let old = "x\nPyPI = PackageIndex(\n    'https://index.test/', file_storage_domain='files.test'\n)\nTestPyPI = y('z')";
+        let new = "x\nPyPI = PackageIndex(\"https://index.test/\", file_storage_domain=\"files.test\")";
+        for text in [old, new] {
+            assert_eq!(index_in(text).unwrap().as_str(), "https://index.test/simple/");
+        }
+        assert_eq!(index_in(""), None);
+    }
 
     #[test]
     fn releases_between_two_are_in_the_order_of_the_walk() {

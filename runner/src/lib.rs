@@ -23,6 +23,7 @@ mod runner;
 mod set_up;
 mod shell;
 pub mod slurm;
+mod thin;
 mod trial;
 mod vet;
 
@@ -33,3 +34,4 @@ pub use lock::Locked;
 pub use planned::PlannedJob;
 pub use recorded::{Recorded, Verdict};
 pub use runner::{Options, Runner};
+pub use thin::{Part, ThinBundle};

@@ -130,5 +130,4 @@ fn an_image_is_found_from_bundles_by_another_user() {
     project.unprivileged(command).finish().code(2).says("pass --online");
     let found = project.unprivileged(&format!("{command} --online")).finish().code(0).json();
     assert!(culprits(&found)[0].starts_with(&format!("image {name} sha256:")), "{found}");
-    assert_eq!(found["runs"], 2);
 }

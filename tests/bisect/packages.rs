@@ -74,7 +74,7 @@ fn packages_that_fail_only_together_are_both_named() {
     });
     let found = bisect(&project, &site, &runs);
     assert_eq!(culprits(&found), ["pypi a 2 3", "pypi c 1 2"]);
-    assert_eq!(proof(&project, &found).len(), 1);
+    assert_eq!(proof(&project, &found), ["a 2 3", "c 1 2"]);
 }
 
 #[test]

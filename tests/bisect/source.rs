@@ -1,6 +1,7 @@
 //! Searches among commits.
 
 use super::{bisect, culprits, project_of};
+use crate::step_pins::PIP;
 use crate::support::packages::Site;
 use crate::support::{Project, WORKFLOW};
 
@@ -29,6 +30,31 @@ fn commits_are_bisected_with_the_pins_held_and_a_changed_source_can_be_innocent(
         (vec![format!("commit harmful {good} {bad}")], &"source".into())
     );
     assert_eq!(project.git("status --porcelain --ignored"), "");
+}
+
+#[test]
+fn an_artifact_of_a_needed_job_is_not_blamed_on_a_package() {
+    let site = Site::start();
+    site.release(&["lib 1 2019"]);
+    site.write("built.txt", &format!("good {}", site.url));
+    let project = Project::with_jobs(&format!(
+        "make:
+  LINUX
+  steps: [run: curl -fsSO https://site.test/built.txt, {{uses: actions/upload-artifact@v4, with: {{path: built.txt}}}}]
+test:
+  LINUX
+  needs: make
+  steps: [run: {PIP} lib, uses: actions/download-artifact@v4, run: grep -r good .]"
+    ));
+    let build = |code| {
+        project.build(&format!("--json {}", site.option())).code(code).json()["cells"][1]["run"].take()
+    };
+    let green = build(0);
+    site.release(&["lib 2 2020"]);
+    site.write("built.txt", "bad");
+    project.repro(&format!("lock {} --update lib https://site.test/built.txt", site.option())).code(0);
+    let search = project.repro(&format!("bisect {green} {} {}", build(1), site.option()));
+    search.code(1).says("the source is at fault").says("artifacts");
 }
 
 #[test]

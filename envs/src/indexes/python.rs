@@ -29,11 +29,6 @@ fn words(text: &str) -> Vec<String> {
 }
 
 impl Python {
-    /// Whether one of these takes the place of the index that a client uses by default.
-    pub fn replaces_default(&self) -> bool {
-        self.of_uv.is_some()
-    }
-
     pub(super) fn of(host: &Host) -> Result<Self> {
         let pip_variables = Configured {
             main: host.variable("PIP_INDEX_URL").map(String::from),
@@ -84,6 +79,11 @@ impl Python {
         }
         self.all.push(index);
         Ok(self.all.len() - 1)
+    }
+
+    /// Whether an index of the user's stands in for PyPI.
+    pub fn replaces_pypi(&self) -> bool {
+        self.of_pip.is_some()
     }
 
     fn extra_addresses(&self, address: &dyn Fn(&Index) -> String) -> Vec<String> {

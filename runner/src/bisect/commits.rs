@@ -60,7 +60,7 @@ impl Commits<'_> {
         let see_diff = || format!("`repro diff {} {}` shows what differs", runs[0], runs[1]);
         if from == to {
             return no_commit(
-                "but both runs are of one commit: they differ in edits, the event or variables",
+                "but both runs are of one commit: they differ in edits, the event, variables or artifacts",
                 see_diff(),
             );
         }

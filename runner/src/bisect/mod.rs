@@ -23,7 +23,7 @@ use std::path::PathBuf;
 use jiff::civil::Date;
 use repro_core::{Error, Result};
 use repro_envs::{Policy, Update, lock_of_run};
-use repro_model::{Aspect, Outcome};
+use repro_model::{Aspect, Digest, Outcome, Taken};
 use repro_plan::{Plan, PlannedCell};
 
 use self::changes::Ends;
@@ -197,7 +197,8 @@ impl Bisection<'_> {
         let differences = red.differences_from(green, self.setting.store)?;
         let has_other_source =
             differences.iter().any(|one| [Aspect::Source, Aspect::Variable].contains(&one.kind));
-        if has_other_source || green.record.sha != red.record.sha {
+        if has_other_source || artifacts_of(green) != artifacts_of(red) || green.record.sha != red.record.sha
+        {
             let mut crossed = request(
                 "the red run's source, with the green run's pins",
                 red,
@@ -251,7 +252,7 @@ impl Bisection<'_> {
             .taken
             .values()
             .flatten()
-            .any(|taken| matches!(taken, repro_model::Taken::Cache { found: Some(_) }));
+            .any(|taken| matches!(taken, Taken::Cache { found: Some(_) }));
         let hint = match lacks_secret {
             _ if self.command.is_some() => "the command stands for the whole step that failed. It must pass for the green run, and fail for the red one".into(),
             Some(name) => format!("that run had a secret: pass --secret {name}"),
@@ -261,4 +262,10 @@ impl Bisection<'_> {
         let verb = if tried.verdict == Verdict::Green { "it " } else { "" };
         Finding::none(format!("run {id} does not repeat{run}: {verb}{now}"), hint)
     }
+}
+
+/// The artifacts that a run took from the jobs that it needs.
+fn artifacts_of(run: &Recorded) -> Vec<Digest> {
+    let taken = run.inputs.taken.values().flatten();
+    taken.filter(|taken| matches!(taken, Taken::Artifact { .. })).filter_map(Taken::tree).collect()
 }

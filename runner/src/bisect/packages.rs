@@ -41,8 +41,11 @@ pub fn bisect(trials: &Trials, subject: &Recorded, [green, red]: [&Recorded; 2])
     }
     let host = setting.options.host(setting.store, setting.reporter, setting.interrupt);
     let catalog = Catalog { host, lease: trials.lease, runs: [green, red] };
-    let mut mixes = Mixes { trials, subject, ends, catalog, histories: BTreeMap::new() };
-    mixes.known_ends(green, red);
+    let is_one_source = green.inputs.taken == red.inputs.taken && green.inputs.lookups == red.inputs.lookups;
+    let mut mixes =
+        Mixes { trials, subject, ends, catalog, histories: BTreeMap::new(), saw_green: is_one_source };
+    let all = Choice::from(&(0..ends.changes.len()).collect());
+    trials.assume(&mixes.request(&all, false), &red.record);
     loop {
         let count = ends.changes.len();
         trials.stage(&format!(
@@ -63,6 +66,7 @@ struct Mixes<'m> {
     ends: &'m Ends,
     catalog: Catalog<'m>,
     histories: BTreeMap<usize, History>,
+    saw_green: bool,
 }
 
 pub fn answer(ends: &Ends, verdict: &Verdict) -> Answer {
@@ -114,7 +118,9 @@ impl Oracle for Mixes<'_> {
             is_proof = is_proof && self.history(*change)?.between.is_empty();
         }
         let choices: Vec<Choice> = sets.iter().map(Choice::from).collect();
-        Ok(self.run(&choices, !is_proof)?.iter().map(|tried| answer(self.ends, &tried.verdict)).collect())
+        let tried = self.run(&choices, !is_proof)?;
+        self.saw_green |= tried.iter().any(|tried| tried.verdict == Verdict::Green);
+        Ok(tried.iter().map(|tried| answer(self.ends, &tried.verdict)).collect())
     }
 }
 
@@ -126,14 +132,6 @@ impl Mixes<'_> {
             mix: self.ends.mix(choice),
             pinning: Pinning::Fixed,
             may_be_quick,
-        }
-    }
-
-    /// The mixes of no change and of all changes have run already.
-    fn known_ends(&self, green: &Recorded, red: &Recorded) {
-        let all = Choice::from(&(0..self.ends.changes.len()).collect());
-        for (choice, run) in [(Choice::default(), green), (all, red)] {
-            self.trials.assume(&self.request(&choice, false), &run.record);
         }
     }
 
@@ -163,16 +161,10 @@ impl Mixes<'_> {
     /// Walks each culprit's releases in turn, with the others bad, and then proves the result.
     fn walk_all(&mut self, Reduced { culprits, companions }: Reduced) -> Result<Finding> {
         let mut bad = Choice::from(&culprits.iter().flatten().chain(&companions).copied().collect());
-        let mut good = Choice::default();
+        let mut last_good = Vec::new();
         let mut found = Vec::new();
         for group in &culprits {
             let walked = self.walk(group, &companions, &bad)?;
-            // If all the changes are whole, the green end itself differs from them in nothing else.
-            if !companions.is_empty()
-                || walked.bad.picks.values().chain(walked.good.picks.values()).any(|pick| *pick != Pick::Red)
-            {
-                good = walked.good.clone();
-            }
             for position in group {
                 let sides = [&walked.good, &walked.bad].map(|choice| choice.picks.get(position));
                 let untested = if Some(position) == walked.leader.as_ref() {
@@ -182,11 +174,28 @@ impl Mixes<'_> {
                 };
                 found.push(self.culprit(*position, sides, untested)?);
             }
+            last_good.push(walked.good);
             bad = walked.bad;
         }
         // A package that ends up the same in both runs has no part in the fault.
         found.retain(|culprit| culprit.last_good != culprit.first_bad);
-        let [green, red] = &self.run(&[good, bad], false)?[..] else { unreachable!("each mix has a result") };
+        let near = last_good.last().cloned().unwrap_or_default();
+        let mut good = near.clone();
+        for (group, choice) in culprits.iter().zip(&last_good) {
+            good.picks.retain(|position, _| !group.contains(position));
+            good.picks
+                .extend(choice.picks.clone().into_iter().filter(|(position, _)| group.contains(position)));
+        }
+        // The green end ran on its own sources. Unless a mix was green on these too, that must now be seen.
+        if self.saw_green {
+            self.trials.assume(&self.request(&Choice::default(), false), &self.catalog.runs[0].record);
+        }
+        let mut proof = self.run(&[good, bad], false)?;
+        // The last good releases of several culprits need not fit together.
+        if matches!(proof[0].verdict, Verdict::Untestable { .. }) {
+            proof[0] = self.run(&[near], false)?.remove(0);
+        }
+        let [green, red] = [&proof[0], &proof[1]];
         let id = |tried: &Tried| tried.run.as_ref().map(|run| run.id.clone());
         if (&green.verdict, &red.verdict) != (&Verdict::Green, &Verdict::Red) {
             let names = Vec::from_iter(found.iter().map(|culprit| culprit.name.as_str())).join(" and ");

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::civil::Date;
 use repro_cache::Lease;
 use repro_core::{Error, Host, Result};
-use repro_envs::releases::between;
+use repro_envs::releases::{between, default_python_index};
 use repro_model::{INDEX_HEADER, Manager, Release, normalised};
 use repro_plan::fetch;
 use repro_recorder::{IndexReader, Mirror, Protocol, Settings};
@@ -100,13 +100,8 @@ impl Catalog<'_> {
             let mut roots: Vec<Url> =
                 named.into_iter().chain(python.all.iter().map(|index| index.alias.clone())).collect();
             let replaces = |line: &String| line.starts_with("-i ") || line.starts_with("--index-url");
-            if !python.replaces_default() && !layer.request.iter().any(replaces) {
-                let session = self.host.session(self.lease);
-                for below in
-                    layers.iter().filter(|layer| layer.packages.iter().any(|package| package.name == "pip"))
-                {
-                    roots.extend(session.default_python_index(below.id)?);
-                }
+            if !python.replaces_pypi() && !layer.request.iter().any(replaces) {
+                roots.extend(default_python_index(self.host.store, layers)?);
             }
             pages.extend(roots.iter().filter_map(|root| root.join(&format!("{name}/")).ok()));
         }
