@@ -15,7 +15,7 @@ mod skipped;
 pub mod withheld;
 
 pub use action::{Action, Post, ReadProjectFile, Role};
-pub use actions::{Checkout, check_name};
+pub use actions::{Checkout, check_name, read_tests};
 pub use cache_query::{CacheKey, CacheQuery, path_list};
 pub use context::{ActionContext, JobSettings, unsupported};
 pub use inputs::ActionInputs;

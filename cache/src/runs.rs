@@ -100,6 +100,13 @@ impl Lease<'_> {
         fs::read_dir(self.store.run_directory(run))?.try_for_each(|log| fs::remove_file(log?.path()))?;
         self.store.index.execute("DELETE FROM artifacts WHERE run = ?", [run.as_str()]).map(drop)
     }
+
+    /// Deletes a run of this process, with its logs and artifacts. Collection frees its content later.
+    pub fn remove_run(&self, run: &RunId) -> Result<()> {
+        self.store.index.execute("DELETE FROM artifacts WHERE run = ?", [run.as_str()])?;
+        self.store.index.execute("DELETE FROM runs WHERE id = ?", [run.as_str()])?;
+        self.discard(&self.store.run_directory(run))
+    }
 }
 
 impl Store {

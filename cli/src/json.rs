@@ -33,6 +33,7 @@ pub fn run(record: &RunRecord) -> Value {
         "sha": record.sha, "base": record.base, "layers": record.layers, "started": record.started, "duration_ms": record.duration_ms,
         "replayable": record.is_replayable, "repeats": record.repeats,
         "clean": record.is_clean(), "deviations": record.deviations,
+        "seed": record.conditions.seed, "load": record.conditions.load, "clock": record.conditions.clock,
     })
 }
 

@@ -26,6 +26,13 @@ pub struct JobOutputs {
     pub pushes: bool,
 }
 
+impl JobOutputs {
+    /// Leaves out all that later builds would take up. They must not get a key that a seed made, or a false date.
+    pub(crate) fn for_this_run_alone(self) -> Self {
+        Self { caches: false, steps: false, image_layers: false, ..self }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct JobContext<'a> {
     pub spec: &'a JobSpec,

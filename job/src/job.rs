@@ -9,11 +9,12 @@ use repro_cache::{Lease, Screen};
 use repro_containers::{JobImages, gateway, serve_lists};
 use repro_core::{Error, Event, Host, Log, Result, StepError};
 use repro_envs::{APT_HOST, Environment};
-use repro_model::{Outcome, PinName, RunInputs, RunRecord, Snapshot, StepPins};
-use repro_plan::{JobSpec, PinMode};
+use repro_model::{Conditions, Outcome, PinName, RunInputs, RunRecord, Snapshot, StepPins};
+use repro_plan::{JobSpec, PinMode, check_seed};
 use repro_recorder::{Archives, Authority, Recorder, Settings};
-use repro_sandbox::{Allotment, GATEWAY, PendingSandbox};
+use repro_sandbox::{Allotment, GATEWAY, Load, PendingSandbox};
 use repro_workflow::Step;
+use repro_workflow::expr::Status;
 
 use crate::context::{JobContext, JobOutputs};
 use crate::effects::Effects;
@@ -24,7 +25,7 @@ use crate::pinning::{PinSearch, Pinning, StepObserver};
 use crate::shell::{JobInShell, Shell};
 use crate::state::JobState;
 use crate::steps::{Selection, StepRunner};
-use crate::worker::Worker;
+use crate::worker::{Checkpoint, Worker};
 
 /// A job that is ready to start.
 pub struct JobRun<'a> {
@@ -88,7 +89,11 @@ impl JobRun<'_> {
         work: &mut dyn FnMut(&mut Job) -> Result<T>,
     ) -> Result<(Result<T>, JobReport)> {
         let Self { spec, inputs, outputs, host, lease, withheld } = *self;
-        let allotment = &Allotment::new(spec.resources.cores, spec.resources.memory)?;
+        let Conditions { seed, load, clock } = spec.conditions;
+        seed.map(|_| check_seed(host)).transpose()?;
+        let outputs = if spec.conditions.are_ordinary() { outputs } else { outputs.for_this_run_alone() };
+        let allotment = Allotment::new(spec.resources.cores, spec.resources.memory)?;
+        let allotment = &allotment.with_determinism(seed, clock.map(jiff::Timestamp::as_second))?;
         // The sandbox's helper loads while the layers are looked up.
         let pending = PendingSandbox::launch()?;
         let mut images = JobImages::new(*host, spec.id(), spec.may_use_host_logins);
@@ -118,6 +123,8 @@ impl JobRun<'_> {
             let log = Log::new(masker, host.reporter, outputs.record.then(|| (host.store, run.id.clone())));
             let limits = repro_core::Limits::for_job(host.interrupt, minutes);
             let mut job = Job(StepRunner::new(spec, state, log, record, limits, worker));
+            // A job without a record is a person's shell, which a load would only slow.
+            let _load = Load::start(&allotment.share(), if outputs.record { load } else { 0 })?;
             let ended = job.enter().and_then(|()| work(&mut job));
             let StepRunner { handler, log, consumed, .. } = job.0;
             Result::<_>::Ok((ended, handler.into_remains(consumed), log.masker))
@@ -218,6 +225,29 @@ impl<'a> Job<'a> {
     /// Runs the steps from where the job stands, up to that position.
     pub fn run_until(&mut self, end: usize) -> Result<()> {
         self.0.run_until(end)
+    }
+
+    /// Runs the steps up to that position, and keeps the state that they leave. The job cannot go on afterwards, unless
+    /// this returns `None` because a step has failed or was cancelled.
+    pub fn run_to_checkpoint(&mut self, end: usize) -> Result<Option<Checkpoint>> {
+        let steps = &mut self.0;
+        let masked = steps.log.masker.size();
+        let mut since = steps.record.steps.len();
+        steps.run_each_until(end, |steps, position| {
+            let loss =
+                steps.with_handler(&mut Effects::default(), steps.limits, |it, step| it.loss(masked, step));
+            since = if loss?.is_some() { since } else { position + 1 };
+            Ok(())
+        })?;
+        if steps.state.status != Status::Success || steps.limits.stop().is_some() {
+            return Ok(None);
+        }
+        let since = since.min(end.saturating_sub(1));
+        steps
+            .with_handler(&mut Effects::default(), steps.limits, |it, step| {
+                it.checkpoint(masked, since, step)
+            })
+            .map(Some)
     }
 
     /// Runs the next step alone, without the `pre` of any action. `select` decides on it, and on the steps within it.

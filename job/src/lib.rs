@@ -33,6 +33,7 @@ mod steps;
 mod toolkit;
 mod watch;
 mod worker;
+mod written_reports;
 
 pub use cache_entry::{Cache, Restored, Saved, check_keys};
 pub use context::JobOutputs;
@@ -43,3 +44,4 @@ pub use masking::mask_json;
 pub use pinning::name_in_lock;
 pub use shell::{Shell, ShellMachine};
 pub use steps::Selection;
+pub use worker::{Checkpoint, ESCAPE_WARNING, Loss};

@@ -41,5 +41,8 @@ impl ShellMachine for JobInShell<'_, '_> {
                 .log
                 .report(repro_core::Event::Warning(&self.steps.log.masker.mask(&fault.to_string())));
         }
+        for warning in self.steps.handler.take_escapes() {
+            self.steps.log.report(repro_core::Event::Warning(&self.steps.log.masker.mask(&warning)));
+        }
     }
 }

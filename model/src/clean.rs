@@ -16,6 +16,8 @@ pub enum Deviation {
     Needs,
     Artifact,
     Cache,
+    Flake,
+    Clock,
     /// The run ended too early to tell, or a later release named the cause.
     #[serde(other)]
     Unknown,
@@ -35,6 +37,8 @@ impl Deviation {
             Self::Needs => "a job that it needs did not run, or was not clean",
             Self::Artifact => "it took an artifact of a run that was not clean",
             Self::Cache => "it restored a private cache entry, which `repro cache rm` removes",
+            Self::Flake => "`repro flake` made it, or the run that it repeats",
+            Self::Clock => "its clock was set",
             Self::Unknown => "its record does not show that it was clean",
         }
     }

@@ -177,6 +177,8 @@ impl Side<'_> {
         facts.extend(inputs.variables.iter().map(|(name, value)| (format!("env.{name}"), value.clone())));
         facts.extend(inputs.secrets.iter().map(|name| (format!("secrets.{name}"), "given".into())));
         facts.extend(inputs.skipped.iter().map(|number| (format!("step {number}"), "left out".into())));
+        let conditions = record.conditions.facts();
+        facts.extend(conditions.map(|(name, value)| (format!("the {}", name.to_lowercase()), value)));
         facts
     }
 }

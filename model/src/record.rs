@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{CommitSummary, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
+use crate::{CommitSummary, Conditions, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
 
 /// Identifies a run by eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -96,11 +96,14 @@ pub struct RunRecord {
     /// Whether the job has `continue-on-error`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_tolerated: bool,
+    #[serde(default, skip_serializing_if = "Conditions::are_ordinary")]
+    pub conditions: Conditions,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Repeats {
+    Flake(RunId),
     Replay(RunId),
     Resume(RunId),
 }

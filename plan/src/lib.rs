@@ -34,7 +34,8 @@ pub use plan::Plan;
 pub use planner::Planner;
 pub use real_run::GitHubRun;
 pub use spec::{
-    CachePolicy, JobSpec, PinMode, StartingPoint, cache_scopes, display_name, no_such_step, step_names,
+    CachePolicy, JobSpec, PinMode, StartingPoint, cache_scopes, check_seed, display_name, no_such_step,
+    step_names,
 };
 pub use trigger::Trigger;
 pub use workflows::{DRIVER_FIRST_LINE, read_workflows};

@@ -104,7 +104,7 @@ impl<'a> PlannedJob<'a> {
         })
     }
 
-    fn keep(&self, lease: &Lease, record: &mut RunRecord, mut report: JobReport) -> Result<()> {
+    pub(crate) fn keep(&self, lease: &Lease, record: &mut RunRecord, mut report: JobReport) -> Result<()> {
         let host = self.runner.host();
         let JobReport { consumed, screen, used_origin, installing, released } = &mut report;
         if clean::took_unclean_artifact(host.store, record, consumed)? {
@@ -118,7 +118,8 @@ impl<'a> PlannedJob<'a> {
             consumed.origin = Some([view.tree, self.source.store_origin_objects(&event)?]);
         }
         consumed.untracked.clone_from(&self.source.revision.edits.untracked);
-        if !host.network.uses_host_network {
+        // A try has not seen whether its setup restored a cache.
+        if !host.network.uses_host_network && self.spec.start.is_none() {
             consumed.quiet_steps =
                 seen_quiet(&self.spec, &consumed.environment, record, consumed, installing);
         }

@@ -45,6 +45,7 @@ pub fn new_record(spec: &JobSpec, id: RunId) -> RunRecord {
         deviations: None,
         commit: None,
         is_tolerated: false,
+        conditions: spec.conditions,
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Options {
     /// The paths of the host that containers may mount.
     pub volumes: Vec<PathBuf>,
     pub resources: Resources,
+    /// The time at which the clock of a shell starts.
+    pub clock: Option<jiff::Timestamp>,
 }
 
 impl Options {
@@ -60,6 +62,7 @@ impl Options {
             gpus: None,
             volumes: Vec::new(),
             resources: Resources::default(),
+            clock: None,
         }
     }
 

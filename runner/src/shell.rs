@@ -32,6 +32,7 @@ impl Runner<'_> {
         planned.spec.check_runnable()?;
         let next = before.map(|name| planned.spec.position_of(name)).transpose()?;
         planned.spec.gpus = planned.granted_gpus()?;
+        planned.spec.conditions.clock = self.options.clock;
         let spec = &planned.spec;
         let work = |job: &mut Job| {
             if next.is_none() {

@@ -8,7 +8,7 @@ use fs_err as fs;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{Error, Share};
+use crate::{Determinism, Error, Share};
 
 const CGROUP_PREFIX: &str = "repro-";
 /// Counts the cores that were handed out, so that jobs which run side by side get different ones.
@@ -41,7 +41,25 @@ impl Allotment {
             let own = fs::read_to_string("/proc/self/cgroup")?;
             Ok((bytes, create_cgroup("/sys/fs/cgroup".as_ref(), &own, bytes)?))
         };
-        Ok(Self(Share { cores, memory: memory.map(limit).transpose().map_err(Error::NoCgroup)? }))
+        Ok(Self(Share {
+            cores,
+            memory: memory.map(limit).transpose().map_err(Error::NoCgroup)?,
+            ..Share::default()
+        }))
+    }
+
+    /// Gives the job's sandboxes a seed for their randomness, and the second since 1970 at which their clock starts.
+    pub fn with_determinism(mut self, seed: Option<u32>, clock: Option<i64>) -> Result<Self, Error> {
+        if seed.is_some() || clock.is_some() {
+            self.0.has_seed = seed.is_some();
+            self.0.has_clock = clock.is_some();
+            self.0.determinism = Some(Determinism::new(seed, clock)?.into());
+        }
+        Ok(self)
+    }
+
+    pub fn determinism(&self) -> Option<&Determinism> {
+        self.0.determinism.as_deref()
     }
 
     pub fn share(&self) -> Share {

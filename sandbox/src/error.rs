@@ -85,6 +85,8 @@ pub enum Error {
     Contact(#[from] io::Error),
     #[error("cannot limit the memory, since no cgroup is delegated to this user: {0}")]
     NoCgroup(io::Error),
+    #[error("cannot enforce a seed or a clock on this machine: {0}")]
+    NotDeterministic(String),
     /// The host could not prepare a folder for a sandbox.
     #[error(transparent)]
     Folder(io::Error),

@@ -16,12 +16,14 @@ use rustix::process::Pid;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use tracing::{debug, debug_span};
 
+use crate::determinism::Interceptor;
 use crate::files::about;
 use crate::protocol::{Channel, Query, Reply, Request};
 use crate::supervisor::Supervisor;
 use crate::tool_socket::ToolSocket;
 use crate::{
-    Command, Destinations, Error, Exit, Files, Gateway, ProcessTable, SandboxHandle, Spec, Stage, runtime,
+    Command, Destinations, Determinism, Error, Exit, Files, Gateway, ProcessTable, SandboxHandle, Spec,
+    Stage, runtime,
 };
 
 /// A running sandbox. Dropping it ends every process inside, and returns once they are gone.
@@ -35,6 +37,7 @@ pub struct Sandbox {
     exits: HashMap<i32, Exit>,
     is_stopped: bool,
     destinations: Destinations,
+    determinism: Option<Arc<Determinism>>,
     /// The owner takes these sockets and serves them. A sandbox that joins a network has none.
     pub gateway: Option<Gateway>,
     /// The owner serves this socket, or drops it so that Docker's clients fail at once.
@@ -119,6 +122,7 @@ impl PendingSandbox {
                 ((Reply::Failed(failure), _), _) => {
                     return Err(Error::Setup { stage: failure.stage, cause: failure.cause });
                 }
+                ((Reply::NotDeterministic(cause), _), _) => return Err(Error::NotDeterministic(cause)),
                 ((other, _), _) => return Err(unexpected(&other)),
             }
         }
@@ -137,6 +141,7 @@ impl PendingSandbox {
         let docker_socket = Some(next()?.into());
         let tool_socket = ToolSocket(next()?.into());
         let queries = Arc::new(Mutex::new(Channel(next()?.into())));
+        let determinism = spec.hardware.share.determinism.clone();
         if intercepts_calls {
             let supervisor = Supervisor {
                 users: spec.users.clone(),
@@ -144,7 +149,9 @@ impl PendingSandbox {
                 destinations: destinations.clone(),
                 init: queries.clone(),
             };
-            supervisor.start(next()?)?;
+            let interceptor =
+                determinism.clone().map(|shared| Interceptor::new(shared, self.launcher.0.id()));
+            supervisor.start(next()?, interceptor)?;
         }
         Ok(Sandbox {
             files,
@@ -155,6 +162,7 @@ impl PendingSandbox {
             is_stopped: false,
             gateway: Gateway::new(descriptors, destinations.clone()),
             destinations,
+            determinism,
             docker_socket,
             tool_socket,
         })
@@ -212,7 +220,9 @@ impl Sandbox {
     }
 
     pub fn spawn(&mut self, command: &Command, stdio: Stdio) -> Result<Process, Error> {
-        self.channel.send(&Request::Spawn(command.clone()), &stdio)?;
+        let name =
+            self.determinism.as_ref().and_then(|determinism| determinism.next_name(&command.purpose()));
+        self.channel.send(&Request::Spawn(command.clone(), name), &stdio)?;
         // Earlier processes may exit before the init replies.
         loop {
             match self.channel.receive()?.0 {

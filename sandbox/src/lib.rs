@@ -19,6 +19,7 @@
 
 mod accounts;
 mod allotment;
+mod determinism;
 mod devices;
 mod error;
 mod files;
@@ -26,6 +27,7 @@ mod gateway;
 mod handle;
 mod host;
 mod ids;
+mod load;
 mod probe;
 mod processes;
 mod protocol;
@@ -42,6 +44,7 @@ use std::ffi::OsString;
 
 pub use accounts::{Account, find_group};
 pub use allotment::{Allotment, available_cores};
+pub use determinism::Determinism;
 pub use devices::Cable;
 pub use error::{Error, Stage};
 pub use files::{Files, Kind};
@@ -49,11 +52,12 @@ pub use gateway::{Destinations, GATEWAY, Gateway, Neighbours, SANDBOX_ADDRESS};
 pub use handle::SandboxHandle;
 pub use host::{Passed, PendingSandbox, Process, Sandbox, Signal, Stdio};
 pub use ids::{NoRange, find_ids, take_ids};
+pub use load::Load;
 pub use probe::probe;
 pub use processes::{ProcessTable, RunningProcess};
 pub use protocol::SocketKind;
 pub use runtime::{
-    AS_BUILDX, AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER_SOCKET, IGNORED,
+    AS_BUILDX, AS_NAMED, AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER_SOCKET, IGNORED,
     SSH_SERVER, SUDO, SWITCH_USER, SYSTEM_COMMAND, TOOL, helper,
 };
 pub use spec::{
@@ -77,6 +81,7 @@ pub fn run_helper() -> Option<Result<u8, String>> {
             sudo::run_elevated(&arguments).map(|()| 0).map_err(|error| format!("sudo: {error}"))
         }
         runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
+        runtime::AS_NAMED => sudo::run_named(&arguments).map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_SWITCH_USER => {
             sudo::switch_user(&arguments).map(|()| 0).map_err(|error| error.to_string())
         }

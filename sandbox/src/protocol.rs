@@ -20,8 +20,8 @@ use crate::{Access, Command, Exit};
 /// A message from the host to the init. The host's first message is not one of these, but the [`crate::Spec`].
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Starts a command. Its standard input, output and error travel with the message.
-    Spawn(Command),
+    /// Starts a command. Its standard input, output and error travel with the message. Under a seed it has a name.
+    Spawn(Command, Option<u64>),
     /// `target` is what `kill` takes.
     Signal { target: i32, signal: i32 },
 }
@@ -37,6 +37,8 @@ pub enum Reply {
         intercepts_calls: bool,
     },
     Failed(Failure),
+    /// The kernel refuses what a seed or a clock needs, for this reason.
+    NotDeterministic(String),
     Spawned(Result<i32, String>),
     Exited(i32, Exit),
 }

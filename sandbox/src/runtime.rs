@@ -32,6 +32,8 @@ pub const IGNORED: &str = "/run/repro/ignored";
 pub const ELEVATE: &str = "/run/repro/elevate";
 /// This file is there if the host's supervisor handles `chown`.
 pub const SUPERVISED: &str = "/run/repro/supervised";
+/// This file is there if the sandbox has a seed.
+pub const SEEDED: &str = "/run/repro/seeded";
 pub const INIT_SOCKET: &str = "/run/repro/init";
 /// Holds [`Runtime::invocation`], a word on each line.
 pub const INVOCATION: &str = "/run/repro/invocation";
@@ -44,6 +46,7 @@ pub const AS_SUDO: &str = "__sudo";
 pub const AS_ELEVATED_SUDO: &str = "__elevated_sudo";
 pub const AS_SYSTEM_COMMAND: &str = "__system";
 pub const AS_USER: &str = "__user";
+pub const AS_NAMED: &str = "__named";
 pub const AS_TOOL: &str = "__tool";
 pub const AS_BUILDX: &str = "__buildx";
 pub const AS_SWITCH_USER: &str = "__switch_user";

@@ -20,22 +20,35 @@ pub struct Selector {
     pub number: i64,
     /// Narrows it to calls whose argument at this position, under this mask, has this value.
     pub only: Option<(u8, u32, u32)>,
+    /// Leaves out the calls whose argument at this position has this value.
+    pub unless: Option<(u8, u64)>,
 }
 
 impl From<i64> for Selector {
     fn from(number: i64) -> Self {
-        Self { number, only: None }
+        Self { number, only: None, unless: None }
     }
 }
 
 fn compile(selectors: &[Selector], action: u32) -> Result<BpfProgram, seccompiler::BackendError> {
     let mut rules = std::collections::BTreeMap::<i64, Vec<SeccompRule>>::new();
-    for Selector { number, only } in selectors {
+    for Selector { number, only, unless } in selectors {
         let of_call = rules.entry(*number).or_default();
+        let mut conditions = Vec::new();
         if let Some((position, mask, value)) = *only {
             let test = SeccompCmpOp::MaskedEq(mask.into());
-            let condition = SeccompCondition::new(position, SeccompCmpArgLen::Dword, test, value.into())?;
-            of_call.push(SeccompRule::new(vec![condition])?);
+            conditions.push(SeccompCondition::new(position, SeccompCmpArgLen::Dword, test, value.into())?);
+        }
+        if let Some((position, value)) = *unless {
+            conditions.push(SeccompCondition::new(
+                position,
+                SeccompCmpArgLen::Qword,
+                SeccompCmpOp::Ne,
+                value,
+            )?);
+        }
+        if !conditions.is_empty() {
+            of_call.push(SeccompRule::new(conditions)?);
         }
     }
     let arch = std::env::consts::ARCH.try_into()?;
@@ -67,7 +80,12 @@ pub fn fake(selectors: &[Selector]) -> io::Result<()> {
     install(selectors, libc::SECCOMP_RET_ERRNO, 0).map(drop)
 }
 
-/// Makes these calls of this process and its children wait for [`answer`] on the returned listener.
+/// Makes these calls of this process and its children fail.
+pub fn refuse(selectors: &[Selector], error: rustix::io::Errno) -> io::Result<()> {
+    install(selectors, libc::SECCOMP_RET_ERRNO | error.raw_os_error().cast_unsigned(), 0).map(drop)
+}
+
+/// Makes these calls of this process and its children wait for [`respond`] on the returned listener.
 pub fn intercept(selectors: &[Selector]) -> io::Result<OwnedFd> {
     let listen = |more| {
         install(selectors, libc::SECCOMP_RET_USER_NOTIF, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | more)
@@ -81,30 +99,38 @@ pub fn intercept(selectors: &[Selector]) -> io::Result<OwnedFd> {
 }
 
 /// An intercepted call.
+#[derive(Clone, Copy)]
 pub struct Call {
+    id: u64,
     pub thread: u32,
     pub number: i64,
     pub arguments: [u64; 6],
 }
 
 /// The result to give a call, or `None` to let the kernel make it.
+pub type Answer = Option<rustix::io::Result<i64>>;
+/// The same, for a call that returns 0 if it succeeds.
 pub type Verdict = Option<rustix::io::Result<()>>;
 
-/// Handles one intercepted call.
-pub fn answer(listener: BorrowedFd, decide: impl FnOnce(Call) -> Verdict) -> io::Result<()> {
+/// Takes the next intercepted call. There is none if its thread has been interrupted meanwhile.
+pub fn receive(listener: BorrowedFd) -> Option<Call> {
     // SAFETY: all zeros are a valid notification, and the call writes exactly one.
     let call = unsafe {
         let mut call: libc::seccomp_notif = std::mem::zeroed();
-        Errno::result(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call))?;
+        Errno::result(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)).ok()?;
         call
     };
-    let verdict = decide(Call { thread: call.pid, number: call.data.nr.into(), arguments: call.data.args });
-    let (error, flags) = match verdict {
-        Some(result) => (result.err().map_or(0, |error| -error.raw_os_error()), 0),
-        None => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-    };
-    let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+    Some(Call { id: call.id, thread: call.pid, number: call.data.nr.into(), arguments: call.data.args })
+}
+
+/// Lets a call go on. This can fail only if its thread no longer waits for a result.
+pub fn respond(listener: BorrowedFd, call: &Call, answer: Answer) {
+    let mut response = libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: 0 };
+    match answer {
+        Some(Ok(value)) => response.val = value,
+        Some(Err(error)) => response.error = -error.raw_os_error(),
+        None => response.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
+    }
     // SAFETY: the call reads exactly one response.
-    Ok(Errno::result(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) })
-        .map(drop)?)
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) };
 }

@@ -1,9 +1,12 @@
 //! Describes a sandbox, its commands, and how they end.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use repro_model::{IdMap, Lower};
 use serde::{Deserialize, Serialize};
+
+use crate::Determinism;
 
 /// The uid and gid of root.
 pub const ROOT: (u32, u32) = (0, 0);
@@ -93,6 +96,11 @@ pub struct Share {
     pub(crate) cores: Option<Vec<usize>>,
     /// The limit in bytes, and the folder of the cgroup that enforces it.
     pub(crate) memory: Option<(u64, PathBuf)>,
+    /// These two tell the init which calls to intercept. The seed and the clock themselves stay with the host.
+    pub(crate) has_seed: bool,
+    pub(crate) has_clock: bool,
+    #[serde(skip)]
+    pub(crate) determinism: Option<Arc<Determinism>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -151,6 +159,15 @@ pub struct Command {
     pub terminal: bool,
     /// The capabilities that a command with a `user` goes without, as a set of bits.
     pub dropped_capabilities: u64,
+    /// Under a seed, a command's random bytes follow from this, or else from its arguments.
+    pub purpose: Option<String>,
+}
+
+impl Command {
+    /// Returns the text that its random bytes follow from.
+    pub fn purpose(&self) -> String {
+        self.purpose.clone().unwrap_or_else(|| self.arguments.join("\0"))
+    }
 }
 
 /// Says how a command ended.

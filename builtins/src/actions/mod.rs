@@ -27,6 +27,7 @@ mod upload_artifact;
 mod version;
 
 pub use self::checkout::Checkout;
+pub use self::reports::read_tests;
 pub use self::upload_artifact::check_name;
 use crate::Action;
 

@@ -2,6 +2,7 @@
 
 mod ci;
 mod containers;
+mod flake;
 mod recorded;
 mod repeat;
 mod storage;
@@ -13,6 +14,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 
 pub use self::ci::{Ci, Executor, IdToken, Init, Placement};
 pub use self::containers::{Devices, Export};
+pub use self::flake::{Clock, Flake};
 pub use self::recorded::{Bundle, Consent, RUN, Resume};
 use self::recorded::{HAD_SECRETS, WITH_UNTRACKED};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
@@ -98,7 +100,11 @@ pub enum Command {
         secrets: Secrets,
         #[command(flatten)]
         devices: Devices,
+        #[command(flatten)]
+        clock: Clock,
     },
+    /// Run a cell's tests many times, each with its own seed, and keep the runs that fail
+    Flake(Flake),
     /// Go on from a run's failed step, with the working tree's edits
     Resume(Resume),
     /// Show what differs between two runs, the likeliest causes first
@@ -213,6 +219,8 @@ pub struct Shell {
     /// With --before, leave out the jobs that the cell needs
     #[arg(long)]
     pub no_needs: bool,
+    #[command(flatten)]
+    pub clock: Clock,
     /// Run this instead of a shell, and exit with its status
     #[arg(last = true)]
     pub command: Vec<String>,

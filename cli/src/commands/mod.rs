@@ -8,6 +8,7 @@ mod ci;
 mod cluster;
 mod doctor;
 mod export;
+mod flake;
 mod layer;
 mod lock;
 mod man;
@@ -44,9 +45,10 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Shell(arguments) => store::within_limit(|| shell::run(global, arguments)),
         Command::Lock(arguments) => store::within_limit(|| lock::run(global, arguments)),
         Command::Export(arguments) => store::within_limit(|| export::run(global, arguments)),
-        Command::Replay { run, secrets, devices } => {
-            store::within_limit(|| recorded::replay(global, run, secrets, devices))
+        Command::Replay { run, secrets, devices, clock } => {
+            store::within_limit(|| recorded::replay(global, run, secrets, devices, *clock))
         }
+        Command::Flake(arguments) => store::within_limit(|| flake::run(global, arguments)),
         Command::Resume(arguments) => store::within_limit(|| recorded::resume(global, arguments)),
         Command::Diff { before, after } => recorded::diff(global, before, after),
         Command::Bundle(arguments) => recorded::bundle(global, arguments),
@@ -81,6 +83,7 @@ fn needs_ids(command: &Command) -> bool {
         // Slurm's commands must see the user's own namespace, and each node takes the ids for itself.
         Command::Build(build) => build.placement.executor == args::Executor::Local,
         Command::Shell(_)
+        | Command::Flake(_)
         | Command::Lock(_)
         | Command::Export(_)
         | Command::Replay { .. }

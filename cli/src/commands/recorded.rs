@@ -4,10 +4,10 @@ use repro_cache::{is_bundle, size};
 use repro_core::{CellResult, Error, Host, Reporter, Result};
 use repro_envs::{Pins, Policy};
 use repro_model::Difference;
-use repro_runner::{Recorded, Verdict};
+use repro_runner::{ClockStart, Recorded, Verdict};
 use serde_json::json;
 
-use crate::args::{Bundle, Devices, Global, Grants, Resume, Secrets};
+use crate::args::{Bundle, Clock, Devices, Global, Grants, Resume, Secrets};
 use crate::conclusion::{conclude, suggest};
 use crate::failure::{Exit, SUCCESS};
 use crate::history::load;
@@ -47,13 +47,13 @@ pub fn with_recorded<T>(
     work(options.host(store, reporter, interrupt), &recorded)
 }
 
-pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices) -> Exit {
+pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices, clock: Clock) -> Exit {
     let grants = &Grants { devices: devices.clone(), ..Grants::default() };
     let out = Out::human(global.json);
     let granted = Granted { secrets, grants, offline: true, online: false };
     let (result, of, verdict) =
         with_recorded(global, name, granted, &Live::new(Some(out)), |host, recorded| {
-            let result = recorded.replay(host)?;
+            let result = recorded.with_clock(clock.start, false).replay(host)?;
             let verdict = result.record.as_ref().map(|replay| recorded.verdict_on(replay, &host));
             Ok((result, recorded.record.id.clone(), verdict))
         })?;
@@ -72,6 +72,10 @@ pub fn replay(global: &Global, name: &str, secrets: &Secrets, devices: &Devices)
     out.line(format!("\n{heading}{}", plain(&lines.map(|line| format!("\n  {line}")).collect::<String>())));
     if !matched {
         ui::hint("a replay cannot hold still the time, randomness, the order of threads, or the hardware");
+        if clock.start != Some(ClockStart::AsInRun) {
+            ui::hint(&format!("`repro replay {of} --clock run` starts the clock at the run's own time"));
+        }
+        ui::hint(&format!("`repro flake {of}` tries it with many seeds, and keeps the runs that fail"));
     }
     let replay = json!({"of": of, "matched": matched, "steps": steps, "artifacts": artifacts, "host": host});
     finish(global, result, &grants.resume_options(global, secrets), Some(replay))

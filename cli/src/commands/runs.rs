@@ -67,6 +67,7 @@ pub fn show(global: &Global, name: &str) -> Exit {
     ];
     let left_out = store.lease()?.inputs(&run).map(|inputs| inputs.left_out).unwrap_or_default();
     let repeats = run.repeats.iter().map(|repeats| match repeats {
+        Repeats::Flake(of) => ("Tries", format!("run {of}")),
         Repeats::Replay(of) => ("Replays", format!("run {of}")),
         Repeats::Resume(of) => ("Resumes", format!("run {of}")),
     });
@@ -74,6 +75,7 @@ pub fn show(global: &Global, name: &str) -> Exit {
         run.deviations.as_ref().and_then(Deviation::describe_all).map(|causes| ("Not clean", causes));
     let facts = facts
         .into_iter()
+        .chain(run.conditions.facts())
         .chain(unclean)
         .chain(repeats)
         .chain(left_out.into_iter().map(|what| ("Left out", what)));

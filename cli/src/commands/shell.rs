@@ -1,7 +1,7 @@
 //! `repro shell`
 
 use repro_core::Error;
-use repro_runner::{Options, Runner};
+use repro_runner::{ClockStart, Options, Runner};
 
 use super::recorded::{Granted, with_recorded};
 use crate::args::{Global, Shell};
@@ -42,14 +42,26 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             online: arguments.online,
         };
         with_recorded(global, run, granted, reporter, |host, recorded| {
+            let recorded = recorded.with_clock(arguments.clock.start, before.is_none());
             recorded.enter(host, before, |shell| session(shell, &recorded.record.name))
         })?
     } else {
+        let clock = match arguments.clock.start {
+            Some(ClockStart::AsInRun) => {
+                return Err(Error::input("`--clock run` needs a run, and no --cell").into());
+            }
+            Some(ClockStart::At(time)) => Some(time),
+            None => None,
+        };
         let plan = setup::plan(global, &arguments.situation)?;
         let cell =
             setup::select(&plan, |plan| plan.select_one(arguments.cell.as_deref().unwrap_or_default()))?;
-        let options =
-            &Options { force: true, no_needs: arguments.no_needs, ..setup::run_options(&plan, steps)? };
+        let options = &Options {
+            force: true,
+            no_needs: arguments.no_needs,
+            clock,
+            ..setup::run_options(&plan, steps)?
+        };
         let runner = Runner {
             plan: &plan,
             store: &settings::shared_store(global, &plan.project.id, steps.offline)?,

@@ -3,6 +3,7 @@
 mod board;
 mod gauge;
 mod live;
+mod tries;
 
 use std::io::{self, IsTerminal};
 
@@ -11,6 +12,7 @@ use indicatif::ProgressStyle;
 pub use self::board::Board;
 pub use self::gauge::Gauge;
 pub use self::live::Live;
+pub use self::tries::Tries;
 use crate::ui;
 
 /// Whether progress can be redrawn in place on standard error. GitHub's runner keeps a log, even if it gives

@@ -16,7 +16,9 @@ use serde::Serialize;
 
 pub use self::forecast::forecast;
 pub use self::snippet::diagnostic;
-pub use self::summary::{duration, failure_log_tails, moment, outcome, results_table, run_summary};
+pub use self::summary::{
+    duration, failure_log_tails, moment, outcome, results_table, run_summary, shortened,
+};
 pub use self::table::{table, titled_table};
 
 pub const BOLD: Style = Style::new().bold();

@@ -92,7 +92,7 @@ fn step_row(step: &StepRecord) -> Vec<String> {
     vec![outcome(Some(step.outcome)), plain(&shortened(&step.name)), time, paint(DIM, &notes.join(", "))]
 }
 
-pub(super) fn shortened(name: &str) -> String {
+pub fn shortened(name: &str) -> String {
     const MAX: usize = 60;
     if name.chars().count() > MAX {
         name.chars().take(MAX - 3).chain("...".chars()).collect()

@@ -113,6 +113,7 @@ impl Exec {
             user: ids,
             terminal,
             dropped_capabilities: usual.dropped_capabilities,
+            purpose: None,
         })
     }
 

@@ -132,6 +132,8 @@ impl<'a> Machine<'a> {
             env,
             directory: directory.to_string_lossy().into(),
             user: self.user,
+            // The path of a script within an action depends on where the job began.
+            purpose: Some("step".into()),
             ..Command::default()
         }
     }

@@ -147,10 +147,22 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
 
     /// Runs the steps from where the job stands, up to that position.
     pub fn run_until(&mut self, end: usize) -> Result<()> {
+        self.run_each_until(end, |_, _| Ok(()))
+    }
+
+    /// The same, and calls `after` with the position of each step that has had its turn.
+    pub fn run_each_until(
+        &mut self,
+        end: usize,
+        mut after: impl FnMut(&mut Self, usize) -> Result<()>,
+    ) -> Result<()> {
         self.start_services()?;
         let mut due = self.spec.steps().iter().enumerate().take(end).skip(self.record.steps.len());
         due.clone().try_for_each(|(position, step)| self.run_pre_scripts(position, step))?;
-        due.try_for_each(|(_, step)| self.run_step(step, &|_| Selection::IfDue))
+        due.try_for_each(|(position, step)| {
+            self.run_step(step, &|_| Selection::IfDue)?;
+            after(self, position)
+        })
     }
 
     /// Runs the next step, unless `select` omits it. An omitted step has no name in the record.

@@ -148,6 +148,7 @@ impl<'a> Worker<'a> {
     ) -> (StepResult, Instant) {
         let ended = self.wait_for(process, step);
         self.watcher.end_script();
+        self.has_run_process = true;
         match ended {
             Ok(ended) => (self.judge_exit(&ended, step), ended.time),
             Err(fault) => (Err(fault.into()), Instant::now()),

@@ -1,5 +1,7 @@
 //! Does the work of steps in a sandbox. The state lies in the parts, and this only joins them.
 
+mod checkpoint;
+mod conditions;
 mod events;
 mod script;
 mod service_containers;
@@ -20,6 +22,8 @@ use repro_plan::fetch::name_of;
 use repro_recorder::Fault;
 use repro_sandbox::{Files, Sandbox};
 
+pub use self::checkpoint::{Checkpoint, Loss};
+pub use self::conditions::ESCAPE_WARNING;
 use crate::action_files;
 use crate::caches::Caches;
 use crate::context::JobContext;
@@ -33,6 +37,7 @@ use crate::state::{JobState, Variables};
 use crate::step_cache::{StepCache, UnpublishedStep};
 use crate::toolkit::Toolkit;
 use crate::watch::Watcher;
+use crate::written_reports::WrittenReports;
 
 pub struct Worker<'a> {
     job: JobContext<'a>,
@@ -46,6 +51,10 @@ pub struct Worker<'a> {
     pinning: Pinning<'a>,
     /// When the current step began, or else the earliest step that may still be running in the background.
     step_began: SystemTime,
+    /// Only a job with a seed looks for reports.
+    reports: Option<WrittenReports>,
+    /// Whether a process has run for the current step.
+    has_run_process: bool,
 }
 
 /// What is left of a worker once its sandbox is gone.
@@ -86,6 +95,8 @@ impl<'a> Worker<'a> {
         };
         Ok(Self {
             job,
+            reports: job.spec.conditions.seed.map(|_| WrittenReports::new(machine.files())),
+            has_run_process: false,
             machine,
             processes: Processes::default(),
             docker: Docker::new(Containers::new(settings, images)),
@@ -171,6 +182,7 @@ impl<'a> Handler<'a> for Worker<'a> {
 
     fn begin_pre(&mut self, position: usize) {
         self.watcher.begin_step();
+        self.job.allotment.determinism().inspect(|determinism| determinism.begin_step(position));
         if let Some(recorder) = self.job.recorder {
             recorder.begin_step(position);
         }
@@ -184,6 +196,10 @@ impl<'a> Handler<'a> for Worker<'a> {
                 format!("accepted without effect, since the kernel is the host's: {}", listed(&ignored));
             step.effects.annotate(Level::Notice, &notice, None, step.log)?;
         }
+        for warning in self.take_escapes() {
+            step.effects.annotate(Level::Warning, &warning, None, step.log)?;
+        }
+        self.read_written_reports(step)?;
         let Some(recorder) = self.job.recorder else { return Ok(()) };
         self.machine.note_installed(self.step_began);
         for notice in recorder.take_notices() {

@@ -146,15 +146,20 @@ impl<'a> Worker<'a> {
         if let Some(recorder) = self.job.recorder {
             recorder.begin_step(effects.step);
         }
+        self.job.allotment.determinism().inspect(|determinism| determinism.begin_step(effects.step));
         let script = script.and_then(|script| self.write_script(&script, state, effects).ok());
-        if let Some(Command { arguments, directory, .. }) = &script {
-            let enter = shlex::try_join(["cd", directory]).unwrap_or_default();
+        if let Some(script) = &script {
+            let arguments = self.as_in_step(script)?;
+            let enter = shlex::try_join(["cd", &script.directory]).unwrap_or_default();
             let run = shlex::try_join(arguments.iter().map(String::as_str)).unwrap_or_default();
             files.write(STEP_PROGRAM.as_ref(), format!("#!/bin/sh\n{enter} && exec {run}\n").as_bytes())?;
             files.open(STEP_PROGRAM.as_ref())?.set_permissions(std::fs::Permissions::from_mode(0o755))?;
         }
         let directory = if files.metadata(directory).is_ok() { directory } else { state.workspace() };
-        let command = self.machine.command(state, Vec::new(), directory, env);
+        let command = Command {
+            purpose: Some("shell".into()),
+            ..self.machine.command(state, Vec::new(), directory, env)
+        };
         // The person's terminal must show nothing else.
         self.processes.discard_output();
         Ok((command, script.is_some()))

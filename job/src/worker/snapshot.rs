@@ -28,7 +28,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn snapshot(&self, step: &mut StepContext<'_, 'a>) -> Result<Snapshot> {
+    pub(super) fn snapshot(&self, step: &mut StepContext<'_, 'a>) -> Result<Snapshot> {
         let screen = step.log.masker.screen();
         let mut snapshot = step.state.snapshot(&screen);
         // A job that starts from here must start a `background` step anew.

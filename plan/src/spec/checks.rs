@@ -1,11 +1,28 @@
 //! Whether a job can run on this machine, and whether GitHub would run it.
 
 use repro_builtins::retired;
-use repro_core::Result;
+use repro_core::{Error, Host, Result};
 use repro_workflow::{Arch, Diagnostic, Origin, check_labels, why_not_runnable};
 
 use super::JobSpec;
 use crate::LEFT_OUT;
+
+/// Fails if the user grants something that a job with a seed must not have. Its keys and nonces are known to anyone
+/// who has its record.
+pub fn check_seed(host: &Host) -> Result<()> {
+    let grants = [
+        ("secrets", !host.secrets.names().is_empty()),
+        ("--allow-writes", host.network.allow_writes),
+        ("--network host", host.network.uses_host_network),
+    ];
+    match grants.into_iter().find(|(_, is_given)| *is_given) {
+        Some((grant, _)) => Err(Error::with_hint(
+            format!("a seed cannot be combined with {grant}, since it makes every random key predictable"),
+            "leave that out, or use `repro build`, which has real randomness",
+        )),
+        None => Ok(()),
+    }
+}
 
 impl JobSpec {
     /// Fails if the cell needs another machine, or something that is not supported.

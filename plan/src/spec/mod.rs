@@ -11,13 +11,14 @@ use repro_builtins::{Served, served, served_in_format_1, served_in_image};
 use repro_containers::{JobContainer, Service};
 use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFile};
 use repro_envs::Base;
-use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
+use repro_model::{Conditions, Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
 use repro_workflow::expr::Context;
 use repro_workflow::{
     Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Template, Value, Workflow,
 };
 
 pub use self::cache_policy::{CachePolicy, cache_scopes};
+pub use self::checks::check_seed;
 pub use self::names::{display_name, names_of_step, no_such_step, step_names};
 use crate::{Declared, DeclaredStep};
 
@@ -55,6 +56,7 @@ pub struct JobSpec {
     /// The GPUs that the job is granted.
     pub gpus: Option<GpuDriver>,
     pub resources: Resources,
+    pub conditions: Conditions,
     /// All the secrets that the user gave.
     pub given_secrets: Secrets,
     /// The secrets of a called workflow that does not inherit its caller's.
@@ -133,6 +135,7 @@ impl JobSpec {
             services: Vec::new(),
             gpus: None,
             resources: Resources::default(),
+            conditions: Conditions::default(),
             given_secrets: Secrets::default(),
             passed_secrets: None,
             replacements: Vec::new(),

@@ -15,7 +15,8 @@ use repro_job::{
     ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, Restored,
 };
 use repro_model::{
-    Digest, Exchange, Found, Image, LayerId, LockedAction, RunId, RunRecord, StepPins, StoredStep,
+    Digest, Exchange, Found, Image, LayerId, LockedAction, RecordedEnvironment, RunId, RunRecord, StepPins,
+    StoredStep,
 };
 use repro_plan::{JobSpec, Planner, analysis, fetch};
 
@@ -34,6 +35,17 @@ pub struct LiveInputs<'a> {
     /// Why each repository could not be fetched. That counts only if a step that uses it is reached.
     unfetched: RefCell<BTreeMap<String, Error>>,
     pub reads_caches: bool,
+    /// Another build, whose artifacts the job sees beside those of its own.
+    pub earlier_build: Option<RunId>,
+    pub after_setup: Option<AfterSetup<'a>>,
+}
+
+/// What a job that starts from another's snapshot takes from that job, beside the snapshot.
+#[derive(Clone, Copy)]
+pub struct AfterSetup<'a> {
+    pub environment: &'a RecordedEnvironment,
+    /// The repository that steps see as `origin`.
+    pub origin: Digest,
 }
 
 impl<'a> LiveInputs<'a> {
@@ -43,7 +55,16 @@ impl<'a> LiveInputs<'a> {
         spec: &'a JobSpec,
         project: Option<LiveProject<'a>>,
     ) -> Self {
-        Self { host, lease, spec, project, unfetched: RefCell::default(), reads_caches: true }
+        Self {
+            host,
+            lease,
+            spec,
+            project,
+            unfetched: RefCell::default(),
+            reads_caches: true,
+            earlier_build: None,
+            after_setup: None,
+        }
     }
 
     /// Fetches and pins the actions of the steps that may run.
@@ -125,6 +146,10 @@ impl JobInputs for LiveInputs<'_> {
         {
             images.log_in(container.image.registry().unwrap_or_default(), login.clone());
         }
+        if let Some(AfterSetup { environment, .. }) = self.after_setup {
+            let count = environment.layers.len();
+            return Ok(Environment::recorded(session, self.spec.id(), self.spec.base(), environment, count)?);
+        }
         let image = match &declared.image {
             Some(source) => images.obtain(&session, source, self.root().unwrap_or("".as_ref()))?,
             None => None,
@@ -142,7 +167,8 @@ impl JobInputs for LiveInputs<'_> {
     }
 
     fn origin(&self) -> Result<Origin> {
-        Ok(Origin { view: None, objects: self.project()?.source.mirror_objects() })
+        let view = self.after_setup.map(|setup| setup.origin);
+        Ok(Origin { view, objects: self.project()?.source.mirror_objects() })
     }
 
     fn may_bring(&self, secrets: &Screen) -> bool {
@@ -201,7 +227,15 @@ impl JobInputs for LiveInputs<'_> {
 
     fn artifacts(&self, _: InputKey, query: &ArtifactQuery) -> Result<Vec<AvailableArtifact>> {
         let build = query.run_id.map_or(query.record.build.clone(), RunId::new);
-        Ok([self.stored_artifacts(&build, query.record)?, unstored_artifacts(query)].concat())
+        // Steps know the earlier build by `github.run_id`.
+        let earlier = self.earlier_build.as_ref().filter(|_| query.run_id.is_none());
+        let of_earlier = earlier.map(|build| self.stored_artifacts(build, query.record)).transpose()?;
+        Ok([
+            of_earlier.unwrap_or_default(),
+            self.stored_artifacts(&build, query.record)?,
+            unstored_artifacts(query),
+        ]
+        .concat())
     }
 
     fn lacking_files(&self, _: &str) -> Option<Vec<String>> {

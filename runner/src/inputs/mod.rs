@@ -8,7 +8,7 @@ mod live;
 mod recorded;
 
 pub use self::checkout::LiveProject;
-pub use self::live::LiveInputs;
+pub use self::live::{AfterSetup, LiveInputs};
 pub use self::recorded::{Reach, RecordedInputs};
 use repro_builtins::AvailableArtifact;
 use repro_job::ArtifactQuery;

@@ -1,5 +1,6 @@
 //! Replays, resumes and enters runs, from their records alone.
 
+mod clock;
 mod recommit;
 mod repeat;
 mod run;
@@ -11,8 +12,9 @@ use repro_model::{Outcome, Repeats, Resumed, Snapshot, StepRecord, first_of};
 use repro_plan::StartingPoint;
 use repro_workflow::MAX_FILE_BYTES;
 
+pub use self::clock::ClockStart;
 use self::recommit::with_edits;
-use self::repeat::Repeat;
+pub(crate) use self::repeat::{Repeat, carry_over};
 pub use self::run::{Recorded, Verdict};
 use crate::inputs::Reach;
 
@@ -84,7 +86,7 @@ impl Recorded {
     }
 
     /// The job that takes in just what this run did.
-    fn exactly<'a>(&'a self, host: Host<'a>) -> Result<Repeat<'a>> {
+    pub(crate) fn exactly<'a>(&'a self, host: Host<'a>) -> Result<Repeat<'a>> {
         let mut spec = self.spec(&host)?;
         if !self.record.is_replayable {
             let cause = self

@@ -8,8 +8,8 @@ use repro_cache::{Lease, LegacyRunExaminer};
 use repro_core::{CellResult, Error, Event, Host, Result, SourceFile, grant};
 use repro_envs::Base;
 use repro_job::{Job, JobOutputs, JobReport, JobRun, Shell};
-use repro_model::{Deviation, Digest, Repeats, Resumed, RunRecord};
-use repro_plan::{CachePolicy, Declared, JobSpec, StartingPoint, github};
+use repro_model::{Deviation, Digest, Repeats, Resumed, RunId, RunInputs, RunRecord};
+use repro_plan::{CachePolicy, Declared, JobSpec, StartingPoint, check_seed, github};
 use repro_workflow::expr::Context;
 use repro_workflow::{Object, Value, cells_of};
 
@@ -34,6 +34,7 @@ impl Recorded {
     /// The job as it ran, from its first step and held to no pins. The secrets are those that `host` has now.
     pub fn spec(&self, host: &Host) -> Result<JobSpec> {
         let Self { record, inputs } = self;
+        record.conditions.seed.map(|_| check_seed(host)).transpose()?;
         let values = inputs.context.iter().map(|(name, value)| (name, Value::from(value.clone())));
         let context = Context::new(values.collect::<Object>());
         let file = Arc::new(SourceFile::parse(record.workflow.clone(), inputs.workflow.clone()));
@@ -84,6 +85,7 @@ impl Recorded {
             },
             may_use_host_logins: !record.is_foreign,
             resources: host.resources.like(&inputs.host),
+            conditions: record.conditions,
             payload,
             ..JobSpec::new(file, cell, context.with("runner", runner))
         };
@@ -119,13 +121,13 @@ impl Recorded {
 
 impl Repeat<'_> {
     /// A job that is repeated asks for GPUs if it had any.
-    fn grant_gpus(&mut self) -> Result<()> {
+    pub fn grant_gpus(&mut self) -> Result<()> {
         let asks = !self.of.inputs.host.gpus.is_empty();
         self.spec.gpus = grant(self.host.gpus, asks.then_some(self.spec.id()))?;
         Ok(())
     }
 
-    fn start<T>(
+    pub fn start<T>(
         &self,
         lease: &Lease,
         record: &mut RunRecord,
@@ -151,52 +153,41 @@ impl Repeat<'_> {
         JobRun { spec, inputs, outputs, host, lease, withheld: &WithheldFiles::default() }.start(record, work)
     }
 
+    /// Returns the record with which this job begins.
+    pub fn new_record(&self, id: RunId, relation: Repeats) -> RunRecord {
+        let Self { host, of, spec, .. } = self;
+        let mut deviations = host.store.deviations(&of.record, &LegacyRunExaminer::default());
+        // A try starts from a snapshot too, which is that of its own setup.
+        if matches!(relation, Repeats::Resume(_)) || spec.start.is_some() && spec.conditions.seed.is_none() {
+            deviations.insert(Deviation::Resumed);
+        }
+        deviations.extend(spec.conditions.deviations());
+        RunRecord {
+            base: of.record.base.clone(),
+            repeats: Some(relation),
+            is_foreign: of.record.is_foreign,
+            deviations: Some(deviations),
+            commit: of.record.commit.clone(),
+            ..new_record(spec, id)
+        }
+    }
+
     /// Runs the remaining steps, and leaves a record that has this `relation` to the first.
     pub fn run(mut self, relation: Repeats) -> Result<CellResult> {
         // A run that cannot begin would become `last`, in the place of one that is to be repeated.
         self.grant_gpus()?;
         let Self { host, of, spec, .. } = &self;
         let lease = host.store.lease()?;
-        let mut deviations = host.store.deviations(&of.record, &LegacyRunExaminer::default());
-        deviations.extend(spec.start.as_ref().map(|_| Deviation::Resumed));
-        let record = RunRecord {
-            base: of.record.base.clone(),
-            repeats: Some(relation),
-            is_foreign: of.record.is_foreign,
-            deviations: Some(deviations),
-            commit: of.record.commit.clone(),
-            ..new_record(spec, lease.begin_run()?)
-        };
+        let record = self.new_record(lease.begin_run()?, relation);
         let result = record_run(host, &lease, spec, record, |record| {
             announce_gaps(host, spec, &[])?;
             let (ended, mut report) = self.start(&lease, record, true, |job| job.run_to_end())?;
-            self.carry_over(&mut report);
+            carry_over(&of.inputs, spec, &mut report);
             let kept = save_inputs(host, &lease, spec, record, report);
             ended.and_then(|outcome| kept.map(|()| outcome))
         })?;
         host.report(Event::CellFinished(&result));
         Ok(result)
-    }
-
-    /// Adds what the first run took in and this one's files still have, so that this run can be repeated too.
-    fn carry_over(&self, JobReport { consumed, .. }: &mut JobReport) {
-        let first = &self.of.inputs;
-        let own = std::mem::replace(&mut consumed.met, first.met.clone());
-        consumed.met.add(own);
-        consumed.origin = first.origin;
-        consumed.untracked.clone_from(&first.untracked);
-        let images = &mut consumed.images;
-        images.named =
-            first.images.named.clone().into_iter().chain(std::mem::take(&mut images.named)).collect();
-        images.lists =
-            first.images.lists.clone().into_iter().chain(std::mem::take(&mut images.lists)).collect();
-        images.pins = first.images.pins.clone().into_iter().chain(std::mem::take(&mut images.pins)).collect();
-        let start = self.spec.start.clone();
-        consumed.resumed = start.map(|start| Resumed {
-            snapshot: start.snapshot,
-            earlier: start.earlier_steps,
-            unedited: start.unedited,
-        });
     }
 
     /// Runs the steps before the one at `next`, and hands the sandbox to `session`.
@@ -206,4 +197,22 @@ impl Repeat<'_> {
         let work = |job: &mut Job| shell::open(&self.host, job, Some(next)).map(&mut session);
         self.start(&lease, &mut unsaved_record(&self.spec), false, work)?.0
     }
+}
+
+/// Adds what the first run took in and this one's files still have, so that this run can be repeated too.
+pub fn carry_over(first: &RunInputs, spec: &JobSpec, JobReport { consumed, .. }: &mut JobReport) {
+    let own = std::mem::replace(&mut consumed.met, first.met.clone());
+    consumed.met.add(own);
+    consumed.origin = first.origin;
+    consumed.untracked.clone_from(&first.untracked);
+    let images = &mut consumed.images;
+    images.named = first.images.named.clone().into_iter().chain(std::mem::take(&mut images.named)).collect();
+    images.lists = first.images.lists.clone().into_iter().chain(std::mem::take(&mut images.lists)).collect();
+    images.pins = first.images.pins.clone().into_iter().chain(std::mem::take(&mut images.pins)).collect();
+    let start = spec.start.clone();
+    consumed.resumed = start.map(|start| Resumed {
+        snapshot: start.snapshot,
+        earlier: start.earlier_steps,
+        unedited: start.unedited,
+    });
 }

@@ -23,7 +23,9 @@ use crate::accounts::Credentials;
 use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
-use crate::{Command, Exit, Network, ROOT, Role, Spec, Stage, gateway, seccomp, supervisor, tool_socket};
+use crate::{
+    Command, Exit, Network, ROOT, Role, Spec, Stage, determinism, gateway, seccomp, supervisor, tool_socket,
+};
 
 /// The init drops a client that stalls for this long.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -84,9 +86,10 @@ pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<(
         Err(failure) => return channel.send(&Reply::Failed(failure), &[]),
     };
     let ssh_port = ssh::listen(spec);
-    // The sandbox works without the supervisor, which another one around it keeps out.
-    let selectors = supervisor::selectors(spec);
-    let calls = if selectors.is_empty() { None } else { seccomp::intercept(&selectors).ok() };
+    let calls = match intercept_calls(spec) {
+        Ok(calls) => calls,
+        Err(cause) => return channel.send(&Reply::NotDeterministic(cause.to_string()), &[]),
+    };
     let intercepts_calls = calls.is_some();
     if intercepts_calls && spec.role != Role::Build {
         fs_err::write(runtime::SUPERVISED, "")?;
@@ -104,6 +107,23 @@ pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<(
     let runner = spec.users.ids().map(|_| Credentials::of((RUNNER_ID, RUNNER_ID)));
     let init = Init { channel, runtime, runner, commands: HashSet::new() };
     serve(init, machine, &children, &Channel(host_queries), &sudo_socket)
+}
+
+/// Returns the listener for the supervisor. Another supervisor around the sandbox keeps ours out, and the sandbox works
+/// without it, unless it has a seed or a clock.
+fn intercept_calls(spec: &Spec) -> io::Result<Option<OwnedFd>> {
+    let share = &spec.hardware.share;
+    let mut selectors = supervisor::selectors(spec);
+    if !share.has_seed && !share.has_clock {
+        return Ok(if selectors.is_empty() { None } else { seccomp::intercept(&selectors).ok() });
+    }
+    let refused = |what: &str, cause| io::Error::other(format!("the kernel refuses {what}: {cause}"));
+    if share.has_seed {
+        fs_err::write(runtime::SEEDED, "")?;
+        determinism::prepare_for_seed().map_err(|cause| refused("a fixed address layout", cause))?;
+    }
+    selectors.extend(determinism::selectors(share.has_seed, share.has_clock));
+    seccomp::intercept(&selectors).map(Some).map_err(|cause| refused("a seccomp listener", cause))
 }
 
 /// Serves until the host closes its socket.
@@ -125,7 +145,7 @@ fn serve(
         });
         if has_login && let Some(Ok((command, stdio))) = machine.ssh_port.as_ref().map(ssh::accept) {
             // If the server cannot start, the client sees its connection closed.
-            init.spawn(command, stdio).ok();
+            init.spawn(command, None, stdio).ok();
         }
         if has_exit {
             children.read_signal()?;
@@ -165,8 +185,8 @@ struct Init<'a> {
 impl Init<'_> {
     fn serve(&mut self, request: Request, stdio: Vec<OwnedFd>) -> io::Result<()> {
         match request {
-            Request::Spawn(command) => {
-                let result = self.spawn(command, stdio).map_err(|error| error.to_string());
+            Request::Spawn(command, name) => {
+                let result = self.spawn(command, name, stdio).map_err(|error| error.to_string());
                 self.commands.extend(result.as_ref().ok());
                 self.channel.send(&Reply::Spawned(result), &[])
             }
@@ -178,8 +198,8 @@ impl Init<'_> {
         }
     }
 
-    fn spawn(&self, command: Command, stdio: Vec<OwnedFd>) -> io::Result<i32> {
-        let Command { mut arguments, mut env, directory, user, terminal, dropped_capabilities } = command;
+    fn spawn(&self, command: Command, name: Option<u64>, stdio: Vec<OwnedFd>) -> io::Result<i32> {
+        let Command { mut arguments, mut env, directory, user, terminal, dropped_capabilities, .. } = command;
         let credentials = self
             .runner
             .as_ref()
@@ -212,6 +232,7 @@ impl Init<'_> {
             .stdout(output)
             .stderr(error);
         let prepare = move || {
+            name.map(determinism::take_name).transpose()?;
             setsid()?;
             if terminal {
                 ioctl_tiocsctty(rustix::stdio::stdin())?;

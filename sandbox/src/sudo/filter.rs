@@ -29,10 +29,11 @@ const MAKE_NODE: &[(i64, u8)] = &[
 pub fn install() -> std::io::Result<()> {
     let mut faked: Vec<Selector> = CHANGE_IDENTITY.map(Selector::from).into();
     for &(number, mode) in MAKE_NODE {
-        faked.extend(
-            [libc::S_IFCHR, libc::S_IFBLK]
-                .map(|kind| Selector { number, only: Some((mode, libc::S_IFMT, kind)) }),
-        );
+        faked.extend([libc::S_IFCHR, libc::S_IFBLK].map(|kind| Selector {
+            number,
+            only: Some((mode, libc::S_IFMT, kind)),
+            unless: None,
+        }));
     }
     if !Path::new(runtime::SUPERVISED).exists() {
         faked.extend(CHOWN.iter().map(|(number, _)| Selector::from(*number)));

@@ -30,8 +30,8 @@ use self::options::Options;
 use self::switch::Switch;
 use crate::accounts::{Account, Credentials, find_group, read_text};
 use crate::protocol::{Channel, Query};
-use crate::runtime;
 use crate::stage::enter_user_namespace;
+use crate::{determinism, runtime};
 
 const SECURE_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -54,6 +54,13 @@ pub fn run_as(arguments: &[OsString]) -> io::Result<()> {
         }
     }
     Err(exec(command.args(arguments)))
+}
+
+/// Takes a name from [`crate::Determinism::first_name`] and a command, which then gets the random bytes of that name.
+pub fn run_named(arguments: &[OsString]) -> io::Result<()> {
+    let [name, program, arguments @ ..] = arguments else { return Err(io::ErrorKind::InvalidInput.into()) };
+    determinism::take_name(name.to_string_lossy().parse().map_err(io::Error::other)?)?;
+    Err(exec(Command::new(program).args(arguments)))
 }
 
 /// Takes the name and the arguments of a program such as `gosu`, which with one id could not change the user.
@@ -89,6 +96,10 @@ pub fn run_elevated(arguments: &[OsString]) -> io::Result<()> {
     let (caller, arguments) = split_ids(arguments)?;
     if !is_sudoer(caller.0) {
         return Err(io::Error::other("a password is required"));
+    }
+    // The kernel turns the randomization of addresses on again for a set-user-id program.
+    if Path::new(runtime::SEEDED).exists() {
+        determinism::disable_randomization()?;
     }
     run_for(caller, arguments.into())
 }

@@ -8,6 +8,8 @@
 //! | `chown`, with one id | remembers the owner, or lets `runner` write to what it was given. |
 //! | `chmod o+w`, on a guarded filesystem | lets `runner` write there. |
 //!
+//! With a seed or a clock, it also serves [`crate::determinism`].
+//!
 //! It reaches files only through [`crate::Files`], and through the caller's own descriptors.
 
 mod caller;
@@ -16,13 +18,15 @@ mod owners;
 mod rename;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::time::Duration;
 
 use nix::libc;
 use repro_model::RUNNER_ID;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::calls::{CHMOD, CHOWN, Calls, Naming, RENAME};
+use crate::determinism::Interceptor;
 use crate::files::is_on_overlay;
 use crate::protocol::{Channel, Query};
 use crate::seccomp::{self, Call, Selector, Verdict};
@@ -35,7 +39,7 @@ pub fn selectors(spec: &Spec) -> Vec<Selector> {
     if spec.network.has_gateway() {
         selectors.push(libc::SYS_connect.into());
         // The lengths of both kinds of internet address have this bit.
-        selectors.push(Selector { number: libc::SYS_bind, only: Some((2, 16, 16)) });
+        selectors.push(Selector { number: libc::SYS_bind, only: Some((2, 16, 16)), unless: None });
     }
     if spec.role != Role::Build {
         selectors.extend(all(RENAME));
@@ -45,6 +49,7 @@ pub fn selectors(spec: &Spec) -> Vec<Selector> {
         selectors.extend(CHMOD.iter().map(|&(number, naming)| Selector {
             number,
             only: Some((naming.rest() as u8, libc::S_IWOTH, libc::S_IWOTH)),
+            unless: None,
         }));
     }
     selectors
@@ -60,17 +65,30 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// Answers calls on a new thread, until the sandbox's last process is gone.
-    pub fn start(self, listener: OwnedFd) -> std::io::Result<()> {
-        let serve = move || {
-            let mut waiting = [PollFd::new(&listener, PollFlags::IN)];
-            while rustix::io::retry_on_intr(|| poll(&mut waiting, None)).is_ok()
-                && !waiting[0].revents().contains(PollFlags::HUP)
-            {
-                // This fails if the calling thread was interrupted meanwhile, and then nobody awaits a result.
-                seccomp::answer(listener.as_fd(), |call| self.decide(&call)).ok();
-            }
+    pub fn start(self, listener: OwnedFd, interceptor: Option<Interceptor>) -> std::io::Result<()> {
+        let listener = Arc::new(listener);
+        let for_answers = listener.clone();
+        let answer = move |call: Call| {
+            let verdict = self.decide(&call);
+            seccomp::respond(for_answers.as_fd(), &call, verdict.map(|result| result.map(|()| 0)));
         };
-        std::thread::Builder::new().spawn(serve).map(drop)
+        let Some(mut interceptor) = interceptor else {
+            return spawn(move || {
+                while let Ok(call) = next_call(&listener, None) {
+                    call.into_iter().for_each(&answer);
+                }
+            });
+        };
+        // Some answers wait for the init, whose own reads then wait for the interceptor. So each has a thread.
+        let (sender, receiver) = mpsc::channel();
+        spawn(move || receiver.into_iter().for_each(answer))?;
+        spawn(move || {
+            while let Ok(call) = next_call(&listener, interceptor.tick(listener.as_fd())) {
+                if let Some(other) = call.and_then(|call| interceptor.serve(listener.as_fd(), call)) {
+                    sender.send(other).ok();
+                }
+            }
+        })
     }
 
     fn decide(&self, call: &Call) -> Verdict {
@@ -132,4 +150,20 @@ impl Supervisor {
             self.ask(&Query::AllowWrites(path));
         }
     }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().spawn(work).map(drop)
+}
+
+/// Waits at most that long for a call. It fails once the sandbox's last process is gone.
+fn next_call(listener: &OwnedFd, timeout: Option<Duration>) -> rustix::io::Result<Option<Call>> {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    let mut waiting = [PollFd::new(listener, PollFlags::IN)];
+    rustix::io::retry_on_intr(|| poll(&mut waiting, timeout.as_ref()))?;
+    let events = waiting[0].revents();
+    if events.contains(PollFlags::HUP) {
+        return Err(rustix::io::Errno::PIPE);
+    }
+    Ok(events.contains(PollFlags::IN).then(|| seccomp::receive(listener.as_fd())).flatten())
 }

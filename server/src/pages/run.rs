@@ -150,7 +150,9 @@ pub async fn page(
 
 fn why_repeat(run: &RunRecord) -> Option<String> {
     match &run.repeats {
-        Some(Repeats::Replay(other) | Repeats::Resume(other)) => Some(format!("it repeats run {other}")),
+        Some(Repeats::Flake(other) | Repeats::Replay(other) | Repeats::Resume(other)) => {
+            Some(format!("it repeats run {other}"))
+        }
         None => run.is_foreign.then(|| "it was imported, and pushed again".into()),
     }
 }

@@ -7,17 +7,34 @@ mod publish_results;
 mod test_reporter;
 
 use std::collections::BTreeSet;
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use repro_core::StepResult;
+use repro_model::{Outcome, TestResult};
 
-use self::junit::{ReadError, Report};
+use self::junit::{Case, ReadError, Report};
 pub use self::junit_report::JunitReport;
 pub use self::publish_results::PublishResults;
 pub use self::test_reporter::TestReporter;
 use crate::ActionContext;
 use crate::find::{Dialect, FindError};
+
+/// Returns the tests of a file that may be a JUnit report. Any other XML has none, and so has what is not XML at all.
+pub fn read_tests(file: impl BufRead) -> Result<Vec<TestResult>, String> {
+    let report = match Report::read(file) {
+        Err(ReadError::Malformed { .. }) => Report::default(),
+        read => read.map_err(|cause| cause.to_string())?,
+    };
+    let outcome = |case: &Case| match case.status.as_deref() {
+        _ if case.has_failed() => Outcome::Failure,
+        Some("notrun" | "disabled") => Outcome::Skipped,
+        _ if case.skips > 0 => Outcome::Skipped,
+        _ => Outcome::Success,
+    };
+    let cases = report.suites.iter().flat_map(|suite| suite.cases.iter().map(move |case| (suite, case)));
+    Ok(cases.map(|(suite, case)| case.result(suite, outcome(case))).collect())
+}
 
 fn find(
     step: &ActionContext,
