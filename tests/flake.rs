@@ -42,7 +42,7 @@ fn a_test_that_fails_for_one_hash_seed_in_ten_is_caught_and_fails_again_for_anot
         - {uses: actions/cache/save@v4, with: {path: report.xml, key: k}}
         - {uses: actions/upload-artifact@v4, if: always(), with: {path: report.xml}}"#,
     );
-    project.write("hashes.py", HASH_TEST).commit("test");
+    project.declare(&project.small_base_with_python()).write("hashes.py", HASH_TEST).commit("test");
     let count = if is_full() { 100 } else { 12 };
     let flaked = project.repro(&format!("flake --cell test -n {count} -j 2 --seed 1 --json")).code(1);
     let flaked = flaked.says("Each try begins at step 3 (Test)").says("s: hashes");
@@ -108,8 +108,9 @@ echo "> $(sudo python3 -c 'print(hash("a"), id(object()))')"
 ( (sleep 0.1; bytes > orphan.new; mv orphan.new orphan) & )
 wait; (until [ -e orphan ]; do sleep 0.05; done)
 echo "> $(cat first)"; echo "> $(cat second)"; echo "> $(cat orphan)"; rm orphan
+for _ in 1 2 3 4 5 6 7 8 9; do sh -c 'true & true & exec /bin/true'; done
 curl -fsS -o /dev/null https://site.test/word
-exit 1
+exit 9
 "#;
 
 #[test]
@@ -121,11 +122,13 @@ fn all_randomness_follows_from_the_seed_and_differs_between_processes() {
     for users in kinds_of_users() {
         let repro = |arguments: &str| project.with_users(users, arguments).finish();
         let flaked = repro(&format!("flake --cell test -n 2 --seed 8 --json {}", site.option()));
-        let runs = kept(&flaked.code(1).says("every try failed").never_says("not reach").json());
+        let runs = kept(
+            &flaked.code(1).says("every try failed").never_says("exit code 1").never_says("not reach").json(),
+        );
         let logs = |run: &String| marks(&repro(&format!("logs {run}")).never_says("curl:"));
         let first = logs(&runs[0]);
         assert_eq!(first.iter().chain(&logs(&runs[1])).collect::<BTreeSet<_>>().len(), 2 * 14, "{first:#?}");
-        assert_eq!(marks(&repro(&format!("replay {}", runs[0])).code(1)), first);
+        assert_eq!(marks(&repro(&format!("replay {}", runs[0])).code(9)), first);
         assert_eq!(marks(&repro(&format!("resume {}", runs[0])).code(1)), first);
         let twice = repro(&format!("shell {} -- sh -c 'repro-step; RACE=3 repro-step'", runs[0])).code(1);
         assert_eq!(marks(&twice)[..14], first);
@@ -160,7 +163,7 @@ fn a_build_keeps_real_randomness_and_its_run_can_be_tried() {
 fn the_setup_ends_before_what_a_snapshot_cannot_hold() {
     let project = Project::with_steps(
         r#"
-        - {name: Prepare, run: 'test -z "${{ vars.BROKEN }}"'}
+        - {name: Prepare, run: '[ -z "${{ vars.BROKEN }}" ]'}
         - {name: Serve, run: sleep 86422 > /dev/null 2>&1 & echo $! > server}
         - {name: Test, run: grep -q 86422 /proc/$(cat server)/cmdline}"#,
     )
@@ -197,6 +200,36 @@ fn a_try_has_the_artifacts_and_the_origin_of_its_setup() {
     assert_eq!(flaked["cells"][0]["steps"][3]["exit_code"], 5);
     project.repro("replay last").code(1).marks(&["made"]).says("The outcome matched");
     project.repro("flake last -n 1").code(1).says("exit code 5");
+}
+
+/// Takes the one seccomp listener that a process can have, as a sandbox around `repro` would, and runs its arguments.
+const LISTENER: &str = r#"
+    #include <fcntl.h>
+    #include <linux/filter.h>
+    #include <linux/seccomp.h>
+    #include <sys/prctl.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    int main(int count, char **words) {
+        struct sock_filter allow = BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW);
+        struct sock_fprog program = {1, &allow};
+        prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        fcntl(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, &program), F_SETFD, 0);
+        return execv(words[1], words + 1);
+    }"#;
+
+#[test]
+fn a_seed_that_cannot_be_enforced_is_an_error() {
+    let project = Project::with_steps("- run: echo '> ran'").on_small_base();
+    project.write("../listener.c", LISTENER).sh("cc -o ../listener ../listener.c");
+    let within = |arguments: &str| {
+        project.script("bash -ec", &format!("REPRO_USERS=one ../listener $REPRO {arguments}")).finish()
+    };
+    within("build --cell test").code(0).marks(&["ran"]);
+    within("flake --cell test")
+        .code(3)
+        .says("the kernel refuses a seccomp listener")
+        .never_says("tries failed");
 }
 
 #[test]

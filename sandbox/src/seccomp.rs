@@ -2,17 +2,25 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::libc;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    sock_filter,
 };
 
 /// `SECCOMP_IOCTL_NOTIF_SET_FLAGS`, and the flag that wakes the listener on the caller's core.
 const SET_LISTENER_FLAGS: libc::c_ulong = 0x4008_2104;
 const SYNC_WAKE_UP: u64 = 1;
+
+/// Stands for the call by which a 32-bit x86 program sets up its thread-local storage. No other call of such a
+/// program is ever selected.
+pub const START_OF_32_BITS: i64 = -2;
+const AUDIT_ARCH_I386: u32 = 0x4000_0003;
+const SET_THREAD_AREA_I386: u32 = 243;
 
 /// Selects a system call.
 #[derive(Clone, Copy)]
@@ -32,7 +40,7 @@ impl From<i64> for Selector {
 
 fn compile(selectors: &[Selector], action: u32) -> Result<BpfProgram, seccompiler::BackendError> {
     let mut rules = std::collections::BTreeMap::<i64, Vec<SeccompRule>>::new();
-    for Selector { number, only, unless } in selectors {
+    for Selector { number, only, unless } in selectors.iter().filter(|selector| selector.number >= 0) {
         let of_call = rules.entry(*number).or_default();
         let mut conditions = Vec::new();
         if let Some((position, mask, value)) = *only {
@@ -61,6 +69,19 @@ fn compile(selectors: &[Selector], action: u32) -> Result<BpfProgram, seccompile
             // It also kills 32-bit programs, which could bypass a filter. They may run.
             _ => libc::SECCOMP_RET_ALLOW,
         };
+    }
+    if selectors.iter().any(|selector| selector.number == START_OF_32_BITS) {
+        let line = |code: u32, skip, k| sock_filter { code: code as u16, jt: 0, jf: skip, k };
+        let load = |offset: usize| line(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, offset as u32);
+        let skip_unless = |value, count| line(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, count, value);
+        let first = [
+            load(offset_of!(libc::seccomp_data, arch)),
+            skip_unless(AUDIT_ARCH_I386, 3),
+            load(offset_of!(libc::seccomp_data, nr)),
+            skip_unless(SET_THREAD_AREA_I386, 1),
+            line(libc::BPF_RET, 0, action),
+        ];
+        program.splice(..0, first);
     }
     Ok(program)
 }
@@ -105,6 +126,8 @@ pub struct Call {
     pub thread: u32,
     pub number: i64,
     pub arguments: [u64; 6],
+    /// The address at which the thread goes on.
+    pub next_instruction: u64,
 }
 
 /// The result to give a call, or `None` to let the kernel make it.
@@ -120,7 +143,13 @@ pub fn receive(listener: BorrowedFd) -> Option<Call> {
         Errno::result(libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call)).ok()?;
         call
     };
-    Some(Call { id: call.id, thread: call.pid, number: call.data.nr.into(), arguments: call.data.args })
+    Some(Call {
+        id: call.id,
+        thread: call.pid,
+        number: if call.data.arch == AUDIT_ARCH_I386 { START_OF_32_BITS } else { call.data.nr.into() },
+        arguments: call.data.args,
+        next_instruction: call.data.instruction_pointer,
+    })
 }
 
 /// Lets a call go on. This can fail only if its thread no longer waits for a result.

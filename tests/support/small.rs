@@ -18,8 +18,13 @@ const PROGRAMS: [&str; 5] =
     ["/usr/bin/bash", "/usr/bin/curl", "/usr/bin/jq", "/usr/bin/git", "/usr/lib/git-core/git-remote-https"];
 
 /// A layer with this machine's copies of [`PROGRAMS`], and their libraries.
-static TOOLS: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let listed = Command::new("ldd").args(PROGRAMS).finish().code(0).stdout;
+static TOOLS: LazyLock<Vec<u8>> =
+    LazyLock::new(|| layer_of(&Command::new("ldd").args(PROGRAMS).finish().code(0).stdout));
+
+const PYTHON: &str = "/usr/bin/python3";
+
+/// Returns a layer with this machine's copies of the files that a text names.
+fn layer_of(listed: &str) -> Vec<u8> {
     let words = listed.split_whitespace().map(|word| word.trim_end_matches(':'));
     let mut tar = tar::Builder::new(Vec::new());
     tar.mode(tar::HeaderMode::Deterministic);
@@ -27,7 +32,7 @@ static TOOLS: LazyLock<Vec<u8>> = LazyLock::new(|| {
         tar.append_path_with_name(path, &path[1..]).unwrap();
     }
     tar.into_inner().unwrap()
-});
+}
 
 impl Project {
     /// Returns the `base` line of an `[[env]]`, for an image with only busybox, bash, curl, jq and git. It names
@@ -37,6 +42,20 @@ impl Project {
             return "base = 'debian:13'".into();
         }
         format!("base = '{}'", self.image("small", &[&TOOLS], json!({})).name())
+    }
+
+    /// The same, with a Python that has only the modules which it needs to start.
+    pub fn small_base_with_python(&self) -> String {
+        if !Path::new(PYTHON).exists() || self.small_base().contains("debian:13") {
+            return "base = 'debian:13'".into();
+        }
+        let modules =
+            "import sys; print(*(getattr(module, '__file__', '') for module in sys.modules.values()))";
+        let modules =
+            Command::new(PYTHON).args(["-S", "-c", &format!("import os; {modules}")]).finish().code(0).stdout;
+        let libraries = Command::new("ldd").arg(PYTHON).finish().code(0).stdout;
+        let python = layer_of(&format!("{PYTHON} {libraries} {modules}"));
+        format!("base = '{}'", self.image("python", &[&TOOLS, &python], json!({})).name())
     }
 
     pub fn on_small_base(self) -> Self {

@@ -60,8 +60,11 @@ impl PlannedJob<'_> {
         record_run(&host, &lease, &self.spec, record, |record| {
             let mut inputs = self.inputs(&lease);
             inputs.earlier_build = Some(self.unsaved_record().build);
-            inputs.after_setup =
-                setup.map(|it| AfterSetup { environment: &it.run.inputs.environment, origin: it.origin });
+            inputs.after_setup = setup.map(|it| AfterSetup {
+                base: &it.run.record.base,
+                environment: &it.run.inputs.environment,
+                origin: it.origin,
+            });
             let outputs = JobOutputs { record: true, pushes: true, ..JobOutputs::default() };
             let (ended, mut report) = self.start(&lease, &inputs, outputs, record, |job| job.run_to_end())?;
             if let Some(setup) = setup {
@@ -107,12 +110,10 @@ impl Subject for PlannedJob<'_> {
     fn try_runner(&self) -> Box<TryRunner<'_>> {
         let Self { runner, source, cell, spec } = self;
         let needs = spec.context.values.get("needs").cloned().unwrap_or_default();
-        let build = spec.build;
         Box::new(move |host, plan| {
             let runner = Runner { reporter: host.reporter, interrupt: host.interrupt, ..*runner };
             let context = runner.plan.context(&cell.workflow).with("needs", needs.clone());
             let mut job = PlannedJob::new(runner, source, cell.clone(), &context)?;
-            job.spec.build = build;
             job.spec.gpus = job.granted_gpus()?;
             plan.apply(&mut job.spec);
             job.run_try(plan.setup)

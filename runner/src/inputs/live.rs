@@ -10,7 +10,7 @@ use repro_cache::{CacheRequest, Lease, Meter, Screen};
 use repro_containers::{AptLists, ImageProvider, ImageSource, JobImages};
 use repro_core::{Error, Event, Host, Limits, Result, StepResult, blame};
 use repro_envs::image::ImageName;
-use repro_envs::{Environment, Session};
+use repro_envs::{Base, Environment, Session};
 use repro_job::{
     ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, Restored,
 };
@@ -43,6 +43,8 @@ pub struct LiveInputs<'a> {
 /// What a job that starts from another's snapshot takes from that job, beside the snapshot.
 #[derive(Clone, Copy)]
 pub struct AfterSetup<'a> {
+    /// The name of its base, which may have stood in for the one that the spec asks for.
+    pub base: &'a str,
     pub environment: &'a RecordedEnvironment,
     /// The repository that steps see as `origin`.
     pub origin: Digest,
@@ -146,9 +148,10 @@ impl JobInputs for LiveInputs<'_> {
         {
             images.log_in(container.image.registry().unwrap_or_default(), login.clone());
         }
-        if let Some(AfterSetup { environment, .. }) = self.after_setup {
+        if let Some(AfterSetup { base, environment, .. }) = self.after_setup {
+            let base = Base::named(base).unwrap_or(self.spec.base());
             let count = environment.layers.len();
-            return Ok(Environment::recorded(session, self.spec.id(), self.spec.base(), environment, count)?);
+            return Ok(Environment::recorded(session, self.spec.id(), base, environment, count)?);
         }
         let image = match &declared.image {
             Some(source) => images.obtain(&session, source, self.root().unwrap_or("".as_ref()))?,

@@ -1,6 +1,6 @@
 //! Selects and answers the system calls that a seed or a clock concerns, for one sandbox.
 
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -43,7 +43,7 @@ pub fn prepare_for_seed() -> io::Result<()> {
 
 /// Selects the calls to intercept in a sandbox that has a seed, a clock or both.
 pub fn selectors(has_seed: bool, has_clock: bool) -> Vec<Selector> {
-    let mut selectors = vec![PROGRAM_START, libc::SYS_execve.into()];
+    let mut selectors = vec![PROGRAM_START, seccomp::START_OF_32_BITS.into()];
     if has_clock {
         let is_absolute = Some((1, libc::TFD_TIMER_ABSTIME as u32, libc::TFD_TIMER_ABSTIME as u32));
         selectors.push(Selector { number: libc::SYS_timerfd_settime, only: is_absolute, unless: None });
@@ -76,9 +76,6 @@ impl Interceptor {
     pub fn serve(&mut self, listener: BorrowedFd, call: Call) -> Option<Call> {
         let thread = call.thread;
         let [first, second, third, ..] = call.arguments;
-        if call.number != libc::SYS_execve {
-            self.layout.restore_stack_limit(thread);
-        }
         let answer = match call.number {
             number if READS.contains(&number) => random::is_random_device(thread, first)
                 .then(|| self.fill(thread, &[[second, third]]))
@@ -91,7 +88,10 @@ impl Interceptor {
             SENDFILE => random::is_random_device(thread, second).then_some(Err(Errno::INVAL)),
             libc::SYS_getrandom => self.get_random(&call),
             libc::SYS_brk => self.find_heap(&call),
-            libc::SYS_execve => self.before_program(&call),
+            seccomp::START_OF_32_BITS => {
+                self.note_escape(thread, "is a 32-bit program");
+                None
+            }
             libc::SYS_timerfd_settime => self.set_timer(&call),
             number if number == PROGRAM_START.number => self.start_program(thread),
             number if BIRTHS.contains(&number) => self.lineage.process_of(thread).and(None),
@@ -155,36 +155,22 @@ impl Interceptor {
         filled
     }
 
-    /// Returns the thread's process, and a number that follows from the seed, that process and the purpose.
-    fn draw(&mut self, thread: u32, purpose: &str) -> Option<(u32, u64)> {
+    /// Returns a number that follows from the seed, the thread's process and the purpose.
+    fn draw(&mut self, thread: u32, purpose: &str) -> Option<u64> {
         let seed = self.shared.seed?;
-        let process = self.lineage.process_of(thread)?;
-        Some((process.id, derive(&[seed.into(), process.name], format!("/{purpose}").as_bytes())))
+        // No program's name has a slash, so this is the key of no stream.
+        Some(derive(&[seed.into(), self.lineage.process_of(thread)?.name], format!("/{purpose}").as_bytes()))
     }
 
     fn find_heap(&mut self, call: &Call) -> Answer {
         // The filter sees only the lower half of the argument.
-        let (_, random) = self.draw(call.thread, "heap").filter(|_| call.arguments[0] == 0)?;
-        layout::moved_heap(call.thread, random).map(|address| Ok(address.cast_signed()))
-    }
-
-    fn before_program(&mut self, call: &Call) -> Answer {
-        if let Some((process, random)) = self.draw(call.thread, "mappings") {
-            self.layout.move_mappings(process, random);
-        }
-        // The filter knows only the numbers of 64-bit calls.
-        let path = call.program().ok()?;
-        let mut header = [0; 5];
-        call.files().ok()?.open(&path).ok()?.read_exact(&mut header).ok()?;
-        if header == *b"\x7fELF\x01" {
-            self.shared.note_escape(&path.file_name()?.to_string_lossy(), "is a 32-bit program");
-        }
-        None
+        let random = self.draw(call.thread, "layout").filter(|_| call.arguments[0] == 0)?;
+        self.layout.find_heap(call, random).map(|address| Ok(address.cast_signed()))
     }
 
     fn start_program(&mut self, thread: u32) -> Answer {
         let has_clock = self.shared.clock.as_ref().is_none_or(|clock| clock.install(thread).is_ok());
-        let has_seed = self.draw(thread, "start").is_none_or(|(_, random)| {
+        let has_seed = self.draw(thread, "start").is_none_or(|random| {
             // Go takes the order of its maps from these bytes, and C its stack protector.
             let bytes = [random, derive(&[random], b"")].map(u64::to_le_bytes).concat();
             let address = memory::auxiliary_value(thread, libc::AT_RANDOM).ok().flatten();

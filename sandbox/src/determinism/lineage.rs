@@ -11,7 +11,7 @@ use std::io;
 use nix::errno::Errno;
 use nix::libc;
 
-use super::memory::{Resource, read_proc, set_soft_limit, soft_limit, stat_field, status_field};
+use super::memory::{lock_limit, read_proc, set_lock_limit, stat_field, status_field};
 use super::random::derive;
 
 /// With these flags, which the kernel would refuse, `getrandom` gives the caller the name in its fourth argument.
@@ -24,8 +24,6 @@ const PARENT: usize = 4;
 const START_TIME: usize = 22;
 
 pub struct Process {
-    /// Its id on the host.
-    pub id: u32,
     pub name: u64,
     /// How many random words it has drawn, in each program that it has run.
     pub drawn: HashMap<OsString, u64>,
@@ -67,7 +65,7 @@ impl Lineage {
     /// Serves [`take_name`].
     pub fn rename(&mut self, thread: u32, name: u64) -> Option<()> {
         let process = self.process_of(thread)?;
-        *process = Process { id: process.id, name, drawn: HashMap::new(), children: 0 };
+        *process = Process { name, drawn: HashMap::new(), children: 0 };
         Some(())
     }
 
@@ -126,7 +124,7 @@ impl Lineage {
 
     /// `current_parent` counts only if a program such as `su` has removed the mark of the real one.
     fn add_child(&mut self, child: Identity, current_parent: usize) -> usize {
-        let mark = soft_limit(child.0, Resource::FileLocks).and_then(|mark| mark.checked_sub(FIRST_MARK));
+        let mark = lock_limit(child.0).and_then(|mark| mark.checked_sub(FIRST_MARK));
         let marked = mark.map(|position| position as usize).filter(|it| *it < self.processes.len());
         let parent = &mut self.processes[marked.unwrap_or(current_parent)];
         parent.children += 1;
@@ -136,9 +134,9 @@ impl Lineage {
 
     fn add(&mut self, identity: Identity, name: u64) -> usize {
         let position = self.processes.len();
-        self.processes.push(Process { id: identity.0, name, drawn: HashMap::new(), children: 0 });
+        self.processes.push(Process { name, drawn: HashMap::new(), children: 0 });
         self.positions.insert(identity, position);
-        set_soft_limit(identity.0, Resource::FileLocks, FIRST_MARK + position as u64);
+        set_lock_limit(identity.0, FIRST_MARK + position as u64);
         position
     }
 }

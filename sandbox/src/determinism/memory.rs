@@ -18,6 +18,11 @@ pub fn write(thread: u32, address: u64, bytes: &[u8]) -> Result<usize> {
         .map_err(converted)
 }
 
+/// Unlike [`write`], this file also writes to code. The process gets a private copy of each page that changes.
+pub fn open(thread: u32) -> std::io::Result<std::fs::File> {
+    std::fs::File::options().read(true).write(true).open(format!("/proc/{thread}/mem"))
+}
+
 pub fn read<const LENGTH: usize>(thread: u32, address: u64) -> Result<[u8; LENGTH]> {
     let mut bytes = [0; LENGTH];
     let remote = RemoteIoVec { base: address as usize, len: LENGTH };
@@ -64,32 +69,23 @@ pub fn read_proc(thread: u32, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-#[derive(Clone, Copy)]
-pub enum Resource {
-    Stack,
-    FileLocks,
-}
-
-fn exchange_limit(process: u32, resource: Resource, new: Option<&libc::rlimit>) -> Option<libc::rlimit> {
-    let resource = match resource {
-        Resource::Stack => libc::RLIMIT_STACK,
-        Resource::FileLocks => libc::RLIMIT_LOCKS,
-    };
+fn exchange_lock_limit(process: u32, new: Option<&libc::rlimit>) -> Option<libc::rlimit> {
     let mut old = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     let new = new.map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: the call reads one limit unless that is null, and writes one.
-    let result = unsafe { libc::prlimit(process.cast_signed(), resource, new, &mut old) };
+    let result = unsafe { libc::prlimit(process.cast_signed(), libc::RLIMIT_LOCKS, new, &mut old) };
     (result == 0).then_some(old)
 }
 
-pub fn soft_limit(process: u32, resource: Resource) -> Option<u64> {
-    Some(exchange_limit(process, resource, None)?.rlim_cur)
+/// Returns the process's soft limit on file locks.
+pub fn lock_limit(process: u32) -> Option<u64> {
+    Some(exchange_lock_limit(process, None)?.rlim_cur)
 }
 
 /// Returns `None` if the hard limit is lower, or the process is gone.
-pub fn set_soft_limit(process: u32, resource: Resource, value: u64) -> Option<()> {
-    let old = exchange_limit(process, resource, None)?;
-    exchange_limit(process, resource, Some(&libc::rlimit { rlim_cur: value, ..old })).map(drop)
+pub fn set_lock_limit(process: u32, value: u64) -> Option<()> {
+    let old = exchange_lock_limit(process, None)?;
+    exchange_lock_limit(process, Some(&libc::rlimit { rlim_cur: value, ..old })).map(drop)
 }
 
 #[cfg(test)]

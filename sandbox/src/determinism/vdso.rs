@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use nix::libc;
 
-use super::memory::{auxiliary_value, range_of};
+use super::memory::{self, auxiliary_value, range_of};
 
 /// The new functions pass this as the sixth argument, so that the filter lets their calls through.
 pub const PASSWORD: u64 = 0x7270_636b;
@@ -112,7 +112,7 @@ impl Patch {
         };
         let jumps = FUNCTIONS.iter().map(jump).collect::<io::Result<_>>()?;
         // A kernel may forbid writes to read-only memory. Writing a byte back as it is finds that out.
-        let memory = open_memory(std::process::id())?;
+        let memory = memory::open(std::process::id())?;
         let mut byte = [0];
         memory.read_exact_at(&mut byte, range.end - 1)?;
         let forbidden = |cause| io::Error::other(format!("the kernel forbids changes to the vDSO: {cause}"));
@@ -123,7 +123,7 @@ impl Patch {
     /// Changes the vDSO of a process that has just started its program. Its children inherit the change.
     pub fn apply(&self, thread: u32, offset_seconds: i64) -> io::Result<()> {
         let start = auxiliary_value(thread, libc::AT_SYSINFO_EHDR)?.ok_or(io::ErrorKind::NotFound)?;
-        let memory = open_memory(thread)?;
+        let memory = memory::open(thread)?;
         let mut code = self.code;
         code[CODE_BYTES - 8..].copy_from_slice(&offset_seconds.to_ne_bytes());
         memory.write_all_at(&code, start + self.place)?;
@@ -133,11 +133,6 @@ impl Patch {
         }
         Ok(())
     }
-}
-
-/// Unlike `process_vm_writev`, this file also writes to read-only pages.
-fn open_memory(thread: u32) -> io::Result<std::fs::File> {
-    std::fs::File::options().read(true).write(true).open(format!("/proc/{thread}/mem"))
 }
 
 fn address_of(function: &std::ffi::CStr) -> Option<u64> {

@@ -31,7 +31,7 @@ impl Call {
     }
 
     /// Returns the filesystem as the caller sees it.
-    pub(crate) fn files(&self) -> io::Result<Files> {
+    pub(super) fn files(&self) -> io::Result<Files> {
         Files::under(self.in_proc("root").as_ref())
     }
 
@@ -72,11 +72,6 @@ impl Call {
         // The kernel shows both paths from the top of the caller's mounts, which after `chroot` is not its root.
         let root = std::fs::read_link(self.in_proc("root"))?;
         Ok(Path::new("/").join(start.strip_prefix(root).map_err(io::Error::other)?).join(path))
-    }
-
-    /// Returns the path of the program that `execve` names.
-    pub(crate) fn program(&self) -> io::Result<PathBuf> {
-        self.path(Naming::Path { follows_links: true })
     }
 
     /// Opens the file that the call names, for no reading or writing.
