@@ -95,14 +95,18 @@ with open("/dev/random", "rb", buffering=0) as device:
     assert stat.S_ISCHR(os.fstat(device.fileno()).st_mode)
     vector = bytearray(8)
     os.readv(device.fileno(), [vector])
-for value in hash("a"), random.random(), uuid.uuid4(), vector.hex(), id(object()), libc.sbrk(0):
+class Usage(ctypes.Structure):
+    _fields_ = [("heap", ctypes.c_int), ("rest", ctypes.c_int * 9)]
+libc.mallinfo.restype = Usage
+heap = libc.sbrk(0) - libc.mallinfo().heap
+for value in hash("a"), random.random(), uuid.uuid4(), vector.hex(), ctypes.cast(libc.sbrk, ctypes.c_void_p).value, heap:
     print(">", value)
 print(">", ctypes.string_at(libc.getauxval(25), 16).hex())
 END
 echo "> $(dd if=/dev/urandom bs=1M count=1 status=none | tee large | sha256sum)"
-test "$(wc -c < large) $(ulimit -s)" = "1048576 $(sh -c 'ulimit -s')"
+test "$(wc -c < large)" = 1048576
 echo "> $(bytes)"; echo "> $(bytes)"
-echo "> $(sudo python3 -c 'print(hash("a"), id(object()))')"
+echo "> $(sudo python3 -c 'print(hash("a"))') $(sudo grep -m 1 -o '^[^ ]*' /proc/self/maps)"
 (sleep 0.${RACE:-0}; bytes > first) &
 (sleep 0.1; bytes > second) &
 ( (sleep 0.1; bytes > orphan.new; mv orphan.new orphan) & )
@@ -131,9 +135,7 @@ fn all_randomness_follows_from_the_seed_and_differs_between_processes() {
         assert_eq!(marks(&repro(&format!("replay {}", runs[0])).code(9)), first);
         assert_eq!(marks(&repro(&format!("resume {}", runs[0])).code(1)), first);
         let twice = repro(&format!("shell {} -- sh -c 'repro-step; RACE=3 repro-step'", runs[0])).code(1);
-        assert_eq!(marks(&twice)[..14], first);
-        // The added variable changes what Python allocates, and so its addresses.
-        assert_eq!(marks(&twice)[25..], first[11..]);
+        assert_eq!(marks(&twice), [&first[..], &first].concat());
         of_kinds.insert(first[..4].to_vec());
     }
     assert_eq!(of_kinds.len(), 1);
@@ -164,8 +166,8 @@ fn the_setup_ends_before_what_a_snapshot_cannot_hold() {
     let project = Project::with_steps(
         r#"
         - {name: Prepare, run: '[ -z "${{ vars.BROKEN }}" ]'}
-        - {name: Serve, run: sleep 86422 > /dev/null 2>&1 & echo $! > server}
-        - {name: Test, run: grep -q 86422 /proc/$(cat server)/cmdline}"#,
+        - {name: Serve, run: 'sleep 86422 > /dev/null 2>&1 & echo $! > server; until grep -q 86422 /proc/$!/cmdline; do :; done'}
+        - {name: Test, run: 'grep -q "8642[2]" /proc/$(cat server)/cmdline'}"#,
     )
     .on_small_base();
     let flaked = project.repro("flake --cell test -n 2").code(0);

@@ -41,8 +41,20 @@ impl ShellMachine for JobInShell<'_, '_> {
                 .log
                 .report(repro_core::Event::Warning(&self.steps.log.masker.mask(&fault.to_string())));
         }
+        self.report_escapes();
+    }
+}
+
+impl JobInShell<'_, '_> {
+    fn report_escapes(&self) {
         for warning in self.steps.handler.take_escapes() {
             self.steps.log.report(repro_core::Event::Warning(&self.steps.log.masker.mask(&warning)));
         }
+    }
+}
+
+impl Drop for JobInShell<'_, '_> {
+    fn drop(&mut self) {
+        self.report_escapes();
     }
 }

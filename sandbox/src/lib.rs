@@ -81,6 +81,7 @@ pub fn run_helper() -> Option<Result<u8, String>> {
             sudo::run_elevated(&arguments).map(|()| 0).map_err(|error| format!("sudo: {error}"))
         }
         runtime::AS_USER => sudo::run_as(&arguments).map(|()| 0).map_err(|error| error.to_string()),
+        runtime::AS_LOAD => load::run(&arguments).map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_NAMED => sudo::run_named(&arguments).map(|()| 0).map_err(|error| error.to_string()),
         runtime::AS_SWITCH_USER => {
             sudo::switch_user(&arguments).map(|()| 0).map_err(|error| error.to_string())

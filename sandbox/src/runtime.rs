@@ -46,6 +46,7 @@ pub const AS_SUDO: &str = "__sudo";
 pub const AS_ELEVATED_SUDO: &str = "__elevated_sudo";
 pub const AS_SYSTEM_COMMAND: &str = "__system";
 pub const AS_USER: &str = "__user";
+pub const AS_LOAD: &str = "__load";
 pub const AS_NAMED: &str = "__named";
 pub const AS_TOOL: &str = "__tool";
 pub const AS_BUILDX: &str = "__buildx";

@@ -1,10 +1,15 @@
 //! Keeps a job that has not failed as it stands between two steps, so that other jobs can go on from there.
 
+use std::time::{Duration, Instant};
+
 use repro_core::{Event, FolderKind, Result, StepError, store_folder};
 use repro_model::{Digest, Snapshot};
 
 use super::Worker;
 use crate::handler::StepContext;
+
+/// How long the processes that are ending, such as those that watched a service, may take before they count as left.
+const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Checkpoint {
     pub snapshot: Snapshot,
@@ -64,6 +69,10 @@ impl<'a> Worker<'a> {
         // A service that is stopped leaves its files whole, and a job that starts from them starts it again.
         let services = self.machine.services();
         self.machine.control_services("stop", &services, step.limits).map_err(StepError::into_error)?;
+        let clock = Instant::now();
+        while self.machine.sandbox.is_busy()? && clock.elapsed() < GRACE {
+            self.serve_once(step)?;
+        }
         let loss = self.loss(masked, step)?.map(|loss| (since, loss));
         let host = self.job.host;
         host.begin_task("Keeping the files as the setup left them");
