@@ -58,7 +58,7 @@ pub use processes::{ProcessTable, RunningProcess};
 pub use protocol::SocketKind;
 pub use runtime::{
     AS_BUILDX, AS_NAMED, AS_SYSTEM_COMMAND, AS_USER, DIRECTORY as RUNTIME_DIRECTORY, DOCKER_SOCKET, IGNORED,
-    SSH_SERVER, SUDO, SWITCH_USER, SYSTEM_COMMAND, TOOL, helper,
+    SSH_SERVER, SUDO, SWITCH_USER, SYSTEM_COMMAND, TOOL, as_user, helper,
 };
 pub use spec::{
     Access, Bind, Command, Exit, HOSTNAME, Hardware, Mount, Network, Options, ROOT, Role, Root, Share, Spec,

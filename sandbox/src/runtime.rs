@@ -92,6 +92,12 @@ pub fn helper(role: &str) -> io::Result<std::process::Command> {
     Ok(command)
 }
 
+/// Returns the words that make this program run the command after them with these ids, and without the capabilities
+/// in that set of bits.
+pub fn as_user((uid, gid): (u32, u32), dropped_capabilities: u64) -> [String; 4] {
+    [AS_USER.into(), uid.to_string(), gid.to_string(), dropped_capabilities.to_string()]
+}
+
 /// Creates a socket that every user of the sandbox may connect to.
 pub fn listen(path: &str) -> io::Result<UnixListener> {
     let listener = UnixListener::bind(path).map_err(about(path.as_ref()))?;

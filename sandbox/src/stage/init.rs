@@ -212,9 +212,8 @@ impl Init<'_> {
             };
             stdio.iter().filter(is_pipe).try_for_each(|pipe| rustix::fs::fchmod(pipe, 0o666.into()))?;
         }
-        if let Some((uid, gid)) = user {
-            let helper =
-                [runtime::AS_USER.into(), uid.to_string(), gid.to_string(), dropped_capabilities.to_string()];
+        if let Some(ids) = user {
+            let helper = runtime::as_user(ids, dropped_capabilities);
             arguments.splice(..0, self.runtime.invocation.iter().cloned().chain(helper));
             for (name, _) in env.iter_mut().filter(|(name, _)| name.starts_with("LD_")) {
                 name.insert_str(0, runtime::HIDDEN_PREFIX);

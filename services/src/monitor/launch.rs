@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use fs_err as fs;
-use repro_sandbox::{AS_USER, Account, ROOT, find_group};
+use repro_sandbox::{Account, ROOT, as_user, find_group};
 use rustix::fs::Mode;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
@@ -180,9 +180,9 @@ impl<'a> Launcher<'a> {
                 .map_err(|cause| crate::fault(format!("Failed to execute {program}: {cause}")))?;
         }
         let is_root = is_privileged || !is_main && self.unit.flag("PermissionsStartOnly") == Some(true);
-        let (uid, gid) = if is_root { ROOT } else { self.ids };
-        let mut command = repro_sandbox::helper(AS_USER)?;
-        command.args([uid.to_string(), gid.to_string()]).stdin(Stdio::null());
+        let [role, arguments @ ..] = as_user(if is_root { ROOT } else { self.ids }, 0);
+        let mut command = repro_sandbox::helper(&role)?;
+        command.args(arguments).stdin(Stdio::null());
         if let Some(socket) = self.socket.as_ref().filter(|_| is_main) {
             command.args(["/bin/sh", "-c", PASS_SOCKET, "sh"]).stdin(socket.try_clone()?);
         }
