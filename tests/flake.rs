@@ -132,9 +132,9 @@ fn all_randomness_follows_from_the_seed_and_differs_between_processes() {
         let logs = |run: &String| marks(&repro(&format!("logs {run}")).never_says("curl:"));
         let first = logs(&runs[0]);
         assert_eq!(first.iter().chain(&logs(&runs[1])).collect::<BTreeSet<_>>().len(), 2 * 14, "{first:#?}");
-        assert_eq!(marks(&repro(&format!("replay {}", runs[0])).code(9)), first);
+        assert_eq!(marks(&repro(&format!("replay {}", runs[0])).code(1)), first);
         assert_eq!(marks(&repro(&format!("resume {}", runs[0])).code(1)), first);
-        let twice = repro(&format!("shell {} -- sh -c 'repro-step; RACE=3 repro-step'", runs[0])).code(1);
+        let twice = repro(&format!("shell {} -- sh -c 'repro-step; RACE=3 repro-step'", runs[0])).code(9);
         assert_eq!(marks(&twice), [&first[..], &first].concat());
         of_kinds.insert(first[..4].to_vec());
     }
