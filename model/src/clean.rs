@@ -17,6 +17,8 @@ pub enum Deviation {
     Artifact,
     Cache,
     Trial,
+    Flake,
+    Clock,
     /// The run ended too early to tell, or a later release named the cause.
     #[serde(other)]
     Unknown,
@@ -37,6 +39,8 @@ impl Deviation {
             Self::Artifact => "it took an artifact of a run that was not clean",
             Self::Cache => "it restored a private cache entry, which `repro cache rm` removes",
             Self::Trial => "it only tried a mix of pins",
+            Self::Flake => "`repro flake` made it, or the run that it repeats",
+            Self::Clock => "its clock was set",
             Self::Unknown => "its record does not show that it was clean",
         }
     }

@@ -42,6 +42,8 @@ pub struct Options {
     pub resources: Resources,
     /// It is set while cells run only to try their pins.
     pub trial: Option<Trial>,
+    /// The time at which the clock of a shell starts.
+    pub clock: Option<jiff::Timestamp>,
 }
 
 impl Options {
@@ -64,6 +66,7 @@ impl Options {
             gpus: None,
             volumes: Vec::new(),
             resources: Resources::default(),
+            clock: None,
             trial: None,
         }
     }

@@ -4,6 +4,7 @@ mod board;
 mod gauge;
 mod live;
 mod trials;
+mod tries;
 
 use std::io::{self, IsTerminal};
 
@@ -13,6 +14,7 @@ pub use self::board::Board;
 pub use self::gauge::Gauge;
 pub use self::live::Live;
 pub use self::trials::TrialLog;
+pub use self::tries::Tries;
 use crate::ui;
 
 /// Whether progress can be redrawn in place on standard error. GitHub's runner keeps a log, even if it gives

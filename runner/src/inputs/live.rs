@@ -10,13 +10,14 @@ use repro_cache::{CacheRequest, Lease, Meter, Screen};
 use repro_containers::{AptLists, ImageProvider, ImageSource, JobImages};
 use repro_core::{Error, Event, Host, Limits, Result, StepResult, blame};
 use repro_envs::image::ImageName;
-use repro_envs::{Environment, Session};
+use repro_envs::{Base, Environment, Session};
 use repro_job::{
     ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, PoolAccess,
     Restored,
 };
 use repro_model::{
-    Digest, Exchange, Found, Image, LayerId, LockedAction, RunId, RunRecord, StepPins, StoredStep,
+    Digest, Exchange, Found, Image, LayerId, LockedAction, RecordedEnvironment, RunId, RunRecord, StepPins,
+    StoredStep,
 };
 use repro_plan::{JobSpec, Planner, analysis, fetch};
 
@@ -39,6 +40,19 @@ pub struct LiveInputs<'a> {
     pub root: Option<&'a Path>,
     pub stand_ins: &'a [(String, ImageSource)],
     pub pool: Option<PoolAccess<'a>>,
+    /// Another build, whose artifacts the job sees beside those of its own.
+    pub earlier_build: Option<RunId>,
+    pub after_setup: Option<AfterSetup<'a>>,
+}
+
+/// What a job that starts from another's snapshot takes from that job, beside the snapshot.
+#[derive(Clone, Copy)]
+pub struct AfterSetup<'a> {
+    /// The name of its base, which may have stood in for the one that the spec asks for.
+    pub base: &'a str,
+    pub environment: &'a RecordedEnvironment,
+    /// The repository that steps see as `origin`.
+    pub origin: Digest,
 }
 
 impl<'a> LiveInputs<'a> {
@@ -58,6 +72,8 @@ impl<'a> LiveInputs<'a> {
             root: project.map(|project| project.plan.project.root.as_path()),
             stand_ins: project.map_or(&[], |project| &project.plan.config.images),
             pool: None,
+            earlier_build: None,
+            after_setup: None,
         }
     }
 
@@ -136,6 +152,11 @@ impl JobInputs for LiveInputs<'_> {
         {
             images.log_in(container.image.registry().unwrap_or_default(), login.clone());
         }
+        if let Some(AfterSetup { base, environment, .. }) = self.after_setup {
+            let base = Base::named(base).unwrap_or(self.spec.base());
+            let count = environment.layers.len();
+            return Ok(Environment::recorded(session, self.spec.id(), base, environment, count)?);
+        }
         let image = match &declared.image {
             Some(source) => images.obtain(&session, source, self.root.unwrap_or("".as_ref()))?,
             None => None,
@@ -153,7 +174,8 @@ impl JobInputs for LiveInputs<'_> {
     }
 
     fn origin(&self) -> Result<Origin> {
-        Ok(Origin { view: None, objects: self.project()?.source.mirror_objects() })
+        let view = self.after_setup.map(|setup| setup.origin);
+        Ok(Origin { view, objects: self.project()?.source.mirror_objects() })
     }
 
     fn may_bring(&self, secrets: &Screen) -> bool {
@@ -212,7 +234,15 @@ impl JobInputs for LiveInputs<'_> {
 
     fn artifacts(&self, _: InputKey, query: &ArtifactQuery) -> Result<Vec<AvailableArtifact>> {
         let build = query.run_id.map_or(query.record.build.clone(), RunId::new);
-        Ok([self.stored_artifacts(&build, query.record)?, unstored_artifacts(query)].concat())
+        // Steps know the earlier build by `github.run_id`.
+        let earlier = self.earlier_build.as_ref().filter(|_| query.run_id.is_none());
+        let of_earlier = earlier.map(|build| self.stored_artifacts(build, query.record)).transpose()?;
+        Ok([
+            of_earlier.unwrap_or_default(),
+            self.stored_artifacts(&build, query.record)?,
+            unstored_artifacts(query),
+        ]
+        .concat())
     }
 
     fn lacking_files(&self, _: &str) -> Option<Vec<String>> {
