@@ -32,6 +32,13 @@ pub struct Commits<'c> {
     pub pins: &'c Recorded,
 }
 
+struct Branch {
+    start: String,
+    commits: Vec<LoggedCommit>,
+    /// The trials of its start and its tip.
+    runs: [RunId; 2],
+}
+
 /// Plans the project at a commit, or its working tree.
 pub fn plan_at(
     trials: &Trials,
@@ -133,11 +140,11 @@ impl Commits<'_> {
             let untested: Vec<String> =
                 commits[line.good..line.bad - 1].iter().map(|commit| commit.id.clone()).collect();
             if untested.is_empty()
-                && let Some((start, branch, runs)) = self.merged_branch(repository, &good, bad)?
+                && let Some(branch) = self.merged_branch(repository, &good, bad)?
             {
-                good = start;
-                commits = branch;
-                [green_run, red_run] = runs;
+                good = branch.start;
+                commits = branch.commits;
+                [green_run, red_run] = branch.runs;
                 continue;
             }
             let culprit = Culprit {
@@ -161,13 +168,13 @@ impl Commits<'_> {
         }
     }
 
-    /// If `bad` merges a branch that starts green and ends red, returns its start, its commits and those two runs.
+    /// Returns the branch that `bad` merges, if it starts green and ends red.
     fn merged_branch(
         &self,
         repository: &Repository,
         good: &str,
         bad: &LoggedCommit,
-    ) -> Result<Option<(String, Vec<LoggedCommit>, [RunId; 2])>> {
+    ) -> Result<Option<Branch>> {
         let Some(tip) = bad.parents.iter().find(|parent| *parent != good).filter(|_| bad.parents.len() > 1)
         else {
             return Ok(None);
@@ -180,7 +187,7 @@ impl Commits<'_> {
             [
                 Tried { verdict: Verdict::Green, run: Some(green) },
                 Tried { verdict: Verdict::Red, run: Some(red) },
-            ] => Some((start, branch, [green.id.clone(), red.id.clone()])),
+            ] => Some(Branch { start, commits: branch, runs: [green.id.clone(), red.id.clone()] }),
             _ => None,
         })
     }
