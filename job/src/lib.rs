@@ -33,6 +33,7 @@ mod steps;
 mod toolkit;
 mod watch;
 mod worker;
+mod written_reports;
 
 pub use cache_entry::{Cache, Restored, Saved, check_keys};
 pub use context::JobOutputs;
@@ -42,4 +43,6 @@ pub use job::{Job, JobReport, JobRun};
 pub use masking::mask_json;
 pub use pinning::name_in_lock;
 pub use shell::{Shell, ShellMachine};
+pub use step_cache::{InstallPool, PoolAccess};
 pub use steps::Selection;
+pub use worker::{Checkpoint, ESCAPE_WARNING, Loss};

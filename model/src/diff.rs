@@ -177,12 +177,14 @@ impl Side<'_> {
         facts.extend(inputs.variables.iter().map(|(name, value)| (format!("env.{name}"), value.clone())));
         facts.extend(inputs.secrets.iter().map(|name| (format!("secrets.{name}"), "given".into())));
         facts.extend(inputs.skipped.iter().map(|number| (format!("step {number}"), "left out".into())));
+        let conditions = record.conditions.facts();
+        facts.extend(conditions.map(|(name, value)| (format!("the {}", name.to_lowercase()), value)));
         facts
     }
 }
 
 /// Reads a package's name and version from a URL of the form `…/NAME/-/NAME-VERSION.tgz`.
-fn npm_package(url: &str) -> Option<(String, &str)> {
+pub fn npm_package(url: &str) -> Option<(String, &str)> {
     let (folder, file) = url.strip_suffix(".tgz")?.rsplit_once("/-/")?;
     let (above, name) = folder.rsplit_once('/')?;
     let scope = above.rsplit('/').next().filter(|scope| scope.starts_with('@'));

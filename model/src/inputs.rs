@@ -25,6 +25,8 @@ pub struct RunInputs {
     pub variables: Vec<(String, String)>,
     /// The numbers of the steps that were left out.
     pub skipped: Vec<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub substitute: Option<Substitute>,
     /// The names of the secrets that were given.
     pub secrets: Vec<String>,
     pub host: Host,
@@ -65,12 +67,22 @@ pub struct RunInputs {
     pub passed_secrets: Option<BTreeMap<String, String>>,
     pub cache_mode: Option<String>,
     pub images: ImageInputs,
+    #[serde(default, skip_serializing_if = "crate::Thinned::is_empty")]
+    pub thinned: crate::Thinned,
     /// The stored results that the run reused instead of running their steps. Their recordings are among
     /// `exchanges`.
     pub reused: BTreeMap<String, StoredStep>,
     /// Short digests of the steps that had nothing to pin.
     #[serde(default)]
     pub quiet_steps: BTreeSet<String>,
+}
+
+/// A script of the user's that runs in the place of a step.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Substitute {
+    /// The step's position.
+    pub step: usize,
+    pub script: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -131,6 +143,9 @@ pub struct RecordedLayer {
     pub request: Vec<String>,
     pub recipe: u32,
     pub packages: Vec<Package>,
+    /// It is `None` if building the layer again is not expected to give its digest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parameters: Option<crate::RecipeParameters>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,9 @@ use indexmap::IndexMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{CommitSummary, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport};
+use crate::{
+    CommitSummary, Conditions, Deviation, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport,
+};
 
 /// Identifies a run by eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -96,11 +98,14 @@ pub struct RunRecord {
     /// Whether the job has `continue-on-error`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_tolerated: bool,
+    #[serde(default, skip_serializing_if = "Conditions::are_ordinary")]
+    pub conditions: Conditions,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Repeats {
+    Flake(RunId),
     Replay(RunId),
     Resume(RunId),
 }
@@ -232,6 +237,11 @@ impl RunRecord {
     /// Whether the record says that the run was what CI makes of its commit.
     pub fn is_clean(&self) -> bool {
         self.deviations.as_ref().is_some_and(Deviations::is_empty)
+    }
+
+    /// Whether a search made the run, rather than the user.
+    pub fn is_trial(&self) -> bool {
+        self.repeats.is_none() && self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Trial))
     }
 
     /// Whether the job's `timeout-minutes` ended it. Every format says so only in the error.

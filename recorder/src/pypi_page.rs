@@ -150,7 +150,16 @@ impl File {
     /// Makes the client expect the pinned digest. A pinned file stays installable even if it has been yanked since.
     pub fn pin(&mut self, digest: Digest) {
         self.hashes = [("sha256".into(), digest.hex())].into();
+        self.unyank();
+    }
+
+    pub fn unyank(&mut self) {
         self.rest.remove("yanked");
+    }
+
+    /// Drops the offer of a separate file with this one's metadata, under each name that indexes give it.
+    pub fn hide_metadata(&mut self) {
+        self.rest.retain(|name, _| !name.ends_with("-metadata"));
     }
 
     /// Returns a copy with only the fields that identify the file.

@@ -5,10 +5,12 @@
 //! through its jobs, and an [`Executor`] runs each cell, here or on a cluster.
 
 mod announce;
+pub mod bisect;
 mod clean;
 mod commit;
 mod executor;
 mod export;
+mod flake;
 mod graph;
 mod handover;
 mod host_cache;
@@ -22,12 +24,16 @@ mod runner;
 mod set_up;
 mod shell;
 pub mod slurm;
+mod thin;
+mod trial;
 mod vet;
 
 pub use executor::{Attempt, Executor, Local};
+pub use flake::{FlakeOptions, FlakeOutcome, FlakeReporter, Rate, StepRate, Tally, TestRate, Try};
 pub use handover::receive_artifact;
 pub use host_cache::HostCache;
 pub use lock::Locked;
 pub use planned::PlannedJob;
-pub use recorded::{Recorded, Verdict};
+pub use recorded::{ClockStart, Recorded, Verdict};
 pub use runner::{Options, Runner};
+pub use thin::{Part, ThinBundle};

@@ -33,7 +33,11 @@ impl<'a> PlannedJob<'a> {
         cell: PlannedCell,
         context: &Context,
     ) -> Result<Self> {
-        Ok(Self { spec: runner.planner().spec(&cell, context)?, runner, source, cell })
+        let mut spec = runner.planner().spec(&cell, context)?;
+        if let Some(trial) = &runner.options.trial {
+            trial.apply(&mut spec, &runner.options.pins)?;
+        }
+        Ok(Self { spec, runner, source, cell })
     }
 
     pub(crate) fn granted_gpus(&self) -> Result<Option<GpuDriver>> {
@@ -46,6 +50,7 @@ impl<'a> PlannedJob<'a> {
         let project =
             LiveProject { plan: self.runner.plan, source: self.source, trigger: &self.cell.workflow.trigger };
         let mut inputs = LiveInputs::new(self.runner.host(), lease, &self.spec, Some(project));
+        inputs.reads_caches = self.runner.options.trial.is_none();
         inputs.fetch_actions(&self.runner.planner());
         inputs
     }
@@ -61,7 +66,7 @@ impl<'a> PlannedJob<'a> {
         JobOutputs {
             steps: !self.runner.options.no_step_cache,
             image_layers: true,
-            pushes: true,
+            pushes: self.runner.options.trial.is_none(),
             ..JobOutputs::default()
         }
     }
@@ -95,7 +100,9 @@ impl<'a> PlannedJob<'a> {
         let record = RunRecord { build, deviations, commit, ..new_record(&self.spec, id) };
         record_run(&host, &lease, &self.spec, record, |record| {
             announce_gaps(&host, &self.spec, &self.runner.plan.config.images)?;
-            let outputs = JobOutputs { record: true, caches: true, deletions: true, ..self.basic_outputs() };
+            let is_real = self.runner.options.trial.is_none();
+            let outputs =
+                JobOutputs { record: true, caches: is_real, deletions: is_real, ..self.basic_outputs() };
             let (ended, report) =
                 self.start(&lease, &self.inputs(&lease), outputs, record, |job| job.run_to_end())?;
             // The inputs of a job that broke off are kept too, and its own error is the one to tell.
@@ -104,7 +111,7 @@ impl<'a> PlannedJob<'a> {
         })
     }
 
-    fn keep(&self, lease: &Lease, record: &mut RunRecord, mut report: JobReport) -> Result<()> {
+    pub(crate) fn keep(&self, lease: &Lease, record: &mut RunRecord, mut report: JobReport) -> Result<()> {
         let host = self.runner.host();
         let JobReport { consumed, screen, used_origin, installing, released } = &mut report;
         if clean::took_unclean_artifact(host.store, record, consumed)? {
@@ -118,7 +125,8 @@ impl<'a> PlannedJob<'a> {
             consumed.origin = Some([view.tree, self.source.store_origin_objects(&event)?]);
         }
         consumed.untracked.clone_from(&self.source.revision.edits.untracked);
-        if !host.network.uses_host_network {
+        // A try has not seen whether its setup restored a cache.
+        if !host.network.uses_host_network && self.spec.start.is_none() {
             consumed.quiet_steps =
                 seen_quiet(&self.spec, &consumed.environment, record, consumed, installing);
         }

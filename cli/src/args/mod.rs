@@ -1,7 +1,9 @@
 //! The command line.
 
+mod bisect;
 mod ci;
 mod containers;
+mod flake;
 mod recorded;
 mod repeat;
 mod storage;
@@ -11,8 +13,10 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+pub use self::bisect::{Bisect, Pace};
 pub use self::ci::{Ci, Executor, IdToken, Init, Placement};
 pub use self::containers::{Devices, Export};
+pub use self::flake::{Clock, Flake};
 pub use self::recorded::{Bundle, Consent, RUN, Resume};
 use self::recorded::{HAD_SECRETS, WITH_UNTRACKED};
 pub use self::storage::{Artifacts, Cache, CacheCommand, Keyed, Store, size};
@@ -98,7 +102,11 @@ pub enum Command {
         secrets: Secrets,
         #[command(flatten)]
         devices: Devices,
+        #[command(flatten)]
+        clock: Clock,
     },
+    /// Run a cell's tests many times, each with its own seed, and keep the runs that fail
+    Flake(Flake),
     /// Go on from a run's failed step, with the working tree's edits
     Resume(Resume),
     /// Show what differs between two runs, the likeliest causes first
@@ -108,6 +116,8 @@ pub enum Command {
         /// The same
         after: String,
     },
+    /// Find the package or the commit that turned a cell red
+    Bisect(Bisect),
     /// Write a run and all that it used into one file
     Bundle(Bundle),
     /// Send a run, its layers and its cache entries to the team's server
@@ -213,6 +223,8 @@ pub struct Shell {
     /// With --before, leave out the jobs that the cell needs
     #[arg(long)]
     pub no_needs: bool,
+    #[command(flatten)]
+    pub clock: Clock,
     /// Run this instead of a shell, and exit with its status
     #[arg(last = true)]
     pub command: Vec<String>,
@@ -223,12 +235,18 @@ pub struct Shell {
 }
 
 #[derive(Args)]
+#[command(mut_group("Pace", |group| group.requires("keep_green")))]
 pub struct Lock {
     #[arg(long = "cell", value_name = "SELECTOR", help = SELECTOR)]
     pub cells: Vec<String>,
-    /// Move these packages or downloads, or all, to their newest versions
+    /// Move these packages or downloads, or all, to their newest versions. 'numpy<2' moves one within that range
     #[arg(long, value_name = "PACKAGE", num_args = 0..)]
     pub update: Option<Vec<String>>,
+    /// Run the cells, and take only the updates with which they stay green
+    #[arg(long, requires = "update", conflicts_with_all = ["locked", "network", "rev"])]
+    pub keep_green: bool,
+    #[command(flatten)]
+    pub pace: Pace,
     /// Take the pins that this run met
     #[arg(long, value_name = "RUN", conflicts_with_all = ["update", "as_of", "check", "locked", "cells", "rev"])]
     pub from: Option<String>,
@@ -295,7 +313,7 @@ pub struct Grants {
     pub devices: Devices,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Secrets {
     /// Set a secret; without a value, it is read from the environment
     #[arg(long = "secret", value_name = "NAME[=VALUE]")]

@@ -1,14 +1,14 @@
 //! `repro shell`
 
 use repro_core::Error;
-use repro_runner::{Options, Runner};
+use repro_runner::{ClockStart, Options, Runner};
 
 use super::recorded::{Granted, with_recorded};
 use crate::args::{Global, Shell};
 use crate::failure::Exit;
 use crate::progress::Live;
 use crate::ui::{self, Out};
-use crate::{settings, setup, signals, terminal};
+use crate::{history, settings, setup, signals, terminal};
 
 /// What shells exit with when they cannot start a command.
 const CANNOT_RUN: u8 = 127;
@@ -41,15 +41,29 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             offline: steps.offline,
             online: arguments.online,
         };
+        history::check_offline(global, run, steps.offline)?;
         with_recorded(global, run, granted, reporter, |host, recorded| {
+            let recorded = if before.is_none() { &recorded.with_failure(host)? } else { recorded };
+            let recorded = recorded.with_clock(arguments.clock.start, before.is_none());
             recorded.enter(host, before, |shell| session(shell, &recorded.record.name))
         })?
     } else {
+        let clock = match arguments.clock.start {
+            Some(ClockStart::AsInRun) => {
+                return Err(Error::input("`--clock run` needs a run, and no --cell").into());
+            }
+            Some(ClockStart::At(time)) => Some(time),
+            None => None,
+        };
         let plan = setup::plan(global, &arguments.situation)?;
         let cell =
             setup::select(&plan, |plan| plan.select_one(arguments.cell.as_deref().unwrap_or_default()))?;
-        let options =
-            &Options { force: true, no_needs: arguments.no_needs, ..setup::run_options(&plan, steps)? };
+        let options = &Options {
+            force: true,
+            no_needs: arguments.no_needs,
+            clock,
+            ..setup::run_options(&plan, steps)?
+        };
         let runner = Runner {
             plan: &plan,
             store: &settings::shared_store(global, &plan.project.id, steps.offline)?,

@@ -15,7 +15,7 @@ use crate::machine::Part;
 impl<'a> Worker<'a> {
     /// A snapshot that cannot be taken costs only a warning, since the job's result stands.
     pub(super) fn snapshot_failure(&mut self, step: &mut StepContext<'_, 'a>) {
-        if !self.job.outputs.record || step.consumed.failure.is_some() {
+        if !self.job.outputs.record || step.consumed.failure.is_some() || self.step_cache.had_head_start {
             return;
         }
         let host = self.job.host;
@@ -28,7 +28,7 @@ impl<'a> Worker<'a> {
         }
     }
 
-    fn snapshot(&self, step: &mut StepContext<'_, 'a>) -> Result<Snapshot> {
+    pub(super) fn snapshot(&self, step: &mut StepContext<'_, 'a>) -> Result<Snapshot> {
         let screen = step.log.masker.screen();
         let mut snapshot = step.state.snapshot(&screen);
         // A job that starts from here must start a `background` step anew.

@@ -11,13 +11,16 @@ use repro_builtins::{Served, served, served_in_format_1, served_in_image};
 use repro_containers::{JobContainer, Service};
 use repro_core::{Error, GpuDriver, Masker, Resources, Result, Secrets, SourceFile};
 use repro_envs::Base;
-use repro_model::{Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord};
+use repro_model::{
+    Conditions, Digest, RunRecord, Snapshot, SourceCheckout, StepPins, StepRecord, Substitute,
+};
 use repro_workflow::expr::Context;
 use repro_workflow::{
     Cell, Diagnostic, Job, JobBody, Object, Step, StepBody, StepsJob, Template, Value, Workflow,
 };
 
 pub use self::cache_policy::{CachePolicy, cache_scopes};
+pub use self::checks::check_seed;
 pub use self::names::{display_name, names_of_step, no_such_step, step_names};
 use crate::{Declared, DeclaredStep};
 
@@ -55,6 +58,7 @@ pub struct JobSpec {
     /// The GPUs that the job is granted.
     pub gpus: Option<GpuDriver>,
     pub resources: Resources,
+    pub conditions: Conditions,
     /// All the secrets that the user gave.
     pub given_secrets: Secrets,
     /// The secrets of a called workflow that does not inherit its caller's.
@@ -65,6 +69,7 @@ pub struct JobSpec {
     pub stored_steps: Vec<DeclaredStep>,
     /// The positions of the steps that the user leaves out, each with the reason to show.
     pub left_out: BTreeMap<usize, String>,
+    pub substitute: Option<Substitute>,
     pub cache: CachePolicy,
     pub pins: PinMode,
     /// Where the job starts, if not at its first step on fresh layers.
@@ -133,11 +138,13 @@ impl JobSpec {
             services: Vec::new(),
             gpus: None,
             resources: Resources::default(),
+            conditions: Conditions::default(),
             given_secrets: Secrets::default(),
             passed_secrets: None,
             replacements: Vec::new(),
             stored_steps: Vec::new(),
             left_out: BTreeMap::new(),
+            substitute: None,
             cache: CachePolicy::default(),
             pins: PinMode::Off,
             start: None,
@@ -291,6 +298,12 @@ impl JobSpec {
         matches!(self.served(step), Some(Served::Skipped(_)))
             && !self.is_left_out(step)
             && !self.is_format_1()
+    }
+
+    /// Returns the script that the user has put in the step's place.
+    pub fn substitute_for(&self, step: &Step) -> Option<&str> {
+        let substitute = self.substitute.as_ref()?;
+        (self.steps().element_offset(step) == Some(substitute.step)).then_some(&substitute.script)
     }
 
     /// Returns why the user leaves the step out. A step within an action is not in the job's slice, so it has `None`.

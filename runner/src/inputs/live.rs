@@ -10,12 +10,14 @@ use repro_cache::{CacheRequest, Lease, Meter, Screen};
 use repro_containers::{AptLists, ImageProvider, ImageSource, JobImages};
 use repro_core::{Error, Event, Host, Limits, Result, StepResult, blame};
 use repro_envs::image::ImageName;
-use repro_envs::{Environment, Session};
+use repro_envs::{Base, Environment, Session};
 use repro_job::{
-    ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, Restored,
+    ArtifactQuery, Cache, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin, PoolAccess,
+    Restored,
 };
 use repro_model::{
-    Digest, Exchange, Found, Image, LayerId, LockedAction, RunId, RunRecord, StepPins, StoredStep,
+    Digest, Exchange, Found, Image, LayerId, LockedAction, RecordedEnvironment, RunId, RunRecord, StepPins,
+    StoredStep,
 };
 use repro_plan::{JobSpec, Planner, analysis, fetch};
 
@@ -34,6 +36,23 @@ pub struct LiveInputs<'a> {
     /// Why each repository could not be fetched. That counts only if a step that uses it is reached.
     unfetched: RefCell<BTreeMap<String, Error>>,
     pub reads_caches: bool,
+    /// The project's folder, and the `[images]` of its `repro.toml`.
+    pub root: Option<&'a Path>,
+    pub stand_ins: &'a [(String, ImageSource)],
+    pub pool: Option<PoolAccess<'a>>,
+    /// Another build, whose artifacts the job sees beside those of its own.
+    pub earlier_build: Option<RunId>,
+    pub after_setup: Option<AfterSetup<'a>>,
+}
+
+/// What a job that starts from another's snapshot takes from that job, beside the snapshot.
+#[derive(Clone, Copy)]
+pub struct AfterSetup<'a> {
+    /// The name of its base, which may have stood in for the one that the spec asks for.
+    pub base: &'a str,
+    pub environment: &'a RecordedEnvironment,
+    /// The repository that steps see as `origin`.
+    pub origin: Digest,
 }
 
 impl<'a> LiveInputs<'a> {
@@ -43,7 +62,19 @@ impl<'a> LiveInputs<'a> {
         spec: &'a JobSpec,
         project: Option<LiveProject<'a>>,
     ) -> Self {
-        Self { host, lease, spec, project, unfetched: RefCell::default(), reads_caches: true }
+        Self {
+            host,
+            lease,
+            spec,
+            project,
+            unfetched: RefCell::default(),
+            reads_caches: true,
+            root: project.map(|project| project.plan.project.root.as_path()),
+            stand_ins: project.map_or(&[], |project| &project.plan.config.images),
+            pool: None,
+            earlier_build: None,
+            after_setup: None,
+        }
     }
 
     /// Fetches and pins the actions of the steps that may run.
@@ -73,10 +104,6 @@ impl<'a> LiveInputs<'a> {
 
     fn project(&self) -> Result<LiveProject<'a>> {
         self.project.ok_or_else(|| Error::input("the run's record does not have this action"))
-    }
-
-    fn root(&self) -> Option<&Path> {
-        self.project.map(|project| project.plan.project.root.as_path())
     }
 
     /// Points the steps' installers at the user's own indexes. `root` is the project's folder.
@@ -125,13 +152,18 @@ impl JobInputs for LiveInputs<'_> {
         {
             images.log_in(container.image.registry().unwrap_or_default(), login.clone());
         }
+        if let Some(AfterSetup { base, environment, .. }) = self.after_setup {
+            let base = Base::named(base).unwrap_or(self.spec.base());
+            let count = environment.layers.len();
+            return Ok(Environment::recorded(session, self.spec.id(), base, environment, count)?);
+        }
         let image = match &declared.image {
-            Some(source) => images.obtain(&session, source, self.root().unwrap_or("".as_ref()))?,
+            Some(source) => images.obtain(&session, source, self.root.unwrap_or("".as_ref()))?,
             None => None,
         };
         let prepared = Environment::prepare(session, self.spec.id(), &declared.spec, image);
         let mut environment = prepared.map_err(|error| blame(error, &declared.origins))?;
-        self.lead_clients(&mut environment, self.root());
+        self.lead_clients(&mut environment, self.root);
         environment
             .add_lists((!self.host.network.uses_host_network).then(|| pins.apt_in(None)).as_deref())?;
         Ok(environment)
@@ -142,7 +174,8 @@ impl JobInputs for LiveInputs<'_> {
     }
 
     fn origin(&self) -> Result<Origin> {
-        Ok(Origin { view: None, objects: self.project()?.source.mirror_objects() })
+        let view = self.after_setup.map(|setup| setup.origin);
+        Ok(Origin { view, objects: self.project()?.source.mirror_objects() })
     }
 
     fn may_bring(&self, secrets: &Screen) -> bool {
@@ -201,7 +234,15 @@ impl JobInputs for LiveInputs<'_> {
 
     fn artifacts(&self, _: InputKey, query: &ArtifactQuery) -> Result<Vec<AvailableArtifact>> {
         let build = query.run_id.map_or(query.record.build.clone(), RunId::new);
-        Ok([self.stored_artifacts(&build, query.record)?, unstored_artifacts(query)].concat())
+        // Steps know the earlier build by `github.run_id`.
+        let earlier = self.earlier_build.as_ref().filter(|_| query.run_id.is_none());
+        let of_earlier = earlier.map(|build| self.stored_artifacts(build, query.record)).transpose()?;
+        Ok([
+            of_earlier.unwrap_or_default(),
+            self.stored_artifacts(&build, query.record)?,
+            unstored_artifacts(query),
+        ]
+        .concat())
     }
 
     fn lacking_files(&self, _: &str) -> Option<Vec<String>> {
@@ -225,6 +266,10 @@ impl JobInputs for LiveInputs<'_> {
         None
     }
 
+    fn install_pool(&self) -> Option<PoolAccess<'_>> {
+        self.pool
+    }
+
     fn find_shared(&self, name: &str) -> Result<Option<Digest>> {
         Ok(self.lease.find_shared(name, Timestamp::MIN)?.map(|named| named.content.digest()))
     }
@@ -237,12 +282,11 @@ impl ImageProvider for LiveInputs<'_> {
         images: &mut JobImages,
         environment: &mut Environment,
     ) -> Result<(Image, Option<String>)> {
-        let stand_in =
-            self.project.and_then(|project| ImageSource::stand_in(&project.plan.config.images, name));
+        let stand_in = ImageSource::stand_in(self.stand_ins, name);
         let image = match stand_in.cloned().unwrap_or(ImageSource::Registry(name.clone())) {
             ImageSource::Base(base) => environment.stand_in(base).map_err(Error::from),
             other => images
-                .obtain(&environment.session, &other, self.root().unwrap_or("".as_ref()))
+                .obtain(&environment.session, &other, self.root.unwrap_or("".as_ref()))
                 .map(Option::unwrap_or_default),
         };
         self.host.report(Event::TaskEnded);

@@ -150,7 +150,9 @@ pub async fn page(
 
 fn why_repeat(run: &RunRecord) -> Option<String> {
     match &run.repeats {
-        Some(Repeats::Replay(other) | Repeats::Resume(other)) => Some(format!("it repeats run {other}")),
+        Some(Repeats::Flake(other) | Repeats::Replay(other) | Repeats::Resume(other)) => {
+            Some(format!("it repeats run {other}"))
+        }
         None => run.is_foreign.then(|| "it was imported, and pushed again".into()),
     }
 }
@@ -251,9 +253,10 @@ fn commands(
         commands.push(("Replay it", format!("repro replay {own}")));
         commands.push(("Open a shell where it ended", format!("repro shell {own}")));
     }
-    commands.extend(
-        changes.map(|changes| ("List all changes", format!("repro diff {} {own}", address(&changes.green)))),
-    );
+    if let Some(green) = changes.map(|changes| address(&changes.green)) {
+        commands.push(("List all changes", format!("repro diff {green} {own}")));
+        commands.push(("Find the change that broke it", format!("repro bisect --online {green} {own}")));
+    }
     commands
 }
 
