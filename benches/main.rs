@@ -9,6 +9,7 @@ mod chart;
 mod checkout;
 mod cold;
 mod compile;
+mod compiler_cache;
 mod image;
 mod measure;
 mod pages;
@@ -33,6 +34,7 @@ fn main() {
         ("cache", cache::run),
         ("checkout", checkout::run),
         ("compile", compile::run),
+        ("compiler-cache", compiler_cache::run),
         ("recorder", recorder::run),
         ("cold-base", cold::base),
         ("cold-conda", cold::conda),

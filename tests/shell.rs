@@ -63,30 +63,30 @@ fn steps_with_one_name_go_by_their_numbers_and_see_what_they_need() {
 }
 
 /// A user's terminal.
-struct Terminal {
-    controller: File,
-    seen: String,
+pub struct Terminal {
+    pub controller: File,
+    pub seen: String,
 }
 
 impl Terminal {
-    fn open() -> Self {
+    pub fn open() -> Self {
         let controller = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         unlockpt(&controller).unwrap();
         Self { controller: controller.into(), seen: String::new() }
     }
 
-    fn end(&self) -> Stdio {
+    pub fn end(&self) -> Stdio {
         ioctl_tiocgptpeer(&self.controller, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)
             .unwrap()
             .into()
     }
 
-    fn resize(&self, ws_row: u16, ws_col: u16) {
+    pub fn resize(&self, ws_row: u16, ws_col: u16) {
         tcsetwinsize(&self.controller, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     }
 
     /// Types `keys`, and reads until `expected` shows.
-    fn exchange(&mut self, keys: &str, expected: &str) {
+    pub fn exchange(&mut self, keys: &str, expected: &str) {
         self.controller.write_all(keys.as_bytes()).unwrap();
         self.seen.clear();
         while !self.seen.contains(expected) {

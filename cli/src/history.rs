@@ -150,14 +150,20 @@ pub fn fetch(global: &Global, store: &Store, name: &str) -> Result<RunRecord> {
 
 /// Finds the latest clean, successful run of the same cell that was made on this machine.
 pub fn last_green(store: &Store, red: &RunRecord) -> Option<RunRecord> {
-    let runs = store.runs(RunQuery { project: Some(&red.project), id_prefix: "", limit: 1000 }).ok()?;
+    green_runs(store, red).next()
+}
+
+/// Lists all such runs, the newest first.
+pub fn green_runs(store: &Store, like: &RunRecord) -> impl Iterator<Item = RunRecord> {
+    let runs =
+        store.runs(RunQuery { project: Some(&like.project), id_prefix: "", limit: 1000 }).unwrap_or_default();
     let examiner = LegacyRunExaminer::default();
-    let is_green = |run: &RunRecord| {
-        run.cell == red.cell
+    let is_green = move |run: &RunRecord| {
+        run.cell == like.cell
             && run.result == Some(Outcome::Success)
             && run.repeats.is_none()
             && !run.is_foreign
             && store.deviations(run, &examiner).is_empty()
     };
-    runs.into_iter().find(is_green)
+    runs.into_iter().filter(is_green)
 }

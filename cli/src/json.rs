@@ -34,6 +34,7 @@ pub fn run(record: &RunRecord) -> Value {
         "replayable": record.is_replayable, "repeats": record.repeats,
         "clean": record.is_clean(), "deviations": record.deviations,
         "seed": record.conditions.seed, "load": record.conditions.load, "clock": record.conditions.clock,
+        "compiler_cache": record.compiler_cache,
     })
 }
 

@@ -1,7 +1,9 @@
 //! The `repro` program: arguments in, events and results out. Only this crate prints or exits.
 
 mod args;
+mod choice;
 mod commands;
+mod completion;
 mod conclusion;
 mod diagnostics;
 mod failure;
@@ -21,9 +23,6 @@ mod users;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use crate::args::Arguments;
 use crate::ui::Out;
 
 fn main() -> ExitCode {
@@ -48,7 +47,7 @@ fn main() -> ExitCode {
     if words.first().is_some_and(|first| first == users::SWEEP) {
         return if users::sweep().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
     }
-    let arguments = Arguments::parse();
+    let arguments = choice::parse_arguments();
     let code = diagnostics::start(arguments.global.verbose)
         .map_err(Into::into)
         .and_then(|()| commands::run(&arguments))

@@ -9,6 +9,7 @@ mod base;
 mod build_sandbox;
 mod bytecode;
 mod compare;
+mod compiler_cache;
 mod complaint;
 mod compression;
 mod conda;
@@ -42,6 +43,7 @@ mod toolchain;
 
 pub use base::Base;
 pub use compare::{Difference, Listing};
+pub use compiler_cache::CCACHE;
 pub use complaint::names_in_complaint;
 pub use compression::decompressed;
 pub use conda::{CONDA_ROOT, CondaSpec, EnvironmentFile, Prefix, Priority};

@@ -32,6 +32,9 @@ impl<'a> Environment<'a> {
         } else if image.is_none() {
             environment.add_runner(spec)?;
         }
+        if spec.compiler_cache {
+            environment.add_ccache()?;
+        }
         environment.finish(spec)?;
         Ok(environment)
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use indexmap::IndexMap;
 use repro_core::{Log, TEMP, absent_as_none};
-use repro_model::{Annotation, Level, Outcome, TestReport, TestResult};
+use repro_model::{Annotation, Level, Outcome, TestReport, TestResult, Usage};
 use repro_sandbox::Files;
 use repro_workflow::{Command, assignments};
 
@@ -45,6 +45,7 @@ pub struct Effects {
     /// The step was due, and this is its action, which is skipped.
     pub skipped_action: Option<String>,
     pub exit_code: Option<i32>,
+    pub usage: Option<Usage>,
     /// How long the step took when it last ran, if its stored result was taken instead.
     pub saved_ms: Option<u64>,
     /// Why the step fails, whatever its exit code.
@@ -80,6 +81,7 @@ impl Effects {
 
     /// Takes in what a part of the step has to show.
     pub fn absorb(&mut self, part: Self) {
+        self.usage = Usage::total(self.usage, part.usage);
         self.annotations.extend(
             part.annotations.into_iter().take(MAX_ANNOTATIONS.saturating_sub(self.annotations.len())),
         );

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use repro_builtins::{AvailableArtifact, CheckoutRequest};
-use repro_cache::{CacheRequest, Meter, Screen};
+use repro_cache::{CacheEntry, CacheRequest, Meter, Screen};
 use repro_containers::{ImageProvider, JobImages};
 use repro_core::{Limits, Result, StepResult};
 use repro_envs::{Environment, Session};
@@ -54,6 +54,14 @@ pub trait JobInputs: ImageProvider {
 
     /// Finds an entry for an action that unpacks it itself. `None` means that no search was made.
     fn find_cache(&self, request: &CacheRequest, meter: &dyn Meter) -> Result<Option<Restored>>;
+
+    /// The entries that the compiler cache starts with, which the lease holds. `None` means that the job must do without
+    /// that cache. `record` says whether the run is clean so far.
+    fn compiled_objects(
+        &self,
+        environment: &Environment,
+        record: &RunRecord,
+    ) -> Result<Option<Vec<CacheEntry>>>;
 
     fn artifacts(&self, key: InputKey, query: &ArtifactQuery) -> Result<Vec<AvailableArtifact>>;
 

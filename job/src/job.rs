@@ -16,6 +16,7 @@ use repro_sandbox::{Allotment, GATEWAY, Load, PendingSandbox};
 use repro_workflow::Step;
 use repro_workflow::expr::Status;
 
+use crate::compiler_cache::{COMPILERS, CompiledObjects};
 use crate::context::{JobContext, JobOutputs};
 use crate::effects::Effects;
 use crate::inputs::JobInputs;
@@ -49,6 +50,8 @@ pub struct JobReport {
     pub used_origin: Option<PathBuf>,
     /// The positions of the steps that had anything to pin.
     pub installing: BTreeSet<usize>,
+    /// What its compiler cache holds, if it had one and may save that.
+    pub compiled: Option<CompiledObjects>,
     /// The pins that edited requests let go of. `None` if what its steps met must not be pinned.
     pub released: Option<BTreeSet<PinName>>,
 }
@@ -117,6 +120,9 @@ impl JobRun<'_> {
 
             let machine =
                 Machine::start(context, environment, overlay, pending, &observer, state.workspace())?;
+            if machine.compiler_cache.is_some() {
+                state.put_before_system(COMPILERS);
+            }
             host.report(Event::TaskEnded);
             let worker =
                 Worker::new(context, machine, images, Pinning::new(context, search, observer), &state)?;
@@ -134,11 +140,13 @@ impl JobRun<'_> {
             None => serve(),
         }?;
 
+        record.compiler_cache = remains.compiled.as_ref().map(|compiled| compiled.used);
         let mut report = JobReport {
             consumed: remains.consumed,
             screen: masker.screen(),
             used_origin: remains.used_origin,
             installing: remains.installing,
+            compiled: remains.compiled.filter(|_| outputs.caches),
             released: None,
         };
         let Some(recorder) = recorder else { return Ok((ended, report)) };

@@ -13,6 +13,7 @@ mod artifacts;
 mod cache_entry;
 mod caches;
 mod checkout;
+mod compiler_cache;
 mod context;
 mod docker;
 mod edits;
@@ -36,6 +37,7 @@ mod worker;
 mod written_reports;
 
 pub use cache_entry::{Cache, Restored, Saved, check_keys};
+pub use compiler_cache::CompiledObjects;
 pub use context::JobOutputs;
 pub use edits::edited_paths;
 pub use inputs::{ArtifactQuery, CacheAnswer, Checkout, CheckoutSite, InputKey, JobInputs, Origin};

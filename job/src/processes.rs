@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use repro_containers::{ContainerId, Containers, Launch};
 use repro_core::{Limits, Log, Result, Stop, Stream};
+use repro_model::Usage;
 use repro_recorder::{LocalRequest, Recorder};
 use repro_sandbox::{Exit, Files, Process, Sandbox, Signal, ToolClient, ToolRequest};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -102,6 +103,7 @@ struct Running<'a> {
     is_cancelled: bool,
     stopping: Option<Stopping>,
     exit: Option<(Exit, Instant)>,
+    usage: Option<Usage>,
     is_finished: bool,
 }
 
@@ -167,6 +169,7 @@ impl<'a> Processes<'a> {
             is_cancelled: false,
             stopping: None,
             exit: None,
+            usage: None,
             is_finished: false,
         };
         self.running.insert(id, running);
@@ -262,7 +265,8 @@ impl<'a> Processes<'a> {
         self.running.get(&id).is_some_and(|running| running.is_finished)
     }
 
-    /// Forgets a process that has finished, and returns how it ended. A last line without an end counts for `effects`.
+    /// Forgets a process that has finished, and returns how it ended. Its usage counts for `effects`, and so
+    /// does a last line without an end.
     pub fn take(
         &mut self,
         id: ProcessId,
@@ -275,6 +279,7 @@ impl<'a> Processes<'a> {
         }
         let running = self.running.remove(&id).expect("a process is taken once");
         let (exit, time) = running.exit.expect("a process is taken when it has finished");
+        effects.usage = Usage::total(effects.usage, running.usage);
         Ok(Ended {
             exit,
             time,
@@ -359,7 +364,9 @@ impl Running<'_> {
     /// Notes the end of the process, or sends it the signal that is due.
     fn watch(&mut self, sandbox: &mut Sandbox) -> Result<()> {
         let stop = self.limits.stop().or(self.is_cancelled.then_some(Stop::Cancelled));
-        self.exit = sandbox.wait(self.process, Duration::ZERO)?.map(|exit| (exit, Instant::now()));
+        let ended = sandbox.wait_with_usage(self.process, Duration::ZERO)?;
+        self.exit = ended.map(|(exit, _)| (exit, Instant::now()));
+        self.usage = ended.map(|(_, usage)| usage);
         let signal = match (self.exit, stop) {
             // Nothing in a container outlives its command.
             (Some(_), _) if self.container.is_some() => {

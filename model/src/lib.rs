@@ -22,6 +22,7 @@ mod step_pins;
 mod stored_step;
 mod test_report;
 mod thin;
+mod usage;
 mod users;
 
 pub use cause::root_cause;
@@ -49,6 +50,7 @@ pub use step_pins::{Download, SOURCE, StepPins, normalised};
 pub use stored_step::StoredStep;
 pub use test_report::{TestReport, TestResult};
 pub use thin::{FileLocation, Omissions, RecipeParameters, RemoteFile, Thinned};
+pub use usage::{CompilerCacheUse, Usage};
 pub use users::{
     IdMap, IdRange, LINK_OWNER_ATTRIBUTE, Lower, Mapping, OWNER_ATTRIBUTE, OwnedFolder, RUNNER_ID,
     parse_remembered_owner,

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CommitSummary, Conditions, Deviation, Deviations, Digest, LayerId, Outcome, RootfsId, TestReport,
+    CommitSummary, CompilerCacheUse, Conditions, Deviation, Deviations, Digest, LayerId, Outcome, RootfsId,
+    TestReport, Usage,
 };
 
 /// Identifies a run by eight hexadecimal digits.
@@ -100,6 +101,9 @@ pub struct RunRecord {
     pub is_tolerated: bool,
     #[serde(default, skip_serializing_if = "Conditions::are_ordinary")]
     pub conditions: Conditions,
+    /// It is `None` unless the run had a compiler cache.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compiler_cache: Option<CompilerCacheUse>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -131,6 +135,9 @@ pub struct StepRecord {
     pub tests: Option<TestReport>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<LogGroup>,
+    /// It is `None` if the step started no process, and in format 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
 }
 
 /// The lines of a step's log from a `::group::` to its end. Lines count from 1, and the first is the title's.
@@ -156,6 +163,7 @@ impl StepRecord {
             saved_ms: None,
             tests: None,
             groups: Vec::new(),
+            usage: None,
         }
     }
 
@@ -242,6 +250,12 @@ impl RunRecord {
     /// Whether a search made the run, rather than the user.
     pub fn is_trial(&self) -> bool {
         self.repeats.is_none() && self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Trial))
+    }
+
+    /// Whether `repro build` made the run on this machine, rather than a search, a repeat or a try.
+    pub fn is_own_build(&self) -> bool {
+        let is_try = self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Flake));
+        self.repeats.is_none() && !self.is_foreign && !self.is_trial() && !is_try
     }
 
     /// Whether the job's `timeout-minutes` ended it. Every format says so only in the error.

@@ -11,11 +11,11 @@ use repro_plan::{JobSpec, PinMode, PlannedCell};
 use repro_workflow::expr::Context;
 
 use crate::announce::announce_gaps;
-use crate::clean;
 use crate::inputs::{LiveInputs, LiveProject};
 use crate::quiet::seen_quiet;
 use crate::record::{new_record, record_run, save_inputs, unsaved_record};
 use crate::runner::Runner;
+use crate::{clean, compiler_cache};
 
 pub struct PlannedJob<'a> {
     /// Its reporter and its interrupt may be the cell's own.
@@ -37,6 +37,8 @@ impl<'a> PlannedJob<'a> {
         if let Some(trial) = &runner.options.trial {
             trial.apply(&mut spec, &runner.options.pins)?;
         }
+        // Reused artifacts may come of another commit or of edits, and so may all that is made of them.
+        spec.cache.is_private |= runner.options.reuse_needs && cell.inherited().contains(&Deviation::Needs);
         Ok(Self { spec, runner, source, cell })
     }
 
@@ -113,9 +115,12 @@ impl<'a> PlannedJob<'a> {
 
     pub(crate) fn keep(&self, lease: &Lease, record: &mut RunRecord, mut report: JobReport) -> Result<()> {
         let host = self.runner.host();
-        let JobReport { consumed, screen, used_origin, installing, released } = &mut report;
+        let JobReport { consumed, screen, used_origin, installing, compiled, released } = &mut report;
         if clean::took_unclean_artifact(host.store, record, consumed)? {
             record.deviations.get_or_insert_default().insert(Deviation::Artifact);
+        }
+        if let Some(compiled) = compiled {
+            consumed.entries.extend(compiler_cache::save(&host, lease, &self.spec, record, compiled, screen));
         }
         if let Some(folder) = used_origin {
             let view =

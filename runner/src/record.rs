@@ -46,6 +46,7 @@ pub fn new_record(spec: &JobSpec, id: RunId) -> RunRecord {
         commit: None,
         is_tolerated: false,
         conditions: spec.conditions,
+        compiler_cache: None,
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Options {
     pub no_needs: bool,
     /// The results and outputs of needed jobs, which then do not run.
     pub needs: Option<Value>,
+    /// A needed cell that is not selected does not run, and its last green run stands for it.
+    pub reuse_needs: bool,
     /// How many cells run at a time.
     pub jobs: usize,
     /// A matrix goes on after a cell of it has failed.
@@ -56,6 +58,7 @@ impl Options {
             force: false,
             no_needs: false,
             needs: None,
+            reuse_needs: false,
             jobs: 1,
             no_fail_fast: false,
             actions_server,

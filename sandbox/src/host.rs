@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 pub use nix::sys::signal::Signal;
+use repro_model::Usage;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
@@ -34,7 +35,7 @@ pub struct Sandbox {
     launcher: Launcher,
     queries: Arc<Mutex<Channel>>,
     /// Holds the exits that the init has reported, and that nobody has waited for yet.
-    exits: HashMap<i32, Exit>,
+    exits: HashMap<i32, (Exit, Usage)>,
     is_stopped: bool,
     destinations: Destinations,
     determinism: Option<Arc<Determinism>>,
@@ -226,7 +227,7 @@ impl Sandbox {
         // Earlier processes may exit before the init replies.
         loop {
             match self.channel.receive()?.0 {
-                Reply::Exited(pid, exit) => self.exits.insert(pid, exit),
+                Reply::Exited(pid, exit, usage) => self.exits.insert(pid, (exit, usage)),
                 Reply::Spawned(result) => {
                     let program = command.arguments.first().cloned().unwrap_or_default();
                     let pid = result.map_err(|cause| Error::Spawn { program, cause })?;
@@ -297,6 +298,15 @@ impl Sandbox {
 
     /// Returns how the process ended, or `None` if it is still running after about `timeout`.
     pub fn wait(&mut self, process: Process, timeout: Duration) -> Result<Option<Exit>, Error> {
+        Ok(self.wait_with_usage(process, timeout)?.map(|(exit, _)| exit))
+    }
+
+    /// Waits in the same way, and also returns what the process has used.
+    pub fn wait_with_usage(
+        &mut self,
+        process: Process,
+        timeout: Duration,
+    ) -> Result<Option<(Exit, Usage)>, Error> {
         let timeout = Timespec::try_from(timeout).ok();
         while !self.exits.contains_key(&process.0) {
             match poll(&mut [PollFd::new(&self.channel, PollFlags::IN)], timeout.as_ref()) {
@@ -304,12 +314,12 @@ impl Sandbox {
                 ready => ready.map_err(io::Error::from)?,
             };
             match self.channel.receive()?.0 {
-                Reply::Exited(pid, exit) => self.exits.insert(pid, exit),
+                Reply::Exited(pid, exit, usage) => self.exits.insert(pid, (exit, usage)),
                 other => return Err(unexpected(&other)),
             };
         }
         let exit = self.exits.remove(&process.0);
-        if let Some(exit) = exit {
+        if let Some((exit, _)) = exit {
             debug!(pid = process.0, code = exit.code(), "a process in the sandbox ended");
         }
         Ok(exit)

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
+use repro_model::Usage;
 use rustix::io::retry_on_intr;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -40,7 +41,7 @@ pub enum Reply {
     /// The kernel refuses what a seed or a clock needs, for this reason.
     NotDeterministic(String),
     Spawned(Result<i32, String>),
-    Exited(i32, Exit),
+    Exited(i32, Exit, Usage),
 }
 
 /// A message to the init from `sudo`, or from any thread of the host. The answer is a `Result<Vec<String>, String>`.

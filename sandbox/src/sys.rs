@@ -4,10 +4,13 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
+use std::process::ExitStatus;
 
 use nix::errno::Errno;
 use nix::libc;
+use repro_model::Usage;
 use rustix::mount::MountAttrFlags;
 
 /// Adds restrictions to a detached mount and to all below it.
@@ -49,6 +52,21 @@ pub fn unread_bytes(socket: BorrowedFd) -> io::Result<usize> {
     // SAFETY: the call writes one `int`.
     Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut count) })?;
     Ok(count as usize)
+}
+
+/// Reaps a child that has ended, if there is one. Its usage covers the descendants that it has waited for.
+pub fn reap_child() -> Option<(i32, ExitStatus, Usage)> {
+    let mut status = 0;
+    // SAFETY: the struct holds only numbers.
+    let mut used: libc::rusage = unsafe { std::mem::zeroed() };
+    // SAFETY: the call writes one `int` and one `rusage`.
+    let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) };
+    let microseconds = |time: libc::timeval| time.tv_sec as u64 * 1_000_000 + time.tv_usec as u64;
+    let usage = Usage {
+        processor_ms: (microseconds(used.ru_utime) + microseconds(used.ru_stime)) / 1000,
+        peak_memory_bytes: used.ru_maxrss as u64 * 1024,
+    };
+    (pid > 0).then(|| (pid, ExitStatus::from_raw(status), usage))
 }
 
 /// Lets go of what this process inherited from the host's user: open files, ignored signals and

@@ -85,6 +85,9 @@ pub enum Command {
     Show {
         #[arg(help = RUN)]
         run: String,
+        /// Show each step's time, processor time, peak memory and downloads, beside the last green run's
+        #[arg(long)]
+        timings: bool,
     },
     /// Print a run's logs
     Logs {
@@ -155,6 +158,15 @@ pub enum Command {
     Doctor,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// What those scripts call for the names of cells, steps and runs
+    #[command(name = "__complete", hide = true)]
+    Complete {
+        shell: clap_complete::Shell,
+        /// The command line up to the cursor
+        line: String,
+        /// The part of its last word that bash replaces
+        replaced: Option<String>,
+    },
     /// Write a man page for each command
     Man {
         #[arg(short, long, value_name = "DIR", value_hint = ValueHint::DirPath)]
@@ -166,11 +178,14 @@ const SELECTOR: &str = "A cell's id or name, a job id, or [JOB:]KEY=VALUE[,KEY=V
 
 #[derive(Args)]
 pub struct Build {
-    #[arg(long = "cell", value_name = "SELECTOR", required_unless_present = "all", help = SELECTOR)]
+    #[arg(long = "cell", value_name = "SELECTOR", required_unless_present_any = ["all", "failed"], help = SELECTOR)]
     pub cells: Vec<String>,
     /// Run every cell, or every cell that a selector matches
     #[arg(long)]
     pub all: bool,
+    /// Run the cells whose last run was red, or those of them that a selector matches
+    #[arg(long)]
+    pub failed: bool,
     /// Ignore the job's `if`, and whether its workflow starts on the event
     #[arg(long)]
     pub force: bool,
@@ -187,6 +202,9 @@ pub struct Build {
     /// Take the results and outputs of those jobs from a JSON file, shaped as the `needs` context is
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub needs: Option<PathBuf>,
+    /// Take the outputs and artifacts of those jobs from their last green runs
+    #[arg(long, conflicts_with_all = ["no_needs", "needs", "dry_run", "executor"])]
+    pub reuse_needs: bool,
     /// How many cells run at a time [default: 1, and with Slurm 256]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     pub jobs: Option<u16>,

@@ -17,7 +17,7 @@ use crate::report::github::{self, RunCommands, Summary};
 use crate::report::junit;
 use crate::ui::github::GithubReporter;
 use crate::ui::{self, BOLD, DIM, Out, differences, paint};
-use crate::{history, json, settings, setup, sharing, signals};
+use crate::{choice, history, json, settings, setup, sharing, signals};
 
 /// How many differences from the last green run a failed build prints.
 const BRIEF: usize = 6;
@@ -86,14 +86,15 @@ pub fn reporting_errors<T>(
 }
 
 fn options(arguments: &Build, plan: &Plan, keeps_lock: bool) -> Result<Options> {
-    let &Build { force, all, no_fail_fast, .. } = arguments;
+    let &Build { force, no_fail_fast, reuse_needs, .. } = arguments;
+    let all = arguments.all || arguments.failed;
     let steps = &arguments.steps;
     let needs = arguments.needs.as_deref().map(Options::read_needs).transpose()?;
     let basic = setup::options(steps, plan.pins(setup::policy(steps), keeps_lock || steps.as_of.is_some())?)?;
     let no_needs = arguments.no_needs || needs.is_some();
     let is_on_cluster = arguments.placement.executor != args::Executor::Local;
     let jobs = arguments.jobs.unwrap_or(if is_on_cluster { DEFAULT_CLUSTER_JOBS } else { 1 }).into();
-    Ok(Options { force, no_needs, needs, all, no_fail_fast, jobs, ..basic })
+    Ok(Options { force, no_needs, needs, reuse_needs, all, no_fail_fast, jobs, ..basic })
 }
 
 fn forecast(global: &Global, arguments: &Build, plan: &Plan, selected: &[&PlannedCell]) -> Result<()> {
@@ -246,8 +247,10 @@ fn since_green(store: &Store, red: &RunRecord) -> Option<String> {
 }
 
 fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>> {
-    if arguments.cells.is_empty() {
-        return Ok(plan.select_all());
+    if arguments.failed {
+        return choice::last_red(plan, &arguments.cells);
+    } else if arguments.cells.is_empty() {
+        return if arguments.all { Ok(plan.select_all()) } else { choice::ask(plan) };
     }
     let mut chosen = Vec::new();
     for selector in &arguments.cells {

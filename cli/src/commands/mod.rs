@@ -20,17 +20,17 @@ mod serve;
 mod share;
 mod shell;
 mod store;
+mod timings;
 mod trust;
 
 use std::env;
 
-use clap::CommandFactory;
 use repro_core::Error;
 
 use crate::args::{self, Arguments, Command};
 use crate::failure::{Exit, SUCCESS};
 use crate::ui::{self, Out};
-use crate::{settings, users};
+use crate::{completion, settings, users};
 
 pub fn run(Arguments { command, global }: &Arguments) -> Exit {
     if let Some(directory) = &global.directory {
@@ -65,17 +65,17 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Store(command) => store::run(global, command),
         Command::Layer(command) => layer::run(global, command),
         Command::Runs { limit } => runs::list(global, *limit),
-        Command::Show { run } => runs::show(global, run),
+        Command::Show { run, timings: false } => runs::show(global, run),
+        Command::Show { run, timings: true } => timings::run(global, run),
         Command::Logs { run, step } => runs::logs(global, run, step.as_deref()),
         Command::Ci(command) => ci::run(global, command),
         Command::SlurmJob { folder } => cluster::job(folder),
         Command::Doctor => doctor::run(global),
         Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(*shell, &mut Arguments::command(), "repro", &mut script);
-            Out::Stdout.raw(&script);
+            Out::Stdout.raw(completion::script(*shell).as_bytes());
             Ok(SUCCESS)
         }
+        Command::Complete { shell, line, replaced } => completion::answer(*shell, line, replaced.as_deref()),
         Command::Man { output } => man::run(output),
     }
 }

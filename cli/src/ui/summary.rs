@@ -45,6 +45,7 @@ pub fn run_summary(record: &RunRecord) -> String {
     let parts = [
         table(&rows, "  "),
         annotations(record),
+        record.compiler_cache.map(|used| format!("  Compiler cache: {used}")).unwrap_or_default(),
         verdict,
         plain(record.error.as_deref().unwrap_or_default()),
     ];

@@ -29,6 +29,8 @@ pub struct Spec {
     pub channels: Option<Vec<String>>,
     pub python: Option<String>,
     pub pip: Requirements,
+    /// Whether the cell gets ccache, for the compiler cache.
+    pub compiler_cache: bool,
 }
 
 impl Spec {

@@ -24,6 +24,7 @@ use repro_sandbox::{
 use rustix::fs::OFlags;
 
 use self::copy::Copier;
+use crate::compiler_cache::CompilerCache;
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
 use crate::rights::Rights;
@@ -62,6 +63,7 @@ pub struct Machine<'a> {
     memory_kills: u64,
     /// The paths of the tools that were copied in, relative to the root.
     pub copied: HashSet<PathBuf>,
+    pub compiler_cache: Option<CompilerCache<'a>>,
     /// What lies below the current upper directory.
     stack: Vec<Part>,
 }
@@ -136,6 +138,12 @@ impl<'a> Machine<'a> {
             purpose: Some("step".into()),
             ..Command::default()
         }
+    }
+
+    /// Brings the compiler cache up to date with what earlier steps have installed, before `command` starts.
+    pub fn prepare_compilers(&mut self, command: &Command) -> Result<()> {
+        let Some(cache) = &mut self.compiler_cache else { return Ok(()) };
+        cache.refresh(&self.environment, self.sandbox.files(), command)
     }
 
     /// Starts again with what steps have changed as a layer, and the new layers above it. No process may be running.

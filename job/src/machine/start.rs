@@ -17,6 +17,7 @@ use repro_plan::JobSpec;
 use repro_sandbox::{Bind, DOCKER_SOCKET, Files, Hardware, Passed, PendingSandbox, ROOT, Role, Root, Spec};
 
 use super::{Machine, Part, system};
+use crate::compiler_cache::CompilerCache;
 use crate::context::JobContext;
 use crate::pinning::StepObserver;
 
@@ -75,6 +76,8 @@ impl<'a> Machine<'a> {
         if let Some(driver) = &spec.gpus {
             binds.extend(driver.mount_into(&mut overlay)?);
         }
+        let compiler_cache = CompilerCache::prepare(job, &environment, &mut overlay)?;
+        binds.extend(compiler_cache.iter().flat_map(CompilerCache::binds));
 
         let fresh = || {
             environment
@@ -135,6 +138,7 @@ impl<'a> Machine<'a> {
             has_used_origin: false,
             ignored_settings: Vec::new(),
             copied: Default::default(),
+            compiler_cache,
             memory_kills: job.allotment.memory_kills(),
             stack: stack.into_iter().map(Part::Stored).collect(),
         };

@@ -41,6 +41,8 @@ impl Machine<'_> {
                 added.map_err(|error| blame(error, &[]))?.id
             }
         };
+        // The cache must know of a compiler before any process can run it.
+        self.compiler_cache.iter().try_for_each(|cache| cache.note_layers(&self.environment).map(drop))?;
         let tree = self.job.lease.store().read_tree(layer.0)?;
         if known.is_none() {
             self.copier().below_changes(&tree)?;

@@ -140,6 +140,15 @@ impl JobState {
         path.insert_str(path.find("/usr/").unwrap_or(0), &cargo);
     }
 
+    /// Puts a folder on `PATH` just before `/usr/bin`, so that it hides no other folder's commands.
+    pub fn put_before_system(&mut self, folder: &str) {
+        let mut folders: Vec<&str> = self.baseline["PATH"].split(':').collect();
+        if let Some(position) = folders.iter().position(|known| *known == "/usr/bin") {
+            folders.insert(position, folder);
+            self.baseline["PATH"] = folders.join(":");
+        }
+    }
+
     /// Sets `job.services`, and the network that they share with the job's container.
     pub fn add_services(&mut self, services: Object, network: &str) {
         let mut container = match self.job.get("container") {

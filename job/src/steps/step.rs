@@ -281,6 +281,7 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
         *record = StepRecord {
             exit_code: effects.exit_code,
             saved_ms: effects.saved_ms,
+            usage: effects.usage,
             ..record.ended_as(outcome)
         };
         Ok(())

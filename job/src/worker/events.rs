@@ -136,6 +136,7 @@ impl<'a> Worker<'a> {
     /// Starts a process that may use the `GITHUB_*` files of its step.
     fn start_process(&mut self, launch: &Launch, step: &StepContext<'_, 'a>) -> StepResult<ProcessId> {
         step.effects.create_files(self.machine.files())?;
+        self.machine.prepare_compilers(&launch.command)?;
         self.watcher.begin_script(&self.machine.home);
         Ok(self.spawn(launch, step).inspect_err(|_| self.watcher.end_script())?)
     }

@@ -26,6 +26,7 @@ pub use self::checkpoint::{Checkpoint, Loss};
 pub use self::conditions::ESCAPE_WARNING;
 use crate::action_files;
 use crate::caches::Caches;
+use crate::compiler_cache::CompiledObjects;
 use crate::context::JobContext;
 use crate::docker::{Docker, DockerContext};
 use crate::effects::Effects;
@@ -63,6 +64,7 @@ pub struct Remains {
     pub results: Vec<UnpublishedStep>,
     pub used_origin: Option<PathBuf>,
     pub installing: BTreeSet<usize>,
+    pub compiled: Option<CompiledObjects>,
 }
 
 impl<'a> Worker<'a> {
@@ -160,6 +162,7 @@ impl<'a> Worker<'a> {
             results: self.step_cache.unpublished,
             used_origin: self.machine.has_used_origin.then_some(self.machine.origin),
             installing: self.pinning.installing,
+            compiled: self.machine.compiler_cache.map(|cache| cache.into_objects(self.caches.is_private)),
         }
     }
 }

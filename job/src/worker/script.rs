@@ -160,6 +160,7 @@ impl<'a> Worker<'a> {
             purpose: Some("shell".into()),
             ..self.machine.command(state, Vec::new(), directory, env)
         };
+        self.machine.prepare_compilers(&command)?;
         // The person's terminal must show nothing else.
         self.processes.discard_output();
         Ok((command, script.is_some()))

@@ -58,6 +58,7 @@ pub struct Table {
     replace: Vec<(String, Template)>,
     pins: Option<bool>,
     native: Option<bool>,
+    compiler_cache: Option<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -166,6 +167,7 @@ impl Config {
                 continue;
             }
             declared.pins = table.pins.or(declared.pins);
+            declared.spec.compiler_cache = table.compiler_cache.unwrap_or(declared.spec.compiler_cache);
             for (key, template) in &table.values {
                 let value = text(template)?;
                 if !value.is_empty() {

@@ -24,7 +24,7 @@ const KEYS: [(&str, Key, bool); 11] = [
     ("pip", Key::Pip, true),
     ("skip", Key::Skip, true),
 ];
-const OTHER_KEYS: [&str; 6] = ["when", "apt-sources", "vars", "replace", "pins", "native"];
+const OTHER_KEYS: [&str; 7] = ["when", "apt-sources", "vars", "replace", "pins", "native", "compiler-cache"];
 
 type Item<'a> = Spanned<DeValue<'a>>;
 type Replacements = Vec<(String, String)>;
@@ -164,6 +164,7 @@ fn env(source: &str, item: &Item) -> Read<Table> {
                 *pairs = table(value)?.iter().map(pair).collect::<Read<_>>()?;
             }
             ("native", _) => found.native = Some(flag(value)?),
+            ("compiler-cache", _) => found.compiler_cache = Some(flag(value)?),
             ("pins", _) => found.pins = Some(flag(value)?),
             ("apt-sources", _) => {
                 for item in list(value)? {

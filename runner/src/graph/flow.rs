@@ -260,7 +260,10 @@ impl RunningJob {
                         .call()
                         .map(|call| runner.planner().called(schedule.source.lease, cell, call, &context))
                     {
-                        None => Unit::Running(schedule.start(cell, context.values, &self.interrupt)),
+                        None => match schedule.reuse(cell)? {
+                            Some(ended) => Unit::Ended(ended),
+                            None => Unit::Running(schedule.start(cell, context.values, &self.interrupt)),
+                        },
                         Some(Ok(called)) if is_selected(schedule.selected, cell.cell.id.as_str()) => {
                             Unit::Call(Flow::of_selected(&called, runner, schedule.selected, &self.interrupt))
                         }

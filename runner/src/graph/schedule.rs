@@ -180,6 +180,20 @@ impl<'s, 'a> Schedule<'s, 'a> {
         ticket
     }
 
+    /// Returns how the cell's last green run ended, if that is to stand for it. A cell that cannot run here has none, and
+    /// is passed over as in any build.
+    pub fn reuse(&self, cell: &PlannedCell) -> Result<Option<Ended>> {
+        if !self.runner.options.reuse_needs
+            || is_selected(self.selected, cell.cell.id.as_str())
+            || self.runner.plan.why_left_out(cell).is_some()
+        {
+            return Ok(None);
+        }
+        let run = self.runner.reuse_last_green(self.source.lease, cell)?;
+        let outputs = run.outputs.iter().map(|(name, value)| (name, value.as_str())).collect();
+        Ok(Some(Ended { outputs, is_clean: false, ..Ended::new(Outcome::Success) }))
+    }
+
     /// Returns how the cell ended, if it has.
     pub fn take(&mut self, ticket: Ticket) -> Result<Option<Ended>> {
         let Some(attempt) = self.attempts.remove(&ticket) else { return Ok(None) };

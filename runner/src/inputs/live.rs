@@ -6,7 +6,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use repro_builtins::{ActionLocation, AvailableArtifact, CheckoutRequest, lacking_files};
-use repro_cache::{CacheRequest, Lease, Meter, Screen};
+use repro_cache::{CacheEntry, CacheRequest, Lease, Meter, Screen};
 use repro_containers::{AptLists, ImageProvider, ImageSource, JobImages};
 use repro_core::{Error, Event, Host, Limits, Result, StepResult, blame};
 use repro_envs::image::ImageName;
@@ -23,6 +23,7 @@ use repro_plan::{JobSpec, Planner, analysis, fetch};
 
 use super::checkout::{LiveProject, Staging, names_project};
 use super::unstored_artifacts;
+use crate::compiler_cache;
 
 /// How many folders below the project's root a `uv.lock` is looked for.
 const UV_LOCK_DEPTH: usize = 3;
@@ -230,6 +231,15 @@ impl JobInputs for LiveInputs<'_> {
         }
         let entry = self.lease.find_entry(request, false, meter)?;
         Ok(Some(Restored { lookup: self.host.store.note_lookup(request, entry.as_ref())?, entry }))
+    }
+
+    fn compiled_objects(
+        &self,
+        environment: &Environment,
+        record: &RunRecord,
+    ) -> Result<Option<Vec<CacheEntry>>> {
+        let find = || compiler_cache::find(self.lease, self.spec, &environment.system_layers(), record);
+        self.reads_caches.then(find).transpose()
     }
 
     fn artifacts(&self, _: InputKey, query: &ArtifactQuery) -> Result<Vec<AvailableArtifact>> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use repro_builtins::{AvailableArtifact, CheckoutRequest, left_out_of_artifact};
-use repro_cache::{CacheRequest, Content, LAYER_MTIME, Meter, Screen};
+use repro_cache::{CacheEntry, CacheRequest, Content, LAYER_MTIME, Meter, Screen};
 use repro_containers::{AptLists, ImageProvider, JobImages};
 use repro_core::{Error, Limits, Result, StepError, StepResult};
 use repro_envs::image::ImageName;
@@ -179,6 +179,11 @@ impl JobInputs for RecordedInputs<'_> {
 
     fn find_cache(&self, request: &CacheRequest, meter: &dyn Meter) -> Result<Option<Restored>> {
         self.live_within(Reach::NetworkAndStore).map_or(Ok(None), |live| live.find_cache(request, meter))
+    }
+
+    /// A record does not hold what its compiler cache gave, so a job that follows one compiles everything.
+    fn compiled_objects(&self, _: &Environment, _: &RunRecord) -> Result<Option<Vec<CacheEntry>>> {
+        Ok(None)
     }
 
     fn artifacts(&self, key: InputKey, query: &ArtifactQuery) -> Result<Vec<AvailableArtifact>> {

@@ -107,6 +107,7 @@ impl Recorded {
             StepRecord {
                 duration_ms: 0,
                 saved_ms: None,
+                usage: None,
                 annotations: Vec::new(),
                 reason: reason.or(step.reason.clone()),
                 ..step.clone()

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::time::Duration;
 
 use nix::sys::prctl;
@@ -14,7 +14,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Pid, setsid};
 use repro_model::RUNNER_ID;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{WaitOptions, ioctl_tiocsctty, wait};
+use rustix::process::ioctl_tiocsctty;
 use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 use super::machine::Machine;
@@ -24,7 +24,8 @@ use crate::error::{During, Failure};
 use crate::protocol::{Channel, Reply, Request};
 use crate::runtime::{self, Runtime};
 use crate::{
-    Command, Exit, Network, ROOT, Role, Spec, Stage, determinism, gateway, seccomp, supervisor, tool_socket,
+    Command, Exit, Network, ROOT, Role, Spec, Stage, determinism, gateway, seccomp, supervisor, sys,
+    tool_socket,
 };
 
 /// The init drops a client that stalls for this long.
@@ -245,12 +246,12 @@ impl Init<'_> {
     }
 
     fn reap(&mut self) -> io::Result<()> {
-        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            let exit = status.exit_status().map(Exit::Code).or(status.terminating_signal().map(Exit::Signal));
+        while let Some((pid, status, usage)) = sys::reap_child() {
+            let exit = status.code().map(Exit::Code).or(status.signal().map(Exit::Signal));
             if let Some(exit) = exit
-                && self.commands.remove(&pid.as_raw_pid())
+                && self.commands.remove(&pid)
             {
-                self.channel.send(&Reply::Exited(pid.as_raw_pid(), exit), &[])?;
+                self.channel.send(&Reply::Exited(pid, exit, usage), &[])?;
             }
         }
         Ok(())

@@ -1,0 +1,70 @@
+//! A clean build of GoogleTest with CMake, with and without a warm compiler cache. `--large` also builds its own tests.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::cold::in_scratch;
+use crate::measure::{compare, once, shell};
+use crate::server::Daemon;
+use crate::{commit, project, repro, scale};
+
+const ROUNDS: usize = 3;
+const WORKFLOW: &str = "
+on: push
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    strategy: {matrix: {cache: [cached, plain]}}
+    steps:
+      - uses: actions/checkout@v4
+      - run: cmake -S googletest -B build -DCMAKE_BUILD_TYPE=RelWithDebInfo -Dgtest_build_samples=ON -Dgtest_build_tests=TESTS
+      - run: cmake --build build -j $(nproc)
+      - run: build/googletest/sample1_unittest
+";
+const CONFIG: &str =
+    "[[env]]\nbase = 'debian:13'\n\n[[env]]\nwhen = \"matrix.cache == 'cached'\"\ncompiler-cache = true\n";
+
+pub fn run() {
+    let project = project(&WORKFLOW.replace("TESTS", if scale() > 1 { "ON" } else { "OFF" }));
+    let root = project.path();
+    let fetch =
+        "apt-get download googletest; dpkg -x googletest*.deb .; mv usr/src/googletest .; rm -r usr *.deb";
+    once(&mut shell(root, fetch), 0, "");
+    std::fs::write(root.join("repro.toml"), CONFIG).unwrap();
+    commit(root);
+
+    let storage = tempfile::tempdir().unwrap();
+    let on_storage = |arguments: &str| {
+        let mut command = repro(root, arguments);
+        command.arg("--storage").arg(storage.path());
+        command
+    };
+    let token = on_storage("token create --scope write --refs **").output().unwrap().stdout;
+    let token = String::from_utf8(token).unwrap();
+    let server = Daemon::start(token.trim(), |address| on_storage(&format!("serve --listen {address}")));
+    let with_server = |arguments: &str| {
+        let mut command = repro(root, arguments);
+        command.env("REPRO_REMOTE", format!("http://{}", server.address)).env("REPRO_TOKEN", token.trim());
+        command
+    };
+    once(&mut with_server("build --cell cache=cached --push"), 0, "(0%)");
+
+    let mut plain = || once(&mut repro(root, "build --cell cache=plain"), 0, "PASSED");
+    let mut cached = || once(&mut repro(root, "build --cell cache=cached"), 0, "(100%)");
+    compare(
+        "A clean build of GoogleTest",
+        ROUNDS,
+        &mut [("No compiler cache", &mut plain), ("A warm one", &mut cached)],
+    );
+
+    let from_nothing = |mut command: Command, expected: &str| {
+        in_scratch(|store: &Path| once(command.env("REPRO_HOME", store), 0, expected))
+    };
+    let mut plain = || from_nothing(with_server("build --cell cache=plain"), "PASSED");
+    let mut cached = || from_nothing(with_server("build --cell cache=cached"), "(100%)");
+    compare(
+        "The same from an empty store, with a server",
+        ROUNDS,
+        &mut [("No compiler cache", &mut plain), ("The server's", &mut cached)],
+    );
+}
