@@ -28,6 +28,11 @@ impl ActionInputs {
         Self { values, ..Self::default() }
     }
 
+    /// The inputs that the step gives, by their names in lower case.
+    pub fn given(&self) -> &IndexMap<String, String> {
+        &self.values
+    }
+
     /// Adds what the workflow's text says about the step: its place, its action and the parts of its cache key.
     pub fn of_step(self, file: &SourceFile, step: &Step, key: CacheKey) -> Self {
         let mut inputs = Self { place: file.place(step.span), release: Release::of(step, file), key, ..self };

@@ -9,7 +9,7 @@ pub(crate) fn allocated_size(size: u64) -> u64 {
 }
 
 /// Measures how much of the disk the files in a folder take.
-pub(crate) fn folder_size(folder: &Path) -> u64 {
+pub fn folder_size(folder: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(folder).min_depth(1).into_iter().flatten();
     entries.filter_map(|entry| entry.metadata().ok()).map(|found| found.blocks() * 512).sum()
 }

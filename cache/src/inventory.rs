@@ -250,7 +250,7 @@ impl Lease<'_> {
     }
 
     /// Moves a folder away, to be deleted with the lease, so that half of it is never found.
-    pub(crate) fn discard(&self, folder: &Path) -> Result<()> {
+    pub fn discard(&self, folder: &Path) -> Result<()> {
         match fs::rename(folder, self.root().join(format!("discarded-{:016x}", fastrand::u64(..)))) {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error.into()),
             _ => Ok(()),

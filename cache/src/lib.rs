@@ -8,7 +8,7 @@
 //! | `objects/ab/cd…` | File contents and encoded [`Tree`]s, named by SHA-256, uncompressed. |
 //! | `layers/DIGEST/` | Trees checked out for overlay mounts. They can be made again. |
 //! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
-//! | `cache/NAME/` | Folders that can be made again, such as git mirrors, [`Stamps`], spare copies of trees, and layers with their [`Ownership`]. |
+//! | `cache/NAME/` | Folders that can be made again, such as git mirrors, a cell's kept files, [`Stamps`], spare copies of trees, and layers with their [`Ownership`]. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
 //! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. A thin run's has its [`ThinParts`] too. |
 //! | `scratch/ID/` | The working space of one [`Lease`]. |
@@ -25,7 +25,7 @@
 //! - Collection keeps what the index or a live lease leads to. It takes the collection lock
 //!   exclusively. Whoever is about to refer to content takes it shared, from the moment of looking
 //!   until the reference is written. An eviction is on the disk before its objects go.
-//! - Outside the scratch of live leases, the user can delete every folder with a plain `rm -rf`.
+//! - Outside the scratch of live leases and a cell's kept files, the user can delete every folder with a plain `rm -rf`.
 //! - A tree in the store has all its files: it is published after them, and deleted before them.
 
 mod api;
@@ -80,6 +80,7 @@ pub use checkout::{LAYER_MTIME, OPAQUE};
 pub use clean::{LegacyRunExaminer, MAX_EXAMINED_BYTES, RunContent};
 pub use collect::Collected;
 pub use content::{Content, Named};
+pub use disk_usage::folder_size;
 pub use entries::{CacheEntry, CacheRequest, Loss, check_keys};
 pub use error::{Error, Result, describe_io, lacks_room};
 pub use explain::{Cause, Lookup};

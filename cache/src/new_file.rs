@@ -67,6 +67,11 @@ impl NewFile {
         new.persist(&path)
     }
 
+    /// Whether the path is the name of such a file while it is written.
+    pub fn is_temporary(path: &Path) -> bool {
+        path.as_os_str().as_bytes().ends_with(SUFFIX.as_bytes())
+    }
+
     pub fn file(&self) -> &File {
         &self.file
     }

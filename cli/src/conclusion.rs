@@ -42,7 +42,10 @@ pub fn suggest(
     let run = record.id.as_str();
     let step = result.failed_step.iter().flat_map(|step| ["--step".into(), step.clone()]);
     let mut rows = vec![row(&["logs", run], &step.collect::<Vec<_>>(), "# read the output again")];
-    if result.failed_step.is_some() {
+    if record.is_kept() {
+        let options = cell_options(result).unwrap_or_default();
+        rows.push(row(&["shell", "--cell", &record.cell, "--keep"], &options, "# enter the kept files"));
+    } else if result.failed_step.is_some() {
         rows.push(row(&["shell", run], run_options, "# stand where the step failed"));
         rows.push(row(&["resume", run], run_options, "# go on from there, with your edits"));
     } else if let Some(options) = cell_options(result) {

@@ -16,10 +16,12 @@ mod report;
 mod settings;
 mod setup;
 mod sharing;
+mod shell_tools;
 mod signals;
 mod terminal;
 mod ui;
 mod users;
+mod write_back;
 
 use std::process::ExitCode;
 

@@ -6,15 +6,22 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use repro_core::{Interrupt, Result};
 use repro_job::{Shell, ShellMachine};
 use repro_sandbox::{Process, Sandbox, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
 
 use crate::io_error::cannot;
+use crate::ui::Out;
+
+/// How often the reader of the keyboard looks whether the command has ended.
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// A command that has ended. Its last output arrives once its sandbox is gone.
 pub struct Ended {
@@ -49,8 +56,11 @@ fn through_pipes(Shell { mut machine, command, .. }: Shell, interrupt: &Interrup
     let (from_error, error) = pipe()?;
     let process = machine.sandbox().spawn(&command, [input.as_fd(), output.as_fd(), error.as_fd()])?;
     // Nobody waits for this thread, since its read of our input may never return.
-    copy(io::stdin(), to_input);
-    let copiers = vec![copy(from_output, io::stdout()), copy(from_error, io::stderr())];
+    copy(io::stdin(), to_input, None);
+    let copiers = vec![
+        copy(from_output, io::stdout(), Some(Out::Stdout)),
+        copy(from_error, io::stderr(), Some(Out::Stderr)),
+    ];
     Ok(Ended { code: wait(&mut *machine, process, interrupt, || ())?, copiers, _raw_mode: None })
 }
 
@@ -71,9 +81,26 @@ fn through_terminal(Shell { mut machine, mut command, .. }: Shell, interrupt: &I
             .map(<File as From<OwnedFd>>::from)
             .map_err(cannot("duplicate the sandbox's terminal"))
     };
-    copy(io::stdin(), end()?);
-    let copiers = vec![copy(end()?, io::stdout())];
-    Ok(Ended { code: wait(&mut *machine, process, interrupt, follow_size)?, copiers, _raw_mode })
+    let has_ended = Arc::new(AtomicBool::new(false));
+    let copiers =
+        vec![copy(Keyboard(has_ended.clone()), end()?, None), copy(end()?, io::stdout(), Some(Out::Stdout))];
+    let code = wait(&mut *machine, process, interrupt, follow_size);
+    has_ended.store(true, Ordering::Relaxed);
+    Ok(Ended { code: code?, copiers, _raw_mode })
+}
+
+/// The user's keys, until the flag says that the command has ended. Any later key is for a question of ours.
+struct Keyboard(Arc<AtomicBool>);
+
+impl Read for Keyboard {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while !self.0.load(Ordering::Relaxed) {
+            if poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], Some(&TICK)) == Ok(1) {
+                return Ok(rustix::io::read(io::stdin(), buffer)?);
+            }
+        }
+        Ok(0)
+    }
 }
 
 /// Returns the user's `TERM` if the sandbox knows it, else one that nearly every terminal can follow.
@@ -107,12 +134,18 @@ fn wait(
     }
 }
 
-/// Copies on a new thread until either side closes, and flushes after every read.
-fn copy(mut from: impl Read + Send + 'static, mut to: impl Write + Send + 'static) -> JoinHandle<()> {
+/// Copies on a new thread until either side closes, and flushes after every read. `shown` is the user's stream that `to`
+/// stands for, if it is one.
+fn copy(
+    mut from: impl Read + Send + 'static,
+    mut to: impl Write + Send + 'static,
+    shown: Option<Out>,
+) -> JoinHandle<()> {
     thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(count @ 1..) = from.read(&mut buffer)
-            && to.write_all(&buffer[..count]).and_then(|()| to.flush()).is_ok()
+            && let bytes = shown.map_or(buffer[..count].into(), |out| out.localised(&buffer[..count]))
+            && to.write_all(&bytes).and_then(|()| to.flush()).is_ok()
         {}
     })
 }

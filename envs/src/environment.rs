@@ -159,6 +159,16 @@ impl<'a> Environment<'a> {
         })
     }
 
+    /// Adds those of an earlier run's layers that the stack lacks.
+    pub fn add_recorded(&mut self, layers: &[RecordedLayer]) -> Result<()> {
+        for layer in layers {
+            if self.layers.iter().all(|known| known.id != layer.id) {
+                self.layers.push(Layer::recorded(&self.session, layer)?);
+            }
+        }
+        Ok(())
+    }
+
     pub fn record(&self) -> RecordedEnvironment {
         RecordedEnvironment {
             layers: self.layers.iter().map(Layer::record).collect(),

@@ -14,6 +14,7 @@ mod origin;
 mod project;
 mod repository;
 mod revision;
+mod saves;
 mod source;
 mod upstream;
 
@@ -23,6 +24,7 @@ pub use origin::Push;
 pub use project::{Project, WORKFLOWS};
 pub use repository::{LoggedCommit, Quarantine, Repository};
 pub use revision::{Base, Edits, Refusal, Revision, SharedEdits, Tested, project_files, short_ref};
+pub use saves::Saves;
 pub use source::{EventRefs, Source};
 pub use upstream::{Upstream, Wanted};
 

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use repro_builtins::ActionLocation;
 use repro_cache::Tree;
-use repro_core::{ACTIONS, Result, StepResult, write_tree};
+use repro_core::{ACTIONS, Error, Result, StepResult, write_tree};
 use repro_plan::fetch::name_of;
 use repro_sandbox::Files;
 
 use crate::context::JobContext;
 use crate::handler::StepContext;
+use crate::keep::afresh;
 
 /// A record has the project's files under this name where they serve as actions.
 const PROJECT: &str = ".";
@@ -39,6 +40,12 @@ pub fn lay_out(
     let folder = Path::new(ACTIONS).join(own);
     if !step.consumed.actions.contains_key(&name) {
         let pin = job.inputs.action(&name, remote, step.log.masker.screen(), step.limits)?;
+        if let Some(kept) = job.kept.filter(|_| remote.is_some()) {
+            let earlier = kept.state().ledger.actions.insert(name.clone(), pin.digest);
+            if earlier.is_some_and(|earlier| earlier != pin.digest) {
+                return Err(Error::StartAgain(afresh(&format!("{name} has other files"))).into());
+            }
+        }
         write_tree(job.lease, &job.lease.store().read_tree(pin.digest)?, files, &folder, &step.limits)?;
         step.consumed.actions.insert(name, pin);
     }

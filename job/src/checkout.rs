@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use repro_builtins::CheckoutRequest;
 use repro_cache::{Lease, hand_over};
-use repro_core::{StepResult, absent_as_none};
+use repro_core::{HOME, StepResult, absent_as_none};
 use repro_model::Taken;
 use repro_sandbox::{Files, Kind};
 use rustix::fs::OFlags;
@@ -14,6 +14,7 @@ use crate::context::JobContext;
 use crate::edits::lay_edits;
 use crate::handler::StepContext;
 use crate::inputs::{Checkout, CheckoutSite};
+use crate::keep::Sources;
 use crate::machine::Machine;
 
 pub fn check_out(
@@ -27,7 +28,7 @@ pub fn check_out(
         limits: step.limits,
         mtime: job.run.started,
         origin: &machine.origin,
-        needs_tree: job.outputs.record,
+        needs_tree: job.outputs.record || job.kept.is_some(),
     };
     let checkout = tracing::info_span!("checkout")
         .in_scope(|| job.inputs.checkout(step.next_input(), request, &site))?;
@@ -38,16 +39,16 @@ pub fn check_out(
     step.print(&checkout.message)?;
 
     let destination = &request.destination;
-    let keep_others = !request.is_clean && machine.home.metadata(&destination.join(".git")).is_ok();
-    let is_new = machine.home.metadata(destination).is_err();
-    // On GitHub the action runs inside the container, so what it makes belongs to the container's user.
-    let owner = machine.ids_of_container();
-    owner.map(|ids| hand_over(&checkout.folder, ids)).transpose()?;
-    place(job.lease, &checkout.folder, &machine.home, destination, keep_others)?;
-    if let Some((uid, gid)) = owner.filter(|_| is_new) {
-        let folder = machine.home.resolve(destination, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        std::os::unix::fs::fchown(folder, Some(uid), Some(gid))?;
+    let sources = Sources { lease: job.lease, home: &machine.home, place: destination };
+    match job.kept.map(|kept| kept.update_checkout(sources, checkout.tree)).transpose()?.flatten() {
+        Some(update) => {
+            let written = update.written.iter().chain(&update.in_git).map(PathBuf::as_path);
+            machine.rights().hand_over(&Path::new(HOME).join(destination), written)?;
+            step.print(&update.describe())?;
+        }
+        None => move_in(job, machine, request, &checkout.folder)?,
     }
+    job.kept.map(|kept| kept.note_checkout(sources, checkout.tree, checkout.is_under_test)).transpose()?;
     step.take_in(Taken::Checkout {
         tree: checkout.tree,
         git_ref: checkout.git_ref.clone(),
@@ -74,6 +75,21 @@ pub fn check_out(
         }
     }
     Ok(checkout)
+}
+
+fn move_in(job: JobContext, machine: &Machine, request: &CheckoutRequest, staged: &Path) -> StepResult {
+    let destination = &request.destination;
+    let keep_others = !request.is_clean && machine.home.metadata(&destination.join(".git")).is_ok();
+    let is_new = machine.home.metadata(destination).is_err();
+    // On GitHub the action runs inside the container, so what it makes belongs to the container's user.
+    let owner = machine.ids_of_container();
+    owner.map(|ids| hand_over(staged, ids)).transpose()?;
+    place(job.lease, staged, &machine.home, destination, keep_others)?;
+    if let Some((uid, gid)) = owner.filter(|_| is_new) {
+        let folder = machine.home.resolve(destination, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        std::os::unix::fs::fchown(folder, Some(uid), Some(gid))?;
+    }
+    Ok(())
 }
 
 /// Moves the staged checkout to `destination`. What is there goes, unless `keep_others` is set.

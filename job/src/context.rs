@@ -9,6 +9,7 @@ use repro_recorder::Recorder;
 use repro_sandbox::Allotment;
 
 use crate::inputs::JobInputs;
+use crate::keep::KeptFiles;
 
 /// What a job leaves behind. The default is nothing.
 #[derive(Clone, Copy, Default)]
@@ -42,6 +43,8 @@ pub struct JobContext<'a> {
     pub lease: &'a Lease<'a>,
     /// The files of the build's artifacts that hold a secret.
     pub withheld: &'a WithheldFiles,
+    /// The files that the job works in, if they outlast it.
+    pub kept: Option<&'a KeptFiles>,
     /// The job's cores and memory.
     pub allotment: &'a Allotment,
     /// There is none on the host's network.
@@ -51,6 +54,16 @@ pub struct JobContext<'a> {
 }
 
 impl<'a> JobContext<'a> {
+    /// Whether the job goes on among the files that an earlier one has kept.
+    pub fn is_continued(&self) -> bool {
+        self.kept.is_some_and(KeptFiles::is_continued)
+    }
+
+    /// Returns a folder for the sandbox to write in. It is new and empty, unless it is among kept files.
+    pub fn directory(&self, name: &str) -> repro_core::Result<std::path::PathBuf> {
+        self.kept.map_or_else(|| Ok(self.lease.directory(name)?), |kept| kept.directory(name))
+    }
+
     /// The recorder, if what steps install is observed.
     pub fn observing_recorder(&self) -> Option<&'a Recorder<'a>> {
         self.recorder.filter(|_| !matches!(self.spec.pins, repro_plan::PinMode::Off))

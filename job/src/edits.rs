@@ -52,7 +52,7 @@ pub fn lay_edits(
 }
 
 /// Makes the new commit the checkout's `HEAD`. What steps have fetched or configured stays.
-fn lay_commit(
+pub(crate) fn lay_commit(
     lease: &Lease,
     home: &Files,
     before: &Tree,
@@ -89,12 +89,12 @@ fn is_source(entry: &Entry) -> bool {
     !entry.node.is_directory() && !is_in_git(&entry.path)
 }
 
-fn is_in_git(path: &Path) -> bool {
+pub(crate) fn is_in_git(path: &Path) -> bool {
     path.iter().any(|name| name == ".git")
 }
 
 /// One of two trees may lack the files' checksums.
-fn is_same(one: &Node, other: &Node) -> bool {
+pub(crate) fn is_same(one: &Node, other: &Node) -> bool {
     match (one, other) {
         (Node::File { mode, digest, .. }, Node::File { mode: other_mode, digest: other_digest, .. }) => {
             mode == other_mode && digest == other_digest

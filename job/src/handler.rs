@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use repro_builtins::{ActionContext, ActionInputs, ActionLocation};
+use repro_builtins::{ActionContext, ActionInputs, ActionLocation, Role};
 use repro_containers::Launch;
 use repro_core::{Limits, Log, Result, StepResult};
 use repro_model::{Level, RunInputs, RunRecord};
@@ -33,6 +33,7 @@ pub trait Handler<'a> {
     /// Gives `work` what a built-in action may use. `env` is the step's `env` context.
     fn run_built_in(
         &mut self,
+        role: Role,
         inputs: &ActionInputs,
         env: &Variables,
         work: &mut dyn FnMut(&mut ActionContext) -> StepResult,

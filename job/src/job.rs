@@ -20,6 +20,7 @@ use crate::compiler_cache::{COMPILERS, CompiledObjects};
 use crate::context::{JobContext, JobOutputs};
 use crate::effects::Effects;
 use crate::inputs::JobInputs;
+use crate::keep::KeptFiles;
 use crate::machine::Machine;
 use crate::masking::masker_of;
 use crate::pinning::{PinSearch, Pinning, StepObserver, holds};
@@ -38,6 +39,8 @@ pub struct JobRun<'a> {
     pub lease: &'a Lease<'a>,
     /// The files of the build's artifacts that hold a secret.
     pub withheld: &'a WithheldFiles,
+    /// The files that the job is to work in and to keep. Without them it starts fresh and leaves none.
+    pub kept: Option<&'a KeptFiles>,
 }
 
 /// What is known of a job once its sandbox is gone.
@@ -91,7 +94,7 @@ impl JobRun<'_> {
         search: &mut PinSearch,
         work: &mut dyn FnMut(&mut Job) -> Result<T>,
     ) -> Result<(Result<T>, JobReport)> {
-        let Self { spec, inputs, outputs, host, lease, withheld } = *self;
+        let Self { spec, inputs, outputs, host, lease, withheld, kept } = *self;
         let Conditions { seed, load, clock } = spec.conditions;
         seed.map(|_| check_seed(host)).transpose()?;
         let outputs = if spec.conditions.are_ordinary() { outputs } else { outputs.for_this_run_alone() };
@@ -100,13 +103,15 @@ impl JobRun<'_> {
         // The sandbox's helper loads while the layers are looked up.
         let pending = PendingSandbox::launch()?;
         let mut images = JobImages::new(*host, spec.id(), spec.may_use_host_logins);
-        let environment = tracing::info_span!("environment")
+        let mut environment = tracing::info_span!("environment")
             .in_scope(|| inputs.environment(host.session(lease), &mut images, &search.pins()))?;
         let observer = Arc::new(StepObserver::default());
         let recorder = self.recorder(&environment, search, &observer)?;
         let recorder = recorder.as_ref();
         let overlay = environment.runtime_overlay(recorder.map(gateway))?;
-        let context = JobContext { spec, inputs, outputs, host, lease, withheld, allotment, recorder, run };
+        let context =
+            JobContext { spec, inputs, outputs, host, lease, withheld, kept, allotment, recorder, run };
+        kept.map(|kept| kept.begin(context, &mut environment)).transpose()?;
 
         let serve = || {
             let masker = masker_of(spec, inputs)?;
@@ -120,7 +125,8 @@ impl JobRun<'_> {
 
             let machine =
                 Machine::start(context, environment, overlay, pending, &observer, state.workspace())?;
-            if machine.compiler_cache.is_some() {
+            // Among kept files only the first run has the cache, and build folders remember the compilers' paths.
+            if machine.compiler_cache.is_some() || kept.is_some() && machine.environment.has_ccache() {
                 state.put_before_system(COMPILERS);
             }
             host.report(Event::TaskEnded);
@@ -132,6 +138,7 @@ impl JobRun<'_> {
             // A job without a record is a person's shell, which a load would only slow.
             let _load = Load::start(&allotment.share(), if outputs.record { load } else { 0 })?;
             let ended = job.enter().and_then(|()| work(&mut job));
+            job.0.handler.stop_kept_services();
             let StepRunner { handler, log, consumed, .. } = job.0;
             Result::<_>::Ok((ended, handler.into_remains(consumed), log.masker))
         };
@@ -149,7 +156,15 @@ impl JobRun<'_> {
             compiled: remains.compiled.filter(|_| outputs.caches),
             released: None,
         };
-        let Some(recorder) = recorder else { return Ok((ended, report)) };
+        // Without its ledger, the next job drops the kept files.
+        let keep = |ended: &Result<T>, consumed: &RunInputs| match (kept, ended) {
+            (Some(kept), Err(Error::StartAgain(_))) => kept.clear(lease),
+            (Some(kept), _) if !host.interrupt.is_aborted() => kept.end(context, &remains.stack, consumed),
+            _ => Ok(()),
+        };
+        let Some(recorder) = recorder else {
+            return Ok((keep(&ended, &report.consumed).and(ended), report));
+        };
         // Only now is every secret known, so only now may responses and the results of steps enter the store.
         let mut store = || {
             let JobReport { consumed, screen, .. } = &mut report;
@@ -165,10 +180,12 @@ impl JobRun<'_> {
             consumed.left_out.extend(recording.left_out);
             Ok(())
         };
-        let stored = store();
+        let stored = store().and_then(|()| keep(&ended, &report.consumed));
         let ended = ended.and_then(|value| stored.map(|()| value));
-        // A step that ran without pins, only to show what it would get, must not decide the lock.
-        report.released = (ended.is_ok() && search.probed_steps().is_none()).then(|| search.released());
+        // A step that ran without pins, only to show what it would get, must not decide the lock. Nor must a job that has
+        // skipped its installs.
+        let may_pin = ended.is_ok() && search.probed_steps().is_none() && !context.is_continued();
+        report.released = may_pin.then(|| search.released());
         Ok((ended, report))
     }
 
@@ -296,6 +313,8 @@ impl<'a> Job<'a> {
         let directory = steps.working_directory(next, env).map_err(fault)?;
         // The shell must open even if the step's script is at fault.
         let script = next.and_then(|step| steps.script_of(step, env).ok()?);
+        let stands_at = steps.record.first_failure().or(position).unwrap_or_default();
+        steps.handler.note_shell(stands_at)?;
         let (command, has_script) =
             steps.handler.open_shell(&steps.state, &effects, env, &directory, script)?;
         Ok(Shell { machine: Box::new(JobInShell { steps, effects }), command, has_script })

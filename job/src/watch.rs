@@ -68,6 +68,12 @@ impl Watch {
     pub fn opened_by_script(&self) -> Opened {
         self.drained().of_script.clone()
     }
+
+    /// The files and folders that the latest script has added to folders that were there before it.
+    pub fn made_by_script(&self) -> Vec<PathBuf> {
+        let state = self.drained();
+        state.arrived.iter().chain(&state.made).cloned().collect()
+    }
 }
 
 pub struct Watcher<'a> {

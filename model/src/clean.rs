@@ -19,6 +19,7 @@ pub enum Deviation {
     Trial,
     Flake,
     Clock,
+    Kept,
     /// The run ended too early to tell, or a later release named the cause.
     #[serde(other)]
     Unknown,
@@ -41,6 +42,7 @@ impl Deviation {
             Self::Trial => "it only tried a mix of pins",
             Self::Flake => "`repro flake` made it, or the run that it repeats",
             Self::Clock => "its clock was set",
+            Self::Kept => "it ran among kept files",
             Self::Unknown => "its record does not show that it was clean",
         }
     }

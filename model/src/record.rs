@@ -252,6 +252,11 @@ impl RunRecord {
         self.repeats.is_none() && self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Trial))
     }
 
+    /// Whether the run was made among a cell's kept files.
+    pub fn is_kept(&self) -> bool {
+        self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Kept))
+    }
+
     /// Whether `repro build` made the run on this machine, rather than a search, a repeat or a try.
     pub fn is_own_build(&self) -> bool {
         let is_try = self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Flake));

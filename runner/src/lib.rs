@@ -6,6 +6,7 @@
 
 mod announce;
 pub mod bisect;
+mod boundary;
 mod clean;
 mod commit;
 mod compiler_cache;
@@ -16,6 +17,7 @@ mod graph;
 mod handover;
 mod host_cache;
 mod inputs;
+mod kept;
 mod lock;
 mod planned;
 mod quiet;
@@ -34,6 +36,7 @@ pub use executor::{Attempt, Executor, Local};
 pub use flake::{FlakeOptions, FlakeOutcome, FlakeReporter, Rate, StepRate, Tally, TestRate, Try};
 pub use handover::receive_artifact;
 pub use host_cache::HostCache;
+pub use kept::{Keep, KeptShell};
 pub use lock::Locked;
 pub use planned::PlannedJob;
 pub use recorded::{ClockStart, Recorded, Verdict};

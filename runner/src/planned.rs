@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use repro_cache::Lease;
 use repro_core::{CellResult, FolderKind, GpuDriver, Result, grant, store_folder};
 use repro_git::Source;
-use repro_job::{Job, JobOutputs, JobReport, JobRun, name_in_lock};
+use repro_job::{Job, JobOutputs, JobReport, JobRun, KeptFiles, name_in_lock};
 use repro_model::{Coverage, Deviation, Outcome, PinName, RunRecord, StepPins};
 use repro_plan::{JobSpec, PinMode, PlannedCell};
 use repro_workflow::expr::Context;
@@ -23,6 +23,8 @@ pub struct PlannedJob<'a> {
     pub source: &'a Source<'a>,
     pub cell: PlannedCell,
     pub spec: JobSpec,
+    /// The files that the job works in, once [`Self::open_kept`] has found that it is to keep them.
+    pub(crate) kept: Option<KeptFiles>,
 }
 
 impl<'a> PlannedJob<'a> {
@@ -39,7 +41,7 @@ impl<'a> PlannedJob<'a> {
         }
         // Reused artifacts may come of another commit or of edits, and so may all that is made of them.
         spec.cache.is_private |= runner.options.reuse_needs && cell.inherited().contains(&Deviation::Needs);
-        Ok(Self { spec, runner, source, cell })
+        Ok(Self { spec, runner, source, cell, kept: None })
     }
 
     pub(crate) fn granted_gpus(&self) -> Result<Option<GpuDriver>> {
@@ -82,7 +84,8 @@ impl<'a> PlannedJob<'a> {
         work: impl FnMut(&mut Job) -> Result<T>,
     ) -> Result<(Result<T>, JobReport)> {
         let host = &self.runner.host();
-        JobRun { spec: &self.spec, inputs, outputs, host, lease, withheld: &self.runner.plan.withheld }
+        let withheld = &self.runner.plan.withheld;
+        JobRun { spec: &self.spec, inputs, outputs, host, lease, withheld, kept: self.kept.as_ref() }
             .start(record, work)
     }
 
@@ -93,16 +96,19 @@ impl<'a> PlannedJob<'a> {
         self.spec.gpus = self.granted_gpus()?;
         let host = self.runner.host();
         let lease = host.store.lease()?;
+        self.open_kept(&lease)?;
         let id = lease.begin_run()?;
         let (build, number) =
             self.cell.workflow.begin_build(host.store, &self.spec.project, || id.clone())?;
         self.spec.build = (build.number(), number);
-        let deviations = Some(clean::deviations(&self.runner, &self.cell, &self.spec));
+        let mut deviations = clean::deviations(&self.runner, &self.cell, &self.spec);
+        deviations.extend(self.kept.as_ref().map(|_| Deviation::Kept));
+        let deviations = Some(deviations);
         let commit = crate::commit::summary(&self.source.revision, &self.spec)?;
         let record = RunRecord { build, deviations, commit, ..new_record(&self.spec, id) };
         record_run(&host, &lease, &self.spec, record, |record| {
             announce_gaps(&host, &self.spec, &self.runner.plan.config.images)?;
-            let is_real = self.runner.options.trial.is_none();
+            let is_real = self.runner.options.trial.is_none() && self.kept.is_none();
             let outputs =
                 JobOutputs { record: true, caches: is_real, deletions: is_real, ..self.basic_outputs() };
             let (ended, report) =
@@ -122,7 +128,7 @@ impl<'a> PlannedJob<'a> {
         if let Some(compiled) = compiled {
             consumed.entries.extend(compiler_cache::save(&host, lease, &self.spec, record, compiled, screen));
         }
-        if let Some(folder) = used_origin {
+        if let Some(folder) = used_origin.as_ref().filter(|_| self.kept.is_none()) {
             let view =
                 store_folder(lease, folder, "origin".as_ref(), FolderKind::Timeless, screen.clone(), &())?;
             let event = self.cell.workflow.trigger.refs(&self.source.revision);
@@ -130,8 +136,8 @@ impl<'a> PlannedJob<'a> {
             consumed.origin = Some([view.tree, self.source.store_origin_objects(&event)?]);
         }
         consumed.untracked.clone_from(&self.source.revision.edits.untracked);
-        // A try has not seen whether its setup restored a cache.
-        if !host.network.uses_host_network && self.spec.start.is_none() {
+        // A try or a job among kept files has not seen whether its setup restored a cache.
+        if !host.network.uses_host_network && self.spec.start.is_none() && self.kept.is_none() {
             consumed.quiet_steps =
                 seen_quiet(&self.spec, &consumed.environment, record, consumed, installing);
         }

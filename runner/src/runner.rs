@@ -11,6 +11,7 @@ use repro_model::Outcome;
 use repro_plan::{Plan, Planner};
 use serde_json::Value;
 
+use crate::kept::Keep;
 use crate::trial::Trial;
 
 const MAX_NEEDS_BYTES: usize = 8 << 20;
@@ -44,6 +45,8 @@ pub struct Options {
     pub resources: Resources,
     /// It is set while cells run only to try their pins.
     pub trial: Option<Trial>,
+    /// What becomes of the kept files of the selected cells.
+    pub keep: Keep,
     /// The time at which the clock of a shell starts.
     pub clock: Option<jiff::Timestamp>,
 }
@@ -69,6 +72,7 @@ impl Options {
             gpus: None,
             volumes: Vec::new(),
             resources: Resources::default(),
+            keep: Keep::default(),
             clock: None,
             trial: None,
         }
@@ -87,6 +91,7 @@ impl Options {
             gpus: self.gpus.clone(),
             volumes: self.volumes.clone(),
             trial: self.trial.clone(),
+            keep: self.keep.clone(),
             ..*self
         }
     }

@@ -7,6 +7,8 @@ use repro_job::{Job, Shell};
 use repro_plan::PlannedCell;
 use repro_plan::analysis::role_of;
 
+use crate::boundary;
+use crate::kept::KeptShell;
 use crate::planned::PlannedJob;
 use crate::runner::Runner;
 use crate::set_up::SetUp;
@@ -14,23 +16,30 @@ use crate::set_up::SetUp;
 impl Runner<'_> {
     /// Hands a cell's sandbox to `session`. With `before`, all earlier steps run first. Without, only those that set the
     /// cell up.
-    pub fn shell<T>(
+    ///
+    /// If the options keep the cell's files, the steps before its tests run as far as they need to. `after` gets those
+    /// files once the sandbox is gone.
+    pub fn shell<T, U>(
         &self,
         cell: &PlannedCell,
         before: Option<&str>,
         mut session: impl FnMut(Shell) -> T,
-    ) -> Result<T> {
+        after: impl FnOnce(T, Option<KeptShell>) -> Result<U>,
+    ) -> Result<U> {
         self.vet(&[cell])?;
         let lease = self.store.lease()?;
         let source = Source::new(self.plan.revision.clone(), &self.plan.project.id, &lease)?;
         // Earlier steps may read what the needed jobs put out.
-        let context = match before {
-            Some(_) if !self.options.no_needs => self.run_needs(&source, cell)?,
-            _ => self.context_without_needs(cell),
+        let runs_steps = before.is_some() || self.options.keep.is_on;
+        let context = match runs_steps && !self.options.no_needs {
+            true => self.run_needs(&source, cell)?,
+            false => self.context_without_needs(cell),
         };
         let mut planned = PlannedJob::new(*self, &source, cell.clone(), &context)?;
         planned.spec.check_runnable()?;
         let next = before.map(|name| planned.spec.position_of(name)).transpose()?;
+        planned.open_kept(&lease)?;
+        let next = next.or(planned.kept.as_ref().map(|_| boundary::first_test(&planned.spec)));
         planned.spec.gpus = planned.granted_gpus()?;
         planned.spec.conditions.clock = self.options.clock;
         let spec = &planned.spec;
@@ -43,7 +52,7 @@ impl Runner<'_> {
             }
             open(&self.host(), job, next).map(&mut session)
         };
-        planned
+        let ended = planned
             .start(
                 &lease,
                 &planned.inputs(&lease),
@@ -51,7 +60,9 @@ impl Runner<'_> {
                 &mut planned.unsaved_record(),
                 work,
             )?
-            .0
+            .0?;
+        let root = &self.plan.project.root;
+        after(ended, planned.kept.as_ref().map(|files| KeptShell { files, lease: &lease, root }))
     }
 }
 

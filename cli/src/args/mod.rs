@@ -3,6 +3,7 @@
 mod bisect;
 mod ci;
 mod containers;
+mod daily;
 mod flake;
 mod recorded;
 mod repeat;
@@ -16,6 +17,8 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 pub use self::bisect::{Bisect, Pace};
 pub use self::ci::{Ci, Executor, IdToken, Init, Placement};
 pub use self::containers::{Devices, Export};
+pub use self::daily::{Cp, Watch};
+use self::daily::{FRESH, REUSE_NEEDS};
 pub use self::flake::{Clock, Flake};
 pub use self::recorded::{Bundle, Consent, RUN, Resume};
 use self::recorded::{HAD_SECRETS, WITH_UNTRACKED};
@@ -68,6 +71,8 @@ pub enum Command {
     Build(Build),
     /// Open a shell where a run failed, or in a cell's environment
     Shell(Shell),
+    /// Run a cell among its kept files each time that you save a file
+    Watch(Watch),
     /// Pin the packages of every cell in repro.lock
     Lock(Lock),
     /// Write a cell's environment as an OCI image
@@ -137,6 +142,8 @@ pub enum Command {
     },
     /// List the artifacts of a run's build, or extract them
     Artifacts(Artifacts),
+    /// Copy a file or a folder out of a run
+    Cp(Cp),
     /// Save and restore files by key, outside workflows too
     Cache(Cache),
     /// Measure, check or shrink the store
@@ -186,6 +193,11 @@ pub struct Build {
     /// Run the cells whose last run was red, or those of them that a selector matches
     #[arg(long)]
     pub failed: bool,
+    /// Keep the cell's files, so that the next such run does only what your edits call for
+    #[arg(long, conflicts_with_all = ["push", "dry_run", "executor"])]
+    pub keep: bool,
+    #[arg(long, help = FRESH, conflicts_with_all = ["dry_run", "executor"])]
+    pub fresh: bool,
     /// Ignore the job's `if`, and whether its workflow starts on the event
     #[arg(long)]
     pub force: bool,
@@ -202,8 +214,7 @@ pub struct Build {
     /// Take the results and outputs of those jobs from a JSON file, shaped as the `needs` context is
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub needs: Option<PathBuf>,
-    /// Take the outputs and artifacts of those jobs from their last green runs
-    #[arg(long, conflicts_with_all = ["no_needs", "needs", "dry_run", "executor"])]
+    #[arg(long, help = REUSE_NEEDS, conflicts_with_all = ["no_needs", "needs", "dry_run", "executor"])]
     pub reuse_needs: bool,
     /// How many cells run at a time [default: 1, and with Slurm 256]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
@@ -238,9 +249,19 @@ pub struct Shell {
     /// Run the steps before this one first, and take its variables and directory
     #[arg(long, value_name = "STEP")]
     pub before: Option<String>,
-    /// With --before, leave out the jobs that the cell needs
+    /// Enter the cell's kept files, once the steps before its tests have seen your edits
+    #[arg(long, conflicts_with_all = ["run", "start"])]
+    pub keep: bool,
+    #[arg(long, help = FRESH, requires = "keep")]
+    pub fresh: bool,
+    /// Copy what the command changes in the project's files to the working tree
+    #[arg(long, requires = "keep", conflicts_with = "rev")]
+    pub write_back: bool,
+    /// With --before or --keep, leave out the jobs that the cell needs
     #[arg(long)]
     pub no_needs: bool,
+    #[arg(long, help = REUSE_NEEDS, conflicts_with_all = ["run", "no_needs"])]
+    pub reuse_needs: bool,
     #[command(flatten)]
     pub clock: Clock,
     /// Run this instead of a shell, and exit with its status

@@ -2,7 +2,7 @@
 
 use repro_core::gpus::Gpus;
 
-use super::{Build, Devices, Global, Grants, Secrets};
+use super::{Build, Devices, Global, Grants, Secrets, Situation, Steps, Watch};
 
 /// Words for a command line that repeats these options.
 type Words = Vec<String>;
@@ -74,27 +74,47 @@ impl Build {
     }
 
     fn common_options(&self, global: &Global) -> Words {
-        let situation = &self.situation;
-        let steps = &self.steps;
-        [
-            words("-W", &global.workflows),
-            words("--remote", &global.remote),
-            words("--rev", &situation.rev),
-            words("--event", &situation.event),
-            words("--payload", &situation.payload),
-            words("--ref", &situation.git_ref),
-            words("--input", joined(&situation.inputs)),
-            words("--var", joined(&situation.vars)),
-            words("--skip", &steps.skip),
-            words("--as-of", steps.as_of.map(|day| day.to_string())),
-            flags(&[
-                (steps.offline, "--offline"),
-                (steps.no_step_cache, "--no-step-cache"),
-                (self.no_needs, "--no-needs"),
-            ]),
-            words("--network", &steps.network),
-            steps.grants.options(),
-        ]
-        .concat()
+        common_options(global, &self.situation, &self.steps, self.no_needs)
     }
+}
+
+impl Watch {
+    /// Returns the command line of one run of the cell with this id.
+    pub fn run_words(&self, global: &Global, cell: &str) -> Words {
+        let name = if self.command.is_empty() { "build" } else { "shell" };
+        let more = [
+            (self.steps.locked, "--locked"),
+            (self.steps.grants.allow_writes, "--allow-writes"),
+            (self.reuse_needs, "--reuse-needs"),
+            (global.verbose > 0, "-v"),
+            (self.command.is_empty(), "--force"),
+            (!self.command.is_empty(), "--"),
+        ];
+        let start = [name, "--keep", "--cell", cell].map(String::from).into();
+        let common = common_options(global, &self.situation, &self.steps, self.no_needs);
+        [start, common, flags(&more), self.command.clone()].concat()
+    }
+}
+
+fn common_options(global: &Global, situation: &Situation, steps: &Steps, no_needs: bool) -> Words {
+    [
+        words("-W", &global.workflows),
+        words("--remote", &global.remote),
+        words("--rev", &situation.rev),
+        words("--event", &situation.event),
+        words("--payload", &situation.payload),
+        words("--ref", &situation.git_ref),
+        words("--input", joined(&situation.inputs)),
+        words("--var", joined(&situation.vars)),
+        words("--skip", &steps.skip),
+        words("--as-of", steps.as_of.map(|day| day.to_string())),
+        flags(&[
+            (steps.offline, "--offline"),
+            (steps.no_step_cache, "--no-step-cache"),
+            (no_needs, "--no-needs"),
+        ]),
+        words("--network", &steps.network),
+        steps.grants.options(),
+    ]
+    .concat()
 }

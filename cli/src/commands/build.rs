@@ -6,7 +6,7 @@ use repro_cache::Store;
 use repro_core::{CellResult, Error, Reporter, Result};
 use repro_model::{Aspect, Lock, Outcome, RunRecord};
 use repro_plan::{Plan, PlannedCell};
-use repro_runner::{Executor, Local, Options, Recorded, Runner};
+use repro_runner::{Executor, Keep, Local, Options, Recorded, Runner};
 use serde_json::json;
 
 use crate::args::{self, Build, Global};
@@ -120,7 +120,9 @@ pub fn perform(
     if arguments.push {
         settings::required_server(global)?;
     }
-    let options = &options(arguments, plan, keeps_lock)?;
+    let cells = selected.iter().map(|cell| cell.cell.id.to_string()).collect();
+    let keep = Keep { cells, is_on: arguments.keep, is_fresh: arguments.fresh };
+    let options = &Options { keep, ..options(arguments, plan, keeps_lock)? };
     let cluster = super::cluster::cluster(global, arguments)?;
     let executor = cluster.as_ref().map_or(&Local as &dyn Executor, |cluster| cluster);
     let is_unattended = cluster.is_some() || ui::github::is_guarded();
@@ -139,14 +141,15 @@ pub fn perform(
     if results.len() > 1 || board.is_some() {
         out.line(format!("\n{}", ui::results_table(&results)));
         for tail in ui::failure_log_tails(&store, &results) {
-            out.line(tail);
+            out.line(String::from_utf8_lossy(&out.localised(tail.as_bytes())));
         }
     }
     let red = results
         .iter()
         .filter(|result| result.result == Outcome::Failure)
         .find_map(|result| result.record.as_ref());
-    if let Some(changes) = red.and_then(|red| since_green(&store, red)) {
+    // A run among kept files has not met what its skipped steps installed, so all of that would seem to be gone.
+    if let Some(changes) = red.filter(|red| !red.is_kept()).and_then(|red| since_green(&store, red)) {
         out.line(format!("\n{changes}"));
     }
     // A cell of a matrix that `needs` gave cannot be selected.

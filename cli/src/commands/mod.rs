@@ -8,6 +8,7 @@ mod cache;
 mod cells;
 mod ci;
 mod cluster;
+mod cp;
 mod doctor;
 mod export;
 mod flake;
@@ -22,6 +23,7 @@ mod shell;
 mod store;
 mod timings;
 mod trust;
+mod watch;
 
 use std::env;
 
@@ -45,6 +47,8 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
         Command::Cells(situation) => cells::run(global, situation),
         Command::Build(arguments) => store::within_limit(|| build::run(global, arguments)),
         Command::Shell(arguments) => store::within_limit(|| shell::run(global, arguments)),
+        Command::Watch(arguments) => watch::run(global, arguments),
+        Command::Cp(arguments) => store::within_limit(|| cp::run(global, arguments)),
         Command::Lock(arguments) => store::within_limit(|| lock::run(global, arguments)),
         Command::Export(arguments) => store::within_limit(|| export::run(global, arguments)),
         Command::Replay { run, secrets, devices, clock } => {
@@ -86,6 +90,7 @@ fn needs_ids(command: &Command) -> bool {
         // Slurm's commands must see the user's own namespace, and each node takes the ids for itself.
         Command::Build(build) => build.placement.executor == args::Executor::Local,
         Command::Shell(_)
+        | Command::Cp(_)
         | Command::Flake(_)
         | Command::Lock(_)
         | Command::Bisect(_)

@@ -155,7 +155,7 @@ fn print_plain(steps: &[StepLog], with_names: bool) -> io::Result<()> {
         let mut line_is_open = false;
         step.log.for_each_piece(|piece| {
             line_is_open = !piece.ends_with(b"\n");
-            io::stdout().write_all(piece)
+            io::stdout().write_all(&Out::Stdout.localised(piece))
         })?;
         if line_is_open && with_names {
             Out::Stdout.line("");

@@ -1,14 +1,14 @@
 //! `repro shell`
 
-use repro_core::Error;
-use repro_runner::{ClockStart, Options, Runner};
+use repro_core::{Error, Result};
+use repro_runner::{ClockStart, Keep, KeptShell, Options, Runner};
 
 use super::recorded::{Granted, with_recorded};
 use crate::args::{Global, Shell};
-use crate::failure::Exit;
+use crate::failure::{Exit, FAILED};
 use crate::progress::Live;
 use crate::ui::{self, Out};
-use crate::{history, settings, setup, signals, terminal};
+use crate::{history, settings, setup, shell_tools, signals, terminal, write_back};
 
 /// What shells exit with when they cannot start a command.
 const CANNOT_RUN: u8 = 127;
@@ -20,7 +20,7 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     let before = arguments.before.as_deref();
     let steps = &arguments.steps;
     let interrupt = signals::watch()?;
-    let reporter = &Live::new(before.map(|_| Out::Stderr));
+    let reporter = &Live::new((before.is_some() || arguments.keep).then_some(Out::Stderr));
     let session = |mut shell: repro_job::Shell, name: &str| {
         shell.command.arguments.clone_from(&arguments.command);
         if arguments.command.is_empty() {
@@ -29,12 +29,18 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
                 (if has_bash { ["bash", "--login"] } else { ["sh", "-i"] }).map(String::from).into();
             if terminal::is_interactive() {
                 let script = if shell.has_script { " `repro-step` runs the step's script." } else { "" };
-                ui::note(&format!("you are in {name}.{script} Changes here are lost when you exit"));
+                let fate = if arguments.keep {
+                    "The files here are kept"
+                } else {
+                    "Changes here are lost when you exit"
+                };
+                ui::note(&format!("you are in {name}.{script} {fate}"));
             }
         }
+        shell_tools::offer(&mut shell, terminal::is_interactive())?;
         terminal::attach(shell, interrupt)
     };
-    let ended = if let Some(run) = &arguments.run {
+    if let Some(run) = &arguments.run {
         let granted = Granted {
             secrets: &steps.secrets,
             grants: &steps.grants,
@@ -42,11 +48,12 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             online: arguments.online,
         };
         history::check_offline(global, run, steps.offline)?;
-        with_recorded(global, run, granted, reporter, |host, recorded| {
+        let ended = with_recorded(global, run, granted, reporter, |host, recorded| {
             let recorded = if before.is_none() { &recorded.with_failure(host)? } else { recorded };
             let recorded = recorded.with_clock(arguments.clock.start, before.is_none());
             recorded.enter(host, before, |shell| session(shell, &recorded.record.name))
-        })?
+        })?;
+        Ok(exit_code(ended)?)
     } else {
         let clock = match arguments.clock.start {
             Some(ClockStart::AsInRun) => {
@@ -61,6 +68,12 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
         let options = &Options {
             force: true,
             no_needs: arguments.no_needs,
+            reuse_needs: arguments.reuse_needs,
+            keep: Keep {
+                cells: vec![cell.cell.id.to_string()],
+                is_on: arguments.keep,
+                is_fresh: arguments.fresh,
+            },
             clock,
             ..setup::run_options(&plan, steps)?
         };
@@ -71,8 +84,20 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
             reporter,
             interrupt,
         };
-        runner.shell(cell, before, |shell| session(shell, &cell.cell.name))?
-    };
+        let after = |ended, kept: Option<KeptShell>| {
+            let code = exit_code(ended)?;
+            let may_ask =
+                terminal::is_interactive() && arguments.situation.rev.is_none() && !interrupt.is_cancelled();
+            let refused =
+                kept.map(|kept| write_back::settle(&kept, arguments.write_back, may_ask)).transpose()?;
+            Ok(if refused == Some(true) { code.max(FAILED) } else { code })
+        };
+        Ok(runner.shell(cell, before, |shell| session(shell, &cell.cell.name), after)?)
+    }
+}
+
+/// Waits for the rest of the command's output.
+fn exit_code(ended: Result<terminal::Ended>) -> Result<u8> {
     match ended {
         Err(error @ Error::Sandbox(repro_sandbox::Error::Spawn { .. })) => {
             ui::error(&error.to_string(), None);

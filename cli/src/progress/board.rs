@@ -80,7 +80,7 @@ impl Board {
                 let last = anstream::adapter::strip_bytes(lines.next_back().unwrap_or_default()).into_vec();
                 bar.set_message(format!("{}: {}", row.step, ui::plain(&String::from_utf8_lossy(&last))));
             }
-            None => self.out.raw(
+            None => self.out.output(
                 &lines
                     .flat_map(|line| [b"[", cell.as_bytes(), b"] ", line, b"\n"])
                     .collect::<Vec<_>>()

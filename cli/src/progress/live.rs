@@ -59,7 +59,7 @@ impl Reporter for Live {
             Event::StepStarted(name) => say(format!("{} {}", paint(CYAN, "==>"), paint(BOLD, name))),
             Event::Output(bytes) => {
                 if let Some(out) = self.steps {
-                    out.raw(bytes);
+                    out.output(bytes);
                 }
                 state.line_is_open = !bytes.ends_with(b"\n");
             }

@@ -3,12 +3,14 @@
 pub mod differences;
 mod forecast;
 pub mod github;
+mod paths;
 mod snippet;
 mod summary;
 mod table;
 
+use std::borrow::Cow;
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::sync::OnceLock;
 
 use anstyle::{AnsiColor, Style};
@@ -69,6 +71,19 @@ impl Out {
     /// Prints a step's bytes with their colours, and adds no line break.
     pub fn raw(self, bytes: &[u8]) {
         github::guarded(self, bytes, |bytes| self.verbatim(bytes));
+    }
+
+    /// Prints a step's output. On a terminal, the places in it lead into the working tree.
+    pub fn output(self, bytes: &[u8]) {
+        self.raw(&self.localised(bytes));
+    }
+
+    pub fn localised(self, bytes: &[u8]) -> Cow<'_, [u8]> {
+        let is_terminal = match self {
+            Self::Stdout => io::stdout().is_terminal(),
+            Self::Stderr => io::stderr().is_terminal(),
+        };
+        if is_terminal { paths::localised(bytes) } else { bytes.into() }
     }
 
     fn verbatim(self, bytes: &[u8]) {

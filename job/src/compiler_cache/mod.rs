@@ -53,7 +53,11 @@ impl<'a> CompilerCache<'a> {
         let JobContext { spec, lease, host, .. } = job;
         overlay.link(COMPILERS, "/usr/bin")?;
         // Under a seed or a clock, a job must make the same calls as its replay, which has no cache.
-        if !environment.has_ccache() || !spec.conditions.are_ordinary() || spec.start.is_some() {
+        if !environment.has_ccache()
+            || !spec.conditions.are_ordinary()
+            || spec.start.is_some()
+            || job.is_continued()
+        {
             return Ok(None);
         }
         let _span = tracing::info_span!("compiler cache").entered();

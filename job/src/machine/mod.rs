@@ -154,7 +154,8 @@ impl<'a> Machine<'a> {
         let lease = self.job.lease;
         let Root::Overlay { layers, upper, work } = &mut self.spec.root else { return Ok(()) };
         self.stack.push(Part::Upper(upper.clone()));
-        layers.push(std::mem::replace(upper, lease.directory("upper")?).into());
+        let next = self.job.directory(&format!("upper-{}", self.stack.len()))?;
+        layers.push(std::mem::replace(upper, next).into());
         for id in new {
             self.stack.push(Part::Stored(Slice::Layer(id)));
             layers.extend(lease.checkout_with_owners(id, system::ownership_of(self.job.spec))?);

@@ -19,6 +19,7 @@ use repro_sandbox::{Bind, DOCKER_SOCKET, Files, Hardware, Passed, PendingSandbox
 use super::{Machine, Part, system};
 use crate::compiler_cache::CompilerCache;
 use crate::context::JobContext;
+use crate::keep::KeptFiles;
 use crate::pinning::StepObserver;
 
 impl<'a> Machine<'a> {
@@ -36,11 +37,12 @@ impl<'a> Machine<'a> {
         let ownership = system::ownership_of(spec);
         let snapshot = spec.start.as_ref().map(|start| &start.snapshot);
         // These are plain directories, because an overlay cannot rename a directory of a lower layer.
-        let home = lease.directory("home")?;
-        let tmp = lease.directory("tmp")?;
+        let home = job.directory("home")?;
+        let tmp = job.directory("tmp")?;
         for (index, (folder, path)) in [(&home, HOME), (&tmp, "/tmp")].into_iter().enumerate() {
             let content = match snapshot {
                 Some(snapshot) => snapshot.folders.get(index).copied(),
+                None if job.is_continued() => None,
                 // The mount would hide what an image has there.
                 None => match overlay.view.within(&overlay.view.resolve(path.as_ref())?) {
                     own if own.is_empty() => None,
@@ -78,6 +80,7 @@ impl<'a> Machine<'a> {
         }
         let compiler_cache = CompilerCache::prepare(job, &environment, &mut overlay)?;
         binds.extend(compiler_cache.iter().flat_map(CompilerCache::binds));
+        binds.extend(job.kept.map(|kept| kept.install_mkdir(&mut overlay)).transpose()?);
 
         let fresh = || {
             environment
@@ -88,25 +91,38 @@ impl<'a> Machine<'a> {
                 .map(Slice::Layer)
                 .collect()
         };
-        let stack: Vec<Slice> = snapshot.map_or_else(fresh, |snapshot| snapshot.stack.clone());
+        let slices: Vec<Slice> = snapshot.map_or_else(fresh, |snapshot| snapshot.stack.clone());
+        let mut stack = job.kept.map(KeptFiles::stack).unwrap_or_default();
+        let upper = match stack.pop() {
+            Some(Part::Upper(upper)) => upper,
+            _ => {
+                stack = slices.into_iter().map(Part::Stored).collect();
+                job.directory("upper")?
+            }
+        };
         overlay.give_owners(ownership)?;
         let mut overlay = Some(overlay.directory.into());
         let mut layers = Vec::new();
-        for slice in &stack {
-            match *slice {
-                Slice::Layer(id) => layers.extend(lease.checkout_with_owners(id, ownership)?),
-                Slice::Changes(tree) => {
-                    // What steps have changed lay above the overlay then, and must again.
-                    layers.extend(overlay.take());
-                    let folder = lease.directory("changes")?;
-                    lease.copy_with_owners(tree, &folder, ownership)?;
-                    layers.push(folder.into());
+        for part in &stack {
+            let changes = match part {
+                Part::Stored(Slice::Layer(id)) => {
+                    layers.extend(lease.checkout_with_owners(*id, ownership)?);
+                    continue;
                 }
-            }
+                Part::Stored(Slice::Changes(tree)) => {
+                    let folder = lease.directory("changes")?;
+                    lease.copy_with_owners(*tree, &folder, ownership)?;
+                    folder
+                }
+                Part::Upper(folder) => folder.clone(),
+            };
+            // What steps have changed lay above the overlay then, and must again.
+            layers.extend(overlay.take());
+            layers.push(changes.into());
         }
         layers.extend(overlay);
         let sandbox_spec = Spec {
-            root: Root::Overlay { layers, upper: lease.directory("upper")?, work: lease.directory("work")? },
+            root: Root::Overlay { layers, upper, work: lease.directory("work")? },
             binds,
             network: host.sandbox_network(),
             hardware: Hardware {
@@ -140,7 +156,7 @@ impl<'a> Machine<'a> {
             copied: Default::default(),
             compiler_cache,
             memory_kills: job.allotment.memory_kills(),
-            stack: stack.into_iter().map(Part::Stored).collect(),
+            stack,
         };
         machine.connect()?;
         Ok(machine)

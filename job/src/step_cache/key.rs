@@ -95,7 +95,7 @@ pub fn is_runners(path: &Path) -> bool {
 }
 
 /// Whether the runner gives the variable another value in each run.
-fn is_fleeting(name: &str, own: &Variables) -> bool {
+pub fn is_fleeting(name: &str, own: &Variables) -> bool {
     name.starts_with("GITHUB_") && !own.contains_key(name)
 }
 

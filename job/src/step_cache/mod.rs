@@ -14,6 +14,7 @@ mod observed;
 mod pool;
 mod survey;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
@@ -25,7 +26,8 @@ use repro_recorder::{Live, Recorder};
 use repro_sandbox::Command;
 
 use self::effect::Listing;
-use self::key::{Ground, Key};
+use self::key::Key;
+pub use self::key::{Ground, is_fleeting};
 use self::lookup::Lookup;
 use self::names::Names;
 pub use self::names::UnpublishedStep;
@@ -56,6 +58,8 @@ pub struct StepCache<'a> {
     pub unpublished: Vec<UnpublishedStep>,
     /// Whether a step has drawn from the pool. No later result is then what a run by itself would have made.
     pub had_head_start: bool,
+    /// The sources that the last reused step had opened when it ran.
+    pub opened_by_reused: Option<BTreeSet<PathBuf>>,
 }
 
 /// What has happened in the job so far that bears on a key.
@@ -158,7 +162,13 @@ impl Surroundings<'_, '_> {
 
 impl<'a> StepCache<'a> {
     pub fn new(job: JobContext<'a>) -> Self {
-        Self { job, history: History::default(), unpublished: Vec::new(), had_head_start: false }
+        Self {
+            job,
+            history: History::default(),
+            unpublished: Vec::new(),
+            had_head_start: false,
+            opened_by_reused: None,
+        }
     }
 
     pub fn note_checkout(&mut self) {
@@ -185,7 +195,9 @@ impl<'a> StepCache<'a> {
             return self.reuse(given, script, around, step);
         }
         let Some(recorder) = self.job.recorder else { return Ok(Decision::Run) };
-        let Some(ground) = self.ground(script, command, around.machine, step) else {
+        let is_on = self.job.outputs.steps && !self.has_mode("none") && !self.job.is_continued();
+        let Some(ground) = is_on.then(|| self.ground_of(script, command, around.machine, step)).flatten()
+        else {
             return Ok(Decision::Run);
         };
         let _span = tracing::debug_span!("look up stored step").entered();
@@ -220,6 +232,11 @@ impl<'a> StepCache<'a> {
                 Lookup::Miss(Some(why)) => step.print(&format!("This step runs again, because {why}"))?,
                 Lookup::Miss(None) => {}
             }
+        }
+
+        // Among kept files a job takes results, and stores none.
+        if self.job.kept.is_some() {
+            return Ok(Decision::Run);
         }
 
         around.note_earlier_parts(step);
@@ -276,14 +293,14 @@ impl<'a> StepCache<'a> {
     }
 
     /// Why the step may be stored, if it may.
-    fn ground(
+    pub fn ground_of(
         &self,
         script: &Script,
         command: &Command,
         machine: &Machine,
         step: &StepContext,
     ) -> Option<Ground<'a>> {
-        if !self.job.outputs.steps || script.step.background || self.has_mode("none") {
+        if script.step.background {
             return None;
         }
         let declared = self.job.spec.stored_steps.iter().find(|declared| declared.is_about(script.step));
@@ -345,6 +362,7 @@ impl<'a> StepCache<'a> {
             recorder.add_used_pins(std::mem::take(&mut stored.met));
             recorder.add_exchanges(std::mem::take(&mut stored.exchanges));
         }
+        self.opened_by_reused = Some(stored.opened.iter().map(PathBuf::from).collect());
         let effects = &mut *step.effects;
         effects.env.clone_from(&stored.env);
         effects.path.clone_from(&stored.path);

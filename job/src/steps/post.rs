@@ -37,7 +37,7 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
                 let mut run = Some(post.run);
                 let mut work = |step: &mut ActionContext| run.take().map_or(Ok(()), |run| run(step));
                 self.with_handler(effects, limits, |handler, step| {
-                    handler.run_built_in(&inputs, &env, &mut work, step)
+                    handler.run_built_in(repro_builtins::Role::Other, &inputs, &env, &mut work, step)
                 })
             }
             PostWork::Stage { hook, step, action, scopes, owner } => {

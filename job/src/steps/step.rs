@@ -209,7 +209,7 @@ impl<'a, H: Handler<'a>> StepRunner<'a, H> {
             Ok(())
         };
         self.with_handler(effects, limits, |handler, step| {
-            handler.run_built_in(&inputs, env, &mut work, step)
+            handler.run_built_in(action.role(), &inputs, env, &mut work, step)
         })?;
         if let Some(post) = post {
             let work = PostWork::BuiltIn { post, inputs: inputs.into(), env: env.clone() };

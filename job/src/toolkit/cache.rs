@@ -96,7 +96,8 @@ impl Service<'_, '_> {
     fn find_archive(&mut self, keys: Vec<String>, version: &str) -> StepResult<Option<(String, String)>> {
         let request = self.archive_request(keys.clone(), version)?;
         let search = |Self { job, caches, step, .. }: &mut Self| {
-            if !caches.mode_allows(READ, step)? {
+            // An entry would take the place of newer kept files.
+            if job.is_continued() || !caches.mode_allows(READ, step)? {
                 return Ok(Vec::new());
             }
             let Some(restored) = job.inputs.find_cache(&request, &step.limits)? else {

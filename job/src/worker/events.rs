@@ -193,6 +193,15 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
+    pub(super) fn run_or_start(
+        &mut self,
+        launch: &Launch,
+        is_background: bool,
+        step: &mut StepContext<'_, 'a>,
+    ) -> StepResult {
+        if is_background { self.start_in_background(launch, step) } else { self.run_process(launch, step) }
+    }
+
     pub(super) fn run_process(&mut self, launch: &Launch, step: &mut StepContext<'_, 'a>) -> StepResult {
         let process = self.start_process(launch, step)?;
         self.finish_process(process, step).0

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod conditions;
 mod events;
+mod kept;
 mod script;
 mod service_containers;
 mod services;
@@ -13,7 +14,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Instant, SystemTime};
 
-use repro_builtins::{ActionContext, ActionInputs, ActionLocation};
+use repro_builtins::{ActionContext, ActionInputs, ActionLocation, Role};
 use repro_containers::{Containers, JobImages, Launch, Settings};
 use repro_core::{Error, Log, Result, StepResult, listed};
 use repro_envs::Environment;
@@ -31,7 +32,7 @@ use crate::context::JobContext;
 use crate::docker::{Docker, DockerContext};
 use crate::effects::Effects;
 use crate::handler::{Handler, Script, Stage, StartedServices, StepContext};
-use crate::machine::Machine;
+use crate::machine::{Machine, Part};
 use crate::pinning::Pinning;
 use crate::processes::Processes;
 use crate::state::{JobState, Variables};
@@ -65,6 +66,8 @@ pub struct Remains {
     pub used_origin: Option<PathBuf>,
     pub installing: BTreeSet<usize>,
     pub compiled: Option<CompiledObjects>,
+    /// The root filesystem, from the bottom up.
+    pub stack: Vec<Part>,
 }
 
 impl<'a> Worker<'a> {
@@ -145,15 +148,17 @@ impl<'a> Worker<'a> {
     /// Ends all processes, and logs the last of their output. Returns whether the job can be replayed.
     pub fn shut_down(&mut self, log: &mut Log) -> Result<bool> {
         self.docker.kill_all();
+        self.stop_kept_services();
         self.machine.sandbox.stop();
         self.processes.drain_output(log, self.machine.files())?;
-        Ok(self.job.recorder.is_some() && !self.step_cache.had_head_start)
+        Ok(self.job.recorder.is_some() && !self.step_cache.had_head_start && self.job.kept.is_none())
     }
 
     pub fn into_remains(mut self, consumed: RunInputs) -> Remains {
         self.docker.kill_all();
         self.pinning.finish();
         Remains {
+            stack: self.machine.stack(),
             consumed: RunInputs {
                 environment: self.machine.environment.record(),
                 images: self.docker.containers.images.consumed,
@@ -238,12 +243,13 @@ impl<'a> Handler<'a> for Worker<'a> {
 
     fn run_built_in(
         &mut self,
+        role: Role,
         inputs: &ActionInputs,
         env: &Variables,
         work: &mut dyn FnMut(&mut ActionContext) -> StepResult,
         step: &mut StepContext<'_, 'a>,
     ) -> StepResult {
-        self.serve_action(inputs, env, work, step)
+        self.keep_built_in(role, inputs, step, |worker, step| worker.serve_action(inputs, env, work, step))
     }
 
     fn action_root(
@@ -264,7 +270,9 @@ impl<'a> Handler<'a> for Worker<'a> {
     }
 
     fn launch(&mut self, launch: &Launch, is_background: bool, step: &mut StepContext<'_, 'a>) -> StepResult {
-        if is_background { self.start_in_background(launch, step) } else { self.run_process(launch, step) }
+        self.keep_stage(&launch.command, step, |worker, step| {
+            worker.run_or_start(launch, is_background, step)
+        })
     }
 
     fn detach(&mut self, effects: Effects) {

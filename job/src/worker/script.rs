@@ -9,7 +9,7 @@ use repro_sandbox::{Command, Exit};
 use super::Worker;
 use crate::advice;
 use crate::effects::Effects;
-use crate::handler::{Handler, Script, StepContext};
+use crate::handler::{Script, StepContext};
 use crate::state::{JobState, Variables};
 use crate::step_cache::{Decision, StepCache, Surroundings};
 
@@ -27,7 +27,9 @@ const MAX_VARIABLES_BYTES: u64 = 16 << 20;
 impl<'a> Worker<'a> {
     pub(super) fn run_or_reuse(&mut self, script: &Script, step: &mut StepContext<'_, 'a>) -> StepResult {
         let command = self.write_script(script, step.state, step.effects)?;
-        let ended = self.through_step_cache(script, command, step);
+        let ended = self.keep_script(script, command, step, |worker, command, step| {
+            worker.through_step_cache(script, command, step)
+        });
         if ended.is_err()
             && let Some(hint) = advice::explain(&step.log.tail(), self.machine.files())
                 .or_else(|| advice::explain_users(&step.log.tail(), &script.text, self.job.spec))
@@ -46,7 +48,7 @@ impl<'a> Worker<'a> {
         let (step_cache, mut around) = self.step_cache();
         match step_cache.before(script, &command, &mut around, step)? {
             Decision::Reused => Ok(()),
-            Decision::Run => self.launch(&command.into(), script.is_background, step),
+            Decision::Run => self.run_or_start(&command.into(), script.is_background, step),
             Decision::RunAndStore(attempt) => {
                 let ended = self.run_process(&command.into(), step);
                 let (step_cache, mut around) = self.step_cache();

@@ -183,6 +183,10 @@ impl JobServices for Services<'_, '_> {
     }
 
     fn restore_cache(&mut self, query: &CacheQuery, lookup_only: bool) -> StepResult<Option<String>> {
+        // An entry would take the place of newer files.
+        if self.worker.job.is_continued() {
+            return self.step.print("Nothing is restored over kept files").map(|()| None);
+        }
         self.worker.caches.restore(query, lookup_only, &self.worker.machine, &mut self.step)
     }
 
@@ -195,6 +199,9 @@ impl JobServices for Services<'_, '_> {
     }
 
     fn open_artifact(&mut self, artifact: &AvailableArtifact) -> StepResult<(Tree, Withheld)> {
+        if let Some(kept) = self.worker.job.kept {
+            kept.state().ledger.steps.outdate_after((self.step.effects.step, self.step.effects.part));
+        }
         self.artifact_part().open(artifact)
     }
 

@@ -15,7 +15,8 @@ use crate::machine::Part;
 impl<'a> Worker<'a> {
     /// A snapshot that cannot be taken costs only a warning, since the job's result stands.
     pub(super) fn snapshot_failure(&mut self, step: &mut StepContext<'_, 'a>) {
-        if !self.job.outputs.record || step.consumed.failure.is_some() || self.step_cache.had_head_start {
+        let is_wanted = self.job.outputs.record && self.job.kept.is_none() && !self.step_cache.had_head_start;
+        if !is_wanted || step.consumed.failure.is_some() {
             return;
         }
         let host = self.job.host;

@@ -138,8 +138,15 @@ impl RecordedTrial<'_> {
             ..new_record(spec, lease.begin_run()?)
         };
         let result = record_run(&host, lease, spec, record, |record| {
-            let job =
-                JobRun { spec, inputs, outputs, host: &host, lease, withheld: &WithheldFiles::default() };
+            let job = JobRun {
+                spec,
+                inputs,
+                outputs,
+                host: &host,
+                lease,
+                withheld: &WithheldFiles::default(),
+                kept: None,
+            };
             let (ended, mut report) = job.start(record, |job| job.run_to_end())?;
             report.consumed.origin = of.inputs.origin;
             report.consumed.untracked.clone_from(&of.inputs.untracked);

@@ -2,7 +2,6 @@
 //!
 //! Each try is a run that starts from a snapshot, as a resumed one does, and that has a seed.
 
-mod boundary;
 mod of_cell;
 mod of_run;
 mod setup;

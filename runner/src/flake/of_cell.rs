@@ -108,7 +108,7 @@ impl Subject for PlannedJob<'_> {
     }
 
     fn try_runner(&self) -> Box<TryRunner<'_>> {
-        let Self { runner, source, cell, spec } = self;
+        let Self { runner, source, cell, spec, .. } = self;
         let needs = spec.context.values.get("needs").cloned().unwrap_or_default();
         Box::new(move |host, plan| {
             let runner = Runner { reporter: host.reporter, interrupt: host.interrupt, ..*runner };

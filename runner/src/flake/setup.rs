@@ -6,8 +6,8 @@ use repro_job::{Checkpoint, Job, Loss};
 use repro_model::{Deviation, Outcome, RunId, StepRecord};
 use repro_plan::{JobSpec, StartingPoint, display_name};
 
-use super::boundary;
 use super::subject::{Setup, Subject};
+use crate::boundary;
 use crate::record::record_run;
 use crate::recorded::Recorded;
 

@@ -29,6 +29,7 @@ impl Recorded {
     /// Goes on from the failed step, or from an earlier one, with the edits in `project`.
     pub fn resume(&self, host: Host, from: Option<&str>, project: Option<&Project>) -> Result<CellResult> {
         let id = &self.record.id;
+        self.check_not_kept()?;
         let spec = self.spec(&host)?;
         let snapshot = self
             .inputs
@@ -85,9 +86,20 @@ impl Recorded {
         repeat.open_shell(next, session)
     }
 
+    fn check_not_kept(&self) -> Result<()> {
+        if !self.record.is_kept() {
+            return Ok(());
+        }
+        Err(Error::with_hint(
+            format!("run {} ran among kept files, which its record does not hold", self.record.id),
+            format!("`repro shell --cell {} --keep` enters them", self.record.cell),
+        ))
+    }
+
     /// The job that takes in just what this run did.
     pub(crate) fn exactly<'a>(&'a self, host: Host<'a>) -> Result<Repeat<'a>> {
         let mut spec = self.spec(&host)?;
+        self.check_not_kept()?;
         if !self.record.is_replayable {
             let usual = match self.record.is_trial() {
                 true => "it took some of its packages from other trials",

@@ -152,7 +152,8 @@ impl Repeat<'_> {
             pushes: true,
             ..JobOutputs::default()
         };
-        JobRun { spec, inputs, outputs, host, lease, withheld: &WithheldFiles::default() }.start(record, work)
+        JobRun { spec, inputs, outputs, host, lease, withheld: &WithheldFiles::default(), kept: None }
+            .start(record, work)
     }
 
     /// Returns the record with which this job begins.

@@ -85,6 +85,7 @@ impl<'a> Handler<'a> for FakeHandler<'a> {
 
     fn run_built_in(
         &mut self,
+        _: repro_builtins::Role,
         _: &ActionInputs,
         _: &Variables,
         _: &mut dyn FnMut(&mut ActionContext) -> StepResult,

@@ -1,4 +1,4 @@
-//! Guesses where a job's setup ends. In doubt it ends early, since a step of the setup is never seen to be flaky.
+//! Guesses where a job's setup ends and its tests begin.
 
 use repro_builtins::Served;
 use repro_plan::JobSpec;
@@ -17,15 +17,28 @@ enum Purpose {
     Unknown,
 }
 
-/// Returns the position of the first step that looks like a test, else of the first that does more than set up.
+/// Returns the position of the first step that looks like a test, else of the last script, else the number of steps.
+pub fn first_test(spec: &JobSpec) -> usize {
+    let steps = spec.steps();
+    let is_script = |step: &Step| matches!(step.body, StepBody::Run { .. }) && is_due(spec, step);
+    let test = steps.iter().position(|step| purpose_of(spec, step) == Purpose::Tests);
+    test.or(steps.iter().rposition(is_script)).unwrap_or(steps.len())
+}
+
+/// Returns the position of the first step that looks like a test, else of the first that does more than set up. In doubt
+/// the setup ends early, since a step of the setup is never seen to be flaky.
 pub fn guess(spec: &JobSpec) -> usize {
     let purposes: Vec<Purpose> = spec.steps().iter().map(|step| purpose_of(spec, step)).collect();
     let first = |wanted| purposes.iter().position(|purpose| *purpose == wanted);
     first(Purpose::Tests).or(first(Purpose::Unknown)).unwrap_or(0)
 }
 
+fn is_due(spec: &JobSpec, step: &Step) -> bool {
+    spec.why_skipped(step).is_none() && !step.condition.never_holds(&spec.context)
+}
+
 fn purpose_of(spec: &JobSpec, step: &Step) -> Purpose {
-    if spec.why_skipped(step).is_some() || step.condition.never_holds(&spec.context) {
+    if !is_due(spec, step) {
         return Purpose::SetsUp;
     }
     let name = if step.name.is_some() { step.written_name.as_str() } else { "" };
@@ -41,7 +54,9 @@ fn purpose_of(spec: &JobSpec, step: &Step) -> Purpose {
 
 fn classify(label: &str, script: &str) -> Purpose {
     let has = |text: &str, wanted: &[&str]| {
-        let mut words = text.split(|letter: char| !letter.is_ascii_alphanumeric());
+        // A definition such as `-DBUILD_TESTS=ON` runs no test.
+        let terms = text.split_whitespace().filter(|term| !term.starts_with("-d") || !term.contains('='));
+        let mut words = terms.flat_map(|term| term.split(|letter: char| !letter.is_ascii_alphanumeric()));
         words.any(|word| wanted.iter().any(|it| word.eq_ignore_ascii_case(it)))
     };
     // `python setup.py test` installs nothing, and neither does checking out.
@@ -76,6 +91,7 @@ mod tests {
             ("Unit Tests", "./run.sh", Purpose::Tests),
             ("", "python setup.py test", Purpose::Tests),
             ("", "make check", Purpose::Tests),
+            ("", "cmake -B build -DFMT_TEST=ON", Purpose::Unknown),
             ("Build", "cmake --build latest", Purpose::Unknown),
         ];
         for (label, script, expected) in cases {
