@@ -11,6 +11,7 @@ mod cold;
 mod compile;
 mod compiler_cache;
 mod image;
+mod kept;
 mod measure;
 mod pages;
 mod peers;
@@ -35,6 +36,7 @@ fn main() {
         ("checkout", checkout::run),
         ("compile", compile::run),
         ("compiler-cache", compiler_cache::run),
+        ("kept", kept::run),
         ("recorder", recorder::run),
         ("cold-base", cold::base),
         ("cold-conda", cold::conda),

@@ -36,6 +36,7 @@ mod graph;
 mod hosted_python;
 mod interrupts;
 mod isolation;
+mod kept;
 mod kills;
 mod limits;
 mod lock;

@@ -102,7 +102,7 @@ impl JobRun<'_> {
         let allotment = &allotment.with_determinism(seed, clock.map(jiff::Timestamp::as_second))?;
         // The sandbox's helper loads while the layers are looked up.
         let pending = PendingSandbox::launch()?;
-        let mut images = JobImages::new(*host, spec.id(), spec.may_use_host_logins);
+        let mut images = JobImages::new(*host, spec.id(), !spec.is_foreign);
         let mut environment = tracing::info_span!("environment")
             .in_scope(|| inputs.environment(host.session(lease), &mut images, &search.pins()))?;
         let observer = Arc::new(StepObserver::default());
@@ -211,6 +211,7 @@ impl JobRun<'_> {
             refresh: host.pins.is_updating(),
             as_of: as_of.and_then(|day| format!("{day}T23:59:59Z").parse().ok()),
             tape: inputs.responses(),
+            is_foreign: spec.is_foreign,
             pins: search.pins(),
             holds: holds::for_recorder(&policy.holds),
             unpinned_steps: search.probed_steps(),

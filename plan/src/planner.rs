@@ -56,7 +56,7 @@ impl Planner<'_> {
             given_secrets: host.secrets.clone(),
             passed_secrets: workflow.passed_secrets(host.secrets)?,
             replacements: plan.config.actions.clone(),
-            may_use_host_logins: true,
+            is_foreign: false,
             resources: host.resources,
             cache,
             ..JobSpec::new(workflow.file.clone(), cell.cell.clone(), context)

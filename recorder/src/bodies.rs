@@ -1,6 +1,6 @@
 //! Holds the bodies of responses: those in the store, and new ones that wait for the end of the run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -27,6 +27,8 @@ pub struct Bodies<'a> {
     folder: PathBuf,
     /// Holds the names that these bodies will get in the store.
     names: Mutex<HashMap<String, Blob>>,
+    /// The only stored bodies that a digest alone may lead to, if there is such a limit.
+    reachable: Option<HashSet<Digest>>,
 }
 
 /// A body that is being written.
@@ -38,8 +40,8 @@ pub struct BodyWriter<'a> {
 }
 
 impl<'a> Bodies<'a> {
-    pub fn new(lease: &'a Lease<'a>) -> Result<Self> {
-        Ok(Self { lease, folder: lease.directory("bodies")?, names: Mutex::default() })
+    pub fn new(lease: &'a Lease<'a>, reachable: Option<HashSet<Digest>>) -> Result<Self> {
+        Ok(Self { lease, folder: lease.directory("bodies")?, names: Mutex::default(), reachable })
     }
 
     pub fn draft(&self) -> io::Result<BodyWriter<'_>> {
@@ -69,6 +71,11 @@ impl<'a> Bodies<'a> {
 
     /// Looks for a body among the new ones, in the store, and on the store's server.
     pub fn find(&self, digest: Digest) -> Result<Option<Blob>> {
+        let is_reachable = self.reachable.as_ref().is_none_or(|all| all.contains(&digest));
+        if is_reachable || self.folder.join(digest.hex()).exists() { self.obtain(digest) } else { Ok(None) }
+    }
+
+    fn obtain(&self, digest: Digest) -> Result<Option<Blob>> {
         let content = Content::Object(digest);
         if self.folder.join(digest.hex()).exists() {
             self.lease.hold(content)?;
@@ -89,7 +96,7 @@ impl<'a> Bodies<'a> {
             return Ok(None);
         };
         self.lease.offer(name, content);
-        self.find(content.digest())
+        self.obtain(content.digest())
     }
 
     pub fn name(&self, name: String, blob: Blob) {
@@ -157,5 +164,29 @@ impl Write for BodyWriter<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.file.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use repro_cache::Store;
+
+    use super::*;
+
+    #[test]
+    fn under_a_limit_a_digest_leads_only_to_listed_and_new_bodies() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).unwrap();
+        let lease = &store.lease().unwrap();
+        let own = Bodies::new(lease, None).unwrap();
+        let [private, taped] = ["private", "taped"].map(|text| own.add(text.as_bytes()).unwrap());
+        own.publish(&[private, taped].into(), &Screen::default()).unwrap();
+
+        assert_eq!(Bodies::new(lease, None).unwrap().find(private.digest).unwrap(), Some(private));
+        let foreign = Bodies::new(lease, Some([taped.digest].into())).unwrap();
+        assert_eq!(foreign.find(private.digest).unwrap(), None);
+        assert_eq!(foreign.find(taped.digest).unwrap(), Some(taped));
+        let new = foreign.add(b"new").unwrap();
+        assert_eq!(foreign.find(new.digest).unwrap(), Some(new));
     }
 }

@@ -21,7 +21,13 @@ impl Recorder<'_> {
     pub(crate) fn immutable(&self, request: &Request, digest: Option<Digest>) -> Outcome<Answer<'_>> {
         let name = self.name_of("package", &request.url, "");
         let known = match digest {
-            Some(digest) => self.bodies.find(digest)?,
+            Some(digest) => match self.bodies.find(digest)? {
+                // This very address has given that content before, so it is no news to whoever may ask it.
+                None if self.settings.is_foreign => {
+                    self.bodies.named(&name)?.filter(|blob| blob.digest == digest)
+                }
+                found => found,
+            },
             None if self.settings.refresh => None,
             None => self.bodies.named(&name)?,
         };
@@ -38,7 +44,8 @@ impl Recorder<'_> {
         let answer = Answer { expected: digest.map(|digest| Expected { digest, pin: None }), ..answer };
         // A name that was only looked up may have come from a project's server. It must not become the store's own,
         // which other projects would use too.
-        let is_new = known.is_none() || digest.is_some();
+        // Nor must what someone else's index says of an address.
+        let is_new = known.is_none() || digest.is_some() && !self.settings.is_foreign;
         Ok(answer.on_complete(move |blob| {
             if is_new {
                 self.bodies.name(name, blob);

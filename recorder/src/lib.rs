@@ -91,6 +91,8 @@ pub struct Settings {
     pub mirrors: Mirrors,
     /// Holds an earlier run's exchanges, which answer requests before any server does.
     pub tape: Option<Vec<Exchange>>,
+    /// The tape and the pins are someone else's, so the digests that they name are not believed.
+    pub is_foreign: bool,
 }
 
 /// Ranges of versions that packages must stay within. Equal ones have equal debug output.
@@ -178,9 +180,11 @@ impl<'a> Recorder<'a> {
         let state = Arc::<Mutex<State>>::default();
         let server =
             Server::new(authority, address, settings.hosts.keys().cloned().collect(), state.clone())?;
+        let taped = settings.tape.iter().flatten().filter_map(|exchange| Some(exchange.body?.0));
+        let bodies = Bodies::new(lease, settings.is_foreign.then(|| taped.collect()))?;
         Ok(Self {
             tape: Tape::new(settings.tape.take()),
-            bodies: Bodies::new(lease)?,
+            bodies,
             settings,
             server,
             upstream: Upstream::default(),

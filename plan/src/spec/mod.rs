@@ -74,8 +74,8 @@ pub struct JobSpec {
     pub pins: PinMode,
     /// Where the job starts, if not at its first step on fresh layers.
     pub start: Option<StartingPoint>,
-    /// Whether the user's own login may be used for a registry that the job has no login for.
-    pub may_use_host_logins: bool,
+    /// The job repeats someone else's run. It gets none of the user's logins, and nothing of the store for a digest.
+    pub is_foreign: bool,
 }
 
 /// How the packages that steps install are pinned.
@@ -148,7 +148,7 @@ impl JobSpec {
             cache: CachePolicy::default(),
             pins: PinMode::Off,
             start: None,
-            may_use_host_logins: false,
+            is_foreign: true,
             file,
             cell,
             context,

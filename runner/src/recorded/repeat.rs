@@ -84,7 +84,7 @@ impl Recorded {
                 mode: inputs.cache_mode.clone(),
                 ..CachePolicy::new(&record.git_ref, &payload, &[], host.pins.policy.as_of)
             },
-            may_use_host_logins: !record.is_foreign,
+            is_foreign: record.is_foreign,
             resources: host.resources.like(&inputs.host),
             conditions: record.conditions,
             payload,
