@@ -111,7 +111,7 @@ impl JobRun<'_> {
         let overlay = environment.runtime_overlay(recorder.map(gateway))?;
         let context =
             JobContext { spec, inputs, outputs, host, lease, withheld, kept, allotment, recorder, run };
-        kept.map(|kept| kept.begin(context, &mut environment)).transpose()?;
+        kept.map(|kept| kept.begin(spec, host, &mut environment)).transpose()?;
 
         let serve = || {
             let masker = masker_of(spec, inputs)?;
@@ -159,7 +159,9 @@ impl JobRun<'_> {
         // Without its ledger, the next job drops the kept files.
         let keep = |ended: &Result<T>, consumed: &RunInputs| match (kept, ended) {
             (Some(kept), Err(Error::StartAgain(_))) => kept.clear(lease),
-            (Some(kept), _) if !host.interrupt.is_aborted() => kept.end(context, &remains.stack, consumed),
+            (Some(kept), _) if !host.interrupt.is_aborted() => {
+                kept.end(host, lease, &remains.stack, consumed, outputs.record.then_some(&run.id))
+            }
             _ => Ok(()),
         };
         let Some(recorder) = recorder else {

@@ -25,6 +25,7 @@ mod job;
 mod keep;
 mod machine;
 mod masking;
+mod part;
 mod pinning;
 mod processes;
 mod rights;

@@ -8,16 +8,7 @@ use repro_job::{KeptFiles, Refusal, SourceChange};
 
 use crate::boundary;
 use crate::planned::PlannedJob;
-
-#[derive(Clone, Default)]
-pub struct Keep {
-    /// The ids of the selected cells. The jobs that they need run as in any build.
-    pub cells: Vec<String>,
-    /// They work among their kept files, and leave them for the next command.
-    pub is_on: bool,
-    /// Their kept files are dropped first.
-    pub is_fresh: bool,
-}
+use crate::runner::Keep;
 
 /// A cell's kept files after a shell has ended in them.
 pub struct KeptShell<'a> {

@@ -23,7 +23,7 @@ pub struct PlannedJob<'a> {
     pub source: &'a Source<'a>,
     pub cell: PlannedCell,
     pub spec: JobSpec,
-    /// The files that the job works in, once [`Self::open_kept`] has found that it is to keep them.
+    /// The files that the job works in, once `open_kept` has found that it is to keep them.
     pub(crate) kept: Option<KeptFiles>,
 }
 

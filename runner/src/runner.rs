@@ -11,7 +11,6 @@ use repro_model::Outcome;
 use repro_plan::{Plan, Planner};
 use serde_json::Value;
 
-use crate::kept::Keep;
 use crate::trial::Trial;
 
 const MAX_NEEDS_BYTES: usize = 8 << 20;
@@ -49,6 +48,16 @@ pub struct Options {
     pub keep: Keep,
     /// The time at which the clock of a shell starts.
     pub clock: Option<jiff::Timestamp>,
+}
+
+#[derive(Clone, Default)]
+pub struct Keep {
+    /// The ids of the selected cells. The jobs that they need run as in any build.
+    pub cells: Vec<String>,
+    /// They work among their kept files, and leave them for the next command.
+    pub is_on: bool,
+    /// Their kept files are dropped first.
+    pub is_fresh: bool,
 }
 
 impl Options {

@@ -7,7 +7,7 @@ use repro_cache::{Content, Lease};
 use repro_envs::{Environment, LOCK_FILE};
 use repro_model::{Digest, LayerId, Lock, RecordedLayer, RunId, StepPins};
 use repro_plan::JobSpec;
-use repro_workflow::Template;
+use repro_workflow::{StepBody, Template};
 use serde::{Deserialize, Serialize};
 
 use super::sources::KeptCheckout;
@@ -51,10 +51,10 @@ pub enum KeptPart {
 
 /// Describes the job's setup, which ends before the step at `first_test`.
 pub fn facts_of(spec: &JobSpec, first_test: usize) -> BTreeMap<String, Digest> {
-    let text = |start, end| spec.file.source.get(start..end).unwrap_or_default();
+    let source = &spec.file.source;
     let of_job = spec.body().ok().and_then(|body| body.env.as_ref());
-    let written = |env: &Template| text(env.span.start, env.span.end);
-    let env: Vec<&str> = spec.workflow().env.iter().chain(of_job).map(written).collect();
+    let env: Vec<String> =
+        spec.workflow().env.iter().chain(of_job).map(|env| as_written(env, source)).collect();
     let fixed = [
         ("the job's `env`", format!("{:?}", (env, &spec.declared.vars))),
         ("the cell's matrix", serde_json::json!(spec.cell.matrix).to_string()),
@@ -63,10 +63,27 @@ pub fn facts_of(spec: &JobSpec, first_test: usize) -> BTreeMap<String, Digest> {
         ("the version of repro", env!("CARGO_PKG_VERSION").into()),
     ];
     let steps = spec.steps().iter().take(first_test).zip(1..).map(|(step, number)| {
-        (format!("step {number}"), text(step.span.start, step.span.end).trim_end().to_owned())
+        let (action, body) = match &step.body {
+            StepBody::Run { script, .. } => (String::new(), Some(script)),
+            StepBody::Uses { action, with } => (action.value.to_string(), with.as_ref()),
+            StepBody::Wait(_) | StepBody::Cancel(_) => (String::new(), None),
+        };
+        let texts = body.into_iter().chain(&step.env).map(|template| as_written(template, source));
+        (format!("step {number}"), format!("{action} {:?}", Vec::from_iter(texts)))
     });
     let all = fixed.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(steps);
     all.map(|(name, value)| (name, Digest::of(value))).collect()
+}
+
+/// A text or a mapping, with its expressions as they stand in `source`.
+fn as_written(template: &Template, source: &str) -> String {
+    let keys = template.keys().unwrap_or_default();
+    if keys.is_empty() {
+        return template.written(source);
+    }
+    let entries =
+        keys.iter().map(|key| (&key.value, template.get(&key.value).map(|value| value.written(source))));
+    format!("{:?}", Vec::from_iter(entries))
 }
 
 /// Returns the digest of the lock's packages for each of these layers.

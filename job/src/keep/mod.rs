@@ -20,6 +20,7 @@ use repro_cache::{Lease, Lock, folder_size};
 use repro_core::{Error, HOME, Host, Result};
 use repro_envs::{Environment, LOCK_FILE, RuntimeOverlay};
 use repro_model::{Digest, RunId, RunInputs, Slice};
+use repro_plan::JobSpec;
 use repro_sandbox::{Bind, Files};
 
 use self::changes::Alterations;
@@ -29,8 +30,7 @@ pub(crate) use self::sources::Sources;
 use self::sources::Update;
 use self::steps::Edits;
 pub(crate) use self::steps::{KeptStep, PassedOn, Present, Verdict, Work, WorkKind};
-use crate::context::JobContext;
-use crate::machine::Part;
+use crate::part::Part;
 
 const LEDGER: &str = "ledger.json";
 /// Holds all else, so that one rename drops it.
@@ -141,8 +141,8 @@ impl KeptFiles {
     }
 
     /// Takes up the files if they fit the job, and gives `environment` their layers. Otherwise it drops them.
-    pub(crate) fn begin(&self, job: JobContext, environment: &mut Environment) -> Result<()> {
-        let JobContext { spec, host, lease, .. } = job;
+    pub(crate) fn begin(&self, spec: &JobSpec, host: &Host, environment: &mut Environment) -> Result<()> {
+        let lease = environment.session.lease;
         let facts = ledger::facts_of(spec, self.first_test);
         let mut found = self.read_ledger();
         let cause = match &found {
@@ -250,8 +250,15 @@ impl KeptFiles {
         Ok(())
     }
 
-    /// Writes the ledger of a job whose sandbox is gone, and whose root filesystem was `stack`.
-    pub(crate) fn end(&self, job: JobContext, stack: &[Part], consumed: &RunInputs) -> Result<()> {
+    /// Writes the ledger of a job whose sandbox is gone, and whose root filesystem was `stack`. A shell has no `run`.
+    pub(crate) fn end(
+        &self,
+        host: &Host,
+        lease: &Lease,
+        stack: &[Part],
+        consumed: &RunInputs,
+        run: Option<&RunId>,
+    ) -> Result<()> {
         let mut state = self.state();
         let must_measure = !state.is_continued || state.began.elapsed() > LONG_JOB;
         let ledger = &mut state.ledger;
@@ -262,12 +269,12 @@ impl KeptFiles {
         };
         ledger.stack = stack.iter().filter_map(part).collect();
         ledger.layers.clone_from(&consumed.environment.layers);
-        ledger.locked = ledger::locked_layers(&ledger.layers, &job.host.pins.lock());
+        ledger.locked = ledger::locked_layers(&ledger.layers, &host.pins.lock());
         ledger.met.add(consumed.met.clone());
-        ledger.run = job.outputs.record.then(|| job.run.id.clone()).or(ledger.run.take());
+        ledger.run = run.cloned().or(ledger.run.take());
         if must_measure {
             let bytes = folder_size(&self.folder);
-            job.lease.count_growth(bytes.saturating_sub(std::mem::replace(&mut ledger.bytes, bytes)))?;
+            lease.count_growth(bytes.saturating_sub(std::mem::replace(&mut ledger.bytes, bytes)))?;
         }
         // Half a ledger does not parse, and so counts as none.
         Ok(fs::write(self.folder.join(LEDGER), serde_json::to_vec(ledger).map_err(std::io::Error::other)?)?)

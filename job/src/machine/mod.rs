@@ -26,6 +26,7 @@ use rustix::fs::OFlags;
 use self::copy::Copier;
 use crate::compiler_cache::CompilerCache;
 use crate::context::JobContext;
+use crate::part::Part;
 use crate::pinning::StepObserver;
 use crate::rights::Rights;
 use crate::state::{JobState, Variables};
@@ -66,14 +67,6 @@ pub struct Machine<'a> {
     pub compiler_cache: Option<CompilerCache<'a>>,
     /// What lies below the current upper directory.
     stack: Vec<Part>,
-}
-
-/// One part of the root filesystem.
-#[derive(Clone)]
-pub enum Part {
-    Stored(Slice),
-    /// A folder with what steps have changed.
-    Upper(PathBuf),
 }
 
 impl<'a> Machine<'a> {

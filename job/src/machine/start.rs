@@ -16,10 +16,11 @@ use repro_model::Slice;
 use repro_plan::JobSpec;
 use repro_sandbox::{Bind, DOCKER_SOCKET, Files, Hardware, Passed, PendingSandbox, ROOT, Role, Root, Spec};
 
-use super::{Machine, Part, system};
+use super::{Machine, system};
 use crate::compiler_cache::CompilerCache;
 use crate::context::JobContext;
 use crate::keep::KeptFiles;
+use crate::part::Part;
 use crate::pinning::StepObserver;
 
 impl<'a> Machine<'a> {

@@ -18,7 +18,7 @@ use rustix::fs::FileType;
 use super::Inspector;
 use super::survey::{Seen, survey};
 use crate::handler::StepContext;
-use crate::machine::Part;
+use crate::part::Part;
 use crate::state::Variables;
 
 /// The fact that tells which layers a step runs on.

@@ -10,7 +10,7 @@ use repro_plan::StartingPoint;
 use super::Worker;
 use crate::edits::lay_edits;
 use crate::handler::StepContext;
-use crate::machine::Part;
+use crate::part::Part;
 
 impl<'a> Worker<'a> {
     /// A snapshot that cannot be taken costs only a warning, since the job's result stands.
