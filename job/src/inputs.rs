@@ -14,7 +14,7 @@ use repro_envs::{Environment, Session};
 use repro_model::{Digest, Exchange, Found, LockedAction, RunRecord, SourceCheckout, StepPins, StoredStep};
 
 use crate::cache_entry::{Cache, Restored};
-use crate::step_cache::PoolAccess;
+use crate::install_pool::PoolAccess;
 
 pub trait JobInputs: ImageProvider {
     /// Finds or builds the layers that the job starts on. apt is to prefer the versions in `pins`.

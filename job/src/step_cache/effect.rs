@@ -16,10 +16,11 @@ use repro_sandbox::Files;
 use rustix::fs::OFlags;
 
 use super::Inspector;
-use super::key::{CACHES, Key, is_of_tool, is_runners};
+use super::key::{Key, is_of_tool, is_runners};
 use super::survey::{Seen, compare, survey};
 use crate::handler::StepContext;
 use crate::machine::Machine;
+use crate::tool_caches::CACHES;
 use crate::watch::Opened;
 
 /// The files of the home folder, and those of `/tmp`.

@@ -20,6 +20,7 @@ use super::survey::{Seen, survey};
 use crate::handler::StepContext;
 use crate::part::Part;
 use crate::state::Variables;
+use crate::tool_caches::CACHES;
 
 /// The fact that tells which layers a step runs on.
 const LAYERS: &str = "the layers below";
@@ -28,17 +29,6 @@ pub const MAX_BYTES: u64 = 2 << 30;
 /// More files than this are told apart only by their folders.
 const MAX_NAMED: usize = 2000;
 
-/// In the home folder. What these hold makes tools quicker, and changes no result.
-pub const CACHES: [&str; 8] = [
-    ".cache/pip",
-    ".cache/uv",
-    ".cache/ccache",
-    ".cache/sccache",
-    ".ccache",
-    ".npm",
-    "conda_pkgs_dir",
-    ".conda/pkgs",
-];
 /// In the root filesystem. No install reads these.
 const BYPRODUCTS: [&str; 4] = ["/var/log", "/var/cache/ldconfig", "/run", CA_BUNDLE];
 

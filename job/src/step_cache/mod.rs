@@ -11,7 +11,6 @@ mod key;
 mod lookup;
 mod names;
 mod observed;
-mod pool;
 mod survey;
 
 use std::collections::BTreeSet;
@@ -31,7 +30,6 @@ pub use self::key::{Ground, is_fleeting};
 use self::lookup::Lookup;
 use self::names::Names;
 pub use self::names::UnpublishedStep;
-pub use self::pool::{InstallPool, PoolAccess};
 use crate::caches::{READ, WRITE_ONLY};
 use crate::context::JobContext;
 use crate::handler::{Script, StepContext};

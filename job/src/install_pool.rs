@@ -12,7 +12,7 @@ use repro_cache::{Content, Entry, Lease, Tree};
 use repro_core::Result;
 use repro_model::{Digest, Package, SOURCE, StepPins, StoredStep, normalised};
 
-use super::key::CACHES;
+use crate::tool_caches::CACHES;
 
 /// What the install steps of several runs of one job have left.
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl InstallPool {
     }
 
     /// Adds the result of a step that installed from PyPI alone. `is_whole` says that the step had no head start.
-    pub(super) fn add(&self, lease: &Lease, place: String, step: &StoredStep, is_whole: bool) -> Result<()> {
+    pub(crate) fn add(&self, lease: &Lease, place: String, step: &StoredStep, is_whole: bool) -> Result<()> {
         let StepPins { apt, conda, pypi, downloads, .. } = &step.met;
         if pypi.is_empty() || !apt.is_empty() || !conda.is_empty() || !downloads.is_empty() {
             return Ok(());
@@ -90,7 +90,7 @@ impl InstallPool {
     }
 
     /// Puts together what the step is known to install under these pins. Only its files and `met` are meant for use.
-    pub(super) fn draw(&self, lease: &Lease, place: &str, pins: &StepPins) -> Result<Option<StoredStep>> {
+    pub(crate) fn draw(&self, lease: &Lease, place: &str, pins: &StepPins) -> Result<Option<StoredStep>> {
         let all = self.donors();
         let donors: Vec<&Donor> = all.iter().filter(|donor| donor.place == place).collect();
         let Some((first, rest)) = donors.iter().find_map(|donor| Some((donor, donor.rest.as_ref()?))) else {
