@@ -31,6 +31,11 @@ pub struct Ended {
 }
 
 impl Ended {
+    /// Stands for a command that was never started.
+    pub fn unstarted(code: u8) -> Self {
+        Self { code: code.into(), copiers: Vec::new(), _raw_mode: None }
+    }
+
     /// Waits for the rest of the output, and returns the command's exit status.
     pub fn finish(self) -> u8 {
         for copier in self.copiers {

@@ -320,7 +320,8 @@ impl<'a> Job<'a> {
         steps.handler.note_shell(stands_at)?;
         let (command, has_script) =
             steps.handler.open_shell(&steps.state, &effects, env, &directory, script)?;
-        Ok(Shell { machine: Box::new(JobInShell { steps, effects }), command, has_script })
+        let follows_failure = steps.record.first_failure().is_some();
+        Ok(Shell { machine: Box::new(JobInShell { steps, effects }), command, has_script, follows_failure })
     }
 
     pub fn record(&self) -> &RunRecord {

@@ -13,6 +13,8 @@ pub struct Shell<'a> {
     pub command: Command,
     /// Whether the program `repro-step` is there.
     pub has_script: bool,
+    /// Whether one of the steps that ran before it has failed.
+    pub follows_failure: bool,
 }
 
 /// The job, as a person's shell needs it.

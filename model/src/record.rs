@@ -257,10 +257,10 @@ impl RunRecord {
         self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Kept))
     }
 
-    /// Whether `repro build` made the run on this machine, rather than a search, a repeat or a try.
+    /// Whether `repro build` made the run on this machine, from fresh files, rather than a search, a repeat or a try.
     pub fn is_own_build(&self) -> bool {
         let is_try = self.deviations.as_ref().is_some_and(|all| all.contains(&Deviation::Flake));
-        self.repeats.is_none() && !self.is_foreign && !self.is_trial() && !is_try
+        self.repeats.is_none() && !self.is_foreign && !self.is_trial() && !is_try && !self.is_kept()
     }
 
     /// Whether the job's `timeout-minutes` ended it. Every format says so only in the error.

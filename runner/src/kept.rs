@@ -1,10 +1,9 @@
 //! `--keep` and `--fresh`: which cells work among kept files, and what a command can take out of those.
 
-use std::path::Path;
-
 use repro_cache::Lease;
 use repro_core::{Error, Result};
 use repro_job::{KeptFiles, Refusal, SourceChange};
+use repro_plan::Plan;
 
 use crate::boundary;
 use crate::planned::PlannedJob;
@@ -14,7 +13,7 @@ use crate::runner::Keep;
 pub struct KeptShell<'a> {
     pub(crate) files: &'a KeptFiles,
     pub(crate) lease: &'a Lease<'a>,
-    pub(crate) root: &'a Path,
+    pub(crate) plan: &'a Plan,
 }
 
 impl KeptShell<'_> {
@@ -25,7 +24,14 @@ impl KeptShell<'_> {
 
     /// Makes the same change in the working tree.
     pub fn write_back(&self, change: &SourceChange) -> Result<Result<(), Refusal>> {
-        self.files.write_back(self.lease, change, self.root)
+        let Plan { project, revision, .. } = self.plan;
+        let is_committed = project.repository.is_some()
+            && !revision.edits.changed.contains(&project.root.join(&change.path));
+        // The command may only have renamed the file, and its new name is not copied.
+        if change.is_deletion() && !is_committed {
+            return Ok(Err(Refusal::Uncommitted));
+        }
+        self.files.write_back(self.lease, change, &project.root)
     }
 }
 

@@ -61,8 +61,7 @@ impl Runner<'_> {
                 work,
             )?
             .0?;
-        let root = &self.plan.project.root;
-        after(ended, planned.kept.as_ref().map(|files| KeptShell { files, lease: &lease, root }))
+        after(ended, planned.kept.as_ref().map(|files| KeptShell { files, lease: &lease, plan: self.plan }))
     }
 }
 

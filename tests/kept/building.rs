@@ -104,6 +104,58 @@ fn what_files_cannot_keep_is_done_again() {
     again.says("step 2 has met what it made in an earlier run");
     project.write(WORKFLOW, project.read(WORKFLOW).replace("ln -s", "ln -sf"));
     project.build(KEEP).code(0).marks(&["link", "refused"]).never_says("afresh");
+    project.set_script("echo the table already exists; false").build(KEEP).code(1).says("afresh");
+    project.build(KEEP).code(1).never_says("afresh");
+}
+
+#[test]
+fn habits_of_real_workflows_give_what_fresh_files_give() {
+    let project = Project::with_steps(
+        r#"
+        - uses: actions/checkout@v4
+        - run: cp link linked
+        - run: python3 generate.py > generated
+        - run: cp -r source stage; mkdir -p out; cp word out/app
+        - if: hashFiles('off') == ''
+          run: echo on > switch
+        - run: chmod +x script; echo made > new; mv new settings
+        - name: Test
+          run: |
+            python3 -c 'import helper'; mv out/app final
+            echo ">" $(./script) $(cat linked generated stage/file final settings switch 2> /dev/null)"#,
+    );
+    project.write("script", "#!/bin/sh\necho ran").write("settings", "tracked\n").write("word", "word\n");
+    project.write("source/file", "first\n").write("helper.py", "WORD = 'a'").write("generate.py", "");
+    symlink("word", project.root.join("link")).unwrap();
+    project.commit("files");
+    let gives = |expected| project.build(KEEP).code(0).marks(&[expected]);
+    gives("ran word first word made on");
+    gives("ran word first word made on").never_says("afresh");
+    project.write("source/file", "second\n").write("generate.py", "import helper; print(helper.WORD)");
+    gives("ran word a second word made on").never_says("afresh");
+    project.write("helper.py", "WORD = 'b'");
+    gives("ran word b second word made on").never_says("afresh");
+    project.sh("ln -sf source/file link");
+    gives("ran second b second word made on").never_says("afresh");
+    project.write("off", "off");
+    gives("ran second b second word made").says("step 5 has left files, and is skipped now");
+}
+
+#[test]
+fn a_wheel_that_is_built_again_is_installed_again() {
+    let project = Project::with_steps(
+        r#"
+        - uses: actions/checkout@v4
+        - {uses: actions/setup-python@v5, with: {python-version: '3.12'}}
+        - run: mkdir -p out; zip -qr out/app-1-py3-none-any.whl app.py app-1.dist-info
+        - run: pip install --no-index --find-links out app
+        - {name: Test, run: "cd /; python -c 'import app'"}"#,
+    );
+    project.write("app-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: app\nVersion: 1\n");
+    project.write("app-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n");
+    project.write("app-1.dist-info/RECORD", "").write("app.py", "print('> one')").commit("app");
+    project.build(KEEP).code(0).marks(&["one"]);
+    project.write("app.py", "print('> two')").build(KEEP).code(0).marks(&["two"]).never_says("afresh");
 }
 
 #[test]

@@ -12,13 +12,14 @@ fn a_shell_has_the_present_edits_and_writes_back_only_what_loses_nothing() {
     let project = c_project();
     let shell = |arguments: &str| project.command(&format!("shell --cell test --keep {arguments}"));
     assert_eq!(shell("-- build/app").finish().code(0).marks(&["configure", "a", "b"]).stdout, "one\n");
-    project.write("word.h", "#define WORD \"two\"\n").write("old", "").write("notes", "mine\n");
+    project.write("word.h", "#define WORD \"two\"\n").write("old", "").commit("old");
+    project.write("notes", "mine\n").write("draft", "the only copy");
     assert_eq!(shell("--before Build -- build/app").finish().code(0).stdout, "one\n");
     assert_eq!(shell("-- build/app").finish().code(0).marks(&["b"]).stdout, "two\n");
 
-    let format = "sed -i s/two/six/ word.h; rm old; echo theirs > notes; touch a.c new";
+    let format = "sed -i s/two/six/ word.h; rm old; mv draft renamed; echo theirs > notes; touch a.c new";
     let listed = shell(&format!("-- sh -c '{format}'")).finish().code(0).says("--write-back");
-    listed.says("Changed in the cell:\n  notes\n  old (deleted)\n  word.h\n");
+    listed.says("Changed in the cell:\n  draft (deleted)\n  notes\n  old (deleted)\n  word.h\n");
     assert!(project.read("word.h").contains("two"));
 
     let (input, keys) = std::io::pipe().unwrap();
@@ -28,9 +29,12 @@ fn a_shell_has_the_present_edits_and_writes_back_only_what_loses_nothing() {
     project.write("notes", "saved meanwhile\n");
     drop(keys);
     running.finish().code(1).says("notes is not copied, because the working tree's file is no longer");
-    assert_eq!(project.read("notes"), "saved meanwhile\n");
+    assert_eq!([project.read("notes"), project.read("draft")], ["saved meanwhile\n", "the only copy"]);
     assert!(!project.root.join("old").exists() && !project.root.join("new").exists());
     project.build(KEEP).code(0).says("> plain six");
+
+    project.write("a.c", "#error typo\n");
+    assert_eq!(shell("-- build/app").finish().code(1).says("the command is not run").stdout, "");
 }
 
 #[test]
@@ -49,6 +53,7 @@ fn cp_takes_files_out_of_a_red_a_green_and_a_kept_run() {
         assert_eq!(project.read(&format!("../{word}/deep/report")), word);
         project.repro("cp last:absent ..").code(2).says("has no /home/runner/work/app/app/absent");
     }
+    assert_eq!(project.sh("$REPRO cp last:word /dev/stdout | cat").stdout, "kept");
     project.repro("cp last:out ../kept").code(0);
     project.repro("cp last:out ../kept").code(2).says("is there already");
     let older = project.build("--keep --json").run();

@@ -18,7 +18,8 @@ use super::recorded::{Granted, with_recorded};
 use crate::args::{Cp, Global, Grants};
 use crate::failure::{Exit, SUCCESS};
 use crate::progress::Live;
-use crate::{setup, ui};
+use crate::setup;
+use crate::ui::{self, Out};
 
 pub fn run(global: &Global, arguments: &Cp) -> Exit {
     let Cp { source: (run, path), destination, secrets, devices } = arguments;
@@ -46,7 +47,12 @@ pub fn run(global: &Global, arguments: &Cp) -> Exit {
         Ok((target, count))
     })?;
     let text = format!("Copied {count} file{} to {}", if count == 1 { "" } else { "s" }, target.display());
-    ui::answer(global.json, &json!({"path": target, "files": count}), &ui::plain(&text));
+    // The destination may be standard output.
+    if global.json {
+        Out::Stdout.json(&json!({"path": target, "files": count}))
+    } else {
+        Out::Stderr.line(ui::plain(&text))
+    }
     Ok(SUCCESS)
 }
 
@@ -113,6 +119,10 @@ fn copy(files: &Files, source: &Path, target: &Path) -> Result<u64> {
 
 fn copy_file(files: &Files, source: &Path, target: &Path) -> io::Result<()> {
     let mut file = files.open(source)?;
+    if target.metadata().is_ok_and(|found| !found.is_file()) {
+        return io::copy(&mut file, &mut fs::OpenOptions::new().write(true).open(target)?).map(drop);
+    }
+    let target = &fs::canonicalize(target).unwrap_or(target.into());
     let new = NewFile::beside(target, file.metadata()?.permissions().mode() & 0o777 | 0o600)?;
     io::copy(&mut file, &mut new.file())?;
     new.persist(target)

@@ -22,6 +22,14 @@ pub fn run(global: &Global, arguments: &Shell) -> Exit {
     let interrupt = signals::watch()?;
     let reporter = &Live::new((before.is_some() || arguments.keep).then_some(Out::Stderr));
     let session = |mut shell: repro_job::Shell, name: &str| {
+        // The command would test what an earlier run has built.
+        if arguments.keep && shell.follows_failure && !arguments.command.is_empty() {
+            ui::error(
+                "the command is not run, because a step has failed",
+                Some("with --before STEP, that step is left out"),
+            );
+            return Ok(terminal::Ended::unstarted(FAILED));
+        }
         shell.command.arguments.clone_from(&arguments.command);
         if arguments.command.is_empty() {
             let has_bash = shell.machine.sandbox().files().metadata("/bin/bash".as_ref()).is_ok();

@@ -33,6 +33,8 @@ pub enum Refusal {
     ChangedMeanwhile,
     #[error("a step of the workflow changes it too")]
     ChangedByStep,
+    #[error("git does not have what the file holds")]
+    Uncommitted,
     #[error("it is a link")]
     Link,
 }

@@ -5,8 +5,8 @@
 //! its sandbox is gone. So files without a ledger were left by a kill, and are dropped.
 
 mod changes;
+mod commands;
 mod ledger;
-mod mkdir;
 mod sources;
 mod steps;
 
@@ -54,6 +54,8 @@ pub(crate) struct State {
     pub is_continued: bool,
     /// How often the job has checked out the commit under test.
     pub own_checkouts: usize,
+    /// The sources that the job's steps have changed so far, by their paths in the sandbox.
+    altered: BTreeSet<String>,
     /// How the sources stood when a shell opened.
     before_shell: Option<Alterations>,
     began: Instant,
@@ -78,6 +80,7 @@ impl KeptFiles {
             ledger: Ledger::default(),
             is_continued: false,
             own_checkouts: 0,
+            altered: BTreeSet::new(),
             before_shell: None,
             began: Instant::now(),
         };
@@ -168,6 +171,7 @@ impl KeptFiles {
             is_continued: found.is_some(),
             ledger: Ledger { format: FORMAT, facts, ..found.unwrap_or_default() },
             own_checkouts: 0,
+            altered: BTreeSet::new(),
             before_shell: None,
             began: Instant::now(),
         };
@@ -190,8 +194,8 @@ impl KeptFiles {
         self.state().ledger.stack.iter().map(part).collect()
     }
 
-    pub(crate) fn install_mkdir(&self, overlay: &mut RuntimeOverlay) -> Result<Bind> {
-        mkdir::install(overlay, &self.directory("folders")?)
+    pub(crate) fn install_commands(&self, overlay: &mut RuntimeOverlay) -> Result<Bind> {
+        commands::install(overlay, &self.directory("folders")?)
     }
 
     /// Gives a kept checkout the files of `tree`, and outdates the steps that those bear on. Returns `None` if there is no
@@ -231,13 +235,28 @@ impl KeptFiles {
     /// The checkout now has the files of `tree`. With `is_under_test`, those are the project's.
     pub(crate) fn note_checkout(&self, sources: Sources, tree: Digest, is_under_test: bool) -> Result<()> {
         let checkout = sources.stamp(tree)?;
-        let State { ledger, own_checkouts, .. } = &mut *self.state();
+        let State { ledger, own_checkouts, altered, .. } = &mut *self.state();
         ledger.checkouts.insert(sources.place.into(), checkout);
+        altered.clear();
         if is_under_test {
             *own_checkouts += 1;
             ledger.sources.get_or_insert(sources.place.into());
         }
         Ok(())
+    }
+
+    /// Lists the sources that have been changed since the checkout, and that no earlier call has listed.
+    pub(crate) fn newly_altered(&self, lease: &Lease, home: &Files) -> Result<BTreeSet<String>> {
+        let State { ledger, altered, .. } = &mut *self.state();
+        let mut new = BTreeSet::new();
+        for (place, checkout) in &ledger.checkouts {
+            let tree = lease.store().read_tree(checkout.tree)?;
+            let entries = Sources { lease, home, place }.altered(checkout, &tree).into_iter();
+            let paths = entries
+                .map(|entry| Path::new(HOME).join(place).join(&entry.path).to_string_lossy().into_owned());
+            new.extend(paths.filter(|path| altered.insert(path.clone())));
+        }
+        Ok(new)
     }
 
     /// A shell is about to open before the step at this position, or in the place of the one that failed there.

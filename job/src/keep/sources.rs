@@ -36,7 +36,7 @@ struct Stamp(u64, i64, i64);
 pub struct Update {
     /// The files that the user has changed, added or deleted.
     pub edited: BTreeSet<PathBuf>,
-    /// Those of them that were added or deleted.
+    /// Those of them that were added or deleted, and the links among them.
     pub renamed: BTreeSet<PathBuf>,
     /// The files that only a step or a shell had changed, and that are as they should be again.
     pub restored: BTreeSet<PathBuf>,
@@ -140,7 +140,10 @@ impl Sources<'_> {
             written.push(Entry { mtime: (!is_folder).then_some(now), ..new.clone() });
             let list = match old {
                 _ if is_folder => continue,
-                Some(old) if is_edited && !old.node.is_directory() => &mut update.edited,
+                // Whoever opens a link is seen to open only its target.
+                Some(old) if is_edited && old.node.object().and(new.node.object()).is_some() => {
+                    &mut update.edited
+                }
                 _ if is_edited => &mut update.renamed,
                 _ => &mut update.restored,
             };

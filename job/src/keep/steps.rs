@@ -53,6 +53,10 @@ pub struct KeptStep {
     pub contents: BTreeMap<String, Option<Digest>>,
     /// What it has added to the workspace. A later step may clean that up.
     pub made: BTreeSet<String>,
+    /// The sources that it was the first to change. The next checkout puts them back.
+    pub altered: BTreeSet<String>,
+    /// Even among fresh files it has failed with words that suggest leftovers.
+    pub fakes_leftovers: bool,
     pub has_fetched: bool,
     pub has_installed: bool,
     pub passed_on: PassedOn,
@@ -129,6 +133,14 @@ impl KeptSteps {
         }
     }
 
+    /// Finds a step of the setup that has left its files, and that `is_skipped` says this run goes without.
+    pub fn left_out(&self, first_test: usize, is_skipped: impl Fn(usize) -> bool) -> Option<usize> {
+        self.all
+            .iter()
+            .map(|step| step.work.place.0)
+            .find(|position| *position < first_test && is_skipped(*position))
+    }
+
     /// The work at this place is about to change files that later steps may use.
     pub fn outdate_after(&mut self, place: Place) {
         let later = self.all.iter_mut().filter(|step| step.work.place > place && step.work.follows_others);
@@ -142,6 +154,7 @@ impl KeptSteps {
             step.opened.extend(earlier.opened);
             step.contents = earlier.contents.into_iter().chain(step.contents).collect();
             step.reads_everything |= earlier.reads_everything;
+            step.fakes_leftovers |= earlier.fakes_leftovers;
             step.has_installed |= earlier.has_installed;
         }
         self.all.push(step);
@@ -164,9 +177,8 @@ impl KeptSteps {
         if let Some(path) = manifests.into_iter().find(|path| is_manifest(path)) {
             return Err(format!("{} has changed", file_name(path)));
         }
-        // Nothing tells which names a step has listed or looked for, nor which step has deleted or replaced a source.
-        let is_explained = |path: &String| self.all.iter().any(|step| step.opened.contains(path));
-        let has_new_names = !edits.renamed.is_empty() || !edits.restored.iter().all(is_explained);
+        // Nothing tells which names a step has listed or looked for.
+        let has_new_names = !edits.renamed.is_empty();
         let has_any = !edits.edited.is_empty() || !edits.restored.is_empty();
         for step in &mut self.all {
             let is_unobserved = self.unobserved_from.is_some_and(|first| step.work.place.0 >= first);
@@ -181,7 +193,9 @@ impl KeptSteps {
                 WorkKind::Install => has_any && step.reads_everything,
                 WorkKind::Layers | WorkKind::Fetch => false,
             };
-            step.is_current &= !is_outdated;
+            // Its changes to the sources have just been undone.
+            step.is_current &=
+                !is_outdated && (step.altered.is_empty() || step.work.kind == WorkKind::Layers);
         }
         Ok(())
     }
@@ -288,7 +302,7 @@ mod tests {
             (Edits { in_git: set(&[".git/HEAD"]), ..Edits::default() }, "srsrr"),
             (Edits { renamed: set(&["b.c"]), ..edited("b.c") }, "srsrr"),
             (Edits { restored: set(&["a.c"]), ..Edits::default() }, "sssrr"),
-            (Edits { restored: set(&["README"]), ..Edits::default() }, "srsrr"),
+            (Edits { restored: set(&["README"]), ..Edits::default() }, "ssssr"),
         ];
         for (index, (edits, expected)) in cases.iter().enumerate() {
             assert_eq!(turns(job(), edits, &Same("old")), *expected, "case {index}");
@@ -306,6 +320,9 @@ mod tests {
         let mut cleaned_up = job();
         cleaned_up.all[1].made = set(&["gone"]);
         assert_eq!(turns(cleaned_up, &Edits::default(), &Same("old")), "srsrr");
+        let mut patching = job();
+        patching.all[1].altered = set(&["build.sh"]);
+        assert_eq!(turns(patching, &Edits::default(), &Same("old")), "srsrr");
         let mut unwatched = job();
         unwatched.all[2].reads_everything = true;
         assert_eq!(turns(unwatched, edits, &Same("old")), "ssrrr");

@@ -81,7 +81,7 @@ impl<'a> Machine<'a> {
         }
         let compiler_cache = CompilerCache::prepare(job, &environment, &mut overlay)?;
         binds.extend(compiler_cache.iter().flat_map(CompilerCache::binds));
-        binds.extend(job.kept.map(|kept| kept.install_mkdir(&mut overlay)).transpose()?);
+        binds.extend(job.kept.map(|kept| kept.install_commands(&mut overlay)).transpose()?);
 
         let fresh = || {
             environment

@@ -30,6 +30,7 @@ pub use self::key::{Ground, is_fleeting};
 use self::lookup::Lookup;
 use self::names::Names;
 pub use self::names::UnpublishedStep;
+pub use self::observed::module_of;
 use crate::caches::{READ, WRITE_ONLY};
 use crate::context::JobContext;
 use crate::handler::{Script, StepContext};

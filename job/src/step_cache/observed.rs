@@ -22,7 +22,7 @@ pub struct Observed {
 }
 
 /// Python only looks at the time of a module that has bytecode, so opening that stands for opening the module.
-fn module_of(bytecode: &Path) -> Option<PathBuf> {
+pub fn module_of(bytecode: &Path) -> Option<PathBuf> {
     let folder = bytecode.parent().filter(|folder| folder.ends_with("__pycache__"))?;
     let (module, _) = bytecode.file_name()?.to_str()?.split_once('.')?;
     Some(folder.with_file_name(format!("{module}.py")))

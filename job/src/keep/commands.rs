@@ -1,4 +1,4 @@
-//! Keeps a step's plain `mkdir build` from failing because its last run made that folder.
+//! Lets `mkdir build` and `cp -r src stage` do what they would among fresh files, although their last run made those folders.
 
 use std::collections::BTreeSet;
 use std::fs::Permissions;
@@ -9,15 +9,21 @@ use repro_core::Result;
 use repro_envs::RuntimeOverlay;
 use repro_sandbox::{Bind, Files};
 
-/// This comes before `/usr/bin` on every `PATH`, so no variable has to change.
-const PROGRAM: &str = "/usr/local/bin/mkdir";
-/// The program lists here the folders that it has `made` in this run, and reads those of `earlier` runs.
+/// Their folder comes before `/usr/bin` on every `PATH`, so no variable has to change.
+const PROGRAMS: [(&str, &str); 3] = [
+    ("/usr/local/bin/mkdir", include_str!("files/mkdir.sh")),
+    ("/usr/local/bin/cp", include_str!("files/copy.sh")),
+    ("/usr/local/bin/mv", include_str!("files/copy.sh")),
+];
+/// The programs list here the folders that they have `made` in this run, and read those of `earlier` runs.
 const NOTES: &str = "/run/repro/folders";
 const MAX_NOTES_BYTES: u64 = 16 << 20;
 
-/// Adds the program, and returns the mount of its notes, which lie in the folder `notes`.
+/// Adds the programs, and returns the mount of their notes, which lie in the folder `notes`.
 pub fn install(overlay: &mut RuntimeOverlay, notes: &Path) -> Result<Bind> {
-    overlay.write_program(PROGRAM, include_str!("files/mkdir.sh").replace("@NOTES@", NOTES))?;
+    for (path, script) in PROGRAMS {
+        overlay.write_program(path, script.replace("@NOTES@", NOTES))?;
+    }
     let files = Files::under(notes)?;
     let lists =
         ["earlier", "made"].map(|name| files.read(name.as_ref(), MAX_NOTES_BYTES).unwrap_or_default());

@@ -1,20 +1,20 @@
 //! Runs a piece of work among kept files, or skips it if they have its result, and takes down what it depends on.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+mod observe;
+
 use std::time::Instant;
 
 use repro_builtins::{ActionInputs, Role};
-use repro_core::{ACTIONS, Error, HOME, Interrupt, Limits, Result, StepError, StepResult};
-use repro_model::Digest;
+use repro_core::{Error, Interrupt, Limits, Result, StepError, StepResult};
+use repro_model::{Digest, Outcome};
 use repro_sandbox::{Command, Files, Signal};
+use repro_workflow::expr::Status;
 
 use super::Worker;
 use crate::handler::{Script, StepContext};
 use crate::keep::{KeptFiles, KeptStep, PassedOn, Present, Verdict, Work, WorkKind, afresh};
 use crate::state::Variables;
 use crate::step_cache::{Ground, is_fleeting};
-use crate::watch::Opened;
 
 /// These programs may judge a file by its time without ever opening it. They have little to do if nothing has changed.
 const BUILD_TOOLS: [&str; 12] = [
@@ -34,8 +34,8 @@ const BUILD_TOOLS: [&str; 12] = [
 /// How programs say that they have met their own earlier output, and how many of a step's last lines are searched.
 const LEFTOVER_SIGNS: [&str; 2] = ["File exists", "already exists"];
 const LAST_LINES: usize = 3;
-/// So many of the files that a step has made are enough to notice a clean-up.
-const MAX_MADE: usize = 200;
+/// How pip says that it has left a wheel out.
+const STALE_WHEEL_SIGN: &str = "already installed with the same version as the provided wheel";
 
 /// What a job has that is no file. Work that changes any of it must run every time.
 #[derive(PartialEq)]
@@ -82,7 +82,7 @@ impl<'a> Worker<'a> {
             None => {}
         }
         // pip would take a wheel that has been built again for the one that is installed, since the version is the same.
-        if kept.is_continued() && script.text.contains(".whl") {
+        if kept.is_continued() && may_name_wheels(&script.text) {
             command.env.push(("PIP_FORCE_REINSTALL".into(), "1".into()));
         }
         let builds = script.text.split_whitespace().any(|word| BUILD_TOOLS.contains(&word));
@@ -142,13 +142,24 @@ impl<'a> Worker<'a> {
             |cause: &str| StepError::Fatal(Error::StartAgain(afresh(&format!("{name} {cause}"))));
         let mut state = kept.state();
         if state.is_continued {
+            let is_skipped = |position: usize| {
+                step.record.steps.get(position).is_some_and(|it| it.outcome == Outcome::Skipped)
+            };
+            let left_out = state.ledger.steps.left_out(kept.first_test, is_skipped);
+            // After a failure, steps are skipped in any case.
+            if let Some(position) = left_out.filter(|_| step.state.status == Status::Success) {
+                let cause = format!("step {} has left files, and is skipped now", position + 1);
+                return Err(Error::StartAgain(afresh(&cause)).into());
+            }
             match state.ledger.steps.judge(&work, kept.first_test, self.machine.files()) {
                 Verdict::Skip(result) => return self.skip(result, step),
                 Verdict::Afresh(cause) => return Err(start_afresh(&cause)),
                 Verdict::Run => {}
             }
         }
-        let has_run_before = state.is_continued && state.ledger.steps.get(work.place).is_some();
+        let earlier = state.ledger.steps.get(work.place).filter(|_| state.is_continued);
+        let has_run_before = earlier.is_some();
+        let may_meet_leftovers = earlier.is_some_and(|earlier| !earlier.fakes_leftovers);
         if work.kind != WorkKind::Fetch {
             state.ledger.steps.outdate_after(work.place);
         }
@@ -161,8 +172,11 @@ impl<'a> Worker<'a> {
         let clock = Instant::now();
         let ended = run(self, step);
         let duration_ms = step.effects.saved_ms.unwrap_or(clock.elapsed().as_millis() as u64);
+        let output = step.log.tail();
+        let has_signs = output.contains(STALE_WHEEL_SIGN)
+            || matches!(ended, Err(StepError::Exited(_))) && shows_leftovers(&output);
         match &ended {
-            Err(StepError::Exited(_)) if has_run_before && shows_leftovers(&step.log.tail()) => {
+            _ if has_signs && may_meet_leftovers => {
                 return Err(start_afresh("has met what it made in an earlier run"));
             }
             // A build tool removes a half-written file when it is interrupted, but an installer or a killed process does not.
@@ -175,7 +189,12 @@ impl<'a> Worker<'a> {
             _ => {}
         }
 
-        let mut result = KeptStep { work, duration_ms, ..KeptStep::default() };
+        let mut result = KeptStep {
+            work,
+            duration_ms,
+            fakes_leftovers: has_signs && !has_run_before,
+            ..KeptStep::default()
+        };
         result.services =
             self.machine.services().into_iter().filter(|unit| !services.contains(unit)).collect();
         // The processes of services are no obstacle, since a service can be started again.
@@ -211,62 +230,6 @@ impl<'a> Worker<'a> {
         }
         kept.state().ledger.steps.record(result);
         ended
-    }
-
-    /// Fills in what the work that has just ended opened and made.
-    fn observe(&mut self, kept: &KeptFiles, result: &mut KeptStep, builds: bool) -> Result<()> {
-        let watch = self.watcher.watch();
-        let (Opened { files, gap }, made) = match self.step_cache.opened_by_reused.take() {
-            Some(files) => (Opened { files, gap: None }, Vec::new()),
-            None => (watch.opened_by_script(), watch.made_by_script()),
-        };
-        let is_source = self.source_test(kept)?;
-        let text = |path: &Path| path.to_string_lossy().into_owned();
-        result.opened = files.iter().filter(|path| is_source(path)).map(|path| text(path)).collect();
-        // The project's files also serve as actions, from a copy of their own.
-        let copies = ["_project", "_workflow"].map(|name| Path::new(ACTIONS).join(name));
-        let uses_copy = files.iter().any(|path| copies.iter().any(|copy| path.starts_with(copy)));
-        result.reads_everything = gap.is_some() || uses_copy || builds && !result.opened.is_empty();
-        let files = self.machine.files();
-        if result.work.kind == WorkKind::Ordinary {
-            let earlier: Vec<String> =
-                kept.state().ledger.steps.made_at(result.work.place).cloned().collect();
-            let all: BTreeSet<String> = made.iter().map(|path| text(path)).chain(earlier).collect();
-            result.made = all.into_iter().filter(|path| files.has(path)).take(MAX_MADE).collect();
-        } else {
-            let sources = result.opened.iter().filter(|path| !path.contains("/.git/"));
-            result.contents = sources.map(|path| (path.clone(), files.content(path))).collect();
-        }
-        Ok(())
-    }
-
-    /// Returns a test of whether a path of the sandbox is a file of one of the kept checkouts.
-    fn source_test(&self, kept: &KeptFiles) -> Result<impl Fn(&Path) -> bool + use<>> {
-        let mut trees = Vec::new();
-        for (place, checkout) in &kept.state().ledger.checkouts {
-            trees.push((Path::new(HOME).join(place), self.job.lease.store().read_tree(checkout.tree)?));
-        }
-        Ok(move |path: &Path| {
-            trees.iter().any(|(place, tree)| {
-                let entry = path.strip_prefix(place).ok().and_then(|within| tree.get(within));
-                entry.is_some_and(|entry| !entry.node.is_directory())
-            })
-        })
-    }
-
-    /// Whether an install's script may name a file that a step has made, such as a wheel.
-    fn may_name_made_files(&self, kept: &KeptFiles, script: &Script) -> Result<bool> {
-        let is_source = self.source_test(kept)?;
-        let words = script.text.split(|letter: char| letter.is_whitespace() || "=\"'".contains(letter));
-        let mut words =
-            words.filter(|word| !word.is_empty() && !word.contains("://") && !word.starts_with("/dev/"));
-        Ok(words.any(|word| {
-            let path = repro_core::plain_path(&script.directory.join(word)).unwrap_or_default();
-            let is_file = self.machine.files().metadata(&path).is_ok_and(|found| found.is_file());
-            (word.contains(['/', '$', '*']) || is_file)
-                && !is_source(&path)
-                && !word.ends_with("/bin/activate")
-        }))
     }
 
     fn skip(&mut self, result: &KeptStep, step: &mut StepContext<'_, 'a>) -> StepResult {
@@ -321,6 +284,12 @@ fn work_of(script: &str, command: &Command, own: &Variables, step: &StepContext)
         variables: Digest::of(format!("{variables:?}")).hex(),
         follows_others: true,
     }
+}
+
+fn may_name_wheels(script: &str) -> bool {
+    let has_local_links =
+        (script.contains("--find-links") || script.contains(" -f ")) && !script.contains("://");
+    script.contains("pip") && (script.contains(".whl") || script.contains("dist/") || has_local_links)
 }
 
 fn shows_leftovers(output: &str) -> bool {
