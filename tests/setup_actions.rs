@@ -64,10 +64,11 @@ fn micromamba_makes_an_environment_for_login_shells() {
         - {{uses: mamba-org/setup-micromamba@v2, with: {{environment-name: dev, create-args: app=1 -c {}/one}}}}
         - {{shell: 'bash -el {{0}}', run: 'echo ">" $(app) $ACTIVE_app $CONDA_PREFIX; micromamba list | grep app'}}
         - {{shell: 'micromamba-shell {{0}}', run: 'echo ">" $(app)'}}
+        - {{shell: 'bash -el {{0}}', run: 'micromamba install -y --override-channels -c https://site.test/one app=2; echo ">" $(app)'}}
         "#,
         site.url
     ));
-    project.build("").code(0).marks(&["app 1 yes /opt/micromamba/envs/dev", "app 1"]);
+    project.build(&site.option()).code(0).marks(&["app 1 yes /opt/micromamba/envs/dev", "app 1", "app 2"]);
 }
 
 #[test]

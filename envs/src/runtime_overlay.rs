@@ -24,7 +24,7 @@ pub const CA_BUNDLE: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// replace it at any time.
 pub const IMAGE_TRUST: &str = "/etc/repro/trust.pem";
 /// Some tools bring their own CAs, and trust others only if one of these names them.
-pub const TRUST_VARIABLES: [&str; 7] = [
+pub const TRUST_VARIABLES: [&str; 8] = [
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS",
@@ -32,6 +32,7 @@ pub const TRUST_VARIABLES: [&str; 7] = [
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "CARGO_HTTP_CAINFO",
+    "MAMBA_SSL_VERIFY",
 ];
 /// The paths at which distributions keep their bundles.
 const BUNDLES: [&str; 4] =

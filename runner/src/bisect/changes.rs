@@ -65,7 +65,7 @@ pub struct Change {
     pub after: BTreeSet<String>,
     pub cells: BTreeSet<String>,
     cost: Cost,
-    /// The folder of its source package in apt's archive. Such packages need each other's exact versions.
+    /// Packages that need each other's exact versions share this. For apt it is the folder of their source package.
     family: Option<String>,
 }
 
@@ -181,6 +181,10 @@ impl Found {
         let folder =
             any.file.rsplit_once('/').filter(|_| manager == Manager::Apt && any.file.starts_with("pool/"));
         change.family = folder.and_then(|(folder, _)| folder.rsplit('/').next()).map(String::from);
+        // A lock does not name a conda package's source, but libraries of one source take the same step.
+        if manager == Manager::Conda && any.name.starts_with("lib") {
+            change.family = Some(format!("{:?}", (&change.before, &change.after)));
+        }
         change
     }
 

@@ -295,6 +295,13 @@ mod tests {
     }
 
     #[test]
+    fn conda_libraries_that_take_the_same_step_move_together() {
+        let green = lock(&["/conda app 1", "/conda libgcc 1", "/conda libgomp 1", "/conda libz 1"]);
+        let red = lock(&["/conda app 2", "/conda libgcc 2", "/conda libgomp 2", "/conda libz 3"]);
+        assert_eq!(Ends::new(green, red, &[]).groups(0..4), [[0].into(), [1, 2].into(), [3].into()]);
+    }
+
+    #[test]
     fn a_package_of_one_end_is_pinned_in_every_mix() {
         let green =
             lock(&["pypi a 1", "pypi b 1", "pypi later 1", "/conda c 1", "/conda d 1", "/conda old 1"]);

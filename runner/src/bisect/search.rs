@@ -126,6 +126,13 @@ impl<'o> Search<'o> {
                 }
                 let sets: Vec<Set> = points.iter().map(|point| joined(base, &groups[..*point])).collect();
                 for (point, answer) in points.into_iter().zip(self.ask_all(&sets, false)?) {
+                    if matches!(answer, Answer::Untestable(_))
+                        && untestable_is_red.is_none()
+                        && let Some(position) = self.red_alone(base, &groups[line.good..line.bad])?
+                    {
+                        groups[..=line.good + position].rotate_right(1);
+                        return Ok(0);
+                    }
                     if let Answer::Untestable(named) = &answer
                         && untestable_is_red != Some(false)
                     {
@@ -143,6 +150,17 @@ impl<'o> Search<'o> {
             end = line.bad + 1 - tied.len();
             glue(groups, &tied);
         }
+    }
+
+    /// Tries the first of `groups` that has not yet been added to `base` by itself, and returns its position if that is red.
+    ///
+    /// Where libraries are built against each other, hardly any half of the row can be solved, and a single change often can.
+    fn red_alone(&mut self, base: &Set, groups: &[Set]) -> Result<Option<usize>> {
+        let mut sets = groups.iter().map(|group| base | group).enumerate();
+        let Some((position, set)) = sets.find(|(_, set)| !self.answers.contains_key(set)) else {
+            return Ok(None);
+        };
+        Ok((self.ask(&set)? == Answer::Red).then_some(position))
     }
 
     /// Finds a smallest red set. No change is green, and all of `groups` are red.
@@ -298,6 +316,14 @@ mod tests {
             assert_eq!(reduce(&mut world, 64).culprits, [[culprit].into()]);
             assert!(world.tested.len() <= 7, "{:?}", world.tested);
         }
+    }
+
+    #[test]
+    fn a_likely_culprit_is_found_soon_among_changes_that_can_only_move_all_at_once() {
+        let needs = (3..64).map(|change| (change, if change == 63 { 3 } else { change + 1 })).collect();
+        let mut world = World { faults: vec![[2].into()], needs, ..World::default() };
+        assert_eq!(reduce(&mut world, 64).culprits, [[2].into()]);
+        assert!(world.tested.len() <= 6, "{:?}", world.tested);
     }
 
     #[test]
