@@ -94,7 +94,7 @@ fn ctrl_c_during_the_bootstrap_leaves_nothing_but_the_downloads() {
 #[ignore = "builds each base twice, in 2 GB at a time"]
 fn every_base_works_and_is_the_same_for_any_user() {
     for (label, release) in [("ubuntu-20.04", "11"), ("ubuntu-22.04", "12"), ("ubuntu-24.04", "13")] {
-        let project = Project::empty().with_own_store();
+        let project = Project::empty().with_own_store().with_snapshots();
         let script = r#"
             steps:
               - uses: actions/checkout@v4

@@ -1,11 +1,7 @@
 //! Whole builds on a disk that fills up, on a store that cannot be written, and over a bad network.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
-
 use crate::kills::busy_project;
+use crate::support::flaky::{Fault, Flaky};
 use crate::support::images::has;
 use crate::support::packages::Site;
 use crate::support::{Project, Run};
@@ -70,94 +66,52 @@ fn a_store_that_cannot_be_written_is_named_as_that() {
     project.sh("chmod -R u+w $REPRO_HOME");
 }
 
-#[derive(Clone, Copy)]
-enum Fault {
-    Cut,
-    Corrupt,
-    Stall,
-}
-
-/// Serves a folder, and returns its address. Each request for an archive takes one of the faults, which spoils its
-/// response.
-fn spoiling(root: PathBuf, faults: &Arc<Mutex<Vec<Fault>>>) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let faults = faults.clone();
-    let address = listener.local_addr().unwrap().to_string();
-    let answer = move |mut stream: std::net::TcpStream| -> std::io::Result<()> {
-        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or("/");
-        let (status, mut body) =
-            std::fs::read(root.join(&path[1..])).map_or((404, vec![]), |body| (200, body));
-        write!(stream, "HTTP/1.1 {status} -\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len())?;
-        let half = body.len() / 2;
-        let fault = if path.ends_with(".bz2") { faults.lock().unwrap().pop() } else { None };
-        match fault {
-            Some(Fault::Cut | Fault::Stall) => body.truncate(half),
-            Some(Fault::Corrupt) => body[half] ^= 1,
-            None => {}
-        }
-        stream.write_all(&body)?;
-        if let Some(Fault::Stall) = fault {
-            stream.read_to_end(&mut body)?;
-        }
-        Ok(())
-    };
-    std::thread::spawn(move || {
-        for stream in listener.incoming().flatten() {
-            let answer = answer.clone();
-            std::thread::spawn(move || answer(stream));
-        }
-    });
-    address
-}
-
-/// Returns a project that needs a package which no store has yet, its channel's list of faults, and that channel's
-/// address.
-fn needing_a_package(site: &Site) -> (Project, Arc<Mutex<Vec<Fault>>>, String) {
-    let faults = Arc::default();
+/// Returns a project that needs a package which no store has yet, and the front of that package's channel.
+fn needing_a_package(site: &Site) -> (Project, Flaky) {
     let project = Project::with_steps("- run: app > /dev/null && echo '> ran'");
     site.add_conda("one", &[&format!("app {} 2019", fastrand::u32(..))]);
-    let address = spoiling(site.root.clone(), &faults);
-    project.declare(&format!("conda = ['app']\nchannels = ['http://{address}/one']"));
-    (project, faults, address)
+    let channel = Flaky::before(&site.url);
+    project.declare(&format!("conda = ['app']\nchannels = ['{}/one']", channel.url));
+    (project, channel)
 }
 
 #[test]
 fn a_cut_package_is_fetched_again_and_a_corrupt_one_is_refused() {
     let site = Site::start();
-    let (project, faults, _) = needing_a_package(&site);
-    let build = |with: &[Fault]| {
-        *faults.lock().unwrap() = with.into();
-        project.build("")
-    };
-    build(&[Fault::Corrupt]).code(3).says("has the wrong digest");
-    build(&[Fault::Cut; 5]).code(3).says("cannot download");
-    build(&[Fault::Cut; 4]).code(0).marks(&["ran"]);
+    let (project, channel) = needing_a_package(&site);
+    channel.spoil(".bz2", &[Fault::Corrupt]);
+    project.build("").code(3).says("has the wrong digest");
+    channel.spoil(".bz2", &[Fault::Lose]);
+    project.build("").code(3).says("status 404");
+    channel.spoil(".bz2", &[Fault::Cut; 20]);
+    project.command("build --cell test").env("REPRO_PATIENCE", "2s").finish().code(3).says("cannot download");
+    channel.spoil(".bz2", &[Fault::Cut, Fault::Limit(0), Fault::Cut, Fault::Redirect]);
+    project.build("").code(0).marks(&["ran"]);
+    channel.assert_spent();
 }
 
 #[test]
 #[ignore = "waits a minute for a silent server"]
 fn a_stalled_package_is_fetched_again() {
     let site = Site::start();
-    let (project, faults, _) = needing_a_package(&site);
-    faults.lock().unwrap().push(Fault::Stall);
+    let (project, channel) = needing_a_package(&site);
+    channel.spoil(".bz2", &[Fault::Stall]);
     project.build("").code(0).marks(&["ran"]);
-    assert!(faults.lock().unwrap().is_empty());
+    channel.assert_spent();
 }
 
 #[test]
 fn a_steps_download_that_is_cut_or_stalls_fails_in_the_step_and_is_not_pinned() {
     let site = Site::start();
-    let faults = Arc::default();
+    let front = Flaky::before(&site.url);
     let content = fastrand::u64(..).to_string().repeat(10_000);
     site.write("data.bz2", &content);
-    let host = format!("--add-host site.test={}", spoiling(site.root.clone(), &faults));
+    let host = format!("--add-host site.test={}", front.address());
     let project = Project::with_script(
         r#"curl -fsS --speed-time 3 -o data https://site.test/data.bz2; echo "> $(wc -c < data)""#,
     );
     for fault in [Fault::Cut, Fault::Stall] {
-        faults.lock().unwrap().push(fault);
+        front.spoil(".bz2", &[fault]);
         project.build(&host).code(1).says("curl: (").marks(&[]);
         assert!(!project.read("repro.lock").contains("data.bz2"));
     }

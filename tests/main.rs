@@ -43,6 +43,7 @@ mod machine;
 mod manual;
 mod matchers;
 mod native;
+mod outside;
 mod own_files;
 mod pin_requests;
 mod python;

@@ -19,7 +19,7 @@ int main() {
 
 /// Declares the compiler, and uses it by its versioned path and through CMake's default.
 fn compiles(label: &str, family: &str, version: u32) {
-    let project = Project::empty();
+    let project = if label == "ubuntu-20.04" { Project::empty().with_snapshots() } else { Project::empty() };
     let cxx = if family == "gcc" { "g++" } else { "clang++" };
     let steps = format!(
         "steps:\n- uses: actions/checkout@v4\n- run: |\n    /usr/bin/{cxx}-{version} -pthread main.cpp -lcrypto; ./a.out\n    \
@@ -111,7 +111,7 @@ fn one_cuda_stands_in_for_another_only_where_it_is_told_to() {
 #[test]
 #[ignore = "installs five toolkits, in 25 GB"]
 fn every_cuda_builds_the_example() {
-    let project = Project::from_example("cuda");
+    let project = Project::from_example("cuda").with_snapshots();
     let mut built = project.repro("build --all").code(0);
     project.repro("shell --cell cuda=11.2 -- test -f /usr/local/cuda/lib64/stubs/libcuda.so").code(0);
     for version in ["11.2, ", "11.8, ", "12.4, ", "12.6, ", "13."] {

@@ -3,6 +3,7 @@
 use repro_workflow::{Job, JobBody, StepsJob};
 use serde_json::{Map, Value as Json, json};
 
+use super::native::unless_slim;
 use super::steps::{Steps, expression};
 use super::{JobMode, Original, TOKEN, path_for};
 
@@ -50,6 +51,7 @@ impl Original<'_> {
             Some(_) => "runner.os == 'Linux'".into(),
             None => format!("runner.os == 'Linux' && runner.arch == '{}'", self.settings.binary.arch),
         };
+        can_sandbox.extend(unless_slim(&body.runs_on).map(|condition| format!(" && {condition}")));
         if self.is_left_out(job).is_none() {
             can_sandbox += &format!(" && !({})", self.survey.config.native_expression());
         }

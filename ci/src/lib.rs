@@ -3,9 +3,9 @@
 //! A driver has its original's triggers and jobs. In place of a job's steps it installs `repro`, and calls
 //! `repro ci run`, which reads the original. So a change to steps alone seldom changes the driver.
 
-mod id_token;
 mod job;
 mod native;
+mod permissions;
 mod settings;
 mod steps;
 pub mod terms;
@@ -22,7 +22,7 @@ use repro_workflow::{Job, JobBody, MAX_FILE_BYTES, Workflow, read_document, writ
 use serde_json::{Map, Value as Json, json};
 
 pub use self::native::JobMode;
-pub use self::settings::{Binary, IdToken, Settings, is_driver};
+pub use self::settings::{Binary, GITHUB_ACTIONS, IdToken, Settings, is_driver};
 
 /// A driver's file name is this prefix followed by its original's.
 const PREFIX: &str = "repro-";
@@ -137,6 +137,7 @@ impl<'a> ProjectWorkflows<'a> {
         let jobs = model.jobs.iter().zip(&ways).map(|(job, (id, way))| {
             let mut keys = written[id].as_object().cloned().unwrap_or_default();
             original.permit(&mut keys, document.get("permissions"), way, others);
+            original.permit_checkout(job, &mut keys, document.get("permissions"), way);
             (id.clone(), Json::from(original.job(job, keys, way, &ways)))
         });
         let jobs: Map<String, Json> = jobs.collect();

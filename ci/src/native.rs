@@ -41,6 +41,9 @@ static COMMAND: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the expressions are valid")
 });
 
+/// This label's runner is a container without privileges, in which nothing can be mounted.
+const SLIM: &str = "ubuntu-slim";
+
 /// How a driver runs a job.
 #[derive(Debug, Clone, PartialEq)]
 pub enum JobMode {
@@ -90,7 +93,37 @@ fn varies(part: &Template) -> bool {
     ["github", "inputs", "vars", "needs"].iter().any(|name| part.reads(name))
 }
 
+/// Returns a condition for each computed label of `runs-on`, which holds unless that label is [`SLIM`].
+pub fn unless_slim(runs_on: &Template) -> impl Iterator<Item = String> {
+    let labels = runs_on.get("labels").unwrap_or(runs_on).items().iter();
+    let computed = labels.filter(|label| label.literal().is_none()).filter_map(Template::as_expression);
+    computed.map(|label| format!("!contains({label}, '{SLIM}')"))
+}
+
 impl Original<'_> {
+    /// Whether an event that has the repository's secrets, and that a fork can cause, may start this workflow or one
+    /// that calls it.
+    fn is_started_by_forks(&self) -> bool {
+        let mut reached = vec![(&self.file.path, self.model)];
+        let mut next = 0;
+        while let Some(&(path, model)) = reached.get(next) {
+            if ["pull_request_target", "workflow_run"].iter().any(|event| model.trigger(event).is_some()) {
+                return true;
+            }
+            let calls =
+                |job: &Job| matches!(&job.body, JobBody::Call(call) if call.uses.value.ends_with(path));
+            for (file, caller) in
+                self.survey.all.iter().filter_map(|file| Some((file, file.workflow.as_ref()?)))
+            {
+                if caller.jobs.iter().any(calls) && reached.iter().all(|(known, _)| **known != file.path) {
+                    reached.push((&file.path, caller));
+                }
+            }
+            next += 1;
+        }
+        false
+    }
+
     pub(super) fn way_of(&self, job: &Job, has_driver: &dyn Fn(&str) -> bool) -> JobMode {
         if self.settings.native.contains(&job.id.value) {
             return JobMode::Native("--native names it".into());
@@ -149,8 +182,11 @@ impl Original<'_> {
         let bare = Job { name: None, strategy: job.strategy.clone().filter(|_| is_by_matrix), ..job.clone() };
         let Ok(cells) = cells_of("", &bare, &Context::new(Object::default())) else { return JobMode::Mixed };
         let arch = if self.settings.binary.arch == Arch::Arm64.name() { Arch::Arm64 } else { Arch::X64 };
-        let reasons: Vec<String> =
-            cells.iter().filter_map(|cell| why_not_runnable(&cell.runs_on, arch)).collect();
+        let why_not = |labels: &[String]| {
+            let is_slim = labels.iter().any(|label| label.eq_ignore_ascii_case(SLIM));
+            why_not_runnable(labels, arch).or(is_slim.then(|| format!("runs on {SLIM}, which cannot mount")))
+        };
+        let reasons: Vec<String> = cells.iter().filter_map(|cell| why_not(&cell.runs_on)).collect();
         // A job either has a container or has none, and the driver's own steps run outside any.
         let of_processor = reasons.iter().find(|why| body.container.is_some() && why.contains("processor"));
         match of_processor.or(reasons.first().filter(|_| reasons.len() == cells.len())) {
@@ -229,8 +265,9 @@ impl Original<'_> {
                 "it asks GitHub for artifacts by id".into()
             }
             _ if name == "actions/checkout"
-                && found.sets("ref", "")
-                && self.model.trigger("pull_request_target").is_some() =>
+                && (found.sets("ref", "")
+                    || found.input("repository").is_some_and(|it| it.literal().is_none()))
+                && self.is_started_by_forks() =>
             {
                 "it may check out a fork's commit".into()
             }

@@ -1,10 +1,12 @@
 //! The settings that a driver was generated with. Its heading records them, so that it can be generated again.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
+use repro_core::net::Patience;
 use repro_core::{Error, Result};
-use repro_envs::Network;
+use repro_envs::{Network, NetworkError};
 use repro_model::Digest;
 use repro_plan::DRIVER_FIRST_LINE;
 use repro_workflow::{Arch, read_document, write_document};
@@ -13,6 +15,12 @@ use serde::{Deserialize, Serialize};
 const FORMAT: u64 = 1;
 const MARGIN: &str = "#   ";
 const MAX_BINARY_BYTES: u64 = 2 << 30;
+
+pub const CHECKOUT: &str = "actions/checkout";
+pub const UPLOAD: &str = "actions/upload-artifact";
+pub const DOWNLOAD: &str = "actions/download-artifact";
+/// GitHub's actions that a driver uses, each with its ref unless the user pins another.
+pub const GITHUB_ACTIONS: [(&str, &str); 3] = [(CHECKOUT, "v7"), (UPLOAD, "v7"), (DOWNLOAD, "v8")];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Settings {
@@ -32,6 +40,9 @@ pub struct Settings {
     /// A driver from before this setting has none, and so stays as it is.
     #[serde(default, rename = "id-token", skip_serializing_if = "IdToken::is_none")]
     pub id_token: IdToken,
+    /// The refs that the user has pinned, for some of [`GITHUB_ACTIONS`].
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub uses: BTreeMap<String, String>,
 }
 
 /// Which jobs may sign in to the server with an ID token.
@@ -81,6 +92,12 @@ impl Settings {
         Ok(serde_json::from_value(heading).ok())
     }
 
+    /// Returns the `uses:` value for one of [`GITHUB_ACTIONS`].
+    pub(super) fn github_action(&self, name: &str) -> String {
+        let usual = GITHUB_ACTIONS.iter().find(|(known, _)| *known == name).map(|(_, git_ref)| *git_ref);
+        format!("{name}@{}", self.uses.get(name).map(String::as_str).or(usual).unwrap_or_default())
+    }
+
     /// Returns the `uses:` value for one of repro's own actions.
     pub(super) fn action(&self, name: &str) -> String {
         let (repository, git_ref) = self.actions.split_once('@').unwrap_or_default();
@@ -94,7 +111,14 @@ impl Binary {
         let failed = |cause: String| Error::Machine(format!("cannot download {url}: {cause}"));
         let address = url::Url::parse(url).map_err(|cause| failed(cause.to_string()))?;
         let _span = tracing::info_span!("download_binary", host = address.host_str()).entered();
-        Self::of(url, repro_core::HTTP.get(&address).map_err(|cause| failed(cause.to_string()))?)
+        let attempt = || {
+            let mut content = Vec::new();
+            let read = repro_core::HTTP.get(&address)?.take(MAX_BINARY_BYTES).read_to_end(&mut content);
+            read.map(|_| content).map_err(|cause| NetworkError::Connection(cause.to_string()))
+        };
+        let server = address.host_str().unwrap_or_default();
+        let content = Patience::usual().retry(server, &|| false, NetworkError::setback, attempt);
+        Self::of(url, content.map_err(|cause| failed(cause.to_string()))?.as_slice())
     }
 
     /// Pins a file that is to be served at `url`.

@@ -5,12 +5,9 @@ use repro_workflow::{Job, StepBody, StepsJob, Template};
 use serde_json::{Value as Json, json};
 
 use super::native::FoundStep;
+use super::settings::{CHECKOUT, DOWNLOAD, UPLOAD};
 use super::{JobMode, Original, TOKEN, terms};
 
-const CHECKOUT: &str = "actions/checkout@v4";
-const UPLOAD: &str = "actions/upload-artifact@v4";
-/// From v5 on, a pattern that matches one artifact gives it no folder of its name.
-const DOWNLOAD: &str = "actions/download-artifact@v4";
 const FOLDER: &str = "${{ runner.temp }}/repro";
 const BUNDLE_DAYS: u32 = 14;
 
@@ -56,6 +53,10 @@ impl Steps<'_> {
         steps.push(self.run());
         steps.extend(self.uploads());
         steps
+    }
+
+    fn action(&self, name: &str) -> String {
+        self.original.settings.github_action(name)
     }
 
     fn using(&self, action: &str) -> impl Iterator<Item = &FoundStep> + Clone {
@@ -105,7 +106,7 @@ impl Steps<'_> {
                 with[name] = json!(value);
             }
         }
-        json!({"uses": CHECKOUT, "with": with})
+        json!({"uses": self.action(CHECKOUT), "with": with})
     }
 
     /// Lists the needed jobs. Each id is spelt as that job defines it, since `needs` ignores case.
@@ -125,7 +126,7 @@ impl Steps<'_> {
         };
         let pattern = terms::results_of(&self.original.file.path, &jobs) + "*";
         Some(json!({
-            "name": "Take the results of the needed jobs", "uses": DOWNLOAD,
+            "name": "Take the results of the needed jobs", "uses": self.action(DOWNLOAD),
             "with": {"pattern": pattern, "path": format!("{FOLDER}/{}", terms::NEEDED)},
         }))
     }
@@ -138,13 +139,42 @@ impl Steps<'_> {
             Some(_) => {
                 input_of(found, "name").map(|name| json!({"name": name, "path": format!("{folder}/{name}")}))
             }
-            None => input_of(found, "pattern").map(|pattern| json!({"pattern": pattern, "path": folder})),
+            None => {
+                // The pattern becomes one of two in braces, where these would change their meaning.
+                let fits = |text: &String| {
+                    !text.starts_with(['!', '$']) && (text.contains('{') || !text.contains(','))
+                };
+                let pattern = input_of(found, "pattern").filter(fits)?;
+                Some(json!({"pattern": format!("{{{pattern},{}*}}", terms::MARKER), "path": folder}))
+            }
         };
         let each: Option<Vec<Json>> = self.using("actions/download-artifact").map(wanted).collect();
-        let step = |with: Json| json!({"name": "Take artifacts", "uses": DOWNLOAD, "continue-on-error": with.get("name").is_some(), "with": with});
+        let step = |with: Json| json!({"name": "Take artifacts", "uses": self.action(DOWNLOAD), "continue-on-error": with.get("name").is_some(), "with": with});
         let all =
             || vec![json!({"pattern": format!("!{{{},{}}}.*", terms::CELL, terms::BUNDLE), "path": folder})];
-        each.unwrap_or_else(all).into_iter().map(step).collect()
+        let each = each.unwrap_or_else(all);
+        let marker = each.iter().any(|with| with.get("pattern").is_some()).then(|| self.marker());
+        marker.into_iter().flatten().chain(each.into_iter().map(step)).collect()
+    }
+
+    /// Returns the steps that upload an artifact which every pattern of the driver matches. If only one artifact
+    /// matched, `download-artifact` would give it no folder, and its name would be lost.
+    fn marker(&self) -> [Json; 2] {
+        let id = format!("{}-marker", self.id);
+        let script = r#"echo "name=$(mktemp -u "${MARKER}XXXXXXXXXX")" | tee "$RUNNER_TEMP/repro-marker" >> "$GITHUB_OUTPUT""#;
+        [
+            json!({
+                "name": "Name a marker", "id": id, "shell": "bash", "working-directory": "${{ github.workspace }}",
+                "run": script, "env": {"MARKER": terms::MARKER},
+            }),
+            json!({
+                "name": "Upload the marker", "uses": self.action(UPLOAD),
+                "with": {
+                    "name": expression(&format!("steps.{id}.outputs.name")),
+                    "path": "${{ runner.temp }}/repro-marker", "retention-days": 1,
+                },
+            }),
+        ]
     }
 
     fn run(&self) -> Json {
@@ -227,7 +257,7 @@ impl Steps<'_> {
             for (key, value) in more.as_object().into_iter().flatten() {
                 with[key] = value.clone();
             }
-            json!({"name": title, "if": expression(&format!("always() && {}", output(what))), "uses": UPLOAD, "with": with})
+            json!({"name": title, "if": expression(&format!("always() && {}", output(what))), "uses": self.action(UPLOAD), "with": with})
         };
         let own = self.using("actions/upload-artifact");
         let overwrite = own.clone().any(|found| found.sets("overwrite", "false"));

@@ -25,6 +25,9 @@ pub const NEEDED: &str = "needed";
 /// The folder within [`FOLDER`] for the artifacts that the job's steps download.
 pub const DOWNLOADED: &str = "downloaded";
 
+/// Starts the names of the artifacts that only keep a pattern from matching a single one.
+pub const MARKER: &str = "repro-marker.";
+
 /// Names both the folder within [`FOLDER`] that has the cell's result, and the output that names its artifact.
 pub const CELL: &str = "repro-cell";
 /// Names the folder and the output for the run's bundle, as [`CELL`] does for the result.

@@ -25,6 +25,11 @@ use std::process::ExitCode;
 
 use crate::ui::Out;
 
+/// musl's own allocator has one lock for all threads.
+#[cfg(target_env = "musl")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     // The sandbox starts this same program as its helpers, such as `sudo`.
     match repro_sandbox::run_helper().or_else(repro_services::run_helper).or_else(repro_engine::run_helper) {

@@ -53,6 +53,14 @@ pub fn max_size() -> Result<u64> {
         .map_err(|fault| Error::input(format!("REPRO_MAX_SIZE: {fault}")))
 }
 
+/// Sets for how long requests are tried again, and has the waits shown.
+pub fn configure_requests() -> Result<()> {
+    let limit = text("REPRO_PATIENCE").map(|time| crate::args::duration(&time)).transpose();
+    let limit = limit.map_err(|fault| Error::input(format!("REPRO_PATIENCE: {fault}")))?;
+    repro_core::net::configure(limit, crate::ui::note);
+    Ok(())
+}
+
 /// Returns the address from which actions and reusable workflows are fetched.
 pub fn actions_server() -> String {
     variable("REPRO_ACTIONS_SERVER")

@@ -112,6 +112,6 @@ pub fn basic_options(given: &args::Secrets, grants: &Grants, pins: Pins) -> Resu
             cores: grants.devices.cpus.map(usize::from),
             memory: grants.devices.memory,
         },
-        ..Options::new(Sources::discover()?, pins, settings::actions_server())
+        ..Options::new(Sources::discover()?.adopt(), pins, settings::actions_server())
     })
 }

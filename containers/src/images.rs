@@ -119,11 +119,9 @@ impl<'a> JobImages<'a> {
     pub(crate) fn registry<'s>(&'s self, name: &'s ImageName) -> Registry<'s> {
         Registry {
             name,
-            docker_hub: &self.host.sources.docker_hub,
-            hosts: &self.host.network.hosts,
+            host: &self.host,
             login: self.logins.get(&name.registry().map(str::to_lowercase)),
             may_use_host_login: self.may_use_host_logins,
-            interrupt: self.host.interrupt,
             connection: Default::default(),
         }
     }
@@ -154,7 +152,8 @@ impl<'a> JobImages<'a> {
     /// Fails unless the registry gives this job the manifest with the digest in `name`, whatever the store has.
     pub fn check_available(&self, name: &ImageName) -> Result<()> {
         let failed = |cause| repro_envs::Error::Image { name: name.to_string(), cause };
-        let manifest = self.registry(name).manifest(name.version()).map_err(failed)?;
+        let registry = self.registry(name);
+        let manifest = registry.retry(|| registry.manifest(name.version())).map_err(failed)?;
         if Digest::of(manifest).to_string() != name.version() {
             return Err(failed(NetworkError::Refused("its manifest has another digest".into())).into());
         }

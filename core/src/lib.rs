@@ -32,6 +32,7 @@ pub use output::{Log, MIN_SCREENED, Masker, Stream, diagnostics};
 pub use paths::{
     ACTIONS, CONTAINER_HOME, EVENT_PATH, HOME, RUNTIME_FOLDER, TEMP, absent_as_none, plain_path,
 };
+pub use repro_net as net;
 pub use secrets::Secrets;
 pub use source_file::SourceFile;
 pub use step_error::{StepError, StepResult};

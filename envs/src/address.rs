@@ -1,5 +1,6 @@
 //! Parses and joins web addresses, and hides their credentials.
 
+use percent_encoding::percent_decode_str;
 use url::Url;
 
 use crate::{Error, Result};
@@ -26,4 +27,16 @@ pub fn redacted(url: &Url) -> String {
         url.set_path(&format!("{before}/t/***/{}", after.split_once('/').unwrap_or_default().1));
     }
     url.into()
+}
+
+/// Returns the name under which apt keeps its copy of the file at `address`.
+pub fn apt_file_name(address: &str) -> String {
+    let (site, path) = address.split_once("://").unwrap_or_default().1.split_once('/').unwrap_or_default();
+    let host = site.rsplit('@').next().unwrap_or_default().replace(['[', ']'], "");
+    let escape = |byte: u8| match byte {
+        b'/' => "_".into(),
+        _ if !byte.is_ascii_graphic() || br#"\|{}[]<>"^~_=!@#$%&*"#.contains(&byte) => format!("%{byte:02x}"),
+        _ => char::from(byte).to_string(),
+    };
+    percent_decode_str(&format!("{host}/{path}")).map(escape).collect()
 }

@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+use jiff::Timestamp;
+use jiff::civil::{Date, date};
+use jiff::tz::TimeZone;
+
 /// This machine's architecture, as Debian and container images name it.
 pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
@@ -90,7 +94,26 @@ const RELEASES: [(Base, Release); 7] = [
     (Base::Ubuntu2604, Release { name: "ubuntu:26.04", codename: "resolute", glibc: 43, python: "3.14", gcc: &[15, 13, 14], clang: &[21, 17, 18, 19, 20, 22] }),
 ];
 
+/// The last day of each Debian release's long-term support. Mirrors drop its files soon after. Ubuntu's archive keeps
+/// its long-term releases.
+const LAST_DAYS: [(Base, Date); 3] = [
+    (Base::Debian11, date(2026, 8, 31)),
+    (Base::Debian12, date(2028, 6, 30)),
+    (Base::Debian13, date(2030, 6, 30)),
+];
+
+/// Lists the releases that have ended, each with its last day.
+pub(crate) fn ended() -> impl Iterator<Item = (Base, Date)> {
+    let today = TimeZone::UTC.to_datetime(Timestamp::now()).date();
+    LAST_DAYS.into_iter().filter(move |(_, day)| *day < today)
+}
+
 impl Base {
+    /// Returns the release's last day, if that is past.
+    pub(crate) fn ended_on(self) -> Option<Date> {
+        ended().find(|(base, _)| *base == self).map(|(_, day)| day)
+    }
+
     /// Returns the Ubuntu release of a runner with these `runs-on` labels.
     pub fn for_labels(labels: &[String]) -> Self {
         let year = |label: &String| match label.to_lowercase().split_once("ubuntu-")?.1 {

@@ -1,20 +1,18 @@
 //! Downloads into the store: in parallel, with retries, and checked against digests.
 
 use std::io::{self, Read};
-use std::time::Duration;
 
 use rayon::prelude::*;
 use repro_cache::Content;
 use repro_model::{Digest, Package};
+use repro_net::{Setback, pace};
 use tracing::{Span, debug, debug_span, info};
 use url::Url;
 
 use crate::address::redacted;
-use crate::{Error, NetworkError, Progress, Result, Session};
+use crate::{Error, NetworkError, Progress, Result, Session, Watched};
 
 const CONNECTIONS: usize = 8;
-const ATTEMPTS: usize = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A file whose digest and size a trusted index gave.
 #[derive(Debug, Clone, PartialEq)]
@@ -140,10 +138,20 @@ impl Session<'_> {
         self.require_network(redacted(url))?;
         // The path may be that of a private index, or hold a token, so only the host is logged.
         let _span = debug_span!("download", host = url.host_str()).entered();
-        let failed = |cause| Error::Download { url: redacted(url), cause };
-        self.retry(ATTEMPTS, FIRST_PAUSE, || {
+        let failed = |cause: NetworkError| {
+            let cause = match (cause.setback().map(|setback| pace::note(url, setback)), cause) {
+                (Some(Setback::Broken), NetworkError::Unreachable(text)) => NetworkError::Connection(text),
+                (_, cause) => cause,
+            };
+            Error::Download { url: redacted(url), cause }
+        };
+        let waiter = Watched(self.observer);
+        waiter.retry(url.host_str().unwrap_or_default(), || {
+            pace::await_turn(url, &waiter);
+            self.check_interrupt()?;
             debug!("sending the request");
             let reader = self.network.get(url).map_err(failed)?;
+            pace::note_answer(url);
             let mut body = Body { session: *self, reader, received: 0, limit, failure: None };
             let result = consume(&mut body);
             debug!(bytes = body.received, is_ok = result.is_ok(), "read the response");
@@ -179,7 +187,7 @@ impl Read for Body<'_> {
         let count = self
             .reader
             .read(buffer)
-            .map_err(|error| self.fail(NetworkError::Connection(error.to_string())))?;
+            .map_err(|error| self.fail(NetworkError::Connection(repro_model::root_cause(&error))))?;
         self.received += count as u64;
         self.session.observer.progress(Progress::Bytes(count as i64));
         if self.received > self.limit {
@@ -250,7 +258,8 @@ mod tests {
 
     #[test]
     fn passing_faults_are_retried() {
-        assert_eq!(download(vec![Err(NetworkError::Status(503)), Ok("cont"), Ok("content")]), Ok(()));
+        let busy = NetworkError::Busy { status: 503, retry_after: None, reason: String::new() };
+        assert_eq!(download(vec![Err(busy), Ok("cont"), Ok("content")]), Ok(()));
     }
 
     #[test]

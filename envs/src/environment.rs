@@ -196,11 +196,11 @@ impl<'a> Environment<'a> {
         if pins.is_empty() { Ok(None) } else { lists::pinned(&self.session, pins).map(Some) }
     }
 
-    /// Maps the lock's name for each archive of the bases to its address on this machine.
-    pub fn mirrors(&self) -> Result<HashMap<String, Url>> {
+    /// Maps the lock's name for each archive of the bases to its addresses on this machine.
+    pub fn mirrors(&self) -> Result<HashMap<String, Vec<Url>>> {
         debian::ARCHIVES
             .iter()
-            .map(|name| Ok(((*name).into(), debian::dated_root_of(&self.session, name, self.base)?)))
+            .map(|name| Ok(((*name).into(), debian::roots_for_steps(&self.session, name, self.base)?)))
             .collect()
     }
 

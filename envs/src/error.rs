@@ -2,8 +2,10 @@
 
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use repro_model::Digest;
+use repro_net::Setback;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -57,7 +59,13 @@ pub enum Error {
 pub enum NetworkError {
     #[error("the server answered with status {0}")]
     Status(u16),
-    /// The connection could not be made, or was cut.
+    /// The server cannot serve the request now. `reason` is what it gave, or nothing.
+    #[error("the server answered with status {status}{}", explain(*.retry_after, .reason))]
+    Busy { status: u16, retry_after: Option<Duration>, reason: String },
+    /// No connection could be made.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The connection was cut, or fell silent.
     #[error("{0}")]
     Connection(String),
     #[error("it is larger than {0} bytes")]
@@ -70,8 +78,33 @@ pub enum NetworkError {
 impl NetworkError {
     /// Whether the fault is transient, so that a retry may succeed.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Connection(_) | Self::Status(408 | 429 | 500..))
+        self.setback().is_some()
     }
+
+    pub fn setback(&self) -> Option<Setback> {
+        match *self {
+            Self::Busy { status, retry_after, .. } => Some(Setback::Busy { status, retry_after }),
+            Self::Unreachable(_) => Some(Setback::Unreachable),
+            Self::Connection(_) => Some(Setback::Broken),
+            Self::Status(_) | Self::TooLarge(_) | Self::Refused(_) => None,
+        }
+    }
+
+    /// Makes the error for a fault with this cause. Without a setback, it is one that lasts.
+    pub fn new(setback: Option<Setback>, cause: String) -> Self {
+        match setback {
+            Some(Setback::Busy { status, retry_after }) => Self::Busy { status, retry_after, reason: cause },
+            Some(Setback::Unreachable) => Self::Unreachable(cause),
+            Some(Setback::Broken) => Self::Connection(cause),
+            None => Self::Refused(cause),
+        }
+    }
+}
+
+fn explain(retry_after: Option<Duration>, reason: &str) -> String {
+    let wait = retry_after.map(|wait| format!(", and asks to be left alone for {} s", wait.as_secs()));
+    let reason = (!reason.is_empty()).then(|| format!(": {reason}"));
+    wait.into_iter().chain(reason).collect()
 }
 
 /// Adds the operation and the path to the error of a call that `fs_err` does not wrap, and keeps its kind.

@@ -1,5 +1,6 @@
 //! Finds the mirrors of Debian and Ubuntu that the host uses.
 
+use std::io::Read;
 use std::path::Path;
 
 use deb822_fast::Deb822;
@@ -10,7 +11,7 @@ use jiff::tz::TimeZone;
 use url::Url;
 
 use crate::Result;
-use crate::address::{join, web_address};
+use crate::address::{apt_file_name, join, web_address};
 
 const CODENAMES: [&str; 11] = [
     "buster",
@@ -38,6 +39,43 @@ struct Source {
     url: Url,
     suite: String,
     is_ubuntu: bool,
+    /// Whether the line names Debian's own keys.
+    has_debians_key: bool,
+    /// Whether the line has one of Debian's other components beside `main`.
+    has_contrib: bool,
+}
+
+impl Source {
+    /// Tells Debian's archive from a vendor's, whose line may look the same. `all` are the host's sources.
+    fn is_debians(&self, all: &[Source], configuration: &Path) -> bool {
+        if self.is_ubuntu || self.has_debians_key {
+            return !self.is_ubuntu;
+        }
+        if let Some(origin) = self.origin(configuration) {
+            return origin == "Debian";
+        }
+        // Without apt's lists, the line needs a mark that vendors' lines lack.
+        let has_updates =
+            all.iter().any(|other| other.url == self.url && other.suite == format!("{}-updates", self.suite));
+        let is_own_release = || {
+            let release = fs::read_to_string(configuration.join("../os-release")).unwrap_or_default();
+            release.lines().any(|line| line.strip_prefix("VERSION_CODENAME=") == Some(&self.suite))
+                && sources_in(&configuration.join("sources.list")).iter().any(|main| main.url == self.url)
+        };
+        self.has_contrib || self.suite.ends_with("-security") || has_updates || is_own_release()
+    }
+
+    /// Reads who publishes the suite from the list that apt has fetched. It is empty if the list does not say.
+    fn origin(&self, configuration: &Path) -> Option<String> {
+        let lists = configuration.join("../../var/lib/apt/lists");
+        let open = |name| {
+            fs::File::open(lists.join(apt_file_name(&format!("{}dists/{}/{name}", self.url, self.suite))))
+        };
+        let mut start = Vec::new();
+        open("InRelease").or_else(|_| open("Release")).ok()?.take(1024).read_to_end(&mut start).ok()?;
+        let start = String::from_utf8_lossy(&start);
+        Some(start.lines().find_map(|line| line.strip_prefix("Origin:")).unwrap_or_default().trim().into())
+    }
 }
 
 impl Mirror {
@@ -55,12 +93,11 @@ impl Mirror {
     pub fn from_apt(configuration: &Path) -> Option<Self> {
         let sources = all_sources(configuration);
         let with_suffix = |suffix| {
-            let is_debians =
-                |suite: &str| suite.strip_suffix(suffix).is_some_and(|name| CODENAMES.contains(&name));
-            sources
-                .iter()
-                .find(|source| !source.is_ubuntu && is_debians(&source.suite))
-                .map(|source| source.url.as_str())
+            let fits = |source: &&Source| {
+                source.suite.strip_suffix(suffix).is_some_and(|name| CODENAMES.contains(&name))
+                    && source.is_debians(&sources, configuration)
+            };
+            sources.iter().find(fits).map(|source| source.url.as_str())
         };
         Self::at(with_suffix("")?, with_suffix("-security")).ok()
     }
@@ -132,8 +169,7 @@ fn one_line_source(line: &str) -> Vec<Source> {
     }
 }
 
-/// Returns a source for each suite, if the archive is Debian's or Ubuntu's. Third parties use their codenames too, but
-/// they sign with their own keys or have no `main`.
+/// Returns a source for each suite, unless the archive has no `main`, or a vendor's key.
 fn own_sources(addresses: &str, suites: &str, components: &str, key: Option<&str>) -> Vec<Source> {
     let address = addresses.split_whitespace().next().unwrap_or_default();
     // Cloud images keep their addresses in a file.
@@ -143,13 +179,22 @@ fn own_sources(addresses: &str, suites: &str, components: &str, key: Option<&str
         |list| list.split_whitespace().find_map(|word| web_address(word).ok()),
     );
     let has_main = components.split_whitespace().any(|component| component.ends_with("main"));
-    let is_debians =
-        |url: &Url| key.map_or(url.path().contains("debian"), |key| key.contains("debian-archive"));
+    let has_debians_key = key.is_some_and(|key| key.contains("debian-archive"));
+    let has_contrib =
+        components.split_whitespace().any(|component| ["contrib", "non-free-firmware"].contains(&component));
     let is_ubuntu = has_main && components.split_whitespace().any(|component| component == "restricted");
-    let Some(url) = url.filter(|url| is_ubuntu || has_main && is_debians(url)) else { return Vec::new() };
+    let Some(url) = url.filter(|_| is_ubuntu || has_main && (key.is_none() || has_debians_key)) else {
+        return Vec::new();
+    };
     suites
         .split_whitespace()
-        .map(|suite| Source { url: url.clone(), suite: suite.into(), is_ubuntu })
+        .map(|suite| Source {
+            url: url.clone(),
+            suite: suite.into(),
+            is_ubuntu,
+            has_debians_key,
+            has_contrib,
+        })
         .collect()
 }
 
@@ -159,16 +204,20 @@ mod tests {
 
     fn found(files: &[(&str, &str)]) -> Option<Mirror> {
         let folder = tempfile::tempdir().unwrap();
-        fs::create_dir(folder.path().join("sources.list.d")).unwrap();
+        let configuration = folder.path().join("etc/apt");
+        fs::create_dir_all(configuration.join("sources.list.d")).unwrap();
+        fs::create_dir_all(folder.path().join("var/lib/apt/lists")).unwrap();
         for (name, text) in files {
-            fs::write(folder.path().join(name), text).unwrap();
+            fs::write(configuration.join(name), text).unwrap();
         }
-        Mirror::from_apt(folder.path())
+        Mirror::from_apt(&configuration)
     }
 
     const OTHERS: (&str, &str) = (
         "sources.list.d/a.list",
         "deb [signed-by=/keys/vendor.gpg] https://vendor.example/debian bookworm main\n\
+         deb https://vendor.example/debian/ stable main\n\
+         deb https://other.example/debian bookworm main\n\
          deb https://engine.example/linux/debian bookworm stable\n\
          deb http://ubuntu.example/ubuntu jammy main\n\
          # deb http://old.example/debian bookworm main\n",
@@ -177,6 +226,21 @@ mod tests {
     #[test]
     fn other_archives_are_passed_over() {
         assert_eq!(found(&[OTHERS]), None);
+    }
+
+    #[test]
+    fn a_bare_line_is_debians_if_apts_lists_or_the_other_lines_say_so() {
+        let mirror = Mirror::at("http://m.example/debian", None).ok();
+        let bare = ("sources.list", "deb http://m.example/debian bookworm main\n");
+        let release = ("../os-release", "ID=debian\nVERSION_CODENAME=bookworm\n");
+        let list = "../../var/lib/apt/lists/m.example_debian_dists_bookworm_InRelease";
+        let updates = ("sources.list.d/z.list", "deb http://m.example/debian bookworm-updates main\n");
+        assert_eq!(found(&[OTHERS, bare]), None);
+        assert_eq!(found(&[OTHERS, release]), None);
+        assert_eq!(found(&[OTHERS, bare, release]), mirror);
+        assert_eq!(found(&[OTHERS, bare, updates]), mirror);
+        assert_eq!(found(&[OTHERS, bare, (list, "Hash: SHA256\n\nOrigin: Debian\n")]), mirror);
+        assert_eq!(found(&[OTHERS, bare, release, (list, "Hash: SHA256\n\nOrigin: Vendor\n")]), None);
     }
 
     #[test]

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::time::Duration;
 
-use backon::{BlockingRetryable, ExponentialBuilder};
 use repro_cache::{Lease, Lock, Meter, Totals};
 use tracing::{debug, debug_span, info};
 use url::Url;
@@ -136,7 +135,8 @@ impl Session<'_> {
                 info!("waiting for another cell to prepare {what}");
                 self.task(format!("Waiting for another cell to prepare {what}"))?;
             }
-            self.pause(POLL_INTERVAL)?;
+            std::thread::sleep(POLL_INTERVAL);
+            self.check_interrupt()?;
         }
     }
 
@@ -146,43 +146,5 @@ impl Session<'_> {
 
     pub(crate) fn check_interrupt(&self) -> Result<()> {
         if self.observer.is_interrupted() { Err(Error::Interrupted) } else { Ok(()) }
-    }
-
-    /// Calls `work` up to `attempts` times while it fails with a transient network error. The pause between
-    /// attempts starts at `first_pause` and doubles.
-    pub(crate) fn retry<T>(
-        &self,
-        attempts: usize,
-        first_pause: Duration,
-        work: impl Fn() -> Result<T>,
-    ) -> Result<T> {
-        let attempt = || {
-            self.check_interrupt()?;
-            work()
-        };
-        let is_transient = |error: &Error| match error {
-            Error::Download { cause, .. } | Error::Image { cause, .. } => cause.is_transient(),
-            _ => false,
-        };
-        attempt
-            .retry(ExponentialBuilder::new().with_min_delay(first_pause).with_max_times(attempts - 1))
-            .when(is_transient)
-            // backon's sleeper cannot borrow the session, so the pause happens in `notify`. An interruption cuts
-            // it short, and the next attempt reports that.
-            .sleep(|_| {})
-            .notify(|_, pause| {
-                debug!(?pause, "retrying after a network error");
-                self.pause(pause).ok();
-            })
-            .call()
-    }
-
-    /// Sleeps in short slices, so that an interruption ends the wait.
-    fn pause(&self, duration: Duration) -> Result<()> {
-        for _ in 0..duration.as_millis().div_ceil(POLL_INTERVAL.as_millis()) {
-            std::thread::sleep(POLL_INTERVAL);
-            self.check_interrupt()?;
-        }
-        Ok(())
     }
 }

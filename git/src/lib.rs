@@ -13,6 +13,7 @@ mod merge;
 mod origin;
 mod project;
 mod repository;
+mod retry;
 mod revision;
 mod source;
 mod upstream;

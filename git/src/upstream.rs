@@ -12,7 +12,7 @@ use repro_model::Digest;
 use crate::command::Git;
 use crate::repository::quarantine::EditedCommit;
 use crate::repository::{Refs, Target, init_bare};
-use crate::{Address, Repository};
+use crate::{Address, Repository, retry};
 
 #[derive(Clone)]
 pub struct Upstream {
@@ -55,13 +55,11 @@ impl Upstream {
     pub fn remote(address: Address, token: Option<String>, should_stop: &dyn Fn() -> bool) -> Result<Self> {
         let _span = tracing::info_span!("list_refs", server = address.site()).entered();
         let url = address.git_url();
+        let site = address.site();
         let location = Location::Remote { address, token };
         let mut upstream = Self { location, refs: Refs::new(), default_ref: String::new() };
-        let listing = upstream
-            .git("/nonexistent".as_ref(), "ls-remote")
-            .args(["--symref", &url])
-            .until(should_stop)
-            .text()?;
+        let list = || upstream.git("/nonexistent".as_ref(), "ls-remote").args(["--symref", &url]);
+        let listing = retry::run(&site, should_stop, list)?;
         for (value, name) in listing.lines().filter_map(|line| line.split_once('\t')) {
             match (value.strip_prefix("ref: "), name.strip_suffix("^{}")) {
                 (Some(default), _) if name == "HEAD" => upstream.default_ref = default.into(),
@@ -217,11 +215,13 @@ impl Upstream {
         };
         let fixed =
             ["--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head", "--update-shallow"];
-        let git = self
-            .git(git_dir, "fetch")
-            .setting("fetch.unpackLimit", "1")
-            .args(fixed)
-            .args(["--update-head-ok"]);
-        git.args(options).args([url]).args(refspecs).until(should_stop).run()
+        let fetch = || {
+            let git = self.git(git_dir, "fetch").setting("fetch.unpackLimit", "1").args(fixed);
+            git.args(["--update-head-ok"]).args(options).args([&url]).args(refspecs)
+        };
+        match &self.location {
+            Location::Remote { address, .. } => retry::run(&address.site(), should_stop, fetch).map(drop),
+            Location::Local(_) => fetch().until(should_stop).run(),
+        }
     }
 }

@@ -198,6 +198,7 @@ impl JobRun<'_> {
             holds: holds::for_recorder(&policy.holds),
             unpinned_steps: search.probed_steps(),
             observer: (!matches!(spec.pins, PinMode::Off)).then(|| Arc::clone(observer) as _),
+            limits_silence: false,
             archives: Archives { host: APT_HOST.into(), mirrors: environment.mirrors()? },
             mirrors: repro_core::http::mirrors::for_steps(&host.sources.indexes),
         };

@@ -8,7 +8,7 @@ use url::Url;
 
 use crate::bodies::Blob;
 use crate::call::{Answer, Body, Outcome, Refusal, Request};
-use crate::upstream::{MAX_REDIRECTS, redirect_of};
+use crate::upstream::{Chooser, MAX_REDIRECTS, redirect_of};
 use crate::{Mirror, Recorder};
 
 impl Recorder<'_> {
@@ -39,7 +39,10 @@ impl Recorder<'_> {
         if let Some(mirror) = self.mirror_for(url) {
             return self.ask_mirror(mirror, request, body);
         }
-        let sent = self.destination(url).and_then(|destination| self.exchange(request, destination, body));
+        let sent = self.destination(url).and_then(|destination| match destination.chooser {
+            Chooser::Archive if body.is_none() => self.ask_archive(request, &destination.url),
+            _ => self.exchange(request, destination, body).map_err(|failed| failed.cause),
+        });
         sent.map_err(|cause| Refusal::Unreachable(format!("cannot reach {url}: {cause}")))
     }
 

@@ -87,6 +87,8 @@ pub struct Settings {
     pub unpinned_steps: Option<RangeInclusive<usize>>,
     /// Tells what steps ask installers for. Without one, no such request is noted.
     pub observer: Option<Arc<dyn InstallObserver>>,
+    /// Gives up on a server that falls silent. A step's own client decides that for itself.
+    pub limits_silence: bool,
     pub archives: Archives,
     pub mirrors: Mirrors,
     /// Holds an earlier run's exchanges, which answer requests before any server does.

@@ -210,7 +210,9 @@ impl Recorder<'_> {
                 other => other,
             };
             let hop = Request { method: request.method.clone(), url: real.clone(), headers, system: None };
-            let sent = destination.and_then(|destination| self.exchange(&hop, destination, body.take()));
+            let sent = destination.and_then(|destination| {
+                self.exchange(&hop, destination, body.take()).map_err(|failed| failed.cause)
+            });
             let answer = sent.map_err(|cause| unreachable(&cause))?;
             match redirect_of(&answer, &real) {
                 Some(next) if request.method != Method::POST => real = next,
@@ -221,8 +223,8 @@ impl Recorder<'_> {
                     let what = if login.is_some() { "refuses your login" } else { "wants a login" };
                     return Err(Refusal::Denied(format!("your mirror for {} {what}", request.url)));
                 }
-                // An error's page may repeat the real address or the login, so only its status is passed on.
-                _ => return Err(Refusal::Status(answer.status, HeaderMap::new())),
+                // An error's page may repeat the real address or the login, so only its status and its wait are passed on.
+                _ => return Err(Refusal::Status(answer.status, only(&answer.headers, &["retry-after"]))),
             }
         }
         Err(unreachable("it redirects too often"))

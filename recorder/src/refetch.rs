@@ -7,6 +7,7 @@ use std::io::{self, Read, Write};
 use hyper::{Method, StatusCode};
 use repro_cache::Content;
 use repro_model::{Digest, RemoteFile};
+use repro_net::Setback;
 use url::Url;
 
 use crate::Recorder;
@@ -17,6 +18,7 @@ use crate::pypi_page::{ACCEPTED, Page};
 
 /// A page of a Python index is read up to this size.
 const MAX_PAGE_BYTES: u64 = 256 << 20;
+const CUT_SHORT: &str = "the download was cut short";
 
 /// One place that may have a file.
 #[derive(Clone)]
@@ -38,7 +40,7 @@ pub enum Unfetched {
     /// The place answered, and does not have the file.
     Absent(String),
     /// The place did not answer properly, and another attempt may succeed.
-    Unreachable(String),
+    Passing(String, Setback),
     Store(repro_cache::Error),
 }
 
@@ -48,11 +50,16 @@ impl From<Refusal> for Unfetched {
             Refusal::Fatal(crate::Fault::Store(error)) => Self::Store(error),
             Refusal::Fatal(fault) => Self::Absent(format!("{fault:?}")),
             Refusal::Denied(cause) => Self::Absent(cause),
-            Refusal::Unreachable(cause) => Self::Unreachable(cause),
-            Refusal::Status(status, _) => {
+            Refusal::Unreachable(cause) if cause.starts_with(CUT_SHORT) => {
+                Self::Passing(cause, Setback::Broken)
+            }
+            Refusal::Unreachable(cause) => Self::Passing(cause, Setback::Unreachable),
+            Refusal::Status(status, headers) => {
                 let cause = format!("the server answered with status {}", status.as_u16());
-                let is_passing = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
-                if is_passing { Self::Unreachable(cause) } else { Self::Absent(cause) }
+                match Setback::of_answer(status, &headers) {
+                    Some(setback) => Self::Passing(cause, setback),
+                    None => Self::Absent(cause),
+                }
             }
         }
     }
@@ -158,5 +165,5 @@ impl Recorder<'_> {
 }
 
 fn cut_short(cause: io::Error) -> Refusal {
-    Refusal::Unreachable(format!("the download was cut short: {cause}"))
+    Refusal::Unreachable(format!("{CUT_SHORT}: {cause}"))
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use hyper::Method;
 use hyper::body::{Buf, Bytes};
 use hyper::header::{HeaderMap, HeaderValue};
+use repro_net::{Patience, Setback, apt_proxy};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{Client, redirect};
 use url::{Position, Url};
@@ -31,12 +32,16 @@ const HOP_HEADERS: [&str; 9] = [
 const CONDITIONS: [&str; 2] = ["if-none-match", "if-modified-since"];
 
 /// Says who chose an address, which decides how far it is trusted.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Chooser {
     /// A step asked for it, so it must not be private.
     Step,
     /// The user's configuration names it as a mirror.
     Mirror,
+    /// It is one of apt's archives, which must not fall silent.
+    Archive,
+    /// It is one of apt's archives, for which the host's apt names a proxy.
+    AptProxy,
     /// The user named it with `--add-host`.
     User,
 }
@@ -47,9 +52,21 @@ pub struct Destination {
     pub chooser: Chooser,
 }
 
+/// Why a request got no answer. It names no address.
+pub struct Unanswered {
+    pub cause: String,
+    pub setback: Option<Setback>,
+}
+
+impl From<String> for Unanswered {
+    fn from(cause: String) -> Self {
+        Self { cause, setback: None }
+    }
+}
+
 /// Holds a client for each [`Chooser`], which is made when it is first needed.
 #[derive(Default)]
-pub struct Upstream([OnceLock<Result<Client, String>>; 3]);
+pub struct Upstream([OnceLock<Result<Client, String>>; 5]);
 
 /// Resolves names only to public addresses, except the names of the host's proxies.
 struct PublicResolver;
@@ -80,13 +97,18 @@ impl Resolve for PublicResolver {
 }
 
 impl Upstream {
-    fn client(&self, chooser: Chooser) -> Result<&Client, String> {
+    fn client(&self, chooser: Chooser, limits_silence: bool) -> Result<&Client, String> {
         let build = || {
             let builder = Client::builder().redirect(redirect::Policy::none()).no_gzip().no_zstd();
             let builder = builder.connect_timeout(Duration::from_secs(20));
+            let builder = match limits_silence || [Chooser::Archive, Chooser::AptProxy].contains(&chooser) {
+                true => builder.read_timeout(Patience::usual().silence()),
+                false => builder,
+            };
             let builder = match chooser {
                 Chooser::Step => builder.dns_resolver(Arc::new(PublicResolver)),
-                Chooser::Mirror => builder,
+                Chooser::Mirror | Chooser::Archive => builder,
+                Chooser::AptProxy => builder.proxy(apt_proxy::proxy()),
                 Chooser::User => builder.no_proxy(),
             };
             builder.build().map_err(|error| repro_model::root_cause(&error))
@@ -103,20 +125,20 @@ impl Recorder<'_> {
             let real = Url::parse(&format!("http://{address}{}", &url[Position::BeforePath..]));
             return Ok(Destination { url: real.map_err(|error| error.to_string())?, chooser: Chooser::User });
         }
-        match self.settings.archives.real_address(url) {
-            Some(real) => Ok(Destination { url: real, chooser: Chooser::Mirror }),
+        match self.settings.archives.real_addresses(url).into_iter().next() {
+            Some(real) => Ok(Destination { url: real, chooser: Chooser::Archive }),
             None if guard::names_private(url) || is_proxy(host) => Err(PRIVATE.into()),
             None => Ok(Destination { url: url.clone(), chooser: Chooser::Step }),
         }
     }
 
-    /// Sends one request to its destination. An error names no address.
+    /// Sends one request to its destination.
     pub(crate) fn exchange(
         &self,
         request: &Request,
         Destination { url: real, chooser }: Destination,
         body: Option<reqwest::Body>,
-    ) -> Result<Answer<'_>, String> {
+    ) -> Result<Answer<'_>, Unanswered> {
         let Request { method, url, .. } = request;
         let mut headers = without_hops(request.headers.clone());
         for name in CONDITIONS.into_iter().chain(["host", "accept-encoding"]) {
@@ -130,7 +152,11 @@ impl Recorder<'_> {
             && request.header("range").is_empty();
         headers
             .insert("accept-encoding", HeaderValue::from_static(if unpacks { "gzip" } else { "identity" }));
-        let mut builder = self.upstream.client(chooser)?.request(method.clone(), real).headers(headers);
+        let mut builder = self
+            .upstream
+            .client(chooser, self.settings.limits_silence)?
+            .request(method.clone(), real)
+            .headers(headers);
         if let Some(body) = body {
             builder = builder.body(body);
         }
@@ -138,7 +164,10 @@ impl Recorder<'_> {
         tracing::debug!("waiting for the server");
         // `send` starts timers, so it must be called inside the runtime.
         let sent = self.server.wait(async { builder.send().await }).map_err(|ended| ended.to_string())?;
-        let response = sent.map_err(|error| repro_model::root_cause(&error.without_url()))?;
+        let response = sent.map_err(|error| Unanswered {
+            setback: Setback::of_error(&error),
+            cause: repro_model::root_cause(&error.without_url()),
+        })?;
 
         let status = response.status();
         let mut headers = without_hops(response.headers().clone());

@@ -43,8 +43,8 @@ pub fn find_ids() -> Result<IdMap, NoRange> {
     let range = |own: u32, file: &'static str, kernel_map: &str| {
         let listed = fs::read_to_string(file).unwrap_or_default();
         // Looking a name up may ask a directory service, so it is skipped where there is nothing to match.
-        let account = if listed.is_empty() { None } else { User::from_uid(uid).ok().flatten() };
-        let user = account.map_or(uid.to_string(), |account| account.name);
+        let name = if listed.is_empty() { None } else { own_name() };
+        let user = name.unwrap_or_else(|| uid.to_string());
         let first = first_listed(&listed, [&user, &uid.to_string()], own);
         if !uid.is_root() {
             return first.map(|first| IdRange { own, first }).ok_or(NoRange::NotListed { file, user });
@@ -57,6 +57,15 @@ pub fn find_ids() -> Result<IdMap, NoRange> {
     Ok(IdMap {
         uids: range(uid.as_raw(), "/etc/subuid", "/proc/self/uid_map")?,
         gids: range(getegid().as_raw(), "/etc/subgid", "/proc/self/gid_map")?,
+    })
+}
+
+/// Returns this user's name. A static program knows only `/etc/passwd`, so `id` is asked for a user from LDAP or the like.
+fn own_name() -> Option<String> {
+    let listed = User::from_uid(geteuid()).ok().flatten();
+    listed.map(|account| account.name).or_else(|| {
+        let output = Command::new("id").arg("-un").output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8(output.stdout).ok()?.trim_end().into())
     })
 }
 

@@ -42,7 +42,7 @@ const GRAPH: &str = r#"
         if: always()
         env: {PLAIN: "${{ needs.test.outputs.plain }}", ODD: "${{ needs.test.outputs.odd }}", KEY: "${{ secrets.KEY }}"}
         steps:
-        - {uses: actions/download-artifact@v4, with: {name: words}}
+        - {uses: actions/download-artifact@v4, with: {pattern: 'wor*', merge-multiple: true}}
         - run: echo "> ${{ needs.test.result }} $PLAIN, $ODD, ${#KEY} $(jq length words.json)""#;
 
 fn driven(act: &Act, workflow: &str) -> Project {

@@ -146,6 +146,7 @@ fn a_driver_keeps_all_that_github_decides_by_and_the_original_is_unchanged() {
     assert_eq!(secrets, ["KEY", "REPRO_TOKEN", "SHARED"].into());
     let linux =
         "runner.os == 'Linux' && runner.arch == 'X64'".replace("X64", repro_workflow::Arch::HOST.name());
+    let linux = format!("{linux} && !contains(matrix.os, 'ubuntu-slim')");
     let condition = |script: &str| &steps("mixed").iter().find(|step| step["run"] == script).unwrap()["if"];
     assert_eq!(*condition("exec repro ci run"), format!("${{{{ {linux} }}}}"));
     assert_eq!(*condition("make logs"), format!("${{{{ !({linux}) && (failure()) }}}}"));
@@ -200,6 +201,7 @@ fn bad_input_is_refused_by_name_and_writes_nothing() {
         ("--actions repro", "expected OWNER/REPO@REF"),
         ("--binary-url file:///repro", "starts with https://"),
         ("--binary-sha256 12", "64 hexadecimal digits"),
+        ("--uses actions/cache@v5", "expected ACTION@REF, for one of actions/checkout"),
         ("--native none", "no workflow has the job `none`"),
         (&format!("--binary-url {}/repro", page.url), "is not a Linux program"),
     ] {
@@ -228,4 +230,58 @@ audited: {LINUX, steps: [{uses: step-security/harden-runner@v2, with: {egress-po
         .says("action-junit-report@v5: it acts on GitHub")
         .says("harden-runner@v2: it restricts later steps");
     assert_eq!(project.read(DRIVER).matches("exec repro ci run").count(), 1);
+}
+
+#[test]
+fn the_drivers_checkout_may_read_a_private_repository() {
+    let project = Project::with_jobs(
+        "bare: {LINUX, permissions: {}, steps: [run: make]}
+own: {LINUX, permissions: {}, steps: [uses: actions/checkout@v4]}
+writer: {LINUX, permissions: {contents: write}, steps: [run: make]}
+mac: {runs-on: macos-latest, permissions: {}, steps: [run: make]}",
+    );
+    project.repro(&format!("ci init {PINNED} --id-token none")).code(0);
+    let driver = document(&project, DRIVER);
+    // A job whose own checkout would be refused must not pass under the driver.
+    assert_eq!(
+        ["bare", "own", "writer", "mac"].map(|job| driver["jobs"][job]["permissions"].to_string()),
+        [r#"{"contents":"read"}"#, "{}", r#"{"contents":"write"}"#, "{}"]
+    );
+}
+
+#[test]
+fn a_job_keeps_its_steps_on_ubuntu_slim_and_where_it_may_check_out_a_fork() {
+    let project = Project::empty();
+    let checkout = r#"{uses: actions/checkout@v4, with: {ref: "${{ github.event.workflow_run.head_sha }}"}}"#;
+    let fork = format!("fork: {{runs-on: ubuntu-latest, steps: [{checkout}]}}");
+    let original = format!(
+        "on: {{workflow_run: {{workflows: [CI]}}}}
+jobs: {{slim: {{runs-on: ubuntu-slim, steps: [run: make]}}, {fork}, call: {{uses: ./.github/workflows/part.yml}}}}"
+    );
+    project.write(WORKFLOW, original);
+    project.write(".github/workflows/part.yml", format!("on: workflow_call\njobs: {{{fork}}}"));
+    project.write(".github/workflows/push.yml", format!("on: push\njobs: {{{fork}}}"));
+    let written = project.repro(&format!("ci init {PINNED} --json")).code(0).json();
+    let reasons = |driver: &Value| {
+        let jobs = driver["jobs"].as_array().unwrap().iter().filter(|job| job["id"] != "call");
+        jobs.map(|job| job["reason"].as_str().unwrap_or("sandboxed").to_owned()).collect::<Vec<_>>()
+    };
+    let found: Vec<String> = written["drivers"].as_array().unwrap().iter().flat_map(reasons).collect();
+    let expected = ["ubuntu-slim, which cannot mount", "a fork's commit", "a fork's commit", "sandboxed"];
+    assert_eq!(found.len(), expected.len(), "{found:?}");
+    assert!(found.iter().zip(expected).all(|(reason, end)| reason.ends_with(end)), "{found:?}");
+}
+
+#[test]
+fn a_pinned_action_of_githubs_is_remembered_until_it_is_unpinned() {
+    let project = Project::with_steps("- run: make");
+    let pinned = format!("actions/checkout@{}", "a1".repeat(20));
+    let checkout = |arguments: &str| {
+        project.repro(&format!("ci init {arguments}")).code(0);
+        document(&project, DRIVER)["jobs"]["test"]["steps"][0]["uses"].clone()
+    };
+    assert_eq!(checkout(&format!("{PINNED} --uses {pinned}")), pinned);
+    assert_eq!(checkout(""), pinned);
+    assert_eq!(checkout("--uses actions/checkout@"), "actions/checkout@v7");
+    assert!(project.read(DRIVER).contains("actions/upload-artifact@v7"));
 }

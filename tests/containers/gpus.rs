@@ -95,6 +95,44 @@ fn a_cdi_specification_goes_before_the_loaders_cache() {
 }
 
 #[test]
+fn a_stale_cdi_specification_does_not_hide_the_driver() {
+    let project = with_driver(asking(), "550.54.15");
+    let specification = "
+        kind: nvidia.com/gpu
+        devices: [{name: '0', containerEdits: {deviceNodes: [{path: /dev/nvidia0}]}}]
+        containerEdits: {mounts: [{hostPath: /opt/nvidia/libcuda.so.535.1, containerPath: /usr/lib64/libcuda.so.535.1}]}";
+    project.yaml("../driver/etc/cdi/nvidia.yaml", specification);
+    project.repro("doctor").code(0).says("First Card, Second Card, driver 550.54.15");
+    // An upgrade may leave the old library behind, which the new kernel module refuses.
+    project.write("../driver/opt/nvidia/libcuda.so.535.1", "");
+    project.write(
+        "../driver/proc/driver/nvidia/version",
+        "NVRM version: NVIDIA UNIX Kernel Module  550.54.15  Tue\n",
+    );
+    project.repro("doctor").code(0).says("First Card, Second Card, driver 550.54.15");
+}
+
+#[test]
+fn under_wsl2_all_cards_come_through_one_device() {
+    let project = Project::with_job(&JOB.replace("grep nvidia)", "grep dxg) $(ls /usr/lib/wsl/drivers)"));
+    project.stand_in("cuda", "debian:13");
+    let specification = "
+        kind: nvidia.com/gpu
+        devices: [{name: all, containerEdits: {deviceNodes: [{path: /dev/dxg}]}}]";
+    project.yaml("../driver/etc/cdi/nvidia.yaml", specification).yaml(
+        "../driver/usr/lib/wsl/lib/nvidia-smi",
+        r#"#!/bin/sh
+           if [ $# = 0 ]; then echo smi; else printf '560.94, First Card\n560.94, Second Card\n'; fi"#,
+    );
+    project.sh("cd ../driver; mkdir -p dev usr/lib/wsl/drivers/nv.inf; ln -s /dev/null dev/dxg
+         cd usr/lib/wsl/lib; chmod +x nvidia-smi
+         echo 'int cuInit(int flags) { return 42; }' | cc -x c -shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1 -");
+    project.repro("doctor").code(0).says("First Card, Second Card, driver 560.94");
+    project.build("--gpus 1").code(3).says("share one device, as under WSL2");
+    project.build("--gpus all").code(0).marks(&["dxg nv.inf 42 smi"]);
+}
+
+#[test]
 fn doctor_compares_the_driver_with_each_cells_cuda() {
     let project = with_driver(
         Project::with_job("container: nvidia/cuda:11.8.0-devel-ubuntu22.04\nsteps: [run: x]"),

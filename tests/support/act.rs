@@ -51,8 +51,8 @@ impl Act {
              --github-instance git.localhost --action-offline-mode --no-cache-server --container-daemon-socket - --secret GITHUB_TOKEN=
              --artifact-server-addr 127.0.0.1 --artifact-server-port {port} --artifact-server-path {artifacts:?}
              --local-repository {ACTIONS}={:?}
-             --local-repository actions/upload-artifact@v4={:?}
-             --local-repository actions/download-artifact@v4={:?}",
+             --local-repository actions/upload-artifact@v7={:?}
+             --local-repository actions/download-artifact@v8={:?}",
             home.join("ours"),
             stand_ins.join("upload"),
             stand_ins.join("download"),

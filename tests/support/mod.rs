@@ -4,6 +4,7 @@ pub mod act;
 pub mod browser;
 pub mod databases;
 pub mod files;
+pub mod flaky;
 pub mod images;
 pub mod issuer;
 pub mod large_project;
@@ -62,6 +63,7 @@ pub struct Project {
     /// Holds the project, and whatever a test puts beside it.
     pub folder: TempDir,
     pub actions_server: String,
+    pub snapshots: Option<server::Server>,
 }
 
 impl Project {
@@ -74,6 +76,7 @@ impl Project {
             home: Path::new(env!("CARGO_TARGET_TMPDIR")).join("store"),
             folder,
             actions_server: "http://127.0.0.1:9".into(),
+            snapshots: None,
         };
         project.git("init -q -b main");
         project
@@ -113,6 +116,11 @@ impl Project {
     /// Gives the project an empty store of its own, in place of the one that tests share.
     pub fn with_own_store(self) -> Self {
         Self { home: self.folder.path().join("store"), ..self }
+    }
+
+    /// Gives the project a snapshot service, from which a Debian that has ended is built.
+    pub fn with_snapshots(self) -> Self {
+        Self { snapshots: Some(server::Server::snapshots()), ..self }
     }
 
     /// Rewrites the workflow so that its job checks out and then runs this script in bash.
@@ -251,7 +259,10 @@ impl Project {
         command.env("REPRO_DEBIAN_MIRROR", main).env("REPRO_DEBIAN_SECURITY_MIRROR", security);
         // Nothing listens on port 9, so a test that needs one of these services fails at once.
         command
-            .env("REPRO_DEBIAN_SNAPSHOTS", "http://127.0.0.1:9")
+            .env(
+                "REPRO_DEBIAN_SNAPSHOTS",
+                self.snapshots.as_ref().map_or("http://127.0.0.1:9", |own| &own.url),
+            )
             .env("REPRO_DOCKER_HUB", "127.0.0.1:9")
             .env("DOCKER_CONFIG", self.folder.path())
             .env("REPRO_DRIVER_ROOT", self.folder.path().join("driver"))

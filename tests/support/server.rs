@@ -70,6 +70,14 @@ impl Server {
         })
     }
 
+    /// Serves Debian's snapshots. Each day's is the real mirror as it is now.
+    pub fn snapshots() -> Self {
+        Self::mirror(|path, real| match path.splitn(4, '/').collect::<Vec<_>>()[..] {
+            ["", archive, day, file] if day.ends_with("T000000Z") => real(&format!("/{archive}/{file}")),
+            _ => (404, Vec::new()),
+        })
+    }
+
     /// Serves the git repositories below `root`. If `authorization` is given, each request must have that header.
     pub fn git(root: PathBuf, authorization: Option<&'static str>) -> Self {
         Self::start(move |mut request| {

@@ -120,7 +120,8 @@ fn transfers_are_retried_resumed_and_checked() {
     };
     let batches_of = |machine, command, done| {
         let broken = proxy(&team, |route, number, _| number < 10 || !["chunks", "fetch"].contains(&route)).0;
-        through(machine, &broken, command).says("502");
+        let arguments = format!("cache {command} --key k out --remote {}", broken.url);
+        team.client(machine, 0, &team.admin, &arguments).env("REPRO_PATIENCE", "1s").finish().says("502");
         let (flaky, count) =
             proxy(&team, |route, number, _| number > 0 || !["chunks", "fetch"].contains(&route));
         through(machine, &flaky, command).code(0).says(done).never_says("warning");

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use backon::{BlockingRetryable, ExponentialBuilder};
 use repro_model::{Digest, root_cause};
+use repro_net::{Patience, Setback};
 use reqwest::blocking::Client;
+use reqwest::header::HeaderMap;
 use reqwest::{Method, StatusCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,8 +20,6 @@ use super::wire::{API, ErrorBody, Session};
 use crate::{Error, Result};
 
 const CONNECTIONS: usize = 4;
-const ATTEMPTS: usize = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// A connection that moves fewer bytes than this in a second is too slow.
 const SLOWEST: u64 = 64 << 10;
 const MAX_ANSWER_BYTES: usize = 64 << 20;
@@ -30,7 +29,7 @@ pub struct RemoteSettings {
     pub credentials: Credentials,
     /// What this machine calls the project. A token that names one overrides it.
     pub project: String,
-    /// How long the server may be silent.
+    /// How long the server may be silent, or go on failing.
     pub patience: Duration,
     /// Receives a warning about the first failure in work that can do without the server.
     pub warn: fn(&str),
@@ -59,8 +58,8 @@ struct Failure {
     /// The status of the server's answer, if there was one.
     status: Option<StatusCode>,
     cause: String,
-    /// Whether another attempt may succeed.
-    is_transient: bool,
+    /// It is there if another attempt may succeed.
+    setback: Option<Setback>,
 }
 
 impl Remote {
@@ -177,49 +176,44 @@ impl Remote {
     /// Sends a request, and tries again after a transient failure. Every route is safe to repeat.
     fn call(&self, call: &Call) -> Result<Vec<u8>> {
         let _span = tracing::debug_span!("request", method = %call.method, path = call.url.path()).entered();
-        let start = Instant::now();
-        let mut failures = 0;
-        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_times(ATTEMPTS - 1);
-        (|| self.attempt(call))
-            .retry(pauses)
-            .when(|failure| {
-                failures += 1;
-                // However long the first attempt took, there is a second.
-                failure.is_transient && (failures == 1 || start.elapsed() <= self.settings.patience)
-            })
-            .notify(|failure, pause| {
-                let status = failure.status.map(|status| status.as_u16());
-                tracing::debug!(status, ?pause, "trying the request again");
-            })
-            .call()
+        let server = self.settings.address.host_str().unwrap_or_default();
+        Patience(self.settings.patience.min(Patience::usual().0))
+            .retry(server, &|| false, |failure: &Failure| failure.setback, || self.attempt(call))
             .map_err(|failure| self.refusal(failure.status, failure.cause))
     }
 
     fn attempt(&self, call: &Call) -> Result<Vec<u8>, Failure> {
         let start = Instant::now();
         match self.exchange(call) {
-            Ok((status, answer)) if status.is_success() => Ok(answer),
-            Ok((status, answer)) => {
+            Ok((status, _, answer)) if status.is_success() => Ok(answer),
+            Ok((status, headers, answer)) => {
+                let is_renewed = status == StatusCode::UNAUTHORIZED && self.settings.credentials.renew();
                 let complaint = serde_json::from_slice::<ErrorBody>(&answer);
                 Err(Failure {
                     status: Some(status),
                     cause: complaint.map_or(format!("it answered with status {status}"), |it| it.error),
-                    is_transient: matches!(status.as_u16(), 408 | 429 | 500..=504)
-                        || status == StatusCode::UNAUTHORIZED && self.settings.credentials.renew(),
+                    // A new token gets the few attempts that a new connection gets. A full server stays full.
+                    setback: Setback::of_answer(status, &headers)
+                        .filter(|_| status != StatusCode::INSUFFICIENT_STORAGE)
+                        .or(is_renewed.then_some(Setback::Unreachable)),
                 })
             }
             // Repeating a request that timed out would multiply the wait.
             Err(_) if start.elapsed() >= self.settings.patience => Err(Failure {
                 status: None,
                 cause: "it is too slow, or does not answer".into(),
-                is_transient: false,
+                setback: None,
             }),
-            Err(cause) => Err(Failure { status: None, cause: root_cause(&*cause), is_transient: true }),
+            Err(cause) => Err(Failure {
+                status: None,
+                cause: root_cause(&*cause),
+                setback: cause.downcast_ref().map_or(Some(Setback::Broken), Setback::of_error),
+            }),
         }
     }
 
     /// Sends a request once, and reads the whole answer.
-    fn exchange(&self, call: &Call) -> Result<(StatusCode, Vec<u8>), Box<dyn std::error::Error>> {
+    fn exchange(&self, call: &Call) -> Result<(StatusCode, HeaderMap, Vec<u8>), Box<dyn std::error::Error>> {
         let RemoteSettings { address, credentials, patience, .. } = &self.settings;
         let token = credentials.token(address, *patience)?;
         let build = || {
@@ -250,7 +244,7 @@ impl Remote {
                 return Err(io::Error::other("its answer does not end").into());
             }
         }
-        Ok((response.status(), answer))
+        Ok((response.status(), response.headers().clone(), answer))
     }
 }
 

@@ -27,6 +27,9 @@ pub struct Init {
     /// Pin this checksum instead
     #[arg(long, value_name = "HEX", value_parser = checksum)]
     pub binary_sha256: Option<String>,
+    /// Pin one of GitHub's actions that drivers use, such as actions/checkout@SHA. An empty REF unpins it
+    #[arg(long, value_name = "ACTION@REF", value_parser = github_action)]
+    pub uses: Vec<(String, String)>,
     /// Let this job keep its own steps
     #[arg(long, value_name = "JOB")]
     pub native: Vec<String>,
@@ -56,6 +59,18 @@ fn repository(text: &str) -> Result<String, &'static str> {
         name.split('/').count() == 2 && name.split('/').chain(git_ref.split('/')).all(is_name)
     });
     is_sound.then(|| text.into()).ok_or("expected OWNER/REPO@REF, such as team/repro@v0.1.0")
+}
+
+fn github_action(text: &str) -> Result<(String, String), String> {
+    let names = repro_ci::GITHUB_ACTIONS.map(|(name, _)| name);
+    let is_sound = |(name, git_ref): &(&str, &str)| {
+        names.contains(name) && (git_ref.is_empty() || repository(text).is_ok())
+    };
+    let (name, git_ref) = text
+        .split_once('@')
+        .filter(is_sound)
+        .ok_or_else(|| format!("expected ACTION@REF, for one of {}", names.join(", ")))?;
+    Ok((name.into(), git_ref.into()))
 }
 
 fn web_address(text: &str) -> Result<String, &'static str> {

@@ -170,7 +170,13 @@ fn run_order(folder: &Path, reporter: &Messenger, interrupt: &Interrupt, code: &
 }
 
 fn allotted_gpus() -> Gpus {
-    env::var("SLURM_JOB_GPUS").ok().and_then(|numbers| numbers.parse().ok()).unwrap_or(Gpus::All)
+    let numbers =
+        env::var("SLURM_JOB_GPUS").ok().and_then(|numbers| numbers.parse().ok()).unwrap_or(Gpus::All);
+    // A driver that cannot be used is reported when the cell asks for it.
+    match repro_core::GpuDriver::find() {
+        Ok(Some(driver)) => driver.allotted(numbers),
+        _ => numbers,
+    }
 }
 
 /// Creates the node's store, and checks its owner. It may lie in a shared folder such as `/var/tmp`, where

@@ -5,6 +5,9 @@ use std::process::Command;
 use indicatif::HumanBytes;
 use repro_cache::Store;
 use repro_core::gpus::{GpuDriver, oldest_driver_for};
+use repro_envs::mirror_check::{self, Checked};
+use repro_envs::{Sources, Spec};
+use repro_plan::Plan;
 use repro_sandbox::{NoRange, Stage};
 use serde::Serialize;
 use serde_json::json;
@@ -29,6 +32,9 @@ struct Check {
     ok: Option<bool>,
     detail: String,
     remedy: Option<String>,
+    /// Whether something is amiss that a build may get by without.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    warning: bool,
 }
 
 impl Check {
@@ -38,6 +44,7 @@ impl Check {
             ok: Some(ok),
             detail: detail.to_string(),
             remedy: (!ok).then(|| remedy.into()),
+            warning: false,
         }
     }
 }
@@ -47,7 +54,9 @@ pub fn run(global: &Global) -> Exit {
     let mut checks = vec![linux(), git(), storage(&store)];
     checks.extend(sandbox(store.as_ref().ok())?);
     checks.push(ids());
-    checks.extend(gpus(global));
+    let plan = setup::plan(global, &Default::default()).ok();
+    checks.extend(gpus(plan.as_ref()));
+    checks.extend(mirrors(plan.as_ref()));
     let ok = checks.iter().all(|check| check.ok == Some(true));
     if global.json {
         Out::Stdout.json(&json!({"ok": ok, "checks": checks}));
@@ -60,6 +69,7 @@ pub fn run(global: &Global) -> Exit {
 fn print(checks: &[Check]) {
     let row = |check: &Check| {
         let verdict = match check.ok {
+            Some(true) if check.warning => paint(YELLOW, "warning"),
             Some(true) => paint(GREEN, "ok"),
             Some(false) => paint(RED, "failed"),
             None => paint(DIM, "not tried"),
@@ -140,7 +150,7 @@ fn ids() -> Check {
 
 /// Checks that NVIDIA's driver can run the CUDA of each of the project's cells. A machine without GPUs
 /// passes.
-fn gpus(global: &Global) -> Vec<Check> {
+fn gpus(plan: Option<&Plan>) -> Vec<Check> {
     let driver = match GpuDriver::find() {
         Ok(Some(driver)) => driver,
         Ok(None) => return vec![Check::new("GPUs", true, "none", "")],
@@ -155,8 +165,7 @@ fn gpus(global: &Global) -> Vec<Check> {
     };
     let cards: Vec<&str> = driver.cards.iter().map(|card| card.model.as_str()).collect();
     let own = Check::new("GPUs", true, format!("{}, driver {}", cards.join(", "), driver.version), "");
-    let wanted =
-        setup::plan(global, &Default::default()).map(|plan| plan.cuda_versions()).unwrap_or_default();
+    let wanted = plan.map(Plan::cuda_versions).unwrap_or_default();
     let check = |(major, cell): (u32, String)| {
         let oldest @ (first, second) = oldest_driver_for(major)?;
         let detail = format!("{cell} needs driver {first}.{second} or later");
@@ -166,10 +175,37 @@ fn gpus(global: &Global) -> Vec<Check> {
     [own].into_iter().chain(wanted.into_iter().filter_map(check)).collect()
 }
 
+/// Checks the servers that a first build of the project will use. Outside a project, those are `ubuntu-latest`'s.
+fn mirrors(plan: Option<&Plan>) -> Vec<Check> {
+    let cells = plan.map_or_else(
+        || vec![Spec { labels: vec!["ubuntu-latest".into()], ..Spec::default() }],
+        Plan::specs_on_bases,
+    );
+    let has_images = plan.is_some_and(Plan::has_images);
+    let checked = Sources::discover()
+        .and_then(|sources| mirror_check::check(&repro_core::HTTP, &sources.adopt(), &cells, has_images));
+    let check = |Checked { name, address, fault, is_fatal, advice }| Check {
+        name,
+        ok: Some(!is_fatal),
+        warning: !is_fatal && advice.is_some(),
+        detail: fault.map_or(address.clone(), |fault| format!("{address}: {fault}")),
+        remedy: advice,
+    };
+    match checked {
+        Ok(all) => all.into_iter().map(check).collect(),
+        Err(fault) => vec![Check::new("mirrors", false, fault, "correct that setting")],
+    }
+}
+
 /// Starts a real sandbox on the store's filesystem.
 fn sandbox(store: Option<&Store>) -> repro_core::Result<Vec<Check>> {
-    let untried =
-        |stage: Stage| Check { name: stage.to_string(), ok: None, detail: String::new(), remedy: None };
+    let untried = |stage: Stage| Check {
+        name: stage.to_string(),
+        ok: None,
+        detail: String::new(),
+        remedy: None,
+        warning: false,
+    };
     let Some(store) = store else { return Ok(Stage::ALL.map(untried).into()) };
     let _span = tracing::info_span!("probe_sandbox").entered();
     let failure = match repro_sandbox::probe(&store.lease()?.directory("probe")?) {

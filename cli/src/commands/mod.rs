@@ -40,6 +40,7 @@ pub fn run(Arguments { command, global }: &Arguments) -> Exit {
     if settings::real_run().is_some() && matches!(command, Command::Build(_) | Command::Ci(args::Ci::Run)) {
         ui::github::guard_output();
     }
+    settings::configure_requests()?;
     let _janitor = if needs_ids(command) { users::take()? } else { None };
     match command {
         Command::Cells(situation) => cells::run(global, situation),

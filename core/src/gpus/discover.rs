@@ -1,4 +1,4 @@
-//! Finds NVIDIA's driver and cards: in a CDI specification, or else through the loader's cache.
+//! Finds NVIDIA's driver and cards: where WSL2 puts them, in a CDI specification, or else through the loader's cache.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,11 @@ const SHARED_DEVICES: [&str; 4] =
 /// The prefixes of the driver's libraries. The toolkit's libraries, such as `libcudart`, come with the cell.
 const LIBRARIES: [&str; 5] = ["libcuda.", "libcudadebugger.", "libnvidia-", "libnvcuvid.", "libnvoptix."];
 
+/// WSL2 has this one node for all cards, and mounts Windows' driver in these two folders.
+const WSL_DEVICE: &str = "/dev/dxg";
+const WSL_LIBRARIES: &str = "/usr/lib/wsl/lib";
+const WSL_DRIVERS: &str = "/usr/lib/wsl/drivers";
+
 /// A device node on the host, and its path in a sandbox.
 type Device = (PathBuf, PathBuf);
 
@@ -26,6 +31,8 @@ pub struct GpuDriver {
     pub(super) shared_devices: Vec<Device>,
     /// Maps each name of the driver's libraries and programs to the file on the host.
     pub(super) files: BTreeMap<String, PathBuf>,
+    /// Pairs each folder that the libraries look into with its path in a sandbox.
+    pub(super) folders: Vec<(PathBuf, PathBuf)>,
 }
 
 #[derive(Debug, Clone)]
@@ -69,7 +76,10 @@ impl GpuDriver {
     /// Finds this machine's driver. Returns `None` if there is no card.
     pub fn find() -> Result<Option<Self>> {
         let root = DriverRoot(std::env::var_os("REPRO_DRIVER_ROOT").unwrap_or("/".into()).into());
-        let mut driver = root.specification()?.map_or_else(|| root.by_loader(), |found| root.by_cdi(&found));
+        let mut driver = match root.by_wsl()? {
+            Some(driver) => driver,
+            None => root.by_cdi_or_loader()?,
+        };
         if driver.cards.is_empty() {
             return Ok(None);
         }
@@ -78,11 +88,17 @@ impl GpuDriver {
                 "this machine has GPUs, but their driver's libcuda.so.1 is not to be found".into(),
             ));
         };
-        driver.version = name_of(library).trim_start_matches("libcuda.so.").into();
+        if driver.version.is_empty() {
+            driver.version = version_of(library);
+        }
         // The linker looks for this name, which not every host has.
         driver.files.insert("libcuda.so".into(), library.clone());
         Ok(Some(driver))
     }
+}
+
+fn version_of(library: &Path) -> String {
+    name_of(library).trim_start_matches("libcuda.so.").into()
 }
 
 fn name_of(path: &Path) -> String {
@@ -142,6 +158,54 @@ impl DriverRoot {
             }
         }
         Ok(None)
+    }
+
+    /// A specification names each library with its version, so an upgrade of the driver leaves it stale.
+    fn by_cdi_or_loader(&self) -> Result<GpuDriver> {
+        let Some(specified) = self.specification()?.map(|found| self.by_cdi(&found)) else {
+            return Ok(self.by_loader());
+        };
+        let module = fs_err::read_to_string(self.at("/proc/driver/nvidia/version")).ok();
+        let fits_module = |library: &PathBuf| {
+            module.as_ref().is_none_or(|text| text.split_whitespace().any(|word| word == version_of(library)))
+        };
+        if !specified.cards.is_empty() && specified.files.get("libcuda.so.1").is_some_and(fits_module) {
+            return Ok(specified);
+        }
+        let loaded = self.by_loader();
+        let is_better = specified.cards.is_empty() || loaded.files.contains_key("libcuda.so.1");
+        Ok(if is_better { loaded } else { specified })
+    }
+
+    /// Under WSL2 the kernel lists no cards, and no file's name has the driver's version, so `nvidia-smi` is asked.
+    fn by_wsl(&self) -> Result<Option<GpuDriver>> {
+        let libraries = self.at(WSL_LIBRARIES);
+        let device =
+            self.device(WSL_DEVICE.as_ref(), None).filter(|_| libraries.join("libcuda.so.1").exists());
+        let Some(device) = device else { return Ok(None) };
+        let mut query = Command::new(libraries.join("nvidia-smi"));
+        query.args(["--query-gpu=driver_version,name", "--format=csv,noheader"]);
+        let output = tracing::debug_span!("nvidia_smi").in_scope(|| query.output());
+        let output =
+            output.map_err(|cause| Error::NoGpus(format!("WSL2's nvidia-smi does not start: {cause}")))?;
+        let listing = String::from_utf8_lossy(&output.stdout);
+        if !output.status.success() {
+            return Err(Error::NoGpus(format!("WSL2's nvidia-smi fails: {:.200}", listing.trim())));
+        }
+        let mut driver = GpuDriver::default();
+        for (number, (version, model)) in (0..).zip(listing.lines().filter_map(|line| line.split_once(','))) {
+            driver.version = version.trim().into();
+            driver.cards.push(Card { number, model: model.trim().into(), devices: vec![device.clone()] });
+        }
+        let is_needed = |name: &str| {
+            ["libdxcore.so", "nvidia-smi"].contains(&name)
+                || LIBRARIES.iter().any(|start| name.starts_with(start))
+        };
+        let files = sorted_entries(&libraries).into_iter().map(|file| (name_of(&file), file));
+        driver.files = files.filter(|(name, _)| is_needed(name)).collect();
+        // Those libraries only load the real ones, by their paths in Windows' store of drivers.
+        driver.folders = vec![(self.at(WSL_DRIVERS), WSL_DRIVERS.into())];
+        Ok(Some(driver))
     }
 
     fn by_cdi(&self, found: &Specification) -> GpuDriver {

@@ -39,7 +39,12 @@ pub fn grant(given: Option<&Gpus>, asker: Option<&str>) -> Result<Option<GpuDriv
                 let all: Vec<String> = driver.cards.iter().map(|card| card.number.to_string()).collect();
                 return refuse(&format!("and this machine has no GPU {absent}, only {}", all.join(", ")));
             }
-            driver.cards.retain(|card| numbers.contains(&card.number));
+            let (granted, others): (Vec<Card>, Vec<Card>) =
+                driver.cards.into_iter().partition(|card| numbers.contains(&card.number));
+            if others.iter().any(|other| granted.iter().any(|card| card.devices == other.devices)) {
+                return refuse("and this machine's share one device, as under WSL2: pass --gpus all");
+            }
+            driver.cards = granted;
         }
         None => return refuse("which only --gpus all or --gpus N grants"),
         Some(_) => {}
@@ -48,6 +53,19 @@ pub fn grant(given: Option<&Gpus>, asker: Option<&str>) -> Result<Option<GpuDriv
 }
 
 impl GpuDriver {
+    /// Returns the cards of a Slurm job, to which Slurm gave these `numbers`.
+    ///
+    /// Slurm counts by its own list of device files, whose order need not be `nvidia-smi`'s. Where it confines a job,
+    /// the job's cards are those that open. Elsewhere all jobs take its numbers for CUDA's, so this one must too.
+    pub fn allotted(&self, numbers: Gpus) -> Gpus {
+        let opens = |card: &&Card| {
+            let mut nodes = card.devices.iter().filter(|(_, inside)| !inside.starts_with("/dev/dri"));
+            nodes.all(|(host, _)| std::fs::File::open(host).is_ok())
+        };
+        let usable: Vec<u32> = self.cards.iter().filter(opens).map(|card| card.number).collect();
+        if usable.is_empty() || usable.len() == self.cards.len() { numbers } else { Gpus::These(usable) }
+    }
+
     /// Returns the path of each device node on the host, and its path in a sandbox.
     pub fn device_nodes(&self) -> Vec<(PathBuf, PathBuf)> {
         let all = self.shared_devices.iter().chain(self.cards.iter().flat_map(|card| &card.devices));
@@ -61,7 +79,8 @@ impl GpuDriver {
         let uses_lib64 = runtime_overlay.view.find(&multiarch).is_none()
             && runtime_overlay.view.find("/usr/lib64").is_some();
         let libraries = if uses_lib64 { "/usr/lib64" } else { &multiarch };
-        let mut binds = Vec::new();
+        let mut binds: Vec<Bind> =
+            self.folders.iter().map(|(host, inside)| Bind::new(host, inside, false)).collect();
         for (name, file) in &self.files {
             let inside = Path::new(FOLDER).join(name);
             runtime_overlay.link(
@@ -110,5 +129,25 @@ impl fmt::Display for Gpus {
                 out.write_str(&numbers.iter().map(u32::to_string).collect::<Vec<_>>().join(","))
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_confined_slurm_job_has_the_cards_that_open_whatever_their_numbers() {
+        let allotted = |nodes: [&str; 2]| {
+            let card = |(number, node): (u32, &str)| Card {
+                number,
+                model: String::new(),
+                devices: vec![(node.into(), "/dev/nvidia0".into())],
+            };
+            let driver = GpuDriver { cards: (0..).zip(nodes).map(card).collect(), ..GpuDriver::default() };
+            driver.allotted(Gpus::These(vec![0]))
+        };
+        assert_eq!(allotted(["/dev/null/denied", "/dev/null"]), Gpus::These(vec![1]));
+        assert_eq!(allotted(["/dev/null", "/dev/null"]), Gpus::These(vec![0]));
     }
 }

@@ -8,34 +8,56 @@ use std::time::Duration;
 
 use repro_envs::{Network, NetworkError, Relay, Session};
 use repro_model::root_cause;
+use repro_net::{Patience, Setback, apt_proxy};
 use reqwest::blocking::Client;
 use url::Url;
 
 pub const USER_AGENT: &str = concat!("repro/", env!("CARGO_PKG_VERSION"));
 
 /// The shared client. It starts at the first request, so a run that needs no network never pays for it.
-pub static HTTP: Http = Http { client: OnceLock::new(), is_direct: false };
+pub static HTTP: Http = Http::new(Route::Variables);
 /// A client that uses no proxy, for our own server on loopback.
-static DIRECT: Http = Http { client: OnceLock::new(), is_direct: true };
+static DIRECT: Http = Http::new(Route::Direct);
+static AS_APT: Http = Http::new(Route::AsApt);
+
+/// Says what chooses a client's proxy.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Variables,
+    Direct,
+    AsApt,
+}
 
 pub struct Http {
     client: OnceLock<Result<Client, String>>,
-    is_direct: bool,
+    route: Route,
 }
 
 impl Http {
+    const fn new(route: Route) -> Self {
+        Self { client: OnceLock::new(), route }
+    }
+
     fn request(&self, url: &Url, limit: Option<Duration>) -> Result<Box<dyn Read>, NetworkError> {
-        let client = self.client.get_or_init(|| client(self.is_direct));
-        let client = client.as_ref().map_err(|cause| NetworkError::Connection(cause.clone()))?;
+        if self.route == Route::Variables && apt_proxy::applies_to(url) {
+            return AS_APT.request(url, limit);
+        }
+        let client = self.client.get_or_init(|| client(self.route));
+        let client = client.as_ref().map_err(|cause| NetworkError::Refused(cause.clone()))?;
         let request =
             limit.into_iter().fold(client.get(url.clone()), |request, limit| request.timeout(limit));
-        let response = request.send().map_err(|error| NetworkError::Connection(root_cause(&error)))?;
-        if response.status().is_success() {
-            Ok(Box::new(response))
-        } else {
-            Err(NetworkError::Status(response.status().as_u16()))
+        let response = request.send().map_err(|error| network_error(&error))?;
+        match Setback::of_answer(response.status(), response.headers()) {
+            None if response.status().is_success() => Ok(Box::new(response)),
+            None => Err(NetworkError::Status(response.status().as_u16())),
+            busy => Err(NetworkError::new(busy, String::new())),
         }
     }
+}
+
+/// Says why a request got no answer.
+pub fn network_error(error: &reqwest::Error) -> NetworkError {
+    NetworkError::new(Setback::of_error(error), root_cause(error))
 }
 
 impl Network for Http {
@@ -52,13 +74,17 @@ impl Network for Http {
     }
 }
 
-fn client(is_direct: bool) -> Result<Client, String> {
-    let builder = if is_direct { Client::builder().no_proxy() } else { Client::builder() };
+fn client(route: Route) -> Result<Client, String> {
+    let builder = match route {
+        Route::Variables => Client::builder(),
+        Route::Direct => Client::builder().no_proxy(),
+        Route::AsApt => Client::builder().proxy(apt_proxy::proxy()),
+    };
     builder
         .user_agent(USER_AGENT)
         .connect_timeout(Duration::from_secs(10))
         // This limits each read, not the whole body.
-        .timeout(Duration::from_secs(60))
+        .timeout(Patience::usual().silence())
         .build()
         .map_err(|error| root_cause(&error))
 }

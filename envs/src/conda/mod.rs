@@ -9,6 +9,7 @@ mod solve;
 
 use repro_model::{LayerId, Package, RecipeParameters};
 
+pub(crate) use self::channels::address as channel_address;
 pub use self::channels::{indexes, public_address, versions};
 pub use self::file::EnvironmentFile;
 use crate::layer::{Recipe, version_of_text};

@@ -1,13 +1,13 @@
 //! apt's sources and lists, as after `apt-get update`. They lie above the layers, outside the digest.
 
 use jiff::{SignedDuration, Timestamp};
-use percent_encoding::percent_decode_str;
 use repro_cache::{Batch, Content, Entry, Named, Node, Tree};
 use repro_model::{Digest, LayerId, Package};
 use tracing::info;
 
 use super::deb;
 use super::suite::{Fetched, Suite, dated_root_of};
+use crate::address::apt_file_name;
 use crate::base::ARCHITECTURE;
 use crate::{Base, Error, Result, Session, download};
 
@@ -35,6 +35,8 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
     let sources = session.sources;
     let mirror = if base.is_ubuntu() {
         dated_root_of(session, "ubuntu", base)?.to_string()
+    } else if base.ended_on().is_some() {
+        dated_root_of(session, "debian", base)?.to_string()
     } else {
         format!("{:?}", sources.debian)
     };
@@ -42,7 +44,8 @@ pub fn for_steps(session: &Session, base: Base, is_recorded: bool) -> Result<Opt
     let is_fresh = |named: &Named| Timestamp::now().duration_since(named.since) < MAX_AGE;
     let mut known = session.lease.find(&name)?;
     // The recorder's lists name no mirror, so a teammate's will do.
-    let day = session.pins.as_of().filter(|_| base.is_ubuntu()).map(|day| format!("/{day}"));
+    let day =
+        session.pins.as_of().filter(|_| base.is_ubuntu()).or(base.ended_on()).map(|day| format!("/{day}"));
     let shared_name = format!("apt-lists/{base}/{ARCHITECTURE}{}", day.unwrap_or_default());
     let shared = |since| if is_recorded { session.lease.find_shared(&shared_name, since) } else { Ok(None) };
     if known.is_none() {
@@ -211,14 +214,7 @@ fn publish(batch: Batch, mut files: Files) -> Result<LayerId> {
 
 /// Returns the path at which apt keeps its copy of the file at `address`.
 fn list_path(address: &str) -> String {
-    let (site, path) = address.split_once("://").unwrap_or_default().1.split_once('/').unwrap_or_default();
-    let host = site.rsplit('@').next().unwrap_or_default().replace(['[', ']'], "");
-    let escape = |byte: u8| match byte {
-        b'/' => "_".into(),
-        _ if !byte.is_ascii_graphic() || br#"\|{}[]<>"^~_=!@#$%&*"#.contains(&byte) => format!("%{byte:02x}"),
-        _ => char::from(byte).to_string(),
-    };
-    format!("{APT_LISTS}/{}", percent_decode_str(&format!("{host}/{path}")).map(escape).collect::<String>())
+    format!("{APT_LISTS}/{}", apt_file_name(address))
 }
 
 #[cfg(test)]

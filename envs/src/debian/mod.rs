@@ -17,10 +17,11 @@ use url::Url;
 
 pub use self::apt::{AptRecipe, STAND_IN, Unregistered};
 pub use self::bootstrap::BaseRecipe;
-pub use self::suite::{AptSource, dated_root_of, probe};
+use self::suite::dated_root_of;
+pub use self::suite::{AptSource, probe, root_for};
 pub use self::trim::trim_lists;
 use crate::address::join;
-use crate::{Error, NetworkError, Result, Session, mirror};
+use crate::{Base, Error, Mirror, NetworkError, Result, Session, base, mirror};
 
 /// What the lock calls the archives of Debian and Ubuntu.
 pub const ARCHIVES: [&str; 3] = ["debian", "debian-security", "ubuntu"];
@@ -29,14 +30,22 @@ pub const ARCHIVES: [&str; 3] = ["debian", "debian-security", "ubuntu"];
 fn download(session: &Session, packages: &[Package]) -> Result<()> {
     session.download_packages(packages, |package| {
         let from = |root| session.download_package(package, join(&root, &package.file)?);
-        let (gone, day) = match (from(suite::root_of(session, &package.source)?), package.listed) {
-            (Err(gone @ Error::Download { cause: NetworkError::Status(404 | 410), .. }), Some(day)) => {
-                (gone, day)
-            }
-            (result, _) => return result,
+        let mut first = suite::root_of(session.sources, &package.source)?;
+        let Some(day) = package.listed else { return from(first) };
+        let mut others = snapshots(session, &package.source, day)?;
+        // Where the snapshot service is the mirror too, asking for today's files first would waste a paced request on
+        // each file of a release that has ended.
+        let is_debians = package.source.starts_with("debian");
+        let is_old = base::ended().any(|(_, last)| day <= last);
+        if is_debians && is_old && session.sources.debian == Mirror::Snapshots {
+            others.push(first);
+            first = others.remove(0);
+        }
+        let mut causes = match from(first) {
+            Err(gone @ Error::Download { cause: NetworkError::Status(404 | 410), .. }) => gone.to_string(),
+            result => return result,
         };
-        let mut causes = gone.to_string();
-        for root in snapshots(session, &package.source, day)? {
+        for root in others {
             match from(root) {
                 Err(also @ Error::Download { .. }) => causes += &format!("\nand {also}"),
                 result => return result,
@@ -55,8 +64,13 @@ fn snapshots(session: &Session, archive: &str, day: Date) -> Result<Vec<Url>> {
             &session.sources.ubuntu_snapshots,
             [1, 0].map(|days| after(days).max(suite::FIRST_UBUNTU_SNAPSHOT)).into(),
         ),
-        // The service has imported a day's lists by the end of the next day.
-        _ => (&session.sources.debian_snapshots, vec![after(2)]),
+        // The service has imported a day's lists by the end of the next day. A release that ended before then may
+        // have lost its files.
+        _ => {
+            let last_days = base::ended().map(|(_, last)| last).filter(|last| *last < after(2));
+            let (soon, earlier): (Vec<Date>, Vec<Date>) = last_days.partition(|last| *last >= day);
+            (&session.sources.debian_snapshots, [soon, vec![after(2)], earlier].concat())
+        }
     };
     days.into_iter().map(|day| mirror::snapshot(service, archive, day)).collect()
 }
@@ -68,5 +82,21 @@ pub fn archive_roots(session: &Session, archive: &str, listed: Option<Date>) -> 
         return Ok(Vec::new());
     }
     let dated = listed.map(|day| snapshots(session, archive, day)).transpose()?;
-    Ok([vec![suite::root_of(session, archive)?], dated.unwrap_or_default()].concat())
+    Ok([vec![suite::root_of(session.sources, archive)?], dated.unwrap_or_default()].concat())
+}
+
+/// Returns the addresses of one of the [`ARCHIVES`] for the steps of a cell on `own`. The first is that of its base,
+/// and the others serve containers of other releases.
+pub fn roots_for_steps(session: &Session, archive: &str, own: Base) -> Result<Vec<Url>> {
+    let mut roots = vec![dated_root_of(session, archive, own)?];
+    if archive != "ubuntu" {
+        let of_ended = base::ended().map(|(base, _)| root_for(session.sources, archive, base));
+        for root in [suite::root_of(session.sources, archive)].into_iter().chain(of_ended) {
+            let root = root?;
+            if !roots.contains(&root) {
+                roots.push(root);
+            }
+        }
+    }
+    Ok(roots)
 }

@@ -14,7 +14,7 @@ use super::signature::Keys;
 use crate::address::{join, redacted, web_address};
 use crate::base::ARCHITECTURE;
 use crate::download::Download;
-use crate::{Base, Error, NetworkError, Result, Session, mirror};
+use crate::{Base, Error, NetworkError, Result, Session, Sources, mirror};
 
 const MAX_RELEASE_BYTES: u64 = 16 << 20;
 /// Ubuntu's snapshots begin on this day. Its older lists are those of releases, which never change.
@@ -39,6 +39,8 @@ pub struct Suite {
     keys: Keys,
     /// Whether the suite belongs to the base's distribution, and not to a third party.
     is_own: bool,
+    /// Whether the release has ended, so that its last lists are right though they have expired.
+    has_ended: bool,
 }
 
 /// A suite whose lists the lease holds.
@@ -57,13 +59,19 @@ pub struct Fetched {
 }
 
 /// Returns the address of the archive that the lock calls `source`.
-pub fn root_of(session: &Session, source: &str) -> Result<Url> {
+pub fn root_of(sources: &Sources, source: &str) -> Result<Url> {
     match source {
-        "debian" | "debian-security" => {
-            session.sources.debian.address(source, &session.sources.debian_snapshots)
-        }
-        "ubuntu" => Ok(session.sources.ubuntu.clone()),
+        "debian" | "debian-security" => sources.debian.address(source, &sources.debian_snapshots),
+        "ubuntu" => Ok(sources.ubuntu.clone()),
         address => web_address(address),
+    }
+}
+
+/// Does the same for `base`. A Debian that has ended is the snapshot of its last day.
+pub fn root_for(sources: &Sources, source: &str, base: Base) -> Result<Url> {
+    match base.ended_on().filter(|_| source != "ubuntu") {
+        Some(day) => mirror::snapshot(&sources.debian_snapshots, source, day),
+        None => root_of(sources, source),
     }
 }
 
@@ -71,7 +79,7 @@ pub fn root_of(session: &Session, source: &str) -> Result<Url> {
 /// has the release.
 pub fn dated_root_of(session: &Session, source: &str, base: Base) -> Result<Url> {
     let Some(day) = session.pins.as_of().filter(|_| source == "ubuntu") else {
-        return root_of(session, source);
+        return root_for(session.sources, source, base);
     };
     let first = match base {
         Base::Ubuntu2604 => date(2026, 4, 24),
@@ -84,7 +92,11 @@ pub fn dated_root_of(session: &Session, source: &str, base: Base) -> Result<Url>
 /// Fails within seconds unless the base's archive answers.
 pub fn probe(session: &Session, base: Base) -> Result<()> {
     let url = Suite::of_base(session, base)?[0].url("InRelease")?;
-    session.network.probe(&url).map_err(|cause| Error::Download { url: redacted(&url), cause })
+    match session.network.probe(&url) {
+        // A busy archive is worth the wait, since a stand-in would stay in the lock.
+        Ok(()) | Err(NetworkError::Busy { .. }) => Ok(()),
+        Err(cause) => Err(Error::Download { url: redacted(&url), cause }),
+    }
 }
 
 impl Suite {
@@ -106,6 +118,7 @@ impl Suite {
                 components: components.split(' ').map(String::from).collect(),
                 keys: keys.clone(),
                 is_own: true,
+                has_ended: base.ended_on().is_some(),
             })
         };
         sources.into_iter().zip(["", "-updates", "-security"]).map(suite).collect()
@@ -135,13 +148,19 @@ impl Suite {
             components: components.into(),
             keys,
             is_own: false,
+            has_ended: false,
         })
     }
 
     /// Formats the line for `sources.list`. With `trusted`, apt relies on repro's check of the signature, since
     /// it may not know the key.
     pub fn line(&self, trusted: bool) -> String {
-        let options = if trusted { "[trusted=yes] " } else { "" };
+        let options = match (trusted, self.has_ended) {
+            (true, true) => "[trusted=yes check-valid-until=no] ",
+            (true, false) => "[trusted=yes] ",
+            (false, true) => "[check-valid-until=no] ",
+            (false, false) => "",
+        };
         format!("deb {options}{} {} {}\n", self.root, self.name, self.components.join(" "))
     }
 
@@ -176,7 +195,8 @@ impl Suite {
             return Err(untrusted(format!("it describes `{}`, not `{}`", field("Codename"), self.name)));
         }
         let time = |name| jiff::fmt::rfc2822::parse(&field(name).replace("UTC", "+0000")).ok();
-        if time("Valid-Until").is_some_and(|expiry| expiry.timestamp() < Timestamp::now()) {
+        if !self.has_ended && time("Valid-Until").is_some_and(|expiry| expiry.timestamp() < Timestamp::now())
+        {
             session.warn(format!(
                 "the mirror is out of date: {} expired on {}",
                 redacted(&url),

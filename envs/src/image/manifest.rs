@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use tracing::debug;
 
 use crate::base::ARCHITECTURE;
-use crate::{Error, NetworkError, Result};
+use crate::{Error, NetworkError, Observer, Result, Watched};
 
 pub const MAX_DOCUMENT_BYTES: u64 = 8 << 20;
 const MAX_LAYERS: usize = 500;
@@ -20,6 +20,11 @@ pub trait Repository: Sync {
     fn manifest(&self, version: &str) -> Result<Vec<u8>, NetworkError>;
 
     fn blob(&self, digest: Digest) -> Result<Box<dyn Read + Send>, NetworkError>;
+
+    /// Names the server that has the repository. A file has none, and its faults do not pass.
+    fn server(&self) -> Option<&str> {
+        None
+    }
 }
 
 /// The fields that repro needs from a manifest or an index. The OCI's and Docker's formats agree on them.
@@ -69,11 +74,19 @@ impl Platform {
 pub struct Source<'a> {
     pub repository: &'a dyn Repository,
     pub shown: &'a str,
+    pub observer: &'a dyn Observer,
 }
 
 impl Source<'_> {
     pub fn failed(&self, cause: NetworkError) -> Error {
         Error::Image { name: self.shown.into(), cause }
+    }
+
+    pub fn retry<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        match self.repository.server() {
+            Some(server) => Watched(self.observer).retry(server, work),
+            None => work(),
+        }
     }
 
     pub fn check(&self, expected: Digest, found: Digest) -> Result<()> {
@@ -94,7 +107,7 @@ impl Source<'_> {
 
     pub fn manifest(&self, version: &str) -> Result<Vec<u8>> {
         debug!(version, "reading a manifest");
-        let bytes = self.repository.manifest(version).map_err(|cause| self.failed(cause))?;
+        let bytes = self.retry(|| self.repository.manifest(version).map_err(|cause| self.failed(cause)))?;
         if let Ok(expected) = version.parse() {
             self.check(expected, Digest::of(&bytes))?;
         }
@@ -116,11 +129,14 @@ impl Source<'_> {
             manifest = self.parse(&self.manifest(&chosen.digest.to_string())?)?;
         }
         let digest = manifest.config.ok_or_else(|| self.unusable("its manifest is of no known kind"))?.digest;
-        let blob = self.repository.blob(digest).map_err(|cause| self.failed(cause))?;
-        let mut bytes = Vec::new();
-        blob.take(MAX_DOCUMENT_BYTES)
-            .read_to_end(&mut bytes)
-            .map_err(|cause| self.failed(NetworkError::Connection(cause.to_string())))?;
+        let bytes = self.retry(|| {
+            let blob = self.repository.blob(digest).map_err(|cause| self.failed(cause))?;
+            let mut bytes = Vec::new();
+            blob.take(MAX_DOCUMENT_BYTES)
+                .read_to_end(&mut bytes)
+                .map_err(|cause| self.failed(NetworkError::Connection(cause.to_string())))?;
+            Ok(bytes)
+        })?;
         self.check(digest, Digest::of(&bytes))?;
         let Configuration { platform, author, config } = self.parse(&bytes)?;
         let layers = manifest.layers.unwrap_or_default();

@@ -53,7 +53,7 @@ impl Session<'_> {
         let shown = &name.to_string();
         let _span = info_span!("image", name = shown).entered();
         let _lock = self.exclusively(&format!("image {shown}"), shown)?;
-        let source = Source { repository, shown };
+        let source = Source { repository, shown, observer: self.observer };
         let pin = match (self.pins.image(shown), name.version().parse()) {
             (Some(pin), _) => pin,
             (None, _) if self.pins.policy.locked => {
@@ -141,7 +141,9 @@ impl Session<'_> {
         let local = Local::open(self.lease, path, tag).map_err(unreadable)?;
         match self.stored(&LockedImage { digest: local.digest(), unpacked: Default::default() }, shown)? {
             Some(stored) => Ok(stored),
-            None => self.import(Source { repository: &local, shown }, local.digest()),
+            None => {
+                self.import(Source { repository: &local, shown, observer: self.observer }, local.digest())
+            }
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::io::{self, BufReader, Read};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::Duration;
 
 use rayon::prelude::*;
 use repro_cache::{Batch, Content};
@@ -16,8 +15,6 @@ use crate::compression::{check_growth, decompressed};
 use crate::{NetworkError, Progress, Result, Session};
 
 const AT_ONCE: usize = 4;
-const ATTEMPTS: usize = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(400);
 const PIECE: usize = 256 << 10;
 
 impl<'a> Session<'a> {
@@ -83,7 +80,7 @@ impl<'a> Session<'a> {
 
     fn read_layer(&self, source: Source, blob: &Descriptor) -> Result<(Batch<'a>, Archive)> {
         let _span = debug_span!("blob", digest = %blob.digest, bytes = blob.size).entered();
-        self.retry(ATTEMPTS, FIRST_PAUSE, || {
+        source.retry(|| {
             debug!("reading the blob");
             let batch = self.lease.batch()?;
             let (sender, receiver) = sync_channel(4);

@@ -3,6 +3,7 @@
 mod call;
 mod cuda;
 mod driven;
+mod needs;
 mod select;
 
 use std::path::{Path, PathBuf};

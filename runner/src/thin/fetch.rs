@@ -8,15 +8,14 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use rayon::prelude::*;
 use repro_cache::{Lease, size};
 use repro_core::http::mirrors;
+use repro_core::net::Patience;
 use repro_core::{Error, Event, Host, Result};
-use repro_envs::{APT_HOST, Observer, Progress, archive_roots};
+use repro_envs::{APT_HOST, Observer, Progress, Watched, archive_roots};
 use repro_model::{FileLocation, RemoteFile};
 use repro_recorder::{Archives, Authority, FileSource, Recorder, Settings, Unfetched};
 use url::Url;
 
 const CONNECTIONS: usize = 8;
-const ATTEMPTS: u32 = 4;
-const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// A bundle of a few bytes must not be able to fill the disk, or to send requests without end.
 const MAX_BYTES: u64 = 50_000_000_000;
@@ -43,7 +42,11 @@ pub fn fetch_all(
     let settings = Settings {
         hosts: host.network.hosts.clone(),
         offline: host.pins.policy.offline,
-        archives: Archives { host: APT_HOST.into(), mirrors: places.archives },
+        limits_silence: true,
+        archives: Archives {
+            host: APT_HOST.into(),
+            mirrors: places.archives.into_iter().map(|(name, root)| (name, vec![root])).collect(),
+        },
         mirrors: mirrors::for_steps(&host.sources.indexes),
         ..Settings::default()
     };
@@ -93,20 +96,16 @@ fn fetch(
     }
     let mut causes = Vec::new();
     for source in sources {
-        for attempt in 1..=ATTEMPTS {
-            let fetched = recorder.refetch(source, file, &|bytes| host.progress(Progress::Bytes(bytes)));
-            match fetched {
-                _ if host.interrupt.is_cancelled() => return Err(Error::Interrupted),
-                Ok(()) => return Ok(None),
-                Err(Unfetched::Store(error)) => return Err(error.into()),
-                Err(Unfetched::Unreachable(_)) if attempt < ATTEMPTS => {
-                    std::thread::sleep(FIRST_PAUSE * attempt)
-                }
-                Err(Unfetched::Absent(cause) | Unfetched::Unreachable(cause)) => {
-                    causes.push(cause);
-                    break;
-                }
-            }
+        let attempt = || recorder.refetch(source, file, &|bytes| host.progress(Progress::Bytes(bytes)));
+        let judge = |fault: &Unfetched| {
+            if let Unfetched::Passing(_, setback) = fault { Some(*setback) } else { None }
+        };
+        let server = source.url().host_str().unwrap_or_default();
+        match Patience::usual().retry(server, &Watched(host), judge, attempt) {
+            _ if host.interrupt.is_cancelled() => return Err(Error::Interrupted),
+            Ok(()) => return Ok(None),
+            Err(Unfetched::Store(error)) => return Err(error.into()),
+            Err(Unfetched::Absent(cause) | Unfetched::Passing(cause, _)) => causes.push(cause),
         }
     }
     causes.dedup();

@@ -7,6 +7,8 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use nix::libc;
+use object::read::elf::ElfFile64;
+use object::{NativeEndian, Object, ObjectSymbol};
 
 use super::memory::{self, auxiliary_value, range_of};
 
@@ -14,8 +16,8 @@ use super::memory::{self, auxiliary_value, range_of};
 pub const PASSWORD: u64 = 0x7270_636b;
 const CODE_BYTES: usize = 160;
 /// The functions, each with the place of its replacement in the code.
-const FUNCTIONS: [(&std::ffi::CStr, u64); 3] =
-    [(c"__vdso_clock_gettime", 0), (c"__vdso_gettimeofday", 48), (c"__vdso_time", 96)];
+const FUNCTIONS: [(&str, u64); 3] =
+    [("__vdso_clock_gettime", 0), ("__vdso_gettimeofday", 48), ("__vdso_time", 96)];
 const JUMP: u8 = 0xe9;
 const JUMP_BYTES: u64 = 5;
 
@@ -105,14 +107,20 @@ impl Patch {
         let range = maps.lines().find(|line| line.ends_with("[vdso]")).and_then(range_of);
         let range = range.ok_or_else(|| io::Error::other("the kernel has no vDSO"))?;
         let place = range.end - range.start - CODE_BYTES as u64;
-        let jump = |&(name, replacement): &(&std::ffi::CStr, u64)| {
-            let address = address_of(name).filter(|address| range.contains(address));
-            let address = address.ok_or_else(|| io::Error::other(format!("the vDSO lacks {name:?}")))?;
-            Ok((address - range.start, place + replacement))
+        // A static program has no loader to ask for symbols. The vDSO is linked at address 0, so they are offsets.
+        let memory = memory::open(std::process::id())?;
+        let mut image = vec![0; (range.end - range.start) as usize];
+        memory.read_exact_at(&mut image, range.start)?;
+        let vdso = ElfFile64::<NativeEndian>::parse(image.as_slice())
+            .map_err(|cause| io::Error::other(format!("the vDSO cannot be read: {cause}")))?;
+        let jump = |&(name, replacement): &(&str, u64)| {
+            let symbol = vdso.dynamic_symbols().find(|symbol| symbol.name() == Ok(name));
+            let offset = symbol.map(|symbol| symbol.address()).filter(|offset| *offset < place);
+            let offset = offset.ok_or_else(|| io::Error::other(format!("the vDSO lacks {name}")))?;
+            Ok((offset, place + replacement))
         };
         let jumps = FUNCTIONS.iter().map(jump).collect::<io::Result<_>>()?;
         // A kernel may forbid writes to read-only memory. Writing a byte back as it is finds that out.
-        let memory = memory::open(std::process::id())?;
         let mut byte = [0];
         memory.read_exact_at(&mut byte, range.end - 1)?;
         let forbidden = |cause| io::Error::other(format!("the kernel forbids changes to the vDSO: {cause}"));
@@ -133,13 +141,4 @@ impl Patch {
         }
         Ok(())
     }
-}
-
-fn address_of(function: &std::ffi::CStr) -> Option<u64> {
-    // SAFETY: both names are C strings. `RTLD_NOLOAD` runs no code, and the vDSO is never unloaded.
-    let address = unsafe {
-        let vdso = libc::dlopen(c"linux-vdso.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if vdso.is_null() { vdso } else { libc::dlsym(vdso, function.as_ptr()) }
-    };
-    (!address.is_null()).then_some(address as u64)
 }

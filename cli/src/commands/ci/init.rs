@@ -178,7 +178,11 @@ impl SettingsResolver<'_> {
             Some(args::IdToken::None) => IdToken::None,
             None => old.map_or(IdToken::Sandboxed, |old| old.id_token),
         };
+        let mut uses = old.map(|old| old.uses.clone()).unwrap_or_default();
+        uses.extend(self.arguments.uses.clone());
+        uses.retain(|_, git_ref| !git_ref.is_empty());
         Ok(Settings {
+            uses,
             id_token,
             original: file.path.clone(),
             binary: self.binary(old, &actions)?,

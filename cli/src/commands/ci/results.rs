@@ -71,7 +71,9 @@ impl CellReport {
     /// order in which their cells ended.
     pub fn all_in(folder: &Path, call: &str) -> Result<Vec<(Self, PathBuf)>> {
         let read = |folder: PathBuf| Ok((read::<Self>(&folder.join(RESULT))?, folder));
-        let mut all = folders_in(folder).into_iter().map(read).collect::<Result<Vec<_>>>()?;
+        // `download-artifact` gives an artifact no folder of its own if it is the only one.
+        let folders = if folder.join(RESULT).is_file() { vec![folder.into()] } else { folders_in(folder) };
+        let mut all = folders.into_iter().map(read).collect::<Result<Vec<_>>>()?;
         all.retain(|(report, _)| report.call == call);
         all.sort_by_key(|(report, _)| report.ended);
         Ok(all)

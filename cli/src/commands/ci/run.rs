@@ -127,6 +127,9 @@ pub fn run(global: &Global) -> Exit {
         let spare = needed.iter().flat_map(|(_, folder)| folders_in(&folder.join(EXTRA_ARTIFACTS)));
         for folder in spare.chain(folders_in(&job.folder.join(terms::DOWNLOADED))) {
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
+            if name.starts_with(terms::MARKER) {
+                continue;
+            }
             repro_runner::receive_artifact(&lease, &plan.project.id, cell, &name, &folder)?;
             if inherited.with_secrets.contains(&*name) {
                 inherited.received = Some(name.into());

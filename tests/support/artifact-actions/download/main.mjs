@@ -10,6 +10,7 @@ const wanted = artifacts.filter((one) => (name ? one.name === name : minimatch(o
 if (name && wanted.length === 0) {
   throw new Error(`there is no artifact ${name}`);
 }
+// As in the real action since v5, an artifact gets no folder of its own if it is the only one.
 for (const one of wanted) {
-  await client.downloadArtifact(one.id, { path: resolve(folder, name ? "" : one.name) });
+  await client.downloadArtifact(one.id, { path: resolve(folder, wanted.length === 1 ? "" : one.name) });
 }

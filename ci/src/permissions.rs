@@ -1,12 +1,15 @@
-//! Decides which jobs of a driver may ask GitHub for an ID token, by which they sign in to the team's server.
+//! Adds the permissions that a driver's own steps need: to check out, and to ask GitHub for an ID token, by which they
+//! sign in to the team's server.
 //!
-//! The permission belongs to a whole job, and lets any of its steps get a token for any service. So a job that keeps
+//! The second belongs to a whole job, and lets any of its steps get a token for any service. So a job that keeps
 //! its own steps must neither be given it, nor inherit it from a caller.
 
 use repro_core::SourceFile;
 use repro_workflow::{Job, JobBody, Workflow, read_document};
 use serde_json::{Map, Value as Json, json};
 
+use super::native::FoundStep;
+use super::settings::CHECKOUT;
 use super::{IdToken, JobMode, Original, Others};
 
 /// What `read-all` and `write-all` cover.
@@ -108,9 +111,40 @@ impl Original<'_> {
             None => defaults(called),
         };
         permissions["id-token"] = json!("write");
-        match keys.get_mut("permissions") {
-            Some(own) => *own = permissions,
-            None => _ = keys.shift_insert(keys.len().min(1), "permissions".into(), permissions),
+        set_permissions(keys, permissions);
+    }
+
+    /// Lets the driver's checkout read a private repository. A caller needs that too, since it can only pass on what it has.
+    pub(super) fn permit_checkout(
+        &self,
+        job: &Job,
+        keys: &mut Map<String, Json>,
+        of_workflow: Option<&Json>,
+        way: &JobMode,
+    ) {
+        let Some(mut permissions) = keys.get("permissions").or(of_workflow).map(spelt_out) else { return };
+        // A job that always checks out with GitHub's token would fail without the permission, and still must.
+        let checks_out = |found: &FoundStep| {
+            found.action() == CHECKOUT
+                && !found.is_nested
+                && found.step.condition.written().is_none()
+                && ["repository", "token", "ssh-key"].iter().all(|name| found.input(name).is_none())
+        };
+        let is_needed = match &job.body {
+            _ if matches!(way, JobMode::Native(_)) => false,
+            JobBody::Steps(body) => !self.steps_in(body).iter().any(checks_out),
+            JobBody::Call(_) => true,
+        };
+        if is_needed && permissions.get("contents").is_none_or(|level| level == "none") {
+            permissions["contents"] = json!("read");
+            set_permissions(keys, permissions);
         }
+    }
+}
+
+fn set_permissions(keys: &mut Map<String, Json>, permissions: Json) {
+    match keys.get_mut("permissions") {
+        Some(own) => *own = permissions,
+        None => _ = keys.shift_insert(keys.len().min(1), "permissions".into(), permissions),
     }
 }
