@@ -103,3 +103,56 @@ impl Recorder<'_> {
         Err(String::from("it redirects too often").into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use hyper::Method;
+    use tiny_http::{Header, Response};
+
+    use super::*;
+    use crate::{Authority, Settings};
+
+    #[test]
+    fn a_busy_mirror_is_waited_for_and_a_file_that_it_lacks_comes_from_the_next_address() {
+        let server = tiny_http::Server::http("127.0.0.1:0").unwrap();
+        let root = |name| Url::parse(&format!("http://{}/{name}/", server.server_addr())).unwrap();
+        let mirrors = [("debian".into(), vec![root("mirror"), root("snapshot")])].into();
+        let first = root("mirror").join("a.deb").unwrap();
+        let answers = [
+            (429, "Retry-After: 0"),
+            (503, "Server: test"),
+            (302, "Location: moved.deb"),
+            (404, "Server: test"),
+            (200, "Server: test"),
+        ];
+        let serving = std::thread::spawn(move || {
+            answers.map(|(status, header)| {
+                let request = server.recv().unwrap();
+                let path = request.url().to_owned();
+                request
+                    .respond(Response::empty(status).with_header(header.parse::<Header>().unwrap()))
+                    .unwrap();
+                path
+            })
+        });
+
+        let home = tempfile::tempdir().unwrap();
+        let store = repro_cache::Store::open(home.path()).unwrap();
+        let lease = store.lease().unwrap();
+        let settings =
+            Settings { archives: Archives { host: "apt.test".into(), mirrors }, ..Settings::default() };
+        let recorder =
+            Recorder::new(&lease, settings, Authority::of_store(&lease).unwrap(), Ipv4Addr::LOCALHOST)
+                .unwrap();
+        let url = "http://apt.test/debian/a.deb".parse().unwrap();
+        let request = Request { method: Method::GET, url, headers: Default::default(), system: None };
+        let status =
+            recorder.serve_during(|| recorder.ask_archive(&request, &first).map(|answer| answer.status));
+        assert_eq!(status, Ok(StatusCode::OK));
+        let asked =
+            ["/mirror/a.deb", "/mirror/a.deb", "/mirror/a.deb", "/mirror/moved.deb", "/snapshot/a.deb"];
+        assert_eq!(serving.join().unwrap(), asked);
+    }
+}

@@ -61,7 +61,7 @@ fn only_jobs_whose_steps_all_run_under_repro_get_the_permission() {
     assert_eq!([&all["contents"], &all["issues"], &all["id-token"]], ["read", "read", "write"]);
     let expected = json!({
         "plain": {"contents": "read", "packages": "read", "id-token": "write"},
-        "own": {"issues": "read", "id-token": "write"},
+        "own": {"issues": "read", "id-token": "write", "contents": "read"},
         "safe": {"contents": "write", "packages": "read", "id-token": "write"},
     });
     assert_eq!(of_caller, expected);
@@ -75,7 +75,7 @@ fn only_jobs_whose_steps_all_run_under_repro_get_the_permission() {
 
     project.repro("ci init --id-token mixed").code(0);
     assert_eq!(permissions(&project, "ci")["mixed"]["id-token"], "write");
-    // The first release's drivers have neither the setting nor the permission, and stay as they are.
+    // The first release's drivers have neither the setting nor the permission, and do not gain them.
     project.repro("ci init --id-token none").code(0);
     assert!(!project.read(".github/workflows/repro-ci.yml").contains("id-token"));
     project.repro("ci init --check").code(0);

@@ -254,6 +254,8 @@ fn a_job_keeps_its_steps_on_ubuntu_slim_and_where_it_may_check_out_a_fork() {
     let project = Project::empty();
     let checkout = r#"{uses: actions/checkout@v4, with: {ref: "${{ github.event.workflow_run.head_sha }}"}}"#;
     let fork = format!("fork: {{runs-on: ubuntu-latest, steps: [{checkout}]}}");
+    // A workflow gets a driver only if some job of it runs under repro.
+    let fork = format!("{fork}, plain: {{runs-on: ubuntu-latest, steps: [run: make]}}");
     let original = format!(
         "on: {{workflow_run: {{workflows: [CI]}}}}
 jobs: {{slim: {{runs-on: ubuntu-slim, steps: [run: make]}}, {fork}, call: {{uses: ./.github/workflows/part.yml}}}}"
@@ -263,7 +265,11 @@ jobs: {{slim: {{runs-on: ubuntu-slim, steps: [run: make]}}, {fork}, call: {{uses
     project.write(".github/workflows/push.yml", format!("on: push\njobs: {{{fork}}}"));
     let written = project.repro(&format!("ci init {PINNED} --json")).code(0).json();
     let reasons = |driver: &Value| {
-        let jobs = driver["jobs"].as_array().unwrap().iter().filter(|job| job["id"] != "call");
+        let jobs = driver["jobs"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|job| job["id"] == "slim" || job["id"] == "fork");
         jobs.map(|job| job["reason"].as_str().unwrap_or("sandboxed").to_owned()).collect::<Vec<_>>()
     };
     let found: Vec<String> = written["drivers"].as_array().unwrap().iter().flat_map(reasons).collect();

@@ -1,12 +1,7 @@
 //! Debian's mirrors and its snapshot service.
 
-use std::fs;
-
-use repro_envs::APT_HOST;
-
 use super::SHORT_PATIENCE;
 use crate::support::flaky::{Fault, Flaky};
-use crate::support::images::has;
 use crate::support::packages::Site;
 use crate::support::server::Server;
 use crate::support::{Project, Run};
@@ -24,33 +19,6 @@ fn debian_11_is_asked_of_its_last_snapshot_and_a_long_wait_is_named() {
     failed
         .says(&format!("/{LAST_SNAPSHOT}/dists/bullseye"))
         .says("status 429, and asks to be left alone for 3600 s");
-}
-
-#[test]
-fn a_step_gets_through_a_busy_mirror_and_finds_an_ended_releases_files() {
-    if !has("busybox") {
-        return;
-    }
-    let site = Site::start();
-    for (folder, text) in
-        [("debian".into(), "current"), (format!("debian-security/{LAST_SNAPSHOT}"), "ended")]
-    {
-        fs::create_dir_all(site.root.join(&folder)).unwrap();
-        site.write(&format!("{folder}/{text}"), &format!("> {text}\n"));
-    }
-    let front = Flaky::before(&site.url);
-    front.spoil("/current", &[Fault::Limit(1), Fault::Unavailable, Fault::Redirect]);
-    let get = format!("wget -qO- http://{APT_HOST}");
-    let script = format!("{get}/debian/current; {get}/debian-security/ended; ! {get}/debian/absent");
-    let project =
-        Project::with_job(&format!("container: box\nsteps: [run: '{script}']")).with_own_store().boxed();
-    let mut build = project.command("build --cell test");
-    build
-        .env("REPRO_DEBIAN_MIRROR", format!("{}/debian", front.url))
-        .env_remove("REPRO_DEBIAN_SECURITY_MIRROR");
-    let built = build.env("REPRO_DEBIAN_SNAPSHOTS", &front.url).finish().code(0);
-    built.marks(&["current", "ended"]).says("status 429. Trying again in 1 s");
-    front.assert_spent();
 }
 
 #[test]

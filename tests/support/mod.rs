@@ -168,15 +168,19 @@ impl Project {
     /// read the project, and has a store of its own in a set-group-id folder, a strict umask, and another time zone
     /// and locale.
     pub fn unprivileged(&self, arguments: &str) -> Command {
-        const NOBODY: u32 = 65534;
-        let folder = self.folder.path();
         let program = self.folder.path().join("repro");
         // `cp` writes the copy. If this process did, another test's child could inherit the open descriptor, and
         // running the copy would fail with ETXTBSY.
         Command::new("cp").arg("-u").arg(env!("CARGO_BIN_EXE_repro")).arg(&program).finish().code(0);
+        let arguments = format!("-c 'umask 077; exec \"$@\"' sh {program:?} {arguments}");
+        self.without_privileges(self.command_of("sh".as_ref(), &arguments))
+    }
+
+    /// Makes any command run as the user of [`Self::unprivileged`].
+    pub fn without_privileges(&self, mut command: Command) -> Command {
+        const NOBODY: u32 = 65534;
+        let folder = self.folder.path();
         fs::set_permissions(folder, fs::Permissions::from_mode(0o2777)).unwrap();
-        let mut command = self
-            .command_of("sh".as_ref(), &format!("-c 'umask 077; exec \"$@\"' sh {program:?} {arguments}"));
         command
             .env("REPRO_HOME", folder.join("own-store"))
             .env("HOME", folder)
