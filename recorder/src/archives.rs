@@ -48,7 +48,7 @@ impl Waiter for Recorder<'_> {
 }
 
 /// An attempt that may be worth another. It keeps the server's answer, for the case that it is the last.
-type Failure<'a> = (Option<Setback>, Result<Answer<'a>, String>);
+type Failure<'a> = (Option<Setback>, Result<Box<Answer<'a>>, String>);
 
 impl Recorder<'_> {
     /// Asks each of the archive's addresses until one has the file. If none has, the first one's answer stands.
@@ -71,12 +71,12 @@ impl Recorder<'_> {
             })?;
             let Some(setback) = Setback::of_answer(answer.status, &answer.headers) else { return Ok(answer) };
             pace::note(real, setback);
-            Err((Some(setback), Ok(answer)))
+            Err((Some(setback), Ok(Box::new(answer))))
         };
         let server = real.host_str().unwrap_or_default();
         Patience::usual()
             .retry(server, self, |failure: &Failure| failure.0, attempt)
-            .or_else(|(_, last)| last)
+            .or_else(|(_, last)| last.map(|answer| *answer))
     }
 
     /// Follows redirects from the real address, to which they are relative.

@@ -12,13 +12,12 @@ use url::Url;
 
 use crate::Recorder;
 use crate::bodies::Blob;
-use crate::call::{Body, Outcome, Refusal, Request, text};
+use crate::call::{Body, Refusal, Request, text};
 use crate::deliver::PIECE;
 use crate::pypi_page::{ACCEPTED, Page};
 
 /// A page of a Python index is read up to this size.
 const MAX_PAGE_BYTES: u64 = 256 << 20;
-const CUT_SHORT: &str = "the download was cut short";
 
 /// One place that may have a file.
 #[derive(Clone)]
@@ -50,9 +49,6 @@ impl From<Refusal> for Unfetched {
             Refusal::Fatal(crate::Fault::Store(error)) => Self::Store(error),
             Refusal::Fatal(fault) => Self::Absent(format!("{fault:?}")),
             Refusal::Denied(cause) => Self::Absent(cause),
-            Refusal::Unreachable(cause) if cause.starts_with(CUT_SHORT) => {
-                Self::Passing(cause, Setback::Broken)
-            }
             Refusal::Unreachable(cause) => Self::Passing(cause, Setback::Unreachable),
             Refusal::Status(status, headers) => {
                 let cause = format!("the server answered with status {}", status.as_u16());
@@ -112,18 +108,18 @@ impl Recorder<'_> {
         self.bodies.lease.set_name(&name, Content::Object(file.digest)).map_err(Unfetched::Store)
     }
 
-    fn find_on_page(&self, page: &Url, name: &str) -> Outcome<Url> {
+    fn find_on_page(&self, page: &Url, name: &str) -> Result<Url, Unfetched> {
         let request = get(page).with("accept", ACCEPTED).with("accept-encoding", "gzip");
         let (answer, url) = self.follow(&request)?;
         let (StatusCode::OK, Body::Stream(body)) = (answer.status, answer.body) else {
-            return Err(Refusal::Status(answer.status, answer.headers));
+            return Err(Refusal::Status(answer.status, answer.headers).into());
         };
         let mut bytes = Vec::new();
         body.take(MAX_PAGE_BYTES).read_to_end(&mut bytes).map_err(cut_short)?;
         let files = Page::read(&bytes, text(&answer.headers, "content-type"), &url).map(|page| page.files);
         let listed = files.into_iter().flatten().find(|file| file.filename == name);
         let found = listed.and_then(|file| file.url.parse().ok());
-        found.ok_or_else(|| Refusal::Denied(format!("the index does not list {name}")))
+        found.ok_or_else(|| Unfetched::Absent(format!("the index does not list {name}")))
     }
 
     /// Stores the answer if it is `wanted`. Otherwise returns what came, and whether that had a content encoding.
@@ -132,13 +128,13 @@ impl Recorder<'_> {
         request: &Request,
         wanted: Blob,
         progress: &dyn Fn(i64),
-    ) -> Outcome<Option<(Blob, bool)>> {
+    ) -> Result<Option<(Blob, bool)>, Unfetched> {
         let (answer, _) = self.follow(request)?;
         let (StatusCode::OK, Body::Stream(body)) = (answer.status, answer.body) else {
-            return Err(Refusal::Status(answer.status, answer.headers));
+            return Err(Refusal::Status(answer.status, answer.headers).into());
         };
         let mut body = body.take(wanted.size.saturating_add(1));
-        let batch = self.bodies.lease.batch()?;
+        let batch = self.bodies.lease.batch().map_err(Unfetched::Store)?;
         let mut object = batch.object();
         let mut buffer = vec![0; PIECE];
         let mut received = 0;
@@ -146,17 +142,17 @@ impl Recorder<'_> {
             match body.read(&mut buffer) {
                 Ok(0) => break Ok(()),
                 Ok(count) => {
-                    object.write_all(&buffer[..count])?;
+                    object.write_all(&buffer[..count]).map_err(Refusal::from)?;
                     received += count as i64;
                     progress(count as i64);
                 }
                 Err(cause) => break Err(cut_short(cause)),
             }
         };
-        let added = object.finish()?;
+        let added = object.finish().map_err(Refusal::from)?;
         let found = Blob { digest: added.digest, size: added.size };
         if found == wanted {
-            batch.commit(Content::Object(found.digest))?;
+            batch.commit(Content::Object(found.digest)).map_err(Unfetched::Store)?;
             return Ok(None);
         }
         progress(-received);
@@ -164,6 +160,6 @@ impl Recorder<'_> {
     }
 }
 
-fn cut_short(cause: io::Error) -> Refusal {
-    Refusal::Unreachable(format!("{CUT_SHORT}: {cause}"))
+fn cut_short(cause: io::Error) -> Unfetched {
+    Unfetched::Passing(format!("the download was cut short: {cause}"), Setback::Broken)
 }
