@@ -18,6 +18,9 @@ struct Hub {
     /// The front of the API and of the token service.
     api: Flaky,
     blobs: Flaky,
+    /// The names of two files on the server of blobs.
+    config: String,
+    lowest_layer: String,
     _servers: [Server; 2],
 }
 
@@ -29,6 +32,10 @@ impl Hub {
         let index: Value = serde_json::from_slice(&fs::read(layout.0.join("index.json")).unwrap()).unwrap();
         let digest = index["manifests"][0]["digest"].as_str().unwrap().parse().unwrap();
         let manifest = fs::read(layout.blob(digest)).unwrap();
+        let parts: Value = serde_json::from_slice(&manifest).unwrap();
+        let name_of = |part: &Value| part["digest"].as_str().unwrap().replace(':', "/");
+        let config = name_of(&parts["config"]);
+        let lowest_layer = name_of(&parts["layers"][0]);
         let files = Server::files(layout.0.join("blobs"), Arc::default());
         let blobs = Flaky::before(&files.url);
         let elsewhere = blobs.url.clone();
@@ -49,7 +56,7 @@ impl Hub {
             };
             request.respond(response).ok();
         });
-        Self { project, api: Flaky::before(&api.url), blobs, _servers: [files, api] }
+        Self { project, api: Flaky::before(&api.url), blobs, config, lowest_layer, _servers: [files, api] }
     }
 
     fn build(&self) -> Command {
@@ -70,12 +77,12 @@ fn a_pull_names_a_fault_that_lasts_and_gets_through_those_that_pass() {
     failed.says("status 503: its login service is not available").never_says("login is missing");
     hub.api.spoil("/token", &[]).spoil("/manifests/", &[Fault::Limit(21600)]);
     hub.build().finish().code(3).says("left alone for 21600 s: You have reached your rate limit");
-    hub.blobs.spoil("/sha256/", &[Fault::Lose]);
+    hub.blobs.spoil(&hub.lowest_layer, &[Fault::Lose]);
     hub.build().finish().code(3).says("status 404");
 
     hub.api.spoil("/token", &[Fault::Unavailable, Fault::Cut]).spoil("/manifests/", &[Fault::Limit(1)]);
     hub.api.spoil("/blobs/", &[Fault::Limit(0)]);
-    hub.blobs.spoil("/sha256/", &[Fault::Cut, Fault::Redirect]);
+    hub.blobs.spoil(&hub.config, &[Fault::Cut]).spoil(&hub.lowest_layer, &[Fault::Cut, Fault::Redirect]);
     hub.build().finish().code(0).says("answered with status 429. Trying again in 1 s").marks(&["pulled"]);
     hub.api.assert_spent();
     hub.blobs.assert_spent();
@@ -89,7 +96,7 @@ fn a_pull_gets_through_a_login_and_a_blob_that_stall() {
     }
     let hub = Hub::start();
     hub.api.spoil("/token", &[Fault::Stall]);
-    hub.blobs.spoil("/sha256/", &[Fault::Redirect, Fault::Redirect, Fault::Stall]);
+    hub.blobs.spoil(&hub.lowest_layer, &[Fault::Stall]);
     hub.build().envs([SHORT_PATIENCE]).finish().code(0).marks(&["pulled"]);
     hub.api.assert_spent();
     hub.blobs.assert_spent();

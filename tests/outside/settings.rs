@@ -67,3 +67,17 @@ fn apts_proxy_serves_the_archives_and_nothing_else() {
     let paths = ["debian-security/dists/trixie-security", "debian/dists/trixie"];
     assert_eq!(requests, paths.map(|path| format!("http://mirror.test/{path}/InRelease")));
 }
+
+#[test]
+fn outside_a_project_doctor_checks_the_usual_base_and_reads_no_files() {
+    let project = Project::empty();
+    let site = mirror();
+    let mut command = doctor(&project, &format!("{}/debian", site.url));
+    command
+        .arg("-vv")
+        .current_dir(project.folder.path())
+        .finish()
+        .code(0)
+        .says("debian:13")
+        .never_says("plan:");
+}

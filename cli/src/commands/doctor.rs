@@ -7,6 +7,7 @@ use repro_cache::Store;
 use repro_core::gpus::{GpuDriver, oldest_driver_for};
 use repro_envs::mirror_check::{self, Checked};
 use repro_envs::{Sources, Spec};
+use repro_git::WORKFLOWS;
 use repro_plan::Plan;
 use repro_sandbox::{NoRange, Stage};
 use serde::Serialize;
@@ -54,7 +55,7 @@ pub fn run(global: &Global) -> Exit {
     let mut checks = vec![linux(), git(), storage(&store)];
     checks.extend(sandbox(store.as_ref().ok())?);
     checks.push(ids());
-    let plan = setup::plan(global, &Default::default()).ok();
+    let plan = plan(global);
     checks.extend(gpus(plan.as_ref()));
     checks.extend(mirrors(plan.as_ref()));
     let ok = checks.iter().all(|check| check.ok == Some(true));
@@ -64,6 +65,12 @@ pub fn run(global: &Global) -> Exit {
         print(&checks);
     }
     Ok(if ok { SUCCESS } else { FAILED })
+}
+
+/// Plans the project, if there is one here. Planning reads all files of the folder, which may be a whole home folder.
+fn plan(global: &Global) -> Option<Plan> {
+    let has_workflows = !global.workflows.is_empty() || setup::project().ok()?.root.join(WORKFLOWS).is_dir();
+    has_workflows.then(|| setup::plan(global, &Default::default()).ok())?
 }
 
 fn print(checks: &[Check]) {
