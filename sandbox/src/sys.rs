@@ -102,8 +102,8 @@ pub fn loaded_libraries() -> Vec<Library> {
         let is_loader = unsafe { (*object).dlpi_addr == libc::getauxval(libc::AT_BASE) };
         // SAFETY: the loader passes our own pointer back.
         let libraries = unsafe { &mut *libraries.cast::<Vec<Library>>() };
-        // The program itself and the kernel's vDSO have no absolute name.
-        if name.to_bytes().starts_with(b"/") {
+        // The program itself and the kernel's vDSO have no absolute name, except that musl gives the program this one.
+        if name.to_bytes().starts_with(b"/") && name != c"/proc/self/exe" {
             libraries.push(Library { path: OsStr::from_bytes(name.to_bytes()).into(), is_loader });
         }
         0
