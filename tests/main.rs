@@ -48,6 +48,7 @@ mod own_files;
 mod pin_requests;
 mod python;
 mod recorder;
+mod release;
 mod replay;
 mod reuse_needs;
 mod runner_tools;
