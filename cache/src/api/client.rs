@@ -207,7 +207,12 @@ impl Remote {
             Err(cause) => Err(Failure {
                 status: None,
                 cause: root_cause(&*cause),
-                setback: cause.downcast_ref().map_or(Some(Setback::Broken), Setback::of_error),
+                setback: match cause.downcast_ref() {
+                    Some(error) => Setback::of_error(error),
+                    None if cause.is::<io::Error>() => Some(Setback::Broken),
+                    // GitHub gave no ID token. That seldom passes, so it gets only a few attempts.
+                    None => Some(Setback::Unreachable),
+                },
             }),
         }
     }
