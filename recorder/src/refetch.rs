@@ -7,11 +7,12 @@ use std::io::{self, Read, Write};
 use hyper::{Method, StatusCode};
 use repro_cache::Content;
 use repro_model::{Digest, RemoteFile};
+use repro_net::Setback;
 use url::Url;
 
 use crate::Recorder;
 use crate::bodies::Blob;
-use crate::call::{Body, Outcome, Refusal, Request, text};
+use crate::call::{Body, Refusal, Request, text};
 use crate::deliver::PIECE;
 use crate::pypi_page::{ACCEPTED, Page};
 
@@ -38,7 +39,7 @@ pub enum Unfetched {
     /// The place answered, and does not have the file.
     Absent(String),
     /// The place did not answer properly, and another attempt may succeed.
-    Unreachable(String),
+    Passing(String, Setback),
     Store(repro_cache::Error),
 }
 
@@ -48,11 +49,13 @@ impl From<Refusal> for Unfetched {
             Refusal::Fatal(crate::Fault::Store(error)) => Self::Store(error),
             Refusal::Fatal(fault) => Self::Absent(format!("{fault:?}")),
             Refusal::Denied(cause) => Self::Absent(cause),
-            Refusal::Unreachable(cause) => Self::Unreachable(cause),
-            Refusal::Status(status, _) => {
+            Refusal::Unreachable(cause) => Self::Passing(cause, Setback::Unreachable),
+            Refusal::Status(status, headers) => {
                 let cause = format!("the server answered with status {}", status.as_u16());
-                let is_passing = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
-                if is_passing { Self::Unreachable(cause) } else { Self::Absent(cause) }
+                match Setback::of_answer(status, &headers) {
+                    Some(setback) => Self::Passing(cause, setback),
+                    None => Self::Absent(cause),
+                }
             }
         }
     }
@@ -105,18 +108,18 @@ impl Recorder<'_> {
         self.bodies.lease.set_name(&name, Content::Object(file.digest)).map_err(Unfetched::Store)
     }
 
-    fn find_on_page(&self, page: &Url, name: &str) -> Outcome<Url> {
+    fn find_on_page(&self, page: &Url, name: &str) -> Result<Url, Unfetched> {
         let request = get(page).with("accept", ACCEPTED).with("accept-encoding", "gzip");
         let (answer, url) = self.follow(&request)?;
         let (StatusCode::OK, Body::Stream(body)) = (answer.status, answer.body) else {
-            return Err(Refusal::Status(answer.status, answer.headers));
+            return Err(Refusal::Status(answer.status, answer.headers).into());
         };
         let mut bytes = Vec::new();
         body.take(MAX_PAGE_BYTES).read_to_end(&mut bytes).map_err(cut_short)?;
         let files = Page::read(&bytes, text(&answer.headers, "content-type"), &url).map(|page| page.files);
         let listed = files.into_iter().flatten().find(|file| file.filename == name);
         let found = listed.and_then(|file| file.url.parse().ok());
-        found.ok_or_else(|| Refusal::Denied(format!("the index does not list {name}")))
+        found.ok_or_else(|| Unfetched::Absent(format!("the index does not list {name}")))
     }
 
     /// Stores the answer if it is `wanted`. Otherwise returns what came, and whether that had a content encoding.
@@ -125,13 +128,13 @@ impl Recorder<'_> {
         request: &Request,
         wanted: Blob,
         progress: &dyn Fn(i64),
-    ) -> Outcome<Option<(Blob, bool)>> {
+    ) -> Result<Option<(Blob, bool)>, Unfetched> {
         let (answer, _) = self.follow(request)?;
         let (StatusCode::OK, Body::Stream(body)) = (answer.status, answer.body) else {
-            return Err(Refusal::Status(answer.status, answer.headers));
+            return Err(Refusal::Status(answer.status, answer.headers).into());
         };
         let mut body = body.take(wanted.size.saturating_add(1));
-        let batch = self.bodies.lease.batch()?;
+        let batch = self.bodies.lease.batch().map_err(Unfetched::Store)?;
         let mut object = batch.object();
         let mut buffer = vec![0; PIECE];
         let mut received = 0;
@@ -139,17 +142,17 @@ impl Recorder<'_> {
             match body.read(&mut buffer) {
                 Ok(0) => break Ok(()),
                 Ok(count) => {
-                    object.write_all(&buffer[..count])?;
+                    object.write_all(&buffer[..count]).map_err(Refusal::from)?;
                     received += count as i64;
                     progress(count as i64);
                 }
                 Err(cause) => break Err(cut_short(cause)),
             }
         };
-        let added = object.finish()?;
+        let added = object.finish().map_err(Refusal::from)?;
         let found = Blob { digest: added.digest, size: added.size };
         if found == wanted {
-            batch.commit(Content::Object(found.digest))?;
+            batch.commit(Content::Object(found.digest)).map_err(Unfetched::Store)?;
             return Ok(None);
         }
         progress(-received);
@@ -157,6 +160,6 @@ impl Recorder<'_> {
     }
 }
 
-fn cut_short(cause: io::Error) -> Refusal {
-    Refusal::Unreachable(format!("the download was cut short: {cause}"))
+fn cut_short(cause: io::Error) -> Unfetched {
+    Unfetched::Passing(format!("the download was cut short: {cause}"), Setback::Broken)
 }
