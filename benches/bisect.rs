@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use repro_model::Lock;
 use serde_json::Value;
 
 use crate::measure::{Sample, compare, once};
@@ -16,9 +17,9 @@ jobs:
     - {uses: actions/setup-python@v5, with: {python-version: '3.11'}}
     - run: pip install -r requirements.txt
     - run: python -c 'from werkzeug.urls import url_quote'";
-/// With what they need, over 64 of these have another release on the second day.
+/// With what they need, over 64 of these have another release on the second day. All have wheels.
 const PACKAGES: &str = "alembic arrow babel beautifulsoup4 black boltons cachetools cffi click coverage cryptography dill \
-    django docutils filelock fsspec hypothesis isort jinja2 joblib lxml markdown more-itertools msgpack networkx numpy \
+    django docutils filelock fsspec hypothesis isort jinja2 joblib lxml markdown more-itertools networkx numpy \
     openpyxl pillow protobuf psutil pygments pyjwt pyparsing pytest python-dateutil pytz pyyaml regex requests rich \
     sqlalchemy sympy tenacity tomlkit tornado tqdm websockets werkzeug wrapt zipp";
 const DAYS: [&str; 2] = ["2023-03-01", "2025-03-01"];
@@ -49,12 +50,15 @@ pub fn run() {
     let fresh = |trial: &&Value| {
         std::fs::remove_file(project.join("repro.lock")).unwrap();
         once(&mut repro(project, &format!("lock --from {}", trial["run"].as_str().unwrap())), 0, "");
-        // A lock without requests keeps its pins for as long as they fit.
-        once(
-            &mut repro(project, "build --cell test --no-step-cache"),
-            (trial["result"] != "success").into(),
-            "",
-        )
+        // The mix becomes the requirements, so that pip installs it in one go.
+        let mut lock = Lock::parse(&std::fs::read_to_string(project.join("repro.lock")).unwrap()).unwrap();
+        let pins = lock.steps_of("ci/test").pypi.into_iter();
+        let exact: String = pins.map(|pin| format!("{}=={}\n", pin.name, pin.version)).collect();
+        lock.set_steps("ci/test", Default::default());
+        std::fs::write(project.join("repro.lock"), lock.render()).unwrap();
+        std::fs::write(project.join("requirements.txt"), exact).unwrap();
+        let code = (trial["result"] != "success").into();
+        once(&mut repro(project, "build --cell test --no-step-cache"), code, "Successfully installed")
     };
     let peer: Sample = trials.iter().map(fresh).sum();
     let differences = json(project, &format!("diff {green} {red}"));

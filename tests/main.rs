@@ -43,6 +43,7 @@ mod lock;
 mod machine;
 mod manual;
 mod matchers;
+mod mirrors;
 mod native;
 mod outside;
 mod own_files;

@@ -50,8 +50,10 @@ impl Private {
         let gate = Server::start(move |request| {
             let logins = [format!("Basic {BASIC}"), format!("Bearer {PASSWORD}")];
             let path = request.url().strip_prefix(&format!("/{TOKEN}/")).unwrap_or_default();
-            let file = root.join(path.replace("%2f", "/") + if path.ends_with('/') { "index.html" } else { "" });
-            let echo = Response::from_string(format!("{} {}", request.url(), header(&request, "Authorization")));
+            let file =
+                root.join(path.replace("%2f", "/") + if path.ends_with('/') { "index.html" } else { "" });
+            let echo =
+                Response::from_string(format!("{} {}", request.url(), header(&request, "Authorization")));
             let response = match fs::read(file) {
                 _ if !logins.contains(&header(&request, "Authorization")) => echo.with_status_code(401),
                 Err(_) => echo.with_status_code(404),
@@ -76,7 +78,8 @@ impl Private {
         let folder = fs::read_dir(project.home.join("runs").join(run)).unwrap();
         let mut texts: Vec<Vec<u8>> = folder.filter_map(|file| fs::read(file.unwrap().path()).ok()).collect();
         let store = repro_cache::Store::open(&project.home).unwrap();
-        let inputs = texts.iter().find_map(|text| serde_json::from_slice::<repro_model::RunInputs>(text).ok());
+        let inputs =
+            texts.iter().find_map(|text| serde_json::from_slice::<repro_model::RunInputs>(text).ok());
         let bodies = inputs.unwrap().exchanges.into_iter().filter_map(|exchange| exchange.body);
         texts.extend(bodies.map(|(digest, _)| store.read_object(digest).unwrap()));
         texts.push(project.read("repro.lock").into());
@@ -85,7 +88,11 @@ impl Private {
             assert!(!secrets.iter().any(|secret| text.contains(secret)), "{text}");
         }
         let passed_on = self.passed_on.lock().unwrap();
-        assert!(!passed_on.is_empty() && passed_on.iter().all(String::is_empty), "{passed_on:?}\n{}", finished.stdout);
+        assert!(
+            !passed_on.is_empty() && passed_on.iter().all(String::is_empty),
+            "{passed_on:?}\n{}",
+            finished.stdout
+        );
         secrets.into_iter().fold(finished, |finished, secret| finished.never_says(secret))
     }
 }
@@ -94,8 +101,8 @@ impl Private {
 fn pip_and_uv_take_the_users_indexes_and_never_see_their_logins() {
     let site = Site::start();
     let main = private_name();
-let extra = private_name();
-let layered = private_name();
+    let extra = private_name();
+    let layered = private_name();
     site.add_wheel(&extra, "2.0", "");
     fs::create_dir(site.root.join("extra")).unwrap();
     fs::rename(site.root.join("simple"), site.root.join("extra/simple")).unwrap();
@@ -113,12 +120,17 @@ let layered = private_name();
     ));
     project.declare(&format!("python = '3.12'\nconda = ['uv']\npip = ['--only-binary :all:', '{layered}']"));
     let login = format!("me:{PASSWORD}@");
-    project.write("../pip.conf", format!("[global]\r\nextra-index-url = {}\r\n", private.url("", "extra/simple")));
+    project.write(
+        "../pip.conf",
+        format!("[global]\r\nextra-index-url = {}\r\n", private.url("", "extra/simple")),
+    );
     project.write("../netrc", format!("machine 127.0.0.1 login me password {PASSWORD}"));
     let build = |options: &str| {
         let mut command = project.command(&format!("build --cell test {options}"));
         command.env("PIP_INDEX_URL", private.url(&login, "simple"));
-        command.env("PIP_CONFIG_FILE", project.root.join("../pip.conf")).env("NETRC", project.root.join("../netrc"));
+        command
+            .env("PIP_CONFIG_FILE", project.root.join("../pip.conf"))
+            .env("NETRC", project.root.join("../netrc"));
         command
     };
     private.stays_private(&project, &mut build("")).code(0).marks(&["1.0 2.0 3.0"; 2]);
@@ -139,7 +151,8 @@ fn conda_and_npm_take_the_users_mirrors_and_never_see_their_logins() {
     ));
     let private = Private::over(&site);
     let release = json!({"name": format!("@{name}/lib"), "version": "1.2.3", "dist": {"tarball": private.url("", "odd-place.tgz")}});
-    let document = json!({"name": release["name"], "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": release}});
+    let document =
+        json!({"name": release["name"], "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": release}});
     fs::create_dir_all(site.root.join(format!("npm/@{name}"))).unwrap();
     site.write(&format!("npm/@{name}/lib"), &document.to_string());
     let project = Project::with_script(&format!(
@@ -151,12 +164,21 @@ fn conda_and_npm_take_the_users_mirrors_and_never_see_their_logins() {
         echo "> $(curl -s -X PUT -o /dev/null -w '%{{http_code}}' $(npm config get @{name}:registry)lib)""#
     )).on("ubuntu-24.04");
     let registry = private.url("", "npm/");
-    let npmrc = format!("@{name}:registry={registry}\n{}:_authToken=${{WORD}}\n", registry.trim_start_matches("http:"));
+    let npmrc = format!(
+        "@{name}:registry={registry}\n{}:_authToken=${{WORD}}\n",
+        registry.trim_start_matches("http:")
+    );
     let condarc = format!("custom_channels: {{{name}: '{}'}}", private.url("me:${WORD}@", ""));
     project.write("../npmrc", npmrc).write("../condarc", condarc);
     let mut build = project.command("build --cell test --allow-writes");
-    build.env("NPM_CONFIG_USERCONFIG", project.root.join("../npmrc")).env("CONDARC", project.root.join("../condarc"));
-    private.stays_private(&project, build.env("WORD", PASSWORD)).code(0).marks(&["app 1", "1.2.3 1.2.3", "403"]);
+    build
+        .env("NPM_CONFIG_USERCONFIG", project.root.join("../npmrc"))
+        .env("CONDARC", project.root.join("../condarc"));
+    private.stays_private(&project, build.env("WORD", PASSWORD)).code(0).marks(&[
+        "app 1",
+        "1.2.3 1.2.3",
+        "403",
+    ]);
     project.repro("replay last").code(0).says("The outcome matched");
 }
 
@@ -173,7 +195,8 @@ fn as_of_asks_in_its_own_name_and_fails_where_the_day_cannot_be_kept() {
     let choosy = Server::start(|request| {
         let file = |(version, year)| {
             let name = format!("lib-{version}-py3-none-any.whl");
-            let time = (!header(&request, "User-Agent").starts_with("pip/")).then(|| format!("{year}-01-01T00:00:00Z"));
+            let time = (!header(&request, "User-Agent").starts_with("pip/"))
+                .then(|| format!("{year}-01-01T00:00:00Z"));
             json!({"url": format!("https://site.test/simple/lib/{name}"), "filename": name, "hashes": {}, "upload-time": time})
         };
         let page = json!({"meta": {"api-version": "1.1"}, "name": "lib", "files": ([("1.0", 2021), ("2.0", 2023)].map(file))});

@@ -15,6 +15,8 @@ pub enum Activity {
     #[default]
     Inactive,
     Activating,
+    /// It has started and ended, and waits to be started again.
+    Restarting,
     Active,
     Failed,
 }
@@ -100,6 +102,7 @@ impl State {
         match self.activity {
             Activity::Inactive => ("inactive", "dead"),
             Activity::Activating => ("activating", "start"),
+            Activity::Restarting => ("activating", "auto-restart"),
             Activity::Active if self.main.is_some() => ("active", "running"),
             Activity::Active => ("active", "exited"),
             Activity::Failed => ("failed", "failed"),

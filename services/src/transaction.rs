@@ -104,7 +104,8 @@ impl<'a> Transaction<'a> {
             let has_ended =
                 started.as_mut().is_some_and(|monitor| monitor.try_wait().is_ok_and(|exit| exit.is_some()));
             match self.state(name).activity {
-                Activity::Active | Activity::Inactive => return Ok(()),
+                // A unit that crashes at once may be active only between two looks.
+                Activity::Active | Activity::Restarting | Activity::Inactive => return Ok(()),
                 Activity::Activating if !has_ended => std::thread::sleep(TICK),
                 Activity::Activating | Activity::Failed => {
                     State::without_monitor(Activity::Failed).save(name)?;

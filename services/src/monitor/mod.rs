@@ -49,7 +49,7 @@ pub fn run(arguments: &[String]) -> io::Result<u8> {
         let may_restart = restarts && has_started && starts.len() < MAX_STARTS;
         if may_restart {
             let monitor = Some(rustix::process::getpid().as_raw_pid());
-            State { monitor, ..State::without_monitor(Activity::Activating) }.save(name)?;
+            State { monitor, ..State::without_monitor(Activity::Restarting) }.save(name)?;
         }
         if !may_restart || children.wait_until(Some(Instant::now() + delay), Children::must_stop) {
             break if ended.is_ok() { Activity::Inactive } else { Activity::Failed };
