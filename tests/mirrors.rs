@@ -150,7 +150,9 @@ fn conda_and_npm_take_the_users_mirrors_and_never_see_their_logins() {
         tar czf odd-place.tgz package"#
     ));
     let private = Private::over(&site);
-    let release = json!({"name": format!("@{name}/lib"), "version": "1.2.3", "dist": {"tarball": private.url("", "odd-place.tgz")}});
+    let sum = Command::new("sha1sum").arg(site.root.join("odd-place.tgz")).finish().code(0).stdout;
+    let dist = json!({"tarball": private.url("", "odd-place.tgz"), "shasum": sum[..40]});
+    let release = json!({"name": format!("@{name}/lib"), "version": "1.2.3", "dist": dist});
     let document =
         json!({"name": release["name"], "dist-tags": {"latest": "1.2.3"}, "versions": {"1.2.3": release}});
     fs::create_dir_all(site.root.join(format!("npm/@{name}"))).unwrap();
