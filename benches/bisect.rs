@@ -58,7 +58,7 @@ pub fn run() {
         std::fs::write(project.join("repro.lock"), lock.render()).unwrap();
         std::fs::write(project.join("requirements.txt"), exact).unwrap();
         let code = (trial["result"] != "success").into();
-        once(&mut repro(project, "build --cell test --no-step-cache"), code, "Successfully installed")
+        once(&mut repro(project, "build --cell test --no-step-cache"), code, "Collecting werkzeug")
     };
     let peer: Sample = trials.iter().map(fresh).sum();
     let differences = json(project, &format!("diff {green} {red}"));
