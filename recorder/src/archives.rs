@@ -53,13 +53,16 @@ type Failure<'a> = (Option<Setback>, Result<Box<Answer<'a>>, String>);
 impl Recorder<'_> {
     /// Asks each of the archive's addresses until one has the file. If none has, the first one's answer stands.
     pub(crate) fn ask_archive(&self, request: &Request, first: &Url) -> Result<Answer<'_>, String> {
-        let answer = self.ask_patiently(request, first)?;
-        if ![StatusCode::NOT_FOUND, StatusCode::GONE].contains(&answer.status) {
-            return Ok(answer);
+        let answer = self.ask_patiently(request, first);
+        if answer
+            .as_ref()
+            .is_ok_and(|answer| ![StatusCode::NOT_FOUND, StatusCode::GONE].contains(&answer.status))
+        {
+            return answer;
         }
         let others = self.settings.archives.real_addresses(&request.url).into_iter().skip(1);
         let mut answers = others.filter_map(|real| self.ask_patiently(request, &real).ok());
-        Ok(answers.find(|other| other.status.is_success()).unwrap_or(answer))
+        answers.find(|other| other.status.is_success()).map_or(answer, Ok)
     }
 
     fn ask_patiently(&self, request: &Request, real: &Url) -> Result<Answer<'_>, String> {

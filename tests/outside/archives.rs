@@ -12,7 +12,7 @@ const LAST_SNAPSHOT: &str = "20260831T000000Z";
 fn debian_11_is_asked_of_its_last_snapshot_and_a_long_wait_is_named() {
     let site = Site::start();
     let snapshots = Flaky::before(&site.url);
-    snapshots.spoil("InRelease", &[Fault::Limit(3600); 3]);
+    snapshots.spoil("InRelease", &[Fault::Limit(3600); 4]);
     let project = Project::with_steps("- run: 'true'").with_own_store();
     let mut build = project.declare("base = 'debian:11'").command("build --cell test");
     let failed = build.env("REPRO_DEBIAN_SNAPSHOTS", &snapshots.url).finish().code(3);

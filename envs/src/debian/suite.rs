@@ -14,7 +14,7 @@ use super::signature::Keys;
 use crate::address::{join, redacted, web_address};
 use crate::base::ARCHITECTURE;
 use crate::download::Download;
-use crate::{Base, Error, NetworkError, Result, Session, Sources, mirror};
+use crate::{Base, Error, Mirror, NetworkError, Result, Session, Sources, mirror};
 
 const MAX_RELEASE_BYTES: u64 = 16 << 20;
 /// Ubuntu's snapshots begin on this day. Its older lists are those of releases, which never change.
@@ -99,6 +99,24 @@ pub fn probe(session: &Session, base: Base) -> Result<()> {
     }
 }
 
+/// Whether the base has ended, and its snapshot is out of reach. A network that lets only a mirror be reached may well have
+/// kept the release there.
+fn lacks_snapshot(session: &Session, base: Base) -> Result<bool> {
+    if base.ended_on().is_none() || session.sources.debian == Mirror::Snapshots || session.pins.policy.offline
+    {
+        return Ok(false);
+    }
+    let url = join(
+        &root_for(session.sources, "debian", base)?,
+        &format!("dists/{}/InRelease", base.release().codename),
+    )?;
+    let Err(NetworkError::Unreachable(cause)) = session.network.probe(&url) else { return Ok(false) };
+    session.note(format!(
+        "{base} has ended, but comes from the mirror, because the snapshot service is out of reach: {cause}"
+    ));
+    Ok(true)
+}
+
 impl Suite {
     /// Lists the base's suites: the release, its updates and its security fixes.
     pub fn of_base(session: &Session, base: Base) -> Result<Vec<Self>> {
@@ -110,10 +128,14 @@ impl Suite {
             Some(path) => read_keys(&fs_err::read(path)?, &path.to_string_lossy())?,
             None => Keys::ubuntu(),
         };
-        let suite = |(source, suffix): (&str, &str)| {
+        let takes_mirror = lacks_snapshot(session, base)?;
+        let root = |source| {
+            if takes_mirror { root_of(session.sources, source) } else { dated_root_of(session, source, base) }
+        };
+        let suite = |(source, suffix): (&'static str, &str)| {
             Ok(Self {
                 source: source.into(),
-                root: dated_root_of(session, source, base)?,
+                root: root(source)?,
                 name: format!("{}{suffix}", base.release().codename),
                 components: components.split(' ').map(String::from).collect(),
                 keys: keys.clone(),

@@ -54,6 +54,9 @@ pub fn of(spec: &JobSpec, image: Option<&Image>) -> Variables {
         Some(image) => all.extend(image.config.variables().chain(RuntimeOverlay::variables())),
         None => all.extend(owned(OF_BASE.into_iter().chain(TRUST_VARIABLES.map(|name| (name, CA_BUNDLE))))),
     }
+    if spec.is_format_1() {
+        all.shift_remove("MAMBA_SSL_VERIFY");
+    }
     all.extend(owned(OF_CI));
     match &spec.container {
         Some(container) => {
