@@ -47,7 +47,7 @@ pub fn run() {
         command.env("REPRO_REMOTE", format!("http://{}", server.address)).env("REPRO_TOKEN", token.trim());
         command
     };
-    once(&mut with_server("build --cell cache=cached --push"), 0, "(0%)");
+    once(&mut with_server("build --cell cache=cached --push"), 0, "Pushed");
 
     let mut plain = || once(&mut repro(root, "build --cell cache=plain"), 0, "PASSED");
     let mut cached = || once(&mut repro(root, "build --cell cache=cached"), 0, "(100%)");
