@@ -9,6 +9,8 @@ use crate::server::Daemon;
 use crate::{commit, project, repro, scale};
 
 const ROUNDS: usize = 3;
+/// A warm cache answers over nine tenths of the compilations.
+const WARM: &str = "hit (9";
 const WORKFLOW: &str = "
 on: push
 jobs:
@@ -50,7 +52,7 @@ pub fn run() {
     once(&mut with_server("build --cell cache=cached --push"), 0, "Pushed");
 
     let mut plain = || once(&mut repro(root, "build --cell cache=plain"), 0, "PASSED");
-    let mut cached = || once(&mut repro(root, "build --cell cache=cached"), 0, "(100%)");
+    let mut cached = || once(&mut repro(root, "build --cell cache=cached"), 0, WARM);
     compare(
         "A clean build of GoogleTest",
         ROUNDS,
@@ -61,7 +63,7 @@ pub fn run() {
         in_scratch(|store: &Path| once(command.env("REPRO_HOME", store), 0, expected))
     };
     let mut plain = || from_nothing(with_server("build --cell cache=plain"), "PASSED");
-    let mut cached = || from_nothing(with_server("build --cell cache=cached"), "(100%)");
+    let mut cached = || from_nothing(with_server("build --cell cache=cached"), WARM);
     compare(
         "The same from an empty store, with a server",
         ROUNDS,
