@@ -16,7 +16,8 @@ jobs:
         with:
           persist-credentials: false
       - uses: mamba-org/setup-micromamba@v2
-      - run: ./release.sh
+      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends qemu-user
+      - run: ./release.sh aarch64 x86_64
       - uses: actions/upload-artifact@v7
         with:
           name: release
