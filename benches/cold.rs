@@ -1,4 +1,4 @@
-//! Environments from an empty store, beside mmdebstrap and micromamba.
+//! Environments from an empty store, beside mmdebstrap, micromamba and pixi.
 
 use std::path::Path;
 use std::process::Command;
@@ -7,6 +7,7 @@ use repro_envs::Mirror;
 use repro_model::Lock;
 
 use crate::measure::{Sample, compare, once};
+use crate::peers::from_conda;
 use crate::{project, repro};
 
 const ROUNDS: usize = 3;
@@ -66,7 +67,7 @@ pub fn base() {
     compare("The Debian base, cold", ROUNDS, &mut [("mmdebstrap", &mut peer), ("`repro build`", &mut ours)]);
 }
 
-const IMPORT: &str = "import numpy; print('answer', numpy.arange(7).sum() * 2)";
+pub const IMPORT: &str = "import numpy; print('answer', numpy.arange(7).sum() * 2)";
 
 /// Creates a store that has the base and nothing else.
 pub fn store_with_base() -> tempfile::TempDir {
@@ -90,45 +91,20 @@ pub fn conda() {
             )
         })
     };
+    let pixi = from_conda("pixi");
+    let mut pixi = || {
+        in_scratch(|root| {
+            let script = r#""$0" init && "$0" add python=3.11 numpy pip && "$0" run python -c "$1""#;
+            let mut command = Command::new("sh");
+            command.args(["-c", script]).arg(&pixi).arg(IMPORT).current_dir(root);
+            once(command.env("HOME", root).env("PIXI_CACHE_DIR", root.join("cache")), 0, "answer 42")
+        })
+    };
     let mut ours =
         || in_copy_of(base.path(), |store| build(project.path(), store, "build --cell test", "answer 42"));
     compare(
         "A conda environment, cold",
         ROUNDS,
-        &mut [("micromamba", &mut peer), ("`repro build`", &mut ours)],
+        &mut [("micromamba", &mut peer), ("`repro build`", &mut ours), ("pixi", &mut pixi)],
     );
-}
-
-/// Prints what each of two cells that differ only in NumPy adds to the store.
-pub fn sharing() {
-    let matrix = "strategy: {matrix: {numpy: ['2.2', '2.3']}}";
-    let project = project(&workflow(matrix, &format!("python -c \"{IMPORT}\"")));
-    let store = store_with_base();
-    std::fs::write(
-        project.path().join("repro.toml"),
-        "[[env]]\npython = '3.11'\nconda = ['numpy=${{ matrix.numpy }}']\n",
-    )
-    .unwrap();
-    // `du` counts an inode once, under the first folder in which it meets it.
-    let used = || {
-        let output = Command::new("du")
-            .args(["-sB1000000", "objects", "layers"])
-            .current_dir(&store)
-            .output()
-            .unwrap()
-            .stdout;
-        let sizes: Vec<u64> = String::from_utf8(output)
-            .unwrap()
-            .split_whitespace()
-            .filter_map(|word| word.parse().ok())
-            .collect();
-        [sizes[0], sizes[1]]
-    };
-    println!("\n| Cell | Objects, with package files | Checkout, beyond the objects |\n|---|---|---|");
-    for numpy in ["2.2", "2.3"] {
-        let before = used();
-        build(project.path(), store.path(), &format!("build --cell numpy={numpy}"), "answer 42");
-        let after = used();
-        println!("| numpy {numpy} | {} MB | {} MB |", after[0] - before[0], after[1] - before[1]);
-    }
 }

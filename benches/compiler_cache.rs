@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::cold::in_scratch;
 use crate::measure::{compare, once, shell};
-use crate::server::Daemon;
+use crate::server::Team;
 use crate::{commit, project, repro, scale};
 
 const ROUNDS: usize = 3;
@@ -35,20 +35,8 @@ pub fn run() {
     std::fs::write(root.join("repro.toml"), CONFIG).unwrap();
     commit(root);
 
-    let storage = tempfile::tempdir().unwrap();
-    let on_storage = |arguments: &str| {
-        let mut command = repro(root, arguments);
-        command.arg("--storage").arg(storage.path());
-        command
-    };
-    let token = on_storage("token create --scope write --refs **").output().unwrap().stdout;
-    let token = String::from_utf8(token).unwrap();
-    let server = Daemon::start(token.trim(), |address| on_storage(&format!("serve --listen {address}")));
-    let with_server = |arguments: &str| {
-        let mut command = repro(root, arguments);
-        command.env("REPRO_REMOTE", format!("http://{}", server.address)).env("REPRO_TOKEN", token.trim());
-        command
-    };
+    let server = Team::start(root);
+    let with_server = |arguments: &str| server.repro(root, arguments);
     once(&mut with_server("build --cell cache=cached --push"), 0, "Pushed");
 
     let mut plain = || once(&mut repro(root, "build --cell cache=plain"), 0, "PASSED");

@@ -1,5 +1,5 @@
 //! Times `repro` beside its peers. `cargo bench --bench benches [-- NAME...]` runs all, or some. With `--large`,
-//! those that have a size run at ten times that.
+//! those that have a size run at ten times that. `REPRO_BENCH_PROGRAM` names another build to measure, such as a release's.
 
 #![allow(clippy::unwrap_used, clippy::print_stdout)]
 
@@ -10,6 +10,7 @@ mod checkout;
 mod cold;
 mod compile;
 mod compiler_cache;
+mod first_step;
 mod image;
 mod kept;
 mod measure;
@@ -19,6 +20,7 @@ mod recorder;
 mod refusals;
 mod server;
 mod service;
+mod sizes;
 mod warm_cell;
 
 use std::path::Path;
@@ -40,10 +42,11 @@ fn main() {
         ("recorder", recorder::run),
         ("cold-base", cold::base),
         ("cold-conda", cold::conda),
+        ("first-step", first_step::run),
         ("image", image::run),
         ("service", service::run),
         ("refusals", refusals::run),
-        ("sharing", cold::sharing),
+        ("sizes", sizes::run),
         // These come last, because a child's peak memory is never less than what this process has held.
         ("server", server::run),
         ("pages", pages::run),
@@ -73,7 +76,8 @@ fn kept() -> &'static Path {
 }
 
 fn repro(project: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_repro"));
+    let mut command =
+        Command::new(std::env::var_os("REPRO_BENCH_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_repro").into()));
     command.args(arguments.split(' ')).current_dir(project).env("REPRO_HOME", kept().join("store"));
     // The figures are for Debian, as those of the peers are.
     command.env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");

@@ -72,6 +72,36 @@ impl Drop for Daemon {
     }
 }
 
+/// `repro serve` with an empty storage, and a token that may write to it.
+pub struct Team {
+    server: Daemon,
+    _storage: tempfile::TempDir,
+}
+
+impl Team {
+    pub fn start(project: &Path) -> Self {
+        let storage = tempfile::tempdir().unwrap();
+        let on_storage = |arguments: &str| {
+            let mut command = repro(project, arguments);
+            command.arg("--storage").arg(storage.path());
+            command
+        };
+        let token = on_storage("token create --scope write --refs **").output().unwrap().stdout;
+        let token = String::from_utf8(token).unwrap();
+        let server = Daemon::start(token.trim(), |address| on_storage(&format!("serve --listen {address}")));
+        Self { server, _storage: storage }
+    }
+
+    /// Returns a command that has this server as its remote.
+    pub fn repro(&self, project: &Path, arguments: &str) -> Command {
+        let mut command = repro(project, arguments);
+        command
+            .env("REPRO_REMOTE", format!("http://{}", self.server.address))
+            .env("REPRO_TOKEN", &self.server.token);
+        command
+    }
+}
+
 /// A client with only as much HTTP as both servers need, which leaves the cores to them.
 pub struct Client<'a>(BufReader<TcpStream>, &'a str);
 

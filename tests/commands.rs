@@ -65,7 +65,7 @@ fn doctor_passes_here_and_names_a_missing_feature() {
 fn a_store_of_a_newer_format_is_refused_by_name() {
     let project = Project::empty().with_own_store();
     project.repro("runs").code(0);
-    fs::write(project.home.join("format"), "repro-store 2\n").unwrap();
+    fs::write(project.home.join("format"), "repro-store 3\n").unwrap();
     project.repro("runs").code(3).says("has format 2, and this repro reads up to format 1");
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::support::flaky::{Fault, Flaky};
 use crate::support::packages::{SIGNING, Site};
 use crate::support::server::Server;
 use crate::support::{Project, Run};
@@ -86,8 +87,9 @@ fn a_signed_repository_serves_packages_and_their_pins_hold() {
     project.repro("lock --update vendor-tool").code(0).says("vendor-tool 1 → 2");
 }
 
-/// Calls `check` with a project on Ubuntu, and a build command that trusts the test archive's key.
-fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
+/// Calls `check` with a project on Ubuntu, a build command that trusts the test archive's key, and the front of that
+/// archive, which has some faults in store.
+fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command, &Flaky)) {
     // The archive holds Debian 13's packages, listed and signed as the release `jammy`.
     let site = Site::start();
     let (debian, _) = crate::support::mirror();
@@ -115,24 +117,30 @@ fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command)) {
             Err(_) => (404, Vec::new()),
         }
     });
+    let front = Flaky::before(&archive.url);
     let project = Project::with_steps("- run: g++ --version; cat /etc/apt/sources.list")
         .on("ubuntu-22.04")
         .with_own_store();
     project.declare("base = 'ubuntu:22.04'");
     let mut build = project.command("build --cell test");
     build
-        .env("REPRO_UBUNTU_MIRROR", &archive.url)
+        .env("REPRO_UBUNTU_MIRROR", &front.url)
         .finish()
         .code(3)
         .says("no valid signature from Ubuntu's archive keys");
     project.declare("");
-    build.env("REPRO_UBUNTU_SNAPSHOTS", &archive.url);
-    check(&project, build.env("REPRO_UBUNTU_KEYRING", site.root.join("key.asc")));
+    build.env("REPRO_UBUNTU_SNAPSHOTS", &front.url);
+    front.spoil("/Packages", &[Fault::Limit(1), Fault::Cut, Fault::Redirect]);
+    front
+        .spoil("/make_", &[Fault::Unavailable, Fault::Cut])
+        .spoil("Z/pool/", &[Fault::Limit(1), Fault::Redirect]);
+    check(&project, build.env("REPRO_UBUNTU_KEYRING", site.root.join("key.asc")), &front);
+    front.assert_spent();
 }
 
 #[test]
 fn ubuntu_is_resolved_from_an_archive_with_its_layout() {
-    with_ubuntu(|_, build| {
+    with_ubuntu(|_, build, _| {
         let running = build.start();
         running.wait_for("Unpacking packages").signal(rustix::process::Signal::INT);
         running.finish().code(130).never_says("stands in");
@@ -142,8 +150,9 @@ fn ubuntu_is_resolved_from_an_archive_with_its_layout() {
 #[test]
 #[ignore = "builds one more base"]
 fn ubuntu_is_built_from_an_archive_with_its_layout() {
-    with_ubuntu(|project, build| {
-        let built = build.finish().code(0);
+    with_ubuntu(|project, build, front| {
+        front.spoil("/cmake_", &[Fault::Stall]);
+        let built = build.env("REPRO_PATIENCE", "10s").finish().code(0);
         built.says("jammy-security main universe restricted multiverse").never_says("stands in");
         let lock = project.read("repro.lock");
         assert!(lock.contains("source = \"ubuntu\"") && lock.contains("listed = "));

@@ -82,12 +82,11 @@ fn a_checkout_stores_a_lost_object_again() {
         project.build("").code(0).marks(&[&text]);
         repro_cache::Store::open(&project.home).unwrap().await_tidying().unwrap();
     };
-    let name = repro_model::Digest::of(&text).hex();
-    let object = project.home.join("objects").join(&name[..2]).join(&name[2..]);
     build();
-    fs::remove_file(&object).unwrap();
+    crate::support::objects::lose(&project.home, &text);
     // This run has a spare, and the next finds none.
     build();
     build();
-    assert_eq!(fs::read_to_string(object).unwrap(), text);
+    let stored = repro_cache::Store::open(&project.home).unwrap().read_object(repro_model::Digest::of(&text));
+    assert_eq!(stored.unwrap(), text.as_bytes());
 }

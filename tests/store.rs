@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::support::files::fill;
 use crate::support::images::{has, layer};
-use crate::support::{Project, Run};
+use crate::support::{Project, Run, objects};
 
 /// Creates a project with a cache entry of 1 MB for each key, saved in this order.
 fn with_entries(keys: &[&str]) -> Project {
@@ -62,11 +62,8 @@ fn the_least_recently_used_go_first_and_a_miss_says_so() {
 #[test]
 fn damage_is_never_restored_and_repair_drops_what_needs_it() {
     let project = with_entries(&["old"]);
-    let digest = Digest::of("good").hex();
-    let object = project.home.join(format!("objects/{}/{}", &digest[..2], &digest[2..]));
-    for damage in [Some("evil"), Some("go"), None] {
-        let spoil =
-            || damage.map_or_else(|| fs::remove_file(&object), |text| fs::write(&object, text)).unwrap();
+    for harm in [objects::damage, objects::lose] {
+        let spoil = || harm(&project.home, "good");
         project.write("out/file", "good").repro("cache save --key new out").code(0);
         spoil();
         project.write("out/file", "mine").repro("cache restore --key new out").code(1).says("found damaged");

@@ -1,5 +1,6 @@
 //! Thin bundles: what they leave out, how that comes back, and what one from a stranger cannot do.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
@@ -45,18 +46,30 @@ const BUNDLE: &str = "bundle last --thin --json";
 
 /// Another machine, whose lock vouches for the project's base so that it need not be built again.
 ///
-/// Its store has an index of its own, and so knows no layer or package by name. It borrows the files of the store that
+/// Its store has only that base, whose files and checkouts it borrows from the store that
 /// tests share, where an imported run would become `last` for all the others.
 fn machine_with_base_of(project: &Project) -> (Project, TempDir) {
     let home = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     repro_cache::Store::open(home.path()).unwrap();
-    for folder in ["objects", "layers", "cache", "scratch", "locks"] {
+    for folder in ["layers", "cache", "scratch", "locks"] {
         fs::remove_dir_all(home.path().join(folder)).unwrap();
         std::os::unix::fs::symlink(project.home.join(folder), home.path().join(folder)).unwrap();
     }
     let reader = Project { home: home.path().into(), ..Project::empty() };
     let mut layers = Lock::parse(&project.read("repro.lock")).unwrap().layers;
     layers.retain(|key, _| key.starts_with("base-"));
+    let shared = repro_cache::Store::open(&project.home).unwrap();
+    for tree in layers.values().filter_map(|layer| Some(layer.digest?.0)) {
+        let files = shared.read_tree(tree).unwrap();
+        for digest in HashSet::<Digest>::from_iter(files.objects().map(|(digest, _)| digest).chain([tree])) {
+            let name = digest.hex();
+            let [loose, own] = [&project.home, home.path()]
+                .map(|root| root.join("objects").join(&name[..2]).join(&name[2..]));
+            if fs::hard_link(loose, &own).is_err() {
+                shared.open_object(digest).unwrap().copy_to(&own).unwrap();
+            }
+        }
+    }
     reader.write("repro.lock", Lock { layers, ..Lock::default() }.render());
     (reader, home)
 }

@@ -129,9 +129,7 @@ fn a_damaged_archive_is_a_miss_and_is_saved_anew() {
     let build = || project.build(&format!("--var seed={seed}")).code(0);
     let content = format!("seed{seed}");
     build().marks(&["undefined"]);
-    let name = repro_model::Digest::of(&content).hex();
-    let object = project.home.join("objects").join(&name[..2]).join(&name[2..]);
-    std::fs::remove_file(&object).and_then(|()| std::fs::write(&object, content.to_uppercase())).unwrap();
+    crate::support::objects::damage(&project.home, &content);
     build().marks(&["undefined"]).says("is damaged, and has been dropped");
     build().marks(&["k"]);
 }

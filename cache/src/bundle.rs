@@ -7,7 +7,7 @@
 //! A thin bundle has format 2, so that a reader which would take it for a whole one refuses it. `thin.json` follows its
 //! inputs, and `listings/DIGEST` its logs: see [`ThinParts`].
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -21,6 +21,7 @@ use crate::documents::{
 use crate::error::with_path;
 use crate::place::advance;
 use crate::sparse::PIECE;
+use crate::store::unreadable;
 use crate::thin_runs::listing_path;
 use crate::{Content, Error, Lease, Meter, NewFile, Result, ThinParts, Totals, Tree};
 
@@ -79,10 +80,12 @@ impl Lease<'_> {
         let store = self.store;
         let inputs = serde_json::to_vec(inputs)?;
         let trees: Vec<&Digest> = run.trees.iter().filter(|tree| !left_out.contains(tree)).collect();
-        let mut objects = BTreeSet::new();
+        let mut objects = Vec::new();
+        let mut seen = HashSet::new();
         for &tree in &trees {
-            objects.extend(store.read_tree(*tree)?.objects());
+            objects.extend(store.read_tree(*tree)?.objects().filter(|object| seen.insert(*object)));
         }
+        store.packs().sort_by_block(&mut objects, |(digest, _)| Some(*digest))?;
         meter
             .begin(Totals { files: objects.len() as u64, bytes: objects.iter().map(|(_, size)| size).sum() });
 
@@ -126,7 +129,7 @@ impl Lease<'_> {
         }
         for (digest, size) in objects {
             let mut object = store.open_object(digest)?;
-            if Digest::of_reader(&mut object)? != (digest, size) {
+            if Digest::of_reader(&mut object).map_err(unreadable(digest))? != (digest, size) {
                 return Err(Error::Damaged(digest));
             }
             object.rewind()?;

@@ -14,13 +14,15 @@ use repro_model::{Digest, IdMap, RUNNER_ID};
 use rustix::fs::{AtFlags, Dir, FileType, OFlags, Stat};
 use rustix::io::Errno;
 
+use crate::batch::Sums;
+use crate::chunking::MAX_CHUNK_BYTES;
 use crate::place::{advance, joined, mode};
-use crate::sparse::PIECE;
+use crate::sparse::{PIECE, fill};
 use crate::stamps::{Stamp, is_settled};
 use crate::threads::for_files;
 use crate::{
-    Batch, Content, Entry, Error, Lease, Meter, Mtime, Node, OPAQUE, Owner, Place, Result, Screen, Stamps,
-    Totals, Tree,
+    Added, Batch, Content, Entry, Error, Lease, Meter, Mtime, Node, OPAQUE, Owner, Place, Result, Screen,
+    Stamps, Totals, Tree,
 };
 
 /// How many names one thread examines in a row.
@@ -104,7 +106,7 @@ impl Lease<'_> {
     /// Begins a capture. A file that still matches its stamp in `known` is not read.
     pub fn capture<'a>(&'a self, known: Stamps, meter: &'a dyn Meter) -> Result<Capture<'a>> {
         Ok(Capture {
-            batch: self.batch()?,
+            batch: self.packing_batch()?,
             meter,
             known,
             found: Found::default(),
@@ -148,6 +150,10 @@ impl Capture<'_> {
         let is_unread = |entry: &Entry| matches!(entry.node, Node::File { crc: None, .. });
         let work = Totals::of(entries.iter().filter(|entry| is_unread(entry)));
         self.meter.begin(work);
+        // Neighbours compress best together, and are mostly read together.
+        if work.files > 1 {
+            entries.par_sort_unstable_by(|one, other| one.path.as_os_str().cmp(other.path.as_os_str()));
+        }
         let unread = entries.par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
         let read = |buffer: &mut Vec<u8>, entry: &mut Entry| walk.read(entry, buffer);
         for_files(work.files as usize, || unread.try_for_each_init(|| vec![0; PIECE], read))?;
@@ -200,7 +206,7 @@ impl Capture<'_> {
         let whole = Tree::with_parents(entries)?.with_hard_links(names.into_values())?;
         let tree = batch.add_tree(&whole)?;
         let totals = whole.totals();
-        let new_bytes = batch.new_bytes();
+        let new_bytes = batch.new_bytes()?;
         batch.commit(Content::Tree(tree))?;
         Ok((
             Captured { tree, totals, hashed, new_bytes, special, left_out, stamps: Stamps::new(stamps) },
@@ -374,6 +380,39 @@ impl Walk<'_> {
         Ok(!is_trusted)
     }
 
+    /// Adds a file's content to the batch, unless the screen finds something in it. Reading stops at `size`, so that a
+    /// file which keeps growing cannot hold the capture up.
+    fn store(&self, mut file: &File, size: u64, within: &Path, buffer: &mut [u8]) -> Result<Option<Added>> {
+        let Capture { batch, screen, meter, .. } = self.capture;
+        // A large file's chunks enter the batch as they are cut. So it is first read whole, to keep out all of one that
+        // holds a secret, and of one that the store has.
+        if size > MAX_CHUNK_BYTES as u64 {
+            let mut scan = screen.scan();
+            let mut sums = Sums::default();
+            let mut content = file.take(size);
+            while let piece @ [_, ..] = fill(&mut content, buffer).map_err(self.place.file_error(within))? {
+                advance(*meter, 0)?;
+                if scan.finds(piece) {
+                    return Ok(None);
+                }
+                sums.update(piece);
+            }
+            let known = sums.finish();
+            if batch.lease.store.has_whole(known.digest, known.size) {
+                return advance(*meter, known.size as usize).map(|()| Some(known));
+            }
+            file.rewind().map_err(self.place.file_error(within))?;
+        }
+        let mut scan = screen.scan();
+        let mut is_found = false;
+        let added = batch.add_with(file.take(size), buffer, self.place.file_error(within), |piece| {
+            is_found = scan.finds(piece);
+            // The error only stops the copy. `is_found` tells it from a real interruption.
+            if is_found { Err(Error::Interrupted) } else { advance(*meter, piece.len()) }
+        });
+        if is_found { Ok(None) } else { added.map(Some) }
+    }
+
     /// Stores a file's content and completes its entry. The entry stays unread if the file is gone or is left out.
     fn read(&self, entry: &mut Entry, buffer: &mut [u8]) -> Result<()> {
         let within = entry.path.strip_prefix(self.at).unwrap_or(&entry.path);
@@ -386,32 +425,22 @@ impl Walk<'_> {
         }
         // This is decided before reading, so that a change during the read cannot hide behind the stamp.
         let is_settled = is_settled(&found);
-        // Reading stops at the present size, so that a file which keeps growing cannot hold the capture up.
-        let content = || (&file).take(found.st_size.cast_unsigned());
         let withhold = || -> Result<()> {
             // An interrupted search looks like a find, so the interruption is reported first.
             advance(self.capture.meter, 0)?;
             self.leave_out(within);
             let Some(withhold) = self.capture.files_only else { return Ok(()) };
             (&file).rewind().map_err(self.place.file_error(within))?;
-            Ok(withhold(&entry.path, &mut content())?)
+            Ok(withhold(&entry.path, &mut (&file).take(found.st_size.cast_unsigned()))?)
         };
         let is_named =
             self.capture.files_only.is_some() && self.capture.screen.finds(entry.path.as_os_str().as_bytes());
         if is_named || self.is_unsafe_archive(&file).map_err(self.place.file_error(within))? {
             return withhold();
         }
-        let mut scan = self.capture.screen.scan();
-        let mut is_found = false;
-        let added = self.capture.batch.add_with(content(), buffer, self.place.file_error(within), |piece| {
-            is_found = scan.finds(piece);
-            // The error only stops the copy. `is_found` tells it from a real interruption.
-            if is_found { Err(Error::Interrupted) } else { advance(self.capture.meter, piece.len()) }
-        });
-        if is_found {
+        let Some(added) = self.store(&file, found.st_size.cast_unsigned(), within, buffer)? else {
             return withhold();
-        }
-        let added = added?;
+        };
         if is_settled {
             let stamp = Stamp::new(&entry.path, &found, added.digest, added.crc);
             self.found().stamps.push(stamp);

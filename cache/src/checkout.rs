@@ -1,7 +1,7 @@
 //! Writes trees out as directories.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::Permissions;
+use std::fs::{Metadata, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,8 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, XattrFlags}
 
 use crate::disk_usage::allocated_size;
 use crate::error::with_path;
-use crate::store::missing;
+use crate::siblings::Siblings;
+use crate::store::unreadable;
 use crate::{Content, Entry, Error, LINKED, Lease, Mtime, Node, Result, Store, Tree};
 
 /// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
@@ -93,15 +94,17 @@ impl Store {
             _ => true,
         });
         links.extend(tree.hard_links().iter().map(|one| (&all[one.original].path, &all[one.link].path)));
+        self.packs().sort_by_block(&mut others, |entry| Some(entry.node.object()?.0))?;
+        let siblings = (purpose == Purpose::Checkout).then(|| Siblings::of(self, tree));
         let mut seen = HashSet::new();
         let may_take = |entry: &Entry| match entry.node {
             // A linked object gets the file's mode, and must stay readable.
             Node::File { digest, mode, .. } => {
-                purpose == Purpose::Checkout && mode & 0o400 != 0 && seen.insert(digest)
+                siblings.as_ref().filter(|_| mode & 0o400 != 0 && seen.insert(digest))
             }
-            _ => false,
+            _ => None,
         };
-        let takes: Vec<bool> = others.iter().copied().map(may_take).collect();
+        let takes: Vec<Option<&Siblings>> = others.iter().copied().map(may_take).collect();
         let write = |entry: &Entry, take| self.write_entry(entry, &root.join(&entry.path), mtime, take);
         let written = others.par_iter().zip(takes).with_min_len(64).map(|(entry, take)| write(entry, take));
         let copied = written.sum::<Result<u64>>()?;
@@ -110,29 +113,39 @@ impl Store {
         let write_folder = |entry: &Entry| match entry.node {
             // A layer stays in the store, where its user must be able to delete it.
             Node::Directory { mode, opaque } if purpose != Purpose::Copy && mode & 0o700 != 0o700 => {
-                write(&Entry { node: Node::Directory { mode: mode | 0o700, opaque }, ..entry.clone() }, false)
+                write(&Entry { node: Node::Directory { mode: mode | 0o700, opaque }, ..entry.clone() }, None)
             }
-            _ => write(entry, false),
+            _ => write(entry, None),
         };
         let folders = directories.iter().rev().map(|entry| write_folder(entry)).sum::<Result<u64>>()?;
         mtime.apply(root)?;
         Ok(copied + folders)
     }
 
-    fn write_entry(&self, entry: &Entry, path: &Path, default_mtime: Mtime, take: bool) -> Result<u64> {
+    /// With `take`, a file may be a link to its object.
+    fn write_entry(
+        &self,
+        entry: &Entry,
+        path: &Path,
+        default_mtime: Mtime,
+        take: Option<&Siblings>,
+    ) -> Result<u64> {
         let mut room = 0;
         match &entry.node {
             Node::File { mode, size, digest, .. } => {
                 let object = self.object_path(*digest);
-                let found = fs::metadata(&object).map_err(|error| missing(error, *digest))?;
-                if found.len() != *size {
-                    return Err(Error::Damaged(*digest));
-                }
-                if take && found.nlink() == 1 {
+                let is_free = |(siblings, found): (&Siblings, Metadata)| {
+                    found.len() == *size && (found.nlink() == 1 || siblings.have(entry, &found))
+                };
+                if take.and_then(|siblings| Some((siblings, object.metadata().ok()?))).is_some_and(is_free) {
                     fs::hard_link(&object, path)?;
                 } else {
-                    // The copy shares blocks with the object where the filesystem can.
-                    room = allocated_size(fs::copy(&object, path)?);
+                    let content = self.open_object(*digest)?;
+                    if content.size()? != *size {
+                        return Err(Error::Damaged(*digest));
+                    }
+                    content.copy_to(path).map_err(unreadable(*digest))?;
+                    room = allocated_size(*size);
                 }
                 set_mode(path, *mode)?;
             }

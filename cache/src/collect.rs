@@ -9,12 +9,15 @@ use repro_model::Digest;
 use serde::Serialize;
 
 use crate::inventory::Inventory;
+use crate::packs::Listing;
 use crate::store::{COLLECTION_LOCK, RESERVE, reserve};
 use crate::threads::for_files;
 use crate::{Content, Item, Loss, Result, Store, Tree};
 
 /// How long the index remembers lookups, and entries that are gone.
 const HISTORY: SignedDuration = SignedDuration::from_hours(90 * 24);
+/// A collection that nobody asked for leaves a pack alone if less than this percentage of it is dead.
+const TOLERATED_WASTE: u64 = 5;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Collected {
@@ -47,10 +50,12 @@ impl Store {
         let _span = tracing::info_span!("collect", max_bytes).entered();
         // Deleting the reserve gives the index space to write in, even on a full disk.
         fs::remove_file(self.root().join(RESERVE)).ok();
-        let Inventory { leased, items, objects, checkouts } = self.inventory()?;
+        let Inventory { leased, items, objects, packed, checkouts } = self.inventory()?;
         let before = objects.values().chain(checkouts.values()).sum::<u64>()
+            + packed.waste()
             + items.iter().map(Item::folder_bytes).sum::<u64>();
-        let mut sweep = Sweep { store: self, objects, checkouts, kept: HashSet::new(), bytes: 0 };
+        let mut sweep =
+            Sweep { store: self, packed: &packed, objects, checkouts, kept: HashSet::new(), bytes: 0 };
         sweep.keep(&leased.content.into_iter().collect::<Vec<_>>(), 0, u64::MAX)?;
         let is_new =
             |item: &Item| since.is_some_and(|since| item.touched.as_millisecond() >= since.as_millisecond());
@@ -89,20 +94,24 @@ impl Store {
         let lease = self.lease()?;
         lease.drop_items(&evicted, Loss::Evicted)?;
         sweep.checkouts.keys().try_for_each(|tree| lease.discard_checkout(*tree))?;
-        self.delete(sweep.objects.into_keys().collect())?;
+        let Sweep { objects: dead, bytes, .. } = sweep;
+        self.delete_loose(dead.keys().copied().collect())?;
+        let tolerance = since.map_or(0, |_| TOLERATED_WASTE);
+        let excess =
+            self.packs().prune(packed, |digest| dead.contains_key(&digest), tolerance, lease.root())?;
+        let bytes = bytes.saturating_add_signed(excess);
         drop(lease);
         let forgotten = (Timestamp::now() - HISTORY).as_millisecond();
         self.index.execute("DELETE FROM lookups WHERE at < ?", [forgotten])?;
         self.index.execute("DELETE FROM losses WHERE at < ?", [forgotten])?;
-        self.index
-            .execute("INSERT OR REPLACE INTO counters VALUES ('size', ?)", [sweep.bytes.cast_signed()])?;
+        self.index.execute("INSERT OR REPLACE INTO counters VALUES ('size', ?)", [bytes.cast_signed()])?;
         reserve(self.root());
-        Ok(Collected { evicted, freed_bytes: before.saturating_sub(sweep.bytes), bytes: sweep.bytes })
+        Ok(Collected { evicted, freed_bytes: before.saturating_sub(bytes), bytes })
     }
 
-    /// Deletes objects. Trees go first, so that even after a crash a tree in the store has all its files.
-    fn delete(&self, objects: Vec<Digest>) -> Result<()> {
-        let is_tree = |digest: &Digest| self.open_object(*digest).is_ok_and(Tree::has_header);
+    /// Deletes the loose ones of these objects. Trees go first, so that even after a crash a tree in the store has all its files.
+    fn delete_loose(&self, objects: Vec<Digest>) -> Result<()> {
+        let is_tree = |digest: &Digest| fs::File::open(self.object_path(*digest)).is_ok_and(Tree::has_header);
         let delete = |digest: &Digest| crate::remove_all(&self.object_path(*digest));
         for_files(objects.len(), || {
             let (trees, others): (Vec<Digest>, Vec<Digest>) = objects.into_par_iter().partition(is_tree);
@@ -124,6 +133,7 @@ enum Fit {
 /// Starts with everything marked for deletion, and unmarks what is kept.
 struct Sweep<'a> {
     store: &'a Store,
+    packed: &'a Listing,
     /// What is to be deleted, unless something is kept that needs it.
     objects: HashMap<Digest, u64>,
     checkouts: HashMap<Digest, u64>,
@@ -137,8 +147,12 @@ impl Sweep<'_> {
         let mut objects = Vec::new();
         let mut checkouts = Vec::new();
         for one in content.iter().filter(|one| !self.kept.contains(one)) {
-            let needed = self.store.objects_of(*one)?.into_iter();
-            objects.extend(needed.filter_map(|(digest, _)| self.objects.remove_entry(&digest)));
+            let needed = self
+                .store
+                .objects_of(*one)?
+                .into_iter()
+                .flat_map(|(digest, _)| self.packed.with_parts(digest));
+            objects.extend(needed.filter_map(|digest| self.objects.remove_entry(&digest)));
             checkouts.extend(self.checkouts.remove_entry(&one.digest()));
         }
         let needs = own + objects.iter().chain(&checkouts).map(|(_, bytes)| bytes).sum::<u64>();

@@ -18,12 +18,16 @@ use crate::{Content, Named, Result};
 const SCHEMA: &str = include_str!("schema.sql");
 /// A name's time of use is written at most this often, so that a warm run seldom writes it.
 const TOUCH_MS: i64 = 60_000;
+/// How long a statement waits for another process to finish writing.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Index(Mutex<Connection>);
 
 impl Index {
+    /// Creates the index, or the tables that it lacks.
     pub fn create(path: &Path) -> Result<()> {
         let connection = Connection::open(path)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
         fs_err::set_permissions(path, Permissions::from_mode(0o600))?;
         connection.pragma_update(None, "journal_mode", "wal")?;
         Ok(connection.execute_batch(SCHEMA)?)
@@ -31,11 +35,13 @@ impl Index {
 
     pub fn open(path: &Path) -> Result<Self> {
         let connection = Connection::open(path)?;
-        connection.busy_timeout(Duration::from_secs(60))?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
         // A power cut may lose the last commits, but leaves the index whole. Without a checkpoint at
         // each exit, a warm run waits for no sync. Frequent ones keep the log quick to open.
         connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 200;")?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        // Chunks are looked up in no order, so their pages should stay in memory. The size is in KiB.
+        connection.pragma_update(None, "cache_size", -32_000)?;
         Ok(Self(Mutex::new(connection)))
     }
 

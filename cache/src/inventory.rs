@@ -14,6 +14,7 @@ use crate::disk_usage::folder_size;
 use crate::entries::drop_entry;
 use crate::index::{amount, content, time};
 use crate::lease::Leased;
+use crate::packs::Listing;
 use crate::{Content, Error, Lease, Loss, Result, RunQuery, Store};
 
 /// A failed run, and what it uploaded, counts as used this much later than it was.
@@ -83,8 +84,9 @@ pub(crate) struct Inventory {
     pub leased: Leased,
     /// The items, with the most recently used first.
     pub items: Vec<Item>,
-    /// The disk space that each object takes.
+    /// The disk space that each object takes. That of a large object in packs counts for its chunks.
     pub objects: HashMap<Digest, u64>,
+    pub packed: Listing,
     /// The disk space that each checkout takes beyond its objects.
     pub checkouts: HashMap<Digest, u64>,
 }
@@ -143,7 +145,11 @@ impl Store {
         let objects = objects.collect::<Result<Vec<_>>>()?;
         let mut all = HashMap::with_capacity(objects.iter().map(Vec::len).sum());
         all.extend(objects.into_iter().flatten());
-        Ok(Inventory { leased, items, objects: all, checkouts })
+        let packed = self.packs().list()?;
+        for (digest, room) in packed.sizes() {
+            *all.entry(digest).or_default() += room;
+        }
+        Ok(Inventory { leased, items, objects: all, packed, checkouts })
     }
 
     fn indexed_items(&self) -> Result<Vec<Item>> {

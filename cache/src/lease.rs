@@ -144,7 +144,7 @@ impl<'a> Lease<'a> {
     pub fn hold(&self, content: Content) -> Result<bool> {
         let _deferred = self.store.defer_collection()?;
         let kind = if matches!(content, Content::Tree(_)) { "tree" } else { "object" };
-        let present = self.store.has_object(content.digest());
+        let present = self.store.size_of(content.digest()).is_some();
         if present {
             (&self.held).write_all(format!("{kind} {}\n", content.digest()).as_bytes())?;
         }

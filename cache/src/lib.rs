@@ -5,9 +5,10 @@
 //! | Path | Holds |
 //! |---|---|
 //! | `format` | The store's format version. |
-//! | `objects/ab/cd…` | File contents and encoded [`Tree`]s, named by SHA-256, uncompressed. |
+//! | `objects/ab/cd…` | File contents and encoded [`Tree`]s, named by SHA-256, uncompressed. These objects are *loose*. |
+//! | `packs/ID` | Compressed objects that are only ever copied out, as [`packs`] describes. |
 //! | `layers/DIGEST/` | Trees checked out for overlay mounts. They can be made again. |
-//! | `index.sqlite` | Names, cache entries, artifacts and run records, as in `schema.sql`. |
+//! | `index.sqlite` | Names, cache entries, artifacts, run records and the contents of packs, as in `schema.sql`. |
 //! | `cache/NAME/` | Folders that can be made again, such as git mirrors, a cell's kept files, [`Stamps`], spare copies of trees, and layers with their [`Ownership`]. |
 //! | `reserve` | Room that collection frees first, so that it works on a full disk. |
 //! | `runs/ID/` | A run's logs, its `inputs.json`, and in `names.json` the indexes that it read. A thin run's has its [`ThinParts`] too. |
@@ -18,8 +19,8 @@
 //!
 //! - An object appears whole or not at all. A [`Batch`] syncs its data, renames it into place, and
 //!   syncs the directories. Only then may the index refer to it.
-//! - No inode is in two checkouts, or twice in one, but for a tree's own hard links. A checkout
-//!   takes an object's inode if nothing else has it, and copies otherwise.
+//! - No inode is at two paths of any checkouts, but for a tree's own hard links, so no stack of layers shows a link that
+//!   a tree lacks. A checkout takes an object's inode if others have it at the same path or not at all, and copies otherwise.
 //! - A lease lives as long as its process holds the `flock` on its directory. What a dead process or
 //!   an earlier boot left in `scratch/` is deleted by the next lease, never reused.
 //! - Collection keeps what the index or a live lease leads to. It takes the collection lock
@@ -35,6 +36,7 @@ mod batch;
 mod bundle;
 mod capture;
 mod checkout;
+mod chunking;
 mod clean;
 mod collect;
 mod content;
@@ -49,7 +51,9 @@ mod inventory;
 mod key_origin;
 mod lease;
 mod new_file;
+mod object;
 mod owners;
+mod packs;
 mod partial;
 mod place;
 pub mod remote;
@@ -60,6 +64,7 @@ mod scan;
 mod screen;
 mod shared_entries;
 mod shared_names;
+mod siblings;
 mod spare;
 mod sparse;
 mod staging;
@@ -88,6 +93,7 @@ pub use inventory::{Item, Kind};
 pub use key_origin::{Change, KeyOrigin, KeyPart};
 pub use lease::Lease;
 pub use new_file::NewFile;
+pub use object::Object;
 pub use owners::{CAPABILITIES, Ownership, hand_over, parse_capabilities, read_capabilities};
 pub use place::{Meter, Place, joined};
 pub use remove::remove_all;

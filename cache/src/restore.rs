@@ -15,12 +15,10 @@ use repro_model::{Digest, Hasher};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;
 
-use crate::error::with_path;
 use crate::place::{advance, mode, split};
 use crate::sparse::{self, PIECE};
 use crate::staging::Staging;
 use crate::stamps::{Stamp, settles_soon, wait_for_clock_tick};
-use crate::store::{missing, object_name};
 use crate::threads::for_files;
 use crate::{Entry, Error, HardLink, Lease, Meter, Node, Place, Result, Stamps, Store, Tree};
 
@@ -230,19 +228,24 @@ impl<'a> Restore<'a> {
             }
         }
         let stamps = std::sync::Mutex::new(Vec::new());
-        let write_task = |buffer: &mut Vec<u8>, (task, done): (usize, &mut [Done])| {
+        let mut files: Vec<(usize, &mut Done)> = done.iter_mut().enumerate().collect();
+        files.retain(|(index, _)| {
+            !self.entries[*index].node.is_directory() && !self.tree.is_hard_link(*index)
+        });
+        self.store
+            .packs()
+            .sort_by_block(&mut files, |(index, _)| Some(self.entries[*index].node.object()?.0))?;
+        let write_task = |buffer: &mut Vec<u8>, files: &mut [(usize, &mut Done)]| {
             let mut cursor = Cursor::default();
             let mut new = Vec::new();
-            for (index, done) in (task * ENTRIES_PER_TASK..).zip(done) {
-                if !self.entries[index].node.is_directory() && !self.tree.is_hard_link(index) {
-                    new.extend(self.write_entry(&self.destination(index, &mut cursor)?, done, buffer)?);
-                }
+            for (index, done) in files {
+                new.extend(self.write_entry(&self.destination(*index, &mut cursor)?, done, buffer)?);
             }
             stamps.lock().unwrap_or_else(std::sync::PoisonError::into_inner).append(&mut new);
             Result::<()>::Ok(())
         };
-        for_files(done.len(), || {
-            done.par_chunks_mut(ENTRIES_PER_TASK).enumerate().try_for_each_init(|| vec![0; PIECE], write_task)
+        for_files(files.len(), || {
+            files.par_chunks_mut(ENTRIES_PER_TASK).try_for_each_init(|| vec![0; PIECE], write_task)
         })?;
         self.write_hard_links(done)?;
         Ok(stamps.into_inner().unwrap_or_default())
@@ -344,10 +347,7 @@ impl<'a> Restore<'a> {
         to: &File,
         buffer: &mut [u8],
     ) -> Result<()> {
-        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
-        let object = rustix::fs::openat(&self.store.objects, object_name(digest), flags, Mode::empty());
-        let cannot_open = |error| missing(with_path(&self.store.object_path(digest))(error), digest);
-        let mut object = File::from(object.map_err(cannot_open)?);
+        let mut object = self.store.open_object(digest)?;
         let mut crc = crc32fast::Hasher::new();
         let mut hasher = expected.is_none().then(Hasher::default);
         let mut length = 0;

@@ -42,3 +42,12 @@ CREATE TABLE IF NOT EXISTS artifacts (
     created INTEGER NOT NULL, expires INTEGER NOT NULL,
     UNIQUE (build, name)
 );
+
+-- Where each chunk lies: at `start` in a block of `block_size` bytes, which takes `length` bytes at `offset` in its pack.
+CREATE TABLE IF NOT EXISTS chunks (
+    digest BLOB PRIMARY KEY, size INTEGER NOT NULL, start INTEGER NOT NULL, pack INTEGER NOT NULL,
+    offset INTEGER NOT NULL, length INTEGER NOT NULL, block_size INTEGER NOT NULL
+) WITHOUT ROWID;
+
+-- The chunks of each large object in packs, as a list of digests and sizes in postcard's format.
+CREATE TABLE IF NOT EXISTS layouts (digest BLOB PRIMARY KEY, chunks BLOB NOT NULL);

@@ -26,3 +26,13 @@ pub fn append(file: &File, offset: u64, piece: &[u8]) -> io::Result<()> {
     static ZEROS: [u8; PIECE] = [0; PIECE];
     if piece == ZEROS { file.set_len(offset + PIECE as u64) } else { file.write_all_at(piece, offset) }
 }
+
+/// Writes all that `reader` gives to an empty file.
+pub fn copy(reader: &mut impl Read, file: &File, buffer: &mut [u8]) -> io::Result<()> {
+    let mut length = 0;
+    while let piece @ [_, ..] = fill(reader, buffer)? {
+        append(file, length, piece)?;
+        length += piece.len() as u64;
+    }
+    Ok(())
+}

@@ -53,7 +53,9 @@ impl Store {
         }
         stats.total = counter.usage(&inventory.items.iter().collect::<Vec<_>>(), true)?;
         let folders: u64 = inventory.items.iter().map(Item::folder_bytes).sum();
-        let on_disk = folders + inventory.objects.values().chain(inventory.checkouts.values()).sum::<u64>();
+        let on_disk = folders
+            + inventory.packed.waste()
+            + inventory.objects.values().chain(inventory.checkouts.values()).sum::<u64>();
         stats.unused_bytes = on_disk.saturating_sub(stats.total.real_bytes);
         stats.total.real_bytes = on_disk;
         Ok(stats)
@@ -70,7 +72,7 @@ impl Counter<'_> {
     /// Adds up what the items take. Layers count only if `with_layers` is set, and then once, however many runs
     /// used them.
     fn usage(&self, items: &[&Item], with_layers: bool) -> Result<Usage> {
-        let Inventory { objects, checkouts, .. } = self.inventory;
+        let Inventory { objects, packed, checkouts, .. } = self.inventory;
         let own = items.iter().map(|item| item.folder_bytes()).sum();
         let mut usage = Usage { count: items.len() as u64, logical_bytes: own, real_bytes: own };
         let mut uses: HashMap<Content, u64> = HashMap::new();
@@ -85,10 +87,17 @@ impl Counter<'_> {
         for (content, times) in uses {
             usage.real_bytes += checkouts.get(&content.digest()).unwrap_or(&0);
             for (digest, size) in self.store.objects_of(content)? {
-                let room = objects.get(&digest).copied().unwrap_or(0);
-                let whole = if matches!(content, Content::Object(_)) { room } else { 0 };
-                usage.logical_bytes += times * size.unwrap_or(whole);
-                usage.real_bytes += if seen.insert(digest) { room } else { 0 };
+                let room = |digest: Digest| objects.get(&digest).copied().unwrap_or(0);
+                let whole = || {
+                    if matches!(content, Content::Object(_)) {
+                        packed.with_parts(digest).map(room).sum()
+                    } else {
+                        0
+                    }
+                };
+                usage.logical_bytes += times * size.unwrap_or_else(whole);
+                usage.real_bytes +=
+                    packed.with_parts(digest).filter(|part| seen.insert(*part)).map(room).sum::<u64>();
             }
         }
         Ok(usage)

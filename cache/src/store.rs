@@ -1,21 +1,25 @@
 //! Opening a store, reading its objects, and its locks.
 
 use std::fs::{Permissions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err::{self as fs, File};
 use repro_model::Digest;
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::api::client::Remote;
 use crate::error::with_path;
 use crate::index::Index;
-use crate::{Error, Result, Tree};
+use crate::packs::{self, Packs};
+use crate::{Error, Object, Result, Tree};
 
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
+/// The format that had no packs.
+const FORMAT_WITHOUT_PACKS: u32 = 1;
 const FORMAT_PREFIX: &str = "repro-store ";
 pub(crate) const RESERVE: &str = "reserve";
 /// Collection takes this lock exclusively. Whoever is about to refer to content takes it shared.
@@ -25,6 +29,7 @@ pub(crate) const COLLECTION_LOCK: &str = "collect";
 pub struct Store {
     root: PathBuf,
     pub(crate) objects: OwnedFd,
+    packs: PathBuf,
     pub(crate) index: Index,
     remote: Option<Remote>,
     pub(crate) tidies_later: bool,
@@ -39,7 +44,7 @@ impl Store {
         let root = std::path::absolute(root)?;
         let marker = root.join("format");
         if !marker.exists() {
-            create(&root, &marker)?;
+            lay_out(&root, &marker)?;
         }
         Self::existing(&root)
     }
@@ -48,9 +53,12 @@ impl Store {
     pub fn existing(root: &Path) -> Result<Self> {
         let root = root.to_owned();
         let marker = root.join("format");
-        let text = fs::read_to_string(&marker)?;
-        match text.trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()) {
+        if format_in(&marker)? == Some(FORMAT_WITHOUT_PACKS) {
+            lay_out(&root, &marker)?;
+        }
+        match format_in(&marker)? {
             Some(FORMAT) => Ok(Self {
+                packs: root.join(packs::FOLDER),
                 index: Index::open(&root.join("index.sqlite"))?,
                 objects: File::open(root.join("objects"))?.into_parts().0.into(),
                 root,
@@ -93,11 +101,16 @@ impl Store {
         self.root.join(format!("objects/{prefix:02x}"))
     }
 
-    pub(crate) fn has_object(&self, digest: Digest) -> bool {
-        self.length_of(digest).is_some()
+    pub(crate) fn packs(&self) -> Packs<'_> {
+        Packs { folder: &self.packs, index: &self.index }
     }
 
-    fn length_of(&self, digest: Digest) -> Option<u64> {
+    /// Returns an object's size, if the store has it.
+    pub fn size_of(&self, digest: Digest) -> Option<u64> {
+        self.loose_size_of(digest).or_else(|| self.packs().size_of(digest).ok()?)
+    }
+
+    pub(crate) fn loose_size_of(&self, digest: Digest) -> Option<u64> {
         let found = rustix::fs::statat(&self.objects, object_name(digest), AtFlags::empty());
         found.ok().map(|found| found.st_size.cast_unsigned())
     }
@@ -105,28 +118,38 @@ impl Store {
     /// Whether the store has the object. If its size is not `size`, the object is checked, and deleted if it is
     /// damaged.
     pub(crate) fn has_whole(&self, digest: Digest, size: u64) -> bool {
-        self.length_of(digest).is_some_and(|length| length == size || !self.discard_if_damaged(digest))
+        self.size_of(digest).is_some_and(|length| length == size || !self.discard_if_damaged(digest))
     }
 
     /// Deletes the object if its content does not match its digest. Returns whether the object is now absent.
     pub(crate) fn discard_if_damaged(&self, digest: Digest) -> bool {
-        let path = self.object_path(digest);
-        !has_digest(&path, digest) && crate::remove_all(&path).is_ok()
+        if self.loose_size_of(digest).is_some() {
+            let path = self.object_path(digest);
+            return !has_digest(&path, digest) && crate::remove_all(&path).is_ok();
+        }
+        self.open_checked(digest).is_err() && self.packs().discard_damage_around(digest).is_ok()
     }
 
-    pub fn open_object(&self, digest: Digest) -> Result<File> {
-        File::open(self.object_path(digest)).map_err(|error| missing(error, digest))
+    pub fn open_object(&self, digest: Digest) -> Result<Object<'_>> {
+        let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+        match rustix::fs::openat(&self.objects, object_name(digest), flags, Mode::empty()) {
+            Ok(file) => Ok(File::from_parts(file.into(), self.object_path(digest)).into()),
+            Err(Errno::NOENT) => self.packs().open(digest)?.map(Into::into).ok_or(Error::Missing(digest)),
+            Err(error) => Err(with_path(&self.object_path(digest))(error).into()),
+        }
     }
 
     /// Like [`Store::open_object`], but first reads the object once to check its digest.
-    pub fn open_checked(&self, digest: Digest) -> Result<File> {
-        let is_sound = Digest::of_reader(self.open_object(digest)?)?.0 == digest;
+    pub fn open_checked(&self, digest: Digest) -> Result<Object<'_>> {
+        let is_sound = Digest::of_reader(self.open_object(digest)?).map_err(unreadable(digest))?.0 == digest;
         if is_sound { self.open_object(digest) } else { Err(Error::Damaged(digest)) }
     }
 
     /// Returns an object's content, after checking it against its digest.
     pub fn read_object(&self, digest: Digest) -> Result<Vec<u8>> {
-        let bytes = fs::read(self.object_path(digest)).map_err(|error| missing(error, digest))?;
+        let mut object = self.open_object(digest)?;
+        let mut bytes = Vec::with_capacity(object.size()? as usize);
+        object.read_to_end(&mut bytes).map_err(unreadable(digest))?;
         if Digest::of(&bytes) == digest { Ok(bytes) } else { Err(Error::Damaged(digest)) }
     }
 
@@ -198,19 +221,27 @@ pub(crate) fn reserve(root: &Path) {
     fs::write(root.join(RESERVE), vec![1; 1 << 20]).ok();
 }
 
-pub(crate) fn missing(error: io::Error, digest: Digest) -> Error {
-    if error.kind() == io::ErrorKind::NotFound { Error::Missing(digest) } else { error.into() }
+/// Returns a function that reports a failure to read an object. Bytes of a pack that do not decompress are damage.
+pub(crate) fn unreadable(digest: Digest) -> impl Fn(io::Error) -> Error {
+    move |error| {
+        if error.kind() == io::ErrorKind::InvalidData { Error::Damaged(digest) } else { error.into() }
+    }
 }
 
-/// Lays out a new store. The format file `marker` is written last, so a store that has one is complete.
-fn create(root: &Path, marker: &Path) -> Result<()> {
+fn format_in(marker: &Path) -> io::Result<Option<u32>> {
+    Ok(fs::read_to_string(marker)?.trim().strip_prefix(FORMAT_PREFIX).and_then(|number| number.parse().ok()))
+}
+
+/// Lays out a new store, or adds to an older one what it lacks. Each step may be repeated, and the format file `marker`
+/// is written last, so the next process finishes what a killed one began.
+fn lay_out(root: &Path, marker: &Path) -> Result<()> {
     fs::create_dir_all(root)?;
     let guard = File::open(root)?;
     guard.file().lock().map_err(with_path(root))?;
-    if marker.exists() {
+    if marker.exists() && format_in(marker)? != Some(FORMAT_WITHOUT_PACKS) {
         return Ok(());
     }
-    for name in ["objects", "layers", "runs", "scratch", "locks", "cache"] {
+    for name in ["objects", packs::FOLDER, "layers", "runs", "scratch", "locks", "cache"] {
         // Nothing below may inherit a default ACL or a group, or be seen by other users.
         let folder = root.join(name);
         fs::create_dir_all(&folder)?;

@@ -34,7 +34,7 @@ impl Store {
     pub fn verify(&self, repair: bool, meter: &dyn Meter) -> Result<Verdict> {
         let _span = tracing::info_span!("verify", repair).entered();
         let _lock = if repair { self.block_writers()? } else { self.defer_collection()? };
-        let Inventory { leased, items, objects, checkouts } = self.inventory()?;
+        let Inventory { leased, items, objects, packed, checkouts } = self.inventory()?;
         let mut verdict = Verdict {
             checked: Totals { files: objects.len() as u64, bytes: objects.values().sum() },
             index_faults: self.index.rows("PRAGMA integrity_check", [], |row| row.get(0))?,
@@ -42,13 +42,15 @@ impl Store {
         };
         verdict.index_faults.retain(|fault| fault != "ok");
         meter.begin(verdict.checked);
-        let check = |(digest, room): (&Digest, &u64)| {
+        let check_loose = |digest: &Digest| {
+            let Some(size) = self.loose_size_of(*digest) else { return Ok(None) };
             let is_damaged = !has_digest(&self.object_path(*digest), *digest);
-            advance(meter, *room as usize)?;
+            advance(meter, size as usize)?;
             Ok(is_damaged.then_some(*digest))
         };
-        let damaged: HashSet<Digest> =
-            objects.par_iter().map(check).filter_map(Result::transpose).collect::<Result<_>>()?;
+        let loose = objects.par_iter().map(|(digest, _)| check_loose(digest));
+        let mut damaged: HashSet<Digest> = loose.filter_map(Result::transpose).collect::<Result<_>>()?;
+        damaged.extend(self.packs().damaged(&packed, meter)?);
 
         let mut soundness = HashMap::new();
         for content in items.iter().flat_map(|item| &item.content) {
@@ -86,6 +88,7 @@ impl Store {
                 remove_all(&self.object_path(content.digest()))?;
             }
             damaged_objects.iter().try_for_each(|digest| remove_all(&self.object_path(*digest)))?;
+            self.packs().forget(damaged_objects.clone())?;
             left -= idle.len() + damaged_objects.len();
         }
         Ok(Verdict { left, ..verdict })

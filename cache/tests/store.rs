@@ -131,6 +131,24 @@ fn no_inode_is_in_two_places_and_the_first_checkout_copies_nothing() {
 }
 
 #[test]
+fn checkouts_share_an_inode_only_at_the_same_path_with_the_same_mode() {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    let program = Node::File { mode: 0o755, size: 4, digest: Digest::of("mode"), crc: None };
+    let trees = [
+        tree([("mode", file("mode")), ("moved", file("moved")), ("same", file("same"))]),
+        tree([("elsewhere", file("moved")), ("mode", program), ("same", file("same"))]),
+    ];
+    let contents = ["mode", "moved", "same"];
+    let [first, second] =
+        trees.map(|tree| lease.checkout(LayerId(publish(&lease, &tree.unwrap(), &contents))).unwrap());
+    let links = ["elsewhere", "mode", "same"].map(|name| second.join(name).metadata().unwrap().nlink());
+    assert_eq!(links, [1, 1, 3]);
+    assert_eq!(first.join("mode").metadata().unwrap().mode() & 0o777, 0o644);
+}
+
+#[test]
 fn collection_spares_what_is_named_or_leased() {
     let home = tempfile::tempdir().unwrap();
     let store = Store::open(home.path()).unwrap();

@@ -36,6 +36,9 @@ pub struct BuildSandbox<'a> {
     scratch: Vec<PathBuf>,
 }
 
+/// The exit status of a task that failed, and the end of its output.
+pub type Failure = (i32, String);
+
 /// A command for the build sandbox, with the title that the user sees while it runs.
 #[derive(Clone)]
 pub struct Task {
@@ -66,6 +69,10 @@ impl Task {
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.command.env.push((name.into(), value.to_string()));
         self
+    }
+
+    pub fn error(&self, (status, output): Failure) -> Error {
+        Error::Task { task: self.title.clone(), status, output }
     }
 
     pub fn by_root(mut self) -> Self {
@@ -180,19 +187,17 @@ impl<'a> BuildSandbox<'a> {
 
     /// Runs the tasks at the same time and returns their outputs. Fails if any task does.
     pub fn run_together(&mut self, tasks: Vec<Task>) -> Result<Vec<String>> {
-        let title = tasks.first().map(|task| task.title.clone()).unwrap_or_default();
-        let failed = |(status, output)| Error::Task { task: title.clone(), status, output };
-        self.finish(tasks)?.into_iter().map(|ended| ended.map_err(failed)).collect()
+        let ended = self.finish(tasks.clone())?.into_iter().zip(tasks);
+        ended.map(|(ended, task)| ended.map_err(|failure| task.error(failure))).collect()
     }
 
-    /// Runs a task that may fail. The inner result is its output, or the end of its output if it failed.
-    pub fn attempt(&mut self, task: Task) -> Result<Result<String, String>> {
-        Ok(self.finish(vec![task])?.remove(0).map_err(|(_, output)| output))
+    /// Runs a task that may fail. The inner result is its output, or its failure.
+    pub fn attempt(&mut self, task: Task) -> Result<Result<String, Failure>> {
+        Ok(self.finish(vec![task])?.remove(0))
     }
 
-    /// Starts all the tasks and waits for them. Each gives its output, or its exit status and the end of its
-    /// output.
-    fn finish(&mut self, tasks: Vec<Task>) -> Result<Vec<Result<String, (i32, String)>>> {
+    /// Starts all the tasks and waits for them. Each gives its output, or its failure.
+    fn finish(&mut self, tasks: Vec<Task>) -> Result<Vec<Result<String, Failure>>> {
         let Some(first) = tasks.first() else { return Ok(Vec::new()) };
         let _span = debug_span!("task", title = first.title, processes = tasks.len()).entered();
         self.session.task(&first.title)?;
@@ -209,7 +214,7 @@ impl<'a> BuildSandbox<'a> {
         running.into_iter().map(|(process, log)| self.wait(process, log)).collect()
     }
 
-    fn wait(&mut self, process: Process, log: File) -> Result<Result<String, (i32, String)>> {
+    fn wait(&mut self, process: Process, log: File) -> Result<Result<String, Failure>> {
         let exit = loop {
             match self.sandbox.wait(process, POLL_INTERVAL)? {
                 Some(exit) => break exit,

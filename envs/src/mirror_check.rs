@@ -21,6 +21,8 @@ pub struct Checked {
 struct Target {
     name: String,
     root: Url,
+    /// The server that a build turns to if `root` takes no connection.
+    fallback: Option<Url>,
     /// The path below `root` that is asked for.
     path: String,
     /// The statuses of failure that still show a working server.
@@ -36,10 +38,12 @@ fn by_key(key: &str, value: &str, variable: &str) -> String {
 }
 
 fn of_base(sources: &Sources, base: Base) -> Result<Vec<Target>> {
+    let has_fallback = base.ended_on().is_some() && !base.is_ubuntu() && sources.debian != Mirror::Snapshots;
     let target = |archive, suffix: &str, how_to_set| {
         Ok(Target {
             name: format!("{base}{}", suffix.replace('-', " ")),
             root: debian::root_for(sources, archive, base)?,
+            fallback: has_fallback.then(|| debian::root_of(sources, archive)).transpose()?,
             path: format!("dists/{}{suffix}/InRelease", base.release().codename),
             tolerated: &[],
             base: Some(base),
@@ -64,6 +68,7 @@ fn of_indexes(sources: &Sources, has_images: bool) -> Result<Vec<Target>> {
     let target = |name: &str, root, path: &str, tolerated, how_to_set: &str| Target {
         name: name.into(),
         root,
+        fallback: None,
         path: path.into(),
         tolerated,
         base: None,
@@ -165,8 +170,14 @@ fn fails(answers: &Answers, base: Base) -> bool {
 }
 
 fn ask(network: &dyn Network, targets: Vec<Target>) -> Result<Answers> {
-    crate::download::in_parallel(targets, |target| {
-        let fault = network.probe(&join(&target.root, &target.path)?).err();
+    crate::download::in_parallel(targets, |mut target| {
+        let mut fault = network.probe(&join(&target.root, &target.path)?).err();
+        if let (Some(NetworkError::Unreachable(_)), Some(mirror)) = (&fault, &target.fallback)
+            && network.probe(&join(mirror, &target.path)?).is_ok()
+        {
+            target.root = mirror.clone();
+            fault = None;
+        }
         let is_tolerated =
             matches!(fault, Some(NetworkError::Status(status)) if target.tolerated.contains(&status));
         Ok((target, fault.filter(|_| !is_tolerated)))

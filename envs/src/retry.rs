@@ -19,7 +19,7 @@ impl Waiter for Watched<'_> {
 
 impl Watched<'_> {
     /// Calls `work` again while it fails with a fault of `server` that may pass.
-    pub fn retry<T>(&self, server: &str, work: impl Fn() -> Result<T>) -> Result<T> {
+    pub fn retry<T>(&self, server: &str, mut work: impl FnMut() -> Result<T>) -> Result<T> {
         let judge = |error: &Error| match error {
             Error::Download { cause, .. } | Error::Image { cause, .. } => cause.setback(),
             _ => None,

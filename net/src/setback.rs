@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use reqwest::StatusCode;
-use reqwest::header::{DATE, HeaderMap, RETRY_AFTER};
+use reqwest::header::{DATE, HeaderMap, HeaderName, RETRY_AFTER};
 
 /// A fault after which another attempt may succeed.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -19,13 +19,13 @@ pub enum Setback {
 impl Setback {
     /// Returns `None` for an answer that would be the same the next time.
     pub fn of_answer(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
-        let status = status.as_u16();
-        Self::of_status(status).map(|_| Self::Busy { status, retry_after: retry_after(headers) })
+        Self::of_status(status.as_u16(), |name| headers.get(name)?.to_str().ok())
     }
 
-    /// Does the same where the answer's headers are not to be had.
-    pub fn of_status(status: u16) -> Option<Self> {
-        matches!(status, 408 | 429 | 500 | 502..=599).then_some(Self::Busy { status, retry_after: None })
+    /// Does the same for another program's request. `header` looks up a header by its name, as far as that is known.
+    pub fn of_status<'a>(status: u16, header: impl Fn(&str) -> Option<&'a str>) -> Option<Self> {
+        matches!(status, 408 | 429 | 500 | 502..=599)
+            .then(|| Self::Busy { status, retry_after: retry_after(header) })
     }
 
     /// Returns `None` for a request that cannot be made, or that is redirected without end.
@@ -40,8 +40,8 @@ impl Setback {
 }
 
 /// Reads `Retry-After`, which is a number of seconds or a date.
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
+fn retry_after<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Option<Duration> {
+    let text = |name: HeaderName| Some(header(name.as_str())?.trim());
     let date = |name| httpdate::parse_http_date(text(name)?).ok();
     if let Ok(seconds) = text(RETRY_AFTER)?.parse() {
         return Some(Duration::from_secs(seconds));
@@ -65,7 +65,8 @@ mod tests {
         ] {
             let headers = [(RETRY_AFTER, value), (DATE, "Sun, 06 Nov 1994 08:49:37 GMT")];
             let headers = headers.into_iter().map(|(name, value)| (name, value.parse().unwrap())).collect();
-            assert_eq!(retry_after(&headers), seconds.map(Duration::from_secs), "{value}");
+            let setback = Setback::of_answer(StatusCode::TOO_MANY_REQUESTS, &headers).unwrap();
+            assert_eq!(setback.retry_after(), seconds.map(Duration::from_secs), "{value}");
         }
     }
 

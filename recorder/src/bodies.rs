@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 
 use fs_err::File;
-use repro_cache::{Content, Entry, Lease, Named, Node, Result, Screen, Tree};
+use repro_cache::{Content, Entry, Lease, Named, Node, Object, Result, Screen, Tree};
 use repro_model::{Digest, Hasher};
 use tempfile::NamedTempFile;
 
@@ -59,8 +59,10 @@ impl<'a> Bodies<'a> {
         draft.finish()
     }
 
-    pub fn open(&self, digest: Digest) -> Result<File> {
-        File::open(self.folder.join(digest.hex())).or_else(|_| self.lease.store().open_object(digest))
+    pub fn open(&self, digest: Digest) -> Result<Object<'a>> {
+        File::open(self.folder.join(digest.hex()))
+            .map(Into::into)
+            .or_else(|_| self.lease.store().open_object(digest))
     }
 
     pub fn read(&self, blob: Blob) -> Result<Vec<u8>> {
@@ -82,7 +84,8 @@ impl<'a> Bodies<'a> {
         } else {
             self.lease.obtain(&[content], &())?;
         }
-        Ok(self.open(digest).ok().and_then(|file| Some(Blob { digest, size: file.metadata().ok()?.len() })))
+        let new = self.folder.join(digest.hex()).metadata().ok().map(|file| file.len());
+        Ok(new.or_else(|| self.lease.store().size_of(digest)).map(|size| Blob { digest, size }))
     }
 
     pub fn named(&self, name: &str) -> Result<Option<Blob>> {

@@ -3,9 +3,8 @@
 //! A client never has a whole body before that body is checked and noted. So a step cannot end before its
 //! requests count, and none can use content that a pin refuses.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use hyper::header::HeaderMap;
 use hyper::{Method, Response, StatusCode};
@@ -75,7 +74,7 @@ impl Recorder<'_> {
                 self.note(exchange, blob, false);
                 reply.send(response).ok();
                 let file = self.bodies.open(blob.digest).map_err(Refusal::from);
-                file.and_then(|file| self.send_part(file.file(), part.unwrap_or(0..0), &out))
+                file.and_then(|file| self.send_part(file, part.unwrap_or(0..0), &out))
             }
             _ => self.send_whole(request, answer, exchange, || drop(reply.send(response)), &out),
         };
@@ -99,13 +98,14 @@ impl Recorder<'_> {
 
     pub(crate) fn send_part(
         &self,
-        file: &std::fs::File,
+        mut file: impl Read + Seek,
         mut part: Range<u64>,
         out: &BodySender,
     ) -> Outcome<()> {
+        file.seek(SeekFrom::Start(part.start))?;
         loop {
             let mut piece = vec![0; part.end.saturating_sub(part.start).min(PIECE as u64) as usize];
-            file.read_exact_at(&mut piece, part.start)?;
+            file.read_exact(&mut piece)?;
             part.start += piece.len() as u64;
             if piece.is_empty() || !self.send(out, piece) {
                 return Ok(());

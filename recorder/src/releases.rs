@@ -2,9 +2,9 @@
 
 use std::net::Ipv4Addr;
 
-use fs_err::File;
 use hyper::Method;
 use repro_cache::Lease;
+use repro_cache::Object;
 use repro_model::Release;
 use url::Url;
 
@@ -43,7 +43,7 @@ impl<'a> IndexReader<'a> {
     }
 
     /// Fetches a conda channel's `repodata.json`, compressed if the channel has it so. An error gives the cause.
-    pub fn conda_index(&self, beside: &Url) -> Result<File, String> {
+    pub fn conda_index(&self, beside: &Url) -> Result<Object<'_>, String> {
         let fetch = |name| self.fetch(&beside.join(name).unwrap_or(beside.clone()));
         let (blob, ..) = fetch("repodata.json.zst").or_else(|_| fetch("repodata.json")).map_err(describe)?;
         self.0.bodies.open(blob.digest).map_err(|error| error.to_string())

@@ -28,9 +28,11 @@ fn an_action_is_fetched_through_limits_and_cuts_and_a_lost_one_is_named() {
     with_action(|project, front| {
         front.spoil("/info/refs", &[Fault::Lose]);
         project.build("").code(3).says("team/tools").says("not found");
-        front.spoil("/info/refs", &[Fault::Limit(0), Fault::Cut, Fault::Redirect]);
+        front.spoil("/info/refs", &[Fault::Limit(3600)]);
+        project.build("").code(3).says("asks to be left alone for 3600 s");
+        front.spoil("/info/refs", &[Fault::Limit(2), Fault::Cut, Fault::Redirect]);
         front.spoil("/git-upload-pack", &[Fault::Unavailable]);
-        project.build("").code(0).marks(&["ran"]);
+        project.build("").code(0).says("Trying again in 2 s").marks(&["ran"]);
     });
 }
 

@@ -2,6 +2,7 @@
 
 mod archives;
 mod git;
+mod pypi;
 mod registry;
 mod settings;
 

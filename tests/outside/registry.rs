@@ -9,7 +9,7 @@ use tiny_http::{Header, Response};
 
 use super::SHORT_PATIENCE;
 use crate::support::flaky::{Fault, Flaky};
-use crate::support::images::{has, layer};
+use crate::support::images::{Registry, has, layer, unpack};
 use crate::support::server::Server;
 use crate::support::{Project, Run};
 
@@ -100,4 +100,30 @@ fn a_pull_gets_through_a_login_and_a_blob_that_stall() {
     hub.build().envs([SHORT_PATIENCE]).finish().code(0).marks(&["pulled"]);
     hub.api.assert_spent();
     hub.blobs.assert_spent();
+}
+
+#[test]
+fn a_push_names_a_long_wait_and_gets_through_faults_that_pass() {
+    if !has("busybox docker-registry htpasswd skopeo") {
+        return;
+    }
+    let registry = Registry::start();
+    let front = Flaky::before(&format!("http://{}", registry.address));
+    let project = Project::with_steps(
+        r#"
+        - uses: docker/login-action@v3
+          with: {registry: registry.test, username: ci, password: "${{ secrets.PASSWORD }}"}
+        - {uses: docker/build-push-action@v6, with: {tags: registry.test/app:1, push: true}}"#,
+    )
+    .boxed();
+    project.write("Dockerfile", "FROM box\nRUN echo made > /a");
+    let options =
+        format!("--add-host registry.test={} --secret PASSWORD=open-sesame --allow-writes", front.address());
+    front.spoil("/blobs/uploads/", &[Fault::Limit(7200)]);
+    project.build(&options).code(1).says("left alone for 7200 s");
+    front.spoil("digest=", &[Fault::Limit(1), Fault::Unavailable]).spoil("/manifests/", &[Fault::Limit(0)]);
+    project.build(&options).code(0);
+    front.assert_spent();
+    registry.pull("app:1", &project.layout("pulled"));
+    assert_eq!(fs::read_to_string(unpack(&project.layout("pulled")).join("a")).unwrap(), "made\n");
 }

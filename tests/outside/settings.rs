@@ -81,3 +81,15 @@ fn outside_a_project_doctor_checks_the_usual_base_and_reads_no_files() {
         .says("debian:13")
         .never_says("plan:");
 }
+
+#[test]
+fn doctor_takes_the_mirror_for_an_ended_release_whose_snapshot_is_out_of_reach() {
+    let site = mirror();
+    let project = Project::with_steps("- run: 'true'");
+    project.declare("base = 'debian:11'");
+    let mut command = doctor(&project, &format!("{}/debian", site.url));
+    command.finish().code(1).says("debian-snapshots");
+    fs::create_dir(site.root.join("debian/dists/bullseye")).unwrap();
+    site.write("debian/dists/bullseye/InRelease", "list");
+    command.finish().code(0).says(&format!("{}/debian/", site.url));
+}

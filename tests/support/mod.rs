@@ -8,6 +8,7 @@ pub mod flaky;
 pub mod images;
 pub mod issuer;
 pub mod large_project;
+pub mod objects;
 pub mod packages;
 mod process;
 pub mod server;

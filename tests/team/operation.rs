@@ -149,8 +149,7 @@ fn the_server_mends_an_entry_that_is_damaged_here() {
     let team = Team::start(None, "");
     let own = machine();
     team.run(own.write("out", "whole"), 0, "cache save --key k out").code(0);
-    let name = repro_model::Digest::of("whole").hex();
-    std::fs::write(own.home.join("objects").join(&name[..2]).join(&name[2..]), "WHOLE").unwrap();
+    crate::support::objects::damage(&own.home, "whole");
     team.run(own.write("out", "edited"), 0, "cache restore --key k out").code(0);
     assert_eq!(own.read("out"), "whole");
 }

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use repro_model::{CommitSummary, Digest, Outcome};
 use serde::{Deserialize, Serialize};
 
+pub use crate::chunking::Layout;
 pub use crate::documents::{INPUTS, RECORD};
 use crate::{KeyOrigin, Totals};
 
@@ -57,9 +58,6 @@ pub struct NewObject {
     pub digest: Digest,
     pub chunks: Vec<Digest>,
 }
-
-/// An object's chunks, with their sizes.
-pub type Layout = Vec<(Digest, u32)>;
 
 /// Asks the server to keep a tree, which is a layer or a set of package files.
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,23 +1,15 @@
-//! Content-defined chunks, and the frames that they travel and lie in.
+//! The frames in which chunks travel, and lie on the server.
 //!
 //! A frame is the chunk's digest, its size, the length of what follows, and the chunk under zstd. The two numbers
 //! have four bytes, the lowest first.
 
-use std::io::{self, Read};
+use std::io;
 
 use repro_model::Digest;
 
-/// An object up to this size is one chunk.
-pub const MAX_CHUNK_BYTES: usize = 1 << 20;
-const MIN_CHUNK_BYTES: usize = 64 << 10;
-const USUAL_CHUNK_BYTES: usize = 256 << 10;
-const HEAD_BYTES: usize = 40;
+pub use crate::chunking::{MAX_CHUNK_BYTES, cut};
 
-/// Cuts an object into chunks, and returns the digest and size of each.
-pub fn cut(object: impl Read) -> impl Iterator<Item = io::Result<(Digest, u32)>> {
-    let chunks = fastcdc::v2020::StreamCDC::new(object, MIN_CHUNK_BYTES, USUAL_CHUNK_BYTES, MAX_CHUNK_BYTES);
-    chunks.map(|chunk| Ok(chunk.map(|chunk| (Digest::of(&chunk.data), chunk.length as u32))?))
-}
+const HEAD_BYTES: usize = 40;
 
 pub struct Packer {
     zstd: zstd::bulk::Compressor<'static>,
@@ -45,6 +37,13 @@ pub struct Frame<'a> {
     pub size: u32,
     /// The whole frame, including its head.
     pub bytes: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// Returns the chunk under zstd.
+    pub fn compressed(self) -> &'a [u8] {
+        &self.bytes[HEAD_BYTES..]
+    }
 }
 
 fn invalid(cause: String) -> io::Error {

@@ -54,7 +54,7 @@ impl Remote {
         };
         match found.map(|found| entry_of(&request.project, found)).filter(is_better) {
             Some(entry) if lookup_only => Ok(Some(entry)),
-            Some(entry) if self.take(lease, &[Content::Tree(entry.tree)], meter)? => {
+            Some(entry) if self.take(lease.packing_batch()?, &[Content::Tree(entry.tree)], meter)? => {
                 lease.adopt_entry(entry, request).map(Some)
             }
             _ => Ok(None),

@@ -27,7 +27,9 @@ impl Remote {
         let Some(run): Option<SharedRun> = self.post_if_known("green", &search)? else { return Ok(None) };
         let papers = self.read_tree(run.papers)?;
         let document = |path: &str| match papers.object_at(path) {
-            Some((digest, ..=MAX_DOCUMENT_BYTES)) if self.take(lease, &[Content::Object(digest)], &())? => {
+            Some((digest, ..=MAX_DOCUMENT_BYTES))
+                if self.take(lease.batch()?, &[Content::Object(digest)], &())? =>
+            {
                 lease.store.read_object(digest)
             }
             _ => Err(self.fault(format!("its run has no `{path}`"))),

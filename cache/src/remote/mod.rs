@@ -32,7 +32,7 @@ impl Lease<'_> {
         }
         match self.store.remote() {
             Some(remote) if !lacking.is_empty() => {
-                Ok(remote.if_possible(|remote| remote.take(self, &lacking, meter))? == Some(true))
+                Ok(remote.if_possible(|remote| remote.take(self.batch()?, &lacking, meter))? == Some(true))
             }
             _ => Ok(lacking.is_empty()),
         }

@@ -129,7 +129,7 @@ impl Remote {
                 if is_tree {
                     trees.push(digest);
                 }
-                files.push(file(path, (digest, store.open_object(digest)?.metadata()?.len())));
+                files.push(file(path, (digest, store.open_object(digest)?.size()?)));
             }
         }
         let papers = batch.add_tree(&Tree::with_parents(files)?)?;
@@ -170,7 +170,7 @@ impl Remote {
             let found = papers.object_at(path).filter(|(_, size)| *size <= MAX_DOCUMENT_BYTES);
             found.map(|(digest, _)| digest).ok_or_else(|| self.fault(format!("its run has no `{path}`")))
         };
-        let take = |contents: Vec<Content>| match self.take(lease, &contents, meter)? {
+        let take = |contents: Vec<Content>| match self.take(lease.batch()?, &contents, meter)? {
             true => Ok(()),
             false => Err(self.fault("it no longer has all of the run")),
         };

@@ -1,8 +1,7 @@
 //! Sends what the server lacks of some trees.
 
 use std::collections::{HashMap, HashSet};
-use std::io::BufReader;
-use std::os::unix::fs::FileExt;
+use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::time::Duration;
 
 use rayon::prelude::*;
@@ -14,6 +13,7 @@ use super::chunk::{MAX_CHUNK_BYTES, Packer, batches, cut};
 use super::wire::{Committed, Digests, Layout, MAX_DIGESTS, MAX_TREE_BYTES, Naming, NewObject};
 use crate::api::client::in_parallel;
 use crate::place::advance;
+use crate::store::unreadable;
 use crate::{Error, Meter, Result, Store, Totals};
 
 /// The status by which the server says that content is missing after all, as when it was just collected.
@@ -41,7 +41,7 @@ impl Remote {
         let _span = tracing::debug_span!("send", route, trees = trees.len()).entered();
         let mut sizes = HashMap::new();
         for tree in trees {
-            let size = store.open_object(*tree)?.metadata()?.len();
+            let size = store.open_object(*tree)?.size()?;
             if size > MAX_TREE_BYTES {
                 return Err(self.fault("it takes no tree whose list of files is over 128 MiB"));
             }
@@ -85,11 +85,14 @@ impl Remote {
 
     /// Sends these objects. Returns the size of those of their chunks that the server had from an earlier push.
     fn send(&self, store: &Store, objects: &[(Digest, u64)], meter: &dyn Meter) -> Result<u64> {
-        let (small, large): (Vec<_>, Vec<_>) =
+        let (mut small, large): (Vec<_>, Vec<_>) =
             objects.iter().partition(|(_, size)| *size <= MAX_CHUNK_BYTES as u64);
+        store.packs().sort_by_block(&mut small, |(digest, _)| Some(*digest))?;
         let layout = |&(object, _): &(Digest, u64)| {
             let chunks = cut(BufReader::new(store.open_object(object)?));
-            let layout = chunks.map(|chunk| advance(meter, 0).and(Ok(chunk?))).collect::<Result<Layout>>()?;
+            let layout = chunks
+                .map(|chunk| advance(meter, 0).and(chunk.map_err(unreadable(object))))
+                .collect::<Result<Layout>>()?;
             match layout.len() {
                 ..=MAX_DIGESTS => Ok((object, layout)),
                 _ => Err(self.fault(format!("it takes no file of over {MAX_DIGESTS} chunks"))),
@@ -138,13 +141,16 @@ impl Remote {
 
     fn send_batch(&self, store: &Store, pieces: &[Piece], meter: &dyn Meter) -> Result<()> {
         let mut packer = Packer::new()?;
-        for &Piece { object, offset, digest, size } in pieces {
-            let mut chunk = vec![0; size as usize];
-            let read = store.open_object(object)?.file().read_exact_at(&mut chunk, offset);
-            if read.is_err() || Digest::of(&chunk) != digest {
-                return Err(Error::Damaged(object));
+        for of_object in pieces.chunk_by(|one, other| one.object == other.object) {
+            let mut content = store.open_object(of_object[0].object)?;
+            for &Piece { object, offset, digest, size } in of_object {
+                let mut chunk = vec![0; size as usize];
+                let read = content.seek(SeekFrom::Start(offset)).and_then(|_| content.read_exact(&mut chunk));
+                if read.is_err() || Digest::of(&chunk) != digest {
+                    return Err(Error::Damaged(object));
+                }
+                packer.add(digest, &chunk)?;
             }
-            packer.add(digest, &chunk)?;
         }
         self.post_bytes("chunks", &packer.frames, Duration::from_secs(1))?;
         advance(meter, pieces.iter().map(|piece| piece.size as usize).sum())

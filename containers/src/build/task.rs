@@ -117,9 +117,8 @@ impl Builder<'_, '_> {
                 let object = View::from(tree.clone())
                     .find(&path.to_string_lossy())
                     .and_then(|entry| entry.node.object());
-                let file =
-                    object.map(|(digest, _)| self.task.lease.store().open_object(digest)).transpose()?;
-                file.map(|file| file.into_parts().0)
+                let Some((digest, _)) = object else { return Ok(None) };
+                return Ok(Some(decode(self.task.lease.store().open_object(digest)?, path, MAX_BYTES)?));
             }
         };
         Ok(file.map(|file| decode(file, path, MAX_BYTES)).transpose()?)

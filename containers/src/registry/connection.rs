@@ -1,26 +1,25 @@
 //! Requests to one repository of a registry, with the login that its challenges ask for.
-//!
-//! `oci_client` shows neither the status of a failed login nor any `Retry-After`, so these requests are our own.
 
 use std::io::{self, Read};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use oci_client::secrets::RegistryAuth;
 use repro_core::http::network_error;
 use repro_core::net::{Patience, Setback};
 use repro_core::{Interrupt, USER_AGENT};
 use repro_envs::NetworkError;
 use repro_envs::image::MAX_DOCUMENT_BYTES;
 use repro_model::root_cause;
-use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response, StatusCode};
+use reqwest::header::{ACCEPT, CONTENT_LENGTH, WWW_AUTHENTICATE};
+use reqwest::{Client, ClientBuilder, Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 use url::Url;
 
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-pub const NO_ACCESS: &str = "the registry refuses access: the login is missing or wrong, or the name is";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// An upload that sends fewer bytes than this in a second counts as broken.
+const SLOWEST_UPLOAD: u64 = 16 << 10;
+const NO_ACCESS: &str = "the registry refuses access: the login is missing or wrong, or the name is";
 
 static RUNTIME: LazyLock<io::Result<Runtime>> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(1).enable_all().build());
@@ -30,8 +29,19 @@ pub type NetworkResult<T> = Result<T, NetworkError>;
 /// A user and a password.
 pub type Login = (String, String);
 
+#[derive(Clone)]
+enum RegistryAuth {
+    Anonymous,
+    Basic(String, String),
+    Bearer(String),
+}
+
+fn client_builder() -> ClientBuilder {
+    Client::builder().user_agent(USER_AGENT).connect_timeout(CONNECT_TIMEOUT)
+}
+
 /// Blocks until `work` is done, and checks regularly whether the run was interrupted.
-pub fn wait<T>(interrupt: &Interrupt, work: impl Future<Output = T>) -> NetworkResult<T> {
+fn wait<T>(interrupt: &Interrupt, work: impl Future<Output = T>) -> NetworkResult<T> {
     let runtime = RUNTIME.as_ref().map_err(|cause| NetworkError::Refused(cause.to_string()))?;
     runtime.block_on(async {
         let mut work = std::pin::pin!(work);
@@ -47,7 +57,7 @@ pub fn wait<T>(interrupt: &Interrupt, work: impl Future<Output = T>) -> NetworkR
 pub struct Connection {
     client: Client,
     /// The address of the registry's API, which ends with `/v2/`.
-    pub root: Url,
+    root: Url,
     repository: String,
     login: Option<Login>,
     /// What the last challenge was answered with.
@@ -62,9 +72,8 @@ impl Connection {
         login: Option<Login>,
         interrupt: &Interrupt,
     ) -> Result<Self, String> {
-        let client = Client::builder().user_agent(USER_AGENT).connect_timeout(CONNECT_TIMEOUT);
-        let client =
-            client.read_timeout(Patience::usual().silence()).build().map_err(|cause| root_cause(&cause))?;
+        let client = client_builder().read_timeout(Patience::usual().silence()).build();
+        let client = client.map_err(|cause| root_cause(&cause))?;
         Ok(Self {
             client,
             root,
@@ -89,26 +98,49 @@ impl Connection {
         wait(&self.interrupt, async { request.send().await })?.map_err(|error| network_error(&error))
     }
 
-    /// Requests a path of the repository. It logs in when the registry asks, so also once a token has expired.
-    pub fn get(&self, path: &str, accepted: &str) -> NetworkResult<Body> {
+    /// Returns the address of a path of the repository.
+    pub fn url_of(&self, path: &str) -> NetworkResult<Url> {
         let url = format!("{}{}/{path}", self.root, self.repository);
-        let request = || self.client.get(&url).header(ACCEPT, accepted);
-        let known = self.granted().clone();
-        let mut response = self.send(request(), &known)?;
-        if let Some(granted) = self.answer_challenge(&response, "pull")? {
-            response = self.send(request(), &granted)?;
-            *self.granted() = granted;
-        }
-        self.body_of(response)
+        url.parse().map_err(|cause| NetworkError::Refused(format!("`{url}` is no address: {cause}")))
     }
 
-    /// Returns what the registry takes as the right to push.
-    pub fn log_in_to_push(&self) -> NetworkResult<RegistryAuth> {
-        let response = self.send(self.client.get(self.root.clone()), &RegistryAuth::Anonymous)?;
-        match self.answer_challenge(&response, "pull,push")? {
-            Some(granted) => Ok(granted),
-            None => self.body_of(response).map(|_| RegistryAuth::Anonymous),
+    pub fn request(&self, method: Method, url: &Url) -> RequestBuilder {
+        self.client.request(method, url.clone())
+    }
+
+    /// Begins a `PUT` of this many bytes. The server is silent while they go, so the limit is on the whole request.
+    pub fn upload(&self, url: &Url, size: u64) -> NetworkResult<RequestBuilder> {
+        let limit = Patience::usual().silence() + Duration::from_secs(size / SLOWEST_UPLOAD);
+        let client = client_builder().timeout(limit).build().map_err(|cause| network_error(&cause))?;
+        Ok(client.put(url.clone()).header(CONTENT_LENGTH, size))
+    }
+
+    /// Sends the request that `make` gives. It logs in for these `actions` when the registry asks, so also once a token
+    /// has expired.
+    pub fn exchange(
+        &self,
+        actions: &str,
+        make: impl Fn() -> NetworkResult<RequestBuilder>,
+    ) -> NetworkResult<Response> {
+        let (client, request) = make()?.build_split();
+        let request = request.map_err(|cause| network_error(&cause))?;
+        // An upload may be sent to another server, which must not get the login.
+        let is_own = request.url().origin() == self.root.origin();
+        let known = if is_own { self.granted().clone() } else { RegistryAuth::Anonymous };
+        let response = self.send(RequestBuilder::from_parts(client, request), &known)?;
+        match self.answer_challenge(&response, actions)?.filter(|_| is_own) {
+            Some(granted) => {
+                *self.granted() = granted.clone();
+                self.send(make()?, &granted)
+            }
+            None => Ok(response),
         }
+    }
+
+    /// Requests a path of the repository.
+    pub fn get(&self, path: &str, accepted: &str) -> NetworkResult<Body> {
+        let url = self.url_of(path)?;
+        self.body_of(self.exchange("pull", || Ok(self.request(Method::GET, &url).header(ACCEPT, accepted)))?)
     }
 
     fn answer_challenge(&self, response: &Response, actions: &str) -> NetworkResult<Option<RegistryAuth>> {
@@ -151,7 +183,7 @@ impl Connection {
     }
 
     /// Returns the body of a success, or else what the registry says is wrong.
-    fn body_of(&self, response: Response) -> NetworkResult<Body> {
+    pub fn body_of(&self, response: Response) -> NetworkResult<Body> {
         let status = response.status();
         let setback = Setback::of_answer(status, response.headers());
         let body = Body { response, chunk: Default::default(), interrupt: self.interrupt.clone() };

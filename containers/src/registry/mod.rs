@@ -8,10 +8,6 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::OnceLock;
 
 use docker_credential::{CredentialRetrievalError, DockerCredential};
-use oci_client::manifest::{
-    IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-};
 use repro_core::Host;
 use repro_core::net::Patience;
 use repro_envs::image::{ImageName, Layout, Repository, Written};
@@ -20,13 +16,12 @@ use repro_model::Digest;
 
 pub use self::connection::Login;
 use self::connection::{Connection, NetworkResult};
-use self::push::Upload;
 
 const MANIFESTS: [&str; 4] = [
-    OCI_IMAGE_INDEX_MEDIA_TYPE,
-    IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-    IMAGE_MANIFEST_MEDIA_TYPE,
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    push::OCI_MANIFEST,
+    "application/vnd.docker.distribution.manifest.v2+json",
 ];
 
 /// The name of Docker Hub in Docker's credential file.
@@ -99,11 +94,11 @@ impl Registry<'_> {
 
     /// Sends the blobs that the registry lacks, and then the manifest.
     pub fn push(&self, layout: &Layout, image: &Written) -> NetworkResult<()> {
-        let start = || Upload::start(self.connect()?, self.name, self.host.interrupt);
+        let connection = self.connect()?;
         for (digest, size) in image.layers.iter().chain([&image.config]) {
-            self.retry(|| start()?.blob(layout, *digest, *size))?;
+            self.retry(|| push::blob(connection, layout, *digest, *size))?;
         }
-        self.retry(|| start()?.manifest(layout, image.manifest.0))
+        self.retry(|| push::manifest(connection, layout, image.manifest.0, self.name.version()))
     }
 }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
-use fs_err as fs;
 use rattler::install::Installer;
 use rattler::package_cache::PackageCache;
 use rattler_conda_types::package::{DistArchiveIdentifier, IndexJson};
@@ -114,7 +113,7 @@ fn record(session: &Session, package: &Package, folder: &Path) -> Result<RepoDat
     let fault =
         |cause: String| Error::Unpack { package: package.name.clone(), cause: io::Error::other(cause) };
     let path = folder.join(package.file_name());
-    fs::os::unix::fs::symlink(session.lease.store().open_object(package.sha256)?.path(), &path)?;
+    session.lease.store().open_object(package.sha256)?.link_or_copy_to(&path)?;
     let index: IndexJson = rattler_package_streaming::seek::read_package_file(&path)
         .map_err(|error| fault(error.to_string()))?;
     let index = IndexJson { subdir: package.file.split('/').next().map(String::from), ..index };

@@ -102,7 +102,7 @@ impl Recipe for AptRecipe<'_> {
                 Ok(output) => {
                     return output.lines().filter_map(|line| pin(line, &suites, &preferred)).collect();
                 }
-                Err(output) => output,
+                Err((_, output)) => output,
             };
             let has_released = !session.pins.policy.is_strict && release_pins(&mut preferred, &output);
             if !has_released && std::mem::take(&mut optional).is_empty() {

@@ -18,7 +18,7 @@ use url::Url;
 pub use self::apt::{AptRecipe, STAND_IN, Unregistered};
 pub use self::bootstrap::BaseRecipe;
 use self::suite::dated_root_of;
-pub use self::suite::{AptSource, probe, root_for};
+pub use self::suite::{AptSource, probe, root_for, root_of};
 pub use self::trim::trim_lists;
 use crate::address::join;
 use crate::{Base, Error, Mirror, NetworkError, Result, Session, base, mirror};

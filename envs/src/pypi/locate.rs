@@ -10,7 +10,7 @@ use repro_model::{Digest, Package, SOURCE, normalised};
 use serde::Deserialize;
 use url::Url;
 
-use super::PipRecipe;
+use super::{PipRecipe, faults};
 use crate::build_sandbox::{BuildSandbox, INPUTS};
 use crate::download::{self, Download};
 use crate::{Error, Result, Session};
@@ -152,7 +152,8 @@ impl PipRecipe<'_> {
             "releases.txt",
             releases.iter().map(|(name, version)| format!("{name}=={version}\n")).collect::<String>(),
         )?;
-        sandbox.run(self.task(session, "Finding the PyPI files", &["locate"]))?;
+        let task = self.task(session, "Finding the PyPI files", &["locate"]);
+        faults::attempt(session, sandbox, &task)?.map_err(|failure| task.error(failure))?;
         if self.uv.is_none() {
             return downloaded_by_pip(session, sandbox, releases);
         }

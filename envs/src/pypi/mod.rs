@@ -3,10 +3,9 @@
 //! uv chooses versions and finds files, with the network. We download and check them. Installing, and
 //! building source packages, happens with no network, from the pinned files alone.
 
+mod faults;
 mod locate;
 mod requirements;
-
-use std::io;
 
 use fs_err as fs;
 use repro_model::{LayerId, Manager, Package, RecipeParameters, SOURCE, normalised};
@@ -15,7 +14,6 @@ pub use self::requirements::Requirements;
 use crate::build_sandbox::{BuildSandbox, Task};
 use crate::bytecode::{NewFiles, compile_bytecode};
 use crate::complaint::release_pins;
-use crate::error::failed_to;
 use crate::layer::Recipe;
 use crate::{CondaSpec, Error, Layer, Prefix, Result, Session};
 
@@ -97,11 +95,10 @@ impl PipRecipe<'_> {
             if helpers.is_empty() || !preferred.iter().any(|package| package.sha256 == source.sha256) {
                 // Only a trial build reveals all of a source package's build requirements.
                 let release = format!("{}=={}", source.name, source.version);
-                let log = sandbox.run(self.task(
-                    session,
-                    &format!("Finding what builds {}", source.name),
-                    &["try", &release],
-                ))?;
+                let task =
+                    self.task(session, &format!("Finding what builds {}", source.name), &["try", &release]);
+                let log =
+                    faults::attempt(session, &mut sandbox, &task)?.map_err(|failure| task.error(failure))?;
                 let mut needed = releases(&log, "Installing build requirement: ");
                 needed.sort();
                 needed.dedup_by(|left, right| left.0 == right.0);
@@ -137,10 +134,14 @@ impl PipRecipe<'_> {
                 "constraints.txt",
                 self.requirements.constraints.iter().map(without_hashes).chain(pins).collect::<String>(),
             )?;
-            match sandbox.attempt(self.task(session, "Solving the PyPI packages", &["choose"]))? {
+            match faults::attempt(
+                session,
+                sandbox,
+                &self.task(session, "Solving the PyPI packages", &["choose"]),
+            )? {
                 Ok(output) => return Ok(releases(&output, " + ")),
-                Err(output) if !policy.is_strict && release_pins(&mut preferred, &output) => {}
-                Err(cause) => return Err(Error::Unsolvable { what: "the PyPI packages", cause }),
+                Err((_, output)) if !policy.is_strict && release_pins(&mut preferred, &output) => {}
+                Err((_, cause)) => return Err(Error::Unsolvable { what: "the PyPI packages", cause }),
             }
         }
     }
@@ -219,11 +220,7 @@ impl Recipe for PipRecipe<'_> {
             }
             let folder = sandbox.inputs().join(folder);
             fs::create_dir_all(&folder)?;
-            let mut object = session.lease.store().open_object(package.sha256)?;
-            let path = folder.join(package.file_name());
-            // Between two of std's own files, the kernel does the copying.
-            io::copy(object.file_mut(), fs::File::create(&path)?.file_mut())
-                .map_err(failed_to("copy a package to", &path))?;
+            session.lease.store().open_object(package.sha256)?.copy_to(&folder.join(package.file_name()))?;
         }
         sandbox.write("wanted.txt", wanted)?;
         sandbox.run(self.task(session, "Installing the PyPI packages", &["install"]))?;

@@ -55,7 +55,7 @@ impl Cloner<'_> {
                 let mut entries = self.unchanged(&store.read_tree(last).unwrap_or_default(), &tracked);
                 // A spare's objects were checked as they were copied, but these may be missing or damaged.
                 entries.retain(|entry| {
-                    entry.node.object().is_none_or(|(digest, size)| self.has_whole_object(digest, size))
+                    entry.node.object().is_none_or(|(digest, size)| store.size_of(digest) == Some(size))
                 });
                 entries
             }
@@ -65,7 +65,7 @@ impl Cloner<'_> {
         let changed = tracked.iter().map(|entry| entry.path).filter(|path| !unchanged.contains(path));
         self.extract(upstream, &bytes, nul_separated(changed), &fresh)?;
 
-        let batch = self.lease.batch()?;
+        let batch = self.lease.packing_batch()?;
         let new = absorb(&batch, &fresh)?;
         let replaced: HashSet<&Path> = new.iter().map(|entry| &*entry.path).collect();
         entries.extend(history.entries().iter().filter(|entry| !replaced.contains(&*entry.path)).cloned());
@@ -91,11 +91,6 @@ impl Cloner<'_> {
     fn index_of(&self, checkout: &Tree) -> Result<Vec<u8>> {
         let object = checkout.object_at(index::PATH);
         Ok(object.map(|(digest, _)| self.lease.store().read_object(digest)).transpose()?.unwrap_or_default())
-    }
-
-    fn has_whole_object(&self, digest: Digest, size: u64) -> bool {
-        let object = self.lease.store().open_object(digest);
-        object.is_ok_and(|object| object.metadata().is_ok_and(|found| found.len() == size))
     }
 
     /// Returns the files of an earlier checkout that git would write again with the same content for `tracked`.

@@ -66,8 +66,7 @@ impl Copier<'_> {
         self.at(path, |place| {
             match &entry.node {
                 Node::File { mode, digest, .. } => {
-                    let mut copy = fs::File::create_new(place)?;
-                    std::io::copy(self.store.open_object(*digest)?.file_mut(), copy.file_mut())?;
+                    let copy = self.store.open_object(*digest)?.copy_to(place)?;
                     copy.set_permissions(PermissionsExt::from_mode(u32::from(*mode) & 0o7777))?;
                 }
                 Node::Directory { .. } => drop(self.files.create_directory(path)?),

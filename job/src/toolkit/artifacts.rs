@@ -99,7 +99,7 @@ impl<'a> Service<'_, 'a> {
         let blob = self.blobs.get(&number)?;
         let BlobKind::NewArtifact { name, is_zip, days } = blob.kind.clone() else { return Ok(0) };
         let mut file = blob.take(size)?;
-        let batch = lease.batch()?;
+        let batch = lease.packing_batch()?;
         let collector = Collector::new(lease);
         let tree = if is_zip {
             zipped::unpack(&batch, &file, &screen, &collector).map_err(|cause| {

@@ -151,10 +151,10 @@ impl Service<'_, '_> {
             )));
         }
         let lease = self.job.lease;
-        let batch = lease.batch()?;
+        let batch = lease.packing_batch()?;
         let tree = tarball::split(&batch, &file, is_tarball)?;
         let digest = batch.add_tree(&tree)?;
-        let new = repro_cache::size(batch.new_bytes());
+        let new = repro_cache::size(batch.new_bytes()?);
         batch.commit(Content::Tree(digest))?;
         lease.add_entry(&request, digest, tree.totals())?;
         self.caches.note_saved(&request, &mut self.step)?;

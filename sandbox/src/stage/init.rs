@@ -7,6 +7,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::time::Duration;
 
+use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -28,6 +29,8 @@ use crate::{
     tool_socket,
 };
 
+const SYNCS: [i64; 5] =
+    [libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_sync, libc::SYS_syncfs, libc::SYS_sync_file_range];
 /// The init drops a client that stalls for this long.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// The capabilities that Docker gives a container.
@@ -66,6 +69,10 @@ pub fn run(spec: &Spec, channel: &Channel, passed: Vec<OwnedFd>) -> io::Result<(
                 remove_capability_from_bounding_set(capability).ok();
             }
         }
+    }
+    if spec.role == Role::Build {
+        // dpkg syncs its database after each step of each package. The store syncs the finished layer once.
+        seccomp::fake(&SYNCS.map(Into::into))?;
     }
     // With SIGCHLD blocked and read from a descriptor, one `poll` waits for both children and the host.
     let child_signal = SigSet::from(Signal::SIGCHLD);

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
+use axum::response::Response;
 use axum::routing::{delete, get, post};
 use axum::{Extension, Json};
 use repro_cache::remote::wire::{
@@ -16,7 +17,7 @@ use repro_model::Digest;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::bodies::{Spool, large_json, spooled};
+use super::bodies::{Spool, large_json};
 use super::{Caller, MAX_REFS, Routes, blocking, check_count, lookups, require};
 use crate::collect::Collected;
 use crate::facts::{Commit, Id, Kind, Root, Run, Scope, Tally};
@@ -127,14 +128,11 @@ async fn layouts(caller: Caller, body: Body) -> Result<Body> {
     .await
 }
 
-async fn fetch(caller: Caller, body: Body) -> Result<Body> {
+async fn fetch(caller: Caller, body: Body) -> Result<Response> {
     with_body(caller, Access::Read, body, |Caller { server, project, .. }, spool| {
-        let digests = spool.json::<Digests>()?.digests;
-        spooled(|out| {
-            let bytes = project.fetch(&digests, out)?;
-            server.http.metrics.sent.inc_by(bytes);
-            Ok(())
-        })
+        let frames = project.fetch(&spool.json::<Digests>()?.digests)?;
+        server.http.metrics.sent.inc_by(frames.iter().map(|part| part.len() as u64).sum());
+        server.http.answers.of(frames)
     })
     .await
 }

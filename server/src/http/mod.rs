@@ -1,5 +1,6 @@
 //! Routes, and what every request goes through: the token's check, the log and the metrics.
 
+mod answers;
 mod api;
 mod bodies;
 mod browsers;
@@ -22,6 +23,7 @@ use repro_cache::remote::wire::{API, Access, ErrorBody};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
+use self::answers::Answers;
 pub use self::bodies::streamed;
 pub use self::browsers::root_from;
 use self::browsers::{Message, RefusalPage};
@@ -43,6 +45,7 @@ pub type Routes = Router<Arc<Server>>;
 pub struct Shared {
     heavy: Arc<Semaphore>,
     streams: Arc<Semaphore>,
+    answers: Answers,
     metrics: Metrics,
 }
 
@@ -51,6 +54,7 @@ impl Default for Shared {
         Self {
             heavy: Semaphore::new(HEAVY_AT_ONCE).into(),
             streams: Semaphore::new(STREAMS_AT_ONCE).into(),
+            answers: Answers::default(),
             metrics: Metrics::new(),
         }
     }

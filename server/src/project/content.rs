@@ -1,7 +1,7 @@
 //! Takes content in, checks it, and gives it out.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::sync::Mutex;
 
 use hyper::body::{Buf, Bytes};
@@ -220,8 +220,8 @@ impl Project {
         digests.iter().map(layout).collect()
     }
 
-    /// Writes the frames of these chunks, in any order, and returns their length.
-    pub fn fetch(&self, digests: &[Digest], out: &mut dyn Write) -> Result<u64> {
+    /// Returns the frames of these chunks, in any order.
+    pub fn fetch(&self, digests: &[Digest]) -> Result<Vec<Bytes>> {
         let piece = |digest: &Digest| {
             let found = self.find(*digest)?;
             found.pieces.first().filter(|_| found.recipe.is_none()).copied().ok_or_else(|| not_found(*digest))
@@ -234,12 +234,12 @@ impl Project {
                 "a batch has at most {MAX_BATCH_CHUNKS} chunks, of 16 MiB in all"
             )));
         }
-        self.read_frames(&pieces, &mut |frames| Ok(out.write_all(&frames)?))?;
-        Ok(pieces.iter().map(|piece| u64::from(piece.frame.length)).sum())
+        self.read_frames(&pieces)
     }
 
-    /// Passes the frames of these pieces to `take`, with one request to the storage for each pack.
-    fn read_frames(&self, pieces: &[Piece], take: &mut dyn FnMut(Bytes) -> Result<()>) -> Result<()> {
+    /// Reads the frames of these pieces, with one request to the storage for each pack.
+    fn read_frames(&self, pieces: &[Piece]) -> Result<Vec<Bytes>> {
+        let mut all = Vec::new();
         let mut packs = BTreeMap::<Id, BTreeSet<(u64, u64)>>::new();
         for Piece { pack, offset, frame } in pieces {
             packs.entry(*pack).or_default().insert((*offset, offset + u64::from(frame.length)));
@@ -257,11 +257,9 @@ impl Project {
                 // The pack was collected. After a sync, the client's next attempt finds another copy or none.
                 return self.sync().and(Err(Error::Storage(format!("{} is missing", self.pack_name(pack)))));
             };
-            for frames in found {
-                take(frames)?;
-            }
+            all.extend(found);
         }
-        Ok(())
+        Ok(all)
     }
 }
 
@@ -284,13 +282,12 @@ impl<'a> ChunkReader<'a> {
     fn load(&mut self, pieces: &[Piece]) -> Result<()> {
         let mut chunks = HashMap::new();
         let mut unpacker = Unpacker::default();
-        self.project.read_frames(pieces, &mut |bytes| {
+        for bytes in self.project.read_frames(pieces)? {
             for frame in frames(&bytes) {
                 let frame = frame?;
                 chunks.insert(frame.digest, Bytes::from(unpacker.open(frame)?));
             }
-            Ok(())
-        })?;
+        }
         // The frames came in the order of their packs, so put the chunks back in the object's order.
         for Piece { frame, .. } in pieces.iter().filter(|piece| piece.frame.size > 0) {
             self.ready.push_back(chunks.get(&frame.digest).ok_or_else(|| not_found(frame.digest))?.clone());

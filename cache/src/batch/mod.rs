@@ -1,7 +1,8 @@
 //! Publishing objects, atomically and durably.
 
+mod new_object;
+
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -10,12 +11,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fs_err as fs;
 use rayon::prelude::*;
-use repro_model::{Digest, Hasher};
-use rustix::fs::{AtFlags, Mode, OFlags, RenameFlags};
+use repro_model::Digest;
+use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
+pub use self::new_object::{Added, NewObject, Sums};
 use crate::disk_usage::allocated_size;
 use crate::error::with_path;
+use crate::packs::PackWriter;
 use crate::sparse::{self, PIECE};
 use crate::store::object_name;
 use crate::{Content, Error, Lease, Lock, Result, Tree, remove_all};
@@ -30,6 +33,9 @@ pub struct Batch<'a> {
     directory: OwnedFd,
     next: AtomicU32,
     contents: Mutex<Contents>,
+    pub(crate) packs: PackWriter<'a>,
+    /// Whether new objects go into packs.
+    pub(crate) is_packing: bool,
     _deferred: Lock,
 }
 
@@ -44,21 +50,30 @@ struct Contents {
     room: u64,
 }
 
-/// The digest, size and CRC-32 of content that was added to a batch.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Added {
-    pub digest: Digest,
-    pub size: u64,
-    pub crc: u32,
-}
-
 impl Lease<'_> {
+    /// Begins a batch of loose objects, which a layer can link to and a program can open.
     pub fn batch(&self) -> Result<Batch<'_>> {
         let _deferred = self.store.defer_collection()?;
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
         let staging = idle.map_or_else(|| self.directory("batch"), Ok)?;
         let directory = fs::File::open(&staging)?.into_parts().0.into();
-        Ok(Batch { lease: self, staging, directory, next: 0.into(), contents: Mutex::default(), _deferred })
+        Ok(Batch {
+            lease: self,
+            packs: PackWriter::new(self.store.packs(), staging.clone()),
+            is_packing: false,
+            staging,
+            directory,
+            next: 0.into(),
+            contents: Mutex::default(),
+            _deferred,
+        })
+    }
+
+    /// Begins a batch whose objects are compressed into packs. It suits content that is only ever copied out.
+    pub fn packing_batch(&self) -> Result<Batch<'_>> {
+        let mut batch = self.batch()?;
+        batch.is_packing = true;
+        Ok(batch)
     }
 
     /// Stores and holds a tree whose files the lease holds already.
@@ -106,8 +121,12 @@ impl<'a> Batch<'a> {
 
     /// Begins an object that the caller writes piece by piece.
     pub fn object(&self) -> NewObject<'_, 'a> {
-        let number = self.next.fetch_add(1, Ordering::Relaxed);
-        NewObject { batch: self, number, file: None, sums: Sums::default() }
+        NewObject::new(self, self.next.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Adds a loose object whose digest the caller has checked.
+    pub(crate) fn add_checked(&self, digest: Digest, content: &[u8]) -> Result<()> {
+        Ok(self.object().finish_loose(digest, 0, content)?)
     }
 
     pub fn add_tree(&self, tree: &Tree) -> Result<Digest> {
@@ -118,8 +137,11 @@ impl<'a> Batch<'a> {
         Ok(object.finish_with(&rest.unwrap_or_else(io::WriterPanicked::into_inner))?.digest)
     }
 
-    /// Adds a file in the lease's folder. The file is moved if its content is new, and otherwise stays.
+    /// Adds a file in the lease's folder. The file is moved if it becomes a new loose object, and otherwise stays.
     pub(crate) fn adopt(&self, path: &Path) -> Result<(Digest, u64)> {
+        if self.is_packing {
+            return self.add(fs::File::open(path)?);
+        }
         let (digest, size) = Digest::of_reader(fs::File::open(path)?)?;
         self.adopt_known(path, digest, size)?;
         Ok((digest, size))
@@ -150,8 +172,14 @@ impl<'a> Batch<'a> {
     }
 
     /// Returns the disk space that the new objects take.
-    pub fn new_bytes(&self) -> u64 {
-        self.contents().room
+    pub fn new_bytes(&self) -> Result<u64> {
+        Ok(self.packs.flush()? + self.contents().room)
+    }
+
+    /// Publishes what has gone into packs so far.
+    pub(crate) fn publish_packs(&self) -> Result<()> {
+        self.lease.store.index.count_growth(self.packs.flush()?)?;
+        self.packs.publish()
     }
 
     /// Publishes the objects. The lease then holds `content`, which must be among them.
@@ -162,6 +190,7 @@ impl<'a> Batch<'a> {
     /// Does the same for any number of contents.
     pub fn commit_all(self, contents: &[Content]) -> Result<()> {
         let store = self.lease.store;
+        self.publish_packs()?;
         let Contents { mut staged, mut prefixes, room } = std::mem::take(&mut *self.contents());
         // If nothing is new, whoever published these objects has synced their folders, or is about to.
         if staged.is_empty() {
@@ -208,82 +237,6 @@ impl Drop for Batch<'_> {
                 .push(std::mem::take(&mut self.staging));
         } else {
             remove_all(&self.staging).ok();
-        }
-    }
-}
-
-#[derive(Default)]
-struct Sums {
-    hasher: Hasher,
-    crc: crc32fast::Hasher,
-    size: u64,
-}
-
-impl Sums {
-    fn update(&mut self, piece: &[u8]) {
-        self.hasher.update(piece);
-        self.crc.update(piece);
-        self.size += piece.len() as u64;
-    }
-}
-
-/// An object that is being written. It joins its batch only when it is finished.
-pub struct NewObject<'b, 'a> {
-    batch: &'b Batch<'a>,
-    number: u32,
-    file: Option<File>,
-    sums: Sums,
-}
-
-impl NewObject<'_, '_> {
-    pub fn finish(self) -> Result<Added> {
-        self.finish_with(&[])
-    }
-
-    /// The last piece is written only if the content is new, so a small, known file costs no write.
-    fn finish_with(mut self, last: &[u8]) -> Result<Added> {
-        let offset = self.sums.size;
-        let mut sums = std::mem::take(&mut self.sums);
-        sums.update(last);
-        let added = Added { digest: sums.hasher.finish(), size: sums.size, crc: sums.crc.finalize() };
-        if self.batch.claim(added.digest, added.size, self.number) {
-            self.write_at(offset, last)?;
-            // Dropping an object that still has its file deletes that file.
-            self.file = None;
-        }
-        Ok(added)
-    }
-
-    fn write_at(&mut self, offset: u64, piece: &[u8]) -> io::Result<()> {
-        let Batch { directory, staging, .. } = self.batch;
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let made = rustix::fs::openat(directory, self.number.to_string(), flags, Mode::from(0o644));
-                none.insert(made.map_err(with_path(staging))?.into())
-            }
-        };
-        sparse::append(file, offset, piece).map_err(with_path(staging))
-    }
-}
-
-impl Write for NewObject<'_, '_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_at(self.sums.size, bytes)?;
-        self.sums.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Drop for NewObject<'_, '_> {
-    fn drop(&mut self) {
-        if self.file.is_some() {
-            rustix::fs::unlinkat(&self.batch.directory, self.number.to_string(), AtFlags::empty()).ok();
         }
     }
 }

@@ -1,0 +1,170 @@
+//! Gathers chunks into blocks and blocks into packs, and publishes them.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use fs_err::os::unix::fs::FileExt;
+use fs_err::{self as fs, File};
+use rayon::prelude::*;
+use repro_model::Digest;
+
+use super::{Block, COLUMNS, Chunk, PackId, Packs, ROW_BYTES};
+use crate::Result;
+use crate::chunking::{Layout, MAX_CHUNK_BYTES};
+
+/// A pack ends once it is this long. Collection copies a whole pack to free a part of it.
+const PACK_BYTES: u32 = 32 << 20;
+/// Beside level 3, which `actions/cache` uses, this is a tenth quicker and a twentieth larger.
+const LEVEL: i32 = 2;
+/// Each thread fills a block of its own, so that neighbouring files stay together. More threads than this share.
+const OPEN_BLOCKS: usize = 64;
+
+/// Writes packs into a folder of a lease. The store has none of their chunks until [`PackWriter::publish`].
+pub struct PackWriter<'s> {
+    packs: Packs<'s>,
+    staging: PathBuf,
+    open: [Mutex<OpenBlock>; OPEN_BLOCKS],
+    /// The chunks that were taken so far, in whichever block.
+    taken: Mutex<HashSet<Digest>>,
+    written: Mutex<Written>,
+}
+
+#[derive(Default)]
+struct OpenBlock {
+    bytes: Vec<u8>,
+    chunks: Layout,
+}
+
+#[derive(Default)]
+struct Written {
+    /// The pack that is being written, and its length so far.
+    current: Option<(PackId, File, u32)>,
+    packs: Vec<PackId>,
+    bytes: u64,
+    chunks: Vec<Chunk>,
+    layouts: HashMap<Digest, Layout>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<'s> PackWriter<'s> {
+    pub fn new(packs: Packs<'s>, staging: PathBuf) -> Self {
+        let open = std::array::from_fn(|_| Mutex::default());
+        Self { packs, staging, open, taken: Mutex::default(), written: Mutex::default() }
+    }
+
+    pub fn add(&self, digest: Digest, chunk: &[u8]) -> io::Result<()> {
+        let mut open = locked(&self.open[rayon::current_thread_index().unwrap_or(0) % OPEN_BLOCKS]);
+        // The block is written before the chunk is taken, so that after a failure no chunk counts as there.
+        if open.bytes.len() + chunk.len() > MAX_CHUNK_BYTES {
+            self.seal(&mut open)?;
+        }
+        if locked(&self.taken).insert(digest) {
+            open.bytes.extend_from_slice(chunk);
+            open.chunks.push((digest, chunk.len() as u32));
+        }
+        Ok(())
+    }
+
+    /// Adds a zstd frame that holds exactly these chunks.
+    pub fn add_block(&self, frame: &[u8], chunks: &[(Digest, u32)]) -> io::Result<()> {
+        let mut written = locked(&self.written);
+        let written = &mut *written;
+        let (pack, file, length) = match &mut written.current {
+            Some(current) => current,
+            none => {
+                let pack = PackId(fastrand::i64(0..));
+                let file = File::create_new(self.staging.join(pack.file_name()))?;
+                written.packs.push(pack);
+                none.insert((pack, file, 0))
+            }
+        };
+        file.write_all_at(frame, (*length).into())?;
+        let size = chunks.iter().map(|(_, size)| size).sum();
+        let block = Block { pack: *pack, offset: *length, length: frame.len() as u32, size };
+        *length += block.length;
+        written.bytes += u64::from(block.length);
+        let mut start = 0;
+        for &(digest, size) in chunks {
+            written.chunks.push(Chunk { digest, size, start, block });
+            start += size;
+        }
+        if let Some((_, file, _)) = written.current.take_if(|(.., length)| *length >= PACK_BYTES) {
+            // This starts writing the pack to the disk, so that the last sync has little to wait for.
+            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).ok();
+        }
+        Ok(())
+    }
+
+    /// Notes that an object consists of these chunks.
+    pub fn add_layout(&self, digest: Digest, layout: Layout) {
+        locked(&self.written).layouts.insert(digest, layout);
+    }
+
+    fn seal(&self, open: &mut OpenBlock) -> io::Result<()> {
+        if !open.chunks.is_empty() {
+            let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
+            compressor.include_checksum(true)?;
+            self.add_block(&compressor.compress(&open.bytes)?, &open.chunks)?;
+            open.bytes.clear();
+            open.chunks.clear();
+        }
+        Ok(())
+    }
+
+    /// Writes the blocks that are still open, and returns the disk space that the packs and their rows take.
+    pub fn flush(&self) -> io::Result<u64> {
+        match &self.open.iter().filter(|open| !locked(open).chunks.is_empty()).collect::<Vec<_>>()[..] {
+            // A small batch does not start the threads.
+            [only] => self.seal(&mut locked(only))?,
+            [] => {}
+            several => several.par_iter().try_for_each(|open| self.seal(&mut locked(open)))?,
+        }
+        let written = locked(&self.written);
+        Ok(written.bytes + ROW_BYTES * (written.chunks.len() + written.layouts.len()) as u64)
+    }
+
+    /// Moves the packs into the store, and returns once they and their rows are on the disk.
+    pub fn publish(&self) -> Result<()> {
+        self.flush()?;
+        let Written { packs, mut chunks, layouts, .. } = std::mem::take(&mut *locked(&self.written));
+        if chunks.is_empty() && layouts.is_empty() {
+            return Ok(());
+        }
+        let _span =
+            tracing::debug_span!("publish_packs", packs = packs.len(), chunks = chunks.len()).entered();
+        for pack in packs {
+            let staged = self.staging.join(pack.file_name());
+            File::open(&staged)?.sync_all()?;
+            fs::rename(staged, self.packs.path_of(pack))?;
+        }
+        File::open(self.packs.folder)?.sync_all()?;
+        // In the order of their keys, rows touch each page of the table once.
+        chunks.sort_unstable_by_key(|chunk| chunk.digest);
+        self.packs.index.durably(|index| {
+            let mut insert = index.prepare(&format!(
+                "INSERT OR REPLACE INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
+            ))?;
+            for Chunk { digest, size, start, block } in chunks {
+                insert.execute((
+                    digest.0,
+                    size,
+                    start,
+                    block.pack.0,
+                    block.offset,
+                    block.length,
+                    block.size,
+                ))?;
+            }
+            for (digest, layout) in layouts {
+                let bytes = postcard::to_stdvec(&layout).expect("a list of numbers has an encoding");
+                index.execute("INSERT OR REPLACE INTO layouts VALUES (?, ?)", (digest.0, bytes))?;
+            }
+            Ok(())
+        })
+    }
+}
