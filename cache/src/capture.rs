@@ -398,7 +398,7 @@ impl Walk<'_> {
                 sums.update(piece);
             }
             let known = sums.finish();
-            if batch.lease.store.has_whole(known.digest, known.size) {
+            if batch.reuses(known.digest, known.size) {
                 return advance(*meter, known.size as usize).map(|()| Some(known));
             }
             file.rewind().map_err(self.place.file_error(within))?;

@@ -127,7 +127,12 @@ impl Store {
             let path = self.object_path(digest);
             return !has_digest(&path, digest) && crate::remove_all(&path).is_ok();
         }
-        self.open_checked(digest).is_err() && self.packs().discard_damage_around(digest).is_ok()
+        let Ok(_deferred) = self.defer_collection() else { return false };
+        match self.open_checked(digest) {
+            Err(Error::Missing(_)) => true,
+            Err(Error::Damaged(_)) => self.packs().discard_damage_around(digest).is_ok(),
+            _ => false,
+        }
     }
 
     pub fn open_object(&self, digest: Digest) -> Result<Object<'_>> {
@@ -241,6 +246,8 @@ fn lay_out(root: &Path, marker: &Path) -> Result<()> {
     if marker.exists() && format_in(marker)? != Some(FORMAT_WITHOUT_PACKS) {
         return Ok(());
     }
+    // An older store on a full disk must open, or it could not be collected.
+    fs::remove_file(root.join(RESERVE)).ok();
     for name in ["objects", packs::FOLDER, "layers", "runs", "scratch", "locks", "cache"] {
         // Nothing below may inherit a default ACL or a group, or be seen by other users.
         let folder = root.join(name);
@@ -252,11 +259,11 @@ fn lay_out(root: &Path, marker: &Path) -> Result<()> {
         fs::create_dir_all(root.join(format!("objects/{prefix:02x}")))?;
     }
     Index::create(&root.join("index.sqlite"))?;
-    reserve(root);
     let mut staged = tempfile::NamedTempFile::new_in(root)?;
     writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
     rustix::fs::syncfs(&staged).map_err(with_path(root))?;
     staged.persist(marker).map_err(with_path(marker))?;
+    reserve(root);
     Ok(guard.sync_all()?)
 }
 

@@ -1,7 +1,11 @@
 //! Applies the policy for requests to git's own, whose faults are known only by its messages and its trace.
 
+use std::io;
+use std::os::fd::AsRawFd;
+
 use repro_core::net::{Patience, Setback};
 use repro_core::{Error, Result};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::command::Git;
 
@@ -25,15 +29,15 @@ pub fn run<'a>(
     let patience = Patience::usual();
     let silence = patience.silence().as_secs().max(1).to_string();
     let attempt = || {
-        // git shows a response's headers only in this trace, from which it leaves out logins and cookies.
-        let trace = tempfile::NamedTempFile::new().map_err(|cause| (cause.into(), None))?;
-        let git =
-            make().env("LC_ALL", "C").env("GIT_TRACE_CURL", trace.path()).env("GIT_TRACE_CURL_NO_DATA", "1");
-        let git = git.env("GIT_TRACE_REDACT", "1").setting("http.lowSpeedLimit", "1");
+        // git shows a response's headers only in its trace. That may hold a login, so it goes to a file in memory.
+        let trace = memfd_create("trace", MemfdFlags::CLOEXEC)
+            .map_err(|cause| (io::Error::from(cause).into(), None))?;
+        let path = format!("/proc/{}/fd/{}", std::process::id(), trace.as_raw_fd());
+        let git = make().env("LC_ALL", "C").env("GIT_TRACE_CURL", &path).env("GIT_TRACE_CURL_NO_DATA", "1");
+        let git = git.setting("http.lowSpeedLimit", "1");
         git.setting("http.lowSpeedTime", &silence).until(should_stop).text().map_err(|error| {
             let Error::Git { cause, .. } = &error else { return (error, None) };
-            let setback =
-                setback(cause, &String::from_utf8_lossy(&std::fs::read(&trace).unwrap_or_default()));
+            let setback = setback(cause, &String::from_utf8_lossy(&std::fs::read(&path).unwrap_or_default()));
             (error, setback)
         })
     };

@@ -21,7 +21,7 @@ const QUIET: Duration = Duration::from_millis(40);
 const INTERVAL: Duration = Duration::from_secs(2);
 
 /// Each file, with its size, its mode and its time of modification.
-type Listing = Vec<(PathBuf, Option<(u64, u32, i64, i64)>)>;
+type Listing = Vec<(PathBuf, (u64, u32, i64, i64))>;
 
 pub struct Saves {
     root: PathBuf,
@@ -77,10 +77,10 @@ impl Saves {
             self.events.as_ref().map(|events| inotify::add_watch(events, self.root.join(folder), wanted));
         }
         let describe = |path: PathBuf| {
-            let found = self.root.join(&path).symlink_metadata().ok();
-            (path, found.map(|found| (found.size(), found.mode(), found.mtime(), found.mtime_nsec())))
+            let found = self.root.join(&path).symlink_metadata().ok()?;
+            Some((path, (found.size(), found.mode(), found.mtime(), found.mtime_nsec())))
         };
-        let listing: Listing = paths.into_iter().map(describe).filter(|(_, found)| found.is_some()).collect();
+        let listing: Listing = paths.into_iter().filter_map(describe).collect();
         self.looked = Instant::now();
         Ok(std::mem::replace(&mut self.listing, listing) != self.listing)
     }

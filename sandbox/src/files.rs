@@ -6,10 +6,10 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use backon::{BlockingRetryable, ConstantBuilder};
@@ -22,6 +22,21 @@ const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 /// A directory tree that paths cannot escape.
 #[derive(Debug)]
 pub struct Files(OwnedFd);
+
+/// A path on the host to an entry of [`Files`]. Its directory is held open, so only its last part is a step's to
+/// choose. Whoever uses it must not follow a link there.
+pub struct HostPath {
+    path: PathBuf,
+    _directory: OwnedFd,
+}
+
+impl std::ops::Deref for HostPath {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.path
+    }
+}
 
 /// The type of a directory entry. Links are not followed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -143,6 +158,21 @@ impl Files {
     pub fn parent_of<'a>(&self, path: &'a Path) -> io::Result<(OwnedFd, &'a OsStr)> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(|| about(path)(Errno::INVAL))?;
         Ok((self.create_directory(parent)?, name))
+    }
+
+    /// Returns the target of the link at `path`.
+    pub fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        let link = self.resolve(path, OFlags::PATH | OFlags::NOFOLLOW)?;
+        let target = rustix::fs::readlinkat(link, "", Vec::new()).map_err(about(path))?;
+        Ok(OsString::from_vec(target.into_bytes()).into())
+    }
+
+    /// Returns a name by which this process can reach `path`, whose directory must exist.
+    pub fn host_path(&self, path: &Path) -> io::Result<HostPath> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(|| about(path)(Errno::INVAL))?;
+        let directory = self.resolve(parent, OFlags::PATH | OFlags::DIRECTORY)?;
+        let path = Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name);
+        Ok(HostPath { path, _directory: directory })
     }
 
     /// Lists a directory's entries, sorted by name.

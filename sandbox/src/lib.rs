@@ -47,7 +47,7 @@ pub use allotment::{Allotment, available_cores};
 pub use determinism::Determinism;
 pub use devices::Cable;
 pub use error::{Error, Stage};
-pub use files::{Files, Kind};
+pub use files::{Files, HostPath, Kind};
 pub use gateway::{Destinations, GATEWAY, Gateway, Neighbours, SANDBOX_ADDRESS};
 pub use handle::SandboxHandle;
 pub use host::{Passed, PendingSandbox, Process, Sandbox, Signal, Stdio};

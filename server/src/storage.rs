@@ -19,6 +19,7 @@ const FORMAT: &str = "repro-server 1";
 
 pub struct Storage {
     store: Box<dyn ObjectStore>,
+    is_bucket: bool,
     /// The storage has a runtime of its own, so that its work never needs a thread that is waiting for it.
     runtime: Option<Runtime>,
 }
@@ -58,7 +59,7 @@ impl Storage {
         };
         let runtime =
             tokio::runtime::Builder::new_multi_thread().max_blocking_threads(64).enable_all().build()?;
-        let storage = Self { store, runtime: Some(runtime) };
+        let storage = Self { store, is_bucket: place.contains("://"), runtime: Some(runtime) };
         match storage.get("format")?.as_deref().map(String::from_utf8_lossy).as_deref().map(str::trim) {
             None => storage.put("format", format!("{FORMAT}\n").into())?,
             Some(FORMAT) => {}
@@ -90,7 +91,11 @@ impl Storage {
     }
 
     pub(crate) fn ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
-        absent_as_none(self.wait("get ranges", name, self.store.get_ranges(&name.into(), ranges)))
+        let found =
+            absent_as_none(self.wait("get ranges", name, self.store.get_ranges(&name.into(), ranges)))?;
+        // A bucket is asked for the gaps between near ranges too, and a slice would keep those in memory.
+        let alone = |part: Bytes| if self.is_bucket { Bytes::copy_from_slice(&part) } else { part };
+        Ok(found.map(|parts| parts.into_iter().map(alone).collect()))
     }
 
     pub(crate) fn delete(&self, name: &str) -> Result<()> {

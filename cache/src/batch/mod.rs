@@ -160,6 +160,16 @@ impl<'a> Batch<'a> {
         self.contents.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Whether the store has this content. If so, the commit makes sure that it is on the disk.
+    pub(crate) fn reuses(&self, digest: Digest, size: u64) -> bool {
+        let store = self.lease.store;
+        let is_stored = store.has_whole(digest, size);
+        if is_stored && store.loose_size_of(digest).is_some() {
+            self.contents().prefixes.insert(digest.0[0]);
+        }
+        is_stored
+    }
+
     /// Makes the staged file `number` the source of `digest`. Returns false if the store or this batch already has
     /// that content.
     fn claim(&self, digest: Digest, size: u64, number: u32) -> bool {

@@ -77,7 +77,7 @@ impl<'b, 'a> NewObject<'b, 'a> {
         let added = std::mem::take(&mut self.sums).finish();
         if !self.is_packed {
             self.finish_loose(added.digest, offset, last)?;
-        } else if !self.batch.lease.store.has_whole(added.digest, added.size) {
+        } else if !self.batch.reuses(added.digest, added.size) {
             self.finish_packed(added, last)?;
         }
         Ok(added)

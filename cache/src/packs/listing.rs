@@ -1,11 +1,13 @@
 //! All that the packs hold, for counting, checking and collecting.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 
 use fs_err as fs;
 use rayon::prelude::*;
 use repro_model::Digest;
 
+use super::read::is_damage;
 use super::{COLUMNS, Chunk, PackId, PackedObject, Packs, ROW_BYTES, layout_in};
 use crate::chunking::Layout;
 use crate::place::advance;
@@ -54,7 +56,7 @@ impl Packs<'_> {
         let mut damaged = self.damaged_chunks(&listing.chunks, meter)?;
         let check = |(digest, layout): (&Digest, &Layout)| {
             advance(meter, 0)?;
-            Ok((!self.gives(layout, *digest)).then_some(*digest))
+            Ok((!self.gives(layout, *digest)?).then_some(*digest))
         };
         damaged.extend(
             listing
@@ -68,16 +70,21 @@ impl Packs<'_> {
     }
 
     /// Whether these chunks can be read, and together have this digest.
-    pub fn gives(self, layout: &Layout, digest: Digest) -> bool {
-        Digest::of_reader(PackedObject::of_layout(self, layout.clone()))
-            .is_ok_and(|(found, _)| found == digest)
+    pub fn gives(self, layout: &Layout, digest: Digest) -> io::Result<bool> {
+        match Digest::of_reader(PackedObject::of_layout(self, layout.clone())) {
+            Err(cause) if is_damage(&cause) => Ok(false),
+            read => Ok(read?.0 == digest),
+        }
     }
 
     /// The chunks must be in the order of the disk.
     fn damaged_chunks(self, chunks: &[Chunk], meter: &dyn Meter) -> Result<Vec<Digest>> {
         let check = |chunks: &[Chunk]| {
             advance(meter, chunks[0].block.length as usize)?;
-            let block = self.decompressed(chunks[0].block);
+            let block = match self.decompressed(chunks[0].block) {
+                Err(cause) if !is_damage(&cause) => return Err(cause.into()),
+                block => block,
+            };
             let is_sound = |chunk: &Chunk| {
                 let bytes = block.as_ref().ok().and_then(|block| chunk.within(block).ok());
                 bytes.is_some_and(|bytes| Digest::of(bytes) == chunk.digest)
@@ -89,7 +96,7 @@ impl Packs<'_> {
     }
 
     /// Forgets a damaged object, and whatever else is damaged in the packs that it lies in. A fault of the disk seldom
-    /// hits only one chunk.
+    /// hits only one chunk. The caller must keep collection away.
     pub fn discard_damage_around(self, object: Digest) -> Result<()> {
         let listing = self.list()?;
         let own: HashSet<Digest> = listing.with_parts(object).collect();

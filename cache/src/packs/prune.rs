@@ -30,12 +30,15 @@ impl Packs<'_> {
         for pack in files.keys().filter(|pack| !needed.contains(pack)) {
             fs::remove_file(self.path_of(*pack))?;
         }
-        self.forget(dead)?;
 
         let mut excess = 0;
-        for live in chunks.chunk_by(|one, other| one.block.pack == other.block.pack) {
+        let listed = |live: &[Chunk]| live.iter().map(|chunk| chunk.share()).sum::<u64>();
+        // The smallest copies come first, and make room for the larger ones.
+        let mut packs = Vec::from_iter(chunks.chunk_by(|one, other| one.block.pack == other.block.pack));
+        packs.sort_by_cached_key(|live| listed(live));
+        for live in packs {
             let pack = live[0].block.pack;
-            let listed: u64 = live.iter().map(|chunk| chunk.share()).sum();
+            let listed = listed(live);
             let waste = files[&pack].saturating_sub(listed);
             let whole_blocks = blocks(live).filter(|(block, chunks)| fills(chunks, *block));
             let is_tight =
@@ -55,7 +58,11 @@ impl Packs<'_> {
                 Err(fault) => return Err(fault),
             }
         }
-        Ok(excess)
+        // A dead row that stays does no harm: its chunk is still there, or its pack is gone.
+        match self.forget(dead) {
+            Err(fault) if !fault.is_disk_full() => Err(fault),
+            _ => Ok(excess),
+        }
     }
 
     /// Moves these chunks to a new pack, and returns its length. Only a block that has lost chunks is compressed again.

@@ -12,24 +12,37 @@ use super::{Block, Chunk, Packs};
 use crate::Error;
 use crate::chunking::{Layout, MAX_CHUNK_BYTES};
 
-/// How many decompressed blocks a thread keeps. With two, a changed file in a newer pack does not push out the block
-/// of its neighbours.
-const RECENT_BLOCKS: usize = 2;
+/// How many decompressed blocks a thread keeps. Work on a pool comes sorted by block. Any other thread reads in the order
+/// of a tree, whose files may lie in the packs of many saves.
+const RECENT_BLOCKS_IN_POOL: usize = 2;
+const RECENT_BLOCKS: usize = 32;
 
 thread_local! {
     /// The blocks that this thread has read last, the newest at the end.
     static RECENT: RefCell<Vec<(Block, Arc<Vec<u8>>)>> = const { RefCell::new(Vec::new()) };
 }
 
+fn invalid(cause: io::Error) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+/// Whether a failure to read a block lies with the pack, and not with this process, as a lack of descriptors does.
+pub(super) fn is_damage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound)
+}
+
 impl Packs<'_> {
     pub(super) fn compressed(self, block: Block) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; block.length as usize];
-        File::open(self.path_of(block.pack))?.read_exact_at(&mut bytes, block.offset.into())?;
+        File::open(self.path_of(block.pack))?
+            .read_exact_at(&mut bytes, block.offset.into())
+            .map_err(invalid)?;
         Ok(bytes)
     }
 
     pub(super) fn decompressed(self, block: Block) -> io::Result<Vec<u8>> {
         zstd::bulk::decompress(&self.compressed(block)?, MAX_CHUNK_BYTES.min(block.size as usize))
+            .map_err(invalid)
     }
 
     fn recent_or_decompressed(self, block: Block) -> io::Result<Arc<Vec<u8>>> {
@@ -38,7 +51,8 @@ impl Packs<'_> {
                 Some(position) => recent.remove(position).1,
                 None => self.decompressed(block)?.into(),
             };
-            recent.drain(..recent.len().saturating_sub(RECENT_BLOCKS - 1));
+            let limit = rayon::current_thread_index().map_or(RECENT_BLOCKS, |_| RECENT_BLOCKS_IN_POOL);
+            recent.drain(..recent.len().saturating_sub(limit - 1));
             recent.push((block, bytes.clone()));
             Ok(bytes)
         })
@@ -47,13 +61,16 @@ impl Packs<'_> {
     /// Returns a chunk with its block. `known` says where it lay a moment ago.
     fn load(self, digest: Digest, known: Option<Chunk>) -> io::Result<(Chunk, Arc<Vec<u8>>)> {
         let find = || match Chunk::find(&self.index.connection(), digest) {
-            Ok(found) => found.ok_or_else(|| io::Error::other(Error::Missing(digest))),
+            Ok(found) => {
+                found.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, Error::Missing(digest)))
+            }
             Err(cause) => Err(io::Error::other(Error::Index(cause))),
         };
         let mut chunk = known.map_or_else(find, Ok)?;
         loop {
             match self.recent_or_decompressed(chunk.block) {
                 Ok(block) => return Ok((chunk, block)),
+                Err(cause) if !is_damage(&cause) => return Err(cause),
                 // A collection may just have moved the chunk to another pack.
                 Err(cause) => match find()? {
                     moved if moved.block != chunk.block => chunk = moved,

@@ -137,7 +137,7 @@ impl<'s> PackWriter<'s> {
         }
         let _span =
             tracing::debug_span!("publish_packs", packs = packs.len(), chunks = chunks.len()).entered();
-        for pack in packs {
+        for &pack in &packs {
             let staged = self.staging.join(pack.file_name());
             File::open(&staged)?.sync_all()?;
             fs::rename(staged, self.packs.path_of(pack))?;
@@ -145,7 +145,7 @@ impl<'s> PackWriter<'s> {
         File::open(self.packs.folder)?.sync_all()?;
         // In the order of their keys, rows touch each page of the table once.
         chunks.sort_unstable_by_key(|chunk| chunk.digest);
-        self.packs.index.durably(|index| {
+        let indexed = self.packs.index.durably(|index| {
             let mut insert = index.prepare(&format!(
                 "INSERT OR REPLACE INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
             ))?;
@@ -165,6 +165,10 @@ impl<'s> PackWriter<'s> {
                 index.execute("INSERT OR REPLACE INTO layouts VALUES (?, ?)", (digest.0, bytes))?;
             }
             Ok(())
-        })
+        });
+        if indexed.as_ref().is_err_and(crate::Error::is_disk_full) {
+            packs.into_iter().try_for_each(|pack| fs::remove_file(self.packs.path_of(pack)))?;
+        }
+        indexed
     }
 }

@@ -1,7 +1,6 @@
 //! `repro cp`
 
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +10,6 @@ use repro_core::{Error, Host, Result, plain_path};
 use repro_job::KeptFiles;
 use repro_runner::Recorded;
 use repro_sandbox::{Files, Kind};
-use rustix::fs::OFlags;
 use serde_json::json;
 
 use super::recorded::{Granted, with_recorded};
@@ -105,11 +103,7 @@ fn copy(files: &Files, source: &Path, target: &Path) -> Result<u64> {
             match kind {
                 Kind::Directory => pending.push((from, to)),
                 Kind::File => copy_file(files, &from, &to).map(|()| count += 1)?,
-                Kind::Link => {
-                    let link = files.resolve(&from, OFlags::PATH | OFlags::NOFOLLOW)?;
-                    let leads_to = rustix::fs::readlinkat(link, "", Vec::new()).map_err(io::Error::from)?;
-                    fs::os::unix::fs::symlink(std::ffi::OsStr::from_bytes(leads_to.as_bytes()), to)?;
-                }
+                Kind::Link => fs::os::unix::fs::symlink(files.read_link(&from)?, to)?,
                 Kind::Other => ui::warning(&format!("{} is left out, since it is no file", from.display())),
             }
         }

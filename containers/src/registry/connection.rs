@@ -1,8 +1,8 @@
 //! Requests to one repository of a registry, with the login that its challenges ask for.
 
 use std::io::{self, Read};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use repro_core::http::network_error;
 use repro_core::net::{Patience, Setback};
@@ -17,8 +17,6 @@ use tokio::runtime::{Builder, Runtime};
 use url::Url;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// An upload that sends fewer bytes than this in a second counts as broken.
-const SLOWEST_UPLOAD: u64 = 16 << 10;
 const NO_ACCESS: &str = "the registry refuses access: the login is missing or wrong, or the name is";
 
 static RUNTIME: LazyLock<io::Result<Runtime>> =
@@ -34,6 +32,10 @@ enum RegistryAuth {
     Anonymous,
     Basic(String, String),
     Bearer(String),
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn client_builder() -> ClientBuilder {
@@ -62,6 +64,8 @@ pub struct Connection {
     login: Option<Login>,
     /// What the last challenge was answered with.
     granted: Mutex<RegistryAuth>,
+    /// When a request last began, or took a piece of its body.
+    progress: Arc<Mutex<Instant>>,
     interrupt: Interrupt,
 }
 
@@ -80,12 +84,9 @@ impl Connection {
             repository: repository.into(),
             login,
             granted: Mutex::new(RegistryAuth::Anonymous),
+            progress: Mutex::new(Instant::now()).into(),
             interrupt: interrupt.clone(),
         })
-    }
-
-    fn granted(&self) -> MutexGuard<'_, RegistryAuth> {
-        self.granted.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn send(&self, request: RequestBuilder, auth: &RegistryAuth) -> NetworkResult<Response> {
@@ -94,8 +95,18 @@ impl Connection {
             RegistryAuth::Basic(user, password) => request.basic_auth(user, Some(password)),
             RegistryAuth::Bearer(token) => request.bearer_auth(token),
         };
-        // `send` starts timers, so it must be called inside the runtime.
-        wait(&self.interrupt, async { request.send().await })?.map_err(|error| network_error(&error))
+        *locked(&self.progress) = Instant::now();
+        let exchange = async {
+            // `send` starts timers, so it must be called inside the runtime.
+            let mut sent = std::pin::pin!(request.send());
+            while locked(&self.progress).elapsed() < Patience::usual().silence() {
+                if let Ok(done) = tokio::time::timeout(Duration::from_secs(1), &mut sent).await {
+                    return done.map_err(|error| network_error(&error));
+                }
+            }
+            Err(NetworkError::Connection("the registry is silent".into()))
+        };
+        wait(&self.interrupt, exchange)?
     }
 
     /// Returns the address of a path of the repository.
@@ -108,11 +119,18 @@ impl Connection {
         self.client.request(method, url.clone())
     }
 
-    /// Begins a `PUT` of this many bytes. The server is silent while they go, so the limit is on the whole request.
-    pub fn upload(&self, url: &Url, size: u64) -> NetworkResult<RequestBuilder> {
-        let limit = Patience::usual().silence() + Duration::from_secs(size / SLOWEST_UPLOAD);
-        let client = client_builder().timeout(limit).build().map_err(|cause| network_error(&cause))?;
-        Ok(client.put(url.clone()).header(CONTENT_LENGTH, size))
+    /// Makes a `PUT` of these pieces, which have `size` bytes in all.
+    pub fn upload(
+        &self,
+        url: &Url,
+        size: u64,
+        pieces: impl Iterator<Item = io::Result<Vec<u8>>> + Send + 'static,
+    ) -> NetworkResult<RequestBuilder> {
+        // A timeout for reading would limit the whole upload, so only the time between pieces is limited.
+        let client = client_builder().build().map_err(|cause| network_error(&cause))?;
+        let progress = self.progress.clone();
+        let pieces = futures_util::stream::iter(pieces.inspect(move |_| *locked(&progress) = Instant::now()));
+        Ok(client.put(url.clone()).header(CONTENT_LENGTH, size).body(reqwest::Body::wrap_stream(pieces)))
     }
 
     /// Sends the request that `make` gives. It logs in for these `actions` when the registry asks, so also once a token
@@ -126,11 +144,11 @@ impl Connection {
         let request = request.map_err(|cause| network_error(&cause))?;
         // An upload may be sent to another server, which must not get the login.
         let is_own = request.url().origin() == self.root.origin();
-        let known = if is_own { self.granted().clone() } else { RegistryAuth::Anonymous };
+        let known = if is_own { locked(&self.granted).clone() } else { RegistryAuth::Anonymous };
         let response = self.send(RequestBuilder::from_parts(client, request), &known)?;
         match self.answer_challenge(&response, actions)?.filter(|_| is_own) {
             Some(granted) => {
-                *self.granted() = granted.clone();
+                *locked(&self.granted) = granted.clone();
                 self.send(make()?, &granted)
             }
             None => Ok(response),

@@ -12,7 +12,7 @@ use super::connection::{Connection, NetworkResult};
 
 pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
 const ACTIONS: &str = "pull,push";
-const PIECE_BYTES: u64 = 1 << 20;
+const PIECE_BYTES: u64 = 128 << 10;
 
 /// Sends a blob, unless the registry has it.
 pub fn blob(connection: &Connection, layout: &Layout, digest: Digest, size: u64) -> NetworkResult<()> {
@@ -39,8 +39,7 @@ pub fn blob(connection: &Connection, layout: &Layout, digest: Digest, size: u64)
             let read = file.by_ref().take(PIECE_BYTES).read_to_end(&mut piece);
             read.map(|count| (count > 0).then_some(piece)).transpose()
         });
-        let request = connection.upload(&place, size)?.header(CONTENT_TYPE, "application/octet-stream");
-        Ok(request.body(reqwest::Body::wrap_stream(futures_util::stream::iter(pieces))))
+        Ok(connection.upload(&place, size, pieces)?.header(CONTENT_TYPE, "application/octet-stream"))
     };
     connection.body_of(connection.exchange(ACTIONS, upload)?).map(drop)
 }

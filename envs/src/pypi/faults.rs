@@ -9,6 +9,8 @@ const INDEX: &str = "the Python index";
 /// What comes before a status in the messages of uv and of pip.
 const BEFORE_STATUS: [&str; 4] =
     ["HTTP status client error (", "HTTP status server error (", "ResponseError('too many ", "HTTP error "];
+/// uv has come to an answer, whatever a build has printed on the way.
+const VERDICTS: [&str; 2] = ["No solution found", "The build backend returned an error"];
 const UNREACHABLE: [&str; 2] = ["client error (Connect)", "NewConnectionError"];
 const BROKEN: [&str; 7] = [
     "error sending request",
@@ -38,6 +40,12 @@ pub fn attempt(
 }
 
 fn setback(output: &str) -> Option<Setback> {
+    if VERDICTS.iter().any(|words| output.contains(words)) {
+        return None;
+    }
+    // pip also warns of the faults that it gets through, as long as it has attempts left.
+    let counts = |line: &&str| !line.contains("Retrying (Retry(") || line.contains("total=0");
+    let output = &output.lines().filter(counts).collect::<String>();
     let status = BEFORE_STATUS.iter().find_map(|words| output.rsplit_once(words)?.1.get(..3)?.parse().ok());
     let has = |all: &[&str]| all.iter().any(|words| output.contains(words));
     match status {
@@ -63,6 +71,8 @@ mod tests {
                 Some(Setback::Unreachable),
             ),
             ("Caused by: error decoding response body", Some(Setback::Broken)),
+            ("Retrying (Retry(total=4)) after ReadTimeoutError\nERROR: ResolutionImpossible", None),
+            ("The build backend returned an error\n  urllib3.exceptions.ProtocolError", None),
             ("Because there is no version of alpha==9, your requirements are unsatisfiable.", None),
         ] {
             assert_eq!(setback(output), expected, "{output}");

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::Permissions;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use repro_cache::{NewFile, Node};
 use repro_core::Result;
 use repro_sandbox::Files;
-use rustix::fs::OFlags;
 
 use super::sources::{KeptCheckout, Sources};
 
@@ -76,12 +74,10 @@ impl SourceChange {
             _ => None,
         };
         let Some(own) = own_mode() else { return Ok(Err(Refusal::ChangedMeanwhile)) };
-        // The folder is opened once, so that no link can lead the write out of the project.
-        let folder = project.resolve(self.path.parent().unwrap_or(&self.path), OFlags::PATH)?;
-        let target = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd()))
-            .join(self.path.file_name().unwrap_or_default());
+        // No link can lead a write to this path out of the project.
+        let target = project.host_path(&self.path)?;
         match self.now {
-            None => fs_err::remove_file(&target)?,
+            None => fs_err::remove_file(&*target)?,
             Some(Node::File { mode, .. }) => {
                 let new = NewFile::beside(&target, 0o600)?;
                 std::io::copy(&mut sources.home.open(&sources.place.join(&self.path))?, &mut new.file())?;

@@ -61,6 +61,19 @@ pub(crate) struct State {
     began: Instant,
 }
 
+impl State {
+    fn new(ledger: Ledger, is_continued: bool) -> Self {
+        Self {
+            ledger,
+            is_continued,
+            own_checkouts: 0,
+            altered: BTreeSet::new(),
+            before_shell: None,
+            began: Instant::now(),
+        }
+    }
+}
+
 impl KeptFiles {
     /// Waits until no other command uses the files of this cell of the project at `root`.
     pub fn open(host: &Host, lease: &Lease, root: &Path, cell: &str, first_test: usize) -> Result<Self> {
@@ -76,18 +89,10 @@ impl KeptFiles {
             }
             std::thread::sleep(POLL);
         };
-        let state = State {
-            ledger: Ledger::default(),
-            is_continued: false,
-            own_checkouts: 0,
-            altered: BTreeSet::new(),
-            before_shell: None,
-            began: Instant::now(),
-        };
         Ok(Self {
             folder: lease.kept_directory("kept", identity)?,
             first_test,
-            state: state.into(),
+            state: State::new(Ledger::default(), false).into(),
             _lock: lock,
         })
     }
@@ -167,14 +172,9 @@ impl KeptFiles {
             }
             None => self.clear(lease)?,
         }
-        *self.state() = State {
-            is_continued: found.is_some(),
-            ledger: Ledger { format: FORMAT, facts, ..found.unwrap_or_default() },
-            own_checkouts: 0,
-            altered: BTreeSet::new(),
-            before_shell: None,
-            began: Instant::now(),
-        };
+        let is_continued = found.is_some();
+        *self.state() =
+            State::new(Ledger { format: FORMAT, facts, ..found.unwrap_or_default() }, is_continued);
         Ok(())
     }
 

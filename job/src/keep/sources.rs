@@ -3,7 +3,6 @@
 use std::collections::{BTreeSet, HashSet};
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +13,7 @@ use repro_cache::{Entry, Lease, Node, Tree, remove_all, wait_for_clock_tick};
 use repro_core::{Result, listed, write_tree};
 use repro_model::Digest;
 use repro_sandbox::{Files, Kind};
-use rustix::fs::{AtFlags, OFlags};
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use crate::edits::{is_in_git, is_same, lay_commit};
@@ -166,9 +165,7 @@ impl Sources<'_> {
         let found = self.metadata(path)?;
         let path = self.place.join(path);
         if found.is_symlink() {
-            let link = self.home.resolve(&path, OFlags::PATH | OFlags::NOFOLLOW).ok()?;
-            let target = rustix::fs::readlinkat(link, "", Vec::new()).ok()?;
-            return Some(Node::Link(std::ffi::OsStr::from_bytes(target.as_bytes()).into()));
+            return self.home.read_link(&path).ok().map(Node::Link);
         }
         let (digest, size) = Digest::of_reader(self.home.open(&path).ok()?).ok()?;
         Some(Node::File { mode: found.mode() as u16 & 0o777, size, digest, crc: None })
@@ -192,10 +189,8 @@ impl Sources<'_> {
     /// Deletes whatever is at the path, and Python's bytecode for it.
     fn remove(&self, path: &Path) -> io::Result<()> {
         let Some((folder, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
-        let Ok(parent) = self.home.resolve(&self.place.join(folder), OFlags::PATH | OFlags::DIRECTORY) else {
-            return Ok(());
-        };
-        remove_all(&Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name))?;
+        let Ok(on_host) = self.home.host_path(&self.place.join(path)) else { return Ok(()) };
+        remove_all(&on_host)?;
         // Python tells an edit by the size and the whole seconds alone, so it could miss a quick one.
         let Some(stem) = name.as_bytes().strip_suffix(b".py") else { return Ok(()) };
         let cache = folder.join("__pycache__");
@@ -213,11 +208,7 @@ impl Sources<'_> {
     }
 
     fn remove_if_empty(&self, path: &Path) {
-        let path = self.place.join(path);
-        let parent = path.parent().and_then(|folder| self.home.resolve(folder, OFlags::PATH).ok());
-        if let Some((parent, name)) = parent.zip(path.file_name()) {
-            rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR).ok();
-        }
+        self.home.host_path(&self.place.join(path)).and_then(|folder| std::fs::remove_dir(&*folder)).ok();
     }
 }
 

@@ -1,8 +1,7 @@
 //! Copies a layer into a sandbox that is running, where no mount can be added.
 
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use fs_err as fs;
 use rayon::prelude::*;
@@ -81,10 +80,9 @@ impl Copier<'_> {
         })
     }
 
-    /// Calls `work` with the host's name for a path. Only its last part is a step's to choose, and nothing here follows
-    /// a link there.
+    /// Calls `work` with the host's name for a path, whose folder is made if need be.
     fn at(&self, path: &Path, work: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let (parent, name) = self.files.parent_of(path)?;
-        work(&PathBuf::from(format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name))
+        self.files.parent_of(path)?;
+        work(&self.files.host_path(path)?)
     }
 }

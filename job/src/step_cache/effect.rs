@@ -1,7 +1,6 @@
 //! Takes down what a step did to the files, and does it again.
 
 use std::collections::{HashMap, HashSet};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
@@ -175,8 +174,8 @@ pub fn redo(lease: &Lease, machine: &mut Machine, stored: &StoredStep, limits: L
     for ((bind, tree), deleted) in machine.folders().iter().zip(stored.folders).zip(&stored.deleted) {
         let files = Files::under(&bind.source)?;
         for path in deleted {
-            let (parent, name) = files.parent_of(path.as_ref())?;
-            remove_all(&Path::new(&format!("/proc/self/fd/{}", parent.as_raw_fd())).join(name))?;
+            files.parent_of(path.as_ref())?;
+            remove_all(&files.host_path(path.as_ref())?)?;
         }
         let tree = lease.store().read_tree(tree)?;
         if !tree.entries().is_empty() {

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::Lacking;
 use crate::remote::Remote;
-use crate::{Batch, Meter, Result};
+use crate::{Batch, Meter, Result, Tree};
 
 /// A chunk of this size gains little from a block that it shares, so it is stored as the server has compressed it.
 const OWN_BLOCK_BYTES: u32 = 64 << 10;
@@ -25,6 +25,13 @@ impl Remote {
             }
         }
         self.fetch_all(chunks, meter, |frame, chunk| {
+            // A tree stays loose, as in any batch. Should these bytes be a chunk of a larger file too, they are needed twice.
+            if Tree::has_header(chunk) {
+                batch.add_checked(frame.digest, chunk)?;
+                if !layouts.iter().flat_map(|(_, layout)| layout).any(|(digest, _)| *digest == frame.digest) {
+                    return Ok(());
+                }
+            }
             Ok(match frame.size {
                 ..OWN_BLOCK_BYTES => batch.packs.add(frame.digest, chunk)?,
                 _ => batch.packs.add_block(frame.compressed(), &[(frame.digest, frame.size)])?,
@@ -33,7 +40,7 @@ impl Remote {
         // The server's word on what an object consists of is checked by reading it back.
         batch.publish_packs()?;
         layouts.into_par_iter().try_for_each(|(object, layout)| {
-            if !packs.gives(&layout, object) {
+            if !packs.gives(&layout, object)? {
                 return Err(self.mismatch(object));
             }
             batch.packs.add_layout(object, layout);
