@@ -35,7 +35,7 @@ fn a_second_restore_moves_a_spare_that_equals_a_copy() {
         assert_eq!((spares(&project), snapshot(&out) == original), (1, true), "{clear}");
     }
     project.repro("cache save --key other out").code(0).says(": 0 hashed");
-    project.repro("store gc --max-size 6MB").code(0);
+    project.repro("store gc --max-size 2MB").code(0);
     assert_eq!(
         (spares(&project), project.repro("cache list --json").json().as_array().unwrap().len()),
         (0, 2)
