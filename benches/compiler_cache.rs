@@ -1,4 +1,5 @@
-//! A clean build of GoogleTest with CMake, with and without a warm compiler cache. `--large` also builds its own tests.
+//! A clean build of GoogleTest with CMake, with and without a warm compiler cache. `--large` builds its own
+//! tests in place of GoogleMock, and only from an empty store.
 
 use std::path::Path;
 use std::process::Command;
@@ -19,7 +20,7 @@ jobs:
     strategy: {matrix: {cache: [cached, plain]}}
     steps:
       - uses: actions/checkout@v4
-      - run: cmake -S googletest -B build -DCMAKE_BUILD_TYPE=RelWithDebInfo -Dgtest_build_samples=ON -Dgtest_build_tests=TESTS
+      - run: cmake -S googletest -B build -DBUILD_GMOCK=GMOCK -DCMAKE_BUILD_TYPE=RelWithDebInfo -Dgtest_build_samples=ON -Dgtest_build_tests=TESTS
       - run: cmake --build build -j $(nproc)
       - run: build/googletest/sample1_unittest
 ";
@@ -27,7 +28,8 @@ const CONFIG: &str =
     "[[env]]\nbase = 'debian:13'\n\n[[env]]\nwhen = \"matrix.cache == 'cached'\"\ncompiler-cache = true\n";
 
 pub fn run() {
-    let project = project(&WORKFLOW.replace("TESTS", if scale() > 1 { "ON" } else { "OFF" }));
+    let [gmock, tests] = if scale() > 1 { ["=OFF", "=ON"] } else { ["=ON", "=OFF"] };
+    let project = project(&WORKFLOW.replace("=GMOCK", gmock).replace("=TESTS", tests));
     let root = project.path();
     let fetch =
         "apt-get download googletest; dpkg -x googletest*.deb .; mv usr/src/googletest .; rm -r usr *.deb";
@@ -41,11 +43,13 @@ pub fn run() {
 
     let mut plain = || once(&mut repro(root, "build --cell cache=plain"), 0, "PASSED");
     let mut cached = || once(&mut repro(root, "build --cell cache=cached"), 0, WARM);
-    compare(
-        "A clean build of GoogleTest",
-        ROUNDS,
-        &mut [("No compiler cache", &mut plain), ("A warm one", &mut cached)],
-    );
+    if scale() == 1 {
+        compare(
+            "A clean build of GoogleTest",
+            ROUNDS,
+            &mut [("No compiler cache", &mut plain), ("A warm one", &mut cached)],
+        );
+    }
 
     let from_nothing = |mut command: Command, expected: &str| {
         in_scratch(|store: &Path| once(command.env("REPRO_HOME", store), 0, expected))

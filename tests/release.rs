@@ -104,7 +104,7 @@ fn the_setup_action_installs_the_program_by_its_published_sum() {
          $(cat path)/repro cells",
         server.url
     );
-    Project::from_example("cmake").sh(&script).says("ci/test/17-release");
+    Project::from_example("cmake").with_own_store().sh(&script).says("ci/test/17-release");
 }
 
 #[test]
@@ -112,6 +112,6 @@ fn the_setup_action_installs_the_program_by_its_published_sum() {
 fn the_program_for_aarch64_lists_cells_under_qemu() {
     let Some(program) = released("/repro-aarch64") else { return };
     let Some(qemu) = tools::installed("qemu-aarch64") else { return };
-    let project = Project::from_example("cmake");
+    let project = Project::from_example("cmake").with_own_store();
     project.command_of(&qemu, &format!("{program:?} cells")).finish().code(0).says("ci/test/17-release");
 }

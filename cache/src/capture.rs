@@ -147,14 +147,14 @@ impl Capture<'_> {
         }
 
         let mut entries = std::mem::take(&mut walk.found().entries);
+        walk.mark_lost_as_unread(&mut entries)?;
         let is_unread = |entry: &Entry| matches!(entry.node, Node::File { crc: None, .. });
         let work = Totals::of(entries.iter().filter(|entry| is_unread(entry)));
         self.meter.begin(work);
         // Neighbours compress best together, and are mostly read together.
-        if work.files > 1 {
-            entries.par_sort_unstable_by(|one, other| one.path.as_os_str().cmp(other.path.as_os_str()));
-        }
-        let unread = entries.par_iter_mut().with_max_len(64).filter(|entry| is_unread(entry));
+        let mut unread = Vec::from_iter(entries.iter_mut().filter(|entry| is_unread(entry)));
+        unread.sort_unstable_by(|one, other| one.path.as_os_str().cmp(other.path.as_os_str()));
+        let unread = unread.into_par_iter().with_max_len(64);
         let read = |buffer: &mut Vec<u8>, entry: &mut Entry| walk.read(entry, buffer);
         for_files(work.files as usize, || unread.try_for_each_init(|| vec![0; PIECE], read))?;
         // A file that is still unread has vanished, or was left out.
@@ -355,19 +355,36 @@ impl Walk<'_> {
             .then_some(Mtime { seconds: found.st_mtime, nanoseconds: found.st_mtime_nsec as u32 })
     }
 
-    /// Makes a file's node from its stamp, if the file is unchanged and the store still has its content. Otherwise
-    /// the node has no CRC, which marks it for reading.
+    /// Makes a file's node from its stamp, if the file is unchanged. Otherwise the node has no CRC, which marks it for
+    /// reading.
     fn file_node(&self, path: &Path, found: &Stat, stamps: &mut Vec<Stamp>) -> Node {
         let size = found.st_size.cast_unsigned();
-        let store = self.capture.batch.lease.store;
-        let is_stored = |digest: Digest| {
-            let sound = self.capture.sound.and_then(|tree| tree.get(path)?.node.object());
-            sound == Some((digest, size)) || store.has_whole(digest, size)
-        };
-        let stamp = self.capture.known.find(path, found).filter(|stamp| is_stored(stamp.digest()));
+        let stamp = self.capture.known.find(path, found);
         stamps.extend(stamp);
         let digest = stamp.map_or(Digest([0; 32]), |stamp| stamp.digest());
         Node::File { mode: mode(found), size, digest, crc: stamp.map(|stamp| stamp.crc()) }
+    }
+
+    /// Marks for reading the unchanged files whose content the store no longer has.
+    fn mark_lost_as_unread(&self, entries: &mut [Entry]) -> Result<()> {
+        let to_check = |entry: &Entry| match entry.node {
+            Node::File { digest, size, crc: Some(_), .. } => {
+                let sound = self.capture.sound.and_then(|tree| tree.get(&entry.path)?.node.object());
+                Some((digest, size)).filter(|object| Some(*object) != sound)
+            }
+            _ => None,
+        };
+        let objects = entries.par_iter().with_min_len(1024).filter_map(to_check).collect();
+        let lost = self.capture.batch.lease.store.lacking(objects)?;
+        for entry in entries {
+            if let Node::File { digest, crc, .. } = &mut entry.node
+                && lost.contains(digest)
+            {
+                *crc = None;
+            }
+        }
+        self.found().stamps.retain(|stamp| !lost.contains(&stamp.digest()));
+        Ok(())
     }
 
     fn is_unsafe_archive(&self, mut file: &File) -> io::Result<bool> {

@@ -76,6 +76,7 @@ mod threads;
 mod tidy;
 mod tree;
 mod verify;
+mod write_behind;
 
 pub use artifacts::{Artifact, IfPresent};
 pub use batch::{Added, Batch, NewObject};

@@ -12,6 +12,7 @@ use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
 
 use crate::disk_usage::folder_size;
 use crate::error::with_path;
+use crate::write_behind::with_write_behind;
 use crate::{Content, Entry, LAYER_MTIME, Lease, Node, Owner, Result, Tree};
 
 pub const CAPABILITIES: &str = "security.capability";
@@ -178,9 +179,12 @@ impl Lease<'_> {
             if !ready.exists() {
                 let _span = tracing::info_span!("check_out_with_owners", layer = %layer.0).entered();
                 let staged = self.directory("owned")?;
-                self.write_owned(&self.store.read_tree(layer.0)?, ownership, &staged)?;
+                // A sync reports the failed writes since its descriptor was opened.
+                let folder = File::open(&staged)?;
+                let tree = self.store.read_tree(layer.0)?;
+                with_write_behind(&staged, || self.write_owned(&tree, ownership, &staged))?;
                 self.count_growth(folder_size(&staged))?;
-                rustix::fs::syncfs(File::open(&staged)?).map_err(with_path(&staged))?;
+                rustix::fs::syncfs(folder).map_err(with_path(&staged))?;
                 fs::rename(&staged, &ready)?;
             }
         }

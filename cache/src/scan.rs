@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use repro_model::{Digest, OWNER_ATTRIBUTE};
 
 use crate::checkout::OPAQUE;
+use crate::write_behind::with_write_behind;
 use crate::{Batch, Content, Entry, LINKED, Lease, Mtime, Node, Owner, Result, Tree, remove_all};
 
 impl Lease<'_> {
@@ -18,7 +19,7 @@ impl Lease<'_> {
     /// deletions and opaque directories are kept. Sockets, pipes and devices are left out.
     pub fn absorb(&self, directory: &Path) -> Result<Digest> {
         let batch = self.batch()?;
-        let entries = batch.absorb(directory)?;
+        let entries = with_write_behind(directory, || batch.absorb(directory))?;
         let digest = batch.add_tree(&Tree::new(entries)?)?;
         // Only duplicates are left. Deleting them before the commit avoids syncing them.
         remove_all(directory)?;

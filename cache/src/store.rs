@@ -1,5 +1,6 @@
 //! Opening a store, reading its objects, and its locks.
 
+use std::collections::HashSet;
 use std::fs::{Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
@@ -7,6 +8,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use fs_err::{self as fs, File};
+use rayon::prelude::*;
 use repro_model::Digest;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
@@ -119,6 +121,16 @@ impl Store {
     /// damaged.
     pub(crate) fn has_whole(&self, digest: Digest, size: u64) -> bool {
         self.size_of(digest).is_some_and(|length| length == size || !self.discard_if_damaged(digest))
+    }
+
+    /// Returns those of these objects for which [`Store::has_whole`] is false.
+    pub fn lacking(&self, mut objects: Vec<(Digest, u64)>) -> Result<HashSet<Digest>> {
+        self.packs().strike_out(&mut objects)?;
+        let lacking = objects
+            .into_par_iter()
+            .with_min_len(256)
+            .filter(|(digest, size)| !self.has_whole(*digest, *size));
+        Ok(lacking.map(|(digest, _)| digest).collect())
     }
 
     /// Deletes the object if its content does not match its digest. Returns whether the object is now absent.

@@ -24,7 +24,7 @@ use crate::store::object_name;
 use crate::{Content, Error, Lease, Lock, Result, Tree, remove_all};
 
 /// Up to this many files are synced one by one. For more, one sync of the filesystem is quicker.
-const FEW: usize = 512;
+pub const SYNCED_SINGLY: usize = 512;
 
 /// Objects on their way into the store. Nothing appears there until [`Batch::commit`].
 pub struct Batch<'a> {
@@ -229,7 +229,7 @@ impl<'a> Batch<'a> {
     }
 
     fn sync(&self, count: usize, paths: impl ParallelIterator<Item = PathBuf>) -> io::Result<()> {
-        if count > FEW {
+        if count > SYNCED_SINGLY {
             return rustix::fs::syncfs(&self.directory).map_err(with_path(&self.staging));
         }
         paths.try_for_each(|path| fs::File::open(path)?.sync_all())

@@ -12,8 +12,10 @@ mod prune;
 mod read;
 mod write;
 
+use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use repro_model::Digest;
 use rusqlite::{Connection, OptionalExtension, Row};
@@ -74,8 +76,9 @@ impl Chunk {
     }
 
     fn find(index: &Connection, digest: Digest) -> rusqlite::Result<Option<Self>> {
-        let query = format!("SELECT {COLUMNS} FROM chunks WHERE digest = ?");
-        index.prepare_cached(&query)?.query_row([digest.0], Self::of_row).optional()
+        static QUERY: LazyLock<String> =
+            LazyLock::new(|| format!("SELECT {COLUMNS} FROM chunks WHERE digest = ?"));
+        index.prepare_cached(&QUERY)?.query_row([digest.0], Self::of_row).optional()
     }
 
     /// Returns the chunk's share of its block's length.
@@ -115,9 +118,27 @@ impl<'s> Packs<'s> {
     /// Finds a chunk whose pack is there.
     fn chunk(self, digest: Digest) -> Result<Option<Chunk>> {
         let found = Chunk::find(&self.index.connection(), digest)?;
-        let is_there =
-            |block: Block| self.path_of(block.pack).metadata().is_ok_and(|file| file.len() >= block.end());
-        Ok(found.filter(|chunk| is_there(chunk.block)))
+        Ok(found.filter(|chunk| self.length_of(chunk.block.pack) >= chunk.block.end()))
+    }
+
+    /// Returns the length of a pack's file, which is 0 if there is none.
+    fn length_of(self, pack: PackId) -> u64 {
+        self.path_of(pack).metadata().map_or(0, |file| file.len())
+    }
+
+    /// Removes from the list each object that is one chunk of a pack. For many, that is quicker than asking for each.
+    pub fn strike_out(self, objects: &mut Vec<(Digest, u64)>) -> Result<()> {
+        objects.sort_unstable();
+        let mut connection = self.index.connection();
+        let index = connection.transaction()?;
+        let mut lengths = HashMap::new();
+        let mut is_there = |block: Block| {
+            *lengths.entry(block.pack).or_insert_with(|| self.length_of(block.pack)) >= block.end()
+        };
+        objects.retain(|(digest, _)| {
+            !Chunk::find(&index, *digest).ok().flatten().is_some_and(|chunk| is_there(chunk.block))
+        });
+        Ok(())
     }
 
     pub fn has_chunk(self, digest: Digest) -> Result<bool> {

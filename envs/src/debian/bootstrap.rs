@@ -85,7 +85,6 @@ impl Recipe for BaseRecipe {
         let inputs = session.lease.directory("inputs")?;
         session.task("Unpacking packages")?;
         deb::write_all(session, &essential, &inputs.join("essential"))?;
-        deb::write_all(session, &rest, &inputs.join("rest"))?;
         for link in deb::MERGED {
             fs::create_dir_all(root.join("usr").join(link))?;
             fs::os::unix::fs::symlink(Path::new("usr").join(link), root.join(link))?;
@@ -99,13 +98,20 @@ impl Recipe for BaseRecipe {
             files.write(path.as_ref(), text.as_bytes())?;
         }
 
-        let mut sandbox = BuildSandbox::in_directory(session, root, inputs)?;
-        for (stage, title) in
-            [("essential", "Installing the essential packages"), ("rest", "Installing the toolchain")]
-        {
+        let mut sandbox = BuildSandbox::in_directory(session, root, inputs.clone())?;
+        let mut run = |stage, title| {
             let task = Task::script(title, include_str!("files/bootstrap.sh"), [stage]).by_root();
-            sandbox.run(task.env("RUNNER_ID", repro_model::RUNNER_ID).env("SUDO", repro_sandbox::SUDO))?;
-        }
+            sandbox.run(task.env("RUNNER_ID", repro_model::RUNNER_ID).env("SUDO", repro_sandbox::SUDO))
+        };
+        // dpkg uses one core, so the other packages are decompressed meanwhile, where no script can plant a link.
+        let aside = session.lease.directory("rest")?;
+        std::thread::scope(|scope| {
+            let decompressing = scope.spawn(|| deb::write_all(session, &rest, &aside));
+            run("essential", "Installing the essential packages")?;
+            decompressing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })?;
+        fs::rename(aside, inputs.join("rest"))?;
+        run("rest", "Installing the toolchain")?;
         files.write("etc/profile".as_ref(), include_bytes!("files/profile.sh"))?;
         sandbox.into_layer()
     }

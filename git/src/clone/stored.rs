@@ -54,9 +54,8 @@ impl Cloner<'_> {
             (None, Some(last)) => {
                 let mut entries = self.unchanged(&store.read_tree(last).unwrap_or_default(), &tracked);
                 // A spare's objects were checked as they were copied, but these may be missing or damaged.
-                entries.retain(|entry| {
-                    entry.node.object().is_none_or(|(digest, size)| store.size_of(digest) == Some(size))
-                });
+                let lost = store.lacking(entries.iter().filter_map(|entry| entry.node.object()).collect())?;
+                entries.retain(|entry| entry.node.object().is_none_or(|(digest, _)| !lost.contains(&digest)));
                 entries
             }
             (None, None) => Vec::new(),

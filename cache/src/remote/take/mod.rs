@@ -12,8 +12,10 @@ use super::Remote;
 use super::chunk::{Frame, Unpacker, batches, frames};
 use super::wire::{Digests, MAX_TREE_BYTES};
 use crate::api::client::in_parallel;
+use crate::batch::SYNCED_SINGLY;
 use crate::chunking::{Layout, MAX_CHUNK_BYTES, size_of};
 use crate::place::advance;
+use crate::write_behind::with_write_behind;
 use crate::{Batch, Content, Error, Meter, Result, Totals, Tree};
 
 /// The most objects whose layouts one request asks for.
@@ -48,11 +50,20 @@ impl Remote {
             found.push(*content);
         }
         let mut seen = HashSet::new();
-        objects.retain(|object| seen.insert(*object) && !batch.lease.store.has_whole(object.0, object.1));
+        objects.retain(|object| seen.insert(*object));
+        let absent = batch.lease.store.lacking(objects.clone())?;
+        objects.retain(|(digest, _)| absent.contains(digest));
         let large = objects.extract_if(.., |(_, size)| *size > MAX_CHUNK_BYTES as u64).collect();
         let small = objects.into_iter().map(|(digest, size)| (digest, size as u32)).collect();
-        let take = if batch.is_packing { Self::take_packed } else { Self::take_loose };
-        if let Err(error) = take(self, &batch, Lacking { small, large }, meter) {
+        let lacking = Lacking { small, large };
+        let taken = match (batch.is_packing, lacking.small.len() > SYNCED_SINGLY) {
+            (true, _) => self.take_packed(&batch, lacking, meter),
+            (false, true) => {
+                with_write_behind(batch.lease.root(), || self.take_loose(&batch, lacking, meter))
+            }
+            (false, false) => self.take_loose(&batch, lacking, meter),
+        };
+        if let Err(error) = taken {
             // What has arrived stays, so that the next attempt goes on from there.
             batch.commit_all(&[]).ok();
             return match error {
