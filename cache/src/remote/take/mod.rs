@@ -120,7 +120,10 @@ impl Remote {
         let mut bytes = Vec::new();
         for batch in batches(layout, |chunk| chunk.1).filter(|_| size_of(layout) <= MAX_TREE_BYTES) {
             let mut chunks = HashMap::new();
-            self.fetch(batch, |frame, chunk| Ok(drop(chunks.insert(frame.digest, chunk))))?;
+            self.fetch(batch, |frame, chunk| {
+                chunks.insert(frame.digest, chunk);
+                Ok(())
+            })?;
             for (digest, _) in batch {
                 bytes.extend(&chunks[digest]);
             }

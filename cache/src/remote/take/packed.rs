@@ -32,10 +32,11 @@ impl Remote {
                     return Ok(());
                 }
             }
-            Ok(match frame.size {
+            match frame.size {
                 ..OWN_BLOCK_BYTES => batch.packs.add(frame.digest, chunk)?,
                 _ => batch.packs.add_block(frame.compressed(), &[(frame.digest, frame.size)])?,
-            })
+            }
+            Ok(())
         })?;
         // The server's word on what an object consists of is checked by reading it back.
         batch.publish_packs()?;
