@@ -11,7 +11,7 @@ use crate::{project, repro};
 const WORKFLOW: &str = "on: push
 jobs:
   test:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-26.04
     steps:
     - uses: actions/checkout@v4
     - {uses: actions/setup-python@v5, with: {python-version: '3.11'}}

@@ -66,7 +66,7 @@ fn a_store_of_a_newer_format_is_refused_by_name() {
     let project = Project::empty().with_own_store();
     project.repro("runs").code(0);
     fs::write(project.home.join("format"), "repro-store 3\n").unwrap();
-    project.repro("runs").code(3).says("has format 2, and this repro reads up to format 1");
+    project.repro("runs").code(3).says("has format 3, and this repro reads up to format 2");
 }
 
 #[test]

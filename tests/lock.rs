@@ -87,6 +87,7 @@ fn a_nightly_job_solves_its_environment_file_anew() {
 #[test]
 fn as_of_goes_back_in_time_and_only_lock_keeps_it() {
     let (site, project) = site_and_project();
+    let project = project.on("ubuntu-26.04");
     site.add_conda("one", &["app 2 2021 lib", "lib 2 2021", "other 3 2021"]);
     project.build("").code(0).marks(&["app 2 lib 2"]);
     let newest = project.read("repro.lock");

@@ -8,6 +8,7 @@
 mod actions;
 mod architecture;
 mod artifacts;
+mod as_of;
 mod as_saved;
 mod background;
 mod bases;

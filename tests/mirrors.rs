@@ -201,12 +201,12 @@ fn as_of_asks_in_its_own_name_and_fails_where_the_day_cannot_be_kept() {
                 .then(|| format!("{year}-01-01T00:00:00Z"));
             json!({"url": format!("https://site.test/simple/lib/{name}"), "filename": name, "hashes": {}, "upload-time": time})
         };
-        let page = json!({"meta": {"api-version": "1.1"}, "name": "lib", "files": ([("1.0", 2021), ("2.0", 2023)].map(file))});
+        let page = json!({"meta": {"api-version": "1.1"}, "name": "lib", "files": ([("1.0", 2024), ("2.0", 2026)].map(file))});
         let kind = Header::from_bytes("Content-Type", "application/vnd.pypi.simple.v1+json").unwrap();
         request.respond(Response::from_string(page.to_string()).with_header(kind)).ok();
     });
     let project = Project::empty();
-    let options = format!("--as-of 2022-03-01 {} {}", site.option(), choosy.named("choosy.test"));
+    let options = format!("--as-of 2025-03-01 {} {}", site.option(), choosy.named("choosy.test"));
     let build = |script: &str| project.set_script(script).build(&options);
     build("pip install -i https://choosy.test/simple lib; python -c 'import lib; print(\">\", lib.VERSION)'")
         .code(0)
@@ -218,7 +218,7 @@ fn as_of_asks_in_its_own_name_and_fails_where_the_day_cannot_be_kept() {
     ] {
         build(script).code(3).says("the day of --as-of cannot be kept: https://site.test/");
     }
-    project.build("--as-of 2022-03-01 --network host").code(3).says("cannot be kept");
+    project.build("--as-of 2025-03-01 --network host").code(3).says("cannot be kept");
     project.declare(&format!("channels = ['{}/own']\nconda = ['app']", site.url));
     build("true").code(3).says("cannot be kept: the conda channel");
     project.declare(&format!("python = '3.6'\npip = ['--index-url {}/simple', 'lib']", site.url));

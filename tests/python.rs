@@ -46,7 +46,8 @@ fn requirement_files_extras_markers_hashes_and_pins() {
 fn a_source_package_is_built_from_pinned_helpers() {
     let project = Project::with_steps(
         "- run: python -c 'import docopt, six, sys; print(\">\", sys.version[:3], six.__version__)'",
-    );
+    )
+    .on("ubuntu-26.04");
     project.declare("python = '3.7'\npip = ['docopt==0.6.2', 'six']");
     project.build("--as-of 2020-06-01").code(0).marks(&["3.7 1.15.0"]);
     project.build("").code(0);

@@ -143,7 +143,7 @@ fn as_of_applies_to_pip_and_npm_in_steps() {
         r#"
         pip install -q six; npm install --silent ms
         echo "> $(python -c 'import six; print(six.__version__)') $(jq -r .version node_modules/ms/package.json)""#,
-    );
+    ).on("ubuntu-26.04");
     project.build("--as-of 2019-12-01").code(0).marks(&["1.13.0 2.1.2"]);
     project.repro("lock --as-of 2020-12-20").code(0);
     project.build("--locked").code(0).marks(&["1.15.0 2.1.3"]);

@@ -18,6 +18,8 @@ pub struct JobSettings {
     pub workspace: PathBuf,
     /// When the run began.
     pub started: Timestamp,
+    /// The day as of which versions are chosen, if not today.
+    pub as_of: Option<jiff::civil::Date>,
     pub base: Base,
     /// The runner whose tools the job has, unless it runs in an image.
     pub runner: Option<&'static RunnerImage>,

@@ -109,13 +109,16 @@ pub(crate) fn ended() -> impl Iterator<Item = (Base, Date)> {
 }
 
 impl Base {
+    /// The release that `ubuntu-latest` names today.
+    pub const LATEST: Self = Self::Ubuntu2604;
+
     /// Returns the release's last day, if that is past.
     pub(crate) fn ended_on(self) -> Option<Date> {
         ended().find(|(base, _)| *base == self).map(|(_, day)| day)
     }
 
-    /// Returns the Ubuntu release of a runner with these `runs-on` labels.
-    pub fn for_labels(labels: &[String]) -> Self {
+    /// Returns the Ubuntu release of a runner with these `runs-on` labels, where `ubuntu-latest` names `latest` if that is given.
+    pub fn for_labels(labels: &[String], latest: Option<Self>) -> Self {
         let year = |label: &String| match label.to_lowercase().split_once("ubuntu-")?.1 {
             rest if rest.starts_with("latest") => Some(u8::MAX),
             rest => rest.get(..2)?.parse().ok(),
@@ -124,6 +127,7 @@ impl Base {
             Some(..=21) => Self::Ubuntu2004,
             Some(22 | 23) => Self::Ubuntu2204,
             Some(24 | 25) | None => Self::Ubuntu2404,
+            Some(u8::MAX) => latest.unwrap_or(Self::LATEST),
             Some(26..) => Self::Ubuntu2604,
         }
     }
@@ -193,7 +197,7 @@ mod tests {
             ("ubuntu-latest", Base::Ubuntu2604),
             ("self-hosted", Base::Ubuntu2404),
         ] {
-            assert_eq!(Base::for_labels(&[label.into()]), base, "{label}");
+            assert_eq!(Base::for_labels(&[label.into()], None), base, "{label}");
         }
     }
 }

@@ -25,6 +25,7 @@ pub mod image;
 mod image_name;
 mod indexes;
 mod keystore;
+mod latest;
 mod layer;
 mod mirror;
 pub mod mirror_check;

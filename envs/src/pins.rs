@@ -35,6 +35,8 @@ pub struct Policy {
     pub holds: Vec<Hold>,
     /// A layer whose pins do not fit together is unsolvable. Otherwise the pins that are in the way move.
     pub is_strict: bool,
+    /// `ubuntu-latest` names the release that the lock has for each cell, as in a mix of two locks.
+    pub keeps_runners: bool,
 }
 
 /// Which pins `--update` releases.

@@ -61,6 +61,7 @@ impl Planner<'_> {
             cache,
             ..JobSpec::new(workflow.file.clone(), cell.cell.clone(), context)
         };
+        spec.declared.spec.latest = host.pins.latest_ubuntu(spec.id());
         spec.left_out = self.steps_left_out(&spec);
         // Offline, a nightly job keeps its pins, since it cannot get newer releases.
         spec.pins = self.pin_mode(&spec, spec.event == "schedule" && !host.pins.policy.offline);

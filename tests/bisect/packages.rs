@@ -96,7 +96,8 @@ fn packages_that_must_move_together_do_even_if_one_step_installs_and_tests() {
 fn a_day_stands_for_the_green_run_and_a_command_for_the_test() {
     let site = Site::start();
     site.release(&["lib 1 2019", "lib 2 2021", "other 1 2019", "other 2 2021"]);
-    let project = project_of("lib other", "lib.VERSION == '1'");
+    let project = project_of("lib other", "lib.VERSION == '1'").on("ubuntu-26.04");
+    project.commit("label");
     let command = "-- python -c 'import other; assert other.VERSION == \"1\"'";
     let found = bisect(&project, &site, &format!("--cell test --since 2020-01-01 {command}"));
     assert_eq!(culprits(&found), ["pypi other 1 2"]);

@@ -21,7 +21,7 @@ impl Action for GetCmake {
         let (prefix, version) = version::install(
             step,
             "cmake",
-            CondaSpec::tool("/opt/hostedtoolcache/cmake/{version}", packages),
+            CondaSpec::requested("/opt/hostedtoolcache/cmake/{version}", packages),
         )?;
         // The programs of the libraries that CMake needs stay off PATH.
         let folder = format!("{TEMP}/cmake-{version}");

@@ -1,5 +1,6 @@
 //! `actions/setup-go`.
 
+use jiff::civil::{Date, date};
 use repro_core::{HOME, StepError, StepResult};
 use repro_envs::{CondaSpec, conda_script};
 use repro_workflow::Arch;
@@ -8,8 +9,8 @@ use super::cache::{self, ToolCache};
 use super::version;
 use crate::{Action, ActionContext, Post};
 
-/// The release before the newest.
-const OLD_STABLE: &str = "1.25";
+/// The minor version of the release before the newest.
+const OLD_STABLE: i16 = 25;
 
 pub struct SetupGo;
 
@@ -77,19 +78,26 @@ impl Action for SetupGo {
 }
 
 fn install(step: &mut ActionContext, wanted: &str) -> StepResult<String> {
+    let old_stable = format!("1.{}", step.settings.as_of.map_or(OLD_STABLE, old_stable_on));
     let range = match wanted {
         "stable" => "latest",
-        "oldstable" => OLD_STABLE,
+        "oldstable" => &old_stable,
         other => other,
     };
     let folder = format!("/opt/hostedtoolcache/go/{{version}}/{}", Arch::HOST.name().to_lowercase());
     // conda's other Go brings a C compiler of its own. This one is set to use the system's.
-    let spec = CondaSpec::tool(&folder, [version::spec("go-nocgo", range)]);
+    let spec = CondaSpec::requested(&folder, [version::spec("go-nocgo", range)]);
     let (prefix, version) =
         version::install(step, "go", CondaSpec { finish: Some(conda_script("plain_go")), ..spec })?;
     step.add_path(&format!("{}/bin", prefix.path))?;
     step.set_output("go-version", &version)?;
     Ok(version)
+}
+
+/// Go has a release in the middle of each February and August. That of February 2024 was 1.22.
+fn old_stable_on(day: Date) -> i16 {
+    let this_year = [2, 8].map(|month| i16::from(day >= date(day.year(), month, 15)));
+    (20 + 2 * (day.year() - 2024) + this_year[0] + this_year[1]).min(OLD_STABLE)
 }
 
 fn in_file(file: &str, text: &str, reads_toolchain: bool) -> String {
@@ -105,7 +113,13 @@ fn in_file(file: &str, text: &str, reads_toolchain: bool) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::in_file;
+    use super::*;
+
+    #[test]
+    fn oldstable_follows_the_day() {
+        let days = [date(2024, 1, 23), date(2024, 3, 1), date(2025, 9, 1), date(2030, 1, 1)];
+        assert_eq!(days.map(old_stable_on), [20, 21, 24, OLD_STABLE]);
+    }
 
     #[test]
     fn each_kind_of_file_gives_its_version() {

@@ -78,7 +78,7 @@ fn install(step: &mut ActionContext, distribution: &str, wanted: &str) -> StepRe
     // `1.8` is the old name of 8, and what follows a `+` counts the vendor's builds.
     let range = wanted.strip_prefix("1.").unwrap_or(wanted).split('+').next().unwrap_or_default();
     let folder = format!("/opt/hostedtoolcache/Java/{{version}}/{}", Arch::HOST.name().to_lowercase());
-    let spec = CondaSpec::tool(&folder, [version::spec("openjdk", range)]);
+    let spec = CondaSpec::requested(&folder, [version::spec("openjdk", range)]);
     let (prefix, version) =
         version::install(step, "java", CondaSpec { finish: Some(conda_script("plain_java")), ..spec })?;
     let major = version.split('.').next().unwrap_or_default();

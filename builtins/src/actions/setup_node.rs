@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use jiff::civil::{Date, date};
 use repro_core::{StepError, StepResult, TEMP};
 use repro_envs::{CondaSpec, RunnerImage};
 use repro_workflow::Arch;
@@ -51,8 +52,11 @@ impl Action for SetupNode {
             step.refuse(&format!("`{wanted}` is no release of Node.js, and only releases are on offer"))?;
         }
         // Records of format 1 are from before Node.js 26 had long-term support.
-        let range = without_alias(&wanted, &LTS[usize::from(step.settings.is_format_1)..])?;
+        let known =
+            if step.settings.is_format_1 { &LTS[1..] } else { step.settings.as_of.map_or(&LTS[..], lts_on) };
+        let range = without_alias(&wanted, known)?;
         let mut spec = CondaSpec::node(step.settings.runner.map_or(22, RunnerImage::node_version));
+        spec.follows_releases = true;
         if !range.is_empty() {
             spec.packages[0] = version::spec("nodejs", range);
         }
@@ -168,6 +172,13 @@ fn without_alias<'w>(wanted: &'w str, lts: &[(&str, &'w str)]) -> StepResult<&'w
     release.map(|(_, major)| *major).ok_or_else(unknown)
 }
 
+/// Lists the releases that had long-term support by that day. Each got it at the end of an October, a year after the
+/// one before.
+fn lts_on(day: Date) -> &'static [(&'static str, &'static str)] {
+    let later = (2020..=2026).filter(|year| day < date(*year, 10, 28)).count();
+    &LTS[later..]
+}
+
 /// Whether the step caches npm's downloads unasked, because `package.json` names npm as its package manager.
 fn caches_npm_unasked(step: &ActionContext) -> StepResult<bool> {
     if step.settings.is_format_1 || step.is_before((5, 0)) || !step.flag("package-manager-cache", true)? {
@@ -281,5 +292,13 @@ mod tests {
             assert_eq!(without_alias(alias, &LTS).unwrap(), range);
         }
         assert!(without_alias("lts/20", &LTS).is_err());
+        for (day, major) in [
+            (date(2019, 1, 1), "12"),
+            (date(2024, 9, 13), "20"),
+            (date(2024, 11, 1), "22"),
+            (date(2027, 1, 1), "26"),
+        ] {
+            assert_eq!(without_alias("lts/*", lts_on(day)).unwrap(), major);
+        }
     }
 }

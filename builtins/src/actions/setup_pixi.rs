@@ -36,7 +36,7 @@ impl Action for SetupPixi {
     }
 
     fn run(&self, step: &mut ActionContext) -> StepResult<Option<Post>> {
-        let spec = CondaSpec::tool(
+        let spec = CondaSpec::requested(
             "/opt/hostedtoolcache/pixi/{version}",
             [version::spec("pixi", step.input("pixi-version"))],
         );

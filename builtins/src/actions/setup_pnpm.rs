@@ -45,7 +45,8 @@ impl Action for SetupPnpm {
                 step.unsupported(&format!("`{wanted}` is no release, and only releases are on offer"))
             );
         }
-        let spec = CondaSpec::tool("/opt/hostedtoolcache/pnpm/{version}", [version::spec("pnpm", &wanted)]);
+        let spec =
+            CondaSpec::requested("/opt/hostedtoolcache/pnpm/{version}", [version::spec("pnpm", &wanted)]);
         let (prefix, _) = version::install(step, "pnpm", spec)?;
 
         let dest = version::absolute(step.workspace(), step.input_or("dest", "~/setup-pnpm"));

@@ -160,6 +160,9 @@ fn requested_in_format_1(step: &ActionContext) -> StepResult<String> {
 /// Adds a Python with pip, and returns it with its version.
 pub fn install(step: &mut ActionContext, range: &str) -> StepResult<(Prefix, String)> {
     let range = range.strip_suffix("-dev").unwrap_or(range);
+    if is_pre_release(range) {
+        step.refuse(&format!("`{range}` is no release of Python, and only releases are on offer"))?;
+    }
     if range.strip_prefix("pypy").is_some_and(|rest| rest.trim_start_matches('-').starts_with("3.11")) {
         // conda-forge's last PyPy is 3.9.
         let path = format!("/opt/hostedtoolcache/PyPy/3.11/{}", Arch::HOST.name().to_lowercase());
@@ -186,9 +189,22 @@ pub fn install(step: &mut ActionContext, range: &str) -> StepResult<(Prefix, Str
     version::install(step, "python", CondaSpec::hosted_python(&prefix, packages))
 }
 
+/// Whether it names one pre-release. A range that only starts at one, such as `3.13.0-alpha - 3.13`, allows releases.
+fn is_pre_release(range: &str) -> bool {
+    let is_exact = range.starts_with(char::is_numeric) && !range.contains([' ', '|']);
+    is_exact && ["-alpha", "-beta", "-rc"].iter().any(|kind| range.contains(kind))
+}
+
 #[cfg(test)]
 mod tests {
-    use super::in_file;
+    use super::*;
+
+    #[test]
+    fn only_an_exact_pre_release_is_refused() {
+        let ranges =
+            ["3.14.0-rc.1", "3.13.0-beta.2", "3.13.0-alpha - 3.13", "~3.13.0-rc.1", "3.13", "pypy-3.11"];
+        assert_eq!(ranges.map(is_pre_release), [true, true, false, false, false, false]);
+    }
 
     #[test]
     fn each_kind_of_file_gives_its_versions() {

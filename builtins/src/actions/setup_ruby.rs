@@ -40,7 +40,7 @@ impl Action for SetupRuby {
         let folder = format!("/opt/hostedtoolcache/Ruby/{{version}}/{}", Arch::HOST.name().to_lowercase());
         let spec = CondaSpec {
             finish: Some(include_str!("files/finish-ruby.sh").into()),
-            ..CondaSpec::tool(&folder, [version::spec("ruby", range)])
+            ..CondaSpec::requested(&folder, [version::spec("ruby", range)])
         };
         let (prefix, version) = version::install(step, "ruby", spec)?;
         let bin = format!("{}/bin", prefix.path);

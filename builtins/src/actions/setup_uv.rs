@@ -56,7 +56,7 @@ impl Action for SetupUv {
         step.refuse_unless("resolution-strategy", &["highest"])?;
         let is_format_1 = step.settings.is_format_1;
         let range = if is_format_1 { requested_in_format_1(step)? } else { requested_version(step)? };
-        let spec = CondaSpec::tool("/opt/hostedtoolcache/uv/{version}", [version::spec("uv", &range)]);
+        let spec = CondaSpec::requested("/opt/hostedtoolcache/uv/{version}", [version::spec("uv", &range)]);
         let (prefix, version) = version::install(step, "uv", spec)?;
         let uv = format!("{}/bin/uv", prefix.path);
         if is_format_1 {

@@ -23,7 +23,12 @@ impl CondaSpec {
     /// Creates the spec of a Python like GitHub's. `packages` are a Python and its pip.
     pub fn hosted_python(prefix: &str, packages: Vec<String>) -> Self {
         // An optional package is no part of the request, so the locks of 0.1.0 still answer it.
-        Self { is_hosted_python: true, optional: vec![X11.into()], ..Self::users(prefix, packages) }
+        Self {
+            is_hosted_python: true,
+            follows_releases: true,
+            optional: vec![X11.into()],
+            ..Self::users(prefix, packages)
+        }
     }
 }
 

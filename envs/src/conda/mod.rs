@@ -13,7 +13,7 @@ pub(crate) use self::channels::address as channel_address;
 pub use self::channels::{indexes, public_address, versions};
 pub use self::file::EnvironmentFile;
 use crate::layer::{Recipe, version_of_text};
-use crate::{Base, Layer, Result, Session};
+use crate::{Base, Error, Layer, Result, Session};
 
 /// The installation that `$CONDA` names. Named environments lie in its `envs`.
 pub const CONDA_ROOT: &str = "/opt/conda";
@@ -31,6 +31,9 @@ pub struct CondaSpec {
     /// Whether this is a project's own environment, to which `--as-of` and `repro.toml`'s channels apply.
     /// Otherwise it is a tool that repro chose.
     pub is_project_environment: bool,
+    /// Whether a workflow asks for it by a range of versions, such as `stable`. Then `--as-of` applies to it too, but
+    /// gives way if the channels had no such release yet. They follow a tool's makers by some days.
+    pub follows_releases: bool,
     /// Packages to add if the channels have them.
     pub optional: Vec<String>,
     /// A `sh` script that runs once the packages are installed, with the prefix as `$1`.
@@ -62,6 +65,7 @@ impl CondaSpec {
             channels: vec![DEFAULT_CHANNEL.into()],
             priority: Priority::default(),
             is_project_environment: false,
+            follows_releases: false,
             optional: vec![],
             finish: None,
             leaves_prefix: false,
@@ -78,6 +82,11 @@ impl CondaSpec {
     /// Returns conda's own base environment.
     pub fn conda_root() -> Self {
         Self::tool(CONDA_ROOT, ["conda", "python=3.12", "pip"])
+    }
+
+    /// Returns a tool whose version a workflow chooses.
+    pub fn requested(prefix: &str, packages: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { follows_releases: true, ..Self::tool(prefix, packages) }
     }
 
     pub fn users(prefix: &str, packages: Vec<String>) -> Self {
@@ -145,11 +154,23 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn is_dated(&self) -> bool {
-        self.spec.is_project_environment
+        self.spec.is_project_environment || self.spec.follows_releases
     }
 
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
-        solve::solve(session, self.spec, self.base, preferred)
+        let solve = |day| solve::solve(session, self.spec, self.base, preferred, day);
+        let day = session.pins.as_of().filter(|_| self.is_dated());
+        match (solve(day), day) {
+            (Err(Error::Unsolvable { .. }), Some(day)) if self.spec.follows_releases => {
+                let packages = solve(None)?;
+                session.note(format!(
+                    "`{}` was not on offer on {day}, so it comes as it is today",
+                    self.spec.packages[0]
+                ));
+                Ok(packages)
+            }
+            (solved, _) => solved,
+        }
     }
 
     fn parameters(&self, packages: &[Package]) -> Option<RecipeParameters> {
@@ -162,7 +183,7 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
-        let absent = || crate::Error::Offline("the base that conda packages are installed on".into());
+        let absent = || Error::Offline("the base that conda packages are installed on".into());
         install::install(session, self.spec, packages, self.base_layer.as_ref().ok_or_else(absent)?)
     }
 }

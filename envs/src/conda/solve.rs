@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use jiff::civil::Date;
 use rattler_conda_types::{
     GenericVirtualPackage, MatchSpec, Matches, PackageName, ParseStrictness, RepoDataRecord,
 };
@@ -19,7 +20,14 @@ use crate::{Base, Error, Result, Session};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Package]) -> Result<Vec<Package>> {
+/// With a `day`, later releases are hidden.
+pub fn solve(
+    session: &Session,
+    spec: &CondaSpec,
+    base: Base,
+    preferred: &[Package],
+    day: Option<Date>,
+) -> Result<Vec<Package>> {
     // A channel that only a `channel::package` names is searched last.
     let mut names = spec.channels.clone();
     for (channel, _) in spec.packages.iter().filter_map(|package| package.split_once("::")) {
@@ -28,8 +36,7 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         }
     }
     session.task(format!("Solving {}", brief(&spec.packages)))?;
-    let indexes =
-        channels::indexes(session, &names, spec.is_project_environment && session.pins.as_of().is_some())?;
+    let indexes = channels::indexes(session, &names, day.is_some())?;
     let parse = |texts: &[String]| texts.iter().map(|text| match_spec(text)).collect::<Result<Vec<_>>>();
     let required = parse(&spec.packages)?;
     let optional = parse(&spec.optional)?;
@@ -59,11 +66,7 @@ pub fn solve(session: &Session, spec: &CondaSpec, base: Base, preferred: &[Packa
         .flatten()
         .filter(|record| pinned.contains(&digest(record)) && seen.insert(&record.package_record.name));
     let locked: Vec<&RepoDataRecord> = locked.collect();
-    let end_of_day = session
-        .pins
-        .as_of()
-        .filter(|_| spec.is_project_environment)
-        .and_then(|day| format!("{day}T23:59:59Z").parse().ok());
+    let end_of_day = day.and_then(|day| format!("{day}T23:59:59Z").parse().ok());
     // Packages with no timestamp are from before conda recorded one.
     let too_new = end_of_day
         .map(|time| ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing));

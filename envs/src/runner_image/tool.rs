@@ -71,6 +71,7 @@ impl Tool {
             optional: self.optional.clone(),
             finish: Some(conda_script(&format!("{}\nexpose {}", self.finish, self.paths().join(" ")))),
             leaves_prefix: true,
+            follows_releases: self.name.ends_with("@stable"),
             ..CondaSpec::tool(&prefix, &self.conda)
         }
     }

@@ -14,6 +14,8 @@ pub struct Spec {
     pub base: Option<Base>,
     /// The cell's `runs-on`.
     pub labels: Vec<String>,
+    /// The release that `ubuntu-latest` names, if not that of today.
+    pub latest: Option<Base>,
     pub apt: Vec<String>,
     pub apt_sources: Vec<AptSource>,
     /// The versions that `gcc` and `clang` stand for. `cc` is that gcc, else that clang.
@@ -51,7 +53,7 @@ impl Spec {
 
     /// Returns the Ubuntu release whose runner the cell has the tools of.
     pub fn runner(&self) -> Base {
-        self.base.filter(|base| base.is_ubuntu()).unwrap_or(Base::for_labels(&self.labels))
+        self.base.filter(|base| base.is_ubuntu()).unwrap_or(Base::for_labels(&self.labels, self.latest))
     }
 
     /// Returns the base that the cell is to have, and the one that stands in if that is out of reach.

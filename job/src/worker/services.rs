@@ -44,8 +44,9 @@ impl<'a> Worker<'a> {
         let settings = &JobSettings {
             workspace: step.state.workspace().into(),
             started: job.run.started,
+            as_of: job.host.pins.as_of(),
             base: if environment.image.is_some() {
-                Base::for_labels(&job.spec.cell.runs_on)
+                Base::for_labels(&job.spec.cell.runs_on, declared.spec.latest)
             } else {
                 environment.base
             },

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use repro_envs::names_in_complaint;
+use repro_envs::{RUNNER_ROLE, TOOL_ROLE, names_in_complaint};
 use repro_model::{Digest, Lock, LockedLayer, Manager, Package, StepPins, normalised};
 use serde::Serialize;
 
@@ -20,7 +20,7 @@ pub enum Kind {
     Download,
     Action,
     Image,
-    /// Another release of the operating system, with all its packages.
+    /// Another release of the operating system or of the runner, with all its packages and tools.
     Base,
     /// No pin is of this kind, but a culprit may be.
     Commit,
@@ -119,6 +119,11 @@ pub fn layer_of<'l>(lock: &'l Lock, cell: &str, role: &str) -> Option<(&'l Strin
     lock.layers.get_key_value(lock.cells.get(cell)?.get(role)?)
 }
 
+/// Whether a layer is a part of the runner, and so changes with its release.
+pub fn follows_base(role: &str, manager: Manager) -> bool {
+    manager == Manager::Apt || role.starts_with(TOOL_ROLE)
+}
+
 fn layer_packages<'l>(lock: &'l Lock, cell: &str) -> impl Iterator<Item = (Manager, &'l Package)> + use<'l> {
     let layers =
         lock.cells.get(cell).into_iter().flatten().filter_map(|(_, key)| lock.layers.get_key_value(key));
@@ -190,8 +195,11 @@ impl Found {
 
     /// Adds the changes of a cell's layers. Returns whether it has another base.
     fn add_layers(&mut self, locks: [&Lock; 2], cell: &str) -> bool {
-        let bases = locks.map(|lock| layer_of(lock, cell, BASE)?.1.request.first().cloned());
-        self.add_one(Kind::Base, BASE, cell, bases);
+        // One Debian stands in for two runners, which differ in their compilers and tools.
+        let releases = [BASE, RUNNER_ROLE]
+            .map(|role| locks.map(|lock| layer_of(lock, cell, role)?.1.request.first().cloned()));
+        let moved = releases.into_iter().find(|[green, red]| green != red);
+        self.add_one(Kind::Base, BASE, cell, moved.unwrap_or_default());
         let has_other_base =
             self.0.get(&(Kind::Base, BASE.into())).is_some_and(|base| base.cells.contains(cell));
         for role in locks[1].cells[cell].keys() {
@@ -211,7 +219,7 @@ impl Found {
                 continue;
             };
             let manager = Manager::of_layer(key);
-            if has_other_base && manager == Manager::Apt {
+            if has_other_base && follows_base(role, manager) {
                 continue;
             }
             let packages = by_name([&green.packages, &red.packages]);

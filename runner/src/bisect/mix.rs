@@ -7,7 +7,9 @@ use repro_model::{
     ACTION, IMAGE, Lock, LockedAction, LockedLayer, Manager, Package, SOURCE, STEPS, StepPins,
 };
 
-use super::changes::{BASE, Ends, Kind, by_name, has_moved, has_other_python, layer_of, was_newest};
+use super::changes::{
+    BASE, Ends, Kind, by_name, follows_base, has_moved, has_other_python, layer_of, was_newest,
+};
 use super::search::Set;
 
 /// Ends the key of a layer that is yet to be solved. No request has such a key, so its packages count as preferences.
@@ -69,7 +71,12 @@ impl Ends {
         }
         Mix {
             lock,
-            policy: Policy { holds: Vec::from_iter(mixer.holds), is_strict: true, ..Policy::default() },
+            policy: Policy {
+                holds: Vec::from_iter(mixer.holds),
+                is_strict: true,
+                keeps_runners: true,
+                ..Policy::default()
+            },
         }
     }
 
@@ -104,7 +111,7 @@ impl<'m> Mixer<'m> {
         self.pick(kind, name) == Some(Some(&Pick::Red))
     }
 
-    /// Which end's base the cell has, if they differ. All of apt's packages then come from that end.
+    /// Which end's base the cell has, if they differ. All of apt's packages and the runner's tools then come from that end.
     fn base_of(&self, cell: &str) -> Option<usize> {
         let position = self.ends.position(Kind::Base, BASE)?;
         self.ends.changes[position].cells.contains(cell).then(|| self.is_red(Kind::Base, BASE).into())
@@ -142,7 +149,7 @@ impl<'m> Mixer<'m> {
         let whole =
             |side: Option<(&String, &LockedLayer)>| side.map(|(key, layer)| (key.clone(), layer.clone()));
         let manager = Manager::of_layer(of_side(sides, true)?.0);
-        if let Some(side) = self.base_of(cell).filter(|_| manager == Manager::Apt) {
+        if let Some(side) = self.base_of(cell).filter(|_| follows_base(role, manager)) {
             return whole(sides[side]);
         }
         let [Some((_, green)), Some((key, red))] = sides else { return whole(of_side(sides, true)) };

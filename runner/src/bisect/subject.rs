@@ -101,6 +101,7 @@ impl RecordedTrial<'_> {
         let config = Config::read_with(read)?;
         let mut spec = of.spec(&host)?;
         spec.declared = config.declared(&spec.cell, &spec.context, read)?;
+        spec.declared.spec.latest = host.pins.latest_ubuntu(spec.id());
         spec.configure(&config, read);
         trial.apply(&mut spec, host.pins)?;
         spec.gpus = grant(host.gpus, (!of.inputs.host.gpus.is_empty()).then_some(spec.id()))?;

@@ -1,0 +1,38 @@
+//! What `--as-of` does to the runner and to the tools of setup actions.
+
+use crate::support::Project;
+
+/// On this day `ubuntu-latest` named Ubuntu 24.04.
+const DAY: &str = "2025-04-27";
+
+#[test]
+fn ubuntu_latest_is_the_release_of_the_day_in_a_run_a_replay_and_a_lock() {
+    let project = Project::with_script("echo '>' $ImageOS $(command -v conda)");
+    let then = ["ubuntu24 /usr/bin/conda"];
+    let run = project.build(&format!("--as-of {DAY} --json")).code(0).marks(&then).run();
+    project.repro(&format!("replay {run}")).code(0).marks(&then);
+    project.build("").code(0).marks(&["ubuntu26"]);
+    project.repro(&format!("lock --as-of {DAY}")).code(0);
+    project.build("--locked").code(0).marks(&then);
+    project.repro("lock --update").code(0);
+    project.build("--locked").code(0).marks(&["ubuntu26"]);
+}
+
+#[test]
+fn bisect_names_the_move_of_the_label() {
+    let project = Project::with_script("command -v conda");
+    let found = project.repro(&format!("bisect --cell test --since {DAY} --json")).code(0).json();
+    let [culprit] = &found["culprits"].as_array().unwrap()[..] else { panic!("{found}") };
+    let named = ["kind", "last_good", "first_bad"].map(|field| culprit[field].as_str().unwrap());
+    assert_eq!(named, ["base", "ubuntu:24.04", "ubuntu:26.04"]);
+}
+
+#[test]
+fn a_setup_action_gives_the_release_of_the_day_or_says_that_there_was_none() {
+    let steps = "- {uses: astral-sh/setup-uv@v6, with: {version: '${{ vars.UV }}', enable-cache: false}}\n\
+                 - run: echo '>' $(uv --version | grep -o ' 0\\.[0-9]*')";
+    let project = Project::with_steps(steps).on("ubuntu-26.04");
+    let build = |version: &str| project.build(&format!("--as-of {DAY} --var UV={version}")).code(0);
+    build("latest").marks(&["0.6"]).never_says("was not on offer");
+    build("0.8").marks(&["0.8"]).says("`uv 0.8.*` was not on offer on 2025-04-27");
+}
