@@ -21,6 +21,11 @@ impl CellId {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// Returns `id` as a cell's id, if it is this one followed by further parts.
+    pub fn extended_to(&self, id: &str) -> Option<Self> {
+        id.strip_prefix(&self.0)?.starts_with('/').then(|| Self(id.into()))
+    }
 }
 
 impl fmt::Display for CellId {

@@ -39,7 +39,8 @@ pub struct FinishedBuild {
 
 pub fn run(global: &Global, arguments: &Build) -> Exit {
     let work = || {
-        let plan = setup::plan(global, &arguments.situation)?;
+        let mut plan = setup::plan(global, &arguments.situation)?;
+        arguments.cells.iter().for_each(|selector| plan.presume(selector));
         let selected = setup::select(&plan, |plan| choose(plan, arguments))?;
         if arguments.dry_run {
             forecast(global, arguments, &plan, &selected)?;
@@ -260,5 +261,5 @@ fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>>
         chosen.extend(if arguments.all { plan.select(selector)? } else { vec![plan.select_one(selector)?] });
     }
     let is_chosen = |cell: &&PlannedCell| chosen.iter().any(|one| one.cell.id == cell.cell.id);
-    Ok(plan.cells.iter().filter(is_chosen).collect())
+    Ok(plan.cells.iter().chain(&plan.presumed).filter(is_chosen).collect())
 }

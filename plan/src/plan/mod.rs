@@ -34,6 +34,8 @@ pub struct Plan {
     pub job_faults: Vec<(Arc<SourceFile>, Diagnostic)>,
     /// The calls of reusable workflows whose cells are among `cells`.
     pub calls: Vec<PlannedCell>,
+    /// Cells that a user has named, and that only a run can show to exist. See [`Plan::presume`].
+    pub presumed: Vec<PlannedCell>,
     /// The workflows that the event starts.
     pub workflows: Vec<Arc<PlannedWorkflow>>,
     pub config: Config,
@@ -86,6 +88,7 @@ impl Plan {
             files,
             cells: Vec::new(),
             calls: Vec::new(),
+            presumed: Vec::new(),
             workflows: Vec::new(),
             job_faults: Vec::new(),
             revision,

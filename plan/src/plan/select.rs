@@ -20,6 +20,17 @@ impl Plan {
         if started.is_empty() { self.cells.iter().collect() } else { started }
     }
 
+    /// Makes `id` selectable if it lies below a cell that stands in for others. The presumed cell is that stand-in under
+    /// the longer id, so it selects only what has that id.
+    pub fn presume(&mut self, id: &str) {
+        let id = id.trim().trim_end_matches('/');
+        let presumed = self.cells.iter().filter(|cell| cell.is_stand_in()).find_map(|above| {
+            let cell = Cell { id: above.cell.id.extended_to(id)?, ..above.cell.clone() };
+            Some(PlannedCell { cell, ..above.clone() })
+        });
+        self.presumed.extend(presumed);
+    }
+
     /// Selects the one cell that `selector` names.
     pub fn select_one(&self, selector: &str) -> Result<&PlannedCell> {
         match self.select(selector)?.as_slice() {
@@ -43,6 +54,9 @@ impl Plan {
             .collect();
         if !found.is_empty() {
             return Ok(found);
+        }
+        if let Some(cell) = Selector(selector).select(&self.presumed, |planned| &planned.cell).first() {
+            return Ok(vec![cell]);
         }
         for file in &self.files {
             if let Some(cause) =

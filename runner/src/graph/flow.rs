@@ -184,7 +184,10 @@ impl Flow {
                 job.id.value
             )));
         }
-        cells.retain(|cell| !is_chosen || is_selected(schedule.selected, cell.cell.id.as_str()));
+        let unselected =
+            cells.extract_if(.., |cell| is_chosen && !is_selected(schedule.selected, cell.cell.id.as_str()));
+        let unselected: Vec<String> = unselected.map(|cell| cell.cell.id.to_string()).collect();
+        schedule.unselected.extend(unselected);
         let is_forced = !is_driven(runner) && job.condition.holds(&context) == Ok(false);
         let deviations =
             [(!has_clean_needs).then_some(Deviation::Needs), is_forced.then_some(Deviation::Forced)];
@@ -265,6 +268,9 @@ impl RunningJob {
                             None => Unit::Running(schedule.start(cell, context.values, &self.interrupt)),
                         },
                         Some(Ok(called)) if is_selected(schedule.selected, cell.cell.id.as_str()) => {
+                            let jobs = called.model().jobs.iter().map(|job| called.id_of(job));
+                            let selected = schedule.selected;
+                            schedule.unselected.extend(jobs.filter(|id| !is_selected(selected, id)));
                             Unit::Call(Flow::of_selected(&called, runner, schedule.selected, &self.interrupt))
                         }
                         Some(Ok(called)) => Unit::Call(Flow::new(&called, runner, |_| true, &self.interrupt)),

@@ -41,6 +41,8 @@ pub struct Schedule<'s, 'a> {
     seen: usize,
     /// The reason of the first selected cell that did not run.
     first_skip: Option<Error>,
+    /// The cells and the called jobs that turned up beside the selected ones.
+    pub unselected: Vec<String>,
 }
 
 /// Says which cell each event is of.
@@ -102,6 +104,7 @@ impl<'s, 'a> Schedule<'s, 'a> {
             results: Vec::new(),
             seen: 0,
             first_skip: None,
+            unselected: Vec::new(),
         }
     }
 
@@ -123,15 +126,27 @@ impl<'s, 'a> Schedule<'s, 'a> {
         }
     }
 
-    /// It is an error if nothing of the selection has run.
+    /// It is an error if nothing of the selection has run, or if a presumed cell did not turn up.
     pub fn finish(self) -> Result<Vec<CellResult>> {
-        let Self { mut results, selected, runner, first_skip, .. } = self;
+        let Self { mut results, selected, runner, first_skip, unselected, .. } = self;
         let counts = |result: &CellResult| {
             result.fails_the_run()
                 || result.record.is_some() && is_selected(selected, result.cell.id.as_str())
         };
         if let Some(cause) = first_skip.filter(|_| !results.iter().any(counts)) {
             return Err(cause);
+        }
+        let is_missing = |wanted: &&PlannedCell| {
+            selected.iter().any(|one| one.cell.id == wanted.cell.id)
+                && !runner.interrupt.is_cancelled()
+                && !results
+                    .iter()
+                    .any(|result| result.fails_the_run() || wanted.covers(result.cell.id.as_str()))
+        };
+        if let Some(missing) = runner.plan.presumed.iter().find(is_missing) {
+            let listed: String = unselected.iter().map(|id| format!("\n  {id}")).collect();
+            let others = if listed.is_empty() { listed } else { format!(". There were:{listed}") };
+            return Err(Error::input(format!("the run led to no cell `{}`{others}", missing.cell.id)));
         }
         if runner.options.jobs > 1 {
             let index = |result: &CellResult| result.cell.strategy.get("job-index").number() as usize;

@@ -71,10 +71,11 @@ fn build(
     let home = folder.path().join("store");
     let store = &Store::open(&home).unwrap();
     let plan =
-        &Plan::new(Project::find(&workflows).unwrap(), &[], None, EventOptions::default(), move || {
+        &mut Plan::new(Project::find(&workflows).unwrap(), &[], None, EventOptions::default(), move || {
             Ok(home.clone())
         })
         .unwrap();
+    plan.presume(selector);
     assert_eq!(plan.faults().map(|(_, fault)| fault.to_string()).next(), None);
     let pins = Pins::detached(None, Policy::default()).unwrap();
     let mut options =
@@ -118,6 +119,21 @@ fn a_failure_skips_all_later_jobs_but_those_that_ask_for_it() {
         ("tidy", "needs: bad, if: \"always() && needs.bad.result == 'failure'\""),
     ];
     check(&jobs, "ci", |_| (), "bad=failure next=skipped later=skipped alarm=success tidy=success");
+}
+
+#[test]
+fn one_cell_of_a_matrix_from_needs_is_selected_by_its_id() {
+    let jobs = [
+        ("list", "outputs: {all: '[1, 2]'}"),
+        ("test", "needs: list, strategy: {matrix: {n: '${{ fromJSON(needs.list.outputs.all) }}'}}"),
+    ];
+    check(&jobs, "ci/test/2", |_| (), "list=success test/2=success");
+    for (absent, message) in [
+        ("ci/test/3", "the run led to no cell `ci/test/3`. There were:\n  ci/test/1\n  ci/test/2"),
+        ("ci/test/2/deeper", "the run led to no cell `ci/test/2/deeper`. There were:\n  ci/test/1"),
+    ] {
+        assert_eq!(build(&jobs, absent, |_| ()).0.err().unwrap().to_string(), message);
+    }
 }
 
 #[test]
