@@ -10,12 +10,13 @@ use crate::support::images::has;
 use crate::support::team::{PROJECT, Team};
 use crate::support::{Project, Run, processes_with, wait_until};
 
-/// Creates a project whose job has an image, a large checkout, a cache, a stored step, an artifact and a background
-/// process.
+/// Creates a project whose job has an image, a service, a large checkout, a cache, a stored step, an artifact and a
+/// background process.
 pub fn busy_project(marker: &str) -> Project {
     let project = Project::with_job(&format!(
         r#"
         container: box
+        services: {{sleeper: {{image: box, command: sleep {marker}}}}}
         steps:
         - uses: actions/checkout@v4
         - {{uses: actions/cache@v4, with: {{key: "${{{{ github.run_number }}}}", restore-keys: "1", path: cached}}}}

@@ -48,6 +48,7 @@ mod mirrors;
 mod native;
 mod outside;
 mod own_files;
+mod picture;
 mod pin_requests;
 mod python;
 mod recorder;
