@@ -1,6 +1,7 @@
-//! What `--as-of` does to the runner and to the tools of setup actions.
+//! What `--as-of` does to the runner, to the tools of setup actions and to the branches that steps clone.
 
 use crate::support::Project;
+use crate::support::server::Server;
 
 /// On this day `ubuntu-latest` named Ubuntu 24.04.
 const DAY: &str = "2025-04-27";
@@ -35,4 +36,28 @@ fn a_setup_action_gives_the_release_of_the_day_or_says_that_there_was_none() {
     let build = |version: &str| project.build(&format!("--as-of {DAY} --var UV={version}")).code(0);
     build("latest").marks(&["0.6"]).never_says("was not on offer");
     build("0.8").marks(&["0.8"]).says("`uv 0.8.*` was not on offer on 2025-04-27");
+}
+
+#[test]
+fn a_branch_that_a_step_clones_is_of_the_day_and_later_commits_stay_within_reach() {
+    let library = Project::empty();
+    let commit = |day: &str| {
+        library.sh(&format!("GIT_COMMITTER_DATE={day}T12:00Z git -c user.name=T -c user.email=t@localhost commit --allow-empty -qm {day}"));
+        library.git("rev-parse HEAD")
+    };
+    let [.., newest] = ["2025-01-01", DAY, "2025-04-28"].map(commit);
+    library.git("tag v2");
+    let server = Server::git(library.folder.path().into(), None);
+    let project = Project::with_script(&format!(
+        "git clone -q https://git.test/app whole; git clone -q --depth 1 https://git.test/app shallow
+         show() {{ git -C $1 log -1 --format=%s $2; }}
+         echo '>' $(show whole) $(show shallow) $(show whole v2) $(show whole {newest})"
+    ));
+    let then = ["2025-04-27 2025-04-27 2025-04-28 2025-04-28"];
+    for allows_filter in [false, true] {
+        library.git(&format!("config uploadpack.allowFilter {allows_filter}"));
+        project.build(&format!("--as-of {DAY} {}", server.named("git.test"))).code(0).marks(&then);
+    }
+    drop(server);
+    project.repro("replay last").code(0).marks(&then);
 }

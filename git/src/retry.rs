@@ -1,11 +1,7 @@
 //! Applies the policy for requests to git's own, whose faults are known only by its messages and its trace.
 
-use std::io;
-use std::os::fd::AsRawFd;
-
 use repro_core::net::{Patience, Setback};
 use repro_core::{Error, Result};
-use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::command::Git;
 
@@ -29,16 +25,13 @@ pub fn run<'a>(
     let patience = Patience::usual();
     let silence = patience.silence().as_secs().max(1).to_string();
     let attempt = || {
-        // git shows a response's headers only in its trace. That may hold a login, so it goes to a file in memory.
-        let trace = memfd_create("trace", MemfdFlags::CLOEXEC)
-            .map_err(|cause| (io::Error::from(cause).into(), None))?;
-        let path = format!("/proc/{}/fd/{}", std::process::id(), trace.as_raw_fd());
-        let git = make().env("LC_ALL", "C").env("GIT_TRACE_CURL", &path).env("GIT_TRACE_CURL_NO_DATA", "1");
+        let git = make().env("LC_ALL", "C").env("GIT_TRACE_CURL", "1").env("GIT_TRACE_CURL_NO_DATA", "1");
         let git = git.setting("http.lowSpeedLimit", "1");
         git.setting("http.lowSpeedTime", &silence).until(should_stop).text().map_err(|error| {
-            let Error::Git { cause, .. } = &error else { return (error, None) };
-            let setback = setback(cause, &String::from_utf8_lossy(&std::fs::read(&path).unwrap_or_default()));
-            (error, setback)
+            let Error::Git { command, cause: printed } = error else { return (error, None) };
+            let cause = without_trace(&printed);
+            let setback = setback(&cause, &printed);
+            (Error::Git { command, cause }, setback)
         })
     };
     patience.retry(server, &should_stop, |(_, setback)| *setback, attempt).map_err(|(error, setback)| match (
@@ -52,6 +45,16 @@ pub fn run<'a>(
         }
         (error, _) => error,
     })
+}
+
+/// git shows a response's headers only in its trace, each line of which starts with the time. That may hold a login.
+fn without_trace(printed: &str) -> String {
+    let is_traced = |line: &str| {
+        let time = line.get(.."00:00:00.000000".len());
+        time.is_some_and(|time| time.chars().all(|letter| letter.is_ascii_digit() || ":.".contains(letter)))
+    };
+    let messages: Vec<&str> = printed.lines().filter(|line| !is_traced(line)).collect();
+    messages.join("\n").trim().trim_start_matches("fatal: ").into()
 }
 
 fn setback(message: &str, trace: &str) -> Option<Setback> {
@@ -79,6 +82,13 @@ mod tests {
         assert_eq!(status(403), None);
         assert_eq!(setback("fetch-pack: unexpected disconnect while reading", ""), Some(Setback::Broken));
         assert_eq!(setback("repository 'https://git.test/a.git/' not found", ""), None);
+    }
+
+    #[test]
+    fn the_trace_is_no_part_of_the_message() {
+        let printed = "02:17:34.000120 http.c:845    == Info: [authorization: Basic abc]\n\
+                       02:17:34.000125 http.c:804    <= Recv header:\nfatal: repository not found";
+        assert_eq!(without_trace(printed), "repository not found");
     }
 
     #[test]

@@ -18,6 +18,7 @@ mod deliver;
 mod dns;
 mod downloads;
 mod forward;
+mod git;
 mod guard;
 mod live;
 mod local;

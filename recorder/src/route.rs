@@ -1,7 +1,5 @@
 //! Decides where a request's answer comes from.
 
-use std::io::Read;
-
 use http_body_util::{BodyExt, Limited};
 use hyper::Method;
 use hyper::body::{Body as _, Bytes, Incoming};
@@ -9,7 +7,7 @@ use repro_model::{Digest, Exchange, PRIVATE_HEADER};
 use tracing::{debug, debug_span};
 
 use crate::call::{Answer, Call, Outcome, Refusal, Request};
-use crate::{Recorder, guard};
+use crate::{Recorder, git, guard};
 
 /// A request's body is read whole up to this size. A larger one is a write, and is streamed.
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -95,7 +93,12 @@ impl Recorder<'_> {
                 let known = kinds.iter().find_map(|kind| kind(self, request).transpose());
                 known.unwrap_or_else(|| self.download(request))
             }
-            RequestBody::Whole(bytes) => self.forward(request, Some(bytes.into())).inspect(note),
+            RequestBody::Whole(bytes) => {
+                match self.settings.as_of.filter(|_| git::lists_refs(request, &bytes)) {
+                    Some(moment) => self.refs_as_of(request, bytes, moment).inspect(note),
+                    None => self.forward(request, Some(bytes.into())).inspect(note),
+                }
+            }
             RequestBody::Streamed(body) => {
                 self.forward(request, Some(reqwest::Body::wrap(body))).inspect(note)
             }
@@ -105,23 +108,12 @@ impl Recorder<'_> {
 
 /// Returns the digest of a request's decoded body. It leaves out git's version and session, which differ between runs.
 fn identity(request: &Request, body: &[u8]) -> Digest {
-    let mut plain = Vec::new();
-    let is_unpacked = request.header("content-encoding") == "gzip"
-        && flate2::read::GzDecoder::new(body).take(4 * MAX_BODY_BYTES as u64).read_to_end(&mut plain).is_ok();
-    let mut rest = if is_unpacked { &plain } else { body };
-    let mut kept = Vec::new();
-    // Each of git's packets starts with its length, in four hexadecimal digits.
-    while let Some(length) =
-        rest.get(..4).and_then(|digits| usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok())
-        && let Some((packet, after)) = rest.split_at_checked(length.max(4))
-    {
-        let words = packet[4..].split(u8::is_ascii_whitespace);
-        kept.extend(
-            words.filter(|word| !word.starts_with(b"agent=") && !word.starts_with(b"session-id=")).flatten(),
-        );
-        rest = after;
-    }
-    Digest::of([&kept, rest].concat())
+    let plain = git::decoded(request, body);
+    let mut packets = git::Packets(&plain);
+    let words = packets.by_ref().flat_map(|packet| packet.split(u8::is_ascii_whitespace));
+    let kept = words.filter(|word| !word.starts_with(b"agent=") && !word.starts_with(b"session-id="));
+    let kept: Vec<u8> = kept.flatten().copied().collect();
+    Digest::of([&kept, packets.0].concat())
 }
 
 #[cfg(test)]

@@ -1,0 +1,240 @@
+//! git's servers. Under `--as-of`, a branch is where it stood on that day.
+//!
+//! In version 2 of git's protocol, a client lists the refs and may then ask for any commit. So only the list is changed.
+//! The recorder fetches the commits itself, by the route and with the login of the step's request.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, Read, Seek, Write};
+use std::path::Path;
+use std::process::Command;
+
+use hyper::StatusCode;
+use hyper::body::Bytes;
+use jiff::Timestamp;
+
+use crate::Recorder;
+use crate::call::{Answer, Body, Outcome, Refusal, Request};
+
+/// Limits a list of refs, and a request once it is unpacked.
+const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
+/// Today's branches stay on offer below this, because a step may clone and then check out a later commit.
+const TODAY: &str = "refs/heads/as-of-today/";
+const FLUSH: &str = "0000";
+
+/// Yields the content of each packet, and keeps what follows the last whole one.
+pub struct Packets<'b>(pub &'b [u8]);
+
+impl<'b> Iterator for Packets<'b> {
+    type Item = &'b [u8];
+
+    fn next(&mut self) -> Option<&'b [u8]> {
+        let (packet, rest) = self.0.split_at_checked(4 + content_length(self.0.get(..4)?)?)?;
+        self.0 = rest;
+        Some(&packet[4..])
+    }
+}
+
+/// A packet starts with its length in four hexadecimal digits, which count too. Smaller numbers are separators.
+fn content_length(digits: &[u8]) -> Option<usize> {
+    Some(usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?.saturating_sub(4))
+}
+
+fn packet(line: &str) -> String {
+    format!("{:04x}{line}\n", line.len() + 5)
+}
+
+/// Returns a request's body without its compression.
+pub fn decoded<'b>(request: &Request, body: &'b [u8]) -> Cow<'b, [u8]> {
+    let mut plain = Vec::new();
+    let is_unpacked = request.header("content-encoding") == "gzip"
+        && flate2::read::GzDecoder::new(body).take(MAX_DOCUMENT_BYTES).read_to_end(&mut plain).is_ok();
+    if is_unpacked { plain.into() } else { body.into() }
+}
+
+pub fn lists_refs(request: &Request, body: &[u8]) -> bool {
+    request.url.path().ends_with("/git-upload-pack")
+        && Packets(&decoded(request, body)).any(|packet| packet.trim_ascii() == b"command=ls-refs")
+}
+
+/// Splits a line of the list into its commit and the rest, if it is of a branch or of `HEAD`.
+fn branch(line: &str) -> Option<(&str, &str)> {
+    let (commit, rest) = line.split_once(' ')?;
+    let name = rest.split(' ').next()?;
+    let is_commit = commit.len() >= 40 && commit.bytes().all(|digit| digit.is_ascii_hexdigit());
+    (is_commit && (name == "HEAD" || name.starts_with("refs/heads/"))).then_some((commit, rest))
+}
+
+/// Maps each commit to its time and its first parent.
+struct History<'t>(HashMap<&'t str, (i64, Option<&'t str>)>);
+
+impl<'t> History<'t> {
+    /// Reads the output of `git rev-list --timestamp --parents`.
+    fn parse(listing: &'t str) -> Self {
+        let commit = |line: &'t str| {
+            let mut words = line.split(' ');
+            let time = words.next()?.parse().ok()?;
+            Some((words.next()?, (time, words.next())))
+        };
+        Self(listing.lines().filter_map(commit).collect())
+    }
+
+    /// Follows the first parents, since a merged commit is older than its arrival on the branch.
+    fn at(&self, tip: &'t str, moment: Timestamp) -> Option<&'t str> {
+        let mut line = std::iter::successors(Some(tip), |commit| self.0.get(commit)?.1);
+        line.find(|commit| self.0.get(commit).is_some_and(|(time, _)| *time <= moment.as_second()))
+    }
+
+    /// Rewrites the lines of a list of refs. A branch with no commit so old is left out.
+    fn date(&self, lines: &[&'t str], moment: Timestamp) -> String {
+        let mut dated = String::new();
+        for line in lines {
+            let Some((tip, rest)) = branch(line) else {
+                dated += &packet(line);
+                continue;
+            };
+            let then = self.at(tip, moment);
+            dated.extend(then.map(|commit| packet(&format!("{commit} {rest}"))));
+            let moved = rest.strip_prefix("refs/heads/").filter(|_| then != Some(tip));
+            dated.extend(moved.map(|name| packet(&format!("{tip} {TODAY}{name}"))));
+        }
+        dated + FLUSH
+    }
+}
+
+/// Copies the pack out of the answer to a `fetch`, and returns whether there was one.
+fn copy_pack(mut answer: impl Read, pack: &mut impl Write) -> io::Result<bool> {
+    let mut has_begun = false;
+    let mut digits = [0; 4];
+    while answer.read_exact(&mut digits).is_ok()
+        && let Some(length) = content_length(&digits)
+    {
+        let mut content = vec![0; length];
+        answer.read_exact(&mut content)?;
+        match &content[..] {
+            // The first byte names the channel. The others are for progress and errors.
+            [1, data @ ..] if has_begun => pack.write_all(data)?,
+            other => has_begun |= other.trim_ascii() == b"packfile",
+        }
+    }
+    Ok(has_begun)
+}
+
+/// Runs git in a repository of our own, with none of the user's settings.
+fn git(folder: &Path, arguments: &[&str], mut input: std::fs::File) -> io::Result<String> {
+    input.rewind()?;
+    let mut command = Command::new("git");
+    command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env("GIT_CONFIG_NOSYSTEM", "1").env("GIT_DIR", folder);
+    let output = command.args(arguments).stdin(input).output()?;
+    match output.status.success() {
+        true => Ok(String::from_utf8_lossy(&output.stdout).into()),
+        false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim())),
+    }
+}
+
+impl Recorder<'_> {
+    /// Answers a request for the list of refs.
+    pub(crate) fn refs_as_of(
+        &self,
+        request: &Request,
+        body: Bytes,
+        moment: Timestamp,
+    ) -> Outcome<Answer<'_>> {
+        let failed = |cause: io::Error| {
+            Refusal::Unreachable(format!(
+                "cannot find the branches of {} as of that day: {cause}",
+                request.url
+            ))
+        };
+        let mut answer = self.forward(request, Some(body.into()))?;
+        let (StatusCode::OK, Body::Stream(stream)) = (answer.status, &mut answer.body) else {
+            return Ok(answer);
+        };
+        let mut listing = Vec::new();
+        stream.take(MAX_DOCUMENT_BYTES).read_to_end(&mut listing).map_err(failed)?;
+        if !listing.ends_with(FLUSH.as_bytes()) {
+            return Err(failed(io::Error::other("the list of refs is cut")));
+        }
+        let lines: Vec<_> =
+            Packets(&listing).filter(|line| !line.is_empty()).map(String::from_utf8_lossy).collect();
+        let lines: Vec<&str> = lines.iter().map(|line| line.trim_end()).collect();
+        let tips: BTreeSet<&str> = lines.iter().filter_map(|line| Some(branch(line)?.0)).collect();
+        let commits = self.commits(request, &tips)?.map_err(failed)?;
+        let dated = History::parse(&commits).date(&lines, moment);
+        answer.body = Body::Exact(self.bodies.add(dated.as_bytes())?);
+        Ok(answer.with("content-length", &dated.len().to_string()))
+    }
+
+    /// Lists the commits that `tips` lead to, as [`History::parse`] reads them.
+    fn commits(&self, request: &Request, tips: &BTreeSet<&str>) -> Outcome<io::Result<String>> {
+        let Some(first) = tips.first() else { return Ok(Ok(String::new())) };
+        let format = format!("object-format={}", if first.len() == 64 { "sha256" } else { "sha1" });
+        let mut request = request.clone();
+        request.headers.remove("content-length");
+        request.headers.remove("content-encoding");
+        let wants: String = tips.iter().map(|tip| packet(&format!("want {tip}"))).collect();
+        // A server that cannot leave out the files refuses the first request.
+        for filter in [packet("filter tree:0"), String::new()] {
+            let [command, format_line, done] = ["command=fetch", &format, "done"].map(packet);
+            let body = format!("{command}{format_line}0001{wants}{filter}{done}{FLUSH}");
+            let Body::Stream(answer) = self.forward(&request, Some(body.into()))?.body else { continue };
+            let mut pack = self.bodies.scratch()?;
+            match copy_pack(io::BufReader::new(answer), &mut pack) {
+                Ok(true) => {}
+                Ok(false) => continue,
+                Err(cause) => return Ok(Err(cause)),
+            }
+            let folder = self.bodies.lease.directory("commits")?;
+            let mut starts = self.bodies.scratch()?;
+            tips.iter().try_for_each(|tip| writeln!(starts, "{tip}"))?;
+            let listed = git(&folder, &["init", "--bare", &format!("--{format}")], self.bodies.scratch()?)
+                .and_then(|_| git(&folder, &["index-pack", "--stdin"], pack))
+                .and_then(|_| git(&folder, &["rev-list", "--stdin", "--timestamp", "--parents"], starts));
+            fs_err::remove_dir_all(folder)?;
+            return Ok(listed);
+        }
+        Ok(Err(io::Error::other("the server sent no commits")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_branch_goes_back_along_first_parents_and_tags_stay() {
+        let [root, side, merge, young] = ["a", "b", "c", "d"].map(|digit| digit.repeat(40));
+        let commits = format!("300 {merge} {root} {side}\n150 {side} {root}\n100 {root}\n400 {young}\n");
+        let listed = [
+            format!("{merge} HEAD symref-target:refs/heads/main"),
+            format!("{merge} refs/heads/main"),
+            format!("{side} refs/heads/side"),
+            format!("{young} refs/heads/pages"),
+            format!("{merge} refs/tags/v2"),
+        ];
+        let lines = listed.each_ref().map(String::as_str);
+        let dated = History::parse(&commits).date(&lines, Timestamp::from_second(200).unwrap());
+        let lines: Vec<_> =
+            Packets(dated.as_bytes()).map(|line| str::from_utf8(line).unwrap().trim_end()).collect();
+        let expected = [
+            &format!("{root} HEAD symref-target:refs/heads/main"),
+            &format!("{root} refs/heads/main"),
+            &format!("{merge} {TODAY}main"),
+            &listed[2],
+            &format!("{young} {TODAY}pages"),
+            &listed[4],
+            "",
+        ];
+        assert_eq!(lines, expected);
+    }
+
+    #[test]
+    fn only_the_first_channel_after_its_heading_is_the_pack() {
+        let mut pack = Vec::new();
+        assert!(copy_pack(&b"000dpackfile\n0007\x01PA0006\x02%0007\x01CK0000"[..], &mut pack).unwrap());
+        assert_eq!(pack, b"PACK");
+        assert!(!copy_pack(&b"<html>no</html>"[..], &mut pack).unwrap());
+        assert!(copy_pack(&b"000dpackfile\n0009\x01P"[..], &mut pack).is_err());
+    }
+}
