@@ -61,3 +61,20 @@ fn a_branch_that_a_step_clones_is_of_the_day_and_later_commits_stay_within_reach
     drop(server);
     project.repro("replay last").code(0).marks(&then);
 }
+
+#[test]
+#[ignore = "installs a Rust of 1 GB"]
+fn rust_and_its_crates_are_of_the_day_unless_cargo_lock_names_them() {
+    let project = Project::with_script(
+        r#"
+        version() { cargo tree -p itoa --depth 0; }
+        cargo new -q app; cd app; echo 'itoa = "1"' >> Cargo.toml
+        echo ">" $(rustc --version | cut -d' ' -f2) $(version)
+        cargo update -q itoa --precise 1.0.15; echo ">" $(version)"#,
+    );
+    project
+        .on("ubuntu-26.04")
+        .build("--as-of 2025-02-01")
+        .code(0)
+        .marks(&["1.84.0 itoa v1.0.14", "itoa v1.0.15"]);
+}

@@ -127,7 +127,7 @@ impl Recorder<'_> {
     }
 }
 
-fn is_cargo(request: &Request) -> bool {
+pub fn is_cargo(request: &Request) -> bool {
     request.header("user-agent").starts_with("cargo")
 }
 

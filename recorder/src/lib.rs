@@ -13,6 +13,7 @@ mod archives;
 mod authority;
 mod bodies;
 mod call;
+mod cargo;
 mod conda;
 mod deliver;
 mod dns;

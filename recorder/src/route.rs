@@ -89,7 +89,7 @@ impl Recorder<'_> {
                 if is_archive && self.state().redirects.contains_key(url.as_str()) {
                     return self.download(request);
                 }
-                let kinds = [Self::apt, Self::conda, Self::pypi, Self::npm];
+                let kinds = [Self::apt, Self::conda, Self::pypi, Self::npm, Self::cargo];
                 let known = kinds.iter().find_map(|kind| kind(self, request).transpose());
                 known.unwrap_or_else(|| self.download(request))
             }
