@@ -51,15 +51,27 @@ fn a_branch_that_a_step_clones_is_of_the_day_and_later_commits_stay_within_reach
     let project = Project::with_script(&format!(
         "git clone -q https://git.test/app whole; git clone -q --depth 1 https://git.test/app shallow
          show() {{ git -C $1 log -1 --format=%s $2; }}
-         echo '>' $(show whole) $(show shallow) $(show whole v2) $(show whole {newest})"
+         echo '>' $(show whole) $(show shallow) $(show whole v2) $(show whole {newest})
+         test $(git ls-remote https://git.test/app main | wc -l) = 1"
     ));
     let then = ["2025-04-27 2025-04-27 2025-04-28 2025-04-28"];
     for allows_filter in [false, true] {
         library.git(&format!("config uploadpack.allowFilter {allows_filter}"));
         project.build(&format!("--as-of {DAY} {}", server.named("git.test"))).code(0).marks(&then);
     }
-    drop(server);
     project.repro("replay last").code(0).marks(&then);
+
+    let today = ["2025-04-28 2025-04-28 2025-04-28 2025-04-28"];
+    let project = project.on("ubuntu-26.04");
+    let host = server.named("git.test");
+    project
+        .build(&format!("--as-of 2024-01-01 {host}"))
+        .code(0)
+        .marks(&today)
+        .says("has no commit of that day");
+    // A clean run must see what GitHub would.
+    project.repro(&format!("lock --as-of {DAY} {host}")).code(0);
+    project.build(&host).code(0).marks(&today);
 }
 
 #[test]

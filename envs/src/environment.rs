@@ -313,7 +313,21 @@ impl<'a> Environment<'a> {
             spec.channels.clone_from(channels);
         }
         let recipe = self.conda_recipe(&spec)?;
-        let layer = self.add(role, &recipe)?;
+        let roles = self.roles.clone();
+        let layer = match (self.add(role, &recipe), self.session.pins.as_of()) {
+            (Err(Error::Unsolvable { .. }), Some(day)) if spec.follows_releases => {
+                self.roles = roles;
+                let undated =
+                    CondaSpec { follows_releases: false, is_project_environment: false, ..spec.clone() };
+                let layer = self.add(role, &CondaRecipe { spec: &undated, ..recipe })?;
+                self.session.note(format!(
+                    "`{}` was not on offer on {day}, so it comes as it is today",
+                    spec.packages[0]
+                ));
+                layer
+            }
+            (added, _) => added?,
+        };
         Ok(Prefix { path: conda::prefix_of(&spec, &layer.packages), layer })
     }
 

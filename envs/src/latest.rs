@@ -25,8 +25,12 @@ impl Pins {
             return locked;
         }
         // Release 0.1.0 kept a day in the lock without dating the label, and a lock keeps the base that it has.
-        let is_undated = roles.contains_key("base") && locked.is_none_or(|locked| locked == Base::LATEST);
-        self.policy.as_of.or(self.as_of().filter(|_| !is_undated)).map(on)
+        let base = roles.get("base").and_then(|request| Base::named(request.first()?));
+        let fits_lock = |then: &Base| match locked {
+            Some(runner) => runner != Base::LATEST,
+            None => base.is_none_or(|base| [*then, then.as_debian()].contains(&base)),
+        };
+        self.policy.as_of.map(on).or(self.as_of().map(on).filter(fits_lock))
     }
 }
 

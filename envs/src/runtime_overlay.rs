@@ -105,6 +105,8 @@ impl RuntimeOverlay {
             let host = defaults::GITHUB.trim_start_matches("https://");
             let forms = [format!("git@{host}:"), format!("ssh://git@{host}/"), format!("git://{host}/")];
             let lines = forms.map(|form| format!("\tinsteadOf = {form}\n")).concat();
+            // The runner's git is new on any Ubuntu, and the recorder can date branches only in this version.
+            settings += "[protocol]\n\tversion = 2\n";
             settings += &format!("[url \"{site}/\"]\n{lines}");
         }
         overlay.write("/etc/gitconfig", settings)?;

@@ -181,7 +181,7 @@ pub enum Refusal {
 
 impl Refusal {
     pub fn undated(index: &Url) -> Self {
-        Self::Fatal(Fault::Undated(index.to_string()))
+        Self::Fatal(Fault::Undated(format!("{index} does not say when its packages were released")))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::downloads::is_cargo;
 impl Recorder<'_> {
     pub(crate) fn cargo(&self, request: &Request) -> Outcome<Option<Answer<'_>>> {
         let is_asked = is_cargo(request) && request.method == "GET" && is_page(request.url.path());
-        let Some(moment) = self.settings.as_of.filter(|_| is_asked) else { return Ok(None) };
+        let Some(moment) = self.settings.unpinned_as_of.filter(|_| is_asked) else { return Ok(None) };
         let page = self.bodies.read(self.fetch(&request.get(request.url.clone()))?.0)?;
         let dated = yank_newer_versions(&page, moment).ok_or_else(|| Refusal::undated(&request.url))?;
         let answer =

@@ -5,6 +5,8 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::process::Command;
@@ -13,12 +15,14 @@ use hyper::StatusCode;
 use hyper::body::Bytes;
 use jiff::Timestamp;
 
-use crate::Recorder;
 use crate::call::{Answer, Body, Outcome, Refusal, Request};
+use crate::{Fault, Recorder};
 
 /// Limits a list of refs, and a request once it is unpacked.
 const MAX_DOCUMENT_BYTES: u64 = 256 << 20;
-/// Today's branches stay on offer below this, because a step may clone and then check out a later commit.
+const MAX_PACK_BYTES: u64 = 4 << 30;
+/// Today's tips stay on offer below this, because a step may clone and then check out a later commit. They are named by
+/// their commits, since `git ls-remote URL main` matches any name that ends so.
 const TODAY: &str = "refs/heads/as-of-today/";
 const FLUSH: &str = "0000";
 
@@ -84,22 +88,22 @@ impl<'t> History<'t> {
         let mut line = std::iter::successors(Some(tip), |commit| self.0.get(commit)?.1);
         line.find(|commit| self.0.get(commit).is_some_and(|(time, _)| *time <= moment.as_second()))
     }
+}
 
-    /// Rewrites the lines of a list of refs. A branch with no commit so old is left out.
-    fn date(&self, lines: &[&'t str], moment: Timestamp) -> String {
-        let mut dated = String::new();
-        for line in lines {
-            let Some((tip, rest)) = branch(line) else {
-                dated += &packet(line);
-                continue;
-            };
-            let then = self.at(tip, moment);
-            dated.extend(then.map(|commit| packet(&format!("{commit} {rest}"))));
-            let moved = rest.strip_prefix("refs/heads/").filter(|_| then != Some(tip));
-            dated.extend(moved.map(|name| packet(&format!("{tip} {TODAY}{name}"))));
-        }
-        dated + FLUSH
+/// Rewrites the lines of a list of refs, with the commit that `then` gives for each tip. A branch with none is left out.
+fn dated_list<'l>(lines: &[&'l str], then: impl Fn(&str) -> Option<&'l str>) -> String {
+    let mut dated = String::new();
+    let mut moved = BTreeSet::new();
+    for line in lines {
+        let Some((tip, rest)) = branch(line) else {
+            dated += &packet(line);
+            continue;
+        };
+        dated.extend(then(tip).map(|commit| packet(&format!("{commit} {rest}"))));
+        moved.extend(Some(tip).filter(|_| then(tip) != Some(tip) && rest.starts_with("refs/")));
     }
+    dated.extend(moved.into_iter().map(|tip| packet(&format!("{tip} {TODAY}{tip}"))));
+    dated + FLUSH
 }
 
 /// Copies the pack out of the answer to a `fetch`, and returns whether there was one.
@@ -121,7 +125,7 @@ fn copy_pack(mut answer: impl Read, pack: &mut impl Write) -> io::Result<bool> {
 }
 
 /// Runs git in a repository of our own, with none of the user's settings.
-fn git(folder: &Path, arguments: &[&str], mut input: std::fs::File) -> io::Result<String> {
+fn git(folder: &Path, arguments: &[&str], mut input: File) -> io::Result<String> {
     input.rewind()?;
     let mut command = Command::new("git");
     command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
@@ -133,6 +137,10 @@ fn git(folder: &Path, arguments: &[&str], mut input: std::fs::File) -> io::Resul
     }
 }
 
+fn undated(request: &Request, cause: impl Display) -> Refusal {
+    Refusal::Fatal(Fault::Undated(format!("the history of {} cannot be read: {cause}", request.url)))
+}
+
 impl Recorder<'_> {
     /// Answers a request for the list of refs.
     pub(crate) fn refs_as_of(
@@ -141,60 +149,77 @@ impl Recorder<'_> {
         body: Bytes,
         moment: Timestamp,
     ) -> Outcome<Answer<'_>> {
-        let failed = |cause: io::Error| {
-            Refusal::Unreachable(format!(
-                "cannot find the branches of {} as of that day: {cause}",
-                request.url
-            ))
-        };
         let mut answer = self.forward(request, Some(body.into()))?;
         let (StatusCode::OK, Body::Stream(stream)) = (answer.status, &mut answer.body) else {
             return Ok(answer);
         };
         let mut listing = Vec::new();
-        stream.take(MAX_DOCUMENT_BYTES).read_to_end(&mut listing).map_err(failed)?;
-        if !listing.ends_with(FLUSH.as_bytes()) {
-            return Err(failed(io::Error::other("the list of refs is cut")));
+        if stream.take(MAX_DOCUMENT_BYTES).read_to_end(&mut listing).is_err()
+            || !listing.ends_with(FLUSH.as_bytes())
+        {
+            return Err(Refusal::Unreachable(format!("the list of refs of {} is cut", request.url)));
         }
         let lines: Vec<_> =
             Packets(&listing).filter(|line| !line.is_empty()).map(String::from_utf8_lossy).collect();
         let lines: Vec<&str> = lines.iter().map(|line| line.trim_end()).collect();
-        let tips: BTreeSet<&str> = lines.iter().filter_map(|line| Some(branch(line)?.0)).collect();
-        let commits = self.commits(request, &tips)?.map_err(failed)?;
-        let dated = History::parse(&commits).date(&lines, moment);
-        answer.body = Body::Exact(self.bodies.add(dated.as_bytes())?);
+        let branches = || lines.iter().filter_map(|line| branch(line));
+        self.date_tips(request, branches().map(|(tip, _)| tip).collect(), moment)?;
+        let known = self.state().dated_tips.clone();
+        let then = |tip: &str| known.get(tip)?.as_deref();
+        // An empty clone is no error to git, and a step might then test nothing.
+        let dated = if branches().any(|(tip, rest)| rest.starts_with("HEAD") && then(tip).is_none()) {
+            self.state()
+                .notice(format!("{} has no commit of that day, so it comes as it is today", request.url));
+            listing.clone()
+        } else {
+            dated_list(&lines, then).into_bytes()
+        };
+        answer.body = Body::Exact(self.bodies.add(&dated)?);
         Ok(answer.with("content-length", &dated.len().to_string()))
     }
 
-    /// Lists the commits that `tips` lead to, as [`History::parse`] reads them.
-    fn commits(&self, request: &Request, tips: &BTreeSet<&str>) -> Outcome<io::Result<String>> {
-        let Some(first) = tips.first() else { return Ok(Ok(String::new())) };
+    /// Finds the commit of the day for each of the tips that the run has not met yet.
+    fn date_tips(&self, request: &Request, mut tips: BTreeSet<&str>, moment: Timestamp) -> Outcome<()> {
+        tips.retain(|tip| !self.state().dated_tips.contains_key(*tip));
+        let Some(first) = tips.first() else { return Ok(()) };
         let format = format!("object-format={}", if first.len() == 64 { "sha256" } else { "sha1" });
+        let pack = self.fetch_commits(request, &tips, &format)?;
+        let folder = self.bodies.lease.directory("commits")?;
+        let mut starts = self.bodies.scratch()?;
+        tips.iter().try_for_each(|tip| writeln!(starts, "{tip}"))?;
+        let listed = git(&folder, &["init", "--bare", &format!("--{format}")], self.bodies.scratch()?)
+            .and_then(|_| git(&folder, &["index-pack", "--stdin"], pack))
+            .and_then(|_| git(&folder, &["rev-list", "--stdin", "--timestamp", "--parents"], starts));
+        fs_err::remove_dir_all(folder)?;
+        let listed = listed.map_err(|cause| undated(request, cause))?;
+        let history = History::parse(&listed);
+        let dated: Vec<_> =
+            tips.iter().map(|tip| ((*tip).into(), history.at(tip, moment).map(String::from))).collect();
+        self.state().dated_tips.extend(dated);
+        Ok(())
+    }
+
+    /// Returns a pack with the commits that `tips` lead to.
+    fn fetch_commits(&self, request: &Request, tips: &BTreeSet<&str>, format: &str) -> Outcome<File> {
         let mut request = request.clone();
         request.headers.remove("content-length");
         request.headers.remove("content-encoding");
+        let [command, format, done] = ["command=fetch", format, "done"].map(packet);
         let wants: String = tips.iter().map(|tip| packet(&format!("want {tip}"))).collect();
         // A server that cannot leave out the files refuses the first request.
         for filter in [packet("filter tree:0"), String::new()] {
-            let [command, format_line, done] = ["command=fetch", &format, "done"].map(packet);
-            let body = format!("{command}{format_line}0001{wants}{filter}{done}{FLUSH}");
+            let body = format!("{command}{format}0001{wants}{filter}{done}{FLUSH}");
             let Body::Stream(answer) = self.forward(&request, Some(body.into()))?.body else { continue };
+            let mut answer = io::BufReader::new(answer).take(MAX_PACK_BYTES);
             let mut pack = self.bodies.scratch()?;
-            match copy_pack(io::BufReader::new(answer), &mut pack) {
-                Ok(true) => {}
-                Ok(false) => continue,
-                Err(cause) => return Ok(Err(cause)),
+            let has_pack = copy_pack(&mut answer, &mut pack);
+            if answer.limit() == 0 {
+                return Err(undated(&request, "it is over 4 GiB"));
+            } else if has_pack.map_err(|cause| undated(&request, cause))? {
+                return Ok(pack);
             }
-            let folder = self.bodies.lease.directory("commits")?;
-            let mut starts = self.bodies.scratch()?;
-            tips.iter().try_for_each(|tip| writeln!(starts, "{tip}"))?;
-            let listed = git(&folder, &["init", "--bare", &format!("--{format}")], self.bodies.scratch()?)
-                .and_then(|_| git(&folder, &["index-pack", "--stdin"], pack))
-                .and_then(|_| git(&folder, &["rev-list", "--stdin", "--timestamp", "--parents"], starts));
-            fs_err::remove_dir_all(folder)?;
-            return Ok(listed);
         }
-        Ok(Err(io::Error::other("the server sent no commits")))
+        Err(undated(&request, "the server sent no commits"))
     }
 }
 
@@ -214,16 +239,19 @@ mod tests {
             format!("{merge} refs/tags/v2"),
         ];
         let lines = listed.each_ref().map(String::as_str);
-        let dated = History::parse(&commits).date(&lines, Timestamp::from_second(200).unwrap());
+        let history = History::parse(&commits);
+        let tips = [&merge, &side, &young]
+            .map(|tip| (tip.as_str(), history.at(tip, Timestamp::from_second(200).unwrap())));
+        let dated = dated_list(&lines, |tip| HashMap::from(tips)[tip]);
         let lines: Vec<_> =
             Packets(dated.as_bytes()).map(|line| str::from_utf8(line).unwrap().trim_end()).collect();
         let expected = [
             &format!("{root} HEAD symref-target:refs/heads/main"),
             &format!("{root} refs/heads/main"),
-            &format!("{merge} {TODAY}main"),
             &listed[2],
-            &format!("{young} {TODAY}pages"),
             &listed[4],
+            &format!("{merge} {TODAY}{merge}"),
+            &format!("{young} {TODAY}{young}"),
             "",
         ];
         assert_eq!(lines, expected);

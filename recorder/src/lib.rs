@@ -82,6 +82,8 @@ pub struct Settings {
     pub refresh: bool,
     /// Hides the packages that were released after this time.
     pub as_of: Option<Timestamp>,
+    /// The same for crates and the commits of branches. They have no pins, so a day that only the lock has is not theirs.
+    pub unpinned_as_of: Option<Timestamp>,
     pub pins: StepPins,
     /// Hides the releases that lie outside a range, also in the steps that have no pins.
     pub holds: Option<Box<dyn Holds>>,
@@ -138,6 +140,8 @@ struct State {
     installed: Versions,
     pypi: pypi::Seen,
     conda: conda::Seen,
+    /// Maps the tip of a branch to its commit of the day, if it had one.
+    dated_tips: HashMap<String, Option<String>>,
     /// Maps the target of each redirect to the address that the step first asked for.
     redirects: HashMap<String, String>,
     /// The addresses whose answers no pin holds, and which may differ in the next run.
@@ -154,7 +158,7 @@ pub enum Fault {
         expected: Digest,
         found: Digest,
     },
-    /// [`Settings::as_of`] is set, but the index at this address does not say when its packages were released.
+    /// [`Settings::as_of`] cannot be kept, for this reason.
     Undated(String),
     Store(repro_cache::Error),
 }

@@ -94,7 +94,7 @@ impl Recorder<'_> {
                 known.unwrap_or_else(|| self.download(request))
             }
             RequestBody::Whole(bytes) => {
-                match self.settings.as_of.filter(|_| git::lists_refs(request, &bytes)) {
+                match self.settings.unpinned_as_of.filter(|_| git::lists_refs(request, &bytes)) {
                     Some(moment) => self.refs_as_of(request, bytes, moment).inspect(note),
                     None => self.forward(request, Some(bytes.into())).inspect(note),
                 }

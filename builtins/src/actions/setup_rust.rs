@@ -50,7 +50,13 @@ impl Action for SetupRust {
         let mut toolchain = step.input("toolchain").to_owned();
         let (variables, choice) = match self {
             Self::Dtolnay => {
-                toolchain = named_by_dtolnay(&toolchain, step.git_ref(), step.settings.started)?;
+                let dated = step
+                    .settings
+                    .as_of
+                    .filter(|_| toolchain.starts_with("stable") || step.git_ref().starts_with("stable"));
+                let dated = dated.and_then(|day| TimeZone::UTC.to_timestamp(day.into()).ok());
+                let now = dated.unwrap_or(step.settings.started);
+                toolchain = named_by_dtolnay(&toolchain, step.git_ref(), now)?;
                 (
                     vec![
                         ("CARGO_HOME", &*cargo_home),

@@ -13,7 +13,7 @@ pub(crate) use self::channels::address as channel_address;
 pub use self::channels::{indexes, public_address, versions};
 pub use self::file::EnvironmentFile;
 use crate::layer::{Recipe, version_of_text};
-use crate::{Base, Error, Layer, Result, Session};
+use crate::{Base, Layer, Result, Session};
 
 /// The installation that `$CONDA` names. Named environments lie in its `envs`.
 pub const CONDA_ROOT: &str = "/opt/conda";
@@ -158,19 +158,8 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn resolve(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
-        let solve = |day| solve::solve(session, self.spec, self.base, preferred, day);
         let day = session.pins.as_of().filter(|_| self.is_dated());
-        match (solve(day), day) {
-            (Err(Error::Unsolvable { .. }), Some(day)) if self.spec.follows_releases => {
-                let packages = solve(None)?;
-                session.note(format!(
-                    "`{}` was not on offer on {day}, so it comes as it is today",
-                    self.spec.packages[0]
-                ));
-                Ok(packages)
-            }
-            (solved, _) => solved,
-        }
+        solve::solve(session, self.spec, self.base, preferred, day)
     }
 
     fn parameters(&self, packages: &[Package]) -> Option<RecipeParameters> {
@@ -183,7 +172,7 @@ impl Recipe for CondaRecipe<'_> {
     }
 
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
-        let absent = || Error::Offline("the base that conda packages are installed on".into());
+        let absent = || crate::Error::Offline("the base that conda packages are installed on".into());
         install::install(session, self.spec, packages, self.base_layer.as_ref().ok_or_else(absent)?)
     }
 }

@@ -217,9 +217,8 @@ impl<'a> Handler<'a> for Worker<'a> {
         self.machine.note_origin_use();
         let masker = &step.log.masker;
         match recorder.take_fault() {
-            Some(Fault::Undated(index)) => {
-                let cause = format!("{} does not say when its packages were released", masker.mask(&index));
-                Err(repro_envs::Error::Undated(cause).into())
+            Some(Fault::Undated(cause)) => {
+                Err(repro_envs::Error::Undated(masker.mask(&cause).to_string()).into())
             }
             Some(Fault::Store(error)) => Err(error.into()),
             Some(Fault::Moved { url, name, expected, found }) => {

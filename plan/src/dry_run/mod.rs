@@ -8,7 +8,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use repro_builtins::ActionLocation;
 use repro_containers::ImageSource;
-use repro_core::{Event, Result};
+use repro_core::{Error, Event, Result};
 use repro_envs::image::ImageName;
 use repro_workflow::expr::{Context, Status};
 use repro_workflow::{Forecast, Job, Object, Origin, Value};
@@ -117,7 +117,13 @@ impl Planner<'_> {
             let unstarted = Verdict::new(Would::Skip, format!("the workflow does not start on `{event}`"));
             forecaster.workflow(workflow, if starts { Verdict::RUN } else { unstarted }, false);
         }
-        Ok(forecaster.found)
+        let is_forecast = |wanted: &&PlannedCell| {
+            forecaster.found.cells.iter().any(|cell| is_selected(&[wanted], &cell.id))
+        };
+        match self.plan.presumed.iter().find(|wanted| !is_forecast(wanted)) {
+            Some(missing) => Err(Error::input(format!("no cell matches `{}`", missing.cell.id))),
+            None => Ok(forecaster.found),
+        }
     }
 }
 

@@ -23,7 +23,7 @@ impl Plan {
     /// Makes `id` selectable if it lies below a cell that stands in for others. The presumed cell is that stand-in under
     /// the longer id, so it selects only what has that id.
     pub fn presume(&mut self, id: &str) {
-        let id = id.trim().trim_end_matches('/');
+        let id = as_id(id);
         let presumed = self.cells.iter().filter(|cell| cell.is_stand_in()).find_map(|above| {
             let cell = Cell { id: above.cell.id.extended_to(id)?, ..above.cell.clone() };
             Some(PlannedCell { cell, ..above.clone() })
@@ -55,7 +55,7 @@ impl Plan {
         if !found.is_empty() {
             return Ok(found);
         }
-        if let Some(cell) = Selector(selector).select(&self.presumed, |planned| &planned.cell).first() {
+        if let Some(cell) = self.presumed.iter().find(|cell| cell.cell.id.as_str() == as_id(selector)) {
             return Ok(vec![cell]);
         }
         for file in &self.files {
@@ -77,6 +77,10 @@ impl Plan {
         };
         Err(Error::Input { message: format!("no cell matches `{selector}`{others}"), hint })
     }
+}
+
+fn as_id(selector: &str) -> &str {
+    selector.trim().trim_end_matches('/')
 }
 
 fn listed<'a>(cells: impl IntoIterator<Item = &'a PlannedCell>) -> String {

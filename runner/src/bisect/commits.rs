@@ -222,7 +222,7 @@ impl Commits<'_> {
             requests.push(Request {
                 label: label(commit),
                 subject: Subject::Planned(plan, &record.cell),
-                mix: Mix { lock: pins.lock(), policy: Policy::default() },
+                mix: Mix { lock: pins.lock(), policy: Policy { keeps_runners: true, ..Policy::default() } },
                 pinning: Pinning::Following,
                 may_be_quick: false,
             });

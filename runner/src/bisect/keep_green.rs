@@ -8,7 +8,7 @@ use repro_model::{Lock, RunId};
 use repro_plan::{Plan, PlannedCell};
 use serde::Serialize;
 
-use super::changes::{Ends, Kind, shown};
+use super::changes::{Change, Ends, Kind, shown};
 use super::journal::Journal;
 use super::mix::{Choice, UNSOLVED};
 use super::packages::{answer, label};
@@ -122,6 +122,14 @@ impl KeepGreen<'_> {
             return Ok(KeptGreen { lock: new, locked, held, runs: trials.made() });
         }
 
+        let is_base_held =
+            |(position, change): (usize, &Change)| change.kind == Kind::Base && !taken.contains(&position);
+        if ends.green.as_of != ends.red.as_of && ends.changes.iter().enumerate().any(is_base_held) {
+            return Err(Error::with_hint(
+                "a cell fails on today's `ubuntu-latest`, and a lock without a day cannot hold that label back",
+                "name the older release in `runs-on`, or as `base` in repro.toml, and update again",
+            ));
+        }
         let mut lock = mix_for_lock(ends, &taken).lock;
         for cell in &cells {
             cell.drop_unused(&mut lock, &taken)?;
