@@ -35,7 +35,7 @@ fn a_setup_action_gives_the_release_of_the_day_or_says_that_there_was_none() {
     let project = Project::with_steps(steps).on("ubuntu-26.04");
     let build = |version: &str| project.build(&format!("--as-of {DAY} --var UV={version}")).code(0);
     build("latest").marks(&["0.6"]).never_says("was not on offer");
-    build("0.8").marks(&["0.8"]).says("`uv 0.8.*` was not on offer on 2025-04-27");
+    build("0.9").marks(&["0.9"]).says("`uv 0.9.*` was not on offer on 2025-04-27");
 }
 
 #[test]
