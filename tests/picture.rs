@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use anstyle::AnsiColor;
+use anstyle_svg::{Term, WIN10_CONSOLE};
+
 use crate::support::{Project, Run};
 
 const WORKFLOW: &str = "
@@ -40,6 +43,7 @@ fn a_red_cell_is_bisected_and_replayed() {
         scene(&project, "bisect --cell test --since 2023-06-01", 0, &["werkzeug<3.0.0"]),
         scene(&project, "replay last", 1, &["The outcome matched"]),
     ];
-    let picture = anstyle_svg::Term::new().min_width_px(760).render_svg(&scenes.join("\n"));
+    let terminal = Term::new().palette(WIN10_CONSOLE).fg_color(AnsiColor::BrightWhite.into());
+    let picture = terminal.min_width_px(620).render_svg(&scenes.join("\n"));
     std::fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join("terminal.svg"), picture).unwrap();
 }
