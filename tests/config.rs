@@ -118,7 +118,7 @@ fn with_ubuntu(check: impl FnOnce(&Project, &mut std::process::Command, &Flaky))
         }
     });
     let front = Flaky::before(&archive.url);
-    let project = Project::with_steps("- run: g++ --version; cat /etc/apt/sources.list")
+    let project = Project::with_steps("- run: g++ --version; grep -s deb /etc/apt/sources.list || true")
         .on("ubuntu-22.04")
         .with_own_store();
     project.declare("base = 'ubuntu:22.04'");
