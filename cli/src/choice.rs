@@ -74,13 +74,8 @@ pub fn last_red<'a>(plan: &'a Plan, selectors: &[String]) -> Result<Vec<&'a Plan
     let is_matched =
         |cell: &&PlannedCell| matched.is_empty() || matched.iter().any(|one| one.cell.id == cell.cell.id);
     let runs = verdicts(plan)?;
-    let red: Vec<_> = plan
-        .cells
-        .iter()
-        .chain(&plan.presumed)
-        .filter(is_matched)
-        .filter(|cell| is_red(cell, &runs) == Some(true))
-        .collect();
+    let red: Vec<_> =
+        plan.selectable().filter(is_matched).filter(|cell| is_red(cell, &runs) == Some(true)).collect();
     if red.is_empty() {
         let which = if matched.is_empty() { "no cell" } else { "none of these cells" };
         return Err(Error::with_hint(

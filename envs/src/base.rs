@@ -109,9 +109,6 @@ pub(crate) fn ended() -> impl Iterator<Item = (Base, Date)> {
 }
 
 impl Base {
-    /// The release that `ubuntu-latest` names today.
-    pub const LATEST: Self = Self::Ubuntu2604;
-
     /// Returns the release's last day, if that is past.
     pub(crate) fn ended_on(self) -> Option<Date> {
         ended().find(|(base, _)| *base == self).map(|(_, day)| day)

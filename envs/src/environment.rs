@@ -283,7 +283,8 @@ impl<'a> Environment<'a> {
 
     /// Counts a use of `role`, and returns its name in the lock: `pip`, then `pip-2`, and so on.
     fn next_role(&mut self, role: &str) -> String {
-        let count = self.roles.entry(role.into()).and_modify(|count| *count += 1).or_insert(1);
+        let count = self.roles.entry(role.into()).or_default();
+        *count += 1;
         if *count == 1 { role.into() } else { format!("{role}-{count}") }
     }
 
@@ -291,11 +292,10 @@ impl<'a> Environment<'a> {
     fn find(&mut self, role: &str, recipe: &dyn Recipe) -> Result<Layer> {
         // Only the project's own packages are unpinned. The tools that install them keep their pins.
         let is_unpinned = self.takes_newest && ["environment", "pip"].contains(&role);
-        if is_unpinned {
-            let next = self.roles.get(role).map_or(role.into(), |count| format!("{role}-{}", count + 1));
-            self.session.pins.keep_role(&self.cell, &next);
-        }
         let role = self.next_role(role);
+        if is_unpinned {
+            self.session.pins.keep_role(&self.cell, &role);
+        }
         // Another release of repro may word the request differently, so offline the role alone is enough.
         let by_role =
             || self.recorded.iter().find(|layer| layer.role == role && self.session.pins.policy.offline);
@@ -313,10 +313,10 @@ impl<'a> Environment<'a> {
             spec.channels.clone_from(channels);
         }
         let recipe = self.conda_recipe(&spec)?;
-        let roles = self.roles.clone();
         let layer = match (self.add(role, &recipe), self.session.pins.as_of()) {
             (Err(Error::Unsolvable { .. }), Some(day)) if spec.follows_releases => {
-                self.roles = roles;
+                // The second attempt fills the same role as the first.
+                self.roles.entry(role.into()).and_modify(|count| *count -= 1);
                 let undated =
                     CondaSpec { follows_releases: false, is_project_environment: false, ..spec.clone() };
                 let layer = self.add(role, &CondaRecipe { spec: &undated, ..recipe })?;

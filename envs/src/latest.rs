@@ -12,6 +12,11 @@ const MOVES: [(Date, Base); 3] = [
     (date(2022, 12, 15), Base::Ubuntu2204),
 ];
 
+impl Base {
+    /// The release that `ubuntu-latest` names today.
+    pub const LATEST: Self = MOVES[0].1;
+}
+
 fn on(day: Date) -> Base {
     MOVES.into_iter().find(|(since, _)| *since <= day).map_or(Base::Ubuntu2004, |(_, base)| base)
 }
@@ -19,13 +24,12 @@ fn on(day: Date) -> Base {
 impl Pins {
     /// Returns the release that `ubuntu-latest` names for the cell, or `None` for today's.
     pub fn latest_ubuntu(&self, cell: &str) -> Option<Base> {
-        let roles = self.roles_of(cell);
-        let locked = roles.get(RUNNER_ROLE).and_then(|request| Base::named(request.first()?));
+        let locked = self.release_in(cell, RUNNER_ROLE);
         if self.policy.keeps_runners && locked.is_some() {
             return locked;
         }
         // Release 0.1.0 kept a day in the lock without dating the label, and a lock keeps the base that it has.
-        let base = roles.get("base").and_then(|request| Base::named(request.first()?));
+        let base = self.release_in(cell, "base");
         let fits_lock = |then: &Base| match locked {
             Some(runner) => runner != Base::LATEST,
             None => base.is_none_or(|base| [*then, then.as_debian()].contains(&base)),

@@ -248,6 +248,12 @@ impl Pins {
         roles.filter_map(|(role, key)| Some((role.clone(), lock.layers.get(key)?.request.clone()))).collect()
     }
 
+    /// Returns the release that the lock has for the cell in a role whose request starts with one.
+    pub(crate) fn release_in(&self, cell: &str, role: &str) -> Option<crate::Base> {
+        let lock = &self.state().lock;
+        crate::Base::named(lock.layers.get(lock.cells.get(cell)?.get(role)?)?.request.first()?)
+    }
+
     /// Whether any cell has pins for the request `key`.
     pub(crate) fn has_layer(&self, key: &str) -> bool {
         self.state().lock.layers.contains_key(key)

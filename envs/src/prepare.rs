@@ -89,7 +89,7 @@ fn start_on_either<T>(
         };
     }
     let pins = session.pins;
-    let own = pins.roles_of(cell).get("base").and_then(|request| Base::named(request.first()?));
+    let own = pins.release_in(cell, "base");
     // A new cell follows the others.
     let is_locked =
         |base: &Base| own.map_or_else(|| pins.has_layer(&identify(&BaseRecipe(*base)).1), |own| own == *base);

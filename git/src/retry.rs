@@ -26,7 +26,7 @@ pub fn run<'a>(
     let silence = patience.silence().as_secs().max(1).to_string();
     let attempt = || {
         let git = make().env("LC_ALL", "C").env("GIT_TRACE_CURL", "1").env("GIT_TRACE_CURL_NO_DATA", "1");
-        let git = git.setting("http.lowSpeedLimit", "1");
+        let git = git.env("GIT_TRACE_REDACT", "1").setting("http.lowSpeedLimit", "1");
         git.setting("http.lowSpeedTime", &silence).until(should_stop).text().map_err(|error| {
             let Error::Git { command, cause: printed } = error else { return (error, None) };
             let cause = without_trace(&printed);

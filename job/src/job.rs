@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use jiff::civil::Date;
 use repro_builtins::WithheldFiles;
 use repro_cache::{Lease, Screen};
 use repro_containers::{JobImages, gateway, serve_lists};
@@ -206,15 +205,14 @@ impl JobRun<'_> {
         let policy = &host.pins.policy;
         // A day that only the lock has belongs to its pins.
         let as_of = if spec.pins.is_newest() { policy.as_of } else { host.pins.as_of() };
-        let end_of = |day: Option<Date>| format!("{}T23:59:59Z", day?).parse().ok();
         let settings = Settings {
             hosts: host.network.hosts.clone(),
             allow_writes: host.network.allow_writes,
             offline: policy.offline,
             locked: policy.locked && !spec.pins.is_newest(),
             refresh: host.pins.is_updating(),
-            as_of: end_of(as_of),
-            unpinned_as_of: end_of(policy.as_of),
+            as_of: as_of.map(repro_model::end_of_day),
+            unpinned_as_of: policy.as_of.map(repro_model::end_of_day),
             tape: inputs.responses(),
             is_foreign: spec.is_foreign,
             pins: search.pins(),

@@ -41,11 +41,8 @@ impl PlannedJob<'_> {
         let Keep { cells, is_on, is_fresh } = &self.runner.options.keep;
         let plan = self.runner.plan;
         let id = self.spec.id();
-        let mut selected = plan
-            .cells
-            .iter()
-            .chain(&plan.presumed)
-            .filter(|cell| cells.iter().any(|it| it == cell.cell.id.as_str()));
+        let mut selected =
+            plan.selectable().filter(|cell| cells.iter().any(|it| it == cell.cell.id.as_str()));
         if !(*is_on || *is_fresh) || !selected.any(|cell| cell.covers(id)) {
             return Ok(());
         }

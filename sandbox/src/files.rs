@@ -30,6 +30,13 @@ pub struct HostPath {
     _directory: OwnedFd,
 }
 
+impl HostPath {
+    fn new(directory: OwnedFd, name: &OsStr) -> Self {
+        let path = Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name);
+        Self { path, _directory: directory }
+    }
+}
+
 impl std::ops::Deref for HostPath {
     type Target = Path;
 
@@ -170,9 +177,13 @@ impl Files {
     /// Returns a name by which this process can reach `path`, whose directory must exist.
     pub fn host_path(&self, path: &Path) -> io::Result<HostPath> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or_else(|| about(path)(Errno::INVAL))?;
-        let directory = self.resolve(parent, OFlags::PATH | OFlags::DIRECTORY)?;
-        let path = Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name);
-        Ok(HostPath { path, _directory: directory })
+        Ok(HostPath::new(self.resolve(parent, OFlags::PATH | OFlags::DIRECTORY)?, name))
+    }
+
+    /// Does the same, and creates the directory if need be.
+    pub fn new_host_path(&self, path: &Path) -> io::Result<HostPath> {
+        let (directory, name) = self.parent_of(path)?;
+        Ok(HostPath::new(directory, name))
     }
 
     /// Lists a directory's entries, sorted by name.

@@ -58,8 +58,10 @@ fn numbers(version: &str) -> Vec<u32> {
 
 /// Returns the first version above all that start with these numbers: `3.13` for `3.12`.
 fn after(numbers: &[u32]) -> String {
-    let raised =
-        numbers.iter().enumerate().map(|(index, number)| number + u32::from(index + 1 == numbers.len()));
+    let raised = numbers
+        .iter()
+        .enumerate()
+        .map(|(index, number)| number.saturating_add((index + 1 == numbers.len()).into()));
     raised.map(|number| number.to_string()).collect::<Vec<_>>().join(".")
 }
 

@@ -261,5 +261,5 @@ fn choose<'a>(plan: &'a Plan, arguments: &Build) -> Result<Vec<&'a PlannedCell>>
         chosen.extend(if arguments.all { plan.select(selector)? } else { vec![plan.select_one(selector)?] });
     }
     let is_chosen = |cell: &&PlannedCell| chosen.iter().any(|one| one.cell.id == cell.cell.id);
-    Ok(plan.cells.iter().chain(&plan.presumed).filter(is_chosen).collect())
+    Ok(plan.selectable().filter(is_chosen).collect())
 }

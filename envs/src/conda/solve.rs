@@ -66,7 +66,8 @@ pub fn solve(
         .flatten()
         .filter(|record| pinned.contains(&digest(record)) && seen.insert(&record.package_record.name));
     let locked: Vec<&RepoDataRecord> = locked.collect();
-    let end_of_day = day.and_then(|day| format!("{day}T23:59:59Z").parse().ok());
+    // The solver has another release of jiff, so the time passes as text.
+    let end_of_day = day.and_then(|day| repro_model::end_of_day(day).to_string().parse().ok());
     // Packages with no timestamp are from before conda recorded one.
     let too_new = end_of_day
         .map(|time| ExcludeNewer::from_datetime(time).with_timestamp_policy(TimestampPolicy::AllowMissing));

@@ -58,7 +58,7 @@ impl PipRecipe<'_> {
     /// Creates the task for one stage of `files/pip.sh`.
     fn task(&self, session: &Session, title: &str, arguments: &[&str]) -> Task {
         let task = Task::script(title, include_str!("files/pip.sh"), arguments.iter().copied());
-        let day = session.pins.as_of().map(|day| format!("{day}T23:59:59Z"));
+        let day = session.pins.as_of().map(|day| repro_model::end_of_day(day).to_string());
         let python = &session.sources.indexes.python;
         let root = |position: &usize| python.all[*position].root.to_string();
         let main = &python.of_uv.as_ref().map(root);

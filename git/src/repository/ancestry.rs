@@ -37,9 +37,9 @@ impl Repository {
         Ok(text.lines().filter_map(commit).collect())
     }
 
-    /// Returns the last of `tip` and its first parents that was committed by the end of a day.
-    pub fn commit_on(&self, day: &str, tip: &str) -> Result<Option<String>> {
-        let before = format!("--before={day}T23:59:59Z");
+    /// Returns the last of `tip` and its first parents that was committed by this time.
+    pub fn commit_at(&self, time: impl std::fmt::Display, tip: &str) -> Result<Option<String>> {
+        let before = format!("--before={time}");
         let options = ["--first-parent", "--max-count=1", &before, "--end-of-options", tip, "--"];
         Ok(Some(self.git("rev-list").args(options).text()?).filter(|commit| !commit.is_empty()))
     }

@@ -82,7 +82,6 @@ impl Copier<'_> {
 
     /// Calls `work` with the host's name for a path, whose folder is made if need be.
     fn at(&self, path: &Path, work: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        self.files.parent_of(path)?;
-        work(&self.files.host_path(path)?)
+        work(&self.files.new_host_path(path)?)
     }
 }

@@ -174,8 +174,7 @@ pub fn redo(lease: &Lease, machine: &mut Machine, stored: &StoredStep, limits: L
     for ((bind, tree), deleted) in machine.folders().iter().zip(stored.folders).zip(&stored.deleted) {
         let files = Files::under(&bind.source)?;
         for path in deleted {
-            files.parent_of(path.as_ref())?;
-            remove_all(&files.host_path(path.as_ref())?)?;
+            remove_all(&files.new_host_path(path.as_ref())?)?;
         }
         let tree = lease.store().read_tree(tree)?;
         if !tree.entries().is_empty() {

@@ -20,6 +20,11 @@ impl Plan {
         if started.is_empty() { self.cells.iter().collect() } else { started }
     }
 
+    /// Returns the planned cells, and then the presumed ones.
+    pub fn selectable(&self) -> impl Iterator<Item = &PlannedCell> {
+        self.cells.iter().chain(&self.presumed)
+    }
+
     /// Makes `id` selectable if it lies below a cell that stands in for others. The presumed cell is that stand-in under
     /// the longer id, so it selects only what has that id.
     pub fn presume(&mut self, id: &str) {

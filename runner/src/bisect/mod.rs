@@ -116,7 +116,7 @@ impl Bisection<'_> {
                 .as_ref()
                 .filter(|_| green.verdict != Verdict::Green && !plan.revision.sha.is_empty());
             let then = repository
-                .map(|repository| repository.commit_on(&day.to_string(), &plan.revision.sha))
+                .map(|repository| repository.commit_at(repro_model::end_of_day(day), &plan.revision.sha))
                 .transpose()?;
             if let Some(commit) = then.flatten().filter(|commit| *commit != plan.revision.head) {
                 let plan = plan_at(trials, self.workflows, Some(&commit), plan.event.clone())?;

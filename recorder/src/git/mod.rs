@@ -3,6 +3,8 @@
 //! In version 2 of git's protocol, a client lists the refs and may then ask for any commit. So only the list is changed.
 //! The recorder fetches the commits itself, by the route and with the login of the step's request.
 
+mod packets;
+
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
@@ -15,6 +17,8 @@ use hyper::StatusCode;
 use hyper::body::Bytes;
 use jiff::Timestamp;
 
+pub use self::packets::Packets;
+use self::packets::{FLUSH, copy_pack, packet};
 use crate::call::{Answer, Body, Outcome, Refusal, Request};
 use crate::{Fault, Recorder};
 
@@ -24,29 +28,6 @@ const MAX_PACK_BYTES: u64 = 4 << 30;
 /// Today's tips stay on offer below this, because a step may clone and then check out a later commit. They are named by
 /// their commits, since `git ls-remote URL main` matches any name that ends so.
 const TODAY: &str = "refs/heads/as-of-today/";
-const FLUSH: &str = "0000";
-
-/// Yields the content of each packet, and keeps what follows the last whole one.
-pub struct Packets<'b>(pub &'b [u8]);
-
-impl<'b> Iterator for Packets<'b> {
-    type Item = &'b [u8];
-
-    fn next(&mut self) -> Option<&'b [u8]> {
-        let (packet, rest) = self.0.split_at_checked(4 + content_length(self.0.get(..4)?)?)?;
-        self.0 = rest;
-        Some(&packet[4..])
-    }
-}
-
-/// A packet starts with its length in four hexadecimal digits, which count too. Smaller numbers are separators.
-fn content_length(digits: &[u8]) -> Option<usize> {
-    Some(usize::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?.saturating_sub(4))
-}
-
-fn packet(line: &str) -> String {
-    format!("{:04x}{line}\n", line.len() + 5)
-}
 
 /// Returns a request's body without its compression.
 pub fn decoded<'b>(request: &Request, body: &'b [u8]) -> Cow<'b, [u8]> {
@@ -106,24 +87,6 @@ fn dated_list<'l>(lines: &[&'l str], then: impl Fn(&str) -> Option<&'l str>) -> 
     dated + FLUSH
 }
 
-/// Copies the pack out of the answer to a `fetch`, and returns whether there was one.
-fn copy_pack(mut answer: impl Read, pack: &mut impl Write) -> io::Result<bool> {
-    let mut has_begun = false;
-    let mut digits = [0; 4];
-    while answer.read_exact(&mut digits).is_ok()
-        && let Some(length) = content_length(&digits)
-    {
-        let mut content = vec![0; length];
-        answer.read_exact(&mut content)?;
-        match &content[..] {
-            // The first byte names the channel. The others are for progress and errors.
-            [1, data @ ..] if has_begun => pack.write_all(data)?,
-            other => has_begun |= other.trim_ascii() == b"packfile",
-        }
-    }
-    Ok(has_begun)
-}
-
 /// Runs git in a repository of our own, with none of the user's settings.
 fn git(folder: &Path, arguments: &[&str], mut input: File) -> io::Result<String> {
     input.rewind()?;
@@ -163,9 +126,11 @@ impl Recorder<'_> {
             Packets(&listing).filter(|line| !line.is_empty()).map(String::from_utf8_lossy).collect();
         let lines: Vec<&str> = lines.iter().map(|line| line.trim_end()).collect();
         let branches = || lines.iter().filter_map(|line| branch(line));
-        self.date_tips(request, branches().map(|(tip, _)| tip).collect(), moment)?;
-        let known = self.state().dated_tips.clone();
-        let then = |tip: &str| known.get(tip)?.as_deref();
+        let tips: BTreeSet<&str> = branches().map(|(tip, _)| tip).collect();
+        self.date_tips(request, tips.clone(), moment)?;
+        let commit_of = |tip| Some((tip, self.state().dated_tips.get(tip)?.clone()?));
+        let known: HashMap<&str, String> = tips.into_iter().filter_map(commit_of).collect();
+        let then = |tip: &str| known.get(tip).map(String::as_str);
         // An empty clone is no error to git, and a step might then test nothing.
         let dated = if branches().any(|(tip, rest)| rest.starts_with("HEAD") && then(tip).is_none()) {
             self.state()
@@ -255,14 +220,5 @@ mod tests {
             "",
         ];
         assert_eq!(lines, expected);
-    }
-
-    #[test]
-    fn only_the_first_channel_after_its_heading_is_the_pack() {
-        let mut pack = Vec::new();
-        assert!(copy_pack(&b"000dpackfile\n0007\x01PA0006\x02%0007\x01CK0000"[..], &mut pack).unwrap());
-        assert_eq!(pack, b"PACK");
-        assert!(!copy_pack(&b"<html>no</html>"[..], &mut pack).unwrap());
-        assert!(copy_pack(&b"000dpackfile\n0009\x01P"[..], &mut pack).is_err());
     }
 }
