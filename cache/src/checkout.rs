@@ -15,12 +15,16 @@ use crate::disk_usage::allocated_size;
 use crate::error::with_path;
 use crate::siblings::Siblings;
 use crate::store::unreadable;
-use crate::{Content, Entry, Error, LINKED, Lease, Mtime, Node, Result, Store, Tree};
+use crate::{Content, Entry, Error, LINKED, Lease, Mtime, Node, Ownership, Result, Store, Tree};
 
 /// The mtime of everything in a layer: 2 January 1980, which a zip file can hold in every time zone.
 pub const LAYER_MTIME: Mtime = Mtime { seconds: 315_619_200, nanoseconds: 0 };
 /// The extended attribute by which an overlay knows an opaque directory.
 pub const OPAQUE: &str = "user.overlay.opaque";
+/// Only one checkout is written at a time, so that two cannot both take an object's inode.
+pub(crate) const CHECKOUT_LOCK: &str = "checkout";
+/// gzip, bzip2 and xz refuse to replace a file that has another name, so these are never links to their objects.
+const COMPRESSED: [&str; 5] = ["bz2", "gz", "lzma", "tgz", "xz"];
 
 impl Lease<'_> {
     /// Returns the directory that holds `layer`, and writes it if need be. Its files may share inodes with objects,
@@ -31,13 +35,12 @@ impl Lease<'_> {
         if path.exists() {
             return Ok(path);
         }
-        // One checkout at a time, so that two cannot both take an object's inode.
-        let _lock = self.store.lock("checkout")?;
+        let _lock = self.store.lock(CHECKOUT_LOCK)?;
         if !path.exists() {
             let _span = tracing::info_span!("check_out_layer", layer = %layer.0).entered();
             let staged = self.directory("checkout")?;
             let tree = self.store.read_tree(layer.0)?;
-            let copied = self.store.write_tree(&tree, &staged, LAYER_MTIME, Purpose::Checkout)?;
+            let copied = self.store.write_layer(&tree, &staged, Ownership::Ignored)?;
             self.store.index.note_checkout(layer, copied)?;
             rustix::fs::syncfs(File::open(&staged)?).map_err(with_path(self.root()))?;
             fs::rename(&staged, &path)?;
@@ -53,13 +56,50 @@ impl Lease<'_> {
 }
 
 /// Says what a tree is written for.
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    /// A layer, whose files may be hard links to their objects.
-    Checkout,
-    /// A layer whose files are copies.
-    LayerCopy,
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    /// A layer, whose files may be hard links to their objects. They will get their owners afterwards.
+    Checkout(Ownership<'a>),
     Copy,
+}
+
+/// Says which object's inode a file of a checkout may take.
+#[derive(Clone, Copy)]
+enum Take<'a> {
+    Never,
+    /// One that no other checkout has.
+    Unused,
+    /// Also one that these checkouts have at the same path.
+    SharedWith(&'a Siblings),
+}
+
+impl<'a> Take<'a> {
+    fn of(entry: &Entry, tree: &Tree, ownership: Ownership, siblings: &'a Siblings) -> Self {
+        let Node::File { mode, .. } = entry.node else { return Self::Never };
+        let is_compressed =
+            entry.path.extension().is_some_and(|own| COMPRESSED.iter().any(|one| own == *one));
+        // A file with several names may get its owner through any of them.
+        let has_other_names = mode & LINKED != 0 || !tree.hard_links().is_empty();
+        match ownership {
+            // A linked object gets the file's mode, and must stay readable.
+            _ if mode & 0o400 == 0 || is_compressed => Self::Never,
+            Ownership::Ignored => Self::SharedWith(siblings),
+            _ if has_other_names => Self::Never,
+            _ if !ownership.changes(entry) => Self::SharedWith(siblings),
+            _ if ownership.may_give_object(entry) => Self::Unused,
+            _ => Self::Never,
+        }
+    }
+
+    fn allows(self, entry: &Entry, object: &Metadata) -> bool {
+        // An object keeps the owner that an earlier checkout gave it, even after that checkout is gone.
+        let is_ours = object.uid() == rustix::process::geteuid().as_raw();
+        match self {
+            Self::Never => false,
+            Self::Unused => is_ours && object.nlink() == 1,
+            Self::SharedWith(siblings) => is_ours && (object.nlink() == 1 || siblings.have(entry, object)),
+        }
+    }
 }
 
 impl Store {
@@ -67,8 +107,9 @@ impl Store {
         self.write_tree(tree, directory, mtime, Purpose::Copy).map(drop)
     }
 
-    pub(crate) fn copy_as_layer(&self, tree: &Tree, directory: &Path) -> Result<()> {
-        self.write_tree(tree, directory, LAYER_MTIME, Purpose::LayerCopy).map(drop)
+    /// Writes a layer's files, without their owners. The caller holds [`CHECKOUT_LOCK`].
+    pub(crate) fn write_layer(&self, tree: &Tree, directory: &Path, ownership: Ownership) -> Result<u64> {
+        self.write_tree(tree, directory, LAYER_MTIME, Purpose::Checkout(ownership))
     }
 
     /// Writes a tree into `root`, and returns the disk space that it takes beyond the objects.
@@ -95,16 +136,20 @@ impl Store {
         });
         links.extend(tree.hard_links().iter().map(|one| (&all[one.original].path, &all[one.link].path)));
         self.packs().sort_by_block(&mut others, |entry| Some(entry.node.object()?.0))?;
-        let siblings = (purpose == Purpose::Checkout).then(|| Siblings::of(self, tree));
-        let mut seen = HashSet::new();
-        let may_take = |entry: &Entry| match entry.node {
-            // A linked object gets the file's mode, and must stay readable.
-            Node::File { digest, mode, .. } => {
-                siblings.as_ref().filter(|_| mode & 0o400 != 0 && seen.insert(digest))
-            }
-            _ => None,
+        let checkout = match purpose {
+            Purpose::Checkout(ownership) => Some((ownership, Siblings::of(self, tree))),
+            Purpose::Copy => None,
         };
-        let takes: Vec<Option<&Siblings>> = others.iter().copied().map(may_take).collect();
+        let mut seen = HashSet::new();
+        let take_of = |entry: &Entry| match &checkout {
+            Some((ownership, siblings))
+                if entry.node.object().is_some_and(|(digest, _)| seen.insert(digest)) =>
+            {
+                Take::of(entry, tree, *ownership, siblings)
+            }
+            _ => Take::Never,
+        };
+        let takes: Vec<Take> = others.iter().copied().map(take_of).collect();
         let write = |entry: &Entry, take| self.write_entry(entry, &root.join(&entry.path), mtime, take);
         let written = others.par_iter().zip(takes).with_min_len(64).map(|(entry, take)| write(entry, take));
         let copied = written.sum::<Result<u64>>()?;
@@ -112,32 +157,24 @@ impl Store {
         // Children first, since a directory's mode may shut us out.
         let write_folder = |entry: &Entry| match entry.node {
             // A layer stays in the store, where its user must be able to delete it.
-            Node::Directory { mode, opaque } if purpose != Purpose::Copy && mode & 0o700 != 0o700 => {
-                write(&Entry { node: Node::Directory { mode: mode | 0o700, opaque }, ..entry.clone() }, None)
-            }
-            _ => write(entry, None),
+            Node::Directory { mode, opaque } if checkout.is_some() && mode & 0o700 != 0o700 => write(
+                &Entry { node: Node::Directory { mode: mode | 0o700, opaque }, ..entry.clone() },
+                Take::Never,
+            ),
+            _ => write(entry, Take::Never),
         };
         let folders = directories.iter().rev().map(|entry| write_folder(entry)).sum::<Result<u64>>()?;
         mtime.apply(root)?;
         Ok(copied + folders)
     }
 
-    /// With `take`, a file may be a link to its object.
-    fn write_entry(
-        &self,
-        entry: &Entry,
-        path: &Path,
-        default_mtime: Mtime,
-        take: Option<&Siblings>,
-    ) -> Result<u64> {
+    fn write_entry(&self, entry: &Entry, path: &Path, default_mtime: Mtime, take: Take) -> Result<u64> {
         let mut room = 0;
         match &entry.node {
             Node::File { mode, size, digest, .. } => {
                 let object = self.object_path(*digest);
-                let is_free = |(siblings, found): (&Siblings, Metadata)| {
-                    found.len() == *size && (found.nlink() == 1 || siblings.have(entry, &found))
-                };
-                if take.and_then(|siblings| Some((siblings, object.metadata().ok()?))).is_some_and(is_free) {
+                let is_free = |found: Metadata| found.len() == *size && take.allows(entry, &found);
+                if !matches!(take, Take::Never) && object.metadata().is_ok_and(is_free) {
                     fs::hard_link(&object, path)?;
                 } else {
                     let content = self.open_object(*digest)?;

@@ -95,6 +95,7 @@ impl Store {
         lease.drop_items(&evicted, Loss::Evicted)?;
         sweep.checkouts.keys().try_for_each(|tree| lease.discard_checkout(*tree))?;
         let Sweep { objects: dead, bytes, .. } = sweep;
+        lease.discard_owned_checkouts(dead.keys().copied())?;
         self.delete_loose(dead.keys().copied().collect())?;
         let tolerance = since.map_or(0, |_| TOLERATED_WASTE);
         let excess =

@@ -10,10 +10,11 @@ use rayon::prelude::*;
 use repro_model::{Digest, Outcome, RunRecord};
 use serde::Serialize;
 
-use crate::disk_usage::folder_size;
+use crate::disk_usage::{folder_size, unshared_size};
 use crate::entries::drop_entry;
 use crate::index::{amount, content, time};
 use crate::lease::Leased;
+use crate::owners::{kind_in, kind_of_checkout};
 use crate::packs::Listing;
 use crate::{Content, Error, Lease, Loss, Result, RunQuery, Store};
 
@@ -108,7 +109,9 @@ impl Item {
     }
 
     pub(crate) fn folder_bytes(&self) -> u64 {
-        self.folder.as_deref().map_or(0, folder_size)
+        self.folder
+            .as_deref()
+            .map_or(0, if kind_in(&self.name).is_some() { unshared_size } else { folder_size })
     }
 }
 
@@ -243,16 +246,18 @@ impl Lease<'_> {
         self.store.index.execute("DELETE FROM checkouts WHERE tree = ?", [tree.0]).map(drop)
     }
 
-    /// Discards the copies of a layer that have owners, since they were made from the same objects.
-    pub(crate) fn discard_owned_checkouts(&self, tree: Digest) -> Result<()> {
-        let kind = crate::owners::kind_of_checkout(tree);
+    /// Discards those checkouts of these trees that have owners, since they share the trees' objects.
+    pub(crate) fn discard_owned_checkouts(&self, trees: impl IntoIterator<Item = Digest>) -> Result<()> {
+        let mut owned = HashMap::<String, Vec<PathBuf>>::new();
         for folder in fs::read_dir(self.store.root().join("cache"))? {
             let folder = folder?;
-            if folder.file_name().to_string_lossy().starts_with(&kind) {
-                self.discard(&folder.path())?;
+            if let Some(kind) = kind_in(&folder.file_name().to_string_lossy()) {
+                owned.entry(kind.into()).or_default().push(folder.path());
             }
         }
-        Ok(())
+        let mut folders =
+            trees.into_iter().filter_map(|tree| owned.remove(&kind_of_checkout(tree))).flatten();
+        folders.try_for_each(|folder| self.discard(&folder))
     }
 
     /// Moves a folder away, to be deleted with the lease, so that half of it is never found.

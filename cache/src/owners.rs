@@ -10,7 +10,8 @@ use rayon::prelude::*;
 use repro_model::{Digest, IdMap, LayerId, Lower, OWNER_ATTRIBUTE, OwnedFolder, RUNNER_ID};
 use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, XattrFlags};
 
-use crate::disk_usage::folder_size;
+use crate::checkout::CHECKOUT_LOCK;
+use crate::disk_usage::unshared_size;
 use crate::error::with_path;
 use crate::write_behind::with_write_behind;
 use crate::{Content, Entry, LAYER_MTIME, Lease, Node, Owner, Result, Tree};
@@ -68,6 +69,17 @@ impl Ownership<'_> {
             (Self::Remembered, _) => self.owner_of(entry).ids != (0, 0),
             (Self::Real { .. }, _) => self.owner_of(entry) != Owner::of(RUNNER),
         }
+    }
+
+    /// Whether the entry's object may itself get the entry's owner. A process without the subordinate ids must still be
+    /// able to read it, and it must grant nothing to whoever runs it.
+    pub(crate) fn may_give_object(self, entry: &Entry) -> bool {
+        let Owner { ids: (uid, _), capabilities } = self.owner_of(entry);
+        matches!(self, Self::Real { .. })
+            && matches!(entry.node, Node::File { mode, .. } if mode & 0o6444 == 0o444)
+            && capabilities.is_none()
+            // Only another uid tells later checkouts that the object is not as it was.
+            && uid != RUNNER_ID
     }
 
     /// Gives the entry's owner to a file, which is open with `O_PATH`.
@@ -140,6 +152,7 @@ pub fn hand_over(folder: &Path, (uid, gid): (u32, u32)) -> io::Result<()> {
     Ok(())
 }
 
+const OWNED: &str = "owned-";
 /// The parts of an owned checkout. Each is there only if the layer needs it.
 const FILES: &str = "files";
 const FOLDERS: &str = "folders";
@@ -147,7 +160,12 @@ const LIST_OF_FOLDERS: &str = "list";
 
 /// Returns the start of the names of a layer's owned checkouts, among the kept directories.
 pub(crate) fn kind_of_checkout(tree: Digest) -> String {
-    format!("owned-{}", &tree.hex()[..16])
+    format!("{OWNED}{}", &tree.hex()[..16])
+}
+
+/// Returns that start of a kept directory's name, if it is an owned checkout.
+pub(crate) fn kind_in(name: &str) -> Option<&str> {
+    Some(name.rsplit_once('-')?.0).filter(|kind| kind.starts_with(OWNED))
 }
 
 impl Lease<'_> {
@@ -160,8 +178,8 @@ impl Lease<'_> {
 
     /// Returns what to mount, from the bottom up, so that a layer shows with its owners.
     ///
-    /// A plain checkout shares its inodes with objects, which stay the user's. So files that need another owner are
-    /// copied once, into a kept directory.
+    /// A layer whose files need other owners is written once more, into a kept directory. Whichever checkout comes first
+    /// takes the inodes of those files' objects, and the other gets copies.
     pub fn checkout_with_owners(&self, layer: LayerId, ownership: Ownership) -> Result<Vec<Lower>> {
         self.require(Content::Tree(layer.0))?;
         let is_plain = match ownership {
@@ -183,7 +201,7 @@ impl Lease<'_> {
                 let folder = File::open(&staged)?;
                 let tree = self.store.read_tree(layer.0)?;
                 with_write_behind(&staged, || self.write_owned(&tree, ownership, &staged))?;
-                self.count_growth(folder_size(&staged))?;
+                self.count_growth(unshared_size(&staged))?;
                 rustix::fs::syncfs(folder).map_err(with_path(&staged))?;
                 fs::rename(&staged, &ready)?;
             }
@@ -205,7 +223,8 @@ impl Lease<'_> {
         let write = |tree: &Tree, name: &str, owned: Vec<&Entry>| {
             let folder = staged.join(name);
             fs::create_dir(&folder)?;
-            self.store.copy_as_layer(tree, &folder)?;
+            let _lock = self.store.lock(CHECKOUT_LOCK)?;
+            self.store.write_layer(tree, &folder, ownership)?;
             Result::<()>::Ok(ownership.give_all(owned, &folder)?)
         };
         let has_files = !others.is_empty();

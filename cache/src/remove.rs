@@ -3,9 +3,14 @@
 use std::fs::Permissions;
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fs_err as fs;
+use rayon::prelude::*;
+
+use crate::threads::on_many_threads;
+
+const MANY_FOLDERS: usize = 64;
 
 /// Deletes whatever is at `path`, even directories that lack the permissions for it.
 pub fn remove_all(path: &Path) -> io::Result<()> {
@@ -19,6 +24,27 @@ pub fn remove_all(path: &Path) -> io::Result<()> {
         make_writable(path)?;
         remove()
     })
+}
+
+/// Deletes these paths, which nothing else is using, on many threads. Deleting a file often waits for the disk.
+pub(crate) fn remove_in_parallel(paths: Vec<PathBuf>) -> crate::Result<()> {
+    let subfolders = |folder: &PathBuf| {
+        let is_folder = folder.symlink_metadata().is_ok_and(|found| found.is_dir());
+        let entries =
+            is_folder.then(|| std::fs::read_dir(folder).ok()).flatten().into_iter().flatten().flatten();
+        entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+    };
+    // The walk goes down until a level has work for every thread. Most small trees have no such level.
+    let mut level = paths.clone();
+    while (1..MANY_FOLDERS).contains(&level.len()) {
+        level = level.iter().flat_map(subfolders).collect();
+    }
+    if !level.is_empty() {
+        // What fails here, as below a read-only folder, is tried again from the top.
+        let remove = || level.par_iter().with_max_len(8).for_each(|folder| drop(remove_all(folder)));
+        on_many_threads(remove)?;
+    }
+    Ok(paths.iter().try_for_each(|path| remove_all(path))?)
 }
 
 fn make_writable(root: &Path) -> io::Result<()> {

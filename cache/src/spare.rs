@@ -141,7 +141,7 @@ impl Lease<'_> {
     pub fn lay_out(
         &self,
         tree: &Tree,
-        spare: Option<(Spare, Tree)>,
+        spare: Option<(Spare, &Tree)>,
         mtime: Mtime,
         meter: &dyn Meter,
     ) -> Result<PathBuf> {
@@ -156,7 +156,7 @@ impl Lease<'_> {
         };
         let gone: Vec<&Entry> = old.beyond(tree).filter(|entry| !is_mode_only(entry)).collect();
         gone.iter().rev().try_for_each(|entry| remove_all(&folder.join(&entry.path)))?;
-        let new = Tree::with_parents(tree.beyond(&old).cloned().collect())?;
+        let new = Tree::with_parents(tree.beyond(old).cloned().collect())?;
         if !new.entries().is_empty() {
             self.restore(&new, &[whole_target(&folder)?], &Stamps::default(), meter)?;
         }

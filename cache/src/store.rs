@@ -14,6 +14,7 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::api::client::Remote;
+use crate::chunking::MAX_CHUNK_BYTES;
 use crate::error::with_path;
 use crate::index::Index;
 use crate::packs::{self, Packs};
@@ -120,7 +121,14 @@ impl Store {
     /// Whether the store has the object. If its size is not `size`, the object is checked, and deleted if it is
     /// damaged.
     pub(crate) fn has_whole(&self, digest: Digest, size: u64) -> bool {
-        self.size_of(digest).is_some_and(|length| length == size || !self.discard_if_damaged(digest))
+        // A small object has no layout to look for.
+        let packed = || match size > MAX_CHUNK_BYTES as u64 {
+            true => self.packs().size_of(digest).ok()?,
+            false => self.packs().size_of_chunk(digest).ok()?,
+        };
+        self.loose_size_of(digest)
+            .or_else(packed)
+            .is_some_and(|length| length == size || !self.discard_if_damaged(digest))
     }
 
     /// Returns those of these objects for which [`Store::has_whole`] is false.

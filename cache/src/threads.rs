@@ -15,5 +15,10 @@ pub fn for_files<T: Send>(files: usize, work: impl FnOnce() -> Result<T> + Send)
     if files < MANY_FILES || rayon::current_num_threads() >= THREADS {
         return work();
     }
-    rayon::ThreadPoolBuilder::new().num_threads(THREADS).build().map_err(io::Error::other)?.install(work)
+    on_many_threads(work)?
+}
+
+/// Does the same for any number of files.
+pub fn on_many_threads<T: Send>(work: impl FnOnce() -> T + Send) -> io::Result<T> {
+    Ok(rayon::ThreadPoolBuilder::new().num_threads(THREADS).build().map_err(io::Error::other)?.install(work))
 }

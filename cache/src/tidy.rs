@@ -12,6 +12,7 @@ use std::process::{Command, Stdio};
 use fs_err::{self as fs, File};
 use repro_model::Digest;
 
+use crate::remove::remove_in_parallel;
 use crate::{Lease, Result, Store, remove_all};
 
 /// The first argument with which the program must call [`tidy`].
@@ -126,8 +127,7 @@ pub fn tidy(arguments: &[OsString]) -> Result<()> {
         }
     }
     // The mark is deleted last, since `await_tidying` waits only for folders that have it.
-    for entry in fs::read_dir(folder)?.flatten().filter(|entry| entry.file_name() != ENDED) {
-        remove_all(&entry.path())?;
-    }
+    let entries = fs::read_dir(folder)?.flatten().filter(|entry| entry.file_name() != ENDED);
+    remove_in_parallel(entries.map(|entry| entry.path()).collect())?;
     Ok(remove_all(folder)?)
 }

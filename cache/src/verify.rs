@@ -77,7 +77,7 @@ impl Store {
                 damaged_checkouts.iter().filter(|tree| !leased.content.contains(&Content::Tree(**tree)))
             {
                 lease.discard_checkout(*tree)?;
-                lease.discard_owned_checkouts(*tree)?;
+                lease.discard_owned_checkouts([*tree])?;
                 left -= 1;
             }
             // A lock names a layer by its tree, so a tree that lacks files must go too, or it would pass for whole.
@@ -85,6 +85,7 @@ impl Store {
                 .iter()
                 .filter(|(content, is_sound)| !**is_sound && !leased.content.contains(content))
             {
+                lease.discard_owned_checkouts([content.digest()])?;
                 remove_all(&self.object_path(content.digest()))?;
             }
             damaged_objects.iter().try_for_each(|digest| remove_all(&self.object_path(*digest)))?;

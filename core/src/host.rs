@@ -58,7 +58,14 @@ impl Host<'_> {
 
     /// Returns what `repro_envs` needs to find or build layers. `lease` holds those layers afterwards.
     pub fn session<'s>(&'s self, lease: &'s Lease<'s>) -> Session<'s> {
-        Session { lease, network: &HTTP, observer: self, sources: self.sources, pins: self.pins }
+        Session {
+            lease,
+            network: &HTTP,
+            observer: self,
+            sources: self.sources,
+            pins: self.pins,
+            ownership: repro_cache::Ownership::Ignored,
+        }
     }
 
     /// Returns the kind of network that a job's sandboxes get.

@@ -118,7 +118,10 @@ impl<'a> BuildSandbox<'a> {
         online: bool,
         upper: PathBuf,
     ) -> Result<Self> {
-        let mut below: Vec<PathBuf> = layers.iter().map(|layer| layer.path.clone()).chain(more).collect();
+        // A build has one user, so it needs the checkouts that have no owners.
+        let checkouts = layers.iter().map(|layer| session.lease.checkout(layer.id));
+        let mut below = checkouts.collect::<repro_cache::Result<Vec<_>>>()?;
+        below.extend(more);
         if online {
             below.push(RuntimeOverlay::of_base(session.lease, &below[0], None)?.directory);
         }

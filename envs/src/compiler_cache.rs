@@ -45,7 +45,10 @@ impl Environment<'_> {
     pub fn nvcc_script(&self) -> Option<(String, String)> {
         let path = format!("/usr/local/cuda-{}/bin/nvcc", self.cuda.as_ref()?);
         let links = self.layers.iter().find(|layer| layer.role == "links")?;
-        let text = repro_sandbox::Files::under(&links.path).ok()?.read(path.as_ref(), 4096).ok()?;
+        let text = repro_sandbox::Files::under(&links.folder(&self.session).ok()?)
+            .ok()?
+            .read(path.as_ref(), 4096)
+            .ok()?;
         Some((path, String::from_utf8(text).ok()?))
     }
 }

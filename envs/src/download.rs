@@ -241,8 +241,14 @@ mod tests {
         let script = Script(answers.into(), 0.into());
         let sources = Sources::discover().unwrap();
         let pins = Pins::detached(None, Policy::default()).unwrap();
-        let session =
-            Session { lease: &lease, network: &script, observer: &script, sources: &sources, pins: &pins };
+        let session = Session {
+            lease: &lease,
+            network: &script,
+            observer: &script,
+            sources: &sources,
+            pins: &pins,
+            ownership: repro_cache::Ownership::Ignored,
+        };
         let url = "http://user:password@mirror.example/file".parse().unwrap();
         let file = Download { url, digest: Digest::of("content"), size: 7 };
         let result = session.download(&file).map_err(|error| error.to_string());

@@ -218,7 +218,9 @@ impl<'a> Environment<'a> {
     pub fn runtime_overlay(&self, gateway: Option<Gateway>) -> Result<RuntimeOverlay> {
         let overlay = match &self.image {
             Some((_, view)) => RuntimeOverlay::of_image(self.session.lease, view.clone(), gateway),
-            None => RuntimeOverlay::of_base(self.session.lease, &self.layers[0].path, gateway),
+            None => {
+                RuntimeOverlay::of_base(self.session.lease, &self.layers[0].folder(&self.session)?, gateway)
+            }
         };
         overlay?.with_clients(&self.clients)
     }

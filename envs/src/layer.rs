@@ -54,11 +54,10 @@ pub(crate) trait Recipe {
     }
 }
 
-/// A layer that is ready to mount.
+/// A layer that the lease holds.
 #[derive(Debug, Clone)]
 pub struct Layer {
     pub id: LayerId,
-    pub path: PathBuf,
     pub packages: Vec<Package>,
     /// A digest of the request, the packages and the layers below. It does not depend on the build's output.
     pub(crate) inputs: Digest,
@@ -80,30 +79,21 @@ pub(crate) fn identify(recipe: &dyn Recipe) -> (Digest, String) {
 
 impl Layer {
     pub(crate) fn record(&self) -> RecordedLayer {
-        let Self { id, packages, inputs, role, recipe, key, request, parameters, path: _ } = self.clone();
+        let Self { id, packages, inputs, role, recipe, key, request, parameters } = self.clone();
         RecordedLayer { role, key, id, inputs, request, recipe, packages, parameters }
     }
 
     pub(crate) fn recorded(session: &Session, recorded: &RecordedLayer) -> Result<Self> {
         let RecordedLayer { role, key, id, inputs, request, packages, recipe, parameters } = recorded.clone();
-        Ok(Self {
-            id,
-            path: session.lease.checkout(id)?,
-            packages,
-            inputs,
-            role,
-            recipe,
-            key,
-            request,
-            parameters,
-        })
+        session.lease.require(Content::Tree(id.0))?;
+        Ok(Self { id, packages, inputs, role, recipe, key, request, parameters })
     }
 
-    /// Checks out a layer of an image, which has no request and no packages.
+    /// Holds a layer of an image, which has no request and no packages.
     pub(crate) fn of_image(session: &Session, id: LayerId) -> Result<Self> {
+        session.lease.require(Content::Tree(id.0))?;
         Ok(Self {
             id,
-            path: session.lease.checkout(id)?,
             packages: Vec::new(),
             inputs: id.0,
             role: repro_model::IMAGE.into(),
@@ -112,6 +102,11 @@ impl Layer {
             request: Vec::new(),
             parameters: None,
         })
+    }
+
+    /// Returns a folder from which the host can read the layer's files.
+    pub fn folder(&self, session: &Session) -> Result<PathBuf> {
+        Ok(session.lease.checkout_with_owners(self.id, session.ownership)?.remove(0).path)
     }
 
     pub fn version_of(&self, name: &str) -> Option<&str> {
@@ -194,7 +189,6 @@ impl Session<'_> {
             locked.recipe != recipe.version() || locked.digest.is_none_or(|known| known == id);
         Ok(Layer {
             id,
-            path: self.lease.checkout(id)?,
             packages: locked.packages.clone(),
             inputs,
             role: role.into(),

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
-use repro_cache::{Lease, Lock, Meter, Totals};
+use repro_cache::{Lease, Lock, Meter, Ownership, Totals};
 use tracing::{debug, debug_span, info};
 use url::Url;
 
@@ -16,6 +16,8 @@ pub struct Session<'a> {
     pub observer: &'a dyn Observer,
     pub sources: &'a Sources,
     pub pins: &'a Pins,
+    /// The owners with which the layers will be mounted. Reading a layer then needs no second checkout of it.
+    pub ownership: Ownership<'static>,
 }
 
 pub trait Network: Sync {

@@ -8,7 +8,7 @@ use repro_builtins::WithheldFiles;
 use repro_cache::{Lease, Screen};
 use repro_containers::{JobImages, gateway, serve_lists};
 use repro_core::{Error, Event, Host, Log, Result, StepError};
-use repro_envs::{APT_HOST, Environment};
+use repro_envs::{APT_HOST, Environment, Session};
 use repro_model::{Conditions, Outcome, PinName, RunInputs, RunRecord, Snapshot, StepPins};
 use repro_plan::{JobSpec, PinMode, check_seed};
 use repro_recorder::{Archives, Authority, Recorder, Settings};
@@ -21,7 +21,7 @@ use crate::context::{JobContext, JobOutputs};
 use crate::effects::Effects;
 use crate::inputs::JobInputs;
 use crate::keep::KeptFiles;
-use crate::machine::Machine;
+use crate::machine::{Machine, ownership_of};
 use crate::masking::masker_of;
 use crate::pinning::{PinSearch, Pinning, StepObserver, holds};
 use crate::shell::{JobInShell, Shell};
@@ -103,8 +103,9 @@ impl JobRun<'_> {
         // The sandbox's helper loads while the layers are looked up.
         let pending = PendingSandbox::launch()?;
         let mut images = JobImages::new(*host, spec.id(), !spec.is_foreign);
+        let session = Session { ownership: ownership_of(spec), ..host.session(lease) };
         let mut environment = tracing::info_span!("environment")
-            .in_scope(|| inputs.environment(host.session(lease), &mut images, &search.pins()))?;
+            .in_scope(|| inputs.environment(session, &mut images, &search.pins()))?;
         let observer = Arc::new(StepObserver::default());
         let recorder = self.recorder(&environment, search, &observer)?;
         let recorder = recorder.as_ref();

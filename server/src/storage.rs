@@ -1,7 +1,9 @@
 //! A directory or an S3 bucket, for threads that may block.
 
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -19,7 +21,8 @@ const FORMAT: &str = "repro-server 1";
 
 pub struct Storage {
     store: Box<dyn ObjectStore>,
-    is_bucket: bool,
+    /// The storage's directory, unless it is a bucket.
+    directory: Option<PathBuf>,
     /// The storage has a runtime of its own, so that its work never needs a thread that is waiting for it.
     runtime: Option<Runtime>,
 }
@@ -59,7 +62,8 @@ impl Storage {
         };
         let runtime =
             tokio::runtime::Builder::new_multi_thread().max_blocking_threads(64).enable_all().build()?;
-        let storage = Self { store, is_bucket: place.contains("://"), runtime: Some(runtime) };
+        let directory = (!place.contains("://")).then(|| std::path::absolute(place)).transpose()?;
+        let storage = Self { store, directory, runtime: Some(runtime) };
         match storage.get("format")?.as_deref().map(String::from_utf8_lossy).as_deref().map(str::trim) {
             None => storage.put("format", format!("{FORMAT}\n").into())?,
             Some(FORMAT) => {}
@@ -91,11 +95,17 @@ impl Storage {
     }
 
     pub(crate) fn ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Option<Vec<Bytes>>> {
+        if let Some(directory) = &self.directory {
+            let _span = tracing::debug_span!("storage", operation = "get ranges", name).entered();
+            return match read_ranges(&directory.join(name), ranges) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+                read => read.map(Some).map_err(|cause| Error::Storage(format!("{name}: {cause}"))),
+            };
+        }
         let found =
             absent_as_none(self.wait("get ranges", name, self.store.get_ranges(&name.into(), ranges)))?;
         // A bucket is asked for the gaps between near ranges too, and a slice would keep those in memory.
-        let alone = |part: Bytes| if self.is_bucket { Bytes::copy_from_slice(&part) } else { part };
-        Ok(found.map(|parts| parts.into_iter().map(alone).collect()))
+        Ok(found.map(|parts| parts.iter().map(|part| Bytes::copy_from_slice(part)).collect()))
     }
 
     pub(crate) fn delete(&self, name: &str) -> Result<()> {
@@ -114,6 +124,24 @@ impl Storage {
             self.wait("list folders", folder, self.store.list_with_delimiter(Some(&folder.into())))?;
         Ok(listing.common_prefixes.iter().map(last_name).collect())
     }
+}
+
+/// Reads on the caller's thread. `object_store` would wake another, and clear each buffer before it fills it.
+fn read_ranges(path: &std::path::Path, ranges: &[Range<u64>]) -> io::Result<Vec<Bytes>> {
+    let file = std::fs::File::open(path)?;
+    let read = |range: &Range<u64>| {
+        let length = (range.end - range.start) as usize;
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let offset = range.start + bytes.len() as u64;
+            if rustix::io::pread(&file, rustix::buffer::spare_capacity(&mut bytes), offset)? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        bytes.truncate(length);
+        Ok(bytes.into())
+    };
+    ranges.iter().map(read).collect()
 }
 
 fn last_name(path: &Path) -> String {

@@ -145,10 +145,14 @@ impl<'s> Packs<'s> {
         Ok(self.chunk(digest)?.is_some())
     }
 
+    pub fn size_of_chunk(self, digest: Digest) -> Result<Option<u64>> {
+        Ok(self.chunk(digest)?.map(|chunk| chunk.size.into()))
+    }
+
     /// Returns an object's size, if the packs have all of it.
     pub fn size_of(self, digest: Digest) -> Result<Option<u64>> {
-        if let Some(chunk) = self.chunk(digest)? {
-            return Ok(Some(chunk.size.into()));
+        if let Some(size) = self.size_of_chunk(digest)? {
+            return Ok(Some(size));
         }
         let Some(layout) = find_layout(&self.index.connection(), digest)? else { return Ok(None) };
         for (chunk, _) in &layout {

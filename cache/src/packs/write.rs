@@ -29,6 +29,27 @@ pub struct PackWriter<'s> {
     /// The chunks that were taken so far, in whichever block.
     taken: Mutex<HashSet<Digest>>,
     written: Mutex<Written>,
+    idle: Mutex<Vec<Encoder>>,
+}
+
+/// Compresses blocks. It is used again, because touching its memory for the first time is slow.
+struct Encoder {
+    compressor: zstd::bulk::Compressor<'static>,
+    frame: Vec<u8>,
+}
+
+impl Encoder {
+    fn new() -> io::Result<Self> {
+        let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
+        compressor.include_checksum(true)?;
+        Ok(Self { compressor, frame: Vec::with_capacity(zstd::zstd_safe::compress_bound(MAX_CHUNK_BYTES)) })
+    }
+
+    fn encode(&mut self, block: &[u8]) -> io::Result<&[u8]> {
+        self.frame.clear();
+        self.compressor.compress_to_buffer(block, &mut self.frame)?;
+        Ok(&self.frame)
+    }
 }
 
 #[derive(Default)]
@@ -54,7 +75,14 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl<'s> PackWriter<'s> {
     pub fn new(packs: Packs<'s>, staging: PathBuf) -> Self {
         let open = std::array::from_fn(|_| Mutex::default());
-        Self { packs, staging, open, taken: Mutex::default(), written: Mutex::default() }
+        Self {
+            packs,
+            staging,
+            open,
+            taken: Mutex::default(),
+            written: Mutex::default(),
+            idle: Mutex::default(),
+        }
     }
 
     pub fn add(&self, digest: Digest, chunk: &[u8]) -> io::Result<()> {
@@ -107,9 +135,10 @@ impl<'s> PackWriter<'s> {
 
     fn seal(&self, open: &mut OpenBlock) -> io::Result<()> {
         if !open.chunks.is_empty() {
-            let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
-            compressor.include_checksum(true)?;
-            self.add_block(&compressor.compress(&open.bytes)?, &open.chunks)?;
+            let idle = locked(&self.idle).pop();
+            let mut encoder = idle.map_or_else(Encoder::new, Ok)?;
+            self.add_block(encoder.encode(&open.bytes)?, &open.chunks)?;
+            locked(&self.idle).push(encoder);
             open.bytes.clear();
             open.chunks.clear();
         }

@@ -50,6 +50,10 @@ fn invalid(cause: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
 }
 
+fn mismatch(digest: Digest) -> io::Error {
+    invalid(format!("the chunk {digest} has the wrong digest or size"))
+}
+
 /// Splits bytes into frames. The iterator ends after the first error.
 pub fn frames(mut rest: &[u8]) -> impl Iterator<Item = io::Result<Frame<'_>>> {
     std::iter::from_fn(move || {
@@ -69,15 +73,19 @@ pub struct Unpacker(zstd::bulk::Decompressor<'static>);
 
 impl Unpacker {
     /// Unpacks a frame, and checks the chunk against its digest. It never unpacks more than the stated size.
-    pub fn open(&mut self, Frame { digest, size, bytes }: Frame) -> io::Result<Vec<u8>> {
+    pub fn open(&mut self, frame: Frame) -> io::Result<Vec<u8>> {
+        let chunk = self.open_unchecked(frame)?;
+        if Digest::of(&chunk) == frame.digest { Ok(chunk) } else { Err(mismatch(frame.digest)) }
+    }
+
+    /// Does the same without hashing, for a caller that checks the whole object.
+    pub(crate) fn open_unchecked(&mut self, Frame { digest, size, bytes }: Frame) -> io::Result<Vec<u8>> {
         if size as usize > MAX_CHUNK_BYTES {
             return Err(invalid(format!("the chunk {digest} is larger than 1 MiB")));
         }
         let mut chunk = Vec::with_capacity(size as usize);
         match self.0.decompress_to_buffer(&bytes[HEAD_BYTES..], &mut chunk) {
-            Ok(length) if length != size as usize || Digest::of(&chunk) != digest => {
-                Err(invalid(format!("the chunk {digest} has the wrong digest or size")))
-            }
+            Ok(length) if length != size as usize => Err(mismatch(digest)),
             Ok(_) => Ok(chunk),
             Err(cause) => Err(invalid(format!("the chunk {digest} does not unpack to its size: {cause}"))),
         }

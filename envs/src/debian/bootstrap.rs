@@ -111,9 +111,13 @@ impl Recipe for BaseRecipe {
             decompressing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
         fs::rename(aside, inputs.join("rest"))?;
+        deb::link_as_cached(&rest, "../rest".as_ref(), &inputs.join("cached"))?;
         run("rest", "Installing the toolchain")?;
         files.write("etc/profile".as_ref(), include_bytes!("files/profile.sh"))?;
-        sandbox.into_layer()
+        let id = sandbox.into_layer()?;
+        // A machine that builds its base builds on it too, so the checkout for builds gets the objects' inodes.
+        session.lease.checkout(id)?;
+        Ok(id)
     }
 }
 

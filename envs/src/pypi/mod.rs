@@ -52,7 +52,11 @@ impl PipRecipe<'_> {
         if online {
             session.require_network("what PyPI has")?;
         }
-        BuildSandbox::on(session, &self.below, self.uv.as_ref().map(|uv| uv.path.clone()), online)
+        BuildSandbox::on(session, &self.below, self.uv_folder(session)?, online)
+    }
+
+    fn uv_folder(&self, session: &Session) -> Result<Option<std::path::PathBuf>> {
+        Ok(self.uv.as_ref().map(|uv| session.lease.checkout(uv.id)).transpose()?)
     }
 
     /// Creates the task for one stage of `files/pip.sh`.
@@ -201,13 +205,8 @@ impl Recipe for PipRecipe<'_> {
     fn build(&self, session: &Session, packages: &[Package]) -> Result<LayerId> {
         session.without_logins(|session| self.download(session, packages))?;
         let upper = session.lease.directory("upper")?;
-        let mut sandbox = BuildSandbox::above(
-            session,
-            &self.below,
-            self.uv.as_ref().map(|uv| uv.path.clone()),
-            false,
-            upper.clone(),
-        )?;
+        let mut sandbox =
+            BuildSandbox::above(session, &self.below, self.uv_folder(session)?, false, upper.clone())?;
         let mut wanted = String::new();
         for package in packages {
             let folder = match package.build.strip_prefix(BUILDS) {

@@ -1,5 +1,7 @@
 //! Puts the runner's layer and its tools on a cell's stack.
 
+use std::path::PathBuf;
+
 use repro_model::LayerId;
 
 use super::RunnerImage;
@@ -31,13 +33,14 @@ impl Environment<'_> {
         };
         self.add(RUNNER_ROLE, &recipe)?;
         let roles = self.session.pins.roles_of(&self.cell);
+        let folders = below.iter().map(|layer| layer.folder(&self.session)).collect::<Result<Vec<_>>>()?;
         for (index, name) in roles.keys().filter_map(|role| role.strip_prefix(TOOL_ROLE)).enumerate() {
             // The cell may have another label or another system by now.
             let is_wanted = |tool: &Tool| {
-                let has_all = |layer: &Layer| {
-                    tool.paths().iter().all(|path| layer.path.join(&path[1..]).symlink_metadata().is_ok())
+                let has_all = |folder: &PathBuf| {
+                    tool.paths().iter().all(|path| folder.join(&path[1..]).symlink_metadata().is_ok())
                 };
-                tool.is_available() && !below.iter().any(has_all) && !(keeps_cmake && name == "cmake")
+                tool.is_available() && !folders.iter().any(has_all) && !(keeps_cmake && name == "cmake")
             };
             match self.find_tool(name).filter(is_wanted) {
                 Some(tool) if index < MAX_MOUNTED_TOOLS => drop(self.add_tool(&tool)?),

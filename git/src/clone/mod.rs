@@ -77,6 +77,7 @@ impl Cloner<'_> {
 }
 
 /// The text of a checkout's `.git/config`.
+#[derive(Debug)]
 pub(crate) struct Config(String);
 
 impl Config {

@@ -16,6 +16,15 @@ use crate::command::{Git, nul_separated};
 use crate::upstream::Wanted;
 use crate::{Address, Cloner, ORIGIN_MOUNT, Upstream, index};
 
+/// An earlier checkout of the project, from which the next one starts.
+struct Earlier {
+    digest: Digest,
+    tree: Tree,
+    /// Its objects that the store no longer has.
+    lost: HashSet<Digest>,
+    is_of_spare: bool,
+}
+
 impl Cloner<'_> {
     /// Returns a new folder with the checkout, and its tree. For LFS, a sparse checkout or submodules it returns
     /// `None`, and the caller must use [`Cloner::clone`].
@@ -30,13 +39,82 @@ impl Cloner<'_> {
         if self.options.lfs || !self.options.sparse.is_empty() {
             return Ok(None);
         }
+        let history = self.stored_history(upstream, wanted)?;
+        let config = Config::new(address, Some(ORIGIN_MOUNT), wanted, self.options);
+        let usage = format!("commit of {}", project.display());
+        let spare = self.lease.take_spare(&usage, None)?;
+        let name = format!("git/last/{}", Digest::of(&usage).hex());
+        let last = self.lease.find(&name)?.map(|named| named.content.digest());
+        let earlier = self.earlier(spare.as_ref().map(|spare| spare.tree), last)?;
+
+        // These decide every byte of the checkout, so git need not make the same one again.
+        let inputs = format!("{history} {config:?} {wanted:?} {:?} {:?}", upstream.edited(), self.options);
+        let note_of = |tree: Digest| Digest::of(format!("{inputs} {tree}")).hex();
+        let note = self.lease.kept_directory("checkout", &usage)?.join("inputs");
+        let is_same = |earlier: &&Earlier| {
+            earlier.lost.is_empty()
+                && fs::read_to_string(&note).is_ok_and(|text| text == note_of(earlier.digest))
+        };
+        let made;
+        let (tree, digest) = match earlier.as_ref().filter(is_same) {
+            Some(same) => (&same.tree, same.digest),
+            None => {
+                let Some(new) = self.make(upstream, wanted, history, &config, earlier.as_ref())? else {
+                    return Ok(None);
+                };
+                made = new;
+                // Replacing a file's content would make some filesystems flush it at once.
+                fs::remove_file(&note).ok();
+                fs::write(&note, note_of(made.1))?;
+                (&made.0, made.1)
+            }
+        };
+        if last != Some(digest) {
+            self.lease.set_name(&name, Content::Tree(digest))?;
+        }
+
+        let bytes = self.index_of(tree)?;
+        let Some(tracked) = index::entries(&bytes) else { return Ok(None) };
+        self.lease.request_spare(&usage, digest, tree.totals())?;
+        let of_spare = earlier.as_ref().filter(|earlier| earlier.is_of_spare).map(|earlier| &earlier.tree);
+        let folder = self.lease.lay_out(tree, spare.zip(of_spare), self.mtime, meter)?;
+        let mtime = self.mtime;
+        let stat = |entry: &index::Entry| index::Stat::of(&tree.get(entry.path.as_ref())?.node, mtime);
+        let stats: Vec<_> = tracked.par_iter().with_min_len(256).map(stat).collect();
+        // The new index has the old one's length. Truncating first would make some filesystems flush it at once.
+        let mut file = fs::OpenOptions::new().write(true).open(folder.join(index::PATH))?;
+        file.write_all(&index::dated(&bytes, tracked.iter().zip(stats)))?;
+        Ok(Some((folder, digest)))
+    }
+
+    /// Reads the tree of the spare if there is one, or else that of the last checkout.
+    fn earlier(&self, spare: Option<Digest>, last: Option<Digest>) -> Result<Option<Earlier>> {
         let store = self.lease.store();
-        let history = store.read_tree(self.stored_history(upstream, wanted)?)?;
+        let read = |digest: Digest| Some((digest, store.read_tree(digest).ok()?));
+        if let Some((digest, tree)) = spare.and_then(read) {
+            // A spare's objects were checked as they were copied.
+            return Ok(Some(Earlier { digest, tree, lost: HashSet::new(), is_of_spare: true }));
+        }
+        let Some((digest, tree)) = last.and_then(read) else { return Ok(None) };
+        let lost = store.lacking(tree.objects().collect())?;
+        Ok(Some(Earlier { digest, tree, lost, is_of_spare: false }))
+    }
+
+    /// Stores the checkout, and returns its tree, or `None` if it needs submodules.
+    fn make(
+        &self,
+        upstream: &Upstream,
+        wanted: &Wanted,
+        history: Digest,
+        config: &Config,
+        earlier: Option<&Earlier>,
+    ) -> Result<Option<(Tree, Digest)>> {
+        let history = self.lease.store().read_tree(history)?;
         let fresh = self.lease.directory("checkout")?;
         let git_dir = fresh.join(".git");
         fs::create_dir(&git_dir)?;
         self.write_edits(upstream, wanted, &history, &git_dir)?;
-        Config::new(address, Some(ORIGIN_MOUNT), wanted, self.options).write(&git_dir)?;
+        config.write(&git_dir)?;
         let history = history.moved_into(".git".as_ref())?;
         let bytes = fs::read(fresh.join(index::PATH)).or_else(|_| self.index_of(&history))?;
         let is_plain = |all: &Vec<index::Entry>| {
@@ -44,22 +122,11 @@ impl Cloner<'_> {
         };
         let Some(tracked) = index::entries(&bytes).filter(is_plain) else { return Ok(None) };
 
-        let usage = format!("commit of {}", project.display());
-        let name = format!("git/last/{}", Digest::of(&usage).hex());
-        let spare = self.lease.take_spare(&usage, None)?;
-        let of_spare = spare.as_ref().and_then(|spare| store.read_tree(spare.tree).ok());
-        let last = self.lease.find(&name)?.map(|named| named.content.digest());
-        let mut entries = match (&of_spare, last) {
-            (Some(old), _) => self.unchanged(old, &tracked),
-            (None, Some(last)) => {
-                let mut entries = self.unchanged(&store.read_tree(last).unwrap_or_default(), &tracked);
-                // A spare's objects were checked as they were copied, but these may be missing or damaged.
-                let lost = store.lacking(entries.iter().filter_map(|entry| entry.node.object()).collect())?;
-                entries.retain(|entry| entry.node.object().is_none_or(|(digest, _)| !lost.contains(&digest)));
-                entries
-            }
-            (None, None) => Vec::new(),
-        };
+        let mut entries = Vec::new();
+        if let Some(Earlier { tree, lost, .. }) = earlier {
+            entries = self.unchanged(tree, &tracked);
+            entries.retain(|entry| entry.node.object().is_none_or(|(digest, _)| !lost.contains(&digest)));
+        }
         let unchanged: HashSet<&OsStr> = entries.iter().map(|entry| entry.path.as_os_str()).collect();
         let changed = tracked.iter().map(|entry| entry.path).filter(|path| !unchanged.contains(path));
         self.extract(upstream, &bytes, nul_separated(changed), &fresh)?;
@@ -72,19 +139,7 @@ impl Cloner<'_> {
         let tree = Tree::with_parents(entries)?;
         let digest = batch.add_tree(&tree)?;
         batch.commit(Content::Tree(digest))?;
-        if last != Some(digest) {
-            self.lease.set_name(&name, Content::Tree(digest))?;
-        }
-
-        self.lease.request_spare(&usage, digest, tree.totals())?;
-        let folder = self.lease.lay_out(&tree, spare.zip(of_spare), self.mtime, meter)?;
-        let mtime = self.mtime;
-        let stat = |entry: &index::Entry| index::Stat::of(&tree.get(entry.path.as_ref())?.node, mtime);
-        let stats: Vec<_> = tracked.par_iter().with_min_len(256).map(stat).collect();
-        // The new index has the old one's length. Truncating first would make some filesystems flush it at once.
-        let mut file = fs::OpenOptions::new().write(true).open(folder.join(index::PATH))?;
-        file.write_all(&index::dated(&bytes, tracked.iter().zip(stats)))?;
-        Ok(Some((folder, digest)))
+        Ok(Some((tree, digest)))
     }
 
     fn index_of(&self, checkout: &Tree) -> Result<Vec<u8>> {

@@ -24,6 +24,7 @@ use repro_sandbox::{
 use rustix::fs::OFlags;
 
 use self::copy::Copier;
+pub use self::system::ownership_of;
 use crate::compiler_cache::CompilerCache;
 use crate::context::JobContext;
 use crate::part::Part;

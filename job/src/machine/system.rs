@@ -51,9 +51,11 @@ pub fn boot(spec: &JobSpec, environment: &Environment, overlay: &mut RuntimeOver
     }
     let private = overlay.directory.join(RUNTIME_FOLDER.trim_start_matches('/'));
     fs_err::set_permissions(private, PermissionsExt::from_mode(0o700))?;
+    let folders = environment.layers.iter().map(|layer| layer.folder(&environment.session));
+    let folders = folders.collect::<repro_envs::Result<Vec<_>>>()?;
     let read = |path: &str| {
         let of_layer = |folder: &Path| Files::under(folder)?.read(path.as_ref(), MAX_FILE_BYTES);
-        let topmost = environment.layers.iter().rev().find_map(|layer| of_layer(&layer.path).ok());
+        let topmost = folders.iter().rev().find_map(|folder| of_layer(folder).ok());
         String::from_utf8_lossy(&topmost.unwrap_or_default()).into_owned()
     };
     overlay.write("/etc/group", with_groups(&read("/etc/group"), spec.resources.ids.is_some()))?;

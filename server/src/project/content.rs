@@ -226,7 +226,10 @@ impl Project {
             let found = self.find(*digest)?;
             found.pieces.first().filter(|_| found.recipe.is_none()).copied().ok_or_else(|| not_found(*digest))
         };
-        let pieces = digests.iter().take(MAX_BATCH_CHUNKS + 1).map(piece).collect::<Result<Vec<_>>>()?;
+        let wanted = digests.iter().take(MAX_BATCH_CHUNKS + 1);
+        // Only if a chunk is unknown are they sought one by one, which syncs, and names the one that is missing.
+        let known = self.pieces(wanted.clone().copied(), Need::ToRead)?;
+        let pieces = known.map_or_else(|| wanted.map(piece).collect(), Ok)?;
         if pieces.len() > MAX_BATCH_CHUNKS
             || pieces.iter().map(|piece| piece.frame.size as usize).sum::<usize>() > MAX_BODY_BYTES
         {

@@ -13,6 +13,9 @@ pub const SCHEMA: &str = "
     CREATE TABLE recipes (digest BLOB, pack BLOB PRIMARY KEY, chunks BLOB);
     CREATE INDEX recipes_by_digest ON recipes (digest);";
 
+/// How many chunks are looked up under one lock. A lock for each would be slow, and one for a large object would hold up others.
+const CHUNKS_PER_TURN: usize = 256;
+
 /// Says where one copy of a chunk lies.
 #[derive(Clone, Copy)]
 pub struct Piece {
@@ -67,33 +70,47 @@ impl Project {
         Ok(())
     }
 
-    /// Finds a chunk. It prefers the oldest copy that is not condemned, so that the others fall out of use.
-    pub(super) fn piece(&self, digest: Digest, need: Need) -> Result<Option<Piece>> {
-        let read = |row: &rusqlite::Row| {
-            let frame = Packed { digest, length: row.get(2)?, size: row.get(3)? };
-            Ok(Piece { pack: Id(row.get(0)?), offset: row.get::<_, u32>(1)?.into(), frame })
-        };
-        let query = "SELECT pack, offset, length, size FROM pieces WHERE digest = ?";
-        let copies = locked(&self.pieces)
-            .prepare_cached(query)?
-            .query_map([digest.0], read)?
-            .collect::<Result<Vec<_>, _>>()?;
-        let state = locked(&self.state);
-        let usable = copies.iter().find(|piece| state.is_usable(&piece.pack));
-        Ok(usable.or(copies.last().filter(|_| need == Need::ToRead)).copied())
-    }
-
+    /// Finds all of these chunks, or none. It prefers the oldest copy that is not condemned, so that the others fall out of use.
     pub(super) fn pieces(
         &self,
-        chunks: impl Iterator<Item = Digest>,
+        mut chunks: impl Iterator<Item = Digest>,
         need: Need,
     ) -> Result<Option<Vec<Piece>>> {
-        chunks.map(|chunk| self.piece(chunk, need)).collect()
+        let mut pieces = Vec::new();
+        loop {
+            let copies = self.copies(chunks.by_ref().take(CHUNKS_PER_TURN))?;
+            if copies.is_empty() {
+                return Ok(Some(pieces));
+            }
+            let state = locked(&self.state);
+            for copies in copies {
+                let usable = copies.iter().find(|piece| state.is_usable(&piece.pack));
+                let Some(piece) = usable.or(copies.last().filter(|_| need == Need::ToRead)) else {
+                    return Ok(None);
+                };
+                pieces.push(*piece);
+            }
+        }
+    }
+
+    /// Lists the copies of each chunk, the oldest first.
+    fn copies(&self, chunks: impl Iterator<Item = Digest>) -> Result<Vec<Vec<Piece>>> {
+        let index = locked(&self.pieces);
+        let mut query =
+            index.prepare_cached("SELECT pack, offset, length, size FROM pieces WHERE digest = ?")?;
+        let copies_of = |digest: Digest| {
+            let read = |row: &rusqlite::Row| {
+                let frame = Packed { digest, length: row.get(2)?, size: row.get(3)? };
+                Ok(Piece { pack: Id(row.get(0)?), offset: row.get::<_, u32>(1)?.into(), frame })
+            };
+            query.query_map([digest.0], read)?.collect()
+        };
+        Ok(chunks.map(copies_of).collect::<rusqlite::Result<_>>()?)
     }
 
     pub(super) fn locate(&self, digest: Digest, need: Need) -> Result<Option<Located>> {
-        if let Some(piece) = self.piece(digest, need)? {
-            return Ok(Some(Located { recipe: None, pieces: vec![piece] }));
+        if let Some(pieces) = self.pieces(std::iter::once(digest), need)? {
+            return Ok(Some(Located { recipe: None, pieces }));
         }
         let query = "SELECT pack, chunks FROM recipes WHERE digest = ?";
         let read = |row: &rusqlite::Row| Ok((Id(row.get(0)?), row.get(1)?));

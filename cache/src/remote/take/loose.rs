@@ -23,7 +23,8 @@ impl Remote {
     ) -> Result<()> {
         let lease = batch.lease;
         if large.is_empty() {
-            return self.fetch_all(small, meter, |frame, chunk| batch.add_checked(frame.digest, chunk));
+            return self
+                .fetch_all(small, meter, &|_| true, |frame, chunk| batch.add_checked(frame.digest, chunk));
         }
         // Large objects are assembled in this folder, which outlasts the process so that a stopped download can
         // resume.
@@ -40,7 +41,8 @@ impl Remote {
                 chunks.push(chunk);
             }
         }
-        self.fetch_all(chunks, meter, |frame, chunk| {
+        // The parts of a large object are hashed once, as a whole.
+        self.fetch_all(chunks, meter, &|digest| whole.contains(&digest), |frame, chunk| {
             if whole.contains(&frame.digest) {
                 batch.add_checked(frame.digest, chunk)?;
             }

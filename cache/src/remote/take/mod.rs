@@ -21,6 +21,9 @@ use crate::{Batch, Content, Error, Meter, Result, Totals, Tree};
 /// The most objects whose layouts one request asks for.
 const LAYOUTS_PER_REQUEST: usize = 256;
 
+/// Says whether a chunk must be checked against its own digest as it arrives.
+type IsChecked<'a> = &'a (dyn Fn(Digest) -> bool + Sync);
+
 /// The objects that the store lacks, each with its size.
 struct Lacking {
     /// These are one chunk each.
@@ -120,7 +123,7 @@ impl Remote {
         let mut bytes = Vec::new();
         for batch in batches(layout, |chunk| chunk.1).filter(|_| size_of(layout) <= MAX_TREE_BYTES) {
             let mut chunks = HashMap::new();
-            self.fetch(batch, |frame, chunk| {
+            self.fetch(batch, &|_| true, |frame, chunk| {
                 chunks.insert(frame.digest, chunk);
                 Ok(())
             })?;
@@ -131,11 +134,12 @@ impl Remote {
         if Digest::of(&bytes) == digest { Ok(bytes) } else { Err(self.mismatch(digest)) }
     }
 
-    /// Fetches chunks with one request, and gives each to `receive` once, in any order, after checking it. It fails
-    /// unless every one of them arrives with its stated size.
+    /// Fetches chunks with one request, and gives each to `receive` once, in any order. It fails unless every one of
+    /// them arrives with its stated size, and with its digest if `is_checked` says so.
     fn fetch(
         &self,
         chunks: &[(Digest, u32)],
+        is_checked: IsChecked,
         mut receive: impl FnMut(Frame, Vec<u8>) -> Result<()>,
     ) -> Result<()> {
         let mut pending: HashMap<Digest, u32> = chunks.iter().copied().collect();
@@ -150,7 +154,9 @@ impl Remote {
             if pending.remove(&frame.digest) != Some(frame.size) {
                 return Err(self.mismatch(frame.digest));
             }
-            receive(frame, unpacker.open(frame).map_err(|cause| self.fault(cause))?)?;
+            let chunk =
+                if is_checked(frame.digest) { unpacker.open(frame) } else { unpacker.open_unchecked(frame) };
+            receive(frame, chunk.map_err(|cause| self.fault(cause))?)?;
         }
         pending.into_keys().next().map_or(Ok(()), |digest| Err(self.mismatch(digest)))
     }
@@ -160,6 +166,7 @@ impl Remote {
         &self,
         mut chunks: Vec<(Digest, u32)>,
         meter: &dyn Meter,
+        is_checked: IsChecked,
         receive: impl Fn(Frame, &[u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         let mut sizes = HashMap::new();
@@ -171,7 +178,7 @@ impl Remote {
         chunks.retain(|(digest, _)| sizes.remove(digest).is_some());
         meter.begin(Totals { files: 0, bytes: size_of(&chunks) });
         let take = |chunks: &&[(Digest, u32)]| {
-            self.fetch(chunks, |frame, chunk| {
+            self.fetch(chunks, is_checked, |frame, chunk| {
                 receive(frame, &chunk).and_then(|()| advance(meter, chunk.len()))
             })
         };

@@ -24,7 +24,7 @@ impl Remote {
                 chunks.push((digest, size));
             }
         }
-        self.fetch_all(chunks, meter, |frame, chunk| {
+        self.fetch_all(chunks, meter, &|_| true, |frame, chunk| {
             // A tree stays loose, as in any batch. Should these bytes be a chunk of a larger file too, they are needed twice.
             if Tree::has_header(chunk) {
                 batch.add_checked(frame.digest, chunk)?;

@@ -12,12 +12,24 @@ essential)
     dpkg --install --force-depends essential/*.deb
     ;;
 rest)
+    # dpkg uses one core, so the locale is compiled meanwhile.
+    if [ -e rest/locales.deb ]; then
+        dpkg-deb --extract rest/locales.deb locales
+        I18NPATH=locales/usr/share/i18n localedef --no-archive -i en_US -f UTF-8 ./en_US.utf8 &
+        compiling=$!
+    fi
+    # apt computes four hashes of each package that its cache lacks.
+    ln -s "$PWD"/cached/*.deb /var/cache/apt/archives
     apt-get install --no-install-recommends ./rest/*.deb
+    rm -f /var/cache/apt/archives/*.deb
     # Before 3.11, Python writes a set's items in the order of their hashes, and its package ignores our seed.
     for library in /usr/lib/python3.[0-9] /usr/lib/python3.10; do
         [ ! -d "$library" ] || python3 -S -W ignore -m compileall -qqf "$library" || true
     done
-    [ ! -d /usr/share/i18n/locales ] || localedef --no-archive -i en_US -f UTF-8 en_US.UTF-8
+    if [ -e rest/locales.deb ]; then
+        wait "$compiling"
+        cp -R en_US.utf8 /usr/lib/locale
+    fi
     groupadd --gid "$RUNNER_ID" runner
     useradd --uid "$RUNNER_ID" --gid runner --shell /bin/bash --no-log-init --no-create-home runner
     mkdir -p /home/runner /opt/hostedtoolcache
