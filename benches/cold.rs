@@ -46,7 +46,7 @@ pub fn base() {
     let Some(Mirror::At { main, .. }) = Mirror::from_apt("/etc/apt".as_ref()) else {
         panic!("apt names no Debian mirror")
     };
-    let project = project(&workflow("", "g++ --version"));
+    let project = project(&workflow("", "make --version"));
     once(&mut repro(project.path(), "lock"), 0, "");
     let lock = Lock::parse(&std::fs::read_to_string(project.path().join("repro.lock")).unwrap()).unwrap();
     let names: Vec<&str> =
@@ -97,7 +97,11 @@ pub fn conda() {
             let script = r#""$0" init && "$0" add python=3.11 numpy pip && "$0" run python -c "$1""#;
             let mut command = Command::new("sh");
             command.args(["-c", script]).arg(&pixi).arg(IMPORT).current_dir(root);
-            once(command.env("HOME", root).env("PIXI_CACHE_DIR", root.join("cache")), 0, "answer 42")
+            once(
+                command.env("HOME", root.join("home")).env("PIXI_CACHE_DIR", root.join("cache")),
+                0,
+                "answer 42",
+            )
         })
     };
     let mut ours =

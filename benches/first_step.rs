@@ -9,7 +9,7 @@ use crate::server::Team;
 
 /// An environment of about 1 GB.
 const CONFIG: &str =
-    "[[env]]\npython = '3.12'\nconda = ['numpy', 'scipy', 'pandas', 'scikit-learn', 'numba']\n";
+    "[[env]]\npython = '3.12'\nconda = ['numpy', 'scipy', 'pandas', 'scikit-learn', 'numba', 'pyarrow']\n";
 
 pub fn run() {
     let project = project(&workflow("", &format!("python -c \"{IMPORT}\"")));

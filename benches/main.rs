@@ -80,7 +80,7 @@ fn repro(project: &Path, arguments: &str) -> Command {
         Command::new(std::env::var_os("REPRO_BENCH_PROGRAM").unwrap_or(env!("CARGO_BIN_EXE_repro").into()));
     command.args(arguments.split(' ')).current_dir(project).env("REPRO_HOME", kept().join("store"));
     // The figures are for Debian, as those of the peers are.
-    command.env("REPRO_UBUNTU_MIRROR", "http://127.0.0.1:9");
+    command.envs(["REPRO_UBUNTU_MIRROR", "REPRO_UBUNTU_SNAPSHOTS"].map(|name| (name, "http://127.0.0.1:9")));
     command
 }
 

@@ -68,6 +68,24 @@ fn an_edited_line_gets_the_newest_that_it_allows_and_other_pins_stay() {
 }
 
 #[test]
+fn a_cell_that_moves_to_another_release_gets_none_of_the_old_ones_packages() {
+    let script = r#"sudo apt-get install -qq tree
+                    echo ">" $(dpkg-query -Wf '${Version}\n' libc6 tree bc)"#;
+    let project = Project::with_script(script).on("ubuntu-22.04");
+    project.declare("apt = ['bc']");
+    let versions = |project: &Project| {
+        project.build("").code(0).stdout.lines().rfind(|line| line.starts_with("> ")).unwrap().to_owned()
+    };
+    let old = versions(&project);
+    project.write(WORKFLOW, project.read(WORKFLOW).replace("22.04", "24.04"));
+    let moved = versions(&project);
+    project.build("--locked").code(0).says(&moved);
+    fs::remove_file(project.root.join("repro.lock")).unwrap();
+    assert_eq!(moved, versions(&project));
+    assert_ne!(moved, old);
+}
+
+#[test]
 fn a_nightly_job_solves_its_environment_file_anew() {
     let (site, project) = site_and_project();
     let steps = "steps:

@@ -1,9 +1,12 @@
 //! The tools of GitHub's runners, which arrive when they are first called.
 
+use std::time::Duration;
+
 use repro_envs::{Base, RunnerImage};
+use rustix::process::Signal;
 
 use crate::support::packages::Site;
-use crate::support::{Project, WORKFLOW, has_range, shared};
+use crate::support::{Project, Run, WORKFLOW, has_range, shared};
 
 fn on(label: &str, steps: &str) -> Project {
     Project::with_steps(steps).on(label)
@@ -70,6 +73,27 @@ fn a_tool_comes_on_first_use_and_then_with_the_lock_and_the_record() {
     project.repro("lock").code(0);
     assert!(project.read("repro.lock").contains("tool sqlite3"));
     project.repro("shell --cell test -- tree --version").code(0).says("tree v");
+}
+
+#[test]
+fn a_tools_first_use_may_be_killed_at_any_moment_and_made_by_several_builds_at_once() {
+    let project = on("ubuntu-latest", "- run: echo calling; echo '>' $(echo 42 | lz4 | lz4cat)");
+    let start = |()| project.command("build --cell test").start();
+    let mut random = fastrand::Rng::with_seed(8);
+    for below in ["sl", "dc", "nyancat"] {
+        // The layer of a tool is built again for each new set of layers below it.
+        project.declare(&format!("apt = ['{below}']"));
+        std::fs::remove_file(project.root.join("repro.lock")).ok();
+        let killed = start(());
+        killed.wait_for("\ncalling");
+        std::thread::sleep(Duration::from_millis(random.u64(..1500)));
+        killed.signal(Signal::KILL);
+        killed.finish();
+        for build in [(); 3].map(start) {
+            build.finish().code(0).marks(&["42"]);
+        }
+        project.build("--locked --offline").code(0).marks(&["42"]);
+    }
 }
 
 #[test]

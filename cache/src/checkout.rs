@@ -173,8 +173,10 @@ impl Store {
         match &entry.node {
             Node::File { mode, size, digest, .. } => {
                 let object = self.object_path(*digest);
-                let is_free = |found: Metadata| found.len() == *size && take.allows(entry, &found);
-                if !matches!(take, Take::Never) && object.metadata().is_ok_and(is_free) {
+                let is_free = |found: &Metadata| found.len() == *size && take.allows(entry, found);
+                let found =
+                    (!matches!(take, Take::Never)).then(|| object.metadata().ok()).flatten().filter(is_free);
+                if found.is_some() {
                     fs::hard_link(&object, path)?;
                 } else {
                     let content = self.open_object(*digest)?;
@@ -184,7 +186,9 @@ impl Store {
                     content.copy_to(path).map_err(unreadable(*digest))?;
                     room = allocated_size(*size);
                 }
-                set_mode(path, *mode)?;
+                if found.is_none_or(|found| found.mode() & 0o7777 != u32::from(*mode)) {
+                    set_mode(path, *mode)?;
+                }
             }
             Node::Directory { mode, opaque } => {
                 room = allocated_size(1);

@@ -14,7 +14,7 @@ use crate::disk_usage::{folder_size, unshared_size};
 use crate::entries::drop_entry;
 use crate::index::{amount, content, time};
 use crate::lease::Leased;
-use crate::owners::{kind_in, kind_of_checkout};
+use crate::owned_checkout::{kind_in, kind_of_checkout};
 use crate::packs::Listing;
 use crate::{Content, Error, Lease, Loss, Result, RunQuery, Store};
 

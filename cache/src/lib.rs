@@ -21,6 +21,7 @@
 //!   syncs the directories. Only then may the index refer to it.
 //! - No inode is at two paths of any checkouts, but for a tree's own hard links, so no stack of layers shows a link that
 //!   a tree lacks. A checkout takes an object's inode if others have it at the same path or not at all, and copies otherwise.
+//!   An object that a checkout with owners has taken may belong to a subordinate id, but everyone can read it.
 //! - A lease lives as long as its process holds the `flock` on its directory. What a dead process or
 //!   an earlier boot left in `scratch/` is deleted by the next lease, never reused.
 //! - Collection keeps what the index or a live lease leads to. It takes the collection lock
@@ -52,6 +53,7 @@ mod key_origin;
 mod lease;
 mod new_file;
 mod object;
+mod owned_checkout;
 mod owners;
 mod packs;
 mod partial;

@@ -81,3 +81,27 @@ pub(crate) fn reclaim_folders(root: &Path) {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wide_tree_is_deleted_whole_and_no_link_is_followed() {
+        let home = tempfile::tempdir().unwrap();
+        let [doomed, link, outside] = ["doomed", "link", "outside"].map(|name| home.path().join(name));
+        for number in 0..2 * MANY_FOLDERS {
+            fs::create_dir_all(outside.join(number.to_string())).unwrap();
+            let folder = doomed.join(format!("a/{number}"));
+            fs::create_dir_all(&folder).unwrap();
+            fs::os::unix::fs::symlink(&outside, folder.join("link")).unwrap();
+            fs::set_permissions(folder, Permissions::from_mode(0o500)).unwrap();
+        }
+        for path in [&link, &doomed.join("link")] {
+            fs::os::unix::fs::symlink(&outside, path).unwrap();
+        }
+        remove_in_parallel(vec![doomed, link]).unwrap();
+        assert_eq!(fs::read_dir(home.path()).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(outside).unwrap().count(), 2 * MANY_FOLDERS);
+    }
+}

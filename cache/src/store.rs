@@ -134,10 +134,12 @@ impl Store {
     /// Returns those of these objects for which [`Store::has_whole`] is false.
     pub fn lacking(&self, mut objects: Vec<(Digest, u64)>) -> Result<HashSet<Digest>> {
         self.packs().strike_out(&mut objects)?;
-        let lacking = objects
-            .into_par_iter()
-            .with_min_len(256)
-            .filter(|(digest, size)| !self.has_whole(*digest, *size));
+        // A small object that is left is not in the packs, so they are not asked again.
+        let is_lacking = |&(digest, size): &(Digest, u64)| {
+            size <= MAX_CHUNK_BYTES as u64 && self.loose_size_of(digest).is_none()
+                || !self.has_whole(digest, size)
+        };
+        let lacking = objects.into_par_iter().with_min_len(256).filter(is_lacking);
         Ok(lacking.map(|(digest, _)| digest).collect())
     }
 

@@ -11,8 +11,8 @@ use std::path::PathBuf;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use repro_cache::{Content, Entry, Error, LAYER_MTIME, Lease, Node, Store, Tree};
-use repro_model::{Digest, LayerId};
+use repro_cache::{Content, Entry, Error, LAYER_MTIME, Lease, Node, Ownership, Store, Tree};
+use repro_model::{Digest, IdMap, IdRange, LayerId};
 
 const DIRECTORY: Node = Node::Directory { mode: 0o755, opaque: false };
 
@@ -146,6 +146,62 @@ fn checkouts_share_an_inode_only_at_the_same_path_with_the_same_mode() {
     let links = ["elsewhere", "mode", "same"].map(|name| second.join(name).metadata().unwrap().nlink());
     assert_eq!(links, [1, 1, 3]);
     assert_eq!(first.join("mode").metadata().unwrap().mode() & 0o777, 0o644);
+}
+
+#[test]
+fn a_compressed_file_has_no_other_name_so_that_gunzip_takes_it() {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    let layer = publish(&lease, &tree([("a.gz", file("a"))]).unwrap(), &["a"]);
+    assert_eq!(lease.checkout(LayerId(layer)).unwrap().join("a.gz").metadata().unwrap().nlink(), 1);
+}
+
+#[test]
+#[expect(clippy::print_stderr)]
+fn whichever_checkout_comes_first_takes_an_object_and_the_other_is_not_changed_by_it() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("SKIPPED: only root can give files away");
+    }
+    let range = IdRange { own: 0, first: 100_000 };
+    let ownership = Ownership::Real { ids: IdMap { uids: range, gids: range }, of_runner: &["runners"] };
+    let with_mode = |content: &str, mode| Node::File {
+        mode,
+        size: content.len() as u64,
+        digest: Digest::of(content),
+        crc: None,
+    };
+    let names = ["roots", "runners", "secret", "setuid"];
+    let whole = tree(
+        names
+            .into_iter()
+            .zip([0o644, 0o644, 0o600, 0o4755])
+            .map(|(name, mode)| (name, with_mode(name, mode))),
+    )
+    .unwrap();
+    for is_owned_first in [true, false] {
+        let home = tempfile::tempdir().unwrap();
+        let store = Store::open(home.path()).unwrap();
+        let lease = store.lease().unwrap();
+        let layer = LayerId(publish(&lease, &whole, &names));
+        if !is_owned_first {
+            lease.checkout(layer).unwrap();
+        }
+        let owned = lease.checkout_with_owners(layer, ownership).unwrap().remove(0).path;
+        assert_eq!(home.path().join("layers").read_dir().unwrap().count(), usize::from(!is_owned_first));
+        let plain = lease.checkout(layer).unwrap();
+        let found = |folder: &PathBuf| names.map(|name| folder.join(name).metadata().unwrap());
+        assert_eq!(found(&plain).map(|file| file.uid()), [0; 4]);
+        assert_eq!(found(&owned).map(|file| file.uid()), [100_000, 0, 100_000, 100_000]);
+        assert_eq!(found(&owned).map(|file| file.mode() & 0o7777), [0o644, 0o644, 0o600, 0o4755]);
+        let links = if is_owned_first { [2, 2, 1, 1] } else { [1, 3, 1, 1] };
+        assert_eq!(found(&owned).map(|file| file.nlink()), links);
+
+        drop(lease);
+        assert_eq!(store.verify(false, &()).unwrap().left, 0);
+        store.collect(u64::MAX).unwrap();
+        assert!(!owned.exists(), "it would keep the content of an evicted layer on the disk");
+    }
 }
 
 #[test]

@@ -85,14 +85,19 @@ impl<'a> Environment<'a> {
             recorded: Vec::new(),
         };
         match &environment.image {
-            Some((image, _)) => {
+            Some((image, view)) => {
+                if let Some(warning) =
+                    session.pins.record_system(cell, &view.system(session.lease.store())?)?
+                {
+                    session.warn(warning);
+                }
                 let layers = mountable(session.lease, &image.layers)?
                     .into_iter()
                     .map(|id| Layer::of_image(&session, id));
                 environment.layers = layers.collect::<Result<_>>()?;
             }
             None => {
-                environment.add("base", &BaseRecipe(base))?;
+                environment.add(repro_model::BASE, &BaseRecipe(base))?;
             }
         }
         Ok(environment)

@@ -1,6 +1,7 @@
 //! The release that `ubuntu-latest` names, which GitHub moves every two years.
 
 use jiff::civil::{Date, date};
+use repro_model::BASE;
 
 use crate::{Base, Pins, RUNNER_ROLE};
 
@@ -29,7 +30,7 @@ impl Pins {
             return locked;
         }
         // Release 0.1.0 kept a day in the lock without dating the label, and a lock keeps the base that it has.
-        let base = self.release_in(cell, "base");
+        let base = self.release_in(cell, BASE);
         let fits_lock = |then: &Base| match locked {
             Some(runner) => runner != Base::LATEST,
             None => base.is_none_or(|base| [*then, then.as_debian()].contains(&base)),

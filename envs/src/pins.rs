@@ -1,4 +1,4 @@
-//! The project's lock file, and the rules under which this process may change it.
+//! The project's lock file, as this process reads and changes it.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io;
@@ -11,57 +11,18 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use repro_cache::NewFile;
 use repro_model::{
-    ACTION, Coverage, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Manager, Package, PinName,
-    RecordedLayer, RunInputs, STEPS, StepPins, normalised,
+    ACTION, BASE, Coverage, IMAGE, Lock, LockedAction, LockedImage, LockedLayer, Manager, Package, PinName,
+    RecordedLayer, RunInputs, STEPS, StepPins,
 };
 use tracing::debug;
 
 use crate::image_name::unversioned;
-use crate::{Error, Hold, Result};
+use crate::policy::is_called;
+use crate::{Error, Policy, Result, Update};
 
 pub const LOCK_FILE: &str = "repro.lock";
 /// The prefix of the role of a base that is not part of its cell's stack.
 pub(crate) const EXTRA_BASE_ROLE: &str = "base ";
-
-#[derive(Debug, Clone, Default)]
-pub struct Policy {
-    /// Fail rather than resolve anything, and never write.
-    pub locked: bool,
-    pub offline: bool,
-    /// Resolve the packages of conda, PyPI and Ubuntu anew, as they stood on this day.
-    pub as_of: Option<Date>,
-    pub update: Update,
-    /// What is resolved stays within these ranges.
-    pub holds: Vec<Hold>,
-    /// A layer whose pins do not fit together is unsolvable. Otherwise the pins that are in the way move.
-    pub is_strict: bool,
-    /// `ubuntu-latest` names the release that the lock has for each cell, as in a mix of two locks.
-    pub keeps_runners: bool,
-}
-
-/// Which pins `--update` releases.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub enum Update {
-    #[default]
-    Nothing,
-    Everything,
-    Packages(Vec<String>),
-}
-
-impl Update {
-    fn moves(&self, name: &str) -> bool {
-        matches!(self, Self::Packages(names) if names.iter().any(|given| is_called(name, given)))
-            || *self == Self::Everything
-    }
-}
-
-/// Whether `given` refers to the pin `name`. An action may be given without its ref, and an image without its
-/// tag. A package of PyPI may be spelled in any of its ways.
-fn is_called(name: &str, given: &str) -> bool {
-    name == given
-        || name == normalised(given)
-        || unversioned(name) != name && unversioned(name).eq_ignore_ascii_case(given)
-}
 
 /// The project's lock, shared by all the cells of this process.
 pub struct Pins {
@@ -82,6 +43,8 @@ struct State {
     resolved: HashSet<String>,
     /// For each cell, the key of each role that it has used in this process.
     used: BTreeMap<String, BTreeMap<String, String>>,
+    /// For each cell, the pins of its steps that it has lost by moving to another release.
+    left_behind: BTreeMap<String, BTreeSet<Package>>,
     is_unwritable: bool,
     needs_fresh_indexes: bool,
 }
@@ -206,7 +169,9 @@ impl Pins {
             }
             _ => {
                 // When a request changes, what the cell had in that role is kept as far as it fits.
-                let before = exact.or_else(|| lock.layers.get(lock.cells.get(cell)?.get(role)?));
+                // That does not hold for a base, whose request is its release.
+                let of_role = || lock.layers.get(lock.cells.get(cell)?.get(role)?).filter(|_| role != BASE);
+                let before = exact.or_else(of_role);
                 let packages = before.iter().flat_map(|layer| &layer.packages);
                 Pinned::Preferably {
                     packages: packages.filter(|one| !is_released(one)).cloned().collect(),
@@ -232,13 +197,45 @@ impl Pins {
             state.resolved.insert(key.into());
         }
         let known = state.lock.layers.get(key).cloned();
-        let warning = self.change(&mut state, |lock| {
+        let warning = self.change_cell(&mut state, cell, |lock| {
+            if let Some(release) = layer.request.first().filter(|_| role == BASE) {
+                lock.move_cell(cell, release);
+                lock.systems.remove(cell);
+            }
             lock.cells.entry(cell.into()).or_default().insert(role.into(), key.into());
             if lock.layers.get(key).is_none_or(|current| Some(current) == known.as_ref()) {
                 lock.layers.insert(key.into(), layer.clone());
             }
         })?;
         Ok((state.lock.layers.get(key).cloned().unwrap_or(layer), warning))
+    }
+
+    /// Notes that the cell starts from an image of this system. Returns a warning if the file could not be written.
+    pub(crate) fn record_system(&self, cell: &str, system: &str) -> Result<Option<String>> {
+        self.change_cell(&mut self.state(), cell, |lock| {
+            lock.move_cell(cell, system);
+            lock.systems.insert(cell.into(), system.into());
+        })
+    }
+
+    /// Makes a change that may move the cell to another release, and notes which pins its steps lose by that.
+    fn change_cell(&self, state: &mut State, cell: &str, edit: impl Fn(&mut Lock)) -> Result<Option<String>> {
+        let mut lost = state.lock.steps_of(cell).apt;
+        let warning = self.change(state, edit)?;
+        let kept = state.lock.steps_of(cell).apt;
+        if kept.len() < lost.len() {
+            lost.retain(|pin| !kept.contains(pin));
+            state.left_behind.insert(cell.into(), lost);
+        }
+        Ok(warning)
+    }
+
+    /// Returns those of the pins that apt must prefer in the cell's own sandbox. They were read before its release was known.
+    pub fn apt_of_release(&self, cell: &str, pins: &StepPins) -> Vec<Package> {
+        let state = self.state();
+        let mut own = pins.apt_in(None);
+        own.retain(|pin| state.left_behind.get(cell).is_none_or(|lost| !lost.contains(pin)));
+        own
     }
 
     /// Lists the cell's roles that a layer fills, each with that layer's request.

@@ -1,6 +1,6 @@
 //! Turns a cell's spec into its first stack of layers.
 
-use repro_model::Image;
+use repro_model::{BASE, Image};
 
 use crate::conda::CondaRecipe;
 use crate::debian::{self, BaseRecipe};
@@ -63,7 +63,7 @@ impl<'a> Environment<'a> {
 fn inherited(session: &Session, cell: &str) -> Option<Inherited> {
     let mut roles = session.pins.roles_of(cell);
     let is_fixed = session.pins.policy.locked || session.pins.policy.offline;
-    (is_fixed && roles.contains_key("base") && !roles.contains_key(RUNNER_ROLE)).then(|| Inherited {
+    (is_fixed && roles.contains_key(BASE) && !roles.contains_key(RUNNER_ROLE)).then(|| Inherited {
         apt: roles.remove("apt").unwrap_or_default(),
         links: roles.remove("links").unwrap_or_default(),
     })
@@ -89,7 +89,7 @@ fn start_on_either<T>(
         };
     }
     let pins = session.pins;
-    let own = pins.release_in(cell, "base");
+    let own = pins.release_in(cell, BASE);
     // A new cell follows the others.
     let is_locked =
         |base: &Base| own.map_or_else(|| pins.has_layer(&identify(&BaseRecipe(*base)).1), |own| own == *base);

@@ -4,9 +4,11 @@
 #![allow(clippy::unwrap_used)]
 
 use repro_cache::remote::{chunk, wire};
-use repro_cache::{Store, Tree};
+use repro_cache::{Content, Store, Tree};
 use repro_envs::dockerfile::{Dockerfile, Options};
 use repro_model::{Digest, Lock};
+use repro_plan::Config;
+use repro_recorder::{PythonPage, trim_conda_index, trim_npm_document};
 use repro_workflow::expr::{self, Context};
 use repro_workflow::{Command, Diagnostic, Object};
 use serde::Serialize;
@@ -14,12 +16,16 @@ use serde::de::DeserializeOwned;
 
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 8] = [
+pub const TARGETS: [(&str, Target); 12] = [
     ("bundle", bundle),
+    ("config", config),
     ("dockerfile", dockerfile),
     ("expression", expression),
+    ("index_page", index_page),
     ("lock", lock),
+    ("pack", pack),
     ("step_output", step_output),
+    ("test_report", test_report),
     ("tree", tree),
     ("wire", wire),
     ("workflow", workflow),
@@ -142,9 +148,104 @@ fn dockerfile(data: &[u8]) -> bool {
     Dockerfile::parse(&String::from_utf8_lossy(data)).is_ok_and(|file| file.plan(&Options::default()).is_ok())
 }
 
+/// The input is a `repro.toml`, which is applied to a cell with a matrix.
+fn config(data: &[u8]) -> bool {
+    const WORKFLOW: &str = "on: push\njobs: {test: {runs-on: ubuntu-latest, strategy: {matrix: {python: ['3.12']}}, steps: [run: x]}}";
+    let read = |_: &std::path::Path| Ok(data.to_vec());
+    let Ok(config) = Config::read_with(&read) else { return false };
+    let workflow = repro_workflow::parse(WORKFLOW).workflow.unwrap();
+    let cell = repro_workflow::cells_of("ci", &workflow.jobs[0], &context()).unwrap().remove(0);
+    let matrix: Object = [("python", "3.12")].into_iter().collect();
+    config.declared(&cell, &context().with("matrix", matrix), &read).is_ok()
+}
+
+/// The input is read as a page of each kind of index. A Python page must list the same files once it is written again.
+fn index_page(data: &[u8]) -> bool {
+    let url = "http://index.test/simple/a/".parse().unwrap();
+    let python = |content_type: &str| {
+        let Some(page) = PythonPage::read(data, content_type, &url) else { return false };
+        let again = PythonPage::read(&page.body(), content_type, &url).unwrap();
+        let releases =
+            |page: &PythonPage| Vec::from_iter(page.files().map(|file| (file.project, file.version)));
+        assert_eq!(releases(&again), releases(&page));
+        true
+    };
+    python("text/html")
+        | python("application/vnd.pypi.simple.v1+json")
+        | trim_npm_document(data, &|_| true).is_some()
+        | trim_conda_index(data, false, &|_| true).is_ok()
+}
+
+fn test_report(data: &[u8]) -> bool {
+    repro_builtins::read_tests(data).is_ok_and(|tests| !tests.is_empty())
+}
+
+/// The input is laid over a pack's bytes by exclusive or. The store must give the object as it was, or an error.
+fn pack(data: &[u8]) -> bool {
+    thread_local! {
+        static PACKED: (tempfile::TempDir, Store, Digest, Vec<u8>) = packed_store();
+    }
+    PACKED.with(|(home, store, digest, sound)| {
+        let mut bytes = sound.clone();
+        bytes.iter_mut().zip(data).for_each(|(byte, mask)| *byte ^= mask);
+        std::fs::write(only_pack(home), bytes).unwrap();
+        // A thread remembers the blocks that it has read, so each input gets a new one.
+        let read = || std::io::read_to_string(store.open_object(*digest).ok()?).ok();
+        let text = std::thread::scope(|scope| scope.spawn(read).join().unwrap());
+        text.inspect(|text| assert_eq!(Digest::of(text), *digest)).is_some()
+    })
+}
+
+fn only_pack(home: &tempfile::TempDir) -> std::path::PathBuf {
+    home.path().join("packs").read_dir().unwrap().next().unwrap().unwrap().path()
+}
+
+/// Returns a store with one object, its digest, and the bytes of its pack.
+fn packed_store() -> (tempfile::TempDir, Store, Digest, Vec<u8>) {
+    let home = tempfile::tempdir().unwrap();
+    let store = Store::open(home.path()).unwrap();
+    let lease = store.lease().unwrap();
+    let batch = lease.packing_batch().unwrap();
+    let text: String = (0..200).map(|number| format!("line {number}\n")).collect();
+    let (digest, _) = batch.add(text.as_bytes()).unwrap();
+    batch.commit(Content::Object(digest)).unwrap();
+    drop(lease);
+    let bytes = std::fs::read(only_pack(&home)).unwrap();
+    (home, store, digest, bytes)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// This needs no fuzzer, and finds only what lies a few edits away from a seed.
+    #[test]
+    fn each_target_holds_for_edited_seeds() {
+        let rounds = if std::env::var_os("REPRO_FULL_FORMS").is_some() { 20_000 } else { 100 };
+        for (name, target) in TARGETS {
+            for seed in std::fs::read_dir(format!("seeds/{name}")).unwrap().flatten() {
+                let seed = std::fs::read(seed.path()).unwrap();
+                let mut random = fastrand::Rng::with_seed(1);
+                for _ in 0..rounds {
+                    let input =
+                        (0..random.usize(1..4)).fold(seed.clone(), |bytes, _| edited(bytes, &mut random));
+                    let held = std::panic::catch_unwind(|| target(&input));
+                    assert!(held.is_ok(), "{name}: {}", input.escape_ascii());
+                }
+            }
+        }
+    }
+
+    /// Replaces a short run of bytes by nothing, by one byte, or by another run.
+    fn edited(mut bytes: Vec<u8>, random: &mut fastrand::Rng) -> Vec<u8> {
+        let [old, other] = [(); 2].map(|()| {
+            let start = random.usize(..=bytes.len());
+            start..bytes.len().min(start + random.usize(..12))
+        });
+        let new = [Vec::new(), vec![random.u8(..)], bytes[other].to_vec()];
+        bytes.splice(old, random.choice(new).unwrap());
+        bytes
+    }
 
     /// Seeds whose names start with `bad-` must be refused.
     #[test]

@@ -42,7 +42,7 @@ pub use inputs::{
     Substitute, Taken, VolumeFiles,
 };
 pub use listing::first_of;
-pub use lock::{ACTION, IMAGE, Lock, LockError, LockedAction, LockedLayer, STEPS};
+pub use lock::{ACTION, BASE, IMAGE, Lock, LockError, LockedAction, LockedLayer, STEPS};
 pub use outcome::Outcome;
 pub use package::{Package, Release};
 pub use pin_request::{EVERY_PACKAGE, Manager, PinName, PinRequest, Versions};

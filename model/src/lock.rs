@@ -12,6 +12,8 @@ use crate::{Digest, LayerId, LockedImage, Manager, Package, StepPins};
 const FORMAT: u32 = 2;
 /// The role under which a cell names its entry of [`Lock::steps`].
 pub const STEPS: &str = "steps";
+/// The role of the layer that a cell starts from, unless it starts from an image.
+pub const BASE: &str = "base";
 /// The key of a role that names an entry of [`Lock::actions`].
 pub const ACTION: &str = "action";
 /// The key of a role that names an entry of [`Lock::images`].
@@ -37,6 +39,9 @@ pub struct Lock {
     /// The images, by name. A cell that uses one has that name as a role, with the key [`IMAGE`].
     #[serde(default)]
     pub images: BTreeMap<String, LockedImage>,
+    /// For each cell that starts from an image, that image's distribution and version.
+    #[serde(default)]
+    pub systems: BTreeMap<String, String>,
     /// For each cell, short digests of its last steps, which were seen to install nothing. `repro lock` need not
     /// run those.
     #[serde(default)]
@@ -139,6 +144,7 @@ impl Lock {
         joined.steps.extend(ours.steps);
         joined.actions.extend(ours.actions);
         joined.images.extend(ours.images);
+        joined.systems.extend(ours.systems);
         joined.quiet.extend(ours.quiet);
         for (cell, roles) in ours.cells {
             joined.cells.entry(cell).or_default().extend(roles);
@@ -178,6 +184,19 @@ impl Lock {
         }
     }
 
+    /// Drops the cell's pins of apt if they are for another release than `system`, since apt would prefer them there
+    /// too. Those of its containers name their own systems, and stay.
+    pub fn move_cell(&mut self, cell: &str, system: &str) {
+        let of_base = || self.layers.get(self.cells.get(cell)?.get(BASE)?)?.request.first();
+        if self.systems.get(cell).or_else(of_base).is_none_or(|before| before == system) {
+            return;
+        }
+        let mut steps = self.steps_of(cell);
+        steps.apt.retain(|pin| pin.system.is_some());
+        self.set_steps(cell, steps);
+        self.cells.entry(cell.into()).or_default().retain(|_, key| !key.starts_with("apt-"));
+    }
+
     /// Drops what no cell uses.
     pub fn prune(&mut self) {
         self.cells.retain(|_, roles| !roles.is_empty());
@@ -187,6 +206,7 @@ impl Lock {
         let is_role = |name: &String| self.cells.values().any(|roles| roles.contains_key(name));
         self.actions.retain(|name, _| is_role(name));
         self.images.retain(|name, _| is_role(name));
+        self.systems.retain(|cell, _| self.cells.contains_key(cell));
         self.quiet.retain(|cell, steps| self.cells.contains_key(cell) && !steps.is_empty());
     }
 
@@ -209,6 +229,9 @@ impl Lock {
         }
         if !self.images.is_empty() {
             write_table(out, "images", &self.images)?;
+        }
+        if !self.systems.is_empty() {
+            write_table(out, "systems", &self.systems)?;
         }
         if !self.quiet.is_empty() {
             write_table(out, "quiet", &self.quiet)?;
@@ -318,6 +341,31 @@ mod tests {
         assert_eq!(text.split_once('\n').unwrap().1, expected);
         assert!(matches!(Lock::parse("version = 3\ncells = 5"), Err(LockError::Newer(3))));
         assert!(matches!(Lock::parse(&text.replace("pool/", "../")), Err(LockError::Damaged(_))));
+    }
+
+    #[test]
+    fn a_cell_that_moves_to_another_release_loses_only_its_own_pins_of_apt() {
+        let cell = "debian:12";
+        let mut lock = lock(&[(cell.into(), "base-1".into(), Vec::new())]);
+        let roles = [("apt", "apt-1"), ("conda", "conda-1")].map(|(role, key)| (role.into(), key.into()));
+        lock.cells.get_mut(cell).unwrap().extend(roles);
+        let own = Package::new("sl", "1", "amd64", "debian", "pool/sl.deb", 1, Digest::of("sl"));
+        let of_container = Package { system: Some("debian:11".into()), ..own.clone() };
+        lock.set_steps(cell, StepPins { apt: [own, of_container.clone()].into(), ..StepPins::default() });
+        let moved = |lock: &Lock, system| {
+            let mut moved = lock.clone();
+            moved.move_cell(cell, system);
+            moved
+        };
+        assert_eq!(moved(&lock, "debian:12"), lock);
+        let after = moved(&lock, "debian:13");
+        assert_eq!(Vec::from_iter(after.cells[cell].keys()), ["base", "conda", "steps"]);
+        assert_eq!(after.steps_of(cell).apt, [of_container].into());
+
+        lock.systems.insert(cell.into(), "debian:13".into());
+        assert_eq!(Lock::parse(&lock.render()).unwrap(), lock);
+        assert_eq!(moved(&lock, "debian:13"), lock);
+        assert_eq!(moved(&lock, "debian:12").cells, after.cells);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! `repro bisect`, and the updates of the lock that keep cells green.
 
+mod faults;
 mod kinds;
 mod packages;
 mod source;

@@ -91,6 +91,23 @@ fn edits_are_a_repeatable_commit_that_only_the_cell_has() {
 }
 
 #[test]
+fn the_same_edits_are_checked_out_again_without_git_and_any_other_input_is_seen() {
+    let project = Project::new(&checkout(
+        "fetch-depth: '${{ vars.depth }}'",
+        r#"echo ">" $(cat new) $(git branch --show-current) $(git rev-list --count HEAD) $(git status --porcelain)"#,
+    ));
+    let build = |depth: u32| project.build(&format!("--var depth={depth} -vv")).code(0);
+    project.write("new", "one");
+    build(1).marks(&["one main 1"]).says("read-tree");
+    build(1).marks(&["one main 1"]).never_says("read-tree");
+    build(2).marks(&["one main 2"]);
+    project.write("new", "two");
+    build(2).marks(&["two main 2"]);
+    project.git("switch -q -c topic");
+    build(2).marks(&["two topic 2"]);
+}
+
+#[test]
 fn an_edit_that_holds_a_secret_stays_out_of_the_store() {
     let project = Project::with_steps(
         "- uses: actions/checkout@v4\n- run: git fetch -q origin; git show HEAD:.env | grep -qF '${{ secrets.KEY }}'",

@@ -124,6 +124,9 @@ pub fn in_toml(text: &str, path: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     #[test]
     fn ranges_become_specs() {
         for (range, spec) in [
@@ -140,6 +143,26 @@ mod tests {
             ("3.9 - 3.11 || ^4", "p >=3.9,<3.12|>=4,<5"),
         ] {
             assert_eq!(super::spec("p", range), spec);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_range_gives_a_spec_of_its_own_package(range in "([0-9]{1,2}|4294967295|[ .,xv*é^~<>=!|-]| - ){0,12}") {
+            let spec = super::spec("p", &range);
+            prop_assert_eq!(spec.split(' ').next(), Some("p"));
+        }
+
+        #[test]
+        fn tool_versions_read_alike_however_the_file_is_saved(
+            before in "( |\t|# python 1\r?\n|ruby 3\r?\n|\r?\n){0,4}",
+            gap in "[ \t]{1,3}",
+            after in "[ \t]{0,2}(# 3\\.9)?(\r\n|\n|\r)?",
+        ) {
+            let text = format!("{before}python{gap}3.12.1{after}");
+            prop_assert_eq!(super::in_tool_versions(&text, "python"), ["3.12.1"]);
         }
     }
 }

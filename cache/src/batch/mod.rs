@@ -151,7 +151,7 @@ impl<'a> Batch<'a> {
     pub fn adopt_known(&self, path: &Path, digest: Digest, size: u64) -> Result<()> {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         if self.claim(digest, size, number) {
-            fs::rename(path, self.staging.join(number.to_string()))?;
+            fs::rename(path, self.staging.join(staged_name(number)))?;
         }
         Ok(())
     }
@@ -208,7 +208,10 @@ impl<'a> Batch<'a> {
         }
         let _span = tracing::debug_span!("commit", objects = staged.len(), bytes = room).entered();
         store.index.count_growth(room)?;
-        self.sync(staged.len(), staged.par_iter().map(|(_, number)| self.staging.join(number.to_string())))?;
+        self.sync(
+            staged.len(),
+            staged.par_iter().map(|(_, number)| self.staging.join(staged_name(*number))),
+        )?;
         // A tree goes last, so that even after a crash a tree in the store has all its files.
         let last: Vec<_> =
             contents.iter().filter_map(|content| staged.remove_entry(&content.digest())).collect();
@@ -216,7 +219,7 @@ impl<'a> Batch<'a> {
         let mut staged: Vec<_> = staged.into_iter().collect();
         staged.sort_unstable_by_key(|(_, number)| *number);
         for (digest, number) in staged.into_iter().chain(last) {
-            let from = number.to_string();
+            let from = staged_name(number);
             let to = object_name(digest);
             match rustix::fs::renameat_with(&self.directory, from, &store.objects, to, RenameFlags::NOREPLACE)
             {
@@ -234,6 +237,11 @@ impl<'a> Batch<'a> {
         }
         paths.try_for_each(|path| fs::File::open(path)?.sync_all())
     }
+}
+
+/// Names a staged file. ext4 searches a folder's block name by name, and long names leave few in each block.
+fn staged_name(number: u32) -> String {
+    format!("{number:032}")
 }
 
 impl Drop for Batch<'_> {

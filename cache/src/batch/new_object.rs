@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use repro_model::{Digest, Hasher};
 use rustix::fs::{AtFlags, Mode, OFlags};
 
-use super::Batch;
+use super::{Batch, staged_name};
 use crate::chunking::{Layout, MAX_CHUNK_BYTES, settled_chunks};
 use crate::error::with_path;
 use crate::{Result, Tree, sparse};
@@ -132,7 +132,7 @@ impl<'b, 'a> NewObject<'b, 'a> {
             Some(file) => file,
             none => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let made = rustix::fs::openat(directory, self.number.to_string(), flags, Mode::from(0o644));
+                let made = rustix::fs::openat(directory, staged_name(self.number), flags, Mode::from(0o644));
                 none.insert(made.map_err(with_path(staging))?.into())
             }
         };
@@ -164,7 +164,7 @@ impl Write for NewObject<'_, '_> {
 impl Drop for NewObject<'_, '_> {
     fn drop(&mut self) {
         if self.file.is_some() {
-            rustix::fs::unlinkat(&self.batch.directory, self.number.to_string(), AtFlags::empty()).ok();
+            rustix::fs::unlinkat(&self.batch.directory, staged_name(self.number), AtFlags::empty()).ok();
         }
     }
 }

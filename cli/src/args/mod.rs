@@ -322,7 +322,7 @@ pub struct Steps {
     /// Use only the store
     #[arg(long)]
     pub offline: bool,
-    /// Take conda, PyPI and npm packages as they stood on this day. Only `repro lock` keeps the result
+    /// Take packages, tools, branches and `ubuntu-latest` as they stood on this day. Only `repro lock` keeps the result
     #[arg(long, value_name = "YYYY-MM-DD", conflicts_with = "locked")]
     pub as_of: Option<jiff::civil::Date>,
     /// Leave out a step, by id, name or number

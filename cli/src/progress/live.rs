@@ -1,5 +1,6 @@
 //! Shows a run as it happens.
 
+use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ struct State {
     bar: Option<ProgressBar>,
     /// Whether the last output left its line unfinished.
     line_is_open: bool,
+    notes: HashSet<String>,
 }
 
 impl Live {
@@ -85,6 +87,8 @@ impl State {
                 bar.set_position(bar.position().saturating_add_signed(count))
             }
             (Progress::Bytes(_), None) => {}
+            // Each cell of a command may give the same note about its layers.
+            (Progress::Note(text), _) if !self.notes.insert(text.clone()) => {}
             (Progress::Note(text), Some(bar)) => bar.suspend(|| ui::note(&text)),
             (Progress::Note(text), None) => ui::note(&text),
             (Progress::Warning(text), Some(bar)) => bar.suspend(|| ui::warning(&text)),

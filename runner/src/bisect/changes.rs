@@ -44,7 +44,7 @@ impl Kind {
     }
 }
 
-pub const BASE: &str = "base";
+pub use repro_model::BASE;
 
 /// What must be built anew for each mix of such changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -110,7 +110,7 @@ impl KeepGreen<'_> {
             self.cells.iter().filter_map(|cell| self.mixes(trials, ends, cell, &locked)).collect();
         let mut taken: Set = (0..ends.changes.len()).collect();
         let mut held = Vec::new();
-        trials.stage(&format!("Trying {} updates", taken.len()));
+        trials.stage(&format!("Trying {} update{}", taken.len(), if taken.len() == 1 { "" } else { "s" }));
         // What one cell holds back, the others must be green without.
         let mut count = usize::MAX;
         while std::mem::replace(&mut count, taken.len()) > taken.len() {

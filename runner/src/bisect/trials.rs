@@ -202,10 +202,12 @@ impl<'a> Trials<'a> {
         };
         let tried = match ran {
             Ok(run) => {
+                // A run without a verdict stays out of the journal, so that the next search makes it again.
+                let verdict = judge(self.lease, &run, self.expected.as_ref())?;
                 if !is_earlier {
                     self.journal.add(key(had_head_start(&run)), &run.id)?;
                 }
-                Tried { verdict: judge(self.lease, &run, self.expected.as_ref())?, run: Some(run) }
+                Tried { verdict, run: Some(run) }
             }
             Err(why) => return Ok(self.pass_over(label, &why)),
         };

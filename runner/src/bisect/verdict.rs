@@ -1,5 +1,7 @@
 //! Says whether a run failed in the way that is being looked into.
 
+use std::io;
+
 use repro_cache::Lease;
 use repro_core::Result;
 use repro_model::{Outcome, RunRecord};
@@ -24,6 +26,9 @@ const UNSOLVABLE: [&str; 12] = [
     " cannot be solved:",
 ];
 
+/// What the C library calls a full disk and a full quota, in any letter case.
+const NO_ROOM: [&str; 2] = ["no space left on device", "disk quota exceeded"];
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
     Green,
@@ -47,6 +52,7 @@ pub struct Failure {
     complaint: Option<String>,
     /// A server failed to answer one of the step's requests.
     lost_request: bool,
+    lacked_room: bool,
 }
 
 impl Failure {
@@ -70,6 +76,7 @@ impl Failure {
             exit_code: step.and_then(|step| step.exit_code),
             described: error.or(step.map(|step| step.failure())).unwrap_or("it was cancelled".into()),
             complaint: start.map(|start| said[start..].into()),
+            lacked_room: NO_ROOM.iter().any(|phrase| said.to_lowercase().contains(phrase)),
             lost_request: of_step.any(|exchange| exchange.is_cut || matches!(exchange.status, 429 | 500..)),
         }))
     }
@@ -92,7 +99,8 @@ impl Failure {
     }
 }
 
-/// Without an `expected` failure, any is red but that of a solver.
+/// Without an `expected` failure, any is red but that of a solver. A run that found the disk full has no verdict, and
+/// nor would later ones, so that is an error.
 pub fn judge(lease: &Lease, run: &RunRecord, expected: Option<&Failure>) -> Result<Verdict> {
     let Some(failure) = Failure::of(lease, run)? else {
         let step = expected.and_then(|expected| expected.step.as_ref());
@@ -106,6 +114,10 @@ pub fn judge(lease: &Lease, run: &RunRecord, expected: Option<&Failure>) -> Resu
             complaint: None,
         }));
     };
+    if failure.lacked_room && !expected.is_some_and(|expected| expected.lacked_room) {
+        let cause = format!("run {} had no room to write, and so has no verdict", run.id);
+        return Err(io::Error::new(io::ErrorKind::StorageFull, cause).into());
+    }
     let untestable = |why: String| Verdict::Untestable { why, complaint: failure.complaint.clone() };
     let is_usual = |expected: &Failure| expected.complaint.is_some() && failure.is_at(expected, run);
     if failure.complaint.is_some() && !expected.is_some_and(is_usual) {
