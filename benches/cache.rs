@@ -23,10 +23,10 @@ pub fn write(folder: &Path, numbers: impl Iterator<Item = usize>, seed: u64) {
             1..10 => 180_000,
             rest => rest * 140,
         };
-        let content: Vec<u8> = (0..bytes / 8).flat_map(|_| words[random.usize(..words.len())]).collect();
+        let content: Vec<[u8; 8]> = (0..bytes / 8).map(|_| words[random.usize(..words.len())]).collect();
         let parent = folder.join(format!("out/{}", number / 50));
         fs::create_dir_all(&parent)
-            .and_then(|()| fs::write(parent.join(number.to_string()), content))
+            .and_then(|()| fs::write(parent.join(number.to_string()), content.as_flattened()))
             .unwrap();
     }
 }

@@ -14,7 +14,7 @@ use crate::disk_usage::{folder_size, unshared_size};
 use crate::entries::drop_entry;
 use crate::index::{amount, content, time};
 use crate::lease::Leased;
-use crate::owned_checkout::{kind_in, kind_of_checkout};
+use crate::owned_checkout::kind_in;
 use crate::packs::Listing;
 use crate::{Content, Error, Lease, Loss, Result, RunQuery, Store};
 
@@ -248,16 +248,7 @@ impl Lease<'_> {
 
     /// Discards those checkouts of these trees that have owners, since they share the trees' objects.
     pub(crate) fn discard_owned_checkouts(&self, trees: impl IntoIterator<Item = Digest>) -> Result<()> {
-        let mut owned = HashMap::<String, Vec<PathBuf>>::new();
-        for folder in fs::read_dir(self.store.root().join("cache"))? {
-            let folder = folder?;
-            if let Some(kind) = kind_in(&folder.file_name().to_string_lossy()) {
-                owned.entry(kind.into()).or_default().push(folder.path());
-            }
-        }
-        let mut folders =
-            trees.into_iter().filter_map(|tree| owned.remove(&kind_of_checkout(tree))).flatten();
-        folders.try_for_each(|folder| self.discard(&folder))
+        self.store.owned_checkouts(trees)?.iter().try_for_each(|(_, folder)| self.discard(folder))
     }
 
     /// Moves a folder away, to be deleted with the lease, so that half of it is never found.

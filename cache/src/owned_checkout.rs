@@ -1,8 +1,9 @@
 //! Checks a layer out with the owners that a sandbox is to see.
 
+use std::collections::HashMap;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fs_err::{self as fs, File};
 use repro_model::{Digest, LayerId, Lower, OwnedFolder};
@@ -11,23 +12,50 @@ use crate::checkout::CHECKOUT_LOCK;
 use crate::disk_usage::unshared_size;
 use crate::error::with_path;
 use crate::write_behind::with_write_behind;
-use crate::{Content, Entry, LAYER_MTIME, Lease, Node, Ownership, Result, Tree};
+use crate::{Content, Entry, LAYER_MTIME, Lease, Node, Ownership, Result, Store, Tree};
 
 /// The start of the name of each kept directory that holds such a checkout.
 const OWNED: &str = "owned-";
+/// The folder that a checkout has once it is whole.
+const READY: &str = "ready";
 /// The parts of an owned checkout. Each is there only if the layer needs it.
 const FILES: &str = "files";
 const FOLDERS: &str = "folders";
 const LIST_OF_FOLDERS: &str = "list";
 
 /// Returns the start of the names of a layer's owned checkouts, among the kept directories.
-pub(crate) fn kind_of_checkout(tree: Digest) -> String {
+fn kind_of_checkout(tree: Digest) -> String {
     format!("{OWNED}{}", &tree.hex()[..16])
 }
 
 /// Returns that start of a kept directory's name, if it is an owned checkout.
 pub(crate) fn kind_in(name: &str) -> Option<&str> {
     Some(name.rsplit_once('-')?.0).filter(|kind| kind.starts_with(OWNED))
+}
+
+/// Returns the folder with the files of the owned checkout in a kept directory, if it has its own.
+pub(crate) fn files_in(kept: &Path) -> Option<PathBuf> {
+    Some(kept.join(READY).join(FILES)).filter(|files| files.exists())
+}
+
+impl Store {
+    /// Lists the kept directories that hold owned checkouts of these trees, each with its tree.
+    pub(crate) fn owned_checkouts(
+        &self,
+        trees: impl IntoIterator<Item = Digest>,
+    ) -> Result<Vec<(Digest, PathBuf)>> {
+        let mut by_kind = HashMap::<String, Vec<PathBuf>>::new();
+        for folder in fs::read_dir(self.root().join("cache"))? {
+            let folder = folder?;
+            if let Some(kind) = kind_in(&folder.file_name().to_string_lossy()) {
+                by_kind.entry(kind.into()).or_default().push(folder.path());
+            }
+        }
+        let of_tree = |tree| {
+            by_kind.remove(&kind_of_checkout(tree)).into_iter().flatten().map(move |folder| (tree, folder))
+        };
+        Ok(trees.into_iter().flat_map(of_tree).collect())
+    }
 }
 
 impl Lease<'_> {
@@ -53,7 +81,7 @@ impl Lease<'_> {
             return Ok(vec![self.checkout(layer)?.into()]);
         }
         let kept = self.kept_directory(&kind_of_checkout(layer.0), format!("{} {ownership:?}", layer.0))?;
-        let ready = kept.join("ready");
+        let ready = kept.join(READY);
         if !ready.exists() {
             let _lock = self.store.lock(&format!("owners {}", kept.display()))?;
             if !ready.exists() {

@@ -1,7 +1,8 @@
 //! Checks all that the store keeps, and drops what is damaged.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use fs_err as fs;
 use rayon::prelude::*;
@@ -9,6 +10,7 @@ use repro_model::Digest;
 use serde::Serialize;
 
 use crate::inventory::Inventory;
+use crate::owned_checkout::files_in;
 use crate::place::advance;
 use crate::store::has_digest;
 use crate::{Content, Entry, Item, LINKED, Loss, Meter, Node, Result, Store, Totals, remove_all};
@@ -62,8 +64,15 @@ impl Store {
         }
         verdict.broken =
             items.into_iter().filter(|item| !item.content.iter().all(|one| soundness[one])).collect();
-        verdict.damaged_checkouts =
-            checkouts.into_keys().filter(|tree| !self.is_checkout_sound(*tree, &damaged)).collect();
+        let plain =
+            checkouts.into_keys().map(|tree| (tree, self.root().join("layers").join(tree.hex()), 0o400));
+        // Without the subordinate ids, this user can read only what everyone can of another owner's files.
+        let owned = self.owned_checkouts(soundness.keys().map(|content| content.digest()))?.into_iter();
+        let owned = owned.filter_map(|(tree, kept)| Some((tree, files_in(&kept)?, 0o004)));
+        let unsound = plain
+            .chain(owned)
+            .filter(|(tree, root, readable)| !self.is_checkout_sound(*tree, root, *readable, &damaged));
+        verdict.damaged_checkouts = Vec::from_iter(BTreeSet::from_iter(unsound.map(|(tree, ..)| tree)));
         verdict.damaged_objects = damaged.into_iter().collect();
         verdict.damaged_objects.sort();
 
@@ -95,8 +104,8 @@ impl Store {
         Ok(Verdict { left, ..verdict })
     }
 
-    fn is_checkout_sound(&self, tree: Digest, damaged: &HashSet<Digest>) -> bool {
-        let root = self.root().join("layers").join(tree.hex());
+    /// Of a file whose mode lacks the bit `readable`, only the size is checked.
+    fn is_checkout_sound(&self, tree: Digest, root: &Path, readable: u16, damaged: &HashSet<Digest>) -> bool {
         let is_sound = |Entry { path, node, .. }: &Entry| {
             let path = root.join(path);
             let found = match fs::symlink_metadata(&path) {
@@ -106,7 +115,7 @@ impl Store {
             };
             match node {
                 Node::File { mode, .. } if found.mode() & 0o7777 != u32::from(*mode & !LINKED) => false,
-                Node::File { mode, size, .. } if mode & 0o400 == 0 => found.len() == *size,
+                Node::File { mode, size, .. } if mode & readable == 0 => found.len() == *size,
                 Node::File { digest, .. } => match fs::metadata(self.object_path(*digest)) {
                     // A file that shares its object's inode has been hashed already.
                     Ok(object) if object.ino() == found.ino() => !damaged.contains(digest),

@@ -197,9 +197,12 @@ fn whichever_checkout_comes_first_takes_an_object_and_the_other_is_not_changed_b
         let links = if is_owned_first { [2, 2, 1, 1] } else { [1, 3, 1, 1] };
         assert_eq!(found(&owned).map(|file| file.nlink()), links);
 
+        lease.set_name("layer/one", Content::Tree(layer.0)).unwrap();
         drop(lease);
         assert_eq!(store.verify(false, &()).unwrap().left, 0);
-        store.collect(u64::MAX).unwrap();
+        fs::write(owned.join("secret"), "cut").unwrap();
+        assert_eq!(store.verify(false, &()).unwrap().damaged_checkouts, [layer.0]);
+        store.collect(0).unwrap();
         assert!(!owned.exists(), "it would keep the content of an evicted layer on the disk");
     }
 }

@@ -169,9 +169,10 @@ impl Pins {
             }
             _ => {
                 // When a request changes, what the cell had in that role is kept as far as it fits.
-                // That does not hold for a base, whose request is its release.
-                let of_role = || lock.layers.get(lock.cells.get(cell)?.get(role)?).filter(|_| role != BASE);
-                let before = exact.or_else(of_role);
+                // A base's key stands for its release, so only what a mix has made of that very key may stay.
+                let own = lock.cells.get(cell).and_then(|roles| roles.get(role));
+                let own = own.filter(|own| role != BASE || own.starts_with(key));
+                let before = exact.or_else(|| lock.layers.get(own?));
                 let packages = before.iter().flat_map(|layer| &layer.packages);
                 Pinned::Preferably {
                     packages: packages.filter(|one| !is_released(one)).cloned().collect(),
@@ -230,12 +231,11 @@ impl Pins {
         Ok(warning)
     }
 
-    /// Returns those of the pins that apt must prefer in the cell's own sandbox. They were read before its release was known.
-    pub fn apt_of_release(&self, cell: &str, pins: &StepPins) -> Vec<Package> {
-        let state = self.state();
-        let mut own = pins.apt_in(None);
-        own.retain(|pin| state.left_behind.get(cell).is_none_or(|lost| !lost.contains(pin)));
-        own
+    /// Removes from `pins`, which were read before the cell's release was known, those of the release that it has left.
+    pub fn drop_left_behind(&self, cell: &str, pins: &mut StepPins) {
+        if let Some(lost) = self.state().left_behind.get(cell) {
+            pins.apt.retain(|pin| !lost.contains(pin));
+        }
     }
 
     /// Lists the cell's roles that a layer fills, each with that layer's request.
@@ -366,6 +366,15 @@ impl Pins {
         let met = &inputs.met;
         let adopted = lock_of_run(cell, inputs)?;
         let mut warning = self.change(&mut self.state(), |lock| {
+            // A record does not name its image's system, so any other image counts as another release.
+            let is_known = |(name, pin): (&String, &LockedImage)| {
+                lock.images.get(name) == Some(pin)
+                    && lock.cells.get(cell).is_some_and(|roles| roles.contains_key(name))
+            };
+            if inputs.environment.image.is_none() || !adopted.images.iter().all(is_known) {
+                lock.move_cell(cell, adopted.system_of(cell).unwrap_or_default());
+                lock.systems.remove(cell);
+            }
             lock.layers.extend(adopted.layers.clone());
             lock.actions.extend(adopted.actions.clone());
             lock.images.extend(adopted.images.clone());
@@ -501,4 +510,29 @@ fn read(folder: &Path) -> Result<Option<String>> {
 
 fn write(folder: &Path, lock: &Lock) -> io::Result<()> {
     NewFile::write(&folder.join(LOCK_FILE), lock.render().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use repro_model::Digest;
+
+    use super::*;
+
+    #[test]
+    fn a_base_prefers_the_packages_of_a_mix_and_none_of_another_release() {
+        let packages = vec![Package::new("libc6", "1", "amd64", "debian", "pool/a.deb", 1, Digest::of("a"))];
+        let mut lock = Lock::default();
+        lock.cells.entry("cell".into()).or_default().insert(BASE.into(), "base-1-mixed".into());
+        lock.layers.insert(
+            "base-1-mixed".into(),
+            LockedLayer { packages: packages.clone(), ..LockedLayer::default() },
+        );
+        let pins = Pins::in_memory(lock, Policy::default()).unwrap();
+        let preferred = |key| match pins.find("cell", BASE, key, false) {
+            Pinned::Preferably { packages, .. } => packages,
+            Pinned::Exactly(_) => panic!("the lock has no {key}"),
+        };
+        assert_eq!(preferred("base-1"), packages);
+        assert_eq!(preferred("base-2"), []);
+    }
 }

@@ -106,6 +106,7 @@ impl JobRun<'_> {
         let session = Session { ownership: ownership_of(spec), ..host.session(lease) };
         let mut environment = tracing::info_span!("environment")
             .in_scope(|| inputs.environment(session, &mut images, &search.pins()))?;
+        search.drop_left_behind(host.pins, spec.id());
         let observer = Arc::new(StepObserver::default());
         let recorder = self.recorder(&environment, search, &observer)?;
         let recorder = recorder.as_ref();

@@ -184,17 +184,25 @@ impl Lock {
         }
     }
 
+    /// Returns the release that the cell's pins of apt are for: that of its image, or else of its base.
+    pub fn system_of(&self, cell: &str) -> Option<&str> {
+        let of_base = || self.layers.get(self.cells.get(cell)?.get(BASE)?)?.request.first();
+        self.systems.get(cell).or_else(of_base).map(String::as_str)
+    }
+
     /// Drops the cell's pins of apt if they are for another release than `system`, since apt would prefer them there
     /// too. Those of its containers name their own systems, and stay.
     pub fn move_cell(&mut self, cell: &str, system: &str) {
-        let of_base = || self.layers.get(self.cells.get(cell)?.get(BASE)?)?.request.first();
-        if self.systems.get(cell).or_else(of_base).is_none_or(|before| before == system) {
+        if self.system_of(cell).is_none_or(|before| before == system) {
             return;
         }
         let mut steps = self.steps_of(cell);
         steps.apt.retain(|pin| pin.system.is_some());
         self.set_steps(cell, steps);
-        self.cells.entry(cell.into()).or_default().retain(|_, key| !key.starts_with("apt-"));
+        self.cells
+            .entry(cell.into())
+            .or_default()
+            .retain(|role, key| role != BASE && !key.starts_with("apt-"));
     }
 
     /// Drops what no cell uses.
@@ -359,7 +367,7 @@ mod tests {
         };
         assert_eq!(moved(&lock, "debian:12"), lock);
         let after = moved(&lock, "debian:13");
-        assert_eq!(Vec::from_iter(after.cells[cell].keys()), ["base", "conda", "steps"]);
+        assert_eq!(Vec::from_iter(after.cells[cell].keys()), ["conda", "steps"]);
         assert_eq!(after.steps_of(cell).apt, [of_container].into());
 
         lock.systems.insert(cell.into(), "debian:13".into());

@@ -92,6 +92,11 @@ impl PinSearch {
         Self { pins, ..Self::default() }
     }
 
+    /// Lets go of the pins that were for a release which the cell has left.
+    pub fn drop_left_behind(&mut self, lock: &repro_envs::Pins, cell: &str) {
+        lock.drop_left_behind(cell, &mut self.pins);
+    }
+
     /// The names whose pins are to be replaced by what the steps meet.
     pub fn released(&self) -> BTreeSet<PinName> {
         self.released.iter().chain(self.search.iter().flat_map(Search::released)).cloned().collect()

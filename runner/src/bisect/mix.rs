@@ -49,6 +49,9 @@ impl Ends {
     pub fn mix(&self, choice: &Choice) -> Mix {
         let mut mixer = Mixer { ends: self, choice, holds: BTreeSet::new() };
         let mut lock = Lock { as_of: self.red.as_of, quiet: self.red.quiet.clone(), ..Lock::default() };
+        // Where the ends differ, the cell's next run notes which system it got.
+        lock.systems.clone_from(&self.red.systems);
+        lock.systems.retain(|cell, system| self.green.systems.get(cell) == Some(system));
         for cell in self.red.cells.keys() {
             mixer.add_roles(&mut lock, cell);
             lock.set_steps(cell, mixer.steps(cell));

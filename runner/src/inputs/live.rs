@@ -165,8 +165,10 @@ impl JobInputs for LiveInputs<'_> {
         let prepared = Environment::prepare(session, self.spec.id(), &declared.spec, image);
         let mut environment = prepared.map_err(|error| blame(error, &declared.origins))?;
         self.lead_clients(&mut environment, self.root);
-        let of_apt = session.pins.apt_of_release(self.spec.id(), pins);
-        environment.add_lists((!self.host.network.uses_host_network).then_some(&of_apt))?;
+        let mut pins = pins.clone();
+        session.pins.drop_left_behind(self.spec.id(), &mut pins);
+        environment
+            .add_lists((!self.host.network.uses_host_network).then(|| pins.apt_in(None)).as_deref())?;
         Ok(environment)
     }
 
