@@ -158,7 +158,6 @@ fn a_compressed_file_has_no_other_name_so_that_gunzip_takes_it() {
 }
 
 #[test]
-#[expect(clippy::print_stderr)]
 fn whichever_checkout_comes_first_takes_an_object_and_the_other_is_not_changed_by_it() {
     if !rustix::process::geteuid().is_root() {
         return eprintln!("SKIPPED: only root can give files away");
