@@ -247,8 +247,7 @@ impl Pins {
 
     /// Returns the release that the lock has for the cell in a role whose request starts with one.
     pub(crate) fn release_in(&self, cell: &str, role: &str) -> Option<crate::Base> {
-        let lock = &self.state().lock;
-        crate::Base::named(lock.layers.get(lock.cells.get(cell)?.get(role)?)?.request.first()?)
+        crate::Base::named(self.state().lock.release_in(cell, role)?)
     }
 
     /// Whether any cell has pins for the request `key`.

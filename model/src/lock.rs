@@ -184,10 +184,14 @@ impl Lock {
         }
     }
 
+    /// Returns the first line of the request that fills a role. For a base and a runner, that is its release.
+    pub fn release_in(&self, cell: &str, role: &str) -> Option<&str> {
+        self.layers.get(self.cells.get(cell)?.get(role)?)?.request.first().map(String::as_str)
+    }
+
     /// Returns the release that the cell's pins of apt are for: that of its image, or else of its base.
     pub fn system_of(&self, cell: &str) -> Option<&str> {
-        let of_base = || self.layers.get(self.cells.get(cell)?.get(BASE)?)?.request.first();
-        self.systems.get(cell).or_else(of_base).map(String::as_str)
+        self.systems.get(cell).map(String::as_str).or_else(|| self.release_in(cell, BASE))
     }
 
     /// Drops the cell's pins of apt if they are for another release than `system`, since apt would prefer them there

@@ -92,10 +92,10 @@ pub fn write_all(session: &Session, packages: &[Package], folder: &Path) -> Resu
 /// Fills the new `folder` with links to the files that [`write_all`] wrote to `written`, named as in apt's cache.
 pub fn link_as_cached(packages: &[Package], written: &Path, folder: &Path) -> io::Result<()> {
     fs_err::create_dir(folder)?;
-    for Package { name, version, file, .. } in packages {
+    for package @ Package { name, version, .. } in packages {
         // An archive's file names end with the architecture, and lack the version's epoch.
-        let ending = file.rsplit('_').next().unwrap_or_default();
-        let cached = format!("{name}_{version}_{ending}").replace(':', "%3a").replace('/', "%2f");
+        let ending = package.file_name().rsplit('_').next().unwrap_or_default();
+        let cached = format!("{name}_{version}_{ending}").replace(':', "%3a");
         fs_err::os::unix::fs::symlink(written.join(format!("{name}.deb")), folder.join(cached))?;
     }
     Ok(())

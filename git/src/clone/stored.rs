@@ -22,7 +22,6 @@ struct Earlier {
     tree: Tree,
     /// Its objects that the store no longer has.
     lost: HashSet<Digest>,
-    is_of_spare: bool,
 }
 
 impl Cloner<'_> {
@@ -76,8 +75,9 @@ impl Cloner<'_> {
         let bytes = self.index_of(tree)?;
         let Some(tracked) = index::entries(&bytes) else { return Ok(None) };
         self.lease.request_spare(&usage, digest, tree.totals())?;
-        let of_spare = earlier.as_ref().filter(|earlier| earlier.is_of_spare).map(|earlier| &earlier.tree);
-        let folder = self.lease.lay_out(tree, spare.zip(of_spare), self.mtime, meter)?;
+        let spare = spare.zip(earlier.as_ref()).filter(|(spare, earlier)| spare.tree == earlier.digest);
+        let spare = spare.map(|(spare, earlier)| (spare, &earlier.tree));
+        let folder = self.lease.lay_out(tree, spare, self.mtime, meter)?;
         let mtime = self.mtime;
         let stat = |entry: &index::Entry| index::Stat::of(&tree.get(entry.path.as_ref())?.node, mtime);
         let stats: Vec<_> = tracked.par_iter().with_min_len(256).map(stat).collect();
@@ -93,11 +93,11 @@ impl Cloner<'_> {
         let read = |digest: Digest| Some((digest, store.read_tree(digest).ok()?));
         if let Some((digest, tree)) = spare.and_then(read) {
             // A spare's objects were checked as they were copied.
-            return Ok(Some(Earlier { digest, tree, lost: HashSet::new(), is_of_spare: true }));
+            return Ok(Some(Earlier { digest, tree, lost: HashSet::new() }));
         }
         let Some((digest, tree)) = last.and_then(read) else { return Ok(None) };
         let lost = store.lacking(tree.objects().collect())?;
-        Ok(Some(Earlier { digest, tree, lost, is_of_spare: false }))
+        Ok(Some(Earlier { digest, tree, lost }))
     }
 
     /// Stores the checkout, and returns its tree, or `None` if it needs submodules.

@@ -16,7 +16,7 @@ fn in_order(environment: &RecordedEnvironment) -> impl Iterator<Item = &Recorded
 
 /// Returns the base on which the scripts of conda packages run.
 fn base_of(environment: &RecordedEnvironment) -> Option<&RecordedLayer> {
-    environment.layers.first().filter(|first| first.role == "base").or(environment.aside.first())
+    environment.layers.first().filter(|first| first.role == repro_model::BASE).or(environment.aside.first())
 }
 
 /// Returns the layers that a layer is built on, or `None` if one of them does not come before it.
@@ -30,7 +30,8 @@ pub fn rebuildable(environment: &RecordedEnvironment) -> BTreeSet<Digest> {
     let is_repeatable =
         |layer: &RecordedLayer| Rebuild::of(layer).is_some_and(|recipe| recipe.has_same_recipe());
     // A base outside the stack is not in a full bundle either, so it serves only if it can be built.
-    let has_base = base_of(environment).is_some_and(|base| base.role == "base" || is_repeatable(base));
+    let has_base =
+        base_of(environment).is_some_and(|base| base.role == repro_model::BASE || is_repeatable(base));
     let has_ground = |position, recipe: Rebuild| {
         below(environment, position, &recipe).is_some() && (has_base || !recipe.needs_base())
     };
