@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{Permissions, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -281,11 +281,11 @@ fn lay_out(root: &Path, marker: &Path) -> Result<()> {
         fs::create_dir_all(root.join(format!("objects/{prefix:02x}")))?;
     }
     Index::create(&root.join("index.sqlite"))?;
-    let mut staged = tempfile::NamedTempFile::new_in(root)?;
-    writeln!(staged, "{FORMAT_PREFIX}{FORMAT}")?;
-    rustix::fs::syncfs(&staged).map_err(with_path(root))?;
-    staged.persist(marker).map_err(with_path(marker))?;
+    let staged = marker.with_extension("new");
+    fs::write(&staged, format!("{FORMAT_PREFIX}{FORMAT}\n"))?;
     reserve(root);
+    rustix::fs::syncfs(&guard).map_err(with_path(root))?;
+    fs::rename(staged, marker)?;
     Ok(guard.sync_all()?)
 }
 

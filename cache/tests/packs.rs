@@ -1,4 +1,4 @@
-//! Packs: what goes in comes out, through collections, damage and the upgrade of an older store.
+//! Packs: what goes in comes out, through collections and damage.
 
 #![allow(clippy::unwrap_used)]
 
@@ -135,36 +135,6 @@ fn a_layer_may_have_packed_files() {
     let lease = store.lease().unwrap();
     let layer = commit(lease.batch().unwrap(), &[noise(2, 100), noise(1, 100)]);
     assert_eq!(fs::read(lease.checkout(LayerId(layer)).unwrap().join("1")).unwrap(), noise(1, 100));
-}
-
-#[test]
-fn a_store_of_format_1_opens_whole_wherever_an_upgrade_was_cut_short() {
-    // The upgrade makes the folder, then the two tables, and then writes the format file.
-    for steps_done in 0..4 {
-        let home = tempfile::tempdir().unwrap();
-        let store = Store::open(home.path()).unwrap();
-        let lease = store.lease().unwrap();
-        let old = commit(lease.batch().unwrap(), &[noise(1, 100)]);
-        lease.set_name("old", Content::Tree(old)).unwrap();
-        drop(lease);
-        drop(store);
-        let index = rusqlite::Connection::open(home.path().join("index.sqlite")).unwrap();
-        for table in ["chunks", "layouts"].iter().skip(steps_done.max(1) - 1) {
-            index.execute(&format!("DROP TABLE {table}"), []).unwrap();
-        }
-        if steps_done == 0 {
-            fs::remove_dir(home.path().join("packs")).unwrap();
-        }
-        fs::write(home.path().join("format"), "repro-store 1\n").unwrap();
-
-        let store = Store::open(home.path()).unwrap();
-        let new = save(&store, "new", &[noise(1, 100), noise(2, 100)]);
-        store.collect(u64::MAX).unwrap();
-        let lease = store.lease().unwrap();
-        assert_eq!(files_of(&lease, old).unwrap(), [noise(1, 100)]);
-        assert_eq!(files_of(&lease, new).unwrap(), [noise(1, 100), noise(2, 100)]);
-        assert_eq!(fs::read_to_string(home.path().join("format")).unwrap(), "repro-store 2\n");
-    }
 }
 
 /// Gives the seed and the size of each file.

@@ -1,7 +1,9 @@
 //! What each release has stored still opens. `make.sh` writes one archive for each set of format versions.
 
+mod upgrade;
+
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use repro_cache::remote::wire::project_key;
 use repro_model::Lock;
@@ -28,12 +30,22 @@ fn has_the_run(project: &Project, run: &str, repro: impl Fn(&str) -> std::proces
     repro("store verify").finish().code(0);
 }
 
-fn opens(archive: &Path) {
-    let project = machine();
-    let folder = project.folder.path();
-    fs::remove_dir_all(project.root.join(".git")).unwrap();
-    tar::Archive::new(flate2::read::GzDecoder::new(fs::File::open(archive).unwrap())).unpack(folder).unwrap();
+fn folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats")
+}
 
+/// Returns a machine with the archive's project and store.
+fn unpacked(archive: &Path) -> Project {
+    let project = machine();
+    fs::remove_dir_all(project.root.join(".git")).unwrap();
+    let content = flate2::read::GzDecoder::new(fs::File::open(archive).unwrap());
+    tar::Archive::new(content).unpack(project.folder.path()).unwrap();
+    project
+}
+
+fn opens(archive: &Path) {
+    let project = unpacked(archive);
+    let folder = project.folder.path();
     let run = project.repro("show last --json").code(0).run();
     has_the_run(&project, &run, |arguments| project.command(arguments));
     project.sh("rm -r files out; $REPRO cache restore --key files files");
@@ -76,9 +88,9 @@ fn opens(archive: &Path) {
     assert!(page("/trends").contains("<h1>Trends") && page("/caches").contains("Hit rate"));
 }
 
-fn fixtures(extension: &str) -> Vec<std::path::PathBuf> {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats").read_dir().unwrap();
-    let found: Vec<_> = folder
+fn fixtures(extension: &str) -> Vec<PathBuf> {
+    let entries = folder().read_dir().unwrap();
+    let found: Vec<_> = entries
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.extension().unwrap() == extension)
         .collect();
@@ -108,7 +120,7 @@ fn every_kept_lock_is_read_whole() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn a_run_of_format_1_replays_by_the_rules_that_it_had() {
-    let bundle = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/formats/1-rules.bundle");
+    let bundle = folder().join("1-rules.bundle");
     let project = machine();
     let variables = |run: &str| {
         let log = project.repro(&format!("logs {run} --step 4")).code(0).stdout;
