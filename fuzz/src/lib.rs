@@ -8,7 +8,9 @@ use repro_cache::{Content, Store, Tree};
 use repro_envs::dockerfile::{Dockerfile, Options};
 use repro_model::{Digest, Lock};
 use repro_plan::Config;
-use repro_recorder::{PythonPage, trim_conda_index, trim_npm_document};
+use repro_recorder::{
+    Packets, PythonPage, copy_pack, trim_conda_index, trim_npm_document, yank_newer_versions,
+};
 use repro_workflow::expr::{self, Context};
 use repro_workflow::{Command, Diagnostic, Object};
 use serde::Serialize;
@@ -16,11 +18,13 @@ use serde::de::DeserializeOwned;
 
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 12] = [
+pub const TARGETS: [(&str, Target); 14] = [
     ("bundle", bundle),
+    ("cargo_page", cargo_page),
     ("config", config),
     ("dockerfile", dockerfile),
     ("expression", expression),
+    ("git_packets", git_packets),
     ("index_page", index_page),
     ("lock", lock),
     ("pack", pack),
@@ -174,6 +178,28 @@ fn index_page(data: &[u8]) -> bool {
         | python("application/vnd.pypi.simple.v1+json")
         | trim_npm_document(data, &|_| true).is_some()
         | trim_conda_index(data, false, &|_| true).is_ok()
+}
+
+/// Checks that a page keeps all its versions in their order.
+fn cargo_page(data: &[u8]) -> bool {
+    let moment = "2024-01-01T00:00:00Z".parse().unwrap();
+    let Some(dated) = yank_newer_versions(data, moment) else { return false };
+    let names = |page: &[u8]| {
+        let versions = serde_json::Deserializer::from_slice(page).into_iter::<serde_json::Value>();
+        Vec::from_iter(versions.map(|version| version.unwrap()["vers"].as_str().map(String::from)))
+    };
+    assert_eq!(names(dated.as_bytes()), names(data));
+    true
+}
+
+/// Checks that the reader of streams finds the pack which the reader of whole bodies finds.
+fn git_packets(data: &[u8]) -> bool {
+    let mut pack = Vec::new();
+    let Ok(has_pack) = copy_pack(data, &mut pack) else { return false };
+    let mut packets = Packets(data);
+    assert_eq!(packets.any(|packet| packet.trim_ascii() == b"packfile"), has_pack);
+    assert_eq!(packets.filter_map(|packet| packet.strip_prefix(&[1])).collect::<Vec<_>>().concat(), pack);
+    has_pack
 }
 
 fn test_report(data: &[u8]) -> bool {

@@ -32,7 +32,7 @@ fn is_page(path: &str) -> bool {
 }
 
 /// cargo chooses no yanked version, but still takes one that `Cargo.lock` names. Returns `None` if no version has a time.
-fn yank_newer_versions(page: &[u8], moment: Timestamp) -> Option<String> {
+pub fn yank_newer_versions(page: &[u8], moment: Timestamp) -> Option<String> {
     let versions = serde_json::Deserializer::from_slice(page).into_iter::<Value>();
     let mut versions: Vec<Value> = versions.collect::<Result<_, _>>().ok()?;
     let released = |version: &Value| version["pubtime"].as_str()?.parse::<Timestamp>().ok();

@@ -54,6 +54,8 @@ pub use crate::archives::Archives;
 pub use crate::authority::Authority;
 use crate::bodies::Bodies;
 pub use crate::bodies::tree_of_bodies;
+pub use crate::cargo::yank_newer_versions;
+pub use crate::git::{Packets, copy_pack};
 pub use crate::guard::is_private;
 pub use crate::live::Live;
 pub use crate::local::{LOCAL_HOST, LocalRequest, LocalResponse};

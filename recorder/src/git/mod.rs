@@ -17,8 +17,8 @@ use hyper::StatusCode;
 use hyper::body::Bytes;
 use jiff::Timestamp;
 
-pub use self::packets::Packets;
-use self::packets::{FLUSH, copy_pack, packet};
+use self::packets::{FLUSH, packet};
+pub use self::packets::{Packets, copy_pack};
 use crate::call::{Answer, Body, Outcome, Refusal, Request};
 use crate::{Fault, Recorder};
 
