@@ -92,6 +92,8 @@ fn repro_toml_replaces_channels_and_packages_of_a_file_in_a_replay_too() {
     declare("skip").build("").code(0).marks(&["app 1 0"]).says("`app=1` stands in for `app=7`");
     project.repro("replay last").code(0).marks(&["app 1 0"]).says("`gone` is left out");
     declare("pip:./local").build("").code(1).says("installed by pip, and are not pinned: ./local");
+    let unsolved = declare("gone=2").build("").code(3).says("`replace` in repro.toml asks for `gone=2`");
+    unsolved.never_says("environment.yml asks for");
 }
 
 /// Creates a project in which a step rewrites the environment file from the matrix before the action reads it, as in

@@ -88,49 +88,52 @@ impl EnvironmentRequest {
     }
 
     /// Applies `replace` of `repro.toml`. A replacement uses the same installer as the entry that it replaces, unless
-    /// it starts with `pip:`.
-    fn replace(&mut self, step: &mut ActionContext) -> StepResult {
+    /// it starts with `pip:`. Returns pip's lines, each with its place.
+    fn replace(&mut self, step: &mut ActionContext) -> StepResult<Vec<RequestSite>> {
         let rules = &step.settings.replace;
-        let file = &mut self.file;
-        let conda = std::mem::take(&mut file.packages);
-        let pip = std::mem::take(&mut file.pip);
+        let conda = std::mem::take(&mut self.file.packages);
+        let pip = std::mem::take(&mut self.file.pip);
+        let mut for_pip = Vec::new();
         for (entry, is_for_pip) in
             conda.into_iter().zip(repeat(false)).chain(pip.into_iter().zip(repeat(true)))
         {
             let rule =
                 rules.iter().rfind(|(name, _)| normalised(name) == normalised(CondaSpec::name_of(&entry)));
-            let taken = match rule.map(|(_, other)| other) {
-                None => &entry,
-                Some(other) if other.eq_ignore_ascii_case("skip") => {
-                    step.print(&format!("`{entry}` is left out, as repro.toml says"))?;
-                    continue;
-                }
+            let (taken, place) = match rule.map(|(_, other)| other) {
+                None => (&entry, self.place_of(&entry)),
                 Some(other) => {
+                    self.origins.retain(|(text, _)| *text != entry);
+                    if other.eq_ignore_ascii_case("skip") {
+                        step.print(&format!("`{entry}` is left out, as repro.toml says"))?;
+                        continue;
+                    }
                     step.print(&format!("`{other}` stands in for `{entry}`, as repro.toml says"))?;
-                    other
+                    (other, "`replace` in repro.toml".into())
                 }
             };
-            match taken.strip_prefix("pip:").or(is_for_pip.then_some(taken)) {
-                Some(line) => file.pip.push(line.trim().into()),
-                None => file.packages.push(taken.clone()),
+            if let Some(line) = taken.strip_prefix("pip:").or(is_for_pip.then_some(taken)) {
+                for_pip.push((line.trim().into(), place));
+            } else {
+                self.file.packages.push(taken.clone());
+                self.origins.extend(rule.map(|_| (taken.clone(), place)));
             }
         }
-        Ok(())
+        Ok(for_pip)
     }
 
     /// Installs the environment at `prefix`, and writes `~/.condarc`.
     pub fn install(mut self, step: &mut ActionContext, prefix: &str) -> StepResult<Prefix> {
-        self.replace(step)?;
+        let for_pip = self.replace(step)?;
         let folder = step.workspace().join(&self.path).parent().map(Path::to_owned).unwrap_or_default();
         let mut pip = Requirements::default();
-        for line in &self.file.pip {
-            pip.add(line, &self.place_of(line), &folder, &|path| step.files().read(path, 8 << 20))?;
+        for (line, place) in &for_pip {
+            pip.add(line, place, &folder, &|path| step.files().read(path, 8 << 20))?;
         }
         let lists = |name| self.file.packages.iter().any(|package| CondaSpec::name_of(package) == name);
         let is_format_1 = step.settings.is_format_1;
         let python_brings_pip =
             is_format_1 || self.condarc.get("add_pip_as_python_dependency") != Some(&json!(false));
-        if (lists("python") && python_brings_pip || !self.file.pip.is_empty()) && !lists("pip") {
+        if (lists("python") && python_brings_pip || !for_pip.is_empty()) && !lists("pip") {
             self.file.packages.push("pip".into());
         }
         let channels = self.channels(step);
