@@ -40,6 +40,7 @@ fn requirement_files_extras_markers_hashes_and_pins() {
         .says("`--hash`")
         .says("ci/all.txt:2 asks for");
     require("app\nlib>5").build("").code(3).says("cannot be solved").says("ci/all.txt:3 asks for `lib>5`");
+    require("app>5").build("").code(3).says("cannot be solved").never_says("constraints.txt");
 }
 
 #[test]
@@ -56,6 +57,32 @@ fn a_source_package_is_built_from_pinned_helpers() {
         lock.lines().any(|line| line.contains("name = \"setuptools\"") && line.contains("builds docopt")),
         "{lock}"
     );
+}
+
+#[test]
+fn a_source_package_sees_the_environment_where_its_pip_would_show_it() {
+    let site = Site::start();
+    site.make(
+        r#"for name in legacy modern; do
+        mkdir -p files /tmp/$name-1
+        printf '%s\n' 'import setuptools, subprocess, sys' \
+          'status = subprocess.call([sys.executable, "-c", "import six"], cwd="/")' \
+          "open('$name.py', 'w').write('SAW_SIX = %s' % (status == 0))" \
+          "setuptools.setup(name='$name', version='1001', py_modules=['$name'])" > /tmp/$name-1/setup.py
+        [ $name = legacy ] || touch /tmp/$name-1/pyproject.toml
+        tar -C /tmp -czf files/$name-1001.tar.gz $name-1
+        echo "<a href='files/$name-1001.tar.gz'>$name-1001.tar.gz</a>" >> links.html
+        done"#,
+    );
+    let project = Project::with_steps(
+        "- run: python -c 'import legacy, modern; print(\">\", legacy.SAW_SIX, modern.SAW_SIX)'",
+    );
+    for (pip, saw_six) in [("pip<25.3", "True False"), ("pip>=25.3", "False False")] {
+        let lines = format!("['--find-links {}/links.html', 'legacy==1001', 'modern==1001']", site.url);
+        let conda = format!("['{pip}', 'setuptools', 'wheel', 'six']");
+        project.declare(&format!("python = '3.11'\nconda = {conda}\npip = {lines}"));
+        project.build("").code(0).marks(&[saw_six]);
+    }
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::{CondaSpec, Error, Layer, Prefix, Result, Session};
 
 /// Starts the `build` field of a pin that is needed only to build the source package whose name follows.
 const BUILDS: &str = "builds ";
-pub const RECIPE: u32 = 2;
+pub const RECIPE: u32 = 3;
 
 pub struct PipRecipe<'a> {
     pub requirements: &'a Requirements,
@@ -39,13 +39,23 @@ pub fn uv_spec() -> CondaSpec {
 impl PipRecipe<'_> {
     /// Whether the environment's Python is at least 3.7, which uv needs.
     pub fn can_use_uv(prefix: &Prefix) -> bool {
-        let mut numbers = prefix
-            .layer
-            .version_of("python")
-            .unwrap_or_default()
-            .split('.')
-            .map(|number| number.parse::<u32>().ok());
-        (numbers.next().flatten(), numbers.next().flatten()) >= (Some(3), Some(7))
+        release_of(prefix, "python") >= Some((3, 7))
+    }
+
+    /// Whether the environment's pip would build a source package that has no `pyproject.toml` without isolation.
+    fn pip_skips_isolation(&self) -> bool {
+        let release = |name| release_of(self.prefix, name);
+        // An older setuptools has no backend that uv could call.
+        release("setuptools") >= Some((40, 8))
+            && release("pip").is_some_and(|pip| pip < (23, 1) || pip < (25, 3) && release("wheel").is_some())
+    }
+
+    /// Makes uv isolate a build only where the environment's pip would.
+    fn isolate_as_pip(&self, sandbox: &BuildSandbox) -> Result<()> {
+        if self.uv.is_some() && self.pip_skips_isolation() {
+            sandbox.write("sitecustomize.py", include_str!("files/sitecustomize.py"))?;
+        }
+        Ok(())
     }
 
     fn build_sandbox<'s>(&self, session: &Session<'s>, online: bool) -> Result<BuildSandbox<'s>> {
@@ -88,6 +98,7 @@ impl PipRecipe<'_> {
     /// Chooses the releases and their files, and finds what builds each source package.
     fn resolve_online(&self, session: &Session, preferred: &[Package]) -> Result<Vec<Package>> {
         let mut sandbox = self.build_sandbox(session, true)?;
+        self.isolate_as_pip(&sandbox)?;
         let chosen = self.choose(session, &mut sandbox, preferred)?;
         let mut packages = self.locate(session, &mut sandbox, &chosen, preferred)?;
         let sources: Vec<Package> =
@@ -149,6 +160,12 @@ impl PipRecipe<'_> {
             }
         }
     }
+}
+
+/// Returns the first two numbers of a conda package's version.
+fn release_of(prefix: &Prefix, name: &str) -> Option<(u32, u32)> {
+    let mut numbers = prefix.layer.version_of(name)?.split('.').map(|number| number.parse().ok());
+    Some((numbers.next()??, numbers.next()??))
 }
 
 /// Collects each `NAME==VERSION` that follows `marker` on a line.
@@ -222,6 +239,7 @@ impl Recipe for PipRecipe<'_> {
             session.lease.store().open_object(package.sha256)?.copy_to(&folder.join(package.file_name()))?;
         }
         sandbox.write("wanted.txt", wanted)?;
+        self.isolate_as_pip(&sandbox)?;
         sandbox.run(self.task(session, "Installing the PyPI packages", &["install"]))?;
         let prefix = &self.prefix.path;
         let on_host = &upper.join(prefix.trim_start_matches('/'));

@@ -9,6 +9,11 @@ export UV_INDEX_STRATEGY=unsafe-best-match
 export PIP_DISABLE_PIP_VERSION_CHECK=1 NO_COLOR=1
 uv=/opt/repro/uv/bin/uv
 touch requirements.txt
+if [ -f sitecustomize.py ]; then
+    mkdir -p /tmp/hook
+    cp sitecustomize.py /tmp/hook
+    export PYTHONPATH=/tmp/hook
+fi
 options() { grep '^-' requirements.txt || true; }
 installed() { python -m pip list --format=freeze | sort; }
 
@@ -26,7 +31,9 @@ build() {
 
 case $1-$TOOL in
 choose-uv)
-    $uv pip install --dry-run -r requirements.txt -c constraints.txt
+    # uv would warn of an empty file.
+    [ ! -s constraints.txt ] || export UV_CONSTRAINT=constraints.txt
+    $uv pip install --dry-run -r requirements.txt
     ;;
 choose-pip)
     [ -f before ] || installed >before
