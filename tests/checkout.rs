@@ -216,6 +216,24 @@ fn submodules_come_from_the_users_clones_or_from_their_server() {
 }
 
 #[test]
+fn a_submodule_follows_added_hosts_and_is_not_fetched_offline() {
+    let project = Project::new(&checkout("submodules: true", "echo '>' $(cat lib/file)"));
+    let library = library(&project, "lib");
+    let commit = library.git("rev-parse HEAD");
+    let server = Server::git(project.folder.path().join("server"), None);
+    project.write(".gitmodules", "[submodule \"lib\"]\npath = lib\nurl = https://git.test/team/lib\n");
+    fs::create_dir(project.root.join("lib")).unwrap();
+    project.git(&format!("update-index --add --cacheinfo 160000,{commit},lib"));
+    project.commit("first");
+    let host = server.named("git.test");
+    project.build(&host).code(0).marks(&["lib"]);
+    project
+        .build(&format!("{host} --offline"))
+        .code(1)
+        .says("lib is not checked out, and cannot be fetched offline");
+}
+
+#[test]
 fn another_repository_is_fetched_with_the_token() {
     let project = Project::empty();
     let other = library(&project, "other");

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use fs_err as fs;
 use repro_cache::{Lease, Mtime};
-use repro_core::Result;
+use repro_core::{Host, Result};
 use repro_model::{CheckoutOptions, Submodules};
 
 use crate::command::Git;
@@ -21,6 +21,7 @@ use crate::{Address, ORIGIN_USED, Upstream};
 
 #[derive(Clone, Copy)]
 pub struct Cloner<'a> {
+    pub host: &'a Host<'a>,
     pub lease: &'a Lease<'a>,
     pub options: &'a CheckoutOptions,
     /// The repository's address is real, so submodules can be found relative to it.

@@ -69,14 +69,15 @@ impl Cloner<'_> {
                     Upstream::local(repository, tags, DEFAULT_REF.into())
                 }
                 (Some(repository), _) => Upstream::local(repository, Refs::new(), DEFAULT_REF.into()),
-                (None, Some(address)) => {
+                (None, Some(address)) if !self.host.pins.policy.offline => {
                     let token =
                         self.token.filter(|(site, _)| *site == address.site()).map(|(_, token)| token.into());
-                    Upstream::remote(address.clone(), token, self.should_stop)?
+                    Upstream::remote(address.through(&self.host.network.hosts), token, self.should_stop)?
                 }
-                (None, None) => {
-                    let message =
-                        format!("the submodule {} is not checked out, and is on no server", path.display());
+                (None, _) => {
+                    let cause =
+                        if address.is_some() { "cannot be fetched offline" } else { "is on no server" };
+                    let message = format!("the submodule {} is not checked out, and {cause}", path.display());
                     return Err(Error::with_hint(message, "run `git submodule update --init --recursive`"));
                 }
             };

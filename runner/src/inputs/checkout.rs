@@ -37,14 +37,15 @@ pub fn names_project(request: &CheckoutRequest, spec: &JobSpec, head: &str) -> b
 
 /// One checkout that is being made.
 pub struct Staging<'a> {
+    pub host: &'a Host<'a>,
     pub lease: &'a Lease<'a>,
     pub request: &'a CheckoutRequest,
     pub site: &'a CheckoutSite<'a>,
 }
 
 impl Staging<'_> {
-    pub fn of_other(&self, host: &Host) -> StepResult<Checkout> {
-        let request = self.request;
+    pub fn of_other(&self) -> StepResult<Checkout> {
+        let Self { host, request, .. } = *self;
         let address = address_of(request)?;
         if host.pins.policy.offline {
             return Err(StepError::failed(format!("{} cannot be fetched offline", request.repository)));
@@ -101,8 +102,9 @@ impl Staging<'_> {
         address: &Address,
         own: Option<&Plan>,
     ) -> StepResult<Checkout> {
-        let Self { lease, request, site } = *self;
+        let Self { host, lease, request, site } = *self;
         let cloner = Cloner {
+            host,
             lease,
             options: &request.options,
             mtime: site.mtime.into(),

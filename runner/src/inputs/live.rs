@@ -210,13 +210,13 @@ impl JobInputs for LiveInputs<'_> {
     }
 
     fn checkout(&self, _: InputKey, request: &CheckoutRequest, site: &CheckoutSite) -> StepResult<Checkout> {
-        let staging = Staging { lease: self.lease, request, site };
+        let staging = Staging { host: &self.host, lease: self.lease, request, site };
         match self
             .project
             .filter(|project| names_project(request, self.spec, project.trigger.own_head("repo/full_name")))
         {
             Some(project) => staging.of_project(project),
-            None => staging.of_other(&self.host),
+            None => staging.of_other(),
         }
     }
 

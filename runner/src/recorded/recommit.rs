@@ -62,7 +62,7 @@ pub fn with_edits(
     }
     let source = &Source::new(revision, &project.id, lease)?;
     let should_stop = &|| host.interrupt.is_cancelled();
-    NewCommit { source, trigger, project, screen, should_stop }.check_out(inputs)?;
+    NewCommit { host, source, trigger, project, screen, should_stop }.check_out(inputs)?;
     if own_files.is_some() {
         edited.own_files = Some(source.store_files(&trigger.tested.sha, screen.clone(), should_stop)?);
     }
@@ -94,6 +94,7 @@ fn same_event(spec: &JobSpec) -> EventOptions {
 }
 
 struct NewCommit<'a> {
+    host: &'a Host<'a>,
     source: &'a Source<'a>,
     trigger: &'a Trigger,
     project: &'a Project,
@@ -121,6 +122,7 @@ impl NewCommit<'_> {
             self.source.named(&self.trigger.refs(&self.source.revision), git_ref, new_commit)?;
         let lease = self.source.lease;
         let cloner = Cloner {
+            host: self.host,
             lease,
             options,
             has_server: self.project.origin.is_some(),
