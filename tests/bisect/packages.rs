@@ -108,6 +108,24 @@ fn a_day_stands_for_the_green_run_and_a_command_for_the_test() {
 }
 
 #[test]
+fn a_command_finds_a_new_failure_in_a_cell_that_was_never_green() {
+    let site = Site::start();
+    site.release(&["lib 1 2019", "lib 2 2021", "other 1 2019", "other 2 2021"]);
+    let project = project_of("lib other", "False").on("ubuntu-26.04");
+    project.commit("label");
+    let run_as_of = |day| project.build(&format!("--json --as-of {day} {}", site.option())).code(1).run();
+    let runs = format!("{} {}", run_as_of("2020-01-01"), run_as_of("2022-01-01"));
+    project.repro(&format!("bisect {runs}")).code(2).says("add `-- COMMAND`");
+    let failing = format!("bisect {runs} {} -- false", site.option());
+    project.repro(&failing).code(1).says("It must pass for the green run");
+
+    let command = "-- python -c 'import other; assert other.VERSION == \"1\"'";
+    for ends in [&runs, "--cell test --since 2020-01-01"] {
+        assert_eq!(culprits(&bisect(&project, &site, &format!("{ends} {command}"))), ["pypi other 1 2"]);
+    }
+}
+
+#[test]
 fn a_flaky_end_is_no_culprit_until_it_is_repeated() {
     let site = Site::start();
     site.release(&["lib 1 2019", "other 1 2019"]);

@@ -6,7 +6,7 @@ use super::{Grants, RUN, SELECTOR, Secrets, Situation};
 
 #[derive(Args)]
 pub struct Bisect {
-    #[arg(help = format!("A run that passed. {RUN}"), required_unless_present = "since", requires = "red")]
+    #[arg(help = format!("A run that passed, or in which COMMAND passes. {RUN}"), required_unless_present = "since", requires = "red")]
     #[arg(conflicts_with_all = ["cell", "since", "Situation"])]
     pub green: Option<String>,
     /// A run of the same cell that failed

@@ -53,10 +53,10 @@ pub struct Bisection<'a> {
 impl Bisection<'_> {
     pub fn between(&self, green: &Recorded, red: &Recorded) -> Result<Finding> {
         let [from, to] = [green, red].map(|run| &run.record);
-        if from.result != Some(Outcome::Success) {
+        if !self.may_be_green(from.result) {
             return Err(Error::with_hint(
                 format!("run {} is not green", from.id),
-                "name the green run first, then the red one",
+                "name the green run first, then the red one. If it fails for another cause, add `-- COMMAND` with a test that it passes",
             ));
         } else if to.result == Some(Outcome::Success) {
             return Err(Error::input(format!("run {} is not red", to.id)));
@@ -122,7 +122,7 @@ impl Bisection<'_> {
                 let plan = plan_at(trials, self.workflows, Some(&commit), plan.event.clone())?;
                 green = run(format!("commit {commit:.10} as of {day}"), &plan, dated)?;
             }
-            if let Some(run) = green.run.as_ref().filter(|_| green.verdict != Verdict::Green) {
+            if let Some(run) = green.run.as_ref().filter(|run| !self.may_be_green(run.result)) {
                 let hint = format!("try an earlier day. `repro logs {}` shows the failure", run.id);
                 return Ok(Finding::none(format!("{id} is not green as of {day} either"), hint));
             }
@@ -133,6 +133,11 @@ impl Bisection<'_> {
             }
             self.search(trials, &green, &red)
         })
+    }
+
+    /// With a command, a run that failed may be the green end, since the search repeats it with that command first.
+    fn may_be_green(&self, result: Option<Outcome>) -> bool {
+        result == Some(Outcome::Success) || self.command.is_some() && result == Some(Outcome::Failure)
     }
 
     /// The journal outlasts an interrupt or an error, and not a result.
