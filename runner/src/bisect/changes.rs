@@ -50,6 +50,8 @@ pub use repro_model::BASE;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Cost {
     Nothing,
+    /// A layer of PyPI packages, on which nothing else is built. Unlike conda's, most of its mixes can be solved.
+    TopLayer,
     Layer,
     /// A layer of the system, and all that is built on it.
     System,
@@ -227,8 +229,11 @@ impl Found {
             let any_moved = packages.values().any(has_moved);
             for sides in packages.values() {
                 if has_moved(sides) || !any_moved && sides.iter().any(Vec::is_empty) {
-                    self.add_package(manager, cell, sides).cost =
-                        if manager == Manager::Apt { Cost::System } else { Cost::Layer };
+                    self.add_package(manager, cell, sides).cost = match manager {
+                        Manager::Apt => Cost::System,
+                        Manager::Pypi => Cost::TopLayer,
+                        Manager::Conda | Manager::Download => Cost::Layer,
+                    };
                 }
             }
         }

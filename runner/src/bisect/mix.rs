@@ -312,6 +312,15 @@ mod tests {
     }
 
     #[test]
+    fn a_layer_of_pypi_is_searched_before_the_conda_environment_below_it() {
+        let green = lock(&["/conda a 1", "/conda c 1", "/pip b 1", "/pip d 1"]);
+        let red = lock(&["/conda a 2", "/conda c 2", "/pip b 2", "/pip d 2"]);
+        let ends = Ends::new(green, red, &["c"]);
+        assert_eq!(changes(&ends), ["b 1 > 2", "d 1 > 2", "c 1 > 2", "a 1 > 2"]);
+        assert_eq!(ends.borders(), [2]);
+    }
+
+    #[test]
     fn a_package_of_one_end_is_pinned_in_every_mix() {
         let green =
             lock(&["pypi a 1", "pypi b 1", "pypi later 1", "/conda c 1", "/conda d 1", "/conda old 1"]);
