@@ -1,6 +1,7 @@
 //! Gathers chunks into blocks and blocks into packs, and publishes them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -10,7 +11,7 @@ use fs_err::{self as fs, File};
 use rayon::prelude::*;
 use repro_model::Digest;
 
-use super::{Block, COLUMNS, Chunk, PackId, Packs, ROW_BYTES};
+use super::{Block, COLUMNS, PackId, Packs, ROW_BYTES};
 use crate::Result;
 use crate::chunking::{Layout, MAX_CHUNK_BYTES};
 
@@ -26,10 +27,20 @@ pub struct PackWriter<'s> {
     packs: Packs<'s>,
     staging: PathBuf,
     open: [Mutex<OpenBlock>; OPEN_BLOCKS],
-    /// The chunks that were taken so far, in whichever block.
-    taken: Mutex<HashSet<Digest>>,
+    /// The chunks that were taken so far. Those of an open block have no place yet.
+    ///
+    /// A batch may have millions. A tree grows without doubling, and gives them in the order of the index's pages.
+    chunks: Mutex<BTreeMap<Digest, Option<Place>>>,
     written: Mutex<Written>,
     idle: Mutex<Vec<Encoder>>,
+}
+
+/// Says where a chunk lies in a block, which is given by its position in [`Written::blocks`].
+#[derive(Clone, Copy)]
+struct Place {
+    block: u32,
+    start: u32,
+    size: u32,
 }
 
 /// Compresses blocks. It is used again, because touching its memory for the first time is slow.
@@ -64,7 +75,7 @@ struct Written {
     current: Option<(PackId, File, u32)>,
     packs: Vec<PackId>,
     bytes: u64,
-    chunks: Vec<Chunk>,
+    blocks: Vec<Block>,
     layouts: HashMap<Digest, Layout>,
 }
 
@@ -79,7 +90,7 @@ impl<'s> PackWriter<'s> {
             packs,
             staging,
             open,
-            taken: Mutex::default(),
+            chunks: Mutex::default(),
             written: Mutex::default(),
             idle: Mutex::default(),
         }
@@ -91,11 +102,19 @@ impl<'s> PackWriter<'s> {
         if open.bytes.len() + chunk.len() > MAX_CHUNK_BYTES {
             self.seal(&mut open)?;
         }
-        if locked(&self.taken).insert(digest) {
+        if self.take(digest) {
             open.bytes.extend_from_slice(chunk);
             open.chunks.push((digest, chunk.len() as u32));
         }
         Ok(())
+    }
+
+    /// Returns false if the chunk was taken before.
+    fn take(&self, digest: Digest) -> bool {
+        let mut chunks = locked(&self.chunks);
+        let Entry::Vacant(entry) = chunks.entry(digest) else { return false };
+        entry.insert(None);
+        true
     }
 
     /// Adds a zstd frame that holds exactly these chunks.
@@ -118,9 +137,11 @@ impl<'s> PackWriter<'s> {
         written.bytes += u64::from(block.length);
         let mut start = 0;
         for &(digest, size) in chunks {
-            written.chunks.push(Chunk { digest, size, start, block });
+            locked(&self.chunks)
+                .insert(digest, Some(Place { block: written.blocks.len() as u32, start, size }));
             start += size;
         }
+        written.blocks.push(block);
         if let Some((_, file, _)) = written.current.take_if(|(.., length)| *length >= PACK_BYTES) {
             // This starts writing the pack to the disk, so that the last sync has little to wait for.
             rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).ok();
@@ -154,13 +175,14 @@ impl<'s> PackWriter<'s> {
             several => several.par_iter().try_for_each(|open| self.seal(&mut locked(open)))?,
         }
         let written = locked(&self.written);
-        Ok(written.bytes + ROW_BYTES * (written.chunks.len() + written.layouts.len()) as u64)
+        Ok(written.bytes + ROW_BYTES * (locked(&self.chunks).len() + written.layouts.len()) as u64)
     }
 
     /// Moves the packs into the store, and returns once they and their rows are on the disk.
     pub fn publish(&self) -> Result<()> {
         self.flush()?;
-        let Written { packs, mut chunks, layouts, .. } = std::mem::take(&mut *locked(&self.written));
+        let Written { packs, blocks, layouts, .. } = std::mem::take(&mut *locked(&self.written));
+        let chunks = std::mem::take(&mut *locked(&self.chunks));
         if chunks.is_empty() && layouts.is_empty() {
             return Ok(());
         }
@@ -172,13 +194,13 @@ impl<'s> PackWriter<'s> {
             fs::rename(staged, self.packs.path_of(pack))?;
         }
         File::open(self.packs.folder)?.sync_all()?;
-        // In the order of their keys, rows touch each page of the table once.
-        chunks.sort_unstable_by_key(|chunk| chunk.digest);
         let indexed = self.packs.index.durably(|index| {
             let mut insert = index.prepare(&format!(
                 "INSERT OR REPLACE INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
             ))?;
-            for Chunk { digest, size, start, block } in chunks {
+            for (digest, place) in chunks {
+                let Place { block, start, size } = place.expect("no block is open after a flush");
+                let block = blocks[block as usize];
                 insert.execute((
                     digest.0,
                     size,
