@@ -118,3 +118,10 @@ fn a_steps_download_that_is_cut_or_stalls_fails_in_the_step_and_is_not_pinned() 
     project.build(&host).code(0).marks(&[&content.len().to_string()]);
     assert!(project.read("repro.lock").contains("data.bz2"));
 }
+
+#[test]
+fn a_program_that_an_upgrade_has_replaced_still_starts_sandboxes() {
+    let project = Project::with_script("echo '>' $(sudo id -u)");
+    let script = r#"cp "$REPRO" ../old; exec 3< ../old; rm ../old; exec /proc/self/fd/3 build --cell test"#;
+    project.sh(script).marks(&["0"]);
+}

@@ -37,7 +37,7 @@ pub const SEEDED: &str = "/run/repro/seeded";
 pub const INIT_SOCKET: &str = "/run/repro/init";
 /// Holds [`Runtime::invocation`], a word on each line.
 pub const INVOCATION: &str = "/run/repro/invocation";
-const PROGRAM: &str = "/run/repro/helper";
+pub(crate) const PROGRAM: &str = "/run/repro/helper";
 const LIBRARIES: &str = "/run/repro/lib";
 
 /// As the program's first argument, each of these selects a helper.
@@ -57,13 +57,17 @@ pub const HIDDEN_PREFIX: &str = "REPRO_SHIELDED_";
 pub struct Runtime {
     /// Pairs each file of the host with its path in the sandbox.
     pub files: Vec<(PathBuf, PathBuf)>,
+    /// This program, if an upgrade has taken its name. Such a file cannot be bound, so the sandbox gets a copy.
+    pub nameless: Option<fs_err::File>,
     /// The command line that starts this program in the sandbox.
     pub invocation: Vec<String>,
 }
 
 impl Runtime {
     pub fn of_this_process() -> io::Result<Self> {
-        let mut files = vec![(std::env::current_exe()?, PROGRAM.into())];
+        let named = Some(std::env::current_exe()?).filter(|path| path.exists());
+        let nameless = named.is_none().then(|| fs_err::File::open("/proc/self/exe")).transpose()?;
+        let mut files = Vec::from_iter(named.map(|path| (path, PROGRAM.into())));
         let mut invocation = vec![PROGRAM.to_owned()];
         for library in sys::loaded_libraries() {
             let inside = Path::new(LIBRARIES).join(library.path.file_name().unwrap_or_default());
@@ -73,7 +77,7 @@ impl Runtime {
             }
             files.push((library.path, inside));
         }
-        Ok(Self { files, invocation })
+        Ok(Self { files, nameless, invocation })
     }
 
     /// Returns a script that starts a helper. Like a set-user-id program, it drops the loader's variables.

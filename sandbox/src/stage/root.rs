@@ -83,6 +83,10 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
         fs::write(path, content)?;
         fs::set_permissions(path, Permissions::from_mode(mode))
     };
+    if let Some(mut program) = runtime.nameless.as_ref() {
+        io::copy(&mut program, &mut fs::File::create(runtime::PROGRAM)?)?;
+        fs::set_permissions(runtime::PROGRAM, Permissions::from_mode(0o755))?;
+    }
     write(runtime::INVOCATION, runtime.invocation.join("\n").as_bytes(), 0o644)?;
     write(runtime::SUDO, runtime.script(runtime::AS_SUDO).as_bytes(), 0o755)?;
     write(runtime::BUILDX, runtime.script(runtime::AS_BUILDX).as_bytes(), 0o755)?;
