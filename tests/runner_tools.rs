@@ -97,6 +97,28 @@ fn a_tools_first_use_may_be_killed_at_any_moment_and_made_by_several_builds_at_o
 }
 
 #[test]
+#[ignore = "builds a base in 4 GB of memory"]
+fn a_disk_that_fills_up_in_a_tools_first_use_is_named_even_if_the_step_ignores_the_failure() {
+    let steps = "- run: echo '>' $(echo 42 | lz4 | lz4cat || true)\n  if: vars.CALLS";
+    // Each round has more room than the last, until a build gets through.
+    let script = r#"
+        export REPRO_NO_BACKGROUND=1; mkdir -p "$REPRO_HOME"; mount -t tmpfs -o size=4g none "$REPRO_HOME"
+        $REPRO build --cell test > /dev/null
+        for room in 256 1000 4000 16000 64000 256000 1000000; do
+            mount -o remount,size=$(($(df -k --output=used "$REPRO_HOME" | tail -1) + room))k "$REPRO_HOME"
+            code=0; $REPRO build --cell test --var CALLS=1 > ../log 2>&1 || code=$?
+            echo "$code"; cat ../log >&2
+            if [ $code = 0 ]; then grep -q '^> 42' ../log; break; fi
+            grep -q 'the disk is full\|No space left' ../log
+        done
+        mount -o remount,size=4g "$REPRO_HOME"; $REPRO store verify > /dev/null"#;
+    let project = on("ubuntu-latest", steps).with_own_store();
+    let finished = project.script("unshare -rm bash -ec", script).finish().code(0);
+    let codes = Vec::from_iter(finished.stdout.lines());
+    assert!(matches!(codes[..], ["3", .., "0"]) && !codes.contains(&"1"), "{codes:?} {}", finished.stderr);
+}
+
+#[test]
 fn a_steps_own_program_stays_and_a_tool_that_repro_lacks_is_named() {
     let project = on(
         "ubuntu-latest",

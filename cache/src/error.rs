@@ -59,6 +59,12 @@ pub fn lacks_room(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
+/// Whether a program's output has the C library's words for a full disk or a full quota, in any letter case.
+pub fn says_no_room(output: &str) -> bool {
+    let output = output.to_lowercase();
+    ["no space left on device", "disk quota exceeded"].iter().any(|phrase| output.contains(phrase))
+}
+
 /// SQLite has a code of its own for a shared-memory file that cannot grow.
 fn is_full(error: &rusqlite::Error) -> bool {
     matches!(error.sqlite_extended_error_code(), Some(SQLITE_FULL | SQLITE_IOERR_SHMSIZE))

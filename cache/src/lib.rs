@@ -90,7 +90,7 @@ pub use collect::Collected;
 pub use content::{Content, Named};
 pub use disk_usage::folder_size;
 pub use entries::{CacheEntry, CacheRequest, Loss, check_keys};
-pub use error::{Error, Result, describe_io, lacks_room};
+pub use error::{Error, Result, describe_io, lacks_room, says_no_room};
 pub use explain::{Cause, Lookup};
 pub use inventory::{Item, Kind};
 pub use key_origin::{Change, KeyOrigin, KeyPart};

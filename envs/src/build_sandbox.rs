@@ -6,13 +6,13 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use fs_err as fs;
-use repro_cache::{LAYER_MTIME, OPAQUE, remove_all};
+use repro_cache::{LAYER_MTIME, OPAQUE, remove_all, says_no_room};
 use repro_model::LayerId;
 use repro_sandbox::{Bind, Command, Exit, Files, Network, Process, Role, Root, Sandbox, Spec, Users};
+use rustix::fs::{MemfdFlags, memfd_create};
 use tracing::{debug, debug_span};
 use walkdir::WalkDir;
 
-use crate::error::failed_to;
 use crate::normalise::normalise;
 use crate::session::POLL_INTERVAL;
 use crate::{CA_BUNDLE, Error, Layer, Result, RuntimeOverlay, Session};
@@ -208,8 +208,8 @@ impl<'a> BuildSandbox<'a> {
         for task in tasks {
             // The pipe's writing end is dropped at once, so the task reads an empty input.
             let input = io::pipe()?.0;
-            let log =
-                tempfile::tempfile_in(&self.inputs).map_err(failed_to("create a log in", &self.inputs))?;
+            // On a full disk the output would be cut short, and it may be the list of a layer's packages.
+            let log = File::from(memfd_create("log", MemfdFlags::CLOEXEC).map_err(io::Error::from)?);
             let process = self.sandbox.spawn(&task.command, [input.as_fd(), log.as_fd(), log.as_fd()])?;
             debug!("started a process");
             running.push((process, log));
@@ -225,10 +225,15 @@ impl<'a> BuildSandbox<'a> {
             }
         };
         debug!(status = exit.code(), "the process ended");
-        let bytes = read_tail(log).map_err(failed_to("read a log in", &self.inputs))?;
+        let bytes = read_tail(log)?;
         let output = String::from_utf8_lossy(&bytes);
         let end = output[output.floor_char_boundary(output.len().saturating_sub(SHOWN_BYTES))..].trim_end();
-        Ok(if exit == Exit::Code(0) { Ok(output.into()) } else { Err((exit.code(), end.into())) })
+        match exit {
+            Exit::Code(0) => Ok(Ok(output.into())),
+            // This is no verdict on the packages, so no pin may be given up for it.
+            _ if says_no_room(&output) => Err(io::Error::new(io::ErrorKind::StorageFull, end).into()),
+            _ => Ok(Err((exit.code(), end.into()))),
+        }
     }
 
     /// Normalises and stores what the tasks changed.

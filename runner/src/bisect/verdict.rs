@@ -26,9 +26,6 @@ const UNSOLVABLE: [&str; 12] = [
     " cannot be solved:",
 ];
 
-/// What the C library calls a full disk and a full quota, in any letter case.
-const NO_ROOM: [&str; 2] = ["no space left on device", "disk quota exceeded"];
-
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
     Green,
@@ -76,7 +73,7 @@ impl Failure {
             exit_code: step.and_then(|step| step.exit_code),
             described: error.or(step.map(|step| step.failure())).unwrap_or("it was cancelled".into()),
             complaint: start.map(|start| said[start..].into()),
-            lacked_room: NO_ROOM.iter().any(|phrase| said.to_lowercase().contains(phrase)),
+            lacked_room: repro_cache::says_no_room(&said),
             lost_request: of_step.any(|exchange| exchange.is_cut || matches!(exchange.status, 429 | 500..)),
         }))
     }
