@@ -9,7 +9,7 @@ use fs_err as fs;
 use repro_cache::{LAYER_MTIME, OPAQUE, remove_all, says_no_room};
 use repro_model::LayerId;
 use repro_sandbox::{Bind, Command, Exit, Files, Network, Process, Role, Root, Sandbox, Spec, Users};
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use tracing::{debug, debug_span};
 use walkdir::WalkDir;
 
@@ -19,7 +19,7 @@ use crate::{CA_BUNDLE, Error, Layer, Result, RuntimeOverlay, Session};
 
 /// The folder in which tasks start and find their input files. It is not part of the layer.
 pub const INPUTS: &str = "/run/repro/inputs";
-/// At most this much is read from the end of a task's output.
+/// At most this much is kept from the end of a task's output.
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 /// At most this much of a failed task's output appears in its error.
 const SHOWN_BYTES: usize = 3000;
@@ -214,11 +214,13 @@ impl<'a> BuildSandbox<'a> {
             debug!("started a process");
             running.push((process, log));
         }
-        running.into_iter().map(|(process, log)| self.wait(process, log)).collect()
+        let logs: Vec<&File> = running.iter().map(|(_, log)| log).collect();
+        running.iter().map(|(process, log)| self.wait(*process, log, &logs)).collect()
     }
 
-    fn wait(&mut self, process: Process, log: File) -> Result<Result<String, Failure>> {
+    fn wait(&mut self, process: Process, log: &File, all_logs: &[&File]) -> Result<Result<String, Failure>> {
         let exit = loop {
+            all_logs.iter().copied().try_for_each(drop_head)?;
             match self.sandbox.wait(process, POLL_INTERVAL)? {
                 Some(exit) => break exit,
                 None => self.session.check_interrupt()?,
@@ -286,9 +288,40 @@ impl<'a> BuildSandbox<'a> {
     }
 }
 
-fn read_tail(mut log: File) -> io::Result<Vec<u8>> {
+fn tail_start(log: &File) -> io::Result<u64> {
+    Ok(log.metadata()?.len().saturating_sub(MAX_OUTPUT_BYTES))
+}
+
+/// Frees what will not be read. A log lies in memory, which a task that never stops writing would fill.
+fn drop_head(log: &File) -> io::Result<()> {
+    match tail_start(log)? {
+        0 => Ok(()),
+        length => Ok(fallocate(log, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, length)?),
+    }
+}
+
+fn read_tail(mut log: &File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(MAX_OUTPUT_BYTES)))?;
+    log.seek(SeekFrom::Start(tail_start(log)?))?;
     log.read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn a_long_log_holds_only_its_end_in_memory() {
+        let mut log = File::from(memfd_create("log", MemfdFlags::CLOEXEC).unwrap());
+        for letter in *b"abc" {
+            log.write_all(&vec![letter; MAX_OUTPUT_BYTES as usize]).unwrap();
+            drop_head(&log).unwrap();
+            assert_eq!(log.metadata().unwrap().blocks() * 512, MAX_OUTPUT_BYTES);
+        }
+        assert!(read_tail(&log).unwrap() == vec![b'c'; MAX_OUTPUT_BYTES as usize]);
+    }
 }

@@ -36,7 +36,7 @@ impl Address {
     }
 
     /// Returns the address that requests really go to, given the values of `--add-host`.
-    pub fn through(&self, hosts: &HashMap<String, String>) -> Self {
+    pub(crate) fn through(&self, hosts: &HashMap<String, String>) -> Self {
         let added = hosts.get(self.0.host_str().unwrap_or_default());
         added
             .and_then(|address| Self::parse(&format!("http://{address}{}", self.0.path())))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use base64::Engine;
 use fs_err as fs;
 use repro_cache::Lease;
-use repro_core::Result;
+use repro_core::{Error, Host, Result};
 use repro_model::Digest;
 
 use crate::command::Git;
@@ -52,7 +52,17 @@ impl Upstream {
     }
 
     /// Asks the server for its branches and tags. `token` is sent to it alone.
-    pub fn remote(address: Address, token: Option<String>, should_stop: &dyn Fn() -> bool) -> Result<Self> {
+    pub fn remote(
+        host: &Host,
+        address: &Address,
+        token: Option<String>,
+        should_stop: &dyn Fn() -> bool,
+    ) -> Result<Self> {
+        if host.pins.policy.offline {
+            let name = address.full_name().unwrap_or_else(|| address.site());
+            return Err(Error::input(format!("{name} cannot be fetched offline")));
+        }
+        let address = address.through(&host.network.hosts);
         let _span = tracing::info_span!("list_refs", server = address.site()).entered();
         let url = address.git_url();
         let site = address.site();

@@ -84,9 +84,9 @@ fn list_refs(host: &Host, repository: &str) -> Result<(Address, Upstream)> {
         .filter(|_| is_plain);
     let address = address
         .ok_or_else(|| Error::input(format!("`{repository}` on {} is no repository", host.actions_server)))?;
-    let address = address.through(&host.network.hosts);
     let token = host.secrets.get("GITHUB_TOKEN").map(String::from);
-    Ok((address.clone(), Upstream::remote(address, token, &|| host.interrupt.is_cancelled())?))
+    let upstream = Upstream::remote(host, &address, token, &|| host.interrupt.is_cancelled())?;
+    Ok((address, upstream))
 }
 
 /// Fetches the repository at a ref or a commit, whatever the lock says.

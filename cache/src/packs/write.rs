@@ -27,17 +27,17 @@ pub struct PackWriter<'s> {
     packs: Packs<'s>,
     staging: PathBuf,
     open: [Mutex<OpenBlock>; OPEN_BLOCKS],
-    /// The chunks that were taken so far. Those of an open block have no place yet.
+    /// The chunks that were taken so far. Those of an open block have no slot yet.
     ///
     /// A batch may have millions. A tree grows without doubling, and gives them in the order of the index's pages.
-    chunks: Mutex<BTreeMap<Digest, Option<Place>>>,
+    chunks: Mutex<BTreeMap<Digest, Option<Slot>>>,
     written: Mutex<Written>,
     idle: Mutex<Vec<Encoder>>,
 }
 
 /// Says where a chunk lies in a block, which is given by its position in [`Written::blocks`].
 #[derive(Clone, Copy)]
-struct Place {
+struct Slot {
     block: u32,
     start: u32,
     size: u32,
@@ -136,11 +136,11 @@ impl<'s> PackWriter<'s> {
         *length += block.length;
         written.bytes += u64::from(block.length);
         let mut start = 0;
-        for &(digest, size) in chunks {
-            locked(&self.chunks)
-                .insert(digest, Some(Place { block: written.blocks.len() as u32, start, size }));
+        locked(&self.chunks).extend(chunks.iter().map(|&(digest, size)| {
+            let slot = Slot { block: written.blocks.len() as u32, start, size };
             start += size;
-        }
+            (digest, Some(slot))
+        }));
         written.blocks.push(block);
         if let Some((_, file, _)) = written.current.take_if(|(.., length)| *length >= PACK_BYTES) {
             // This starts writing the pack to the disk, so that the last sync has little to wait for.
@@ -198,8 +198,8 @@ impl<'s> PackWriter<'s> {
             let mut insert = index.prepare(&format!(
                 "INSERT OR REPLACE INTO chunks ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
             ))?;
-            for (digest, place) in chunks {
-                let Place { block, start, size } = place.expect("no block is open after a flush");
+            for (digest, slot) in chunks {
+                let Slot { block, start, size } = slot.expect("no block is open after a flush");
                 let block = blocks[block as usize];
                 insert.execute((
                     digest.0,

@@ -72,7 +72,7 @@ impl Cloner<'_> {
                 (None, Some(address)) if !self.host.pins.policy.offline => {
                     let token =
                         self.token.filter(|(site, _)| *site == address.site()).map(|(_, token)| token.into());
-                    Upstream::remote(address.through(&self.host.network.hosts), token, self.should_stop)?
+                    Upstream::remote(self.host, address, token, self.should_stop)?
                 }
                 (None, _) => {
                     let cause =

@@ -47,12 +47,8 @@ impl Staging<'_> {
     pub fn of_other(&self) -> StepResult<Checkout> {
         let Self { host, request, .. } = *self;
         let address = address_of(request)?;
-        if host.pins.policy.offline {
-            return Err(StepError::failed(format!("{} cannot be fetched offline", request.repository)));
-        }
         let should_stop = || self.site.limits.stop().is_some();
-        let upstream =
-            Upstream::remote(address.through(&host.network.hosts), request.token.clone(), &should_stop)?;
+        let upstream = Upstream::remote(host, &address, request.token.clone(), &should_stop)?;
         let wanted = upstream.find(&request.git_ref).ok_or_else(|| self.no_such_ref(""))?;
         self.clone_from(&upstream, &wanted, &address, None)
     }

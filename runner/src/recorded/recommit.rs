@@ -61,9 +61,9 @@ pub fn with_edits(
         github.insert("event".into(), trigger.payload.clone());
     }
     let source = &Source::new(revision, &project.id, lease)?;
-    let should_stop = &|| host.interrupt.is_cancelled();
-    NewCommit { host, source, trigger, project, screen, should_stop }.check_out(inputs)?;
+    NewCommit { host, source, trigger, project, screen }.check_out(inputs)?;
     if own_files.is_some() {
+        let should_stop = &|| host.interrupt.is_cancelled();
         edited.own_files = Some(source.store_files(&trigger.tested.sha, screen.clone(), should_stop)?);
     }
     Ok(edited)
@@ -99,7 +99,6 @@ struct NewCommit<'a> {
     trigger: &'a Trigger,
     project: &'a Project,
     screen: &'a Screen,
-    should_stop: &'a dyn Fn() -> bool,
 }
 
 impl NewCommit<'_> {
@@ -128,7 +127,7 @@ impl NewCommit<'_> {
             has_server: self.project.origin.is_some(),
             mtime: LAYER_MTIME,
             token: None,
-            should_stop: self.should_stop,
+            should_stop: &|| self.host.interrupt.is_cancelled(),
             written: &RefCell::default(),
         };
         let made_up =

@@ -79,13 +79,8 @@ pub fn enter(spec: &Spec, runtime: &Runtime, passed: Vec<OwnedFd>) -> Result<Opt
 }
 
 fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
-    let write = |path: &str, content: &[u8], mode| {
-        fs::write(path, content)?;
-        fs::set_permissions(path, Permissions::from_mode(mode))
-    };
-    if let Some(mut program) = runtime.nameless.as_ref() {
-        io::copy(&mut program, &mut fs::File::create(runtime::PROGRAM)?)?;
-        fs::set_permissions(runtime::PROGRAM, Permissions::from_mode(0o755))?;
+    if let Some(program) = &runtime.nameless {
+        write(runtime::PROGRAM, program, 0o755)?;
     }
     write(runtime::INVOCATION, runtime.invocation.join("\n").as_bytes(), 0o644)?;
     write(runtime::SUDO, runtime.script(runtime::AS_SUDO).as_bytes(), 0o755)?;
@@ -96,9 +91,14 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
     write(runtime::SYSTEM_COMMAND, by_name(runtime::AS_SYSTEM_COMMAND).as_bytes(), 0o755)?;
     write(runtime::SWITCH_USER, by_name(runtime::AS_SWITCH_USER).as_bytes(), 0o755)?;
     if spec.users.ids().is_some() {
-        write(runtime::ELEVATE, elevator::elevator(), 0o4755)?;
+        write(runtime::ELEVATE, &elevator::elevator()[..], 0o4755)?;
     }
     Ok(())
+}
+
+fn write(path: &str, mut content: impl io::Read, mode: u32) -> io::Result<()> {
+    io::copy(&mut content, &mut fs::File::create(path)?)?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
 fn binds(spec: &Spec, runtime: &Runtime) -> io::Result<Vec<(OwnedFd, PathBuf)>> {
