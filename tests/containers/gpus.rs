@@ -70,6 +70,30 @@ fn the_loaders_cache_gives_the_driver_which_is_recorded_and_no_part_of_the_diges
 }
 
 #[test]
+fn the_driver_is_in_the_loaders_cache_of_a_cell_and_of_its_containers() {
+    let job = r#"
+        steps:
+        - run: echo ">" cell $(/sbin/ldconfig -p | grep -c libcuda.so.1)
+        - uses: actions/setup-python@v5
+          with: {python-version: '3.12'}
+        - run: echo ">" later $(/sbin/ldconfig -p | grep -c libcuda.so.1)
+        - run: |
+            for options in '--gpus all --user 1000' '--gpus all --read-only' ''; do
+              docker run --rm $options cuda sh -c 'echo ">" $(/sbin/ldconfig -p | grep -c libcuda.so.1) $(nvidia-smi)'
+            done"#;
+    let project = with_driver(Project::with_job(job), "550.54.15");
+    project.stand_in("cuda", "debian:13");
+    project.build("--gpus all").code(0).marks(&["cell 1", "later 1", "1 smi", "0 smi", "0"]);
+}
+
+#[test]
+fn nvidia_smi_is_found_in_the_drivers_own_prefix() {
+    let project = with_driver(asking(), "550.54.15");
+    project.sh("cd ../driver; mv usr/bin opt/bin");
+    project.build("--gpus 0").code(0).marks(&["nvidia-uvm nvidia1 nvidiactl 42 smi"]);
+}
+
+#[test]
 fn a_cdi_specification_goes_before_the_loaders_cache() {
     let project = with_driver(asking(), "550.54.15");
     let specification = r#"

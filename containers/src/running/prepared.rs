@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use indexmap::IndexMap;
 use repro_cache::{Captured, Entry, Meter, Node, Ownership, Screen, remove_all};
-use repro_core::{FolderKind, Result, StepError, StepResult, store_folder};
+use repro_core::{FolderKind, GpuDriver, Result, StepError, StepResult, store_folder};
 use repro_envs::RuntimeOverlay;
 use repro_envs::image::{Lookup, View};
 use repro_model::{Digest, ImageConfig};
@@ -40,6 +40,7 @@ pub struct PreparedContainer {
     /// The uid and gid of its command.
     pub(super) user: (u32, u32),
     ownership: Ownership<'static>,
+    gpus: Option<GpuDriver>,
 }
 
 impl PreparedContainer {
@@ -62,6 +63,9 @@ impl PreparedContainer {
                 self.ownership
                     .give(&Entry::new("", Node::Directory { mode: 0o755, opaque: false }), &made)?;
             }
+        }
+        if let Some(driver) = &self.gpus {
+            driver.update_loader_cache(&mut sandbox)?;
         }
         Ok(sandbox)
     }
@@ -111,7 +115,8 @@ impl Containers<'_> {
             overlay.stub(&bind.target, fs_err::metadata(&bind.source)?.is_dir())?;
         }
         let mut devices = Vec::new();
-        if let Some(driver) = gpus.filter(|_| spec.has_gpus) {
+        let gpus = gpus.filter(|_| spec.has_gpus).cloned();
+        if let Some(driver) = &gpus {
             binds.extend(driver.mount_into(&mut overlay)?);
             devices = driver.device_nodes();
         }
@@ -151,7 +156,7 @@ impl Containers<'_> {
             role: Role::Container,
             options,
         };
-        Ok(PreparedContainer { spec, command, upper, work, overlay, system, user: user.ids, ownership })
+        Ok(PreparedContainer { spec, command, upper, work, overlay, system, user: user.ids, ownership, gpus })
     }
 
     /// Has the recorder note what a container has installed since then.

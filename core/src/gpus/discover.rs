@@ -268,10 +268,14 @@ impl DriverRoot {
             (kind.contains("64") && LIBRARIES.iter().any(|start| name.starts_with(start)))
                 .then(|| (name.to_owned(), self.at(path)))
         };
-        let program = ("nvidia-smi".to_owned(), self.at("/usr/bin/nvidia-smi"));
+        let libraries: Vec<_> = cache.lines().filter_map(library).collect();
+        // A driver with a prefix of its own, as on Google's Kubernetes nodes, has its programs there.
+        let prefixes = libraries.iter().filter_map(|(_, path)| path.ancestors().nth(2)).map(Path::to_owned);
+        let mut programs = prefixes.chain([self.at("/usr")]).map(|prefix| prefix.join("bin/nvidia-smi"));
+        let program = programs.find(|path| path.exists()).map(|path| (name_of(&path), path));
         let mut files = BTreeMap::new();
         // Of two entries with one name, the loader takes the first.
-        for (name, path) in cache.lines().rev().filter_map(library).chain([program]) {
+        for (name, path) in libraries.into_iter().rev().chain(program) {
             if let Ok(real) = path.canonicalize() {
                 files.insert(name_of(&real), real.clone());
                 files.insert(name, real);

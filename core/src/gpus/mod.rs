@@ -3,18 +3,24 @@
 mod discover;
 
 use std::fmt;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 use repro_envs::RuntimeOverlay;
 use repro_envs::image::Lookup;
-use repro_sandbox::Bind;
+use repro_sandbox::{Bind, Command, ROOT, Sandbox};
 
 pub use self::discover::{Card, GpuDriver};
 use crate::{Error, Result};
 
 /// The folder in which a sandbox sees the driver's files.
 const FOLDER: &str = "/run/repro/gpu";
+const LOADER_CACHE: &str = "/etc/ld.so.cache";
+const MAX_LOADER_CACHE_BYTES: u64 = 16 << 20;
+const LDCONFIG: &str = "/sbin/ldconfig";
+const LDCONFIG_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The oldest driver on which each major version of CUDA runs, by NVIDIA's notes on minor version compatibility.
 const OLDEST_DRIVERS: [(u32, (u32, u32)); 3] = [(11, (450, 80)), (12, (525, 60)), (13, (580, 65))];
@@ -90,6 +96,30 @@ impl GpuDriver {
             binds.push(Bind::new(file, inside, false));
         }
         Ok(binds)
+    }
+
+    /// Enters the driver's libraries in the sandbox's loader cache, as NVIDIA's container runtime does. The loader
+    /// finds them without it, but Triton and others search `ldconfig -p`.
+    pub fn update_loader_cache(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let cache = sandbox.files().read(LOADER_CACHE.as_ref(), MAX_LOADER_CACHE_BYTES).unwrap_or_default();
+        let is_listed = |name: &String| memchr::memmem::find(&cache, name.as_bytes()).is_some();
+        let is_current = self.files.keys().filter(|name| name.ends_with(".so.1")).all(is_listed);
+        if is_current || sandbox.files().metadata(LDCONFIG.as_ref()).is_err() {
+            return Ok(());
+        }
+        let command = Command {
+            arguments: vec![LDCONFIG.into(), "-X".into()],
+            directory: "/".into(),
+            user: Some(ROOT),
+            ..Command::default()
+        };
+        let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+        let process = sandbox.spawn(&command, [null.as_fd(); 3])?;
+        // It fails where there can be no cache, as with musl or a read-only root, and the libraries still load.
+        match sandbox.wait(process, LDCONFIG_TIMEOUT)? {
+            Some(_) => Ok(()),
+            None => Err(Error::NoGpus(format!("{LDCONFIG} did not end, so the GPU driver is not set up"))),
+        }
     }
 }
 

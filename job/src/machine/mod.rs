@@ -181,9 +181,18 @@ impl<'a> Machine<'a> {
         let new = &self.environment.layers[first..];
         if may_restart && !new.is_empty() && !self.is_busy()? && self.sandbox.alterations()?.is_empty() {
             let new: Vec<_> = new.iter().map(|layer| layer.id).collect();
-            return self.restart(new);
+            self.restart(new)?;
+        } else {
+            for layer in new {
+                self.copier().on_top(&self.job.lease.store().read_tree(layer.id.0)?)?;
+            }
         }
-        new.iter().try_for_each(|layer| self.copier().on_top(&self.job.lease.store().read_tree(layer.id.0)?))
+        // A layer may bring a cache of its own.
+        self.update_loader_cache()
+    }
+
+    fn update_loader_cache(&mut self) -> Result<()> {
+        self.job.spec.gpus.iter().try_for_each(|driver| driver.update_loader_cache(&mut self.sandbox))
     }
 
     /// If a step rebuilt the list of CAs, that list has the authority of the store that it ran in, and needs ours.

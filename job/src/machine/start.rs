@@ -160,6 +160,7 @@ impl<'a> Machine<'a> {
             stack,
         };
         machine.connect()?;
+        machine.update_loader_cache()?;
         Ok(machine)
     }
 }
