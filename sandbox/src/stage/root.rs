@@ -91,7 +91,7 @@ fn write_programs(spec: &Spec, runtime: &Runtime) -> io::Result<()> {
     write(runtime::SYSTEM_COMMAND, by_name(runtime::AS_SYSTEM_COMMAND).as_bytes(), 0o755)?;
     write(runtime::SWITCH_USER, by_name(runtime::AS_SWITCH_USER).as_bytes(), 0o755)?;
     if spec.users.ids().is_some() {
-        write(runtime::ELEVATE, &elevator::elevator()[..], 0o4755)?;
+        write(runtime::ELEVATE, elevator::elevator(), 0o4755)?;
     }
     Ok(())
 }
