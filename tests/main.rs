@@ -76,5 +76,6 @@ mod timings;
 mod tool_caches;
 mod toolchains;
 mod toolkit;
+mod vcpkg;
 mod verdict_cases;
 mod version_files;

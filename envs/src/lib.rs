@@ -65,7 +65,9 @@ pub use policy::{Policy, Update};
 pub use pypi::Requirements;
 pub use rebuild::Rebuild;
 pub use retry::Watched;
-pub use runner_image::{JAVA_ARCHITECTURE, RUNNER_ROLE, RunnerImage, TOOL_ROLE, Tool, conda_script, is_stub};
+pub use runner_image::{
+    JAVA_ARCHITECTURE, RUNNER_ROLE, RunnerImage, TOOL_ROLE, Tool, UNFETCHED_VCPKG, conda_script, is_stub,
+};
 pub use runtime_overlay::{CA_BUNDLE, Gateway, IMAGE_TRUST, RuntimeOverlay, TRUST_VARIABLES};
 pub use session::{Network, Observer, Progress, Relay, Session};
 pub use sources::Sources;

@@ -4,7 +4,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use repro_envs::Compiler;
+use repro_envs::{Compiler, UNFETCHED_VCPKG};
 use repro_git::ORIGIN_MOUNT;
 use repro_plan::JobSpec;
 use repro_sandbox::Files;
@@ -43,6 +43,9 @@ const PROVIDERS: &[(&[&str], &str, &str)] = &[
 pub fn explain(tail: &str, files: &Files) -> Option<String> {
     if tail.contains(&format!("failed to push some refs to '{ORIGIN_MOUNT}'")) {
         return Some("`origin` is a read-only copy, so that a local run never publishes".into());
+    }
+    if tail.contains(UNFETCHED_VCPKG) {
+        return Some("repro fetches vcpkg when it is first called: run `vcpkg version` before git".into());
     }
     let command = tail.lines().rev().find_map(missing_command)?;
     let line =

@@ -9,7 +9,7 @@ use repro_sandbox::TOOL;
 use super::compilers::{CLANG_COMMANDS, GCC_COMMANDS};
 use super::stub::stub;
 use super::versioned::{JAVA_COMMANDS, java_home, real_java_home};
-use super::{CATALOG_TEXT, RunnerImage, archive};
+use super::{CATALOG_TEXT, RunnerImage, UNFETCHED_VCPKG, VCPKG_ROOT, archive};
 use crate::image::{Lookup, View};
 use crate::layer::{Recipe, version_of_text};
 use crate::{Base, CONDA_ROOT, Layer, Result, Session, defaults};
@@ -21,11 +21,20 @@ const MULTILIB_HOOK: &str = "/usr/lib/repro/multilib";
 const DIVERSIONS: &str = "/var/lib/dpkg/diversions";
 
 /// Each script, with the paths that it is to have.
-const SCRIPTS: [(&str, &[&str]); 5] = [
+const SCRIPTS: [(&str, &[&str]); 7] = [
     (include_str!("files/bazel.sh"), &["/usr/local/bin/bazel", "/usr/local/bin/bazelisk"]),
     (include_str!("files/mysql.sh"), &["/usr/lib/repro/mysql"]),
     (include_str!("files/postgresql.sh"), &["/usr/lib/repro/postgresql"]),
     (include_str!("files/sshd.sh"), &[repro_sandbox::SSH_SERVER]),
+    (
+        include_str!("files/vcpkg.sh"),
+        &[
+            "/usr/lib/repro/vcpkg",
+            "/usr/local/share/vcpkg/vcpkg",
+            "/usr/local/share/vcpkg/bootstrap-vcpkg.sh",
+        ],
+    ),
+    (include_str!("files/vcpkg.cmake"), &["/usr/local/share/vcpkg/scripts/buildsystems/vcpkg.cmake"]),
     (
         include_str!("files/rustup.sh"),
         &[
@@ -112,10 +121,15 @@ impl RunnerRecipe<'_> {
                 );
             }
         }
+        items.insert("/usr/local/bin/vcpkg".into(), Item::Link(format!("{VCPKG_ROOT}/vcpkg")));
+        items.insert(format!("{VCPKG_ROOT}/.vcpkg-root"), Item::Data(Vec::new()));
+        items.insert(format!("{VCPKG_ROOT}/.git"), Item::Data(format!("gitdir: {UNFETCHED_VCPKG}\n").into()));
         let for_debian = FOR_DEBIAN.iter().filter(|_| !self.base.is_ubuntu());
         for (script, paths) in SCRIPTS.iter().chain(for_debian) {
             let script = script
                 .replace("@RUSTUP@", defaults::RUSTUP)
+                .replace("@GITHUB@", defaults::GITHUB)
+                .replace("@VCPKG_ROOT@", VCPKG_ROOT)
                 .replace("@GCC@", &self.base.release().gcc[0].to_string());
             items.extend(paths.iter().map(|path| ((*path).into(), Item::Program(script.clone()))));
         }

@@ -23,6 +23,9 @@ use self::versioned::java_home;
 use crate::Base;
 
 const CATALOG_TEXT: &str = include_str!("catalog.toml");
+const VCPKG_ROOT: &str = "/usr/local/share/vcpkg";
+/// Until vcpkg is first called, its folder names this as its repository, so that git's complaint shows the cause.
+pub const UNFETCHED_VCPKG: &str = "/run/repro/unfetched-vcpkg";
 
 #[derive(Deserialize)]
 struct Catalog {
@@ -75,6 +78,10 @@ impl RunnerImage {
         let mut all: Vec<_> = self.java.iter().map(of_version).collect();
         all.push(("JAVA_HOME".into(), java_home(self.java[0])));
         all.push(("ImageOS".into(), format!("ubuntu{}", &self.release[..2])));
+        all.push(("VCPKG_INSTALLATION_ROOT".into(), VCPKG_ROOT.into()));
+        if cfg!(target_arch = "aarch64") {
+            all.push(("VCPKG_FORCE_SYSTEM_BINARIES".into(), "1".into()));
+        }
         if self.has_conda() {
             all.push(("CONDA".into(), crate::CONDA_ROOT.into()));
         }

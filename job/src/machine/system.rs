@@ -11,8 +11,15 @@ use repro_plan::JobSpec;
 use repro_sandbox::{Files, SYSTEM_COMMAND, Users};
 
 /// As on GitHub's runners, these are writable without `sudo`.
-const OF_RUNNER: &[&str] =
-    &["home/runner", "opt", "run/user/1001", "usr/local/bin", "usr/local/lib/node_modules", "usr/share"];
+const OF_RUNNER: &[&str] = &[
+    "home/runner",
+    "opt",
+    "run/user/1001",
+    "usr/local/bin",
+    "usr/local/lib/node_modules",
+    "usr/local/share/vcpkg",
+    "usr/share",
+];
 const OF_EVERYONE: [&str; 3] = ["run/lock", "var/crash", "var/tmp"];
 /// The groups that `runner` is in on GitHub, with the gids that they get if the base lacks them.
 const GROUPS: [(&str, u32); 4] = [("adm", 4), ("users", 100), ("docker", 118), ("systemd-journal", 999)];
