@@ -3,6 +3,9 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod packages;
+mod services;
+
 use repro_cache::remote::{chunk, wire};
 use repro_cache::{Content, Store, Tree};
 use repro_envs::dockerfile::{Dockerfile, Options};
@@ -18,19 +21,24 @@ use serde::de::DeserializeOwned;
 
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 14] = [
+pub const TARGETS: [(&str, Target); 19] = [
     ("bundle", bundle),
     ("cargo_page", cargo_page),
     ("config", config),
+    ("container", services::container),
     ("dockerfile", dockerfile),
+    ("environment_file", packages::environment_file),
     ("expression", expression),
     ("git_packets", git_packets),
     ("index_page", index_page),
     ("lock", lock),
     ("pack", pack),
+    ("requirements", packages::requirements),
     ("step_output", step_output),
     ("test_report", test_report),
     ("tree", tree),
+    ("unit", services::unit),
+    ("versions", packages::versions),
     ("wire", wire),
     ("workflow", workflow),
 ];

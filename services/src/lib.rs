@@ -18,7 +18,9 @@ mod unit;
 
 use std::io::{self, Write};
 
+pub use command_line::CommandLine;
 pub use state::{failed, running};
+pub use unit::Unit;
 
 /// The paths that are to link to [`repro_sandbox::SYSTEM_COMMAND`].
 pub const COMMANDS: [&str; 6] = [
