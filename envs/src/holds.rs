@@ -3,7 +3,7 @@
 use std::fmt;
 
 use pep440_rs::VersionSpecifiers;
-use rattler_conda_types::{ParseStrictness, VersionSpec};
+use rattler_conda_types::ParseStrictness;
 use repro_model::{Manager, normalised};
 
 use crate::{Error, Result, specifier};
@@ -28,7 +28,7 @@ impl Hold {
             return None;
         }
         let is_valid = specifier.parse::<VersionSpecifiers>().is_ok()
-            || VersionSpec::from_str(&specifier, ParseStrictness::Strict).is_ok();
+            || specifier::version_spec(&specifier, ParseStrictness::Strict).is_some();
         if !is_valid {
             let message = format!("`{specifier}` in `{text}` is no range of versions, as `<2` is");
             return Some(Err(Error::Invalid(message)));

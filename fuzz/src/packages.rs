@@ -49,5 +49,6 @@ pub fn versions(data: &[u8]) -> bool {
     if let Some(cuda) = CudaVersion::parse(one) {
         assert!(cuda.admits(&cuda.to_string()));
     }
-    !specifier::excludes(range, one)
+    // `&` does not short-circuit, so both parsers see the input.
+    specifier::match_spec(&format!("six{range}")).is_ok() & !specifier::excludes(range, one)
 }

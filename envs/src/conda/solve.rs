@@ -4,9 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use jiff::civil::Date;
-use rattler_conda_types::{
-    GenericVirtualPackage, MatchSpec, Matches, PackageName, ParseStrictness, RepoDataRecord,
-};
+use rattler_conda_types::{GenericVirtualPackage, MatchSpec, Matches, PackageName, RepoDataRecord};
 use rattler_repodata_gateway::sparse::{PackageFormatSelection, SparseRepoData};
 use rattler_solve::{
     ChannelPriority, ExcludeNewer, SolveError, SolverImpl, SolverTask, TimestampPolicy, resolvo,
@@ -16,6 +14,7 @@ use tracing::debug;
 
 use super::hosted::{self, Interpreter};
 use super::{CondaSpec, Priority, channels};
+use crate::specifier::match_spec;
 use crate::{Base, Error, Result, Session};
 
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -162,11 +161,6 @@ fn brief(packages: &[String]) -> String {
         }
         few => few.join(", "),
     }
-}
-
-fn match_spec(text: &str) -> Result<MatchSpec> {
-    MatchSpec::from_str(text.rsplit("::").next().unwrap_or(text), ParseStrictness::Lenient)
-        .map_err(|error| Error::Invalid(format!("`{text}` is not a conda package spec: {error}")))
 }
 
 fn digest(record: &RepoDataRecord) -> Digest {
