@@ -104,6 +104,7 @@ fn one_cuda_stands_in_for_another_only_where_it_is_told_to() {
         project.read(WORKFLOW).replace(r#"["11.2", "11.8", "12.4", "12.6", "13"]"#, "['11.7']");
     project.write(WORKFLOW, asks_for_old).declare("cuda = 13\ncuda-path = '/usr/local/cuda-11.7'");
     project.repro("build --all").code(0).says("is at /usr/local/cuda-11.7").says("cuBLAS 13");
+    project.repro("replay last").code(0).says("is at /usr/local/cuda-11.7");
     project.repro("shell --cell build -- test -f /usr/local/cuda/lib64/stubs/libcuda.so").code(0);
     project.declare("cuda = 13").repro("build --all").code(3).says("this step asks for CUDA 11.7");
 }

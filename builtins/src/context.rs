@@ -25,8 +25,7 @@ pub struct JobSettings {
     pub runner: Option<&'static RunnerImage>,
     /// The `X.Y` of the CUDA toolkit that the job has.
     pub cuda: Option<String>,
-    /// This field and the next two hold `cuda-path`, `channels` and `replace` from `repro.toml`.
-    pub cuda_path: Option<String>,
+    /// This field and the next hold `channels` and `replace` from `repro.toml`.
     pub channels: Option<Vec<String>>,
     pub replace: Vec<(String, String)>,
     pub allows_writes: bool,

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use crate::support::images::{has, layer};
 use crate::support::packages::Site;
+use crate::support::server::publisher;
 use crate::support::{Project, Run};
 
 #[test]
@@ -121,6 +122,24 @@ fn an_image_as_the_base_gets_a_runner_with_sudo() {
     project.repro("replay last").code(0).marks(&["runner 0 /home/runner found"]);
     project.declare(&format!("{base}\napt = ['make']")).build("").code(3).says("need an image of");
     project.declare(&format!("{base}\npython = '3.12'")).build("").code(3).says("needs the GNU C library");
+}
+
+#[test]
+fn a_replay_in_an_image_has_its_runs_label_and_serves_actions_alike() {
+    if !has("busybox") {
+        return;
+    }
+    let mut project = Project::with_steps("- uses: dtolnay/rust-toolchain@main").on("ubuntu-22.04");
+    // An image lacks the runner's rustup, so this action runs from its own files.
+    let (tools, _server) = publisher(&mut project);
+    tools.write("action.yml", "runs: {using: composite, steps: [{shell: sh, run: echo '>' $ImageOS}]}");
+    tools.commit("first");
+    tools.sh("mkdir ../dtolnay; ln -s \"$PWD\" ../dtolnay/rust-toolchain.git").code(0);
+    let base = project.image("image", &[], json!({"Env": ["PATH=/bin"]})).name();
+    project.declare(&format!("base = '{base}'")).build("").code(0).marks(&["ubuntu22"]);
+    for _ in 0..2 {
+        project.repro("replay last").code(0).marks(&["ubuntu22"]);
+    }
 }
 
 #[test]

@@ -36,7 +36,9 @@ impl Action for CudaToolkit {
             .ok_or_else(|| StepError::failed(format!("`{wanted}` is not a CUDA version")))?;
         let home = format!("/usr/local/cuda-{version}");
         let installed = step.settings.cuda.clone().unwrap_or_default();
-        if !version.admits(&installed) && step.settings.cuda_path.as_ref() != Some(&home) {
+        // `cuda-path` puts another version there.
+        let is_at_home = step.files().metadata(format!("{home}/bin/nvcc").as_ref()).is_ok();
+        if !version.admits(&installed) && !is_at_home {
             return Err(StepError::Fatal(repro_core::Error::from(repro_envs::Error::Unavailable(format!(
                 "this step asks for CUDA {version}, which the cell did not start with. In repro.toml, set `cuda` to it, \
                  or let another version stand in for it with `cuda-path = \"{home}\"`"
@@ -45,11 +47,7 @@ impl Action for CudaToolkit {
         for part in parts(step.inputs)?.iter().filter(|part| packages_of_part(part).is_none()) {
             step.warn(&format!("repro's toolkit does not have `{part}`"))?;
         }
-        let home = if step.files().metadata(home.as_ref()).is_ok() {
-            home
-        } else {
-            format!("/usr/local/cuda-{installed}")
-        };
+        let home = if is_at_home { home } else { format!("/usr/local/cuda-{installed}") };
         step.print(&format!("CUDA {installed} is at {home}"))?;
         step.set_env("CUDA_PATH", &home)?;
         step.set_env(&format!("CUDA_PATH_V{}", version.to_string().replace('.', "_")), &home)?;

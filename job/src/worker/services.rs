@@ -52,7 +52,6 @@ impl<'a> Worker<'a> {
             },
             runner: environment.runner_image(),
             cuda: environment.cuda.clone(),
-            cuda_path: declared.spec.cuda_path.clone(),
             channels: declared.spec.channels.clone(),
             replace: declared.replace.clone(),
             allows_writes: job.host.network.allow_writes,

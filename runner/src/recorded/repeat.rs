@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use repro_builtins::WithheldFiles;
 use repro_cache::{Lease, LegacyRunExaminer};
+use repro_containers::ImageSource;
 use repro_core::{CellResult, Error, Event, Host, Result, SourceFile, grant};
-use repro_envs::Base;
 use repro_job::{Job, JobOutputs, JobReport, JobRun, Shell};
 use repro_model::{Deviation, Digest, Repeats, Resumed, RunId, RunInputs, RunRecord};
 use repro_plan::{CachePolicy, Declared, JobSpec, StartingPoint, check_seed, github};
 use repro_workflow::expr::Context;
-use repro_workflow::{Object, Value, cells_of};
+use repro_workflow::{Cell, Object, Value, cells_of};
 
 use super::run::Recorded;
 use crate::announce::announce_gaps;
@@ -71,7 +71,7 @@ impl Recorded {
             git_ref: record.git_ref.clone(),
             short_name: inputs.short_name.clone(),
             build: inputs.build,
-            declared: self.declared()?,
+            declared: self.declared(&cell, host)?,
             given_secrets: given.clone(),
             passed_secrets: inputs
                 .passed_secrets
@@ -94,7 +94,7 @@ impl Recorded {
         Ok(spec)
     }
 
-    fn declared(&self) -> Result<Declared> {
+    fn declared(&self, cell: &Cell, host: &Host) -> Result<Declared> {
         let Self { record, inputs } = self;
         let mut declared = Declared {
             vars: inputs.variables.clone(),
@@ -102,10 +102,11 @@ impl Recorded {
             ..Declared::default()
         };
         declared.spec.channels.clone_from(&inputs.environment.channels);
-        declared.spec.base = Base::named(&record.base);
-        if declared.spec.base.is_none() && inputs.environment.image.is_none() {
-            return Err(Error::input(format!("`{}` is no known base", record.base)));
-        }
+        // In an image, the label still says which runner the job is on.
+        declared.spec.labels.clone_from(&cell.runs_on);
+        declared.spec.latest = host.pins.latest_ubuntu(&record.cell);
+        let source = ImageSource::parse(&record.base);
+        declared.start_from(source.map_err(|_| Error::input(format!("`{}` is no known base", record.base)))?);
         Ok(declared)
     }
 
