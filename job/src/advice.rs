@@ -1,5 +1,5 @@
-//! Explains failures that GitHub would not have had: a command that is missing, a push to `origin`, or the
-//! lack of real users.
+//! Explains failures that GitHub would not have had: a command that is missing, a push to `origin`, git
+//! in vcpkg's folder before it is fetched, or the lack of real users.
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
